@@ -1,0 +1,1 @@
+"""Advantages, corrections and losses: pure functions that know nothing of ranks."""

@@ -1,0 +1,93 @@
+"""A shard's loss as a sum and a count. Nothing here divides by the count."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_rl.algorithms.corrections import correct
+from megatron_rl.algorithms.losses import kl_term, policy_term, value_term
+from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.tally import Tally
+from megatron_rl.config.objective import LossConfig, OffPolicyCorrection
+from megatron_rl.errors import UserError
+
+
+class LossSum(NamedTuple):
+    """The update's loss is the sum of every `total` over max(the sum of every `count`, 1)."""
+
+    total: Tensor
+    count: Tensor
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class PolicyTokens:
+    """Per-token inputs, each [tokens]. Entries that are not trainable may hold anything."""
+
+    logprobs: Tensor
+    advantages: Tensor
+    entropy: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    """None when the weights have not changed since the step began."""
+    rollout_logprobs: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: LossConfig
+    correction: OffPolicyCorrection
+    max_new_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.loss.reduction == "sequence_sum" and not self.max_new_tokens:
+            raise UserError("the sequence_sum reduction divides by max_new_tokens: pass it")
+
+    def policy(self, tokens: PolicyTokens, shard: Shard) -> LossSum:
+        config, tally = self.loss, Tally()
+        logprobs = tokens.logprobs.where(shard.trainable, 0)
+        advantages = tokens.advantages.where(shard.trainable, 0)
+        old = (logprobs if tokens.old_logprobs is None else tokens.old_logprobs).detach()
+        kept, weight = correct(old, tokens.rollout_logprobs, shard, self.correction, tally)
+
+        policy, clipped = policy_term(logprobs, old, advantages, shard, config)
+        losses = weight * policy
+        if config.kl_coef:
+            if tokens.ref_logprobs is None:
+                raise UserError("loss.kl_coef needs ref_logprobs")
+            kl = kl_term(logprobs, tokens.ref_logprobs.detach(), kept, config.kl_estimator)
+            losses = losses + config.kl_coef * kl
+            tally.mean("kl", kl, kept)
+        if config.entropy_coef:
+            if tokens.entropy is None:
+                raise UserError("loss.entropy_coef needs the entropy")
+            losses = losses - config.entropy_coef * tokens.entropy
+        if tokens.entropy is not None:
+            tally.mean("entropy", tokens.entropy, kept)
+        tally.mean("clip_ratio", clipped, kept)
+        return self._reduce(losses, kept, shard, tally)
+
+    def value(
+        self, values: Tensor, old: Tensor, returns: Tensor, clip: float | None, shard: Shard
+    ) -> LossSum:
+        tally = Tally()
+        losses, clipped = value_term(values, old, returns, clip)
+        tally.mean("clip_ratio", clipped, shard.trainable)
+        return self._reduce(losses, shard.trainable, shard, tally)
+
+    def _reduce(self, losses: Tensor, kept: Tensor, shard: Shard, tally: Tally) -> LossSum:
+        losses = losses.where(kept, 0)
+        counted = kept if self.loss.denominator == "kept" else shard.trainable
+        count = counted.sum()
+        if self.loss.reduction != "token_mean":
+            (lengths,) = shard.sum_per_sample(counted)
+            count = (lengths > 0).sum() * shard.counts_samples
+            own_length = lengths.clamp(min=1).to(losses.dtype)[shard.sample]
+            by_mean = self.loss.reduction == "sequence_mean"
+            losses = losses / (own_length if by_mean else self.max_new_tokens)
+        tally.total("trainable_tokens", shard.trainable)
+        tally.total("kept_tokens", kept)
+        tally.quotient("loss", losses, count)
+        return LossSum(losses.sum(), count, tally)

@@ -1,0 +1,80 @@
+"""Metrics that travel as sums, counts, minima and maxima, and are divided last."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Tally:
+    """Kept on the device in float64, since float32 counts exactly only to 16.7 million."""
+
+    entries: dict[tuple[str, str], Tensor] = field(default_factory=dict)
+    """By metric and part. The parts `min` and `max` merge as such, and the rest add."""
+
+    def total(self, name: str, values: Tensor) -> None:
+        self._record(name, "sum", values.detach().sum(dtype=torch.float64))
+
+    def quotient(self, name: str, values: Tensor, count: Tensor) -> None:
+        self.total(name, values)
+        self._record(name, "count", count.sum(dtype=torch.float64))
+
+    def mean(self, name: str, values: Tensor, over: Tensor) -> None:
+        self.quotient(name, torch.where(over, values.detach(), 0), over)
+
+    def distribution(self, name: str, values: Tensor, over: Tensor) -> None:
+        """Reported as `name_mean`, `_std`, `_min` and `_max`."""
+        values = values.detach().double()
+        self.mean(name, values, over)
+        self._record(name, "squares", torch.where(over, values.square(), 0).sum())
+        # The extra entry gives an empty shard a minimum and a maximum.
+        beyond = values.new_full((1,), math.inf)
+        self._record(name, "min", torch.cat([values.where(over, math.inf), beyond]).min())
+        self._record(name, "max", torch.cat([values.where(over, -math.inf), -beyond]).max())
+
+    def _record(self, name: str, part: str, value: Tensor) -> None:
+        if (earlier := self.entries.get((name, part))) is not None:
+            value = {"min": torch.minimum, "max": torch.maximum}.get(part, torch.add)(
+                earlier, value
+            )
+        self.entries[name, part] = value
+
+    @classmethod
+    def merged(cls, tallies: Iterable["Tally"]) -> Self:
+        result = cls()
+        for tally in tallies:
+            for (name, part), value in tally.entries.items():
+                result._record(name, part, value)
+        return result
+
+    def __getstate__(self) -> dict[tuple[str, str], float]:
+        """Pickled as plain numbers, with one copy from the device."""
+        numbers = torch.stack(list(self.entries.values())).tolist() if self.entries else []
+        return dict(zip(self.entries, numbers, strict=True))
+
+    def __setstate__(self, state: dict[tuple[str, str], float]) -> None:
+        numbers = torch.tensor(list(state.values()), dtype=torch.float64)
+        self.entries = dict(zip(state, numbers, strict=True))
+
+    def metrics(self) -> dict[str, float]:
+        by_name: dict[str, dict[str, float]] = {}
+        for (name, part), value in self.__getstate__().items():
+            by_name.setdefault(name, {})[part] = value
+        metrics = {}
+        for name, parts in by_name.items():
+            if "count" not in parts:
+                metrics[name] = int(parts["sum"]) if parts["sum"].is_integer() else parts["sum"]
+            elif "squares" not in parts:
+                metrics[name] = parts["sum"] / max(parts["count"], 1)
+            elif parts["count"]:
+                mean = parts["sum"] / parts["count"]
+                metrics[f"{name}_mean"] = mean
+                metrics[f"{name}_std"] = math.sqrt(
+                    max(parts["squares"] / parts["count"] - mean**2, 0)
+                )
+                metrics[f"{name}_min"], metrics[f"{name}_max"] = parts["min"], parts["max"]
+        return metrics

@@ -1,0 +1,1 @@
+"""Weights on disk: Hugging Face folders, Megatron checkpoints, and conversion."""

@@ -1,0 +1,46 @@
+"""A folder appears under its name only when it is whole."""
+
+import os
+import shutil
+from pathlib import Path
+
+
+def begin(folder: Path) -> Path:
+    """A new, empty folder to write in, beside the one that it will become."""
+    partial = partial_name(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    return partial
+
+
+def commit(folder: Path) -> None:
+    """Flush what was written, and put it in the place of any earlier folder."""
+    partial, earlier = partial_name(folder), folder.with_name(f".{folder.name}.replaced")
+    for path in [*partial.rglob("*"), partial]:
+        _flush(path)
+    if folder.exists():
+        shutil.rmtree(earlier, ignore_errors=True)
+        folder.rename(earlier)
+    partial.rename(folder)
+    _flush(folder.parent)
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Take the name away first, so that a half-deleted folder is never mistaken for whole."""
+    partial = partial_name(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    folder.rename(partial)
+    shutil.rmtree(partial)
+
+
+def partial_name(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

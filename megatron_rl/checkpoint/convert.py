@@ -1,0 +1,139 @@
+"""Conversion between Hugging Face and Megatron, in one CPU process, a weight at a time."""
+
+import contextlib
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from megatron_rl.checkpoint import atomic, torch_dist
+from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
+from megatron_rl.checkpoint.source import ModelSource, RankFile, Weights, complete_checkpoint
+from megatron_rl.errors import UserError, import_extra, writing
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import Block, Weight, stored_views, weight_table
+
+Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
+
+
+def convert(
+    source: str,
+    destination: Path,
+    to: Literal["hf", "megatron"],
+    hf_config: str | None = None,
+    trust: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+) -> None:
+    """`hf_config` names the model that supplies the config and tokenizer, if `source` does not."""
+    destination = destination.resolve()
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"{destination} already exists: choose a new or empty folder")
+    folder = _newest_checkpoint(ModelSource.find(source).folder)
+    kind = _kind(folder)
+    if kind in ("megatron-lm", "zero") and not trust:
+        raise UserError(
+            f"{folder} is a {'DeepSpeed ZeRO' if kind == 'zero' else 'Megatron-LM'} checkpoint. It "
+            "holds pickles, which can run any code when read: pass --trust if you trust its author"
+        )
+    side_files = _side_files(folder, kind, hf_config)
+    model = Architecture.read(side_files)
+    weights = _open(folder, kind, model)
+
+    def blocks() -> Iterator[Block]:
+        for weight in weight_table(model):
+            block = Block.whole(weight, weights.dtype_of(weight))
+            weights.read([block])
+            yield block
+
+    try:
+        with writing(destination):
+            partial = atomic.begin(destination)
+            if to == "hf":
+                tensors = (part for block in blocks() for part in block.weight.split(block.data))
+                write_model(partial, tensors, side_files, shard_bytes)
+            else:
+                complete_checkpoint(partial, [RankFile.write(partial, 0, blocks())], side_files, {})
+            atomic.commit(destination)
+    finally:
+        shutil.rmtree(atomic.partial_name(destination), ignore_errors=True)
+
+
+def _newest_checkpoint(folder: Path) -> Path:
+    """Megatron-LM's save folder names its newest checkpoint in a file."""
+    if (pointer := folder / "latest_checkpointed_iteration.txt").exists():
+        name = pointer.read_text().strip()
+        return folder / (f"iter_{int(name):07d}" if name.isdigit() else name)
+    return folder
+
+
+def _kind(folder: Path) -> Kind:
+    if ModelSource(folder).is_megatron:
+        return "megatron"
+    if (folder / "metadata.json").exists() and (folder / "common.pt").exists():
+        backend = json.loads((folder / "metadata.json").read_bytes()).get("sharded_backend")
+        if backend != "torch_dist":
+            raise UserError(
+                f"{folder} is in Megatron's `{backend}` format; only torch_dist is read"
+            )
+    if (folder / torch_dist.METADATA).exists():
+        return "megatron-lm"
+    if any(folder.glob("model*.safetensors")):
+        return "hf"
+    if (folder / "latest").is_file() or any(folder.glob("*_optim_states.pt")):
+        return "zero"
+    if steps := sorted(folder.glob("checkpoints/step_*")):
+        raise UserError(f"{folder} is a run: name one of its checkpoints, such as {steps[-1]}")
+    raise UserError(f"{folder} holds no safetensors, torch_dist checkpoint or ZeRO checkpoint")
+
+
+def _side_files(folder: Path, kind: Kind, hf_config: str | None) -> Path:
+    if hf_config is not None:
+        name = str(Path(hf_config).parent) if Path(hf_config).is_file() else hf_config
+        return ModelSource.find(name, weights=False).side_files
+    if kind == "megatron-lm" or (kind == "zero" and not (folder / "config.json").exists()):
+        raise UserError(f"{folder} has no Hugging Face config: name its model with --hf-config")
+    return ModelSource(folder).side_files
+
+
+def _open(folder: Path, kind: Kind, model: Architecture) -> Weights:
+    if kind == "zero":
+        return _Zero(folder, model)
+    if kind == "megatron-lm":
+        return torch_dist.TorchDistCheckpoint(folder, trusted=True)
+    return ModelSource(folder).weights()
+
+
+class _Zero:
+    """The float32 master weights of a ZeRO checkpoint, through DeepSpeed's own reader."""
+
+    def __init__(self, folder: Path, model: Architecture) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            reader = import_extra("deepspeed.utils.zero_to_fp32", "deepspeed", "a ZeRO checkpoint")
+            root, tag = (
+                (folder, None) if (folder / "latest").is_file() else (folder.parent, folder.name)
+            )
+            state = reader.get_fp32_state_dict_from_zero_checkpoint(str(root), tag, lazy_mode=True)
+        self._folder, self._tensors = folder, stored_views(state, model)
+
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        return torch.float32
+
+    def read(self, blocks: Iterable[Block]) -> None:
+        """Only whole weights."""
+        for block in blocks:
+            parts = {name: self._part(name, block.weight) for name in block.weight.parts}
+            for run in block.weight.runs():
+                rows = parts[run.hf_name][run.hf_row : run.hf_row + run.count]
+                block.data[run.row : run.row + run.count] = rows
+
+    def _part(self, name: str, weight: Weight) -> Any:
+        expected = (weight.parts[name], *weight.columns)
+        if name not in self._tensors or tuple(self._tensors[name].shape) != expected:
+            raise UserError(
+                f"{self._folder} has no {name} of shape {list(expected)}, as the config implies"
+            )
+        return self._tensors[name].contiguous().detach()

@@ -1,0 +1,60 @@
+"""What makes a `torch_dist` folder ours: a format version, checksums and the run's progress."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from megatron_rl.errors import UserError
+
+MANIFEST = "megatron_rl.json"
+SIDE_FILES = "huggingface"
+FORMAT_VERSION = 1
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Manifest:
+    checksums: dict[str, int]
+    """The CRC-32 of each file."""
+    progress: dict[str, Any] = field(default_factory=dict)
+    """Empty for a converted model."""
+
+    def write(self, folder: Path) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        (folder / MANIFEST).write_text(text + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            fields = json.loads((folder / MANIFEST).read_bytes())
+            if (version := fields["format_version"]) == FORMAT_VERSION:
+                return cls(fields["checksums"], fields["progress"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged") from error
+        raise UserError(f"{folder} has format version {version}, which needs a newer megatron_rl")
+
+    def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
+        """Check this rank's share of the files."""
+        for name in sorted(self.checksums)[rank::ranks]:
+            if not (folder / name).exists():
+                raise DamagedCheckpoint(f"{folder / name} is missing")
+            if _crc32(folder / name) != self.checksums[name]:
+                raise DamagedCheckpoint(f"{folder / name} does not match its checksum")
+
+
+def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
+    return {str(path.relative_to(folder)): _crc32(path) for path in paths if path.is_file()}
+
+
+def _crc32(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while piece := file.read(2**22):
+            value = zlib.crc32(piece, value)
+    return value

@@ -1,0 +1,91 @@
+"""The model that `model.path` names: on the hub, in a folder, or converted."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, Self
+
+import huggingface_hub
+import torch
+
+from megatron_rl.checkpoint import torch_dist
+from megatron_rl.checkpoint.hf import OTHER_WEIGHTS, Safetensors, copy_side_files
+from megatron_rl.checkpoint.manifest import MANIFEST, SIDE_FILES, Manifest, checksums
+from megatron_rl.errors import UserError
+from megatron_rl.model.weights import Block, Weight
+
+
+class Weights(Protocol):
+    def dtype_of(self, weight: Weight) -> torch.dtype: ...
+
+    def read(self, blocks: Iterable[Block]) -> None:
+        """Fill each block's data, reading no more than that."""
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str, download: bool = True, weights: bool = True) -> Self:
+        if (path := Path(name).expanduser()).is_dir():
+            return cls(path)
+        skipped = [f"*{suffix}" for suffix in OTHER_WEIGHTS] + ["consolidated*", "onnx/*", "runs/*"]
+        try:
+            folder = huggingface_hub.snapshot_download(
+                name,
+                ignore_patterns=skipped if weights else [*skipped, "*.safetensors"],
+                local_files_only=not download,
+            )
+        except Exception as error:  # the hub's errors have no common base
+            reason = str(error).strip().splitlines()[0]
+            raise UserError(
+                f"the model `{name}` is not a folder, and the Hugging Face hub did not give it: {reason}"
+            ) from error
+        return cls(Path(folder))
+
+    @property
+    def is_megatron(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    @property
+    def side_files(self) -> Path:
+        """The folder with the Hugging Face config and tokenizer."""
+        if not self.is_megatron and (self.folder / torch_dist.METADATA).exists():
+            raise UserError(
+                f"{self.folder} is a Megatron checkpoint that megatron_rl did not write: "
+                "pass it through `megatron-rl convert --to megatron` first"
+            )
+        return self.folder / SIDE_FILES if self.is_megatron else self.folder
+
+    def weights(self, rank: int = 0, ranks: int = 1) -> Weights:
+        """The ranks share the work of checking the checksums."""
+        if not self.is_megatron:
+            return Safetensors(self.folder)
+        Manifest.read(self.folder).verify(self.folder, rank, ranks)
+        return torch_dist.TorchDistCheckpoint(self.folder)
+
+
+@dataclass(frozen=True)
+class RankFile:
+    """What one rank contributed to a checkpoint."""
+
+    entries: list[torch_dist.Entry]
+    checksums: dict[str, int]
+
+    @classmethod
+    def write(cls, folder: Path, rank: int, blocks: Iterable[Block]) -> Self:
+        entries = torch_dist.write_blocks(folder, rank, blocks)
+        return cls(entries, checksums(folder, [folder / torch_dist.data_file(rank)]))
+
+
+def complete_checkpoint(
+    folder: Path, files: Sequence[RankFile], side_files: Path, progress: dict[str, object]
+) -> None:
+    """Add all that makes the ranks' files a `ModelSource`."""
+    torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
+    copy_side_files(side_files, folder / SIDE_FILES)
+    sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))
+    Manifest(
+        sums | {name: crc for file in files for name, crc in file.checksums.items()}, progress
+    ).write(folder)

@@ -1,0 +1,111 @@
+"""A run's checkpoints: saved whole or not at all, pruned last, checked before use."""
+
+import logging
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.checkpoint import atomic
+from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
+from megatron_rl.checkpoint.source import RankFile, complete_checkpoint
+from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
+from megatron_rl.errors import UserError, writing
+from megatron_rl.model.weights import Block
+from megatron_rl.parallel.control import Control
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointStore:
+    """Every method is a collective. All ranks must see the same folder."""
+
+    def __init__(self, folder: Path, keep: int, side_files: Path, control: Control) -> None:
+        self._folder, self._keep, self._side_files, self._control = (
+            folder,
+            keep,
+            side_files,
+            control,
+        )
+
+    def save(self, step: int, blocks: Sequence[Block], progress: dict[str, Any]) -> None:
+        control, folder = self._control, self._folder / f"step_{step}"
+
+        def begin() -> Path:
+            with writing(folder):
+                for abandoned in self._folder.glob(".step_*.partial"):
+                    shutil.rmtree(abandoned)
+                return atomic.begin(folder)
+
+        def write() -> RankFile:
+            with writing(folder):
+                return RankFile.write(partial, control.rank, blocks)
+
+        def commit() -> None:
+            with writing(folder):
+                complete_checkpoint(partial, files, self._side_files, progress)
+                atomic.commit(folder)
+                for old in self._saved()[: -self._keep]:
+                    atomic.discard(old)
+
+        partial = control.on_rank_zero(begin)
+        try:
+            files = control.gather(control.on_all_ranks(write))
+            control.on_rank_zero(commit)
+        finally:
+            if control.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def newest(self) -> Path | None:
+        """The newest whole checkpoint. Damaged ones after it are renamed, never deleted."""
+        damaged: dict[Path, str] = {}
+        for folder in reversed(self._control.on_rank_zero(self._saved)):
+            if problem := self._damage(folder):
+                damaged[folder] = problem
+                continue
+            self._control.on_rank_zero(lambda whole=folder: _set_aside(damaged, whole))  # type: ignore[misc]
+            return folder
+        if damaged:
+            raise UserError(
+                f"no checkpoint in {self._folder} is whole: {'; '.join(damaged.values())}. "
+                "Restore one, or move the folder away to start again"
+            )
+        return None
+
+    def load(self, folder: Path, blocks: Sequence[Block]) -> None:
+        def read() -> None:
+            checkpoint = TorchDistCheckpoint(folder)
+            # A float32 run's weights are its master weights, and are stored once.
+            checkpoint.read(
+                block
+                if checkpoint.has(block)
+                else replace(block, prefix=block.prefix.removesuffix("optimizer.state.param."))
+                for block in blocks
+            )
+
+        self._control.on_all_ranks(read)
+
+    def _saved(self) -> list[Path]:
+        folders = (path for path in self._folder.glob("*") if re.fullmatch(r"step_\d+", path.name))
+        return sorted(folders, key=lambda path: int(path.name.removeprefix("step_")))
+
+    def _damage(self, folder: Path) -> str | None:
+        control = self._control
+
+        def check() -> str | None:
+            try:
+                Manifest.read(folder).verify(folder, control.rank, control.size)
+            except DamagedCheckpoint as error:
+                return str(error)
+            return None
+
+        return next(filter(None, control.all_gather(control.on_all_ranks(check))), None)
+
+
+def _set_aside(damaged: dict[Path, str], whole: Path) -> None:
+    for folder, problem in damaged.items():
+        renamed = folder.rename(folder.with_name(f"{folder.name}.damaged-{int(time.time())}"))
+        log.warning(f"{problem}; that checkpoint is now {renamed.name}, and {whole.name} is used")

@@ -1,0 +1,148 @@
+"""The command line. torch is imported only once the arguments and the config are known good."""
+
+import enum
+import logging
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_rl import launcher
+from megatron_rl.config import load_config
+from megatron_rl.errors import RunError, UserError
+
+# How long the other ranks hold an error back, so that rank 0 can be the one to print it.
+RANK_ZERO_FIRST_SECONDS = 5
+
+app = typer.Typer(
+    help="RL post-training for language models, on Megatron-Core.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="For example optimizer.lr=1e-5."),
+]
+Processes = Annotated[
+    int, typer.Option(min=1, help="Start this many local ranks, through torchrun.")
+]
+
+
+@app.command()
+def train(config: ConfigPath, overrides: Overrides = None, nproc: Processes = 1) -> None:
+    """Train, or resume if output_dir holds a checkpoint."""
+    settings = load_config(config, overrides or ())
+    if nproc > 1:
+        _relaunch(nproc, ["train", str(config), *(overrides or ())])
+    from megatron_rl.train import train as run
+
+    run(settings)
+
+
+@app.command()
+def verify(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    nproc: Processes = 1,
+    shrink: Annotated[
+        bool, typer.Option(help="Use a small random model of the same design.")
+    ] = True,
+    tolerance: Annotated[float, typer.Option(help="The largest relative error to accept.")] = 1e-4,
+) -> None:
+    """Show that this layout, on this hardware, gives the reference's loss and gradient."""
+    settings = load_config(config, overrides or ())
+    if nproc > 1:
+        options = ["--shrink" if shrink else "--no-shrink", f"--tolerance={tolerance}"]
+        _relaunch(nproc, ["verify", str(config), *(overrides or ()), *options])
+    from megatron_rl.verify.check import verify as run
+
+    run(settings, shrink, tolerance)
+
+
+class Format(enum.StrEnum):
+    hf = "hf"
+    megatron = "megatron"
+
+
+@app.command()
+def convert(
+    source: Annotated[
+        str, typer.Argument(help="A Hugging Face model, or a Megatron or ZeRO checkpoint.")
+    ],
+    dest: Annotated[Path, typer.Argument(help="A new folder.")],
+    to: Annotated[Format, typer.Option(help="The format to write.")],
+    hf_config: Annotated[
+        str | None,
+        typer.Option(help="The model whose config and tokenizer a foreign checkpoint goes with."),
+    ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Read a foreign checkpoint's pickles.")
+    ] = False,
+    shard_mb: Annotated[int, typer.Option(min=1, help="The size of the safetensors files.")] = 2000,
+) -> None:
+    """Convert a checkpoint, in one CPU process. The source's kind is detected."""
+    from megatron_rl.checkpoint.convert import convert as run
+
+    run(source, dest, to.value, hf_config, trust, shard_mb * 10**6)
+    print(f"wrote {dest}")
+
+
+def _relaunch(processes: int, arguments: list[str]) -> None:
+    if launcher.placement().world_size > 1:
+        raise UserError("--nproc starts ranks, and a launcher has already started these")
+    raise SystemExit(launcher.run_local_ranks(processes, arguments))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since the live display replaces it.
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+def _quieten(rank: int) -> None:
+    """Rank 0 prints our warnings. Nobody prints Megatron's notes on what is not installed."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    ours = logging.getLogger("megatron_rl")
+    ours.propagate, ours.handlers = False, [_Warnings() if rank == 0 else logging.NullHandler()]
+    if rank != 0:
+        warnings.simplefilter("ignore")
+        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    elif not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def main() -> None:
+    rank, world_size, _ = launcher.placement()
+    _quieten(rank)
+    try:
+        # The deepspeed launcher adds --local_rank, and also sets the variable that we read.
+        app(
+            [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)],
+            "megatron-rl",
+        )
+    except (UserError, RunError) as error:
+        if rank != 0:
+            time.sleep(RANK_ZERO_FIRST_SECONDS)
+        print(f"error: {error}", file=sys.stderr)
+        status = error.exit_status
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if world_size == 1:
+        sys.exit(status)
+    # A normal exit would wait for collectives that the other ranks may never join.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

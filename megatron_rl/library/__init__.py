@@ -1,0 +1,1 @@
+"""The loss and the loader, for a training loop that a user already has."""

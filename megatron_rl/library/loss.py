@@ -1,0 +1,94 @@
+"""The loss for plain PyTorch, DDP and DeepSpeed. Megatron is not imported."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_rl.algorithms.objective import LossSum, Objective
+from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.tally import Tally
+from megatron_rl.config import LossConfig, OffPolicyCorrection
+from megatron_rl.errors import UserError
+from megatron_rl.library.tokens import TokenBatch
+
+
+class LossBase:
+    def __init__(
+        self,
+        loss: LossConfig | None = None,
+        off_policy_correction: OffPolicyCorrection | None = None,
+        *,
+        temperature: float = 1.0,
+        max_new_tokens: int | None = None,
+    ) -> None:
+        """`temperature` is the sampler's. `max_new_tokens` is needed by `sequence_sum`."""
+        if loss and loss.moe_aux_coef:
+            raise UserError("loss.moe_aux_coef acts inside our trainer's model, not in your own")
+        if temperature <= 0:
+            raise UserError(f"temperature must be above 0, not {temperature}")
+        correction = off_policy_correction or OffPolicyCorrection()
+        self._objective = Objective(loss or LossConfig(), correction, max_new_tokens)
+        self._temperature = temperature
+
+    @staticmethod
+    def _metrics(tallies: Iterable[Tally]) -> dict[str, float]:
+        everyone = [Tally.merged(tallies)]
+        if dist.is_initialized():
+            own, everyone = everyone[0], everyone * dist.get_world_size()
+            dist.all_gather_object(everyone, own)
+        return Tally.merged(everyone).metrics()
+
+
+class PolicyLoss(LossBase):
+    """For a model that gives whole logits, with each rank holding different samples."""
+
+    def __call__(self, logits: Tensor, batch: TokenBatch) -> LossSum:
+        """The micro-batch's `total` and `count`, from logits [batch, length, vocabulary]."""
+        return self.from_logprobs(*self.score(logits, batch), batch=batch)
+
+    def score(self, logits: Tensor, batch: TokenBatch) -> tuple[Tensor, Tensor]:
+        """Each token's logprob and entropy, lined up with `batch.tokens`. 0 where not trainable."""
+        if logits.shape[:2] != batch.tokens.shape:
+            raise UserError(
+                f"logits are {list(logits.shape)} for tokens {list(batch.tokens.shape)}"
+            )
+        trainable = batch.trainable
+        rows = logits[batch.scored_by_outputs(trainable)]
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        distribution = torch.distributions.Categorical(
+            logits=rows / self._temperature, validate_args=False
+        )
+        zeros = rows.new_zeros(trainable.shape)
+        logprobs = distribution.log_prob(batch.tokens[trainable])
+        with torch.set_grad_enabled(
+            torch.is_grad_enabled() and self._objective.loss.entropy_coef != 0
+        ):
+            entropy = distribution.entropy()
+        return zeros.masked_scatter(trainable, logprobs), zeros.masked_scatter(trainable, entropy)
+
+    def from_logprobs(
+        self, logprobs: Tensor, entropy: Tensor | None = None, *, batch: TokenBatch
+    ) -> LossSum:
+        """As `__call__`, for a loop that computes its own logprobs."""
+        flat_entropy = None if entropy is None else entropy.flatten()
+        tokens = batch.policy_tokens(Tensor.flatten, logprobs.flatten(), flat_entropy)
+        shard = Shard(batch.trainable.flatten(), batch.sample_ids.flatten(), batch.num_samples)
+        return self._objective.policy(tokens, shard)
+
+    def denominator(self, sums: Iterable[LossSum]) -> Tensor:
+        """What to divide each `total` by, given all of this rank's micro-batches. A collective.
+
+        DDP and ZeRO average gradients over the ranks, so this is the global count, clamped
+        once, over the number of ranks.
+        """
+        count = torch.stack([each.count for each in sums]).sum()
+        if not dist.is_initialized():
+            return count.clamp(min=1)
+        dist.all_reduce(count)
+        return count.clamp(min=1).double() / dist.get_world_size()
+
+    def metrics(self, sums: Iterable[LossSum]) -> dict[str, float]:
+        """`loss`, the counts and the masks' ratios, over all ranks. A collective."""
+        return self._metrics(each.tally for each in sums)

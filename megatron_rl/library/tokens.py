@@ -1,0 +1,118 @@
+"""A micro-batch as plain tensors, padded or packed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.algorithms.objective import PolicyTokens
+from megatron_rl.errors import UserError
+from megatron_rl.packing.sequence import TrainingSequence, scoring_position
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Every tensor is [batch, length] and lines up with `tokens`: do not shift anything.
+
+    `loss_mask[b, t]` is true if `tokens[b, t]` is trained on, and the other tensors hold that
+    token's values.
+    """
+
+    tokens: Tensor
+    loss_mask: Tensor
+    advantages: Tensor
+    rollout_logprobs: Tensor | None = None
+    old_logprobs: Tensor | None = None
+    """Needed only when the weights have changed since the step began."""
+    ref_logprobs: Tensor | None = None
+    cu_seqlens: Tensor | None = None
+    """For THD packing: the batch is one row, and these are its samples' bounds, padding included."""
+
+    def __post_init__(self) -> None:
+        for name, tensor in self._tensors().items():
+            if name != "cu_seqlens" and (tensor.ndim != 2 or tensor.shape != self.tokens.shape):
+                raise UserError(
+                    f"{name} is {list(tensor.shape)}, and must be [batch, length] like tokens, "
+                    f"which is {list(self.tokens.shape)}"
+                )
+        if self.cu_seqlens is not None and len(self.tokens) != 1:
+            raise UserError(f"a packed batch is one row, and tokens has {len(self.tokens)}")
+
+    @classmethod
+    def padded(
+        cls, sequences: Sequence[TrainingSequence], rows: int, length: int, columns: Sequence[str]
+    ) -> Self:
+        """One row for each sequence. The rest are empty."""
+        shape = rows, length
+        tokens, mask = np.zeros(shape, np.int64), np.zeros(shape, bool)
+        values = {name: np.zeros(shape, np.float32) for name in columns}
+        for row, sequence in enumerate(sequences):
+            tokens[row, : len(sequence.tokens)] = sequence.tokens
+            mask[row, sequence.trainable_positions] = True
+            for name in columns:
+                values[name][row, sequence.trainable_positions] = sequence.per_target[name]
+        tensors = {name: torch.from_numpy(array) for name, array in values.items()}
+        return cls(torch.from_numpy(tokens), torch.from_numpy(mask), **tensors)
+
+    def packed(self, multiple: int = 1) -> Self:
+        """This padded batch as one THD row. Each sample's length is rounded up to `multiple`."""
+        ends = (self.loss_mask.bool() * (self.position_ids + 1)).amax(dim=1).clamp(min=1)
+        lengths = (ends + multiple - 1) // multiple * multiple
+        width = int(lengths.max())
+        inside = torch.arange(width, device=lengths.device) < lengths[:, None]
+        rows = {
+            name: F.pad(x, (0, width - x.shape[1]))[inside][None]
+            for name, x in self._tensors().items()
+        }
+        return replace(self, **rows, cu_seqlens=F.pad(lengths.cumsum(0), (1, 0)).to(torch.int32))
+
+    def to(self, device: torch.device | str) -> Self:
+        return replace(
+            self, **{name: tensor.to(device) for name, tensor in self._tensors().items()}
+        )
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.tokens) if self.cu_seqlens is None else len(self.cu_seqlens) - 1
+
+    @property
+    def sample_ids(self) -> Tensor:
+        """Which sample each token is in."""
+        device, (rows, length) = self.tokens.device, self.tokens.shape
+        if self.cu_seqlens is None:
+            return torch.arange(rows, device=device)[:, None].expand(rows, length)
+        return torch.bucketize(
+            torch.arange(length, device=device), self.cu_seqlens[1:-1], right=True
+        )[None]
+
+    @property
+    def position_ids(self) -> Tensor:
+        index = torch.arange(self.tokens.shape[1], device=self.tokens.device).expand_as(self.tokens)
+        return index if self.cu_seqlens is None else index - self.cu_seqlens[self.sample_ids]
+
+    def scored_by_outputs(self, tensor: Tensor) -> Tensor:
+        """Move each token's entry to the position whose output scores it."""
+        return tensor.roll(scoring_position(0), dims=1)
+
+    @property
+    def trainable(self) -> Tensor:
+        """Nothing scores a sample's first token."""
+        return self.loss_mask.bool() & (self.position_ids > 0)
+
+    def policy_tokens(
+        self, select: Callable[[Tensor], Tensor], logprobs: Tensor, entropy: Tensor | None
+    ) -> PolicyTokens:
+        """`select` picks, from each of this batch's tensors, the entries that go with `logprobs`."""
+        names = ("advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs")
+        columns = {
+            name: select(tensor) for name, tensor in self._tensors().items() if name in names
+        }
+        return PolicyTokens(logprobs=logprobs, entropy=entropy, **columns)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}

@@ -1,0 +1,1 @@
+"""Hugging Face models as Megatron models that train on prefix trees."""

@@ -1,0 +1,164 @@
+"""Attention over a prefix tree, in memory that is linear in its size."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from megatron_rl.model.layout import GPU_BLOCK
+
+CPU_BLOCK = 128
+
+
+@dataclass
+class TreeMask:
+    """Which keys of the whole tree each of this rank's queries may see."""
+
+    queries: range
+    """The queries' positions in the tree."""
+    depth: Tensor
+    subtree_end: Tensor
+    _block_masks: dict[int | None, BlockMask] = field(default_factory=dict)
+
+    def allows(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
+        """`query` indexes this rank's queries, and `key` the tree."""
+        position = self.queries.start + query * self.queries.step
+        allowed = (key <= position) & (position < self.subtree_end[key])
+        if window is not None:
+            allowed = allowed & (self.depth[position] - self.depth[key] < window)
+        return allowed
+
+    def block_mask(self, window: int | None) -> BlockMask:
+        """Worked out from each block's bounds, so that no [T, T] mask is ever built."""
+        if window not in self._block_masks:
+            device, queries = self.depth.device, self.queries
+            position = torch.arange(queries.start, queries.stop, queries.step, device=device)
+            first, last = (bound[:, None] for bound in _block_bounds(position))
+            first_key, last_key = _block_bounds(torch.arange(len(self.depth), device=device))
+            earliest_end, latest_end = _block_bounds(self.subtree_end)
+            some = (first_key <= last) & (first < latest_end)
+            every = (last_key <= first) & (last < earliest_end)
+            if window is not None:
+                shallow, deep = (bound[:, None] for bound in _block_bounds(self.depth[position]))
+                shallow_key, deep_key = _block_bounds(self.depth)
+                some &= shallow - deep_key < window
+                every &= deep - shallow_key < window
+            self._block_masks[window] = BlockMask.from_kv_blocks(
+                *_block_lists(some & ~every),
+                *_block_lists(every),
+                BLOCK_SIZE=GPU_BLOCK,
+                mask_mod=lambda _, __, query, key: self.allows(query, key, window),
+            )
+        return self._block_masks[window]
+
+
+def _block_bounds(values: Tensor) -> tuple[Tensor, Tensor]:
+    return values.view(-1, GPU_BLOCK).aminmax(dim=1)
+
+
+def _block_lists(active: Tensor) -> tuple[Tensor, Tensor]:
+    """For each block of queries: how many blocks of keys are active, and which."""
+    flags = active[None, None].to(torch.int32)
+    order = flags.argsort(dim=-1, descending=True, stable=True)
+    return flags.sum(dim=-1, dtype=torch.int32), order.to(torch.int32)
+
+
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, window: int | None, scale: float
+) -> Tensor:
+    """[queries, heads, d] over [tree, KV heads, d], giving [queries, heads, d]."""
+    if query.is_cuda:
+        return flex_tree_attention(query, key, value, mask, window, scale)
+    return _BlockwiseAttention.apply(query, key, value, mask, window, scale)
+
+
+def flex_tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, window: int | None, scale: float
+) -> Tensor:
+    head_dim = query.shape[-1]
+    if head_dim < 16:  # the kernel's minimum; zeros change no score
+        query, key, value = (F.pad(x, (0, 16 - head_dim)) for x in (query, key, value))
+    output = _compiled_flex_attention()(
+        *(_heads_first(x).contiguous() for x in (query, key, value)),
+        block_mask=mask.block_mask(window),
+        scale=scale,
+        enable_gqa=True,
+    )
+    return _tokens_first(output)[..., :head_dim]
+
+
+@functools.cache
+def _compiled_flex_attention() -> Any:
+    # Past its limit of recompilations, torch would fall back to a dense [T, T] score matrix.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return torch.compile(flex_attention, fullgraph=True)
+
+
+class _BlockwiseAttention(torch.autograd.Function):
+    """torch's CPU flash kernel, on each block of queries and just the keys that it can see."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: TreeMask,
+        window: int | None,
+        scale: float,
+    ) -> Tensor:
+        output, log_sums = query.new_empty(query.shape), []
+        for rows, keys, bias in _blocks(mask, window, query.dtype):
+            result, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *map(_heads_first, (query[rows], key[keys], value[keys])),
+                attn_mask=bias,
+                scale=scale,
+            )
+            output[rows] = _tokens_first(result)
+            log_sums.append(log_sum)
+        ctx.save_for_backward(query, key, value, output, *log_sums)
+        ctx.mask, ctx.window, ctx.scale = mask, window, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *log_sums = ctx.saved_tensors
+        d_query = torch.empty_like(output)
+        d_key, d_value = torch.zeros(
+            2, *key.shape, dtype=torch.promote_types(key.dtype, torch.float32)
+        )
+        blocks = _blocks(ctx.mask, ctx.window, query.dtype)
+        for (rows, keys, bias), log_sum in zip(blocks, log_sums, strict=True):
+            inputs = (gradients[0][rows], query[rows], key[keys], value[keys], output[rows])
+            results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *map(_heads_first, inputs), log_sum, 0.0, False, attn_mask=bias, scale=ctx.scale
+            )
+            d_query[rows], d_keys, d_values = map(_tokens_first, results)
+            d_key.index_add_(0, keys, d_keys.to(d_key.dtype))
+            d_value.index_add_(0, keys, d_values.to(d_value.dtype))
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None, None
+
+
+def _blocks(
+    mask: TreeMask, window: int | None, dtype: torch.dtype
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each block's queries, its keys and its additive mask. Rebuilt each time, never stored."""
+    for start in range(0, len(mask.queries), CPU_BLOCK):
+        rows = slice(start, start + CPU_BLOCK)
+        positions = mask.queries[rows]
+        keys = (mask.subtree_end[: positions[-1] + 1] > positions[0]).nonzero()[:, 0]
+        allowed = mask.allows(torch.arange(start, start + len(positions))[:, None], keys, window)
+        yield rows, keys, torch.where(allowed, 0.0, -torch.inf).to(dtype)
+
+
+def _heads_first(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, 1)[None]
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return tensor[0].transpose(0, 1)

@@ -1,0 +1,168 @@
+"""Megatron's GPTModel, fed with prefix trees, and giving scores instead of logits."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from torch import Tensor
+
+from megatron_rl.config import ParallelConfig
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layers import BatchParams, Kernels, layer_spec, norm_class
+from megatron_rl.model.layout import layers_per_stage, needs_equal_lengths
+from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
+from megatron_rl.parallel.world import local_device, virtual_stages
+
+
+class TreeGPTModel(GPTModel):
+    """One pipeline stage. Its weights are left for the caller to fill."""
+
+    def __init__(
+        self, config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
+    ) -> None:
+        stage = {"ignore_virtual": False, "vp_stage": vp_stage}
+        layers = [layer_spec(model, kernels)] * get_num_layers_to_build(config, vp_stage)
+        ranks = config.tensor_model_parallel_size
+        super().__init__(
+            config,
+            TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm_class(kernels)),
+            vocab_size=math.ceil(model.vocab / ranks) * ranks,
+            max_sequence_length=model.context,
+            pre_process=parallel_state.is_pipeline_first_stage(**stage),
+            post_process=parallel_state.is_pipeline_last_stage(**stage),
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="none",
+            vp_stage=vp_stage,
+        )
+        self.real_vocab_size = model.vocab
+        if model.value_head and self.post_process:
+            self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
+            for parameter in self.output_layer.parameters():
+                parameter.sequence_parallel = config.sequence_parallel
+        self.to(local_device())
+        self.frequencies = model.rope()[0].repeat(2).to(local_device())
+        self._mark_split_parameters()
+        for parameter in self.parameters():
+            parameter.data.zero_()  # what the padding rows and the value head stay at
+
+    def _mark_split_parameters(self) -> None:
+        """Megatron sets this as it draws random weights, which we skip.
+
+        Without it, the gradient norm counts only the first TP rank's part of each matrix.
+        """
+        split = (
+            tensor_parallel.ColumnParallelLinear,
+            tensor_parallel.RowParallelLinear,
+            tensor_parallel.VocabParallelEmbedding,
+        )
+        for module in self.modules():
+            if isinstance(module, split) and module.weight is not None:
+                module.weight.tensor_model_parallel = True
+            if isinstance(module, split[0]) and module.bias is not None:
+                module.bias.tensor_model_parallel = True
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        """The stage's hidden states, [this rank's tokens, 1, hidden]."""
+        hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
+        angles = batch.depth[:, None] * self.frequencies
+        return self.decoder(
+            hidden_states=hidden,
+            attention_mask=None,
+            rotary_pos_emb=angles[:, None, None],
+            packed_seq_params=BatchParams(qkv_format="sbhd", batch=batch),
+            padding_mask=batch.padding if self.config.num_moe_experts else None,
+        )
+
+    def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> Scores:
+        """The logprob and entropy of each target that this rank owns."""
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        rows = self._scored_rows(hidden, batch)
+        scores = vocab_parallel_scores(
+            rows, weight, batch.targets, self.real_vocab_size, temperature
+        )
+        return Scores(scores.logprobs[batch.owned], scores.entropy[batch.owned])
+
+    def values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        """The critic's value for each owned target, read at the position that scores it."""
+        head = self.output_layer
+        values = F.linear(hidden.float(), head.weight.float(), head.bias.float())
+        return self._scored_rows(values, batch)[batch.targets.row[batch.owned], 0]
+
+    def _scored_rows(self, states: Tensor, batch: MicroBatch) -> Tensor:
+        """The same rows on every TP rank. Either way, backward sums their gradient over TP."""
+        if self.config.sequence_parallel:
+            states = tensor_parallel.gather_from_sequence_parallel_region(states)
+        else:
+            states = tensor_parallel.copy_to_tensor_model_parallel_region(states)
+        return states.squeeze(1)[batch.scored_positions]
+
+
+def transformer_config(
+    model: Architecture, layout: ParallelConfig, kernels: Kernels
+) -> TransformerConfig:
+    full_recompute = layout.recompute == "full"
+    return TransformerConfig(
+        num_layers=model.layers,
+        hidden_size=model.hidden,
+        num_attention_heads=model.heads,
+        num_query_groups=model.kv_heads,
+        kv_channels=model.head_dim,
+        ffn_hidden_size=model.ffn,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.norm_epsilon,
+        qk_layernorm=model.qk_norm,
+        # YaRN scales queries and keys alike, which is the same as scaling their product.
+        softmax_scale=model.rope()[1] ** 2 / math.sqrt(model.head_dim),
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=True,
+        apply_rope_fusion=kernels.transformer_engine,
+        add_bias_linear=model.mlp_bias,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        num_moe_experts=model.experts or None,
+        moe_ffn_hidden_size=model.ffn if model.experts else None,
+        moe_router_topk=model.experts_per_token,
+        moe_router_pre_softmax=not model.renormalize_routing,
+        moe_router_load_balancing_type="none",
+        moe_router_dtype="fp32",
+        moe_grouped_gemm=kernels.transformer_engine and model.experts > 0,
+        moe_token_dispatcher_type="alltoall",
+        bf16=kernels.dtype == torch.bfloat16,
+        params_dtype=kernels.dtype,
+        pipeline_dtype=kernels.dtype,
+        perform_initialization=False,
+        use_cpu_initialization=False,
+        calculate_per_token_loss=True,
+        tensor_model_parallel_size=layout.tensor,
+        sequence_parallel=layout.sequence_parallel,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=virtual_stages(layout),
+        pipeline_model_parallel_layout=_pipeline_layout(model.layers, layout),
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        variable_seq_lengths=not needs_equal_lengths(layout),
+        batch_p2p_comm=False,
+        recompute_granularity=None if layout.recompute == "none" else layout.recompute,
+        recompute_method="uniform" if full_recompute else None,
+        recompute_num_layers=1 if full_recompute else None,
+    )
+
+
+def _pipeline_layout(layers: int, layout: ParallelConfig) -> list[list[str]] | None:
+    if layout.pipeline == 1:
+        return None
+    counts = layers_per_stage(layers, layout.pipeline * layout.virtual_pipeline)
+    stages = [["decoder"] * count for count in counts]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    return stages

@@ -1,0 +1,98 @@
+"""Whether a layout fits a model and a job, and what it asks of the packing."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.errors import UserError
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.packing.plan import PackingRules
+
+# FlexAttention's block, to which each rank's tokens are padded on a GPU.
+GPU_BLOCK = 128
+
+
+def check_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> None:
+    if problems := list(_problems(layout, model, world_size)):
+        better = _nearest_layout(layout, model, world_size)
+        names = ("tensor", "pipeline", "virtual_pipeline", "context", "expert", "sequence")
+        changes = [
+            f"parallel.{name}={str(getattr(better, name)).lower()}"
+            for name in names
+            if getattr(better, name) != getattr(layout, name)
+        ]
+        raise UserError(
+            f"impossible layout: {'; '.join(problems)}. "
+            f"With a world size of {world_size}, this would work: {' '.join(changes)}"
+        )
+
+
+def _problems(layout: ParallelConfig, model: Architecture, world_size: int) -> Iterator[str]:
+    tensor, stages = layout.tensor, layout.pipeline * layout.virtual_pipeline
+    if world_size % layout.ranks_per_replica:
+        yield (
+            f"tensor {tensor} x pipeline {layout.pipeline} x context {layout.context} = "
+            f"{layout.ranks_per_replica} does not divide the world size, {world_size}"
+        )
+    elif (sharers := world_size // (tensor * layout.pipeline)) % layout.expert:
+        yield f"expert {layout.expert} does not divide the {sharers} data x context ranks"
+    qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
+    if model.heads % tensor:
+        yield f"tensor {tensor} does not divide the {model.heads} attention heads"
+    elif (model.kv_heads % tensor and tensor % model.kv_heads) or qkv_rows % tensor:
+        yield f"tensor {tensor} cannot share out the {model.kv_heads} KV heads evenly"
+    if model.ffn % tensor:
+        yield f"tensor {tensor} does not divide the MLP's width, {model.ffn}"
+    if stages > model.layers:
+        yield f"{stages} pipeline stages are more than the {model.layers} layers"
+    if max(model.experts, 1) % layout.expert:
+        yield f"expert {layout.expert} does not divide the model's {model.experts} experts"
+    if model.experts and tensor > 1 and not layout.sequence:
+        yield f"Megatron's MoE layer needs parallel.sequence with tensor {tensor}"
+
+
+def _nearest_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> ParallelConfig:
+    """The working layout, no larger in any dimension, that keeps the most parallelism."""
+    names = ("tensor", "pipeline", "context", "expert")
+    choices = [
+        [n for n in range(1, min(getattr(layout, name), world_size) + 1) if world_size % n == 0]
+        for name in names
+    ]
+    candidates = []
+    for sizes in itertools.product(*choices):
+        update: dict[str, int] = dict(zip(names, sizes, strict=True))
+        most_virtual = model.layers // update["pipeline"] if update["pipeline"] > 1 else 1
+        update["virtual_pipeline"] = max(min(layout.virtual_pipeline, most_virtual), 1)
+        update["sequence"] = layout.sequence or model.experts > 0
+        candidates.append(layout.model_copy(update=update))
+    working = (c for c in candidates if not any(_problems(c, model, world_size)))
+    return max(working, key=lambda c: (c.ranks_per_replica * c.expert, c.tensor))
+
+
+def layers_per_stage(layers: int, stages: int) -> list[int]:
+    """As even as can be. The last stage also has the output layer, so it never gets an extra."""
+    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+
+
+def needs_equal_lengths(layout: ParallelConfig) -> bool:
+    """Between two interleaved ranks, Megatron's exchange of shapes mixes up the directions."""
+    return layout.pipeline == 2 and layout.virtual_pipeline > 1
+
+
+def packing_rules(config: Config, model: Architecture, world_size: int, gpu: bool) -> PackingRules:
+    layout = config.parallel
+    interleaved = layout.virtual_pipeline > 1
+    attention_width = model.heads * model.head_dim
+    projections = 2 * attention_width + 2 * model.kv_heads * model.head_dim
+    layer = model.hidden * (projections + 3 * model.ffn * model.experts_per_token)
+    return PackingRules(
+        token_budget=config.train.micro_batch_tokens,
+        share_prefixes=config.train.share_prefixes,
+        ranks=world_size // layout.ranks_per_replica,
+        length_multiple=layout.context * math.lcm(layout.tensor, GPU_BLOCK if gpu else 1),
+        count_multiple=layout.pipeline if interleaved else 1,
+        equal_lengths=needs_equal_lengths(layout),
+        attention_cost=2 * attention_width / layer,
+        target_cost=model.hidden * model.vocab / (layer * model.layers),
+    )

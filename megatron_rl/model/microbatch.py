@@ -1,0 +1,67 @@
+"""One rank's view of a pack, on its device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_rl.model.attention import TreeMask
+from megatron_rl.packing.tree import Pack
+from megatron_rl.parallel.logprobs import Targets
+from megatron_rl.parallel.sharding import owned_span, sequence_shard
+from megatron_rl.parallel.world import local_device
+
+
+class MicroBatch:
+    """Every index is worked out here, on the host, so that the training loop never waits for one.
+
+    Context-parallel ranks take the positions in turn, which balances attention on any tree.
+    """
+
+    def __init__(self, pack: Pack) -> None:
+        tree = pack.tree()
+        ranks = parallel_state.get_context_parallel_world_size()
+        rank = parallel_state.get_context_parallel_rank()
+        self.size = pack.size
+        self.tokens = _to_device(tree.tokens[rank::ranks])
+        self.depth = _to_device(tree.depth[rank::ranks])
+        span = owned_span(pack.size // ranks)
+        self.padding = _to_device(np.arange(rank, pack.size, ranks)[None, span] >= len(pack.tokens))
+        """[1, this rank's sequence shard], for the MoE routers."""
+        self.mask = TreeMask(
+            range(rank, pack.size, ranks), *map(_to_device, (tree.depth, tree.subtree_end))
+        )
+        roots = np.append(np.flatnonzero(tree.depth == 0), pack.size).astype(np.int32)
+        self.root_starts, self.longest_root = _to_device(roots), int(np.diff(roots).max())
+
+        # The TP ranks score this CP rank's targets together, and each then keeps its own.
+        scored = np.flatnonzero(tree.target_position % ranks == rank)
+        position = tree.target_position[scored] // ranks
+        positions, row = np.unique(position, return_inverse=True)
+        self.scored_positions = _to_device(positions)
+        self.targets = Targets(
+            _to_device(row), _to_device(pack.target_token[scored].astype(np.int64))
+        )
+        owned = np.flatnonzero((span.start <= position) & (position < span.stop))
+        self.owned = _to_device(owned)
+        """Indices into `targets`."""
+        self.owned_in_pack = scored[owned]
+        """Indices into the pack's targets."""
+
+        sample = _to_device(tree.target_sample[self.owned_in_pack])
+        self.shard = sequence_shard(
+            torch.ones_like(sample, dtype=torch.bool), sample, len(pack.lengths)
+        )
+        self.columns: dict[str, Tensor] = {}
+        """Values for each owned target."""
+        self.add_columns(pack.per_target)
+
+    def add_columns(self, per_target: dict[str, np.ndarray]) -> None:
+        for name, values in per_target.items():
+            self.columns[name] = _to_device(values[self.owned_in_pack])
+
+
+def _to_device(array: Any) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(local_device())

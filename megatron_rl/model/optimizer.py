@@ -1,0 +1,143 @@
+"""Megatron's AdamW, its learning-rate schedule, and its state in the model's own coordinates."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core import optimizer as megatron
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from torch import Tensor
+
+from megatron_rl.config import OptimizerConfig
+from megatron_rl.model.network import LocalBlock
+from megatron_rl.model.weights import Block
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def learning_rate(config: OptimizerConfig, update: int, steps: int, updates_per_step: int) -> float:
+    """The rate for an update, counted from 0, in a run of `steps` steps."""
+    warmup = config.warmup_steps * updates_per_step
+    if update < warmup:
+        return config.lr * (update + 1) / warmup
+    progress = min((update - warmup) / max(steps * updates_per_step - warmup, 1), 1)
+    decay = {
+        "constant": 1,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return config.lr * decay[config.schedule]
+
+
+class Optimizer:
+    def __init__(
+        self, chunks: Sequence[Any], config: OptimizerConfig, dtype: torch.dtype, distributed: bool
+    ) -> None:
+        self._clip, self._distributed = config.clip_grad, distributed
+        settings = megatron.OptimizerConfig(
+            optimizer="adam",
+            lr=config.lr,
+            adam_beta1=config.betas[0],
+            adam_beta2=config.betas[1],
+            adam_eps=config.eps,
+            weight_decay=config.weight_decay,
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=distributed,
+        )
+        self._chain = megatron.get_megatron_optimizer(
+            settings, list(chunks), use_gloo_process_groups=False
+        )
+        self._parts = [
+            part for part in self._chain.chained_optimizers if part.optimizer is not None
+        ]
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                # Megatron leaves this product to its own scheduler.
+                group["weight_decay"] = config.weight_decay * group["wd_mult"]
+                if isinstance(part.optimizer, torch.optim.AdamW):
+                    group["fused"] = True
+
+    def __str__(self) -> str:
+        library = type(self._parts[0].optimizer).__module__.partition(".")[0]
+        return f"{'distributed ' * self._distributed}AdamW from {library}"
+
+    def gradient_norm(self) -> float:
+        """Takes over the model's gradients. The same on every rank."""
+        self._chain.prepare_grads()
+        return float(self._chain.get_grad_norm())
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_norm: float) -> None:
+        """Apart from `gradient_norm`, since Megatron's own `step` would apply a NaN."""
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                group["lr"] = lr
+            if self._clip and (parameters := part.get_parameters()):
+                clip_grad_by_total_norm_fp32(parameters, self._clip, gradient_norm)
+        self._chain.step_with_ready_grads()
+
+    def zero_grad(self) -> None:
+        self._chain.zero_grad()
+
+    def state_blocks(
+        self, blocks: Sequence[LocalBlock], name: str, main_only: bool
+    ) -> Iterator[Block]:
+        """This rank's `param` (the master weights), `grad` or a moment, as views.
+
+        With `main_only`, the ranks' blocks together cover the model exactly once.
+        """
+        masters = {parameter: rest for parameter, *rest in self._masters()}
+        for local in blocks:
+            copy = local.replica[:2] if self._distributed else local.replica
+            if local.parameter not in masters or (main_only and any(copy)):
+                continue
+            adam, master, offset = masters[local.parameter]
+            flat = _state(adam, master, name).detach().view(-1)
+            first = max(offset, local.first)
+            stop = min(offset + len(flat), local.first + local.block.data.numel())
+            if first < stop:
+                block = replace(local.block, prefix=f"optimizer.state.{name}.")
+                yield from block.cover(first - local.first, flat[first - offset : stop - offset])
+
+    def set_step(self, updates: int) -> None:
+        """Adam's count, for its bias correction. torch needs a tensor for each parameter."""
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                if not isinstance(part.optimizer, torch.optim.AdamW):
+                    group["step"] = updates
+                    continue
+                for master in group["params"]:
+                    _state(part.optimizer, master, "step").fill_(updates)
+
+    def _masters(self) -> Iterator[tuple[Tensor, Any, Tensor, int]]:
+        """Each parameter, its Adam, its master weights, and where in it those start."""
+        for part in self._parts:
+            adam = part.optimizer
+            if self._distributed:
+                for parameter, (group, index) in part.model_param_group_index_map.items():
+                    offset = part._get_model_param_range_map(parameter)["param"].start
+                    yield parameter, adam, adam.param_groups[group]["params"][index], offset
+            elif hasattr(part, "float16_groups"):
+                for pair in zip(part.float16_groups, part.fp32_from_float16_groups, strict=True):
+                    for parameter, master in zip(*pair, strict=True):
+                        yield parameter, adam, master, 0
+            else:
+                for parameter in part.get_parameters():
+                    yield parameter, adam, parameter, 0
+
+
+def _state(adam: Any, master: Tensor, name: str) -> Tensor:
+    if name == "param":
+        return master
+    if name == "grad":
+        assert master.grad is not None
+        return master.grad
+    state = adam.state[master]
+    if not state:  # Adam makes its state on its first step
+        state.update({moment: torch.zeros_like(master) for moment in MOMENTS})
+        if isinstance(adam, torch.optim.AdamW):
+            state["step"] = master.new_zeros(())
+    return state[name]

@@ -1,0 +1,111 @@
+"""A network with Megatron's DDP and optimizer: one update at a time."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from torch import Tensor
+
+from megatron_rl.algorithms.tally import Tally
+from megatron_rl.config import OptimizerConfig, ParallelConfig
+from megatron_rl.errors import RunError
+from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.network import Head, Network
+from megatron_rl.model.optimizer import MOMENTS, Optimizer
+from megatron_rl.model.weights import Block
+from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.sharding import finalize_gradients
+
+log = logging.getLogger(__name__)
+
+MAX_NON_FINITE_IN_A_ROW = 5
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What one update's forward and backward passes found. The same on every rank."""
+
+    tally: Tally
+    loss: float
+    norm: float
+    kept_tokens: int
+
+    @property
+    def usable(self) -> bool:
+        return self.kept_tokens > 0 and math.isfinite(self.norm)
+
+
+class Trainable:
+    def __init__(
+        self, network: Network, config: OptimizerConfig, layout: ParallelConfig, control: Control
+    ) -> None:
+        self.network, self._control = network, control
+        self.updates = 0
+        """How many have been made. Skipped ones do not count."""
+        self._non_finite_in_a_row = 0
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=True,
+            use_distributed_optimizer=layout.distributed_optimizer,
+        )
+        self._chunks = [
+            DistributedDataParallel(network.config, ddp, stage, disable_bucketing=index > 0)
+            for index, stage in enumerate(network.stages)
+        ]
+        hold_back = [chunk.no_sync for chunk in self._chunks]
+        network.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
+        network.config.finalize_model_grads_func = finalize_gradients
+        self.optimizer = Optimizer(
+            self._chunks, config, network.dtype, layout.distributed_optimizer
+        )
+
+    def compute_gradient(self, batches: Sequence[MicroBatch], loss: Head) -> Gradient:
+        """`loss` returns a `LossSum`. Leaves the gradient, divided by the global count."""
+        if not batches:
+            return Gradient(Tally(), 0.0, 0.0, 0)
+        self.optimizer.zero_grad()
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
+        tallies = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
+        norm = self.optimizer.gradient_norm()
+        tally = Tally.merged(self._control.all_gather(Tally.merged(tallies)))
+        metrics = tally.metrics()
+        kept = int(metrics["kept_tokens"])
+        return Gradient(tally, metrics["loss"], norm if kept else 0.0, kept)
+
+    def apply(self, gradient: Gradient, lr: float) -> None:
+        """A skipped update leaves the weights, Adam's state and the schedule as they were."""
+        if gradient.usable:
+            self.optimizer.step(lr, gradient.norm)
+            self.updates += 1
+            self._non_finite_in_a_row = 0
+        elif gradient.kept_tokens == 0:
+            log.warning("skipping an update: none of its tokens was kept")
+        else:
+            log.warning("skipping an update: its gradient is not finite")
+            self._non_finite_in_a_row += 1
+            if self._non_finite_in_a_row == MAX_NON_FINITE_IN_A_ROW:
+                raise RunError(
+                    f"the gradient was not finite in {MAX_NON_FINITE_IN_A_ROW} updates in a row"
+                )
+
+    def hf_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """The last gradient under Hugging Face's names. See `Network.gather_blocks`."""
+        blocks = self.optimizer.state_blocks(self.network.local_blocks(), "grad", main_only=True)
+        return self.network.gather_blocks(list(blocks), torch.float32, self._control)
+
+    def state_blocks(self, main_only: bool) -> list[Block]:
+        """The weights and the optimizer's state, as views to save from or load into."""
+        local = self.network.local_blocks()
+        blocks = [each.block for each in local if not (main_only and any(each.replica))]
+        has_masters = self.network.dtype != torch.float32
+        for name in (*MOMENTS, "param") if has_masters else MOMENTS:
+            blocks += self.optimizer.state_blocks(local, name, main_only)
+        return blocks
+
+    def resume_at(self, updates: int) -> None:
+        self.updates = updates
+        self.optimizer.set_step(updates)

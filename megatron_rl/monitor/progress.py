@@ -1,0 +1,63 @@
+"""A live display on a terminal, and one plain line a step anywhere else."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+RECENT_STEPS = 20
+
+
+class Progress:
+    def __init__(self, completed_steps: int, steps: int, console: Console | None = None) -> None:
+        self._console = console or Console(highlight=False, markup=False, soft_wrap=True)
+        self._completed, self._steps = completed_steps, steps
+        self._live = (
+            Live(console=self._console, auto_refresh=False) if self._console.is_terminal else None
+        )
+        self._times = deque([time.monotonic()], maxlen=RECENT_STEPS + 1)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+            self._draw(f"step {self._completed}/{self._steps}")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False)
+
+    def restart_clock(self) -> None:
+        self._times[-1] = time.monotonic()
+
+    def show(self, metrics: dict[str, float]) -> None:
+        self._completed = int(metrics["step"])
+        self._times.append(time.monotonic())
+        pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
+        line = "  ".join(
+            [
+                f"step {self._completed}/{self._steps}",
+                f"reward {metrics['reward_mean']:.3f}",
+                f"kept {metrics['kept_tokens']:,}/{metrics['trainable_tokens']:,}",
+                f"{metrics['tokens_per_second']:,.0f} tok/s",
+                f"{pace:.1f} s/step",
+                f"{timedelta(seconds=round(pace * (self._steps - self._completed)))} left",
+            ]
+        )
+        if self._live:
+            self._draw(line)
+        else:
+            self.say(line)
+
+    def _draw(self, line: str) -> None:
+        assert self._live is not None
+        bar = ProgressBar(total=self._steps, completed=self._completed, width=len(line))
+        self._live.update(Group(Text(line), bar), refresh=True)

@@ -1,0 +1,1 @@
+"""Prefix trees, and their division among micro-batches and ranks. Needs only numpy."""

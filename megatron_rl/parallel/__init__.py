@@ -1,0 +1,1 @@
+"""Process groups, and what the ranks compute together."""

@@ -1,0 +1,159 @@
+"""Messages between rank 0 and the others: batches, results and errors.
+
+They travel over gloo groups of their own with a long time-out, so that a slow rollout cannot
+trip NCCL's. A rank that dies closes its sockets, which ends the wait at once.
+"""
+
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatron_rl.errors import PeerError, RunError, UserError
+
+PATIENCE = timedelta(days=7)
+
+P = ParamSpec("P")
+Held = TypeVar("Held")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Control:
+    """Every method is a collective: all ranks call it, in the same order."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.shared_failure: Exception | None = None
+        """The last error that every rank was told of."""
+
+    def find_replicas(self, data_parallel_rank: int) -> None:
+        """Group the ranks that hold one copy of the model, and so need the same data."""
+        everyone = self.all_gather(data_parallel_rank)
+        self.replica = data_parallel_rank
+        self.replicas = [
+            [rank for rank, replica in enumerate(everyone) if replica == index]
+            for index in range(max(everyone) + 1)
+        ]
+        self._replica_group, _ = dist.new_subgroups_by_enumeration(
+            self.replicas, timeout=PATIENCE, backend="gloo"
+        )
+
+    def all_gather(self, item: Item) -> list[Item]:
+        items: list[Any] = [None] * self.size
+        dist.all_gather_object(items, item, group=self.group)
+        return items
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item on rank 0, and nothing elsewhere."""
+        items: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(item, items, dst=0, group=self.group)
+        return items or []
+
+    def on_all_ranks(self, work: Callable[[], Result]) -> Result:
+        """Run local work everywhere. If it fails anywhere, every rank raises."""
+        result, error = _attempt(work)
+        reports = self.all_gather(error and _report(error, self.rank))
+        self._raise(error, next(filter(None, reports), None))
+        return result
+
+    def on_rank_zero(self, work: Callable[[], Result]) -> Result:
+        """Run work on rank 0. Every rank gets its result, or raises its error."""
+        result, error = _attempt(work) if self.rank == 0 else (None, None)
+        outcome: list[Any] = [result, error and _report(error, 0)]
+        dist.broadcast_object_list(outcome, src=0, group=self.group)
+        self._raise(error, outcome[1])
+        return outcome[0]
+
+    def scatter(self, make_shares: Callable[[], Sequence[Item]]) -> Item:
+        """Rank 0 makes one share for each replica. Every rank gets its replica's."""
+        shares: list[Item] = []
+        self.on_rank_zero(lambda: shares.extend(make_shares()))
+        leader = self.replicas[self.replica][0]
+        if self.rank == 0:
+            for share, ranks in zip(shares[1:], self.replicas[1:], strict=True):
+                for tensor in serialize(share):
+                    dist.send(tensor, ranks[0], group=self.group)
+            if len(self.replicas[0]) == 1:
+                return shares[0]
+            message = serialize(shares[0])
+        elif self.rank == leader:
+            message = _receive(lambda tensor: dist.recv(tensor, 0, group=self.group))
+        else:
+            message = _receive(lambda tensor: dist.broadcast(tensor, leader, self._replica_group))
+        if self.rank == leader:
+            for tensor in message:
+                dist.broadcast(tensor, leader, self._replica_group)
+        return pickle.loads(message[1].numpy())
+
+    def _raise(self, own: Exception | None, report: tuple[str, int] | None) -> None:
+        if report is not None:
+            self.shared_failure = own or PeerError(*report)
+            raise self.shared_failure
+
+
+class OnRankZero(Generic[Held]):
+    """An object that lives on rank 0 alone, and that every rank calls in step."""
+
+    def __init__(self, control: Control, build: Callable[[], Held]) -> None:
+        self._control = control
+        self._held: list[Held] = []
+        control.on_rank_zero(lambda: self._held.append(build()))
+
+    def call(
+        self, method: Callable[Concatenate[Held, P], Result], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Result:
+        return self._control.on_rank_zero(lambda: method(self._held[0], *args, **kwargs))
+
+    def scatter(
+        self,
+        method: Callable[Concatenate[Held, P], Sequence[Item]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Item:
+        return self._control.scatter(lambda: method(self._held[0], *args, **kwargs))
+
+    def consume(
+        self, method: Callable[[Held, Iterator[Item]], None], stream: Iterator[Item]
+    ) -> None:
+        """Feed it a stream that all ranks produce together."""
+
+        def work() -> None:
+            try:
+                for held in self._held:
+                    method(held, stream)
+            finally:
+                deque(stream, maxlen=0)  # the others are still sending, even after an error
+
+        self._control.on_all_ranks(work)
+
+
+def serialize(item: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A size and that many bytes. Flat arrays pickle at the speed of a copy."""
+    data = bytearray(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+    return torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _receive(fill: Callable[[torch.Tensor], Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    fill(size := torch.zeros(1, dtype=torch.int64))
+    fill(data := torch.empty(int(size), dtype=torch.uint8))
+    return size, data
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return work(), None
+    except Exception as error:
+        return None, error
+
+
+def _report(error: Exception, rank: int) -> tuple[str, int]:
+    if isinstance(error, UserError | RunError):
+        return f"rank {rank} failed: {error}", error.exit_status
+    return f"rank {rank} failed: {type(error).__name__}: {error}", 1

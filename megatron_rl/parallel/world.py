@@ -1,0 +1,84 @@
+"""Joining the job, and Megatron's process groups."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from megatron_rl import launcher
+from megatron_rl.config import ParallelConfig
+from megatron_rl.errors import UserError
+from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.cpu import adapt_megatron_to_cpu, tuned_for_cpu
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@contextlib.contextmanager
+def joined_job() -> Iterator[Control]:
+    """Connect to the other ranks, unless the caller already has."""
+    adapt_megatron_to_cpu()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(tuned_for_cpu())
+        owns_group = not dist.is_initialized()
+        if owns_group:
+            _init_process_group(launcher.placement())
+        control = Control()
+        try:
+            yield control
+        except BaseException as error:
+            # Closing a group waits for its peers, who may be stuck on this rank.
+            owns_group = owns_group and (control.size == 1 or error is control.shared_failure)
+            raise
+        finally:
+            if owns_group:
+                dist.destroy_process_group()
+
+
+def _init_process_group(placement: launcher.Placement) -> None:
+    backend = "gloo"
+    if torch.cuda.is_available():
+        backend, visible = "nccl", torch.cuda.device_count()
+        if 1 < visible <= placement.local_rank:
+            raise UserError(
+                f"local rank {placement.local_rank} has no GPU: this node shows {visible}"
+            )
+        # Slurm can bind each task to one GPU, which is then number 0.
+        torch.cuda.set_device(placement.local_rank % visible)
+    if placement.world_size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        os.environ.update(launcher.rendezvous())
+        dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size)
+
+
+@contextlib.contextmanager
+def model_parallel(layout: ParallelConfig, control: Control) -> Iterator[None]:
+    """Megatron's groups for a layout that has been checked."""
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=virtual_stages(layout),
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        create_gloo_process_groups=False,
+    )
+    try:
+        # Nothing in the model is random, but Megatron's layers expect the generators to exist.
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        control.find_replicas(parallel_state.get_data_parallel_rank())
+        yield
+    finally:
+        parallel_state.destroy_model_parallel()
+
+
+def virtual_stages(layout: ParallelConfig) -> int | None:
+    """Megatron spells "not interleaved" as None."""
+    return layout.virtual_pipeline if layout.virtual_pipeline > 1 else None

@@ -1,0 +1,1 @@
+"""What the loader rank does: sample or read, score, filter and plan."""

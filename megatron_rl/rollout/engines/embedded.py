@@ -1,0 +1,142 @@
+"""A Transformers model on the loader rank: the one place that holds a whole model."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from megatron_rl.errors import UserError
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import parameter_count, stored_views
+from megatron_rl.rollout.engines import Completion, Sampling
+
+# Shares of the device's memory. The rest is the trainer's.
+WEIGHTS_SHARE, CACHE_SHARE = 0.3, 0.1
+MAX_ROWS = 512
+
+
+class EmbeddedEngine:
+    """Starts without weights: the trainer sends its own."""
+
+    def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+        memory = _memory_of(device)
+        if (needed := parameter_count(model) * dtype.itemsize) > WEIGHTS_SHARE * memory:
+            raise UserError(
+                f"the embedded engine holds the whole model, {needed / 1e9:.1f} GB, beside the "
+                f"trainer, and that is over {WEIGHTS_SHARE:.0%} of this device's {memory / 1e9:.0f} GB: "
+                "sample elsewhere, and train with `rollout.source: file`"
+            )
+        token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
+        self._cache_tokens, self._device = int(CACHE_SHARE * memory / token_bytes), device
+        with no_init_weights(), device:
+            self._model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(model.hf_config), dtype=dtype
+            )
+        self._model.tie_weights()
+        self._model.eval()
+        self._weights = stored_views(self._model.state_dict(), model)
+
+    def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        for name, tensor in weights:
+            self._weights[name].copy_(tensor)
+
+    @torch.inference_mode()
+    def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling) -> list[list[Completion]]:
+        generator = torch.Generator(self._device).manual_seed(sampling.seed)
+        longest = max(map(len, prompts)) + sampling.max_new_tokens
+        at_once = max(min(self._cache_tokens // longest, MAX_ROWS) // sampling.responses, 1)
+        completions: list[Completion] = []
+        for start in range(0, len(prompts), at_once):
+            completions += self._generate(prompts[start : start + at_once], sampling, generator)
+        starts = range(0, len(completions), sampling.responses)
+        return [completions[start : start + sampling.responses] for start in starts]
+
+    def _generate(
+        self, prompts: Sequence[np.ndarray], sampling: Sampling, generator: torch.Generator
+    ) -> list[Completion]:
+        decoder = _Decoder(self._model, prompts)
+        # Each prompt was prefilled once. Its responses start from copies of that cache.
+        decoder.select(torch.arange(len(prompts)).repeat_interleave(sampling.responses))
+        completions = [Completion([], []) for _ in decoder.logits]
+        running = completions
+        for length in range(1, sampling.max_new_tokens + 1):
+            tokens, logprobs = _sample(decoder.logits, sampling.temperature, generator)
+            for completion, token, logprob in zip(
+                running, tokens.tolist(), logprobs.tolist(), strict=True
+            ):
+                completion.ids.append(token)
+                completion.logprobs.append(logprob)
+            rows = [
+                row for row, each in enumerate(running) if each.ids[-1] not in sampling.stop_ids
+            ]
+            if not rows or length == sampling.max_new_tokens:
+                break
+            if len(rows) < len(running):
+                decoder.select(torch.tensor(rows))
+                running, tokens = [running[row] for row in rows], tokens[rows]
+            decoder.feed(tokens[:, None])
+        return completions
+
+
+class _Decoder:
+    """Rows of a KV cache, padded on the left, and the logits of each row's next token."""
+
+    def __init__(self, model: Any, prompts: Sequence[np.ndarray]) -> None:
+        self._model, self._cache = model, None
+        width = max(map(len, prompts))
+        ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
+        visible = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
+        self._visible = torch.tensor(visible, device=model.device)
+        self._forward(torch.tensor(ids, dtype=torch.int64, device=model.device))
+
+    def feed(self, tokens: Tensor) -> None:
+        self._visible = torch.cat([self._visible, torch.ones_like(tokens, dtype=torch.bool)], dim=1)
+        self._forward(tokens)
+
+    def select(self, rows: Tensor) -> None:
+        assert self._cache is not None
+        rows = rows.to(self._model.device)
+        self._cache.batch_select_indices(rows)
+        self._visible, self.logits = self._visible[rows], self.logits[rows]
+
+    def _forward(self, tokens: Tensor) -> None:
+        positions = (self._visible.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        output = self._model(
+            input_ids=tokens,
+            attention_mask=self._visible,
+            position_ids=positions,
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        self._cache, self.logits = output.past_key_values, output.logits[:, -1].float()
+
+
+def _sample(
+    logits: Tensor, temperature: float, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """From the whole distribution: a model's own top-k or top-p would change the ratio."""
+    logprobs = (logits / (temperature or 1.0)).log_softmax(dim=-1)
+    if temperature == 0:
+        tokens = logprobs.argmax(dim=-1, keepdim=True)
+    else:
+        # One random number a row, where torch.multinomial draws one for each token.
+        cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
+        total = cumulative[:, -1:]
+        drawn = torch.rand(total.shape, generator=generator, device=total.device, dtype=total.dtype)
+        tokens = torch.searchsorted(cumulative, drawn * total, right=True).clamp(
+            max=logits.shape[1] - 1
+        )
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total

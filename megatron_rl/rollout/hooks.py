@@ -1,0 +1,65 @@
+"""Find the function that a config names."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from megatron_rl.errors import UserError
+
+
+def find_function(
+    name: str, built_in: Mapping[str, Callable[..., Any]], kind: str
+) -> Callable[..., Any]:
+    """A built-in name, `package.module:function` or `file.py:function`."""
+    if name in built_in:
+        return built_in[name]
+    place, _, attribute = name.rpartition(":")
+    if not place:
+        raise UserError(
+            f"unknown {kind} `{name}`: use one of {', '.join(built_in)}, "
+            "or name your own as `module:function` or `file.py:function`"
+        )
+    if place.endswith(".py"):
+        if not (path := Path(place).expanduser()).is_file():
+            raise UserError(f"the {kind} `{name}`: there is no file {place}")
+        module = _import_file(path.resolve())
+    else:
+        module = _import_module(place, f"the {kind} `{name}`")
+    if not callable(function := getattr(module, attribute, None)):
+        raise UserError(f"the {kind} `{name}`: {place} has no function `{attribute}`")
+    return function
+
+
+def metric_names(names: list[str]) -> list[str]:
+    """Each function's own name, numbered where two have the same."""
+    short = [name.rpartition(":")[2] for name in names]
+    repeats = [short[:index].count(name) for index, name in enumerate(short)]
+    return [f"{name}_{n + 1}" if n else name for name, n in zip(short, repeats, strict=True)]
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    _make_importable(path.parent)
+    spec = importlib.util.spec_from_file_location(f"megatron_rl_hook_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str, what: str) -> ModuleType:
+    _make_importable(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{what}: there is no module `{error.name}`") from error
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,68 @@
+"""Validate and filter a step's rollouts, and describe what was found."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from megatron_rl.rollout.filters import FilterChain
+from megatron_rl.samples.record import Group, Trajectory, trajectories, trajectory_reward
+from megatron_rl.samples.validation import validate_rollout_for_grpo_training_step
+
+log = logging.getLogger(__name__)
+
+
+class Screening:
+    """One step's. Groups may arrive in several rounds."""
+
+    def __init__(
+        self, filters: FilterChain, vocab_size: int | None, max_length: int | None
+    ) -> None:
+        self._filters, self._vocab_size, self._max_length = filters, vocab_size, max_length
+        self._seen: list[Trajectory] = []
+        self._rewards: list[float] = []
+        self.survivors: list[Group] = []
+        self.filtered: Counter[str] = Counter()
+
+    def validate(self, groups: Sequence[Group]) -> None:
+        first_round = not self._seen
+        validate_rollout_for_grpo_training_step(
+            [sample for group in groups for sample in group],
+            vocab_size=self._vocab_size,
+            max_length=self._max_length,
+            warn=first_round,
+        )
+        episodes = [steps for group in groups for steps in trajectories(group)]
+        if first_round and _repeats_the_outcome(episodes):
+            log.warning(
+                "every step of a trajectory has the same non-zero reward, and they are summed: "
+                "if that is the outcome, give it on the last step only"
+            )
+        self._seen += episodes
+        self._rewards += map(trajectory_reward, episodes)
+
+    def filter(self, groups: Sequence[Group]) -> None:
+        survivors, counts = self._filters.apply(groups)
+        self.survivors += survivors
+        self.filtered.update(counts)
+
+    def metrics(self) -> dict[str, float]:
+        """Over the rollouts as they were before the filters."""
+        rewards = np.array(self._rewards)
+        scored = rewards[~np.isnan(rewards)]
+        lengths = [len(step.response_ids) for steps in self._seen for step in steps]
+        truncated = [any(step.truncated for step in steps) for steps in self._seen]
+        return {
+            "reward_mean": float(scored.mean()) if len(scored) else np.nan,
+            "reward_std": float(scored.std()) if len(scored) else np.nan,
+            "response_length_mean": sum(lengths) / max(len(lengths), 1),
+            "truncated_ratio": sum(truncated) / max(len(truncated), 1),
+            "unscored_trajectories": len(rewards) - len(scored),
+            **{f"filter/{name}": count for name, count in self.filtered.items()},
+        }
+
+
+def _repeats_the_outcome(episodes: Sequence[Trajectory]) -> bool:
+    rewarded = [steps for steps in episodes if len(steps) > 1 and steps[-1].reward]
+    return any(all(step.reward == steps[-1].reward for step in steps) for steps in rewarded)

@@ -1,0 +1,197 @@
+"""A run's parts: put together in the order that finds mistakes soonest, saved, and resumed."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+from megatron_rl import launcher
+from megatron_rl.checkpoint import atomic
+from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.checkpoint.manifest import Manifest
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.checkpoint.store import CheckpointStore
+from megatron_rl.config import Config
+from megatron_rl.errors import UserError, writing
+from megatron_rl.learner import Learner
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layers import Kernels
+from megatron_rl.model.layout import check_layout, packing_rules
+from megatron_rl.model.weights import parameter_count
+from megatron_rl.monitor.progress import Progress
+from megatron_rl.monitor.record import RunRecord
+from megatron_rl.parallel.control import Control, OnRankZero
+from megatron_rl.parallel.world import joined_job, local_device, model_parallel
+from megatron_rl.rollout.engines.embedded import EmbeddedEngine
+from megatron_rl.rollout.loader import Loader
+from megatron_rl.samples.text import Tokenizer
+from megatron_rl.stopping import StopRequests
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Every method is a collective."""
+
+    def __init__(self, config: Config, control: Control, stack: contextlib.ExitStack) -> None:
+        self.config, self.control = config, control
+        self._source = find_model(config.model.path, control)
+        model = control.on_all_ranks(lambda: Architecture.read(self._source.side_files))
+        control.on_all_ranks(lambda: check_fit(config, model, control.size))
+        kernels = Kernels.choose(config, model)
+        self.loader = OnRankZero(control, lambda: self._start_loader(model, kernels))
+        self.steps = self.loader.call(Loader.planned_steps)
+        folder = config.output_dir / "checkpoints"
+        self._checkpoints = CheckpointStore(
+            folder, config.checkpoint.keep, self._source.side_files, control
+        )
+        newest = self._checkpoints.newest()
+        control.on_rank_zero(lambda: _protect_finished_run(config.output_dir, newest))
+
+        stack.enter_context(model_parallel(config.parallel, control))
+        weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))
+        self.learner = Learner(config, model, kernels, weights, control, self.steps)
+        self.step = self._saved_step = 0
+        """Steps completed."""
+        self._engine_updates: int | None = None
+        if newest is not None:
+            self._resume(newest)
+
+        self._record = OnRankZero(control, lambda: RunRecord(config, self.step))
+        console = None if control.rank == 0 else Console(quiet=True, force_terminal=False)
+        self.progress = stack.enter_context(Progress(self.step, self.steps, console))
+        self.progress.say(_summary(config, model, control.size))
+        self.progress.say(f"{local_device().type}: {kernels}, {self.learner.policy.optimizer}")
+        if newest is not None:
+            self.progress.say(f"resumed from {newest}")
+        self.stop = stack.enter_context(
+            StopRequests(config.output_dir, config.train.max_minutes, control)
+        )
+
+    def finished(self) -> bool:
+        return self.step >= self.steps or self.loader.call(Loader.exhausted)
+
+    def sync_engine(self) -> None:
+        policy = self.learner.policy
+        if self.config.rollout.source != "file" and self._engine_updates != policy.updates:
+            self.loader.consume(Loader.load_weights, policy.network.hf_weights(self.control))
+            self._engine_updates = policy.updates
+
+    def evaluate(self) -> dict[str, float]:
+        self.sync_engine()
+        metrics = self.loader.call(Loader.evaluate, self.step)
+        self.progress.say(f"held-out reward after {self.step} steps: {metrics['reward_mean']:.3f}")
+        return metrics
+
+    def report(self, metrics: dict[str, float]) -> None:
+        self._record.call(RunRecord.append, metrics)
+        self.progress.show(metrics)
+
+    def save(self) -> None:
+        if not self.config.checkpoint.every or self.step == self._saved_step:
+            return
+        progress = {
+            "step": self.step,
+            "data_position": self.loader.call(Loader.position),
+            "updates": {prefix: each.updates for prefix, each in self.learner.trainables().items()},
+            "data": _data_settings(self.config),
+        }
+        self._checkpoints.save(self.step, self.learner.state_blocks(main_only=True), progress)
+        self._saved_step = self.step
+        self.progress.say(f"saved step {self.step}")
+
+    def export(self) -> None:
+        folder = self.config.output_dir / "hf"
+
+        def write(_: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
+            with writing(folder):
+                write_model(atomic.begin(folder), tensors, self._source.side_files)
+                atomic.commit(folder)
+
+        self._record.consume(write, self.learner.policy.network.hf_weights(self.control))
+        self.progress.say(f"the trained model is in {folder}")
+
+    def _start_loader(self, model: Architecture, kernels: Kernels) -> Loader:
+        return Loader(
+            self.config,
+            model,
+            Tokenizer(self._source.side_files),
+            packing_rules(self.config, model, self.control.size, torch.cuda.is_available()),
+            lambda: EmbeddedEngine(model, kernels.dtype, local_device()),
+        )
+
+    def _resume(self, folder: Path) -> None:
+        progress = self.control.on_rank_zero(lambda: Manifest.read(folder).progress)
+        trainables = self.learner.trainables()
+        if set(trainables) - set(progress["updates"]):
+            raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
+        for key, value in _data_settings(self.config).items():
+            if (before := progress["data"].get(key, value)) != value:
+                log.warning(
+                    f"{key} was {before} and is now {value}, so the data will not continue as it was"
+                )
+        self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
+        for prefix, trainable in trainables.items():
+            trainable.resume_at(progress["updates"][prefix])
+        self.loader.call(Loader.seek, progress["data_position"])
+        self.step = self._saved_step = progress["step"]
+
+
+@contextlib.contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    with contextlib.ExitStack() as stack:
+        yield Run(config, stack.enter_context(joined_job()), stack)
+
+
+def find_model(name: str, control: Control, weights: bool = True) -> ModelSource:
+    """One rank on each node downloads, while the others wait."""
+    downloads = launcher.placement().local_rank == 0
+    source = control.on_all_ranks(
+        lambda: ModelSource.find(name, weights=weights) if downloads else None
+    )
+    return control.on_all_ranks(
+        lambda: source or ModelSource.find(name, download=False, weights=weights)
+    )
+
+
+def check_fit(config: Config, model: Architecture, world_size: int) -> None:
+    check_layout(config.parallel, model, world_size)
+    if config.loss.moe_aux_coef and not model.experts:
+        raise UserError(f"loss.moe_aux_coef balances experts, and {config.model.path} has none")
+
+
+def _protect_finished_run(output_dir: Path, checkpoint: Path | None) -> None:
+    if checkpoint is None and (output_dir / "hf").exists():
+        raise UserError(
+            f"{output_dir} holds a trained model and no checkpoint to resume from: "
+            "choose another output_dir, or remove it"
+        )
+
+
+def _data_settings(config: Config) -> dict[str, Any]:
+    """What gives a saved data position its meaning."""
+    return {
+        "seed": config.seed,
+        "data.path": config.data.path,
+        "data.shuffle": config.data.shuffle,
+        "rollout.path": config.rollout.path,
+    }
+
+
+def _summary(config: Config, model: Architecture, world_size: int) -> str:
+    layout = config.parallel
+    sizes = {
+        "DP": world_size // layout.ranks_per_replica,
+        "TP (with SP)" if layout.sequence_parallel else "TP": layout.tensor,
+        "PP": layout.pipeline,
+        "VPP": layout.virtual_pipeline,
+        "CP": layout.context,
+        "EP": layout.expert,
+    }
+    ranks = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
+    return f"{config.model.path} ({parameter_count(model) / 1e6:,.1f}M parameters) on {ranks}"

@@ -1,0 +1,1 @@
+"""The sample record, its validation and its files. Needs only numpy."""

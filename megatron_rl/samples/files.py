@@ -1,0 +1,93 @@
+"""Rollout files as a sequence of groups."""
+
+import bisect
+import glob
+import itertools
+import logging
+import pickle
+import re
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_rl.errors import UserError
+from megatron_rl.samples.record import Group
+from megatron_rl.samples.rows import check_row, group_key, near_misses, sample_from_row
+from megatron_rl.samples.tables import Row, read_rows
+from megatron_rl.samples.text import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet"}
+
+
+class RolloutFiles:
+    """The groups of a rollout file, folder or glob, in order of first appearance.
+
+    Every row is checked once at the start. Rows with text need `tokenizer`.
+    """
+
+    def __init__(self, pattern: str | Path, tokenizer: Tokenizer | None = None) -> None:
+        self._paths = _expand(Path(pattern).expanduser())
+        self._tokenizer = tokenizer
+        self._starts = [0, *itertools.accumulate(map(_count_groups, self._paths))]
+        self._current: _IndexedFile | None = None
+        if not len(self):
+            raise UserError(f"{pattern} holds no rollouts")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Group]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Group:
+        file = bisect.bisect_right(self._starts, index) - 1
+        if self._current is None or self._current.path != self._paths[file]:
+            self._current = _IndexedFile(self._paths[file])
+        rows = self._current.group(index - self._starts[file])
+        return [sample_from_row(row, self._tokenizer) for row in rows]
+
+
+class _IndexedFile:
+    """Rows spooled to a temporary file: any format can be read by group, none sits in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        offsets: dict[str, list[int]] = {}
+        for row in read_rows(path):
+            offsets.setdefault(group_key(row), []).append(self._spool.tell())
+            pickle.dump(row, self._spool)
+        self._offsets = list(offsets.values())
+
+    def group(self, index: int) -> Iterator[Row]:
+        for offset in self._offsets[index]:
+            self._spool.seek(offset)
+            yield pickle.load(self._spool)
+
+
+def _count_groups(path: Path) -> int:
+    keys, columns = set(), set[str]()
+    for row in read_rows(path):
+        check_row(row)
+        keys.add(group_key(row))
+        columns.update(row.fields)
+    for name, meant in near_misses(columns).items():
+        log.warning(f"{path}: the column `{name}` is kept as metadata; did you mean `{meant}`?")
+    return len(keys)
+
+
+def _expand(pattern: Path) -> list[Path]:
+    if pattern.is_dir():
+        paths = [path for path in pattern.glob("[!.]*") if _SUFFIXES & set(path.suffixes)]
+    elif pattern.exists():
+        paths = [pattern]
+    else:
+        paths = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
+    if not paths:
+        raise UserError(f"no rollout file found at {pattern}")
+    # step_2 comes before step_10.
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))

@@ -1,0 +1,120 @@
+"""One model turn, and how turns form trajectories."""
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class Sample:
+    """One model turn. Lists are accepted, and become arrays.
+
+    A field that cannot be read is kept as it came, so that validation can name every
+    problem of a step at once.
+    """
+
+    prompt_ids: np.ndarray
+    response_ids: np.ndarray
+    reward: float | None = None
+    loss_mask: np.ndarray | None = None
+    """One bit for each response token. None trains on all of them."""
+    rollout_logprobs: np.ndarray | None = None
+    """The sampler's logprob of each response token, NaN where it is missing."""
+    finish_reason: str = "stop"
+    remove_sample: bool = False
+    """No gradient, no count and no compute. The reward still votes in its group."""
+    group_id: Hashable = None
+    trajectory_id: Hashable = None
+    """Samples of a group that share this are the steps of one episode, in order."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    origin: str = ""
+    """Where it came from, for messages: a file and a line."""
+
+    def __post_init__(self) -> None:
+        self.prompt_ids = _integers(self.prompt_ids)
+        self.response_ids = _integers(self.response_ids)
+        self.reward = _number(self.reward)
+        if self.loss_mask is not None:
+            self.loss_mask = _numbers(self.loss_mask)
+        if self.rollout_logprobs is not None:
+            self.rollout_logprobs = _numbers(self.rollout_logprobs)
+
+    @property
+    def trainable(self) -> np.ndarray:
+        """Which response tokens are trained on."""
+        if self.remove_sample or self.loss_mask is None:
+            return np.full(len(self.response_ids), not self.remove_sample)
+        return np.asarray(self.loss_mask, dtype=bool)
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+
+Group = list[Sample]
+"""The samples of one prompt."""
+
+Trajectory = list[Sample]
+"""The steps of one episode, in order."""
+
+
+def trajectories(group: Iterable[Sample]) -> list[Trajectory]:
+    """Split a group into its episodes. A sample with no `trajectory_id` is one by itself."""
+    episodes: dict[Hashable, Trajectory] = {}
+    for sample in group:
+        key = sample if sample.trajectory_id is None else sample.trajectory_id
+        episodes.setdefault(key, []).append(sample)
+    return list(episodes.values())
+
+
+def step_rewards(trajectory: Trajectory) -> list[float]:
+    return [math.nan if step.reward is None else step.reward for step in trajectory]
+
+
+def total_reward(rewards: Iterable[float]) -> float:
+    """The sum of a trajectory's step rewards, or NaN if it is unscored.
+
+    A missing reward is 0 on any step but the last.
+    """
+    *earlier, last = rewards
+    total = sum(reward for reward in earlier if not math.isnan(reward)) + last
+    return total if math.isfinite(total) else math.nan
+
+
+def trajectory_reward(trajectory: Trajectory) -> float:
+    return total_reward(step_rewards(trajectory))
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, str):
+        words = {"true": 1.0, "false": 0.0, "null": None, "none": None, "": None}
+        value = words.get(value.strip().lower(), value)
+    try:
+        return None if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return value
+
+
+def _numbers(values: Any) -> Any:
+    try:
+        array = np.asarray(values)
+        array = array if array.dtype.kind in "biuf" else array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return values
+    return array if array.ndim == 1 else values
+
+
+def _integers(values: Any) -> Any:
+    array = _numbers(values)
+    if (
+        not isinstance(array, np.ndarray)
+        or array.dtype.kind not in "iuf"
+        or array.dtype == np.int32
+    ):
+        return array
+    with np.errstate(invalid="ignore"):
+        ids = array.astype(np.int32)
+    return ids if np.array_equal(ids, array) else array

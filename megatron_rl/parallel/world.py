@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
+from torch.distributed.distributed_c10d import _world
 
 from megatron_rl import launcher
 from megatron_rl.config import ParallelConfig
@@ -23,23 +24,24 @@ def local_device() -> torch.device:
 
 @contextlib.contextmanager
 def joined_job() -> Iterator[Control]:
-    """Connect to the other ranks, unless the caller already has."""
+    """Connect to the other ranks, unless the caller already has. Closes the groups made within."""
     adapt_megatron_to_cpu()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(tuned_for_cpu())
-        owns_group = not dist.is_initialized()
-        if owns_group:
-            _init_process_group(launcher.placement())
-        control = Control()
-        try:
+    owns_world = not dist.is_initialized()
+    if owns_world:
+        _init_process_group(launcher.placement())
+    callers_groups = set(_world.pg_map)
+    control, in_step = Control(), True
+    try:
+        with tuned_for_cpu():
             yield control
-        except BaseException as error:
-            # Closing a group waits for its peers, who may be stuck on this rank.
-            owns_group = owns_group and (control.size == 1 or error is control.shared_failure)
-            raise
-        finally:
-            if owns_group:
-                dist.destroy_process_group()
+    except BaseException as error:
+        in_step = control.size == 1 or error is control.shared_failure
+        raise
+    finally:
+        # Closing a group waits for its peers, who may be stuck on a rank that failed alone.
+        if in_step:
+            for group in [None] if owns_world else [g for g in _world.pg_map if g not in callers_groups]:
+                dist.destroy_process_group(group)
 
 
 def _init_process_group(placement: launcher.Placement) -> None:

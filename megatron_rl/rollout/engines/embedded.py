@@ -1,6 +1,7 @@
 """A Transformers model on the loader rank: the one place that holds a whole model."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -89,6 +90,8 @@ class _Decoder:
 
     def __init__(self, model: Any, prompts: Sequence[np.ndarray]) -> None:
         self._model, self._cache = model, None
+        # Transformers renamed it within version 5.
+        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         width = max(map(len, prompts))
         ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
         visible = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
@@ -111,11 +114,11 @@ class _Decoder:
             input_ids=tokens,
             attention_mask=self._visible,
             position_ids=positions,
-            past_key_values=self._cache,
+            **{self._cache_name: self._cache},
             use_cache=True,
             logits_to_keep=1,
         )
-        self._cache, self.logits = output.past_key_values, output.logits[:, -1].float()
+        self._cache, self.logits = output[self._cache_name], output.logits[:, -1].float()
 
 
 def _sample(

@@ -1,0 +1,92 @@
+import math
+import pickle
+
+import pytest
+import torch
+
+from megatron_rl import LossConfig, OffPolicyCorrection
+from megatron_rl.algorithms.objective import Objective, PolicyTokens
+from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.tally import Tally
+
+
+def policy_loss(logprobs, advantages, *, mask=None, loss=None, correction=None, **columns):
+    logprobs = torch.tensor(logprobs, dtype=torch.float64, requires_grad=True)
+    columns = {name: torch.tensor(each, dtype=torch.float64) for name, each in columns.items()}
+    trainable = torch.tensor(mask or [1] * len(logprobs), dtype=torch.bool)
+    shard = Shard(trainable, torch.zeros(len(logprobs), dtype=torch.int64), 1)
+    objective = Objective(LossConfig(**loss or {}), OffPolicyCorrection(**correction or {}))
+    result = objective.policy(PolicyTokens(logprobs, torch.tensor(advantages), **columns), shard)
+    result.total.backward()
+    return result.tally, logprobs.grad.tolist()
+
+
+def test_the_mean_is_not_a_mean_of_means():
+    parts = [policy_loss([-1.0], [-4.0]), policy_loss([-1.0] * 3, [-1.0] * 3), policy_loss([], [])]
+    travelled = (pickle.loads(pickle.dumps(tally)) for tally, _ in parts)
+    assert Tally.merged(travelled).metrics()["loss"] == 1.75
+
+
+@pytest.mark.parametrize("missing", [math.nan, math.inf, -math.inf])
+def test_a_missing_rollout_logprob_has_a_ratio_of_one(missing):
+    tally, _ = policy_loss(
+        [-0.5, -2, -1],
+        [1.0] * 3,
+        rollout_logprobs=[-0.5, missing, -1],
+        correction={"token_mask_eps_low": 0.2},
+    )
+    metrics = tally.metrics()
+    assert (metrics["is_ratio_min"], metrics["is_ratio_max"]) == (1, 1)
+    assert (metrics["missing_rollout_logprobs"], metrics["kept_tokens"]) == (1, 3)
+
+
+@pytest.mark.parametrize("policy", ["ppo", "gspo", "cispo"])
+@pytest.mark.parametrize("junk", [-1e10, -math.inf, math.nan])
+def test_a_masked_position_may_hold_anything(policy, junk):
+    tally, gradient = policy_loss(
+        [-1, junk],
+        [0.0, junk],
+        mask=[1, 0],
+        loss={"policy": policy, "kl_coef": 1.0, "entropy_coef": 1.0},
+        correction={"tis_ratio_type": "sequence"},
+        ref_logprobs=[-1, 0],
+        old_logprobs=[-1, junk],
+        rollout_logprobs=[-1, junk],
+        entropy=[0, junk],
+    )
+    assert gradient == [0, 0]
+    assert (tally.metrics()["kl"], tally.metrics()["loss"]) == (0, 0)
+
+
+def test_bounds_are_inclusive():
+    bounds = {"token_mask_eps_low": 0, "token_mask_eps_high": 0}
+    tally, _ = policy_loss(
+        [-1.0] * 3, [1.0] * 3, rollout_logprobs=[-1, -1.001, -0.999], correction=bounds
+    )
+    assert tally.metrics()["kept_tokens"] == 1
+
+
+def test_a_correction_without_logprobs_is_an_error():
+    with pytest.raises(ValueError, match="rollout_logprobs"):
+        policy_loss([-1.0], [1.0], correction={"tis_ratio_type": "token"})
+
+
+def test_counts_stay_exact_beyond_float32():
+    tally = Tally()
+    tally.total("tokens", torch.ones(1, dtype=torch.bool).expand(2**24))
+    tally.total("tokens", torch.ones(1, dtype=torch.bool))
+    assert tally.metrics() == {"tokens": 2**24 + 1}
+
+
+def test_the_worked_example_in_the_docs():
+    rho = [1.0, 0.5, 1.25]
+    first, gradient = policy_loss(
+        [-2.0] * 3,
+        [0.5] * 3,
+        rollout_logprobs=[-2 - math.log(each) for each in rho],
+        correction={"token_mask_eps_low": 0.2, "token_mask_eps_high": 0.28},
+    )
+    second, _ = policy_loss([-2.0] * 2, [-0.5] * 2, mask=[0, 1], rollout_logprobs=[-2, -2])
+    metrics = Tally.merged([first, second]).metrics()
+    assert gradient == [-0.5, 0, -0.5]
+    assert (metrics["loss"], metrics["token_mask_ratio"]) == (pytest.approx(-0.5 / 3), 1 / 4)

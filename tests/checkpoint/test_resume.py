@@ -1,0 +1,271 @@
+"""A run that is stopped and resumed equals an unbroken one."""
+
+import os
+import pickle
+import resource
+import shutil
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import megatron_rl
+from megatron_rl.checkpoint import atomic, torch_dist
+from megatron_rl.errors import UserError
+from megatron_rl.run import Run
+from tests.support.compare import assert_tensors_match
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.rollouts import write
+from tests.support.runs import OPTIMIZER, file_config, read_metrics, read_weights, sampling_config
+
+STEPS = 5
+PPO = {
+    "advantage": {"estimator": "gae"},
+    "critic": {"optimizer": OPTIMIZER, "warmup_steps": 1},
+    "loss": {"kl_coef": 0.1},
+}
+
+
+@pytest.fixture
+def settings(tiny_model, rollout_file, tmp_path):
+    def make(name, model="llama", **changes):
+        defaults = {
+            "optimizer": {"schedule": "cosine", "warmup_steps": 1},
+            "checkpoint": {"every": 2},
+            "train": {"steps": STEPS, "micro_batch_tokens": 64},
+        }
+        inputs = tiny_model(model), rollout_file("single_turn", model), tmp_path / name
+        return file_config(*inputs, **defaults | changes)
+
+    return make
+
+
+def _after_step(step, action):
+    report = Run.report
+
+    def report_and_act(run, metrics):
+        report(run, metrics)
+        if run.step == step:
+            action(run)
+
+    return mock.patch.object(Run, "report", report_and_act)
+
+
+def _touch_stop_file(run):
+    (run.config.output_dir / "STOP").touch()
+
+
+def _signal_the_last_rank(run):
+    if run.control.rank == run.control.size - 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _pass_the_deadline(run):
+    run.stop._deadline = 0
+
+
+def _train_until(step, action, config):
+    with _after_step(step, action):
+        megatron_rl.train(config)
+
+
+def train(ranks, config):
+    run_ranks(ranks, megatron_rl.train, config)
+
+
+def saved(config):
+    return sorted(path.name for path in (config.output_dir / "checkpoints").iterdir())
+
+
+def assert_same_run(resumed, unbroken, tolerance=0.0):
+    def comparable(config):
+        varies = ("time_", "tokens_per_second", "computed_tokens")
+        return [
+            {k: v for k, v in step.items() if not k.startswith(varies)}
+            for step in read_metrics(config.output_dir)
+        ]
+
+    assert [step["step"] for step in comparable(resumed)] == list(range(1, STEPS + 1))
+    assert comparable(resumed) == [
+        pytest.approx(step, rel=tolerance, abs=tolerance / 10) for step in comparable(unbroken)
+    ]
+    assert_tensors_match(
+        read_weights(resumed.output_dir), read_weights(unbroken.output_dir), "weights", tolerance
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stop", "changes"),
+    [
+        (1, _pass_the_deadline, {}),
+        (2, _signal_the_last_rank, PPO),
+        (3, _touch_stop_file, {"model": {"dtype": "bfloat16"}}),
+        (
+            2,
+            _touch_stop_file,
+            {"parallel": {"distributed_optimizer": False}, "model": {"dtype": "bfloat16"}},
+        ),
+    ],
+)
+def test_in_the_same_layout_it_is_exact(ranks, stop, changes, tiny_model, rollout_file, tmp_path):
+    common = {
+        "checkpoint": {"every": 50},
+        "train": {"steps": STEPS},
+        "optimizer": {"schedule": "linear"},
+    } | changes
+    inputs = tiny_model(), rollout_file("single_turn")
+    unbroken, resumed = (file_config(*inputs, tmp_path / name, **common) for name in "ab")
+    train(ranks, unbroken)
+    run_ranks(ranks, _train_until, 2, stop, resumed)
+    assert saved(resumed) == ["step_2"]
+    assert not (resumed.output_dir / "hf").exists()
+    train(ranks, resumed)
+    assert_same_run(resumed, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "before", "after"),
+    [
+        ("llama", PPO, (3, {}), (4, {"tensor": 2, "pipeline": 2})),
+        ("llama", {}, (8, {"tensor": 2, "pipeline": 2}), (1, {"distributed_optimizer": False})),
+        (
+            "llama3",
+            {},
+            (2, {"distributed_optimizer": False}),
+            (4, {"pipeline": 2, "virtual_pipeline": 2, "context": 2}),
+        ),
+        ("mixtral", {}, (4, {"expert": 2}), (4, {"tensor": 2, "expert": 2})),
+        ("qwen3", {}, (4, {"tensor": 2}), (3, {})),
+    ],
+)
+def test_in_another_layout(model, changes, before, after, settings):
+    unbroken = settings("unbroken", model, **changes)
+    train(1, unbroken)
+    run_ranks(
+        before[0],
+        _train_until,
+        2,
+        _touch_stop_file,
+        settings("resumed", model, parallel=before[1], **changes),
+    )
+    resumed = settings("resumed", model, parallel=after[1], **changes)
+    train(after[0], resumed)
+    assert_same_run(resumed, unbroken, tolerance=1e-5)
+
+
+def test_sampling_and_users_random_numbers_continue(tiny_model, tmp_path):
+    prompts = write(tmp_path / "prompts.jsonl", [{"prompt": f"q{number}"} for number in range(7)])
+    changes = {
+        "rewards": ["tests.support.hooks:noisy"],
+        "rollout": {"save": True},
+        "checkpoint": {"every": 2},
+        "train": {"steps": STEPS},
+    }
+    unbroken, resumed = (
+        sampling_config(tiny_model(), prompts, tmp_path / name, **changes) for name in "ab"
+    )
+    train(1, unbroken)
+    run_ranks(1, _train_until, 2, _touch_stop_file, resumed)
+    train(1, resumed)
+    assert_same_run(resumed, unbroken)
+    for step in range(1, STEPS + 1):
+        first, second = (tmp_path / name / "rollouts" / f"step_{step}.jsonl" for name in "ab")
+        assert first.read_text() == second.read_text()
+
+
+def _killed_while_saving_step_4(module, function, config):
+    def arm(run):
+        if run.control.rank == (0 if module == "atomic" else 1):
+            die = mock.Mock(side_effect=lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            setattr({"atomic": atomic, "torch_dist": torch_dist}[module], function, die)
+
+    _train_until(4, arm, config)
+
+
+@pytest.mark.parametrize("where", [("torch_dist", "_append"), ("atomic", "_flush")])
+def test_after_a_kill_in_the_middle_of_a_save(where, settings):
+    unbroken, resumed = (settings(name, checkpoint={"every": 2, "keep": 1}) for name in "ab")
+    train(2, unbroken)
+    errors = rank_errors(2, _killed_while_saving_step_4, *where, resumed)
+    assert errors.count(None) == 1, "one rank is killed, and the other fails rather than wait"
+    assert "step_2" in saved(resumed)
+    assert "step_4" not in saved(resumed)
+    train(2, resumed)
+    assert_same_run(resumed, unbroken)
+    assert saved(resumed) == ["step_5"]
+
+
+def _fill_the_last_ranks_disk(run):
+    if run.control.rank == run.control.size - 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def test_a_failed_write_ends_every_rank_and_loses_nothing(settings):
+    unbroken, resumed = (settings(name, checkpoint={"every": 2, "keep": 1}) for name in "ab")
+    train(2, unbroken)
+    for error in rank_errors(2, _train_until, 3, _fill_the_last_ranks_disk, resumed):
+        assert "cannot write" in str(error)
+        assert "step_4: File too large" in str(error)
+    assert saved(resumed) == ["step_2"]
+    train(2, resumed)
+    assert_same_run(resumed, unbroken)
+
+
+def _flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("__1_0.distcp", _flip_a_bit),
+        ("__0_0.distcp", Path.unlink),
+        (".metadata", lambda path: os.truncate(path, 100)),
+        ("megatron_rl.json", lambda path: os.truncate(path, 10)),
+    ],
+)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, settings, capfd):
+    unbroken, resumed = settings("a"), settings("b")
+    train(2, unbroken)
+    run_ranks(2, _train_until, 4, _touch_stop_file, resumed)
+    damage(resumed.output_dir / "checkpoints" / "step_4" / name)
+    train(2, resumed)
+    assert_same_run(resumed, unbroken)
+    assert [each.partition("-")[0] for each in saved(resumed)] == [
+        "step_4",
+        "step_4.damaged",
+        "step_5",
+    ]
+
+
+def test_with_no_whole_checkpoint_it_refuses_to_start_over(settings):
+    config = settings("run")
+    run_ranks(1, _train_until, 2, _touch_stop_file, config)
+    _flip_a_bit(config.output_dir / "checkpoints" / "step_2" / "__0_0.distcp")
+    for error in rank_errors(2, megatron_rl.train, config):
+        assert "__0_0.distcp does not match its checksum" in str(error)
+    assert (saved(config), len(read_metrics(config.output_dir))) == (["step_2"], 2)
+
+
+def test_a_newer_format_is_refused_and_left_alone(settings):
+    config = settings("run")
+    train(1, config)
+    manifest = config.output_dir / "checkpoints" / "step_5" / "megatron_rl.json"
+    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    (error,) = rank_errors(1, megatron_rl.train, config)
+    assert "needs a newer megatron_rl" in str(error)
+    assert saved(config) == ["step_4", "step_5"]
+
+
+def test_an_index_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(UserError, match="it would run"):
+        torch_dist.TorchDistCheckpoint(tmp_path)
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,38 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import models, rollouts
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=200, database=None
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of one of `models.DESIGNS`, with random weights and a tokenizer."""
+    return functools.cache(lambda name="llama": models.save(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def rollout_file(tmp_path_factory, tiny_model):
+    """A file of one of `rollouts.KINDS`, sampled a little off-policy for a tiny model."""
+
+    @functools.cache
+    def make(kind, model="llama"):
+        rows = rollouts.make(kind, tiny_model(model))
+        return rollouts.write(tmp_path_factory.mktemp(kind) / "rollouts.jsonl", rows)
+
+    return make
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -1,0 +1,63 @@
+import json
+import logging
+
+import pytest
+import torch
+
+from megatron_rl.errors import UserError
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import parameter_count
+from megatron_rl.verify.reference import load_reference
+from tests.support import models
+from tests.support.compare import check_runs
+from tests.support.runs import file_config
+
+
+@pytest.mark.parametrize("design", models.DESIGNS)
+def test_logprobs_and_gradients_match_transformers(design, tiny_model, rollout_file, tmp_path):
+    """`is_ratio_min` and `_max` hold the logprobs. TP 2 shows a wrong order of fused weights."""
+    inputs = tiny_model(design), rollout_file("single_turn", design)
+    check_runs(1, file_config(*inputs, tmp_path / "alone"))
+    (history,) = check_runs(2, file_config(*inputs, tmp_path / "split", parallel={"tensor": 2}))
+
+    exported = load_reference(tmp_path / "split" / "hf")
+    assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
+    assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
+    assert parameter_count(Architecture.read(inputs[0])) == exported.num_parameters()
+
+
+def _read_with(folder, design, **fields):
+    (folder / "config.json").write_text(json.dumps(models.config(design).to_dict() | fields))
+    return Architecture.read(folder)
+
+
+@pytest.mark.parametrize(
+    ("design", "fields", "named"),
+    [
+        ("llama", {"model_type": "gemma2"}, "gemma2.*llama, mistral"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act: gelu"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "rope_type: dynamic",
+        ),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(design, fields, named, tmp_path):
+    with pytest.raises(UserError, match=named):
+        _read_with(tmp_path, design, **fields)
+
+
+def test_only_an_unknown_field_gets_a_warning(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING, "megatron_rl"):
+        for design in models.DESIGNS:
+            _read_with(tmp_path, design)
+        assert not caplog.messages
+        _read_with(tmp_path, "llama", logit_wobble=3)
+    assert "logit_wobble" in caplog.text

@@ -1,0 +1,85 @@
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_rl.config import OptimizerConfig, ParallelConfig
+from megatron_rl.errors import UserError
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layout import check_layout
+from megatron_rl.model.optimizer import learning_rate
+from tests.support import models
+
+SMOL = replace(Architecture.of(models.config("llama")), heads=9, kv_heads=3, layers=30, ffn=1536)
+MOE = Architecture.of(models.config("qwen3_moe_normed"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "world", "words"),
+    [
+        ({"tensor": 2}, 2, "tensor 2 does not divide the 9 attention heads.*parallel.tensor=1$"),
+        ({"tensor": 6}, 6, "parallel.tensor=3$"),
+        (
+            {"tensor": 3, "pipeline": 2},
+            4,
+            "= 6 does not divide the world size, 4.*parallel.tensor=1$",
+        ),
+        (
+            {"pipeline": 8, "virtual_pipeline": 4},
+            8,
+            "32 pipeline stages .* 30 layers.*virtual_pipeline=3$",
+        ),
+        ({"expert": 2}, 2, "0 experts.*parallel.expert=1$"),
+    ],
+)
+def test_an_impossible_layout_names_the_numbers(layout, world, words):
+    with pytest.raises(UserError, match=words):
+        check_layout(ParallelConfig(**layout), SMOL, world)
+
+
+sizes = st.integers(1, 9)
+
+
+@given(
+    st.sampled_from([SMOL, MOE]),
+    st.integers(1, 24),
+    sizes,
+    sizes,
+    sizes,
+    sizes,
+    sizes,
+    st.booleans(),
+)
+def test_the_suggested_layout_works(
+    model, world, tensor, pipeline, virtual, context, expert, sequence
+):
+    layout = {
+        "tensor": tensor,
+        "pipeline": pipeline,
+        "context": context,
+        "expert": expert,
+        "sequence": sequence,
+    }
+    layout["virtual_pipeline"] = virtual if pipeline > 1 else 1
+    try:
+        check_layout(ParallelConfig(**layout), model, world)
+    except UserError as error:
+        changes = dict(re.findall(r"parallel\.(\w+)=(\w+)", str(error)))
+        check_layout(ParallelConfig(**layout | changes), model, world)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+def test_the_schedule_counts_updates(schedule, rates):
+    config = OptimizerConfig(lr=1.0, schedule=schedule, warmup_steps=1)
+    assert [learning_rate(config, update, 3, 2) for update in range(6)] == pytest.approx(
+        rates, abs=1e-6
+    )

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from megatron_rl.parallel import cpu
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
+def test_tuned_products_are_products_in_any_memory_order(transposed):
+    torch.manual_seed(0)
+    left, right = torch.randn(40, 300), torch.randn(300, 410)[:, 5:405]
+    left, right = (
+        x.T.contiguous().T if flip else x for x, flip in zip((left, right), transposed, strict=True)
+    )
+    with cpu.tuned_for_cpu():
+        products = left @ right, left[:0] @ right, left[:1].expand(3, -1) @ right
+    exact = (left.double() @ right.double()).float()
+    torch.testing.assert_close(
+        products, (exact, exact[:0], exact[:1].expand(3, -1)), rtol=1e-5, atol=1e-4
+    )
+    assert products[0].is_contiguous()
+
+
+def _as_another_library_sees_it():
+    return torch.zeros(1).type(), torch.cuda.current_device.__module__
+
+
+def test_other_libraries_see_the_real_torch():
+    assert run_ranks(1, _as_another_library_sees_it) == [("torch.FloatTensor", "torch.cuda")]
+
+
+def test_the_norm_of_a_large_gradient_does_not_drift():
+    gradient = torch.full((20_000_000,), 0.3)
+    norm, _ = cpu._l2_norm(0, None, [[gradient]])
+    assert norm.item() == pytest.approx(0.3 * 20_000_000**0.5, rel=1e-6)

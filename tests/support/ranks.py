@@ -1,0 +1,104 @@
+"""Real ranks over gloo, with a deadline.
+
+They are forked from a server that has already imported torch and Megatron, so a launch takes
+a fraction of a second.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from megatron_rl.config import ParallelConfig
+from megatron_rl.parallel.world import joined_job, model_parallel
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+class Ending(NamedTuple):
+    result: object
+    error: BaseException | None
+    trace: str
+
+
+def run_ranks(count, function, *arguments, deadline=240):
+    """Each rank's result. Fails as soon as one rank raises."""
+    endings = _launch(count, function, arguments, deadline, stop_at_error=True)
+    for rank, ending in enumerate(endings):
+        if ending and ending.error:
+            pytest.fail(f"rank {rank} failed:\n{ending.trace}", pytrace=False)
+    assert all(endings), "a rank died"
+    return [ending.result for ending in endings]
+
+
+def rank_errors(count, function, *arguments, deadline=120):
+    """What each rank raised, with no launcher to end the others. None for a rank that was killed."""
+    return [
+        ending and ending.error for ending in _launch(count, function, arguments, deadline, False)
+    ]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _launch(count, function, arguments, deadline, stop_at_error):
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, str(rank)) for rank in range(count)]
+        environment = {
+            "WORLD_SIZE": str(count),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+        }
+        processes = [
+            _context.Process(
+                target=_rank, args=(rank, environment, function, arguments, files[rank])
+            )
+            for rank in range(count)
+        ]
+        give_up = time.monotonic() + deadline
+        try:
+            for process in processes:
+                process.start()
+            while any(process.is_alive() for process in processes):
+                if stop_at_error and any(process.exitcode for process in processes):
+                    break
+                assert time.monotonic() < give_up, f"the ranks still ran after {deadline} s"
+                time.sleep(0.02)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        return [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
+
+
+def _rank(rank, environment, function, arguments, file):
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    if int(environment["WORLD_SIZE"]) > 1:
+        torch.set_num_threads(1)
+    try:
+        ending = Ending(function(*arguments), None, "")
+    except BaseException as error:
+        ending = Ending(None, error, traceback.format_exc())
+    file.with_suffix(".partial").write_bytes(pickle.dumps(ending))
+    file.with_suffix(".partial").rename(file)
+    os._exit(bool(ending.error))
+
+
+@contextlib.contextmanager
+def megatron_groups(**layout):
+    """For use inside a rank."""
+    with joined_job() as control, model_parallel(ParallelConfig(**layout), control):
+        yield control

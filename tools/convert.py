@@ -1,0 +1,9 @@
+"""The same as `megatron-rl convert`."""
+
+import sys
+
+from megatron_rl.cli import main
+
+if __name__ == "__main__":
+    sys.argv.insert(1, "convert")
+    main()

@@ -17,6 +17,6 @@ off_policy_correction:
 optimizer:
   lr: 1.0e-5
 train:
-  steps: 25
+  steps: 16
 checkpoint:
   every: 0

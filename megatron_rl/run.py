@@ -132,9 +132,7 @@ class Run:
             raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
         for key, value in _data_settings(self.config).items():
             if (before := progress["data"].get(key, value)) != value:
-                log.warning(
-                    f"{key} was {before} and is now {value}, so the data will not continue as it was"
-                )
+                log.warning(f"{key} was {before} and is now {value}: the data will differ")
         self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
         for prefix, trainable in trainables.items():
             trainable.resume_at(progress["updates"][prefix])

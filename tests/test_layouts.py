@@ -1,14 +1,12 @@
 """The promise: no layout, micro-batch size or packing changes the result."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from megatron_rl.packing import tree
-from megatron_rl.parallel import logprobs, sharding
+from tests.support import faults
 from tests.support.compare import assert_matches_oracle, check_runs
 from tests.support.ranks import run_ranks
 from tests.support.runs import file_config, train_watched
@@ -101,35 +99,18 @@ def test_every_other_parallelism(model, ranks, layout, tiny_model, rollout_file,
     check_runs(ranks, *configs)
 
 
-def _count_not_reduced():
-    return mock.patch.object(sharding, "dist", mock.Mock())
-
-
-def _gradient_not_summed_over_tp():
-    gather = logprobs.tensor_parallel.gather_from_sequence_parallel_region
-    unsummed = mock.Mock()
-    unsummed.gather_from_sequence_parallel_region = lambda x, **_: gather(x, False)
-    return mock.patch.object(logprobs, "tensor_parallel", unsummed)
-
-
-def _shift_off_by_one():
-    return mock.patch.object(tree, "scoring_position", lambda position: (position - 2).clip(0))
-
-
 def _train_with(fault, config):
     with fault():
         return train_watched(config)
 
 
-@pytest.mark.parametrize(
-    "fault", [_count_not_reduced, _gradient_not_summed_over_tp, _shift_off_by_one]
-)
+@pytest.mark.parametrize("fault", faults.ALL)
 def test_the_comparison_catches_a_planted_fault(fault, tiny_model, rollout_file, tmp_path):
     config = file_config(
         tiny_model(), rollout_file("single_turn"), tmp_path, parallel={"tensor": 2}
     )
     (history,) = run_ranks(2, _train_with, fault, config)[0]
-    with pytest.raises(AssertionError, match="gradients of update 1"):
+    with pytest.raises(AssertionError, match="gradients of update"):
         assert_matches_oracle(history, config)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from megatron_rl.algorithms.corrections import correct
@@ -18,7 +17,7 @@ class LossSum(NamedTuple):
     """The update's loss is the sum of every `total` over max(the sum of every `count`, 1)."""
 
     total: Tensor
-    count: Tensor
+    count: Tensor  # type: ignore[assignment]
     tally: Tally
 
 
@@ -84,9 +83,11 @@ class Objective:
         if self.loss.reduction != "token_mean":
             (lengths,) = shard.sum_per_sample(counted)
             count = (lengths > 0).sum() * shard.counts_samples
-            own_length = lengths.clamp(min=1).to(losses.dtype)[shard.sample]
-            by_mean = self.loss.reduction == "sequence_mean"
-            losses = losses / (own_length if by_mean else self.max_new_tokens)
+            if self.loss.reduction == "sequence_mean":
+                losses = losses / lengths.clamp(min=1).to(losses.dtype)[shard.sample]
+            else:
+                assert self.max_new_tokens is not None
+                losses = losses / self.max_new_tokens
         tally.total("trainable_tokens", shard.trainable)
         tally.total("kept_tokens", kept)
         tally.quotient("loss", losses, count)

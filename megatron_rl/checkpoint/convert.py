@@ -127,8 +127,8 @@ class _Zero:
         for block in blocks:
             parts = {name: self._part(name, block.weight) for name in block.weight.parts}
             for run in block.weight.runs():
-                rows = parts[run.hf_name][run.hf_row : run.hf_row + run.count]
-                block.data[run.row : run.row + run.count] = rows
+                rows = parts[run.hf_name][run.hf_row : run.hf_row + run.rows]
+                block.data[run.row : run.row + run.rows] = rows
 
     def _part(self, name: str, weight: Weight) -> Any:
         expected = (weight.parts[name], *weight.columns)

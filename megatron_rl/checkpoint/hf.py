@@ -49,7 +49,7 @@ class Safetensors:
         for block in blocks:
             weight, (rows, *columns) = block.weight, block.region
             for run in weight.runs():
-                first, stop = max(run.row, rows.start), min(run.row + run.count, rows.stop)
+                first, stop = max(run.row, rows.start), min(run.row + run.rows, rows.stop)
                 if first >= stop:
                     continue
                 with safe_open(self._file_of(run.hf_name), "pt") as file:
@@ -87,7 +87,7 @@ def write_model(
         size += sum(tensor.nbytes for tensor in shard.values())
         dtypes |= {str(tensor.dtype).removeprefix("torch.") for tensor in shard.values()}
         shard.clear()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
         (folder / f"{number}.safetensors").rename(

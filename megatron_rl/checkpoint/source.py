@@ -40,7 +40,7 @@ class ModelSource:
         except Exception as error:  # the hub's errors have no common base
             reason = str(error).strip().splitlines()[0]
             raise UserError(
-                f"the model `{name}` is not a folder, and the Hugging Face hub did not give it: {reason}"
+                f"the model `{name}` is not a folder, and the hub did not give it: {reason}"
             ) from error
         return cls(Path(folder))
 

@@ -33,7 +33,7 @@ METADATA = ".metadata"
 class Entry(NamedTuple):
     """One thing written, for the index."""
 
-    index: MetadataIndex
+    name: MetadataIndex
     storage: _StorageInfo
     description: TensorStorageMetadata | BytesStorageMetadata
 

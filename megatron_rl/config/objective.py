@@ -17,9 +17,9 @@ class AdvantageConfig(Section):
     """How rewards become advantages. `gae` also trains a critic."""
     normalize_std: bool = True
     """`grpo`: divide by the group's standard deviation."""
-    gamma: float = Field(1.0, ge=0, le=1)
+    gamma: float = Field(default=1.0, ge=0, le=1)
     """`reinforce++`, `gae`: the discount from one trainable token to the next."""
-    lambd: float = Field(1.0, ge=0, le=1)
+    lambd: float = Field(default=1.0, ge=0, le=1)
     """`gae`: 0 trusts the critic wholly, 1 uses it only as a baseline."""
 
     @property
@@ -38,11 +38,11 @@ class AdvantageConfig(Section):
 class LossConfig(Section):
     policy: Literal["ppo", "gspo", "cispo"] = "ppo"
     """The policy term."""
-    clip_low: float = Field(0.2, ge=0, le=1)
+    clip_low: float = Field(default=0.2, ge=0, le=1)
     """The ratio to the step's starting weights is clipped below at 1 - clip_low."""
     clip_high: NonNegativeFloat = 0.2
     """It is clipped above at 1 + clip_high."""
-    dual_clip: float | None = Field(None, gt=1)
+    dual_clip: float | None = Field(default=None, gt=1)
     """`ppo`, `gspo`: caps the loss of a negative advantage A at -dual_clip * A."""
     reduction: Literal["token_mean", "sequence_mean", "sequence_sum"] = "token_mean"
     """How token losses become the update's loss."""
@@ -71,7 +71,7 @@ class OffPolicyCorrection(Section):
     """One token with rho below this masks its whole sample."""
     outlier_token_is_threshold_high: PositiveFloat | None = None
     """One token with rho above this masks its whole sample."""
-    token_mask_eps_low: float | None = Field(None, ge=0, le=1)
+    token_mask_eps_low: float | None = Field(default=None, ge=0, le=1)
     """Masks the tokens with rho below 1 - this."""
     token_mask_eps_high: NonNegativeFloat | None = None
     """Masks the tokens with rho above 1 + this."""

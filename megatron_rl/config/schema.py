@@ -25,7 +25,7 @@ class Hook(Section):
     """A function by name: `name`, or `{name: {option: value}}`."""
 
     name: str
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -144,7 +144,7 @@ class RolloutConfig(Section):
     """The longest response."""
     temperature: Annotated[float, AfterValidator(_refuse_greedy)] = 1.0
     """Divides the logits, in sampling and in training alike."""
-    filters: list[Hook] = []
+    filters: list[Hook] = Field(default_factory=list)
     """Built-in names, `module:function` or `file.py:function`, run in order."""
     refill_rounds: NonNegativeInt = 0
     """How many times a step may replace dropped groups with new ones."""
@@ -220,7 +220,7 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
-    rewards: list[Reward] = []
+    rewards: list[Reward] = Field(default_factory=list)
     """Built-in names, `module:function` or `file.py:function`, with optional weights."""
     eval: EvalConfig = EvalConfig()
     advantage: AdvantageConfig = AdvantageConfig()
@@ -238,8 +238,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
         from_file = self.rollout.source == "file"
-        conflicts = [*(self._file_conflicts() if from_file else self._engine_conflicts())]
-        if conflicts := conflicts + [*self._training_conflicts()]:
+        of_source = self._file_conflicts() if from_file else self._engine_conflicts()
+        if conflicts := [*of_source, *self._training_conflicts()]:
             raise ValueError("; ".join(conflicts))
         return self
 

@@ -64,12 +64,12 @@ class RolloutLoader:
         steps = self._steps(ranks)
 
         def next_shares() -> Sequence[Step | None]:
-            return next(steps, None) or [None] * ranks
+            return next(steps, [None] * ranks)
 
         while step := control.scatter(next_shares) if control else next_shares()[0]:
             yield step
 
-    def _steps(self, ranks: int) -> Iterator[list[Step]]:
+    def _steps(self, ranks: int) -> Iterator[Sequence[Step | None]]:
         if self._groups is None:
             raise UserError("rank 0 must be given the groups")
         source, filters = iter(self._groups), FilterChain(self._filters)

@@ -69,8 +69,8 @@ class ShardedLoss(LossBase):
         ranks, (rows, length, width) = self._model_config.tensor_model_parallel_size, logits.shape
         if (rows, length) != (len(batch.tokens), len(held)) or width * ranks < self._vocab_size:
             raise UserError(
-                f"logits are {list(logits.shape)}, and should be [{len(batch.tokens)}, {len(held)}, "
-                f"a vocabulary of {self._vocab_size} over {ranks} ranks]"
+                f"logits are {list(logits.shape)}, and should be [{len(batch.tokens)}, "
+                f"{len(held)}, a vocabulary of {self._vocab_size} over {ranks} ranks]"
             )
         tokens = batch.scored_by_outputs(batch.tokens)[:, held].flatten()
         targets = Targets(torch.arange(len(tokens), device=tokens.device), tokens)

@@ -30,7 +30,7 @@ class TokenBatch:
     """Needed only when the weights have changed since the step began."""
     ref_logprobs: Tensor | None = None
     cu_seqlens: Tensor | None = None
-    """For THD packing: the batch is one row, and these are its samples' bounds, padding included."""
+    """For THD packing: the bounds of the samples in the one row, padding included."""
 
     def __post_init__(self) -> None:
         for name, tensor in self._tensors().items():
@@ -106,7 +106,7 @@ class TokenBatch:
     def policy_tokens(
         self, select: Callable[[Tensor], Tensor], logprobs: Tensor, entropy: Tensor | None
     ) -> PolicyTokens:
-        """`select` picks, from each of this batch's tensors, the entries that go with `logprobs`."""
+        """`select` picks the entries of a tensor that go with `logprobs`."""
         names = ("advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs")
         columns = {
             name: select(tensor) for name, tensor in self._tensors().items() if name in names

@@ -15,7 +15,13 @@ from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.layers import BatchParams, Kernels, layer_spec, norm_class
+from megatron_rl.model.layers import (
+    BatchParams,
+    Kernels,
+    layer_spec,
+    norm_class,
+    sum_over_sequence_shards,
+)
 from megatron_rl.model.layout import layers_per_stage, needs_equal_lengths
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
@@ -46,7 +52,7 @@ class TreeGPTModel(GPTModel):
         if model.value_head and self.post_process:
             self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
             for parameter in self.output_layer.parameters():
-                parameter.sequence_parallel = config.sequence_parallel
+                sum_over_sequence_shards(parameter, config)
         self.to(local_device())
         self.frequencies = model.rope()[0].repeat(2).to(local_device())
         self._mark_split_parameters()

@@ -105,13 +105,17 @@ def _with_bias(linear: Any, bias: bool) -> type:
     return type(linear.__name__, (linear,), {"__init__": __init__})
 
 
+def sum_over_sequence_shards(parameter: Any, config: Any) -> None:
+    """Tell Megatron that each TP rank's copy of this parameter sees only that rank's tokens."""
+    parameter.sequence_parallel = config.sequence_parallel
+
+
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
         self.eps = eps
         self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
-        # Tells Megatron to sum this gradient over the sequence shards.
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        sum_over_sequence_shards(self.weight, config)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)

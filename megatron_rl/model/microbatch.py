@@ -31,7 +31,7 @@ class MicroBatch:
         self.padding = _to_device(np.arange(rank, pack.size, ranks)[None, span] >= len(pack.tokens))
         """[1, this rank's sequence shard], for the MoE routers."""
         self.mask = TreeMask(
-            range(rank, pack.size, ranks), *map(_to_device, (tree.depth, tree.subtree_end))
+            range(rank, pack.size, ranks), _to_device(tree.depth), _to_device(tree.subtree_end)
         )
         roots = np.append(np.flatnonzero(tree.depth == 0), pack.size).astype(np.int32)
         self.root_starts, self.longest_root = _to_device(roots), int(np.diff(roots).max())

@@ -1,4 +1,4 @@
-"""A model spread over the ranks: its stages, its weights, and passes through Megatron's schedule."""
+"""A model spread over the ranks: its stages, its weights, and its passes."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence

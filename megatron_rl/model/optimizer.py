@@ -89,7 +89,7 @@ class Optimizer:
 
         With `main_only`, the ranks' blocks together cover the model exactly once.
         """
-        masters = {parameter: rest for parameter, *rest in self._masters()}
+        masters = {entry[0]: entry[1:] for entry in self._masters()}
         for local in blocks:
             copy = local.replica[:2] if self._distributed else local.replica
             if local.parameter not in masters or (main_only and any(copy)):

@@ -22,7 +22,7 @@ class Run(NamedTuple):
     hf_name: str
     hf_row: int
     row: int
-    count: int  # type: ignore[assignment]
+    rows: int
 
 
 @dataclass(frozen=True, eq=False)

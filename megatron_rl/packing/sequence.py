@@ -7,12 +7,12 @@ import numpy as np
 
 from megatron_rl.samples.record import Sample
 
-Indices = TypeVar("Indices")
+Indices = TypeVar("Indices", int, np.ndarray)
 
 
 def scoring_position(token_position: Indices) -> Indices:
     """The shift: the output at position t scores the token at t + 1."""
-    return token_position - 1  # type: ignore[operator]
+    return token_position - 1
 
 
 @dataclass(eq=False)

@@ -58,14 +58,14 @@ class Control:
     def on_all_ranks(self, work: Callable[[], Result]) -> Result:
         """Run local work everywhere. If it fails anywhere, every rank raises."""
         result, error = _attempt(work)
-        reports = self.all_gather(error and _report(error, self.rank))
+        reports = self.all_gather(_report(error, self.rank))
         self._raise(error, next(filter(None, reports), None))
         return result
 
     def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run work on rank 0. Every rank gets its result, or raises its error."""
         result, error = _attempt(work) if self.rank == 0 else (None, None)
-        outcome: list[Any] = [result, error and _report(error, 0)]
+        outcome: list[Any] = [result, _report(error, 0)]
         dist.broadcast_object_list(outcome, src=0, group=self.group)
         self._raise(error, outcome[1])
         return outcome[0]
@@ -89,7 +89,7 @@ class Control:
         if self.rank == leader:
             for tensor in message:
                 dist.broadcast(tensor, leader, self._replica_group)
-        return pickle.loads(message[1].numpy())
+        return pickle.loads(message[1].numpy().data)
 
     def _raise(self, own: Exception | None, report: tuple[str, int] | None) -> None:
         if report is not None:
@@ -153,7 +153,9 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return None, error
 
 
-def _report(error: Exception, rank: int) -> tuple[str, int]:
+def _report(error: Exception | None, rank: int) -> tuple[str, int] | None:
+    if error is None:
+        return None
     if isinstance(error, UserError | RunError):
         return f"rank {rank} failed: {error}", error.exit_status
     return f"rank {rank} failed: {type(error).__name__}: {error}", 1

@@ -18,6 +18,7 @@ import torch
 
 # Imported before patching, since `megatron.core` itself loads them late or not at all.
 _MODULES = (
+    "dist_checkpointing.strategies.torch",
     "models.gpt.gpt_layer_specs",
     "optimizer",
     "pipeline_parallel.schedules",
@@ -83,7 +84,9 @@ def _torch_stand_in() -> _Overlay:
         is_current_stream_capturing=lambda: False,
         **dict.fromkeys(idle, _Idle),
     )
-    distributed = _Overlay(torch.distributed, all_to_all_single=_all_to_all_single)
+    distributed = _Overlay(
+        torch.distributed, all_gather=_all_gather, all_to_all_single=_all_to_all_single
+    )
     factories = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
     return _Overlay(torch, cuda=cuda, distributed=distributed, **factories)
 
@@ -95,6 +98,18 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*args, **kwargs)
 
     return create
+
+
+def _all_gather(
+    outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any
+) -> Any:
+    """gloo gathers only equal sizes, and experts get unequal numbers of tokens."""
+    if all(output.shape == own.shape for output in outputs):
+        return torch.distributed.all_gather(outputs, own, group, **kwargs)
+    outputs[group.rank()].copy_(own)
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+    return None
 
 
 def _all_to_all_single(*args: Any, **kwargs: Any) -> Any:
@@ -161,7 +176,7 @@ def _matrix_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 def _keep_freed_pages() -> None:
     """glibc returns each large tensor to the kernel, and the next one faults it in again."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold, max_mappings = -1, -4
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 2**25)
+        mallopt(max_mappings, 0)

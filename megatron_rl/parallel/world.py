@@ -40,7 +40,8 @@ def joined_job() -> Iterator[Control]:
     finally:
         # Closing a group waits for its peers, who may be stuck on a rank that failed alone.
         if in_step:
-            for group in [None] if owns_world else [g for g in _world.pg_map if g not in callers_groups]:
+            ours = [group for group in _world.pg_map if group not in callers_groups]
+            for group in [None] if owns_world else ours:
                 dist.destroy_process_group(group)
 
 

@@ -46,7 +46,8 @@ def metric_names(names: list[str]) -> list[str]:
 def _import_file(path: Path) -> ModuleType:
     _make_importable(path.parent)
     spec = importlib.util.spec_from_file_location(f"megatron_rl_hook_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec is not None
+    assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -67,7 +67,8 @@ def group_key(row: Row) -> str:
 def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
     fields = row.fields
     finish_reason = str(fields.get("finish_reason") or "stop").strip().lower()
-    prompt_ids, response_ids = fields.get("prompt_ids"), fields.get("response_ids")
+    prompt_ids: Any = fields.get("prompt_ids")
+    response_ids: Any = fields.get("response_ids")
     if prompt_ids is None or response_ids is None:
         if tokenizer is None:
             raise UserError(f"{row.origin}: a row with text instead of ids needs a tokenizer")

@@ -123,7 +123,7 @@ class _Judge:
 
 
 def _comparable(config: Config) -> Config:
-    """float32, several micro-batches, and no term that needs another model or follows the packing."""
+    """float32, several micro-batches, and no term from another model or from the packing."""
     budget = min(config.train.micro_batch_tokens, MICRO_BATCH_TOKENS * config.parallel.tensor)
     return config.model_copy(
         update={

@@ -3,7 +3,6 @@
 import os
 import pickle
 import resource
-import shutil
 import signal
 from pathlib import Path
 from unittest import mock

@@ -74,8 +74,10 @@ def test_a_masked_sample_is_not_counted():
 
 
 def test_it_never_imports_megatron():
-    script = "import sys, megatron_rl as rl; rl.PolicyLoss, rl.RolloutLoader; sys.exit('megatron' in sys.modules)"
-    assert commands.run(sys.executable, "-c", script, status=None).returncode == 0
+    script = "import sys; from megatron_rl import PolicyLoss, RolloutLoader; print(*sys.modules)"
+    assert {"torch", "megatron"} & set(
+        commands.run(sys.executable, "-c", script).stdout.split()
+    ) == {"torch"}
 
 
 def test_a_batch_that_was_already_shifted_is_refused():

@@ -1,6 +1,5 @@
 """`ShardedLoss` in a user's own `forward_step`."""
 
-import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +17,6 @@ from megatron_rl.verify.reference import Example, policy_backward, score
 from tests.support.compare import assert_tensors_match
 from tests.support.models import VOCAB
 from tests.support.ranks import megatron_groups, run_ranks
-from tests.support.rollouts import write
 from tests.support.runs import TOKEN_MASK, file_config
 
 

@@ -114,9 +114,9 @@ def test_ranks_agree_on_the_number_of_micro_batches():
 
 
 def test_a_cut_falls_between_groups_when_it_can():
-    batch = [Sample([group] * 20, [response] * 6) for group in range(3) for response in range(4)]
-    (share,) = plan(batch, PackingRules(token_budget=70))
-    assert [pack.size for pack in share] == [40, 40, 40]
+    batch = [Sample([group] * 50, [response] * 6) for group in range(3) for response in range(4)]
+    (share,) = plan(batch, PackingRules(token_budget=130))
+    assert [pack.size for pack in share] == [70, 70, 70]
 
 
 @pytest.mark.parametrize("share_prefixes", [True, False])

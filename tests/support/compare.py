@@ -16,7 +16,9 @@ COUNTS = {"step", "trainable_tokens", "kept_tokens", "skipped_updates", "missing
 
 
 def relative_error(actual, expected):
-    return float((actual.double() - expected).norm() / expected.double().norm().clamp(min=1e-12))
+    return float(
+        (actual.detach().double() - expected).norm() / expected.double().norm().clamp(min=1e-12)
+    )
 
 
 def assert_tensors_match(actual, expected, what, tolerance=TOLERANCE):

@@ -42,7 +42,7 @@ def run_ranks(count, function, *arguments, deadline=240):
 
 
 def rank_errors(count, function, *arguments, deadline=120):
-    """What each rank raised, with no launcher to end the others. None for a rank that was killed."""
+    """What each rank raised, with no launcher to end the others. None if it was killed."""
     return [
         ending and ending.error for ending in _launch(count, function, arguments, deadline, False)
     ]
@@ -91,7 +91,7 @@ def _rank(rank, environment, function, arguments, file):
     try:
         ending = Ending(function(*arguments), None, "")
     except BaseException as error:
-        ending = Ending(None, error, traceback.format_exc())
+        ending = Ending(None, error, traceback.format_exc(limit=-8))
     file.with_suffix(".partial").write_bytes(pickle.dumps(ending))
     file.with_suffix(".partial").rename(file)
     os._exit(bool(ending.error))

@@ -30,7 +30,7 @@ class EmbeddedEngine:
         if (needed := parameter_count(model) * dtype.itemsize) > WEIGHTS_SHARE * memory:
             raise UserError(
                 f"the embedded engine holds the whole model, {needed / 1e9:.1f} GB, beside the "
-                f"trainer, and that is over {WEIGHTS_SHARE:.0%} of this device's {memory / 1e9:.0f} GB: "
+                f"trainer, and that is over {WEIGHTS_SHARE:.0%} of the {memory / 1e9:.0f} GB here: "
                 "sample elsewhere, and train with `rollout.source: file`"
             )
         token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
@@ -88,10 +88,14 @@ class EmbeddedEngine:
 class _Decoder:
     """Rows of a KV cache, padded on the left, and the logits of each row's next token."""
 
+    logits: Tensor
+
     def __init__(self, model: Any, prompts: Sequence[np.ndarray]) -> None:
         self._model, self._cache = model, None
         # Transformers renamed it within version 5.
-        self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self._cache_name = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
         width = max(map(len, prompts))
         ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
         visible = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])

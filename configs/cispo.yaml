@@ -1,0 +1,22 @@
+# CISPO (MiniMax, 2025): the ratio is a clipped weight, so every token keeps a gradient.
+# Set up for the quick start's task: override model.path, data and rewards for your own.
+output_dir: runs/cispo
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: examples/destinations/train.jsonl
+  eval_path: examples/destinations/eval.jsonl
+rewards: [exact_match]
+rollout:
+  groups_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+loss:
+  policy: cispo
+  clip_low: 1.0  # no lower bound
+  clip_high: 4.0
+optimizer:
+  lr: 1.0e-5
+train:
+  steps: 12
+  minibatches: 2

@@ -1,0 +1,25 @@
+# DAPO (Yu et al., 2025): a higher upper clip, a token mean, no gradient from truncated
+# responses, and new prompts in place of those with no signal.
+# Set up for the quick start's task: override model.path, data and rewards for your own.
+output_dir: runs/dapo
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: examples/destinations/train.jsonl
+  eval_path: examples/destinations/eval.jsonl
+rewards: [exact_match]
+rollout:
+  groups_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+  filters: [mask_truncated, drop_zero_advantage]
+  refill_rounds: 2
+loss:
+  clip_low: 0.2
+  clip_high: 0.28
+  reduction: token_mean
+optimizer:
+  lr: 1.0e-5
+train:
+  steps: 12
+  minibatches: 2

@@ -1,0 +1,21 @@
+# GRPO (Shao et al., 2024): a mean over each response, then over responses, and a KL to the
+# starting model.
+# Set up for the quick start's task: override model.path, data and rewards for your own.
+output_dir: runs/grpo
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: examples/destinations/train.jsonl
+  eval_path: examples/destinations/eval.jsonl
+rewards: [exact_match]
+rollout:
+  groups_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+loss:
+  reduction: sequence_mean
+  kl_coef: 0.04
+optimizer:
+  lr: 1.0e-5
+train:
+  steps: 12

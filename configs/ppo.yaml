@@ -1,0 +1,24 @@
+# PPO (Schulman et al., 2017) with a critic, which learns alone for the first two steps.
+# Set up for the quick start's task: override model.path, data and rewards for your own.
+output_dir: runs/ppo
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: examples/destinations/train.jsonl
+  eval_path: examples/destinations/eval.jsonl
+rewards: [exact_match]
+rollout:
+  groups_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+advantage:
+  estimator: gae
+  lambd: 0.95
+critic:
+  optimizer:
+    lr: 1.0e-4
+  warmup_steps: 2
+optimizer:
+  lr: 1.0e-5
+train:
+  steps: 12

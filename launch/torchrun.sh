@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# One rank for each GPU, on one node or on many. Run the same line on every node.
+#
+#   launch/torchrun.sh CONFIG [key=value ...]
+#   NODES=2 NODE_RANK=0 MASTER_ADDR=node0 launch/torchrun.sh CONFIG [key=value ...]
+#
+# Optional: RANKS_PER_NODE, MASTER_PORT, and COMMAND=verify to check the layout instead.
+set -euo pipefail
+
+if [[ ${NODES:-1} == 1 ]]; then
+  job=(--standalone --local-addr 127.0.0.1)
+else
+  job=(
+    --nnodes "$NODES"
+    --node-rank "${NODE_RANK:?set it to the number of this node, from 0}"
+    --master-addr "${MASTER_ADDR:?set it to the address of node 0}"
+    --master-port "${MASTER_PORT:-29500}"
+  )
+fi
+
+# Megatron relies on this to overlap tensor-parallel collectives with matrix products.
+export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
+exec torchrun "${job[@]}" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+  -m megatron_rl "${COMMAND:-train}" "$@"

@@ -1,0 +1,104 @@
+import pytest
+
+from megatron_rl import UserError, load_config
+from tests.support.commands import ROOT, write_config
+
+QUICKSTART = ROOT / "configs" / "quickstart.yaml"
+FILE = ["rollout.source=file", "rollout.path=x", "rewards=[]", "data=null"]
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_a_recipe_loads_and_survives_being_saved(path, tmp_path):
+    config = load_config(path)
+    assert config.output_dir.name == path.stem
+    assert load_config(write_config(config, tmp_path / "config.yaml")) == config
+
+
+def test_overrides_numbers_and_hooks(tmp_path):
+    config = load_config(
+        QUICKSTART,
+        [
+            "optimizer.lr=3e-6",
+            "loss.dual_clip=3",
+            "rollout.filters=[mask_truncated, {drop_zero_advantage: {min_std: 1e-3}}]",
+            "rewards=[exact_match, {'own.py:f': {weight: 0.5, name: x}}]",
+        ],
+    )
+    assert (config.optimizer.lr, config.loss.dual_clip) == (3e-6, 3)
+    assert config.rollout.filters[1].options == {"min_std": 1e-3}
+    assert [(r.name, r.weight, r.options) for r in config.rewards] == [
+        ("exact_match", 1, {}),
+        ("own.py:f", 0.5, {"name": "x"}),
+    ]
+    assert load_config(write_config(config, tmp_path / "config.yaml")) == config
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["optimizer.lrr=1"], "unknown key `optimizer.lrr`; did you mean `optimizer.lr`"),
+        (["lr=1"], "did you mean `optimizer.lr`"),
+        (["rollout.top_k=2"], "unknown key `rollout.top_k`"),
+        (["optimizer.lr"], "must have the form key=value"),
+        (["optimizer.lr=.nan"], "optimizer.lr: should be a finite number"),
+        (["model=gpt2"], "`model` must be a section"),
+        (["model=null"], "`model.path` is required"),
+        (["loss.policy=grpo"], "should be 'ppo', 'gspo' or 'cispo', not 'grpo'"),
+        (["rollout.temperature=0"], "greedy"),
+        (["rollout.group_size=1"], "grpo compares a prompt's responses"),
+        (
+            [
+                "rollout.group_size=1",
+                "advantage.estimator=gae",
+                "rollout.filters=[drop_zero_advantage]",
+            ],
+            "drop_zero_advantage compares",
+        ),
+        (["rewards=[]"], "at least one reward"),
+        (["rollout.path=x"], "only with `rollout.source: file`"),
+        (["rollout.source=file"], "needs rollout.path; a rollout file carries its own rewards"),
+        ([*FILE, "eval.every=2"], "eval.every needs data.eval_path"),
+        (["train.minibatches=5"], "an update takes whole groups"),
+        (["train.max_minutes=5"], "checkpoint.every is 0"),
+        (["critic.warmup_steps=1"], "only with `advantage.estimator: gae`"),
+        (["advantage.gamma=0.9"], "grpo does not discount"),
+        (["advantage.estimator=reinforce++", "advantage.lambd=0.9"], "lambd belongs to gae"),
+        (["loss.policy=cispo", "loss.dual_clip=3"], "dual_clip does not apply"),
+        (["parallel.virtual_pipeline=2"], "pipeline is 1"),
+        (["off_policy_correction.token_mask_is_threshold_low=0.8"], "set the same bound"),
+        (
+            ["off_policy_correction={token_mask_is_threshold_high: 0.28}"],
+            "remove every on-policy token",
+        ),
+        (
+            ["off_policy_correction.geo_mask_low=0.9"],
+            "no effect without `sequence_mask_metric: geometric`",
+        ),
+    ],
+)
+def test_a_mistake_is_refused_with_the_reason(overrides, words):
+    with pytest.raises(UserError) as raised:
+        load_config(QUICKSTART, overrides)
+    assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("seed: 1\nseed: 2", "line 2: `seed` is given twice"),
+        ("a:\n\tb: 1", "line 2"),
+        ("", "must hold"),
+    ],
+)
+def test_a_broken_file_is_named(text, words, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=words):
+        load_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(encoding, tmp_path):
+    (tmp_path / "c.yaml").write_text(QUICKSTART.read_text(), encoding, newline="\r\n")
+    assert load_config(tmp_path / "c.yaml") == load_config(QUICKSTART)

@@ -1,0 +1,241 @@
+"""Whole runs: what they write, and how they end when something is wrong."""
+
+import json
+import math
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import megatron_rl
+from megatron_rl.algorithms.objective import Objective
+from megatron_rl.model.network import Network
+from tests.support.compare import assert_tensors_match
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.rollouts import write
+from tests.support.runs import TOKEN_MASK, file_config, read_metrics, read_weights, sampling_config
+
+PROMISED = """step loss grad_norm lr reward_mean reward_std response_length_mean truncated_ratio
+trainable_tokens kept_tokens token_mask_ratio is_ratio_mean is_ratio_std is_ratio_min is_ratio_max
+entropy clip_ratio computed_tokens skipped_updates missing_rollout_logprobs unscored_trajectories
+time_rollout time_train"""
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "q" * length}]} for length in range(1, 6)]
+    return write(tmp_path / "prompts.jsonl", rows)
+
+
+def train(ranks, config):
+    run_ranks(ranks, megatron_rl.train, config)
+    return read_metrics(config.output_dir)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"), [("llama", {"tensor": 2, "pipeline": 2}), ("mixtral", {"expert": 2})]
+)
+def test_the_engine_follows_the_trainer_in_any_layout(model, layout, tiny_model, prompts, tmp_path):
+    changes = {
+        "data": {"eval_path": str(prompts)},
+        "eval": {"every": 2},
+        "off_policy_correction": TOKEN_MASK,
+    }
+    alone = train(1, sampling_config(tiny_model(model), prompts, tmp_path / "alone", **changes))
+    split = train(
+        4,
+        sampling_config(tiny_model(model), prompts, tmp_path / "split", parallel=layout, **changes),
+    )
+    for one, other in zip(alone, split, strict=True):
+        assert set(PROMISED.split()) | {"reward/share_of_letters"} <= set(one)
+        assert (other["is_ratio_min"], other["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+        assert other["reward_mean"] == one["reward_mean"]
+        assert other["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-4)
+    assert ["eval/initial_reward_mean" in step for step in split] == [True, False, False]
+    assert ["eval/reward_mean" in step for step in split] == [False, True, True]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "split" / "hf").dtype == torch.float32
+    assert AutoTokenizer.from_pretrained(tmp_path / "split" / "hf").chat_template
+
+
+def test_saved_rollouts_and_the_saved_config_each_repeat_the_run(tiny_model, prompts, tmp_path):
+    first = tmp_path / "first"
+    train(1, sampling_config(tiny_model(), prompts, first, rollout={"save": True}))
+    train(1, megatron_rl.load_config(first / "config.yaml", [f"output_dir={tmp_path / 'again'}"]))
+    changes = {"rollout": {"groups_per_step": 2, "filters": []}, "off_policy_correction": {}}
+    train(1, file_config(tiny_model(), first / "rollouts", tmp_path / "replay", **changes))
+    for name in ("again", "replay"):
+        assert_tensors_match(read_weights(tmp_path / name), read_weights(first), name, 0)
+
+
+def test_each_pass_takes_every_prompt_once_in_a_new_order(tiny_model, prompts, tmp_path):
+    train(
+        1,
+        sampling_config(
+            tiny_model(), prompts, tmp_path, rollout={"save": True}, train={"steps": 6}
+        ),
+    )
+    files = (tmp_path / "rollouts" / f"step_{step}.jsonl" for step in range(1, 7))
+    taken = [
+        json.loads(line)["group_id"]
+        for file in files
+        for line in file.read_text().splitlines()[::4]
+    ]
+    assert len(set(taken[:5])) == len(set(taken[5:])) == 5
+    assert taken[:5] != taken[5:]
+
+
+def test_a_wholly_masked_step_warns_and_leaves_the_weights(tiny_model, tmp_path):
+    rows = [
+        {"prompt_ids": [5], "response_ids": [7], "reward": r, "finish_reason": "length"}
+        for r in (0, 1)
+    ]
+    config = file_config(tiny_model(), write(tmp_path / "r.jsonl", rows), tmp_path)
+    (warnings,) = run_ranks(1, _train_and_collect_warnings, config)
+    (step,) = read_metrics(tmp_path)
+    assert "none of its tokens was kept" in warnings
+    assert (step["loss"], step["skipped_updates"], step["filter/mask_truncated"]) == (0, 1, 2)
+    assert all(math.isfinite(value) for value in step.values())
+    assert_tensors_match(
+        read_weights(tmp_path), load_file(tiny_model() / "model.safetensors"), "weights", 0
+    )
+
+
+def _train_and_collect_warnings(config):
+    with mock.patch("logging.Logger.warning") as warning:
+        megatron_rl.train(config)
+    return str(warning.call_args_list)
+
+
+def test_dropped_groups_are_refilled(tiny_model, tmp_path):
+    varies = [True, False, False, True, True, True, False]
+    rows = [
+        {"prompt_ids": [group + 5], "response_ids": [7 + side], "reward": side * signal}
+        for group, signal in enumerate(varies)
+        for side in (0, 1)
+    ]
+    rollout = {"groups_per_step": 2, "filters": ["drop_zero_advantage"], "refill_rounds": 2}
+    config = file_config(
+        tiny_model(),
+        write(tmp_path / "r.jsonl", rows),
+        tmp_path,
+        rollout=rollout,
+        off_policy_correction={},
+    )
+    steps = [(step["kept_tokens"], step["filter/drop_zero_advantage"]) for step in train(1, config)]
+    assert steps == [(4, 4), (4, 0), (0, 2)]
+
+
+def test_endless_resampling_stops_with_the_counts(tiny_model, prompts, tmp_path):
+    rollout = {"filters": ["drop_zero_advantage"], "refill_rounds": 50, "max_empty_steps": 2}
+    changes = {"rewards": ["tests.support.hooks:constant"], "train": {"steps": 100}}
+    config = sampling_config(tiny_model(), prompts, tmp_path, rollout=rollout, **changes)
+    for error in rank_errors(2, megatron_rl.train, config):
+        assert "2 steps in a row had nothing to train on" in str(error)
+        assert "drop_zero_advantage: 40" in str(error)
+
+
+def test_an_error_on_the_loader_ends_every_rank_with_its_message(
+    tiny_model, rollout_file, tmp_path
+):
+    rollout = {"filters": ["tests.support.hooks:fails_on_second_group"]}
+    config = file_config(
+        tiny_model(),
+        rollout_file("single_turn"),
+        tmp_path,
+        rollout=rollout,
+        parallel={"pipeline": 2},
+    )
+    first, *others = rank_errors(4, megatron_rl.train, config, deadline=30)
+    assert isinstance(first, KeyError)
+    assert {str(error) for error in others} == {
+        'rank 0 failed: KeyError: "the filter\'s own words"'
+    }
+
+
+def test_a_correction_without_logprobs_is_no_silent_no_op(tiny_model, tmp_path):
+    rows = [{"prompt_ids": [5], "response_ids": [7], "reward": 1, "rollout_logprobs": [None]}]
+    (error,) = rank_errors(
+        1, megatron_rl.train, file_config(tiny_model(), write(tmp_path / "r.jsonl", rows), tmp_path)
+    )
+    assert "these rollouts have none" in str(error)
+
+
+def _train_with_nan_in(calls, config):
+    policy, counter = Objective.policy, iter(range(1000))
+
+    def poisoned(*arguments):
+        result = policy(*arguments)
+        return result._replace(total=result.total * math.nan) if next(counter) in calls else result
+
+    with mock.patch.object(Objective, "policy", poisoned):
+        megatron_rl.train(config)
+
+
+def test_a_non_finite_gradient_is_skipped_and_several_stop_the_run(
+    tiny_model, rollout_file, tmp_path
+):
+    def config(name, steps):
+        changes = {"train": {"steps": steps}, "optimizer": {"warmup_steps": 4}}
+        return file_config(tiny_model(), rollout_file("single_turn"), tmp_path / name, **changes)
+
+    train(2, config("clean", 3))
+    run_ranks(2, _train_with_nan_in, range(3), config("skipping", 6))
+    assert [step["skipped_updates"] for step in read_metrics(tmp_path / "skipping")] == [
+        1,
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]
+    assert_tensors_match(
+        read_weights(tmp_path / "skipping"), read_weights(tmp_path / "clean"), "weights", 0
+    )
+    for error in rank_errors(2, _train_with_nan_in, range(1, 9), config("diverged", 9)):
+        assert "not finite in 5 updates in a row" in str(error)
+
+
+def _count_models_and_passes(config):
+    with (
+        mock.patch.object(
+            Network, "__init__", autospec=True, side_effect=Network.__init__
+        ) as build,
+        mock.patch.object(
+            Network, "run_schedule", autospec=True, side_effect=Network.run_schedule
+        ) as run,
+    ):
+        megatron_rl.train(config)
+    return build.call_count, run.call_count
+
+
+@pytest.mark.parametrize(
+    ("changes", "models", "passes"),
+    [
+        ({}, 1, 1),
+        ({"train": {"minibatches": 2}}, 1, 3),
+        ({"loss": {"kl_coef": 0.1}}, 2, 2),
+        ({"advantage": {"estimator": "gae"}}, 2, 3),
+        ({"advantage": {"estimator": "gae"}, "critic": {"warmup_steps": 1}}, 2, 2),
+    ],
+)
+def test_nothing_is_loaded_or_run_that_the_config_does_not_need(
+    changes, models, passes, tiny_model, rollout_file, tmp_path
+):
+    config = file_config(
+        tiny_model(),
+        rollout_file("single_turn"),
+        tmp_path,
+        rollout={"groups_per_step": 12},
+        **changes,
+    )
+    assert run_ranks(1, _count_models_and_passes, config) == [(models, passes)]
+
+
+def test_a_finished_model_is_never_overwritten(tiny_model, rollout_file, tmp_path):
+    config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path)
+    metrics = train(1, config)
+    (error,) = rank_errors(1, megatron_rl.train, config)
+    assert "holds a trained model" in str(error)
+    assert read_metrics(tmp_path) == metrics

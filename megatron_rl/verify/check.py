@@ -46,8 +46,8 @@ def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         if shrink:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            synthetic.save_random_model(synthetic.shrunk_config(model, config.parallel), folder)
-            model = Architecture.read(folder)
+            model = Architecture.of(synthetic.shrunk_config(model, config.parallel))
+            control.on_all_ranks(lambda: synthetic.save_random_model(model.hf_config, folder))
         elif source.is_megatron:
             raise UserError(
                 "--no-shrink needs model.path to be a Hugging Face model, for the reference"

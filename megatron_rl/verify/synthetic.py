@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from megatron_rl.checkpoint.hf import SINGLE_FILE
 from megatron_rl.config import ParallelConfig
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import stored_views
 from megatron_rl.samples.record import Group, Sample
 from megatron_rl.verify.reference import score
 
@@ -41,15 +44,22 @@ def shrunk_config(model: Architecture, layout: ParallelConfig) -> Any:
     return type(model.hf_config).from_dict(fields)
 
 
-def save_random_model(config: Any, folder: Path, seed: int = 0) -> None:
+def random_model(config: Any) -> Any:
     """No weight is left at 0 or 1, where a mix-up would not show."""
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2
             parameter.normal_(float("norm" in name), spread, generator=generator)
-    model.save_pretrained(folder)
+    return model
+
+
+def save_random_model(config: Any, folder: Path) -> None:
+    """On any rank. `save_pretrained` writes only on rank 0."""
+    weights = stored_views(dict(random_model(config).named_parameters()), Architecture.of(config))
+    save_file({name: each.detach().clone() for name, each in weights.items()}, folder / SINGLE_FILE)
+    config.to_json_file(folder / "config.json")
 
 
 @torch.no_grad()

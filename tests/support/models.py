@@ -3,7 +3,7 @@
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megatron_rl.verify.synthetic import save_random_model
+from megatron_rl.verify.synthetic import random_model
 
 VOCAB, EOS, OTHER_EOS = 101, 2, 3
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,7 +94,7 @@ def config(name, **changes):
 
 
 def save(name, folder, **changes):
-    save_random_model(config(name, **changes), folder)
+    random_model(config(name, **changes)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

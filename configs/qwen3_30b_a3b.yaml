@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B on 4 nodes of 8 GPUs with 80 GB: TP 2 x PP 2 x DP 8, with EP 8 over the
-# data-parallel ranks. It is too large for the embedded engine, so it trains on rollout files.
+# data-parallel ranks. Rollouts come from servers on other nodes, a step ahead.
 # This recipe has not run on GPUs.
 #
 # Estimated memory for each GPU of the first stage, with evenly loaded experts:
@@ -14,9 +14,15 @@ parallel:
   tensor: 2
   pipeline: 2
   expert: 8
+data:
+  path: prompts.jsonl  # yours: `prompt` and `answer` columns
+  max_prompt_tokens: 1024
+rewards: [math]
 rollout:
-  source: file
-  path: rollouts/  # yours
+  source: sglang
+  urls: [http://server0:8000]  # launch/slurm_with_servers.sbatch sets these
+  max_staleness: 1
+  max_new_tokens: 4096
   groups_per_step: 128
   filters: [mask_truncated, drop_zero_advantage]
 loss:

@@ -14,7 +14,7 @@ parallel:
 data:
   path: prompts.jsonl  # yours: `prompt` and `answer` columns
   max_prompt_tokens: 1024
-rewards: [exact_match]
+rewards: [math]
 rollout:
   groups_per_step: 64
   group_size: 8

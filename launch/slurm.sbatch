@@ -25,12 +25,13 @@ asked_to_stop=false
 trap 'asked_to_stop=true; touch "$output_dir/STOP"' USR1
 
 # Looked up here, since a container seldom has scontrol.
-hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-export MASTER_ADDR=${MASTER_ADDR:-${hosts%%$'\n'*}}
+read -ra hosts <<<"${TRAINER_HOSTS:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | xargs)}"
+export MASTER_ADDR=${MASTER_ADDR:-${hosts[0]}}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-export NODES=$SLURM_JOB_NUM_NODES
+export NODES=${#hosts[@]}
 
 step=(--nodes "$NODES" --ntasks "$NODES" --ntasks-per-node 1 --kill-on-bad-exit)
+step+=(--nodelist "$(IFS=,; echo "${hosts[*]}")")
 if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   step+=(
     --container-image "$CONTAINER_IMAGE"
@@ -38,7 +39,7 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
     --container-workdir "$PWD"
   )
 fi
-srun "${step[@]}" bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' -- \
+srun "${step[@]}" bash -c 'NODE_RANK=$SLURM_PROCID exec "$@"' -- \
   "${LAUNCH_DIR:-launch}/torchrun.sh" "$config" "output_dir=$output_dir" "$@" &
 training=$!
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from megatron_rl.library.megatron_loss import ShardedLoss
     from megatron_rl.library.tokens import TokenBatch
     from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
+    from megatron_rl.rollout.environments import Environment
     from megatron_rl.rollout.filters import (
         drop_truncated,
         drop_zero_advantage,
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AdvantageConfig",
     "Config",
+    "Environment",
     "LossConfig",
     "OffPolicyCorrection",
     "PolicyLoss",
@@ -70,6 +72,7 @@ _HOMES = {
     "library.megatron_loss": "ShardedLoss",
     "library.tokens": "TokenBatch",
     "parallel.cpu": "adapt_megatron_to_cpu",
+    "rollout.environments": "Environment",
     "rollout.filters": "drop_truncated drop_zero_advantage mask_token_truncated mask_truncated",
     "samples.files": "RolloutFiles",
     "samples.record": "Sample",

@@ -15,10 +15,13 @@ import typer
 
 from megatron_rl import launcher
 from megatron_rl.config import load_config
-from megatron_rl.errors import RunError, UserError
+from megatron_rl.errors import RunError, UserError, end_process, exit_when_a_thread_crashes
 
-# How long the other ranks hold an error back, so that rank 0 can be the one to print it.
-RANK_ZERO_FIRST_SECONDS = 5
+# A rank whose error only echoes another's holds it back, and the launcher ends it meanwhile.
+ECHO_DELAY_SECONDS = 5
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
+)
 
 app = typer.Typer(
     help="RL post-training for language models, on Megatron-Core.",
@@ -126,23 +129,21 @@ def _quieten(rank: int) -> None:
 def main() -> None:
     rank, world_size, _ = launcher.placement()
     _quieten(rank)
+    exit_when_a_thread_crashes()
+    # The deepspeed launcher adds --local_rank, and also sets the variable that we read.
+    arguments = [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)]
     try:
-        # The deepspeed launcher adds --local_rank, and also sets the variable that we read.
-        app(
-            [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)],
-            "megatron-rl",
-        )
+        app(arguments, "megatron-rl")
     except (UserError, RunError) as error:
-        if rank != 0:
-            time.sleep(RANK_ZERO_FIRST_SECONDS)
-        print(f"error: {error}", file=sys.stderr)
-        status = error.exit_status
-    except Exception:
-        traceback.print_exc()
-        status = 1
-    if world_size == 1:
-        sys.exit(status)
-    # A normal exit would wait for collectives that the other ranks may never join.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+        cause, status = f"error: {error}", error.exit_status
+        is_echo = rank != 0
+    except Exception as error:
+        is_echo, status = world_size > 1 and bool(LOST_PEER.search(str(error))), 1
+        cause = (
+            f"error: rank {rank} lost contact with another rank"
+            if is_echo
+            else traceback.format_exc()
+        )
+    if is_echo:
+        time.sleep(ECHO_DELAY_SECONDS)
+    end_process(cause.rstrip(), status)

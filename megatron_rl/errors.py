@@ -1,10 +1,17 @@
-"""The errors that end a run with a message rather than a traceback."""
+"""How a run ends when something is wrong."""
 
 import contextlib
 import importlib
+import json
+import os
+import sys
+import threading
+import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 
 class UserError(ValueError):
@@ -47,3 +54,25 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(
             f"cannot write {path}: {error.strerror or error}. What was saved before is untouched"
         ) from error
+
+
+def exit_when_a_thread_crashes() -> None:
+    """By default the process would go on, and wait for ever for that thread's work."""
+
+    def report_and_exit(crash: threading.ExceptHookArgs) -> None:
+        if crash.exc_type is not SystemExit:
+            end_process("".join(traceback.format_exception(crash.exc_value)).rstrip(), 1)
+
+    threading.excepthook = report_and_exit
+
+
+def end_process(cause: str, status: int) -> NoReturn:
+    """Without a normal exit's waiting for threads, or for collectives that peers may never join."""
+    # torchrun prints the earliest of these last, as the root cause.
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": cause, "timestamp": int(time.time())}
+        with contextlib.suppress(OSError):
+            Path(path).write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
+    sys.stdout.flush()
+    print(cause, file=sys.stderr, flush=True)
+    os._exit(status)

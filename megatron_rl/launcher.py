@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import signal
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -57,7 +59,14 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "megatron_rl", *arguments]))
     except ChildFailedError as error:
-        return max(*(failure.exitcode for failure in error.failures.values()), 1)
+        # torchrun itself ends the survivors with SIGTERM, so those are no cause.
+        rank, first = min(
+            error.failures.items(),
+            key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].timestamp),
+        )
+        if first.exitcode < 0:
+            print(f"error: rank {rank} was killed by {first.signal_name()}", file=sys.stderr)
+        return max(first.exitcode, 1)
     except SignalException as error:
         return 128 + error.sigval
     return 0

@@ -81,12 +81,13 @@ class Learner:
     def values(self, updates: Sequence[LocalUpdate]) -> RankValues:
         """The critic's values at the start of the step."""
         assert self.critic is not None
-        self._predict(self.critic.network, updates, "values", TreeGPTModel.values)
-        batches = (
-            batch for update in updates for batch in update.batches if "values" in batch.columns
-        )
-        packs = [(batch.owned_in_pack, batch.columns["values"].cpu().numpy()) for batch in batches]
-        return RankValues(self._control.replica, packs)
+        return self._report(self.critic.network, updates, TreeGPTModel.values)
+
+    def logprobs(self, updates: Sequence[LocalUpdate], temperature: float) -> RankValues:
+        def head(stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Tensor:
+            return stage.scores(hidden, batch, temperature).logprobs
+
+        return self._report(self.policy.network, updates, head)
 
     def add_columns(self, updates: Sequence[LocalUpdate], columns: Columns) -> None:
         batches = (batch for update in updates for batch in update.batches)
@@ -171,6 +172,12 @@ class Learner:
         for batches, _ in updates:
             for batch, result in zip(batches, network.predict(batches, head), strict=False):
                 batch.columns[name] = result
+
+    def _report(self, network: Network, updates: Sequence[LocalUpdate], head: Head) -> RankValues:
+        self._predict(network, updates, "values", head)
+        batches = (b for update in updates for b in update.batches if "values" in b.columns)
+        packs = [(batch.owned_in_pack, batch.columns["values"].cpu().numpy()) for batch in batches]
+        return RankValues(self._control.replica, packs)
 
     def _logprobs(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Tensor:
         return stage.scores(hidden, batch, self._config.rollout.temperature).logprobs

@@ -1,8 +1,9 @@
 """A run's parts: put together in the order that finds mistakes soonest, saved, and resumed."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.checkpoint.store import CheckpointStore
 from megatron_rl.config import Config
 from megatron_rl.errors import UserError, writing
-from megatron_rl.learner import Learner
+from megatron_rl.learner import Learner, to_device
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.layout import check_layout, packing_rules
@@ -27,9 +28,11 @@ from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
 from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
+from megatron_rl.rollout.engines import Engine
 from megatron_rl.rollout.engines.embedded import EmbeddedEngine
+from megatron_rl.rollout.engines.probe import Probe, probe_temperature
+from megatron_rl.rollout.engines.server import ServerEngine
 from megatron_rl.rollout.loader import Loader
-from megatron_rl.samples.text import Tokenizer
 from megatron_rl.stopping import StopRequests
 
 log = logging.getLogger(__name__)
@@ -44,7 +47,10 @@ class Run:
         model = control.on_all_ranks(lambda: Architecture.read(self._source.side_files))
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = Kernels.choose(config, model)
-        self.loader = OnRankZero(control, lambda: self._start_loader(model, kernels))
+        self.loader = OnRankZero(
+            control,
+            lambda: stack.enter_context(contextlib.closing(self._start_loader(model, kernels))),
+        )
         self.steps = self.loader.call(Loader.planned_steps)
         folder = config.output_dir / "checkpoints"
         self._checkpoints = CheckpointStore(
@@ -61,6 +67,8 @@ class Run:
         self._engine_updates: int | None = None
         if newest is not None:
             self._resume(newest)
+        if config.uses_servers and not self.finished():
+            self._probe_servers()
 
         self._record = OnRankZero(control, lambda: RunRecord(config, self.step))
         console = None if control.rank == 0 else Console(quiet=True, force_terminal=False)
@@ -76,11 +84,21 @@ class Run:
     def finished(self) -> bool:
         return self.step >= self.steps or self.loader.call(Loader.exhausted)
 
+    def order_rollouts(self, first_step: int, count: int) -> None:
+        """Ask for `count` steps from the present weights, unless some are still on their way."""
+        if count and first_step <= self.steps and self.loader.call(Loader.idle):
+            self.sync_engine()
+            self.loader.call(Loader.order, first_step, count, self.step)
+
     def sync_engine(self) -> None:
         policy = self.learner.policy
-        if self.config.rollout.source != "file" and self._engine_updates != policy.updates:
-            self.loader.consume(Loader.load_weights, policy.network.hf_weights(self.control))
-            self._engine_updates = policy.updates
+        if self.config.rollout.source == "file" or self._engine_updates == policy.updates:
+            return
+        # The slow parts go before and after the transfer, in which the ranks wait on NCCL.
+        self.loader.call(Loader.await_orders)
+        self.loader.consume(Loader.receive_weights, policy.network.hf_weights(self.control))
+        self.loader.call(Loader.use_weights)
+        self._engine_updates = policy.updates
 
     def evaluate(self) -> dict[str, float]:
         self.sync_engine()
@@ -117,13 +135,22 @@ class Run:
         self.progress.say(f"the trained model is in {folder}")
 
     def _start_loader(self, model: Architecture, kernels: Kernels) -> Loader:
-        return Loader(
-            self.config,
-            model,
-            Tokenizer(self._source.side_files),
-            packing_rules(self.config, model, self.control.size, torch.cuda.is_available()),
-            lambda: EmbeddedEngine(model, kernels.dtype, local_device()),
+        config, side_files = self.config, self._source.side_files
+        start_engine: Callable[[], Engine] = functools.partial(ServerEngine, config, side_files)
+        if config.rollout.source == "embedded":
+            start_engine = functools.partial(EmbeddedEngine, model, kernels.dtype, local_device())
+        rules = packing_rules(config, model, self.control.size, torch.cuda.is_available())
+        return Loader(config, model, side_files, rules, start_engine)
+
+    def _probe_servers(self) -> None:
+        self.sync_engine()
+        probe = self.loader.derive(Loader.probe)
+        updates = to_device(probe.scatter(Probe.shares))
+        tempered, untempered = (
+            self.control.gather(self.learner.logprobs(updates, temperature))
+            for temperature in (probe_temperature(self.config.rollout), 1.0)
         )
+        probe.call(Probe.judge, tempered, untempered)
 
     def _resume(self, folder: Path) -> None:
         progress = self.control.on_rank_zero(lambda: Manifest.read(folder).progress)

@@ -1,5 +1,6 @@
 """Requests to stop: a signal, a stop file or the time limit. All ranks agree between steps."""
 
+import os
 import signal
 import threading
 import time
@@ -55,6 +56,8 @@ class StopRequests:
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self._signal = signal.Signals(number).name
+        if self._control.rank == 0 and number == signal.SIGINT:
+            os.write(2, b"stopping after this step\n")
         # A second Ctrl-C does not wait. Under torchrun, one Ctrl-C can arrive twice.
         if number == signal.SIGINT and self._control.size == 1:
             signal.signal(number, signal.default_int_handler)

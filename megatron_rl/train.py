@@ -43,8 +43,9 @@ def train_step(run: Run) -> tuple[dict[str, float], bool]:
     updates_before = learner.updates_made()
 
     started = time.perf_counter()
-    run.sync_engine()
-    share = loader.scatter(Loader.next_step, step)
+    run.order_rollouts(step, 1)
+    share = loader.scatter(Loader.next_step)
+    run.order_rollouts(step + 1, run.config.rollout.max_staleness)  # made while this step trains
     arrived = time.perf_counter()
 
     metrics, updates = dict(IDLE_METRICS), to_device(share)

@@ -36,3 +36,9 @@ def rollout_file(tmp_path_factory, tiny_model):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "q" * length}]} for length in range(1, 6)]
+    return rollouts.write(tmp_path / "prompts.jsonl", rows)

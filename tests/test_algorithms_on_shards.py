@@ -5,7 +5,7 @@ import pytest
 
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import packing_rules
-from megatron_rl.rollout.loader import Loader
+from megatron_rl.rollout.producer import Producer
 from tests.support.compare import assert_matches_oracle
 from tests.support.ranks import run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, train_watched
@@ -113,9 +113,10 @@ def test_every_metric_is_the_same_in_every_layout(case, runs):
 def test_these_rollouts_straddle_the_sequence_shards(runs, tiny_model):
     config, _ = runs["TP 2 x PP 2 x DP 2"]["grpo"]
     model = Architecture.read(tiny_model())
-    loader = Loader(config, model, None, packing_rules(config, model, 8, gpu=False), None)
+    rules = packing_rules(config, model, 8, gpu=False)
+    step = Producer(config, tiny_model(), model.vocab, model.context, rules, None).prepare(1, 0)
     straddlers = 0
-    for pack in (pack for (update,) in loader.next_step(1) for pack in update.packs):
+    for pack in (pack for (update,) in step.shares for pack in update.packs):
         tree = pack.tree()
         second = tree.target_position >= pack.size // 2
         straddlers += len(np.intersect1d(tree.target_sample[second], tree.target_sample[~second]))

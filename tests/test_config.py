@@ -40,7 +40,12 @@ def test_overrides_numbers_and_hooks(tmp_path):
     [
         (["optimizer.lrr=1"], "unknown key `optimizer.lrr`; did you mean `optimizer.lr`"),
         (["lr=1"], "did you mean `optimizer.lr`"),
-        (["rollout.top_k=2"], "unknown key `rollout.top_k`"),
+        (["rollout.top_k=2"], "rollout.top_k: is refused"),
+        (["rollout.top_p=0.9"], "biases every ratio"),
+        (["rollout.max_staleness=1"], "needs servers"),
+        (["rollout.source=vllm"], "needs rollout.urls"),
+        (["rollout.source=sglang", "rollout.urls=[node7:8000]"], "must look like http://host:port"),
+        (["server.retries=1"], "used only with"),
         (["optimizer.lr"], "must have the form key=value"),
         (["optimizer.lr=.nan"], "optimizer.lr: should be a finite number"),
         (["model=gpt2"], "`model` must be a section"),

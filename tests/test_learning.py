@@ -3,17 +3,60 @@
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.support import commands
+from megatron_rl import RolloutFiles
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.samples.record import trajectories
+from tests.support import commands, stand_in
+from tests.support.models import SMOLLM
 from tests.support.runs import read_metrics
 
 pytestmark = pytest.mark.slow
 
 
+def learn(recipe, folder, *overrides):
+    settings = f"configs/{recipe}.yaml", f"output_dir={folder}", "checkpoint.every=0", *overrides
+    commands.run(*commands.MEGATRON_RL, "train", *settings, deadline=550)
+    metrics = read_metrics(folder)
+    before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
+    print(f"{recipe} {' '.join(overrides)}: held-out reward {before:.3f} to {after:.3f}")
+    assert after >= max(before + 0.3, 0.8)
+    return metrics
+
+
 @pytest.mark.parametrize("recipe", ["quickstart", "ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
-    overrides = f"output_dir={tmp_path}", "checkpoint.every=0"
-    commands.run(*commands.MEGATRON_RL, "train", f"configs/{recipe}.yaml", *overrides, deadline=550)
-    metrics = read_metrics(tmp_path)
-    before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
-    assert after >= max(before + 0.3, 0.8)
+    learn(recipe, tmp_path)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").num_parameters() == 134_515_008
+
+
+@pytest.mark.parametrize(
+    ("kind", "staleness", "sync"),
+    [
+        ("vllm", 0, "disk"),
+        ("vllm", 1, "disk"),
+        ("sglang", 0, "collective"),
+        ("sglang", 1, "collective"),
+    ],
+)
+def test_it_learns_through_a_server(kind, staleness, sync, tmp_path):
+    with stand_in.serving(kind, ModelSource.find(SMOLLM).folder) as url:
+        rollout = [
+            f"rollout.{each}"
+            for each in (f"source={kind}", f"urls=[{url}]", f"max_staleness={staleness}")
+        ]
+        metrics = learn(
+            "quickstart", tmp_path, *rollout, f"server.weight_sync={sync}", "train.steps=8"
+        )
+    assert max(step["staleness"] for step in metrics) == staleness
+    for step in (step for step in metrics if not step["staleness"]):
+        assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=2e-3)
+
+
+def test_the_tool_use_example_calls_its_tool(tmp_path):
+    overrides = f"output_dir={tmp_path}", "train.steps=1", "rollout.save=true"
+    commands.run(*commands.MEGATRON_RL, "train", "configs/calculator.yaml", *overrides)
+    episodes = [
+        steps for group in RolloutFiles(tmp_path / "rollouts") for steps in trajectories(group)
+    ]
+    assert any(len(steps) == 2 and steps[-1].reward == 1 for steps in episodes)
+    assert read_metrics(tmp_path)[0]["grad_norm"] > 0

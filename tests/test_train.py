@@ -23,12 +23,6 @@ entropy clip_ratio computed_tokens skipped_updates missing_rollout_logprobs unsc
 time_rollout time_train"""
 
 
-@pytest.fixture
-def prompts(tmp_path):
-    rows = [{"prompt": [{"role": "user", "content": "q" * length}]} for length in range(1, 6)]
-    return write(tmp_path / "prompts.jsonl", rows)
-
-
 def train(ranks, config):
     run_ranks(ranks, megatron_rl.train, config)
     return read_metrics(config.output_dir)
@@ -239,3 +233,11 @@ def test_a_finished_model_is_never_overwritten(tiny_model, rollout_file, tmp_pat
     (error,) = rank_errors(1, megatron_rl.train, config)
     assert "holds a trained model" in str(error)
     assert read_metrics(tmp_path) == metrics
+
+
+def test_steps_without_a_learning_signal_get_a_warning(tiny_model, prompts, tmp_path):
+    changes = {"rewards": ["tests.support.hooks:constant"], "train": {"steps": 6}}
+    (warnings,) = run_ranks(
+        1, _train_and_collect_warnings, sampling_config(tiny_model(), prompts, tmp_path, **changes)
+    )
+    assert warnings.count("no learning signal for 5 steps") == 1

@@ -2,26 +2,21 @@
 
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
-from megatron_rl.config.schema import (
-    Config,
-    CriticConfig,
-    DataConfig,
-    Hook,
-    OptimizerConfig,
-    ParallelConfig,
-    Reward,
-)
+from megatron_rl.config.rollouts import Hook, Reward, RolloutConfig, ServerConfig
+from megatron_rl.config.schema import Config
+from megatron_rl.config.training import CriticConfig, OptimizerConfig, ParallelConfig
 
 __all__ = [
     "AdvantageConfig",
     "Config",
     "CriticConfig",
-    "DataConfig",
     "Hook",
     "LossConfig",
     "OffPolicyCorrection",
     "OptimizerConfig",
     "ParallelConfig",
     "Reward",
+    "RolloutConfig",
+    "ServerConfig",
     "load_config",
 ]

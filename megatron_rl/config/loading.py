@@ -60,6 +60,8 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin}{line}: {error.problem}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not UTF-8 text: save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{origin} cannot be parsed: {error}") from error
 
 
 def _apply(override: str, values: dict[str, Any]) -> None:

@@ -119,6 +119,10 @@ class OnRankZero(Generic[Held]):
     ) -> Item:
         return self._control.scatter(lambda: method(self._held[0], *args, **kwargs))
 
+    def derive(self, method: Callable[[Held], Result]) -> "OnRankZero[Result]":
+        """Like `call`, but the result stays on rank 0."""
+        return OnRankZero(self._control, lambda: method(self._held[0]))
+
     def consume(
         self, method: Callable[[Held, Iterator[Item]], None], stream: Iterator[Item]
     ) -> None:

@@ -58,6 +58,11 @@ class Batch:
             for run in np.array_split(np.arange(len(self._groups)), count)
         ]
 
+    def has_signal(self) -> bool:
+        """False if every advantage is known to be 0."""
+        known = (sequence.per_target.get("advantages") for sequence in self.sequences.values())
+        return any(advantages is None or advantages.any() for advantages in known)
+
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([[], *(s.per_target[name] for s in self.sequences.values())])
 

@@ -1,13 +1,17 @@
-"""Find the function that a config names."""
+"""Finding and calling the users' code that a config names."""
 
 import functools
 import importlib
 import importlib.util
+import inspect
+import random
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from megatron_rl.errors import UserError
 
@@ -21,8 +25,8 @@ def find_function(
     place, _, attribute = name.rpartition(":")
     if not place:
         raise UserError(
-            f"unknown {kind} `{name}`: use one of {', '.join(built_in)}, "
-            "or name your own as `module:function` or `file.py:function`"
+            f"unknown {kind} `{name}`: use "
+            + ", ".join([*built_in, "`module:function` or `file.py:function`"])
         )
     if place.endswith(".py"):
         if not (path := Path(place).expanduser()).is_file():
@@ -40,6 +44,25 @@ def metric_names(names: list[str]) -> list[str]:
     short = [name.rpartition(":")[2] for name in names]
     repeats = [short[:index].count(name) for index, name in enumerate(short)]
     return [f"{name}_{n + 1}" if n else name for name, n in zip(short, repeats, strict=True)]
+
+
+def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments that the function takes, and that its options have not set."""
+    parameters = inspect.signature(getattr(function, "func", function)).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {
+        name: value
+        for name, value in arguments.items()
+        if (takes_all or name in parameters) and name not in getattr(function, "keywords", ())
+    }
+
+
+def seed_hooks(seed: int) -> None:
+    """Seed the generators that users' code draws from, so that a resumed run repeats itself."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Prompts from a file or a dataset, tokenised once at the start."""
 
+import contextlib
+import json
 import logging
 import re
 from collections.abc import Iterator
@@ -26,7 +28,12 @@ class Prompt:
 
 
 def load_prompts(
-    name: str, key: str, tokenizer: Tokenizer, max_tokens: int, split: str
+    name: str,
+    key: str,
+    tokenizer: Tokenizer,
+    max_tokens: int,
+    split: str,
+    system_prompt: str | None = None,
 ) -> list[Prompt]:
     """Prompts over `max_tokens` are left out here, so that none can end the run midway."""
     prompts, too_long = [], []
@@ -35,7 +42,14 @@ def load_prompts(
             raise UserError(
                 f"{origin}: no `{key}` among {', '.join(fields)}; data.prompt_key names the column"
             )
-        content = fields.pop(key)
+        content = _from_cell(fields.pop(key))
+        if isinstance(verl := fields.get("reward_model"), dict) and "ground_truth" in verl:
+            fields = dict.fromkeys(("answer", "ground_truth"), verl["ground_truth"]) | fields
+        if system_prompt is not None and content and isinstance(content, str):
+            content = [
+                {"role": "system", "content": system_prompt},
+                {"role": "user", "content": content},
+            ]
         ids = np.array(tokenizer.encode_prompt(content, origin), dtype=np.int32)
         if not content or not len(ids):
             raise UserError(f"{origin}: the prompt is empty")
@@ -52,6 +66,16 @@ def load_prompts(
             f"over {max_tokens} tokens (first: {too_long[0]})"
         )
     return prompts
+
+
+def _from_cell(content: Any) -> Any:
+    """Undo what tables do to chat messages: CSV makes them JSON, and Parquet adds null fields."""
+    if isinstance(content, str) and content.lstrip().startswith("[") and '"role"' in content:
+        with contextlib.suppress(ValueError, RecursionError):
+            content = json.loads(content)
+    if isinstance(content, list) and all(isinstance(message, dict) for message in content):
+        return [{k: v for k, v in message.items() if v is not None} for message in content]
+    return content
 
 
 def _rows(name: str, split: str) -> Iterator[Row]:

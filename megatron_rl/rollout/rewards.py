@@ -1,42 +1,56 @@
-"""Reward functions, called as TRL calls them."""
+"""Reward functions, called as TRL calls them, in a process that can be ended."""
 
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.errors import UserError
-from megatron_rl.rollout.hooks import find_function, metric_names
+from megatron_rl.errors import RunError, UserError
+from megatron_rl.rollout import builtin_rewards
+from megatron_rl.rollout.hooks import accepted, find_function, metric_names, seed_hooks
+from megatron_rl.rollout.worker import CallFailed, CallTimedOut, Worker
 
-OWN_ARGUMENTS = ("prompts", "completions", "completion_ids")
+log = logging.getLogger(__name__)
+
+OWN_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
+# A function that times out on this many single responses, before it has scored one, is stuck.
+TIME_OUTS_TO_GIVE_UP = 3
 
 
-def exact_match(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    """1 if the response is the `answer` column, apart from white space around it."""
-    texts = (text if isinstance(text, str) else text[-1]["content"] for text in completions)
-    return [
-        float(text.strip() == str(right).strip()) for text, right in zip(texts, answer, strict=True)
-    ]
+@dataclass
+class Score:
+    """What the functions made of one response."""
 
-
-BUILT_IN: dict[str, Callable[..., Any]] = {"exact_match": exact_match}
+    total: float = np.nan
+    """NaN if no function scored it, or if one failed on it."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """Each function's own score, and what they passed to `log_metric`."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """What they passed to `log_extra`."""
+    failed: bool = False
 
 
 class Rewards:
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        self._weights = np.array([reward.weight for reward in rewards])
-        self._functions = {
-            name: functools.partial(
-                find_function(reward.name, BUILT_IN, "reward"), **reward.options
-            )
-            for name, reward in zip(metric_names([r.name for r in rewards]), rewards, strict=True)
-        }
-        # One loop for the whole run: an async client is tied to the loop that it first ran in.
-        self._loop = asyncio.Runner()
+    def __init__(self, rewards: Sequence[Reward], timeout: float) -> None:
+        names = metric_names([reward.name for reward in rewards])
+        self._weights = {name: reward.weight for name, reward in zip(names, rewards, strict=True)}
+        self._timeout = timeout
+        self._worker = Worker("the reward functions", functools.partial(_Functions, names, rewards))
 
     def check(self, columns: Collection[str], origin: str) -> None:
         """Find a wrong signature or a missing column before any model loads."""
@@ -44,48 +58,134 @@ class Rewards:
             raise UserError(
                 f"{origin}: rename the column `{clashes.pop()}`, which we pass to rewards ourselves"
             )
-        offered = dict.fromkeys([*OWN_ARGUMENTS, *columns])
+        self._worker.call(_Functions.check, [*OWN_ARGUMENTS, *columns], origin)
+
+    def score(
+        self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
+    ) -> list[Score]:
+        scores = [Score() for _ in columns["completions"]]
+        for name in self._weights if scores else ():
+            call = functools.partial(self._call, name, columns, state, seed, scores)
+            try:
+                call(range(len(scores)))
+            except CallFailed:
+                self._score_one_by_one(name, call, scores)
+        for score in scores:
+            given = [
+                weight * score.parts[name]
+                for name, weight in self._weights.items()
+                if not np.isnan(score.parts.get(name, np.nan))
+            ]
+            score.total = sum(given) if given and not score.failed else np.nan
+        return scores
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _call(
+        self,
+        name: str,
+        columns: dict[str, list[Any]],
+        state: SimpleNamespace,
+        seed: int,
+        scores: list[Score],
+        rows: Sequence[int],
+    ) -> None:
+        chosen = {column: [values[row] for row in rows] for column, values in columns.items()}
+        arguments = name, chosen, state, seed + rows[0]
+        for row, own in zip(
+            rows, self._worker.call(_Functions.call, *arguments, timeout=self._timeout), strict=True
+        ):
+            scores[row].parts |= own.parts
+            scores[row].extra |= own.extra
+
+    def _score_one_by_one(self, name: str, call: Any, scores: list[Score]) -> None:
+        """So that one bad response costs only itself."""
+        failures: list[CallFailed] = []
+        # Shuffled, so that one bad prompt's responses do not pass for all of them.
+        for tried, row in enumerate(np.random.default_rng(0).permutation(len(scores)), 1):
+            try:
+                call([int(row)])
+            except CallFailed as failure:
+                scores[row].failed = True
+                failures.append(failure)
+            time_outs = sum(isinstance(failure, CallTimedOut) for failure in failures)
+            if len(failures) == tried and (
+                tried == len(scores) or time_outs == TIME_OUTS_TO_GIVE_UP
+            ):
+                raise RunError(f"the reward `{name}` failed on every response:\n{failures[0]}")
+        if failures:
+            log.warning(
+                f"the reward `{name}` failed on {len(failures)} of {len(scores)} responses, which "
+                f"stay unscored: {str(failures[0]).splitlines()[-1]}"
+            )
+
+
+class _Functions:
+    """Lives in the worker."""
+
+    def __init__(self, names: Sequence[str], rewards: Sequence[Reward]) -> None:
+        self._functions = {}
+        for name, reward in zip(names, rewards, strict=True):
+            function = find_function(reward.name, builtin_rewards.BUILT_IN, "reward")
+            self._functions[name] = functools.partial(function, **reward.options)
+            if function is builtin_rewards.math:
+                builtin_rewards.math_verify()
+            if function is builtin_rewards.regex:
+                _check_pattern(reward.options.get("pattern", ""))
+        # One loop for the whole run: an async client is tied to the loop that it first ran in.
+        self._loop = asyncio.Runner()
+
+    def check(self, offered: Sequence[str], origin: str) -> None:
         for name, function in self._functions.items():
             try:
-                inspect.signature(function).bind(**_accepted(function, offered))
+                inspect.signature(function).bind(**accepted(function, dict.fromkeys(offered)))
             except (TypeError, ValueError) as error:
                 raise UserError(
                     f"the reward `{name}` cannot be called ({error}): it is given "
                     f"{', '.join(offered)}, by keyword, for {origin}"
                 ) from error
 
-    def score(self, arguments: dict[str, list[Any]]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """The weighted sums, and each function's own scores. NaN stands for None."""
-        count = len(arguments["completions"])
-        scores = {}
-        for name, function in self._functions.items():
-            result = function(**_accepted(function, arguments))
-            if inspect.iscoroutine(result):
-                result = self._loop.run(result)
-            scores[name] = _as_scores(result, name, count)
-        table = np.stack(list(scores.values()), axis=1)
-        total = np.nansum(table * self._weights, axis=1)
-        return np.where(np.isnan(table).all(axis=1), np.nan, total), scores
+    def call(
+        self, name: str, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
+    ) -> list[Score]:
+        function, scores = self._functions[name], [Score() for _ in columns["completions"]]
+
+        def log_extra(column: str, values: list[Any]) -> None:
+            for score, value in zip(scores, values, strict=True):
+                score.extra[column] = value
+
+        def log_metric(metric: str, value: float) -> None:
+            for score in scores:
+                score.parts[f"{name}/{metric}"] = float(value)
+
+        seed_hooks(seed)
+        others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+        result = function(**accepted(function, columns | others))
+        if inspect.iscoroutine(result):
+            result = self._loop.run(result)
+        for score, value in zip(scores, _as_numbers(result, name, len(scores)), strict=True):
+            score.parts[name] = value
+        return scores
 
 
-def _accepted(function: functools.partial[Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function.func).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {
-        name: value
-        for name, value in arguments.items()
-        if (takes_all or name in parameters) and name not in function.keywords
-    }
-
-
-def _as_scores(result: Any, name: str, count: int) -> np.ndarray:
+def _check_pattern(pattern: Any) -> None:
     try:
-        scores = np.array([np.nan if score is None else float(score) for score in result])
+        re.compile(pattern)
+    except (re.error, TypeError) as error:
+        raise UserError(
+            f"the reward `regex` cannot use the pattern {pattern!r}: {error}"
+        ) from error
+
+
+def _as_numbers(result: Any, name: str, count: int) -> list[float]:
+    try:
+        numbers = [np.nan if score is None else float(score) for score in result]
     except (TypeError, ValueError):
-        scores = None
-    if scores is None or len(scores) != count:
+        numbers = []
+    if len(numbers) != count:
         raise UserError(
             f"the reward `{name}` must return a number or None for each of its {count} "
             f"completions, and returned {result!r:.80}"
         )
-    return scores
+    return numbers

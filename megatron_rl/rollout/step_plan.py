@@ -25,7 +25,7 @@ Columns = list[dict[str, np.ndarray]]
 
 
 class RankValues(NamedTuple):
-    """The critic's values for the targets that one rank owns."""
+    """A number for each target that one rank owns, such as the critic's value."""
 
     replica: int
     packs: list[tuple[np.ndarray, np.ndarray]]

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_rl.errors import UserError
+from megatron_rl.samples.foreign import standard_rows
 from megatron_rl.samples.record import Group
 from megatron_rl.samples.rows import check_row, group_key, near_misses, sample_from_row
 from megatron_rl.samples.tables import Row, read_rows
@@ -19,7 +20,7 @@ from megatron_rl.samples.text import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet"}
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".pt"}
 
 
 class RolloutFiles:
@@ -28,10 +29,16 @@ class RolloutFiles:
     Every row is checked once at the start. Rows with text need `tokenizer`.
     """
 
-    def __init__(self, pattern: str | Path, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(
+        self, pattern: str | Path, tokenizer: Tokenizer | None = None, reward_key: str | None = None
+    ) -> None:
         self._paths = _expand(Path(pattern).expanduser())
         self._tokenizer = tokenizer
-        self._starts = [0, *itertools.accumulate(map(_count_groups, self._paths))]
+        self._rows = lambda path: standard_rows(read_rows(path), reward_key)
+        self._starts = [
+            0,
+            *itertools.accumulate(_count_groups(p, self._rows(p)) for p in self._paths),
+        ]
         self._current: _IndexedFile | None = None
         if not len(self):
             raise UserError(f"{pattern} holds no rollouts")
@@ -45,7 +52,7 @@ class RolloutFiles:
     def __getitem__(self, index: int) -> Group:
         file = bisect.bisect_right(self._starts, index) - 1
         if self._current is None or self._current.path != self._paths[file]:
-            self._current = _IndexedFile(self._paths[file])
+            self._current = _IndexedFile(self._paths[file], self._rows(self._paths[file]))
         rows = self._current.group(index - self._starts[file])
         return [sample_from_row(row, self._tokenizer) for row in rows]
 
@@ -53,12 +60,12 @@ class RolloutFiles:
 class _IndexedFile:
     """Rows spooled to a temporary file: any format can be read by group, none sits in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rows: Iterator[Row]) -> None:
         self.path = path
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
         offsets: dict[str, list[int]] = {}
-        for row in read_rows(path):
+        for row in rows:
             offsets.setdefault(group_key(row), []).append(self._spool.tell())
             pickle.dump(row, self._spool)
         self._offsets = list(offsets.values())
@@ -69,9 +76,9 @@ class _IndexedFile:
             yield pickle.load(self._spool)
 
 
-def _count_groups(path: Path) -> int:
+def _count_groups(path: Path, rows: Iterator[Row]) -> int:
     keys, columns = set(), set[str]()
-    for row in read_rows(path):
+    for row in rows:
         check_row(row)
         keys.add(group_key(row))
         columns.update(row.fields)

@@ -30,6 +30,8 @@ class Sample:
     trajectory_id: Hashable = None
     """Samples of a group that share this are the steps of one episode, in order."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    weights_version: int | None = None
+    """How many steps the weights that sampled it had been trained for."""
     origin: str = ""
     """Where it came from, for messages: a file and a line."""
 

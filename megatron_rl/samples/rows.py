@@ -23,6 +23,7 @@ _COLUMNS = {name for names in _REQUIRED for name in names} | {
     "group_id",
     "trajectory_id",
     "metadata",
+    "weights_version",
     "format_version",
 }
 
@@ -75,7 +76,9 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         if prompt_ids is None:
             prompt_ids = tokenizer.encode_prompt(fields["prompt"], row.origin)
         if response_ids is None:
-            response_ids = tokenizer.encode_response(fields["response"], finish_reason != "length")
+            response_ids = tokenizer.encode_response(
+                fields["response"], finish_reason != "length", row.origin
+            )
     others = {name: value for name, value in fields.items() if name not in _COLUMNS}
     return Sample(
         prompt_ids=prompt_ids,
@@ -88,6 +91,7 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         group_id=group_key(row),
         trajectory_id=_label(fields.get("trajectory_id")),
         metadata=others | (fields.get("metadata") or {}),
+        weights_version=fields.get("weights_version"),
         origin=row.origin,
     )
 

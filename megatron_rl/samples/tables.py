@@ -1,17 +1,22 @@
-"""Rows from the files that people have: JSON Lines, JSON, CSV (each also gzipped) and Parquet."""
+"""Rows from the files that people have: JSON Lines, JSON, CSV, gzip, Parquet, torch dumps."""
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
 import itertools
-import json
+import pickle
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from megatron_rl.errors import UserError, import_extra
+from megatron_rl.samples.json_values import MAX_ROW_CHARACTERS, JsonValues, check_text
+
+SNIFFED_LINES = 100
 
 
 class Row(NamedTuple):
@@ -27,46 +32,53 @@ def read_rows(path: Path) -> Iterator[Row]:
             magic = file.read(4)
         if magic == b"PAR1":
             yield from _parquet_rows(path)
+        elif magic == b"PK\x03\x04":
+            yield from _torch_dump_rows(path)
         elif {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes}:
-            yield from _csv_rows(_lines(path, magic), path)
+            with _text(path, magic) as text:
+                yield from _csv_rows(_lines(text, path), path)
         else:
-            yield from _json_rows(_lines(path, magic), path)
+            with _text(path, magic) as text:
+                yield from (_row(*found) for found in JsonValues(text, str(path)))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {path}: {reason}") from error
 
 
-def _lines(path: Path, magic: bytes) -> Iterator[str]:
+@contextlib.contextmanager
+def _text(path: Path, magic: bytes) -> Iterator[TextIO]:
     with gzip.open(path) if magic.startswith(b"\x1f\x8b") else path.open("rb") as file:
         utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         file.seek(0)
-        encoding = "utf-16" if utf16 else "utf-8-sig"
-        for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise UserError(f"{path}:{number}: not UTF-8 text; save it as UTF-8") from None
-            # Files joined with `cat` have a byte-order mark at each seam.
-            yield line.removeprefix("\ufeff")
+        with io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8-sig", "surrogateescape") as text:
+            yield text
 
 
-def _json_rows(lines: Iterator[str], path: Path) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        if line.lstrip().startswith("["):
-            rows = _parse_json("".join([line, *lines]), path, number)
-            yield from (_row(row, f"{path}, row {index}") for index, row in enumerate(rows, 1))
-        elif line.strip():
-            yield _row(_parse_json(line.rstrip(), path, number), f"{path}:{number}")
+def _lines(text: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        check_text(line, f"{path}:{number}")
+        # Files joined with `cat` have a byte-order mark at each seam.
+        yield line.removeprefix("\ufeff")
 
 
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
+def _torch_dump_rows(path: Path) -> Iterator[Row]:
+    """slime and miles save a step with `torch.save`. Only plain data is unpickled."""
+    import torch
+
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        where = f"{path}:{first_line + error.lineno - 1}"
-        raise UserError(f"{where}: not valid JSON: {error.msg} (column {error.colno})") from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{path}:{first_line}: cannot be parsed: {error}") from error
+        samples = torch.load(path, map_location="cpu", weights_only=True)["samples"]
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        raise UserError(
+            f"{path} holds more than plain data ({named[1] if named else 'an object'}), and "
+            "reading it could run any code. If you trust it, load it yourself and save JSON"
+        ) from error
+    except (RuntimeError, KeyError, TypeError, IndexError) as error:
+        raise UserError(
+            f"{path} is a zip archive but no slime or miles dump. Save a spreadsheet as CSV"
+        ) from error
+    for number, sample in enumerate(samples, 1):
+        yield _row(sample, f"{path}, sample {number}")
 
 
 def _row(value: Any, origin: str) -> Row:
@@ -76,20 +88,25 @@ def _row(value: Any, origin: str) -> Row:
 
 
 def _csv_rows(lines: Iterator[str], path: Path) -> Iterator[Row]:
-    head = []
-    for line in lines:
-        head.append(line)
-        if line.strip():
-            break
-    delimiter = max(",;\t|", key="".join(head).count)
-    # The default limit, 128 kB a field, is below a long prompt.
-    csv.field_size_limit(2**30)
-    reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, strict=True)
+    head = list(itertools.islice(lines, SNIFFED_LINES))
+    delimiter = _delimiter(head)
+    if head and head[0].startswith("sep="):  # Excel's hint
+        delimiter, head[0] = head[0][4:5] or delimiter, "\n"
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    reader = csv.reader(
+        itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     records = ((f"{path}:{reader.line_num}", cells) for cells in reader if "".join(cells).strip())
     try:
         yield from _under_header(records)
     except csv.Error as error:
         raise UserError(f"{path}:{reader.line_num}: not valid CSV: {error}") from error
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The header's. The rows below it are prose, and full of every candidate."""
+    header = next((line for line in lines if line.strip()), "")
+    return max(",;\t|", key=header.count)
 
 
 def _under_header(records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:

@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from megatron_rl.errors import UserError
 
 
@@ -36,26 +38,61 @@ class Tokenizer:
 
     def encode_prompt(self, prompt: Any, origin: str) -> list[int]:
         """A string is taken as it is. Chat messages go through the template."""
-        from jinja2 import TemplateError
-
         if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt)
+            return self._encode(prompt, origin, add_special_tokens=True)
         if not _is_chat(prompt):
             raise UserError(
                 f"{origin}: the prompt must be a string or a list of messages "
                 f"with `role` and `content`, not {prompt!r:.80}"
             )
+        return self._encode(self._render(prompt, origin), origin)
+
+    def encode_response(self, response: str, finished: bool, origin: str) -> list[int]:
+        ids = self._encode(response, origin)
+        needs_eos = finished and not (ids and ids[-1] in self.eos_ids)
+        return ids + self.eos_ids[:1] if needs_eos else ids
+
+    def encode_observation(
+        self, observation: Any, chat: bool, after_eos: bool, origin: str
+    ) -> list[int]:
+        """The ids between one response and the next. Nothing earlier is tokenised again."""
+        if not chat:
+            if not isinstance(observation, str):
+                raise UserError(
+                    f"{origin} must be a string, as the prompt was, not {observation!r:.80}"
+                )
+            return self._encode(observation, origin)
+        messages = (
+            [{"role": "user", "content": observation}]
+            if isinstance(observation, str)
+            else observation
+        )
+        if not _is_chat(messages):
+            raise UserError(f"{origin} must be a string or chat messages, not {observation!r:.80}")
+        # The template is shown a stand-in conversation, and what it writes after the mark is kept.
+        mark = "MEGATRONRLRESPONSE"
+        stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
+        rendered = self._render([*stand_in, *messages], origin).partition(mark)[2]
+        ids = self._encode(rendered, origin)
+        ends = [index for index, token in enumerate(ids[:2]) if token in self.eos_ids]
+        return ids[ends[0] + 1 :] if after_eos and ends else ids
+
+    def _encode(self, text: str, origin: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"{origin}: the text has half a character, {text[error.start]!r}"
+            ) from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _render(self, messages: list[dict[str, Any]], origin: str) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                prompt, add_generation_prompt=True, return_dict=False
+                messages, add_generation_prompt=True, tokenize=False
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise UserError(f"{origin}: the model's chat template failed: {error}") from error
-
-    def encode_response(self, response: str, finished: bool) -> list[int]:
-        ids = self._tokenizer.encode(response, add_special_tokens=False)
-        needs_eos = finished and not (ids and ids[-1] in self.eos_ids)
-        return ids + self.eos_ids[:1] if needs_eos else ids
 
     def decode_response(self, ids: list[int]) -> str:
         # An EOS from the generation config need not be a special token of the tokenizer.

@@ -19,9 +19,16 @@ from megatron_rl.samples.record import Sample
 
 
 def load_reference(folder: Path) -> Any:
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float64, experts_implementation="eager", trust_remote_code=False
-    ).eval()
+    )
+    # Transformers' own norm rounds its input to float32.
+    for name, module in list(model.named_modules()):
+        if type(module).__name__.endswith("RMSNorm"):
+            norm = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
+            norm.weight = module.weight
+            model.set_submodule(name, norm)
+    return model.eval()
 
 
 def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""A real, private Slurm on loopback. Needs Debian's slurm-wlm, and root."""
+"""A real, private Slurm of two nodes on loopback. Needs Debian's slurm-wlm, and root."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import commands
 from tests.support.ranks import free_port
+from tests.support.runs import read_metrics, sampling_config
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +19,6 @@ CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 SlurmUser=root
@@ -29,12 +29,13 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 StateSaveLocation={folder}
-SlurmdSpoolDir={folder}
+SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
-SlurmdLogFile={folder}/slurmd.log
-NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2
+SlurmdLogFile={folder}/%n.log
+NodeName=127.0.0.1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
+NodeName=127.0.0.2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
 PartitionName=test Nodes=ALL Default=YES
 """
 
@@ -60,7 +61,7 @@ def slurm():
         folder.chmod(0o755)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(64))
-        host, ports = socket.gethostname().split(".")[0], (free_port(), free_port())
+        host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(3)]
         (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, folder=folder))
         variables = {"SLURM_CONF": str(folder / "slurm.conf")}
 
@@ -69,7 +70,7 @@ def slurm():
             commands.started("munged", "-F", "-f", f"--socket={folder}/munge.socket", *files)
         )
         commands.wait_until((folder / "munge.socket").exists)
-        for daemon in (["slurmctld"], ["slurmd", "-N", "localhost"]):
+        for daemon in (["slurmctld"], ["slurmd", "-N", "127.0.0.1"], ["slurmd", "-N", "127.0.0.2"]):
             stack.enter_context(commands.started(*daemon, "-D", **variables))
 
         def run(*command, **extra):
@@ -88,7 +89,9 @@ def test_the_sbatch_script_through_a_signal_a_requeue_and_a_resume(slurm, job, t
     filters = f"rollout.filters=[mask_truncated, {waiting}]"
     log = tmp_path / "job.log"
     script = "launch/slurm.sbatch", job.path, job.output_dir, filters
-    number = slurm("sbatch", "--parsable", f"--output={log}", *script, RANKS_PER_NODE="2")
+    number = slurm(
+        "sbatch", "--parsable", f"--output={log}", "--nodes=2", *script, RANKS_PER_NODE="1"
+    )
 
     def state():
         return slurm("squeue", "-h", "--states=all", "-j", number, "-o", "%T")
@@ -99,13 +102,34 @@ def test_the_sbatch_script_through_a_signal_a_requeue_and_a_resume(slurm, job, t
     assert state() == "PENDING", log.read_text()
     assert "stopped after step 1 by the stop file" in log.read_text()
 
-    slurm("scontrol", "update", f"JobId={number}", "StartTime=now")  # Slurm would wait a while
     commands.wait_until(lambda: state() in ("COMPLETED", "FAILED"), 240)
     assert state() == "COMPLETED", log.read_text()
     assert "resumed from" in log.read_text()
+    assert log.read_text().count("on DP 2") == 2
     job.assert_done_right()
 
 
 def test_plain_srun(slurm, job):
-    assert "on DP 2" in slurm("srun", "--ntasks=2", *commands.MEGATRON_RL, "train", job.path)
+    assert "on DP 2" in slurm("srun", "--nodes=2", *commands.MEGATRON_RL, "train", job.path)
     job.assert_done_right()
+
+
+def test_servers_and_trainer_in_one_job(slurm, tiny_model, prompts, tmp_path):
+    (tmp_path / "vllm").write_text(
+        '#!/bin/sh\nshift\nexec python -m tests.support.stand_in vllm "$@"\n'
+    )
+    (tmp_path / "vllm").chmod(0o755)
+    config = commands.write_config(
+        sampling_config("set by the script", prompts, "unused"), tmp_path / "config.yaml"
+    )
+    slurm(
+        *("sbatch", "--wait", "--nodes=2", f"--output={tmp_path}/job.log"),
+        *("launch/slurm_with_servers.sbatch", config, tmp_path / "run"),
+        SERVER="vllm",
+        SERVER_PORT=str(free_port()),
+        MODEL=str(tiny_model()),
+        RANKS_PER_NODE="1",
+        PATH=f"{tmp_path}:{commands.environment()['PATH']}",
+    )
+    ratios = [step["is_ratio_max"] for step in read_metrics(tmp_path / "run")]
+    assert ratios == pytest.approx([1, 1, 1], abs=1e-4)

@@ -7,17 +7,21 @@ from safetensors.torch import load_file
 
 from megatron_rl import Sample, UserError
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.rollout.engines import Sampling, embedded
+from megatron_rl.rollout.engines import Request, Sampling, embedded
 from megatron_rl.verify.reference import load_reference, score
 
 CPU = torch.device("cpu")
 PROMPTS = [np.array([9, 8, 7, 2, 5, 11, 12, 13]), np.array([9]), np.array([9, 8, 40])]
-SAMPLING = Sampling(responses=5, max_new_tokens=12, temperature=0.7, stop_ids=range(10), seed=0)
+SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_ids=range(10), seed=0)
+
+
+def requests(prompts, responses):
+    return [Request(ids, group) for group, ids in enumerate(prompts) for _ in range(responses)]
 
 
 def start(folder):
     engine = embedded.EmbeddedEngine(Architecture.read(folder), torch.float32, CPU)
-    engine.load_weights(iter(load_file(folder / "model.safetensors").items()))
+    engine.receive_weights(iter(load_file(folder / "model.safetensors").items()))
     return engine
 
 
@@ -26,7 +30,8 @@ def start(folder):
     "prompts", [PROMPTS, [np.append(PROMPTS[0], each) for each in PROMPTS]], ids=["apart", "alike"]
 )
 def test_its_logprobs_are_the_models_own(design, prompts, tiny_model):
-    groups = start(tiny_model(design)).generate(prompts, SAMPLING)
+    completions = start(tiny_model(design)).generate(requests(prompts, 5), SAMPLING)
+    groups = [completions[first : first + 5] for first in (0, 5, 10)]
     reference = load_reference(tiny_model(design))
     for prompt, group in zip(prompts, groups, strict=True):
         assert len({tuple(each.ids) for each in group}) > 1
@@ -38,20 +43,23 @@ def test_its_logprobs_are_the_models_own(design, prompts, tiny_model):
     assert len({len(each.ids) for group in groups for each in group}) > 2
 
 
-def test_each_prompt_is_prefilled_once(tiny_model):
+def test_each_prompt_and_their_common_start_are_prefilled_once(tiny_model):
     engine, fed = start(tiny_model()), []
     engine._model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: fed.append(ids[0].numel())
     )
-    engine.generate(PROMPTS[:1], replace(SAMPLING, stop_ids=[], max_new_tokens=3))
-    assert sum(fed) == 8 + 2 * 5
+    engine.generate(
+        requests([PROMPTS[0], np.append(PROMPTS[0][:-1], 50)], 5),
+        replace(SAMPLING, stop_ids=[], max_new_tokens=3),
+    )
+    assert sum(fed) == 7 + 2 + 2 * 10
 
 
 def test_greedy_decoding_is_transformers(tiny_model):
-    greedy = replace(SAMPLING, responses=1, temperature=0.0, stop_ids=[2, 3])
+    greedy = replace(SAMPLING, temperature=0.0, stop_ids=[2, 3])
     reference = load_reference(tiny_model())
-    for prompt, (completion,) in zip(
-        PROMPTS, start(tiny_model()).generate(PROMPTS, greedy), strict=True
+    for prompt, completion in zip(
+        PROMPTS, start(tiny_model()).generate(requests(PROMPTS, 1), greedy), strict=True
     ):
         ids = torch.tensor(prompt)[None]
         expected = reference.generate(

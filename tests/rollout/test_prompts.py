@@ -68,3 +68,23 @@ def test_a_bad_row_is_named(row, words, load, tmp_path):
 def test_a_missing_file_is_not_taken_for_a_hub_name(load):
     with pytest.raises(UserError, match="no prompt file"):
         load("data/absent.jsonl")
+
+
+def test_verls_parquet_and_chat_in_a_csv_cell(load, tmp_path):
+    chat = [{"role": "user", "content": "2+2?"}]
+    row = {
+        "data_source": "gsm8k",
+        "prompt": chat,
+        "reward_model": {"style": "rule", "ground_truth": "4"},
+    }
+    datasets.Dataset.from_list([row]).to_parquet(tmp_path / "verl.parquet")
+    datasets.Dataset.from_list([{"prompt": json.dumps(chat)}]).to_csv(tmp_path / "chat.csv")
+    (verl,), (cell,) = load(tmp_path / "verl.parquet"), load(tmp_path / "chat.csv")
+    assert verl.content == cell.content == chat
+    assert (verl.columns["answer"], verl.columns["data_source"]) == ("4", "gsm8k")
+
+
+def test_a_system_prompt_makes_strings_into_chats(tiny_model, tmp_path):
+    path, tokenizer = write(tmp_path / "a.jsonl", ROWS[1:]), Tokenizer(tiny_model())
+    (prompt,) = load_prompts(str(path), "prompt", tokenizer, 100, "train", system_prompt="Hi")
+    assert prompt.ids.tolist() == tokenizer.encode_prompt("<s>s:Hi</s><s>u:two</s><s>a:", "")

@@ -1,24 +1,34 @@
+"""Rewards and environments, around an engine that says what it is told to."""
+
+import contextlib
 import math
+from types import SimpleNamespace
 
 import pytest
 
-from megatron_rl import UserError
+from megatron_rl import RunError, UserError
 from megatron_rl.rollout.engines import Completion
 from megatron_rl.rollout.sampler import Sampler, reward_metrics
+from megatron_rl.samples.record import trajectories, trajectory_reward
 from megatron_rl.samples.text import Tokenizer
 from tests.support.models import EOS, OTHER_EOS
 from tests.support.rollouts import write
 from tests.support.runs import sampling_config
 
-X = 5 + ord("x") - 32
-REWARDS = """
-calls = []
+A, B, X = (5 + ord(letter) - 32 for letter in "abx")
+CHAT = [{"role": "user", "content": "q"}]
+STATE = SimpleNamespace(global_step=7)
+HOOKS = """
+import asyncio, os, re, signal
 
-def spy(prompts, completions, completion_ids, **columns):
-    calls.append((prompts, completions, completion_ids, columns))
+def spy(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns):
+    seen = zip(prompts, completions, completion_ids, columns["answer"], columns["level"])
+    log_extra("seen", list(seen))
+    log_metric("step", trainer_state.global_step)
     return [1, None, None, True]
 
 async def waits(completions, bonus):
+    await asyncio.sleep(0)
     return [bonus, bonus, None, 0]
 
 def short(completions):
@@ -26,68 +36,190 @@ def short(completions):
 
 def needs_solution(completions, solution, **kwargs):
     return solution
+
+def breaks(completions, how, on):
+    if on == "all" or on in completions:
+        if how == "raises":
+            raise ZeroDivisionError("the reward's own words")
+        if how == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        re.match("(a*)*b", "a" * 60)  # stuck in C, where no Python signal handler runs
+    return [1] * len(completions)
+
+def alarmed(completions):
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.alarm(0)
+    return [1] * len(completions)
+
+class Echo:
+    def __init__(self, turns=2, reply="ok", fail_on=None):
+        self.left, self.reply, self.fail_on = turns, reply, fail_on
+
+    async def reset(self, prompt, answer):
+        return prompt
+
+    def step(self, response):
+        if self.fail_on in ("all", response):
+            raise KeyError("the tool broke")
+        while self.fail_on == "stuck":
+            pass
+        self.left -= 1
+        return self.reply, 0.25, self.left == 0
 """
 
 
-class ScriptedEngine:
-    def generate(self, prompts, sampling):
-        responses = [[X, EOS], [X, OTHER_EOS], [X, X], [EOS]]
-        return [[Completion(ids, [-1.0] * len(ids)) for ids in responses] for _ in prompts]
+class Scripted:
+    def __init__(self, responses=([X, EOS], [X, OTHER_EOS], [X, X], [EOS])):
+        self.responses = responses
+
+    def generate(self, requests, sampling):
+        return [
+            Completion(ids, [-1.0] * len(ids))
+            for ids, _ in zip(self.responses, requests, strict=False)
+        ]
 
 
 @pytest.fixture
-def sampler(tiny_model, tmp_path):
-    (tmp_path / "own.py").write_text(REWARDS)
+def sample(tiny_model, tmp_path):
+    """One group of four."""
+    (tmp_path / "own.py").write_text(HOOKS)
 
-    def make(rewards, prompt="q", engine=ScriptedEngine):
-        prompts = write(
-            tmp_path / "prompts.jsonl",
-            [{"prompt": prompt, "answer": " x"}, {"prompt": prompt, "level": 2}],
-        )
-        named = [
+    def hooks(named):
+        return [
             {name.replace("own:", f"{tmp_path}/own.py:"): options}
-            for name, options in rewards.items()
+            for name, options in named.items()
         ]
+
+    def run(rewards, prompt="q", engine=Scripted, environment=None, context=100, **rollout):
+        rows = [{"prompt": prompt, "answer": " x"}, {"prompt": prompt, "level": 2}]
+        rollout |= {"max_new_tokens": 3, "environment": environment and hooks(environment)[0]}
         config = sampling_config(
-            tiny_model(), prompts, tmp_path, rewards=named, rollout={"max_new_tokens": 2}
+            tiny_model(),
+            write(tmp_path / "p.jsonl", rows),
+            tmp_path,
+            rewards=hooks(rewards),
+            rollout=rollout,
         )
-        return Sampler(config, Tokenizer(tiny_model()), 100, engine)
+        with contextlib.closing(
+            Sampler(config, Tokenizer(tiny_model()), context, engine)
+        ) as sampler:
+            return sampler.sample([0], STATE, seed=0)[0]
 
-    return make
-
-
-def test_every_eos_id_finishes_a_response_even_at_the_limit(sampler):
-    (group,) = sampler({"exact_match": {}}).sample([0], seed=0)
-    assert [sample.finish_reason for sample in group] == ["stop", "stop", "length", "stop"]
-    assert [sample.reward for sample in group] == [1, 1, 0, 0]
+    return run
 
 
-def test_weighted_scores_are_summed_leaving_out_none(sampler):
-    groups = sampler({"own:spy": {"weight": 2}, "own:waits": {"bonus": 0.5}}).sample([0], seed=0)
-    assert [sample.reward for sample in groups[0]] == pytest.approx(
-        [2.5, 0.5, math.nan, 2], nan_ok=True
+def rewards_of(group):
+    return [
+        None if math.isnan(reward) else reward
+        for reward in map(trajectory_reward, trajectories(group))
+    ]
+
+
+def test_every_eos_id_finishes_a_response_even_at_the_limit(sample):
+    group = sample(
+        {"exact_match": {}},
+        engine=lambda: Scripted([[X, EOS], [X, X, OTHER_EOS], [X] * 3, [X, OTHER_EOS]]),
     )
-    assert reward_metrics(groups) == {"reward/spy": 1, "reward/waits": 1 / 3}
+    assert [each.finish_reason for each in group] == ["stop", "stop", "length", "stop"]
+    assert rewards_of(group) == [1, 0, 0, 1]
+
+
+def test_weighted_scores_are_summed_leaving_out_none(sample):
+    group = sample({"own:spy": {"weight": 2}, "own:waits": {"bonus": 0.5}})
+    assert rewards_of(group) == [2.5, 0.5, None, 2]
+    assert reward_metrics([group]) == {
+        "reward/spy": 1,
+        "reward/spy/step": 7,
+        "reward/waits": 1 / 3,
+        "reward_failures": 0,
+    }
 
 
 @pytest.mark.parametrize(
-    ("prompt", "completion"),
-    [("q", "x"), ([{"role": "user", "content": "q"}], [{"role": "assistant", "content": "x"}])],
+    ("prompt", "completion"), [("q", "x"), (CHAT, [{"role": "assistant", "content": "x"}])]
 )
-def test_functions_get_what_trl_gives_them(prompt, completion, sampler):
-    sampler({"own:spy": {}}, prompt).sample([0], seed=0)
-    from megatron_rl_hook_own import calls
-
-    ((prompts, completions, ids, columns),) = calls
-    assert (prompts, completions[0], ids[0]) == ([prompt] * 4, completion, [X, EOS])
-    assert (columns["answer"], columns["level"]) == ([" x"] * 4, [None] * 4)
+def test_functions_get_what_trl_gives_them(prompt, completion, sample):
+    first, *_ = sample({"own:spy": {}}, prompt)
+    assert first.metadata["seen"] == (prompt, completion, [X, EOS], " x", None)
 
 
-def test_a_missing_column_is_found_before_the_engine_starts(sampler):
-    with pytest.raises(UserError, match=r"needs_solution.*'solution'.*answer, level"):
-        sampler({"own:needs_solution": {}}, engine=pytest.fail)
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"rewards": {"own:needs_solution": {}}}, r"needs_solution.*'solution'.*answer, level"),
+        ({"rewards": {"regex": {}}}, "'pattern'"),
+        ({"rewards": {"regex": {"pattern": "("}}}, "cannot use the pattern"),
+        ({"rewards": {}, "environment": {"own:short": {}}}, "must be a class with"),
+        ({"rewards": {}, "environment": {"own:Echo": {"turn": 1}}}, "'turn'"),
+    ],
+)
+def test_a_wrong_hook_is_found_before_the_engine_starts(settings, words, sample):
+    with pytest.raises(UserError, match=words):
+        sample(**settings, engine=pytest.fail)
 
 
-def test_a_result_of_the_wrong_length_is_named(sampler):
+def test_a_result_of_the_wrong_length_is_named(sample):
     with pytest.raises(UserError, match=r"`short` must return .* each of its 4"):
-        sampler({"own:short": {}}).sample([0], seed=0)
+        sample({"own:short": {}})
+
+
+@pytest.mark.parametrize("how", ["raises", "dies", "hangs"])
+def test_a_failure_leaves_one_trajectory_unscored(how, sample, caplog):
+    group = sample({"own:breaks": {"how": how, "on": "xx"}, "own:alarmed": {}}, hook_timeout=1)
+    assert rewards_of(group) == [2, 2, None, 2]
+    assert reward_metrics([group])["reward_failures"] == 1
+    assert "failed on 1 of 4 responses" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("raises", r"(?s)own.py.*ZeroDivisionError: the reward's own words$"),
+        ("hangs", "ended after 0.5 s$"),
+    ],
+)
+def test_a_function_that_always_fails_stops_the_run(how, words, sample):
+    with pytest.raises(RunError, match=words):
+        sample({"own:breaks": {"how": how, "on": "all"}}, hook_timeout=0.5)
+
+
+@pytest.mark.parametrize(("prompt", "between"), [("q", "ok"), (CHAT, "<s>u:ok</s><s>a:")])
+def test_each_turn_trains_on_the_very_ids_that_it_saw(prompt, between, sample, tiny_model):
+    """The vocabulary also has "ab", which tokenising turn 1 again would use."""
+    group = sample(
+        {"exact_match": {}}, prompt, lambda: Scripted([[A, B, EOS], [X, EOS]] * 2), {"own:Echo": {}}
+    )
+    first, second = trajectories(group)[0]
+    assert first.response_ids.tolist() == [A, B, EOS]
+    seen = Tokenizer(tiny_model()).encode_prompt(between, "")
+    assert second.prompt_ids.tolist() == [*first.prompt_ids, A, B, EOS, *seen]
+    assert rewards_of(group) == [0.5, 1.5, 0.5, 1.5]
+
+
+def test_a_truncated_turn_is_closed_for_the_next(sample):
+    first, second = trajectories(
+        sample({}, CHAT, lambda: Scripted([[X] * 3] * 4), {"own:Echo": {}})
+    )[0]
+    assert second.prompt_ids[len(first.prompt_ids) :][:4].tolist() == [X, X, X, EOS]
+
+
+@pytest.mark.parametrize(
+    ("settings", "turns", "status"),
+    [({"max_turns": 3}, 3, "MaxTurnsReached"), ({"context": 10}, 2, "ContextWindowExceededError")],
+)
+def test_an_endless_episode_ends_at_a_limit(settings, turns, status, sample):
+    steps = trajectories(sample({}, environment={"own:Echo": {"turns": 99}}, **settings))[0]
+    assert (len(steps), steps[-1].metadata["exit_status"]) == (turns, status)
+
+
+def test_an_environments_failure_costs_one_episode_unless_all_fail(sample):
+    assert rewards_of(sample({}, environment={"own:Echo": {"fail_on": ""}})) == [
+        0.5,
+        0.5,
+        0.5,
+        None,
+    ]
+    with pytest.raises(RunError, match=r"(?s)every episode.*the tool broke"):
+        sample({}, environment={"own:Echo": {"fail_on": "all"}})
+    with pytest.raises(RunError, match="ended after 1 s"):
+        sample({}, environment={"own:Echo": {"fail_on": "stuck"}}, hook_timeout=1)

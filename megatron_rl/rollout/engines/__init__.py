@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Request(NamedTuple):
+    ids: np.ndarray
+    group: int
+    """A group's requests go to one server, whose prefix cache then serves them all."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    responses: int
-    """For each prompt."""
     max_new_tokens: int
     temperature: float
     """0 is greedy."""
@@ -27,9 +33,10 @@ class Completion:
 
 
 class Engine(Protocol):
-    def generate(
-        self, prompts: Sequence[np.ndarray], sampling: Sampling
-    ) -> list[list[Completion]]: ...
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
 
-    def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Take the whole model, under Hugging Face's names."""
+    def receive_weights(self, weights: Iterator[tuple[str, "Tensor"]]) -> None:
+        """Take the whole model, under Hugging Face's names, while the other ranks send it."""
+
+    def use_weights(self) -> None:
+        """Whatever slow work remains before the next `generate`."""

@@ -2,10 +2,10 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from transformers.initialization import no_init_weights
 from megatron_rl.errors import UserError
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import parameter_count, stored_views
-from megatron_rl.rollout.engines import Completion, Sampling
+from megatron_rl.rollout.engines import Completion, Request, Sampling
 
 # Shares of the device's memory. The rest is the trainer's.
 WEIGHTS_SHARE, CACHE_SHARE = 0.3, 0.1
@@ -31,10 +31,11 @@ class EmbeddedEngine:
             raise UserError(
                 f"the embedded engine holds the whole model, {needed / 1e9:.1f} GB, beside the "
                 f"trainer, and that is over {WEIGHTS_SHARE:.0%} of the {memory / 1e9:.0f} GB here: "
-                "sample elsewhere, and train with `rollout.source: file`"
+                "use `rollout.source: vllm` or `sglang`"
             )
         token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
         self._cache_tokens, self._device = int(CACHE_SHARE * memory / token_bytes), device
+        self._has_window = model.window is not None
         with no_init_weights(), device:
             self._model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(model.hf_config), dtype=dtype
@@ -43,28 +44,34 @@ class EmbeddedEngine:
         self._model.eval()
         self._weights = stored_views(self._model.state_dict(), model)
 
-    def load_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+    def receive_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         for name, tensor in weights:
             self._weights[name].copy_(tensor)
 
+    def use_weights(self) -> None:
+        """They are in use once received."""
+
     @torch.inference_mode()
-    def generate(self, prompts: Sequence[np.ndarray], sampling: Sampling) -> list[list[Completion]]:
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         generator = torch.Generator(self._device).manual_seed(sampling.seed)
-        longest = max(map(len, prompts)) + sampling.max_new_tokens
-        at_once = max(min(self._cache_tokens // longest, MAX_ROWS) // sampling.responses, 1)
+        longest = max(len(request.ids) for request in requests) + sampling.max_new_tokens
+        rows = max(min(self._cache_tokens // longest, MAX_ROWS), 1)
+        # Whole groups where they fit, so that no prompt is prefilled twice.
+        group_size = sum(request.group == requests[0].group for request in requests)
+        rows = rows - rows % group_size or rows
         completions: list[Completion] = []
-        for start in range(0, len(prompts), at_once):
-            completions += self._generate(prompts[start : start + at_once], sampling, generator)
-        starts = range(0, len(completions), sampling.responses)
-        return [completions[start : start + sampling.responses] for start in starts]
+        for start in range(0, len(requests), rows):
+            prompts = [tuple(request.ids.tolist()) for request in requests[start : start + rows]]
+            completions += self._generate(prompts, sampling, generator)
+        return completions
 
     def _generate(
-        self, prompts: Sequence[np.ndarray], sampling: Sampling, generator: torch.Generator
+        self, prompts: Sequence[tuple[int, ...]], sampling: Sampling, generator: torch.Generator
     ) -> list[Completion]:
-        decoder = _Decoder(self._model, prompts)
-        # Each prompt was prefilled once. Its responses start from copies of that cache.
-        decoder.select(torch.arange(len(prompts)).repeat_interleave(sampling.responses))
-        completions = [Completion([], []) for _ in decoder.logits]
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        decoder = _Decoder(self._model, list(distinct), self._has_window)
+        decoder.select(torch.tensor([distinct[prompt] for prompt in prompts]))
+        completions = [Completion([], []) for _ in prompts]
         running = completions
         for length in range(1, sampling.max_new_tokens + 1):
             tokens, logprobs = _sample(decoder.logits, sampling.temperature, generator)
@@ -86,25 +93,37 @@ class EmbeddedEngine:
 
 
 class _Decoder:
-    """Rows of a KV cache, padded on the left, and the logits of each row's next token."""
+    """Rows of a KV cache, and the logits of each row's next token.
+
+    What all prompts start with is prefilled once. Their own parts follow, padded on the left.
+    """
 
     logits: Tensor
 
-    def __init__(self, model: Any, prompts: Sequence[np.ndarray]) -> None:
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]], has_window: bool) -> None:
         self._model, self._cache = model, None
         # Transformers renamed it within version 5.
-        self._cache_name = (
-            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        has_new_name = "cache" in inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if has_new_name else "past_key_values"
+        # A sliding window would count padding in the middle of a row as distance.
+        common = 0 if has_window or len(prompts) == 1 else _common_length(prompts)
+        self._visible = torch.ones(
+            1 if common else len(prompts), 0, dtype=torch.bool, device=model.device
         )
+        if common:
+            self.feed(torch.tensor([prompts[0][:common]]))
+            self.select(torch.zeros(len(prompts), dtype=torch.int64))
         width = max(map(len, prompts))
-        ids = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
-        visible = np.arange(width) >= np.array([[width - len(prompt)] for prompt in prompts])
-        self._visible = torch.tensor(visible, device=model.device)
-        self._forward(torch.tensor(ids, dtype=torch.int64, device=model.device))
+        padded = torch.tensor(
+            [(-1,) * (width - len(prompt)) + prompt[common:] for prompt in prompts]
+        )
+        self.feed(padded)
 
     def feed(self, tokens: Tensor) -> None:
-        self._visible = torch.cat([self._visible, torch.ones_like(tokens, dtype=torch.bool)], dim=1)
-        self._forward(tokens)
+        """-1 is padding."""
+        tokens = tokens.to(self._model.device)
+        self._visible = torch.cat([self._visible, tokens >= 0], dim=1)
+        self._forward(tokens.clamp(min=0))
 
     def select(self, rows: Tensor) -> None:
         assert self._cache is not None
@@ -123,6 +142,12 @@ class _Decoder:
             logits_to_keep=1,
         )
         self._cache, self.logits = output[self._cache_name], output.logits[:, -1].float()
+
+
+def _common_length(prompts: list[tuple[int, ...]]) -> int:
+    """Leaves each prompt a token of its own, whose logits start its response."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns))
 
 
 def _sample(

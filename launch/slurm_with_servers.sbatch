@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Inference servers and the trainer in one job. The first SERVER_NODES nodes each run a server,
+# and the rest train through slurm.sbatch, whose variables and requeueing apply here too.
+#
+#   SERVER=vllm SERVER_NODES=2 MODEL=Qwen/Qwen3-8B \
+#     sbatch --nodes 4 --gpus-per-node 8 launch/slurm_with_servers.sbatch CONFIG OUTPUT_DIR [key=value ...]
+#
+# Optional: SERVER_GPUS (8), SERVER_PORT (8000), SERVER_START_SECONDS (1800), SERVER_OPTIONS.
+# The routes that take weights have no authentication: keep the servers on a private network.
+#
+#SBATCH --job-name=megatron-rl
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --signal=B:USR1@900
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+fail() { echo "error: $1" >&2; exit 2; }
+
+: "${MODEL:?set it to the model to serve and to train}"
+port=${SERVER_PORT:-8000} gpus=${SERVER_GPUS:-8} count=${SERVER_NODES:-1}
+case ${SERVER:-} in
+  vllm)
+    serve=(env VLLM_SERVER_DEV_MODE=1 vllm serve "$MODEL" --tensor-parallel-size "$gpus"
+      --logprobs-mode processed_logprobs) ;;
+  sglang)
+    serve=(python -m sglang.launch_server --model-path "$MODEL" --tp-size "$gpus") ;;
+  *) fail "set SERVER to vllm or sglang" ;;
+esac
+read -ra options <<<"${SERVER_OPTIONS:-}"
+
+mapfile -t all_hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+((count < ${#all_hosts[@]})) || fail "SERVER_NODES=$count leaves no node to train on"
+
+urls=() servers=()
+trap 'kill "${servers[@]}" 2>/dev/null || true' EXIT
+for host in "${all_hosts[@]:0:count}"; do
+  srun --nodes 1 --ntasks 1 --nodelist "$host" "${serve[@]}" --host "$host" --port "$port" "${options[@]}" &
+  servers+=($!)
+  urls+=("http://$host:$port")
+done
+
+for index in "${!urls[@]}"; do
+  until curl --silent --fail --noproxy '*' --max-time 10 --output /dev/null "${urls[index]}/health"; do
+    kill -0 "${servers[index]}" 2>/dev/null || fail "the server at ${urls[index]} ended as it started"
+    ((SECONDS < ${SERVER_START_SECONDS:-1800})) || fail "${urls[index]} is not up after $SECONDS s"
+    sleep 2
+  done
+done
+
+TRAINER_HOSTS=${all_hosts[*]:count}
+source "${LAUNCH_DIR:-launch}/slurm.sbatch" "$@" \
+  "model.path=$MODEL" "rollout.source=$SERVER" "rollout.urls=[$(IFS=,; echo "${urls[*]}")]"

@@ -1,0 +1,165 @@
+"""The settings that decide what is trained on: data, sampling, servers and users' hooks."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_serializer,
+    model_validator,
+)
+
+from megatron_rl.config.section import Section
+
+
+class Hook(Section):
+    """A function by name: `name`, or `{name: {option: value}}`."""
+
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_yaml(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"name": value}
+        if not isinstance(value, dict) or not (len(value) == 1 or "name" in value):
+            raise ValueError("write `name`, or `{name: {option: value}}`")
+        if "name" in value:
+            return value
+        ((name, options),) = value.items()
+        return {"name": name, **cls._fields_from(options or {})}
+
+    @classmethod
+    def _fields_from(cls, options: Any) -> dict[str, Any]:
+        return {"options": options}
+
+    @model_serializer
+    def _to_yaml(self) -> Any:
+        options = {**self.options, **{key: getattr(self, key) for key in self._own_keys()}}
+        return {self.name: options} if options else self.name
+
+    def _own_keys(self) -> list[str]:
+        return []
+
+
+class Reward(Hook):
+    """A hook whose option `weight` scales its score."""
+
+    weight: float = 1.0
+
+    @classmethod
+    def _fields_from(cls, options: Any) -> dict[str, Any]:
+        if not isinstance(options, dict):
+            raise ValueError("write a reward's weight as `{name: {weight: 0.5}}`")
+        others = {key: value for key, value in options.items() if key != "weight"}
+        return {"weight": options.get("weight", 1.0), "options": others}
+
+    def _own_keys(self) -> list[str]:
+        return self.changed("weight")
+
+
+class DataConfig(Section):
+    """Prompts, for every rollout source but `file`."""
+
+    path: str | None = None
+    """JSONL, JSON, Parquet, CSV, a `save_to_disk` folder or a Hugging Face dataset."""
+    eval_path: str | None = None
+    """Held-out prompts, in the same forms."""
+    prompt_key: str = "prompt"
+    """The column with a string or chat messages. The others reach the reward functions."""
+    system_prompt: str | None = None
+    """Makes each string prompt a chat: this system message, then the string as the user's."""
+    shuffle: bool = True
+    """Take the prompts in a new random order on each pass."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Longer prompts are left out. At most, and by default, the context less max_new_tokens."""
+
+
+def _refuse_greedy(temperature: float) -> float:
+    if temperature <= 0:
+        raise ValueError("must be above 0, since greedy decoding has no probabilities to train on")
+    return temperature
+
+
+def _refuse_truncation(*neutral: float | None) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        if value not in neutral:
+            raise ValueError(
+                "is refused: the sampler's probabilities would be renormalised and the trainer's "
+                "not, which biases every ratio. Lower rollout.temperature instead"
+            )
+        return value
+
+    return check
+
+
+def _server_root(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url):
+        raise ValueError(f"`{url}` must look like http://host:port")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+class RolloutConfig(Section):
+    source: Literal["embedded", "vllm", "sglang", "file"] = "embedded"
+    """Sample on the loader rank or on servers, or read finished rollouts."""
+    urls: list[Annotated[str, AfterValidator(_server_root)]] = Field(default_factory=list)
+    """`vllm`, `sglang`: the servers, such as http://node7:8000."""
+    path: str | None = None
+    """`file`: a rollout file, folder or glob, read in order."""
+    reward_key: str | None = None
+    """`file`: which entry counts, where a reward is a dictionary."""
+    groups_per_step: PositiveInt = 8
+    """Prompts a step, counted before filters."""
+    group_size: PositiveInt = 8
+    """Responses sampled for each prompt."""
+    max_new_tokens: PositiveInt = 256
+    """The longest response."""
+    temperature: Annotated[float, AfterValidator(_refuse_greedy)] = 1.0
+    """Divides the logits, in sampling and in training alike."""
+    top_p: Annotated[float, AfterValidator(_refuse_truncation(1))] = 1.0
+    """Only 1: sampling from part of the distribution is refused."""
+    top_k: Annotated[int | None, AfterValidator(_refuse_truncation(None, 0, -1))] = None
+    """Only off, likewise."""
+    environment: Hook | None = None
+    """A class with `reset` and `step`, as `module:Class` or `file.py:Class`."""
+    max_turns: PositiveInt = 8
+    """The longest episode in an environment."""
+    hook_timeout: PositiveFloat = 300.0
+    """Seconds for one call of a reward function, or one turn of all episodes."""
+    filters: list[Hook] = Field(default_factory=list)
+    """Built-in names, `module:function` or `file.py:function`, run in order."""
+    refill_rounds: NonNegativeInt = 0
+    """How many times a step may replace dropped groups with new ones."""
+    max_empty_steps: PositiveInt = 10
+    """This many steps in a row with nothing to train on fail the run."""
+    max_staleness: NonNegativeInt = 0
+    """Steps by which rollouts may trail the trainer. Above 0, they are made while it trains."""
+    save: bool = False
+    """Write each step's rollouts, before filters, to `rollouts/`."""
+
+
+class ServerConfig(Section):
+    """For `rollout.source: vllm` and `sglang`."""
+
+    weight_sync: Literal["disk", "collective"] = "disk"
+    """Through `output_dir`, which the servers must see, or by a broadcast from the loader rank."""
+    concurrency: PositiveInt = 256
+    """Requests in flight to each server."""
+    timeout: PositiveFloat = 600.0
+    """Seconds for one request."""
+    retries: NonNegativeInt = 3
+    """Further tries after a time-out, a lost connection, a server's error or an abort."""
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 0
+    """Steps between evaluations. 0: only before the first step and after the last."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""

@@ -1,0 +1,108 @@
+"""The settings of the model, its layout, its optimizer and its checkpoints."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megatron_rl.config.section import Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelConfig(Section):
+    path: str
+    """A Hugging Face name or folder, or a folder written by `convert --to megatron`."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+
+
+class ParallelConfig(Section):
+    """The data-parallel size is what remains of the world size."""
+
+    tensor: PositiveInt = 1
+    """Ranks that split each layer's weights."""
+    sequence: bool = True
+    """Also split the activations between layers. Takes effect when `tensor` is above 1."""
+    pipeline: PositiveInt = 1
+    """Ranks that split the layers. It need not divide their number."""
+    virtual_pipeline: PositiveInt = 1
+    """Stages on each pipeline rank."""
+    context: PositiveInt = 1
+    """Ranks that split each micro-batch's tokens."""
+    expert: PositiveInt = 1
+    """Ranks that split the experts, taken from the data- and context-parallel ones."""
+    distributed_optimizer: bool = True
+    """Split master weights and Adam's state over the data-parallel ranks."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute attention (`selective`) or whole layers (`full`) in backward."""
+
+    @property
+    def sequence_parallel(self) -> bool:
+        return self.sequence and self.tensor > 1
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor * self.pipeline * self.context
+
+    @model_validator(mode="after")
+    def _virtual_stages_need_a_pipeline(self) -> Self:
+        if self.virtual_pipeline > 1 and self.pipeline == 1:
+            raise ValueError("virtual_pipeline interleaves pipeline ranks, and pipeline is 1")
+        return self
+
+
+class OptimizerConfig(Section):
+    """AdamW. Norms and biases are not decayed."""
+
+    lr: NonNegativeFloat = 1e-6
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """The decay of Adam's two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay."""
+    clip_grad: NonNegativeFloat = 1.0
+    """The largest gradient norm. 0 turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up. `linear` and `cosine` reach 0 at the end of the run."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises linearly."""
+
+
+class CriticConfig(Section):
+    """The value model of `advantage.estimator: gae`. It starts from `model.path`."""
+
+    optimizer: OptimizerConfig = OptimizerConfig()
+    """Its own optimizer, with the same keys as the policy's."""
+    value_clip: PositiveFloat | None = 0.2
+    """How far a value may move within a step before its loss is clipped."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps at the start in which only the critic learns."""
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """null: one pass over the data. More steps than that start another pass."""
+    minibatches: PositiveInt = 1
+    """Updates a step."""
+    micro_batch_tokens: PositiveInt = 4096
+    """The token budget of a micro-batch. A longer sample gets one to itself."""
+    share_prefixes: bool = True
+    """Compute each distinct prefix once."""
+    max_minutes: PositiveFloat | None = None
+    """Save and stop when another step would run past this much time since the start."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 50
+    """Steps between checkpoints. The last step and a stop also write one. 0 writes none."""
+    keep: PositiveInt = 2
+    """How many of the newest to keep."""

@@ -1,0 +1,144 @@
+"""vLLM and SGLang servers as one engine."""
+
+import asyncio
+import itertools
+import socket
+import threading
+import uuid
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.checkpoint import atomic
+from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.config import Config
+from megatron_rl.errors import UserError, writing
+from megatron_rl.rollout.engines import Completion, Request, Sampling
+from megatron_rl.rollout.engines.dialects import DIALECTS, Broadcast, Bucket, Rendezvous
+from megatron_rl.rollout.engines.http import Server, on_servers
+
+Result = TypeVar("Result")
+
+BUCKET_BYTES = 2**29
+
+
+class ServerEngine:
+    def __init__(self, config: Config, side_files: Path) -> None:
+        self.urls, self.dialect = config.rollout.urls, DIALECTS[config.rollout.source]
+        self._config, self._side_files = config.server, side_files
+        self._folder = config.output_dir.resolve() / "server_weights"
+        self._group: tuple[Rendezvous, Broadcast] | None = None
+        for url, length in zip(self.urls, self._on_each(self.dialect.context_length), strict=True):
+            if length is not None and length <= config.rollout.max_new_tokens:
+                raise UserError(
+                    f"{url} takes {length} tokens in all, and rollout.max_new_tokens "
+                    f"is {config.rollout.max_new_tokens}"
+                )
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        # With one seed for all, a group's responses would be equal.
+        seeds = np.random.default_rng(sampling.seed).integers(2**31, size=len(requests)).tolist()
+        return on_servers(
+            self.urls,
+            self._config,
+            lambda servers: [
+                self.dialect.complete(servers[group % len(servers)], ids.tolist(), sampling, seed)
+                for (ids, group), seed in zip(requests, seeds, strict=True)
+            ],
+        )
+
+    def receive_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        if self._config.weight_sync == "disk":
+            with writing(self._folder):
+                write_model(atomic.begin(self._folder), weights, self._side_files)
+                atomic.commit(self._folder)
+            return
+        self._group = self._group or self._form_group()
+        self._on_each(self.dialect.begin_update)
+        for bucket in _buckets(weights):
+            self._send(bucket, *self._group)
+
+    def use_weights(self) -> None:
+        if self._config.weight_sync == "disk":
+            self._on_each(lambda server: self.dialect.load_from_disk(server, str(self._folder)))
+        else:
+            self._on_each(self.dialect.end_update)
+
+    def _form_group(self) -> tuple[Rendezvous, Broadcast]:
+        *offsets, size = itertools.accumulate(self._on_each(self.dialect.workers), initial=1)
+        offset_of = dict(zip(self.urls, offsets, strict=True))
+        name = f"megatron_rl_{uuid.uuid4().hex}"
+        rendezvous = Rendezvous(*_address_seen_by(self.urls[0]), size, name, self._config.timeout)
+        broadcast = self._meanwhile(
+            lambda: self.dialect.open_group(rendezvous),
+            lambda server: self.dialect.join_group(server, rendezvous, offset_of[server.url]),
+        )
+        return rendezvous, broadcast
+
+    def _send(self, bucket: Bucket, rendezvous: Rendezvous, broadcast: Broadcast) -> None:
+        self._meanwhile(
+            lambda: [broadcast(tensor) for _, tensor in bucket],
+            lambda server: self.dialect.receive(server, rendezvous, bucket),
+        )
+
+    def _meanwhile(
+        self, collective: Callable[[], Result], ask: Callable[[Server], Awaitable[Any]]
+    ) -> Result:
+        """A collective with a server that refused never ends, so it gets a thread we can leave."""
+        outcome: Future[Result] = Future()
+        gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1
+
+        def run() -> None:
+            try:
+                with torch.cuda.device(gpu):
+                    outcome.set_result(collective())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+
+        async def own_failure() -> None:
+            while not outcome.done():
+                await asyncio.sleep(0.01)
+            outcome.result()
+
+        on_servers(
+            self.urls,
+            self._config,
+            lambda servers: [
+                *map(ask, servers),
+                asyncio.wait_for(own_failure(), 2 * self._config.timeout),
+            ],
+        )
+        return outcome.result()
+
+    def _on_each(self, ask: Callable[[Server], Awaitable[Result]]) -> list[Result]:
+        return on_servers(self.urls, self._config, lambda servers: list(map(ask, servers)))
+
+
+def _buckets(weights: Iterator[tuple[str, Tensor]]) -> Iterator[Bucket]:
+    bucket: Bucket = []
+    for name, tensor in weights:
+        bucket.append((name, tensor.contiguous()))
+        if sum(each.nbytes for _, each in bucket) >= BUCKET_BYTES:
+            yield bucket
+            bucket = []
+    if bucket:
+        yield bucket
+
+
+def _address_seen_by(url: str) -> tuple[str, int]:
+    """This machine's address on the route to a server, and a free port there."""
+    family, _, _, _, place = socket.getaddrinfo(urlsplit(url).hostname, 1, type=socket.SOCK_DGRAM)[
+        0
+    ]
+    with socket.socket(family, socket.SOCK_DGRAM) as route, socket.socket(family) as listener:
+        route.connect(place)  # only looks the route up
+        listener.bind((route.getsockname()[0], 0))
+        return listener.getsockname()[:2]

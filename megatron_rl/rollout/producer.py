@@ -1,0 +1,161 @@
+"""From the data's next groups to a planned step. With overlap, this runs in a worker process."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from megatron_rl.algorithms.corrections import NO_LOGPROBS
+from megatron_rl.config import Config
+from megatron_rl.errors import UserError, writing
+from megatron_rl.packing.plan import PackingRules
+from megatron_rl.rollout.batch import Batch
+from megatron_rl.rollout.engines import Engine
+from megatron_rl.rollout.filters import FilterChain
+from megatron_rl.rollout.hooks import seed_hooks
+from megatron_rl.rollout.sampler import Sampler, finite_mean, reward_metrics
+from megatron_rl.rollout.screening import Screening
+from megatron_rl.rollout.step_plan import Share, StepPlan
+from megatron_rl.samples.files import RolloutFiles
+from megatron_rl.samples.record import Group, trajectory_reward
+from megatron_rl.samples.rows import sample_to_line
+from megatron_rl.samples.text import Tokenizer
+
+
+@dataclass(frozen=True)
+class PreparedStep:
+    shares: list[Share]
+    plan: StepPlan | None
+    """Kept only for GAE, whose advantages wait for the critic."""
+    metrics: dict[str, float]
+    filtered: Counter[str]
+    has_signal: bool
+    """Whether any advantage can differ from 0."""
+    position: int
+    """Groups taken so far, over all passes. With the seed, it decides all that comes next."""
+
+
+class Producer:
+    def __init__(
+        self,
+        config: Config,
+        side_files: Path,
+        vocab_size: int,
+        context: int,
+        rules: PackingRules,
+        start_engine: Callable[[], Engine],
+    ) -> None:
+        self._config, self._limits, self._rules = config, (vocab_size, context), rules
+        self._filters = FilterChain(config.rollout.filters)
+        self._source: RolloutFiles | Sampler
+        if config.rollout.path is not None:
+            self._source = RolloutFiles(
+                config.rollout.path, Tokenizer(side_files), config.rollout.reward_key
+            )
+            self._size = len(self._source)
+        else:
+            self._source = Sampler(config, Tokenizer(side_files), context, start_engine)
+            self._size = len(self._source.prompts)
+        self._position = 0
+
+    def size(self) -> int:
+        """Groups in one pass over the data."""
+        return self._size
+
+    def planned_steps(self) -> int:
+        """Refills can use the data up sooner."""
+        return self._config.train.steps or math.ceil(
+            self._size / self._config.rollout.groups_per_step
+        )
+
+    def seek(self, position: int) -> None:
+        self._position = position
+
+    def first_prompt(self) -> np.ndarray:
+        assert isinstance(self._source, Sampler)
+        return self._source.prompts[0].ids
+
+    def prepare(self, step: int, weights_version: int) -> PreparedStep | None:
+        """None if the data is used up."""
+        config = self._config
+        if config.train.steps is None and self._position >= self._size:
+            return None
+        screening, metrics = self._collect(step, weights_version)
+        batch = Batch(screening.survivors)
+        if config.off_policy_correction.enabled and batch.sequences and not batch.has_logprobs:
+            raise UserError(f"{NO_LOGPROBS} (first: {next(iter(batch.sequences)).origin})")
+        if not config.has_critic:
+            batch.add_advantages(config.advantage)
+        plan = StepPlan(batch, config.train.minibatches, self._rules, config.loss.reduction)
+        return PreparedStep(
+            shares=plan.shares(),
+            plan=plan if config.has_critic else None,
+            metrics=screening.metrics() | metrics,
+            filtered=screening.filtered,
+            has_signal=batch.has_signal(),
+            position=self._position,
+        )
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        assert isinstance(self._source, Sampler)
+        groups = self._source.sample_held_out(self._state(step), self._seed(1, step))
+        mean = finite_mean([trajectory_reward(group) for group in groups])
+        return {"reward_mean": mean} | reward_metrics(groups)
+
+    def close(self) -> None:
+        if isinstance(self._source, Sampler):
+            self._source.close()
+
+    def _collect(self, step: int, weights_version: int) -> tuple[Screening, dict[str, float]]:
+        rollout, screening = self._config.rollout, Screening(self._filters, *self._limits)
+        taken: list[Group] = []
+        for round_ in range(1 + rollout.refill_rounds):
+            wanted = rollout.groups_per_step - len(screening.survivors)
+            # A step ends with its pass over the data, so it never holds one prompt twice.
+            if not wanted or (round_ and self._position % self._size == 0):
+                break
+            groups = self._take(wanted, step, weights_version)
+            screening.validate(groups)
+            if rollout.save:
+                self._save(groups, step, append=round_ > 0)
+            screening.filter(groups)
+            taken += groups
+        if isinstance(self._source, RolloutFiles):
+            return screening, {}
+        return screening, reward_metrics(taken) | {"staleness": step - 1 - weights_version}
+
+    def _take(self, count: int, step: int, weights_version: int) -> list[Group]:
+        seed_hooks(seed := self._seed(0, self._position))
+        epoch, start = divmod(self._position, self._size)
+        indices = range(start, min(start + count, self._size))
+        self._position += len(indices)
+        if isinstance(self._source, RolloutFiles):
+            return [self._source[index] for index in indices]
+        order = np.arange(self._size)
+        if self._config.data.shuffle:
+            np.random.default_rng([self._config.seed, epoch]).shuffle(order)
+        groups = self._source.sample(order[indices].tolist(), self._state(step - 1), seed)
+        for sample in (sample for group in groups for sample in group):
+            sample.weights_version = weights_version
+        return groups
+
+    def _seed(self, *key: int) -> int:
+        return int(np.random.SeedSequence(self._config.seed, spawn_key=key).generate_state(1)[0])
+
+    def _state(self, completed_steps: int) -> SimpleNamespace:
+        """The fields of Transformers' `TrainerState` that reward functions read."""
+        epoch = self._position / self._size
+        return SimpleNamespace(
+            global_step=completed_steps, max_steps=self.planned_steps(), epoch=epoch
+        )
+
+    def _save(self, groups: Sequence[Group], step: int, append: bool) -> None:
+        path = self._config.output_dir / "rollouts" / f"step_{step}.jsonl"
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a" if append else "w") as file:
+                file.writelines(sample_to_line(sample) for group in groups for sample in group)

@@ -4,8 +4,8 @@ output_dir: runs/cispo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  path: examples/destinations/train.jsonl
-  eval_path: examples/destinations/eval.jsonl
+  path: builtin:destinations
+  eval_path: builtin:destinations
 rewards: [exact_match]
 rollout:
   groups_per_step: 4

@@ -1,11 +1,11 @@
 """The command line. torch is imported only once the arguments and the config are known good."""
 
 import enum
+import json
 import logging
 import os
 import re
 import sys
-import time
 import traceback
 import warnings
 from pathlib import Path
@@ -17,8 +17,6 @@ from megatron_rl import launcher
 from megatron_rl.config import load_config
 from megatron_rl.errors import RunError, UserError, end_process, exit_when_a_thread_crashes
 
-# A rank whose error only echoes another's holds it back, and the launcher ends it meanwhile.
-ECHO_DELAY_SECONDS = 5
 LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
 )
@@ -30,7 +28,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+ConfigPath = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML config, or `quickstart`.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="For example optimizer.lr=1e-5."),
@@ -41,9 +41,26 @@ Processes = Annotated[
 
 
 @app.command()
-def train(config: ConfigPath, overrides: Overrides = None, nproc: Processes = 1) -> None:
+def train(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    nproc: Processes = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check everything, estimate memory, and stop.")
+    ] = False,
+    world_size: Annotated[
+        int | None, typer.Option(min=1, help="The number of ranks, for --dry-run.")
+    ] = None,
+) -> None:
     """Train, or resume if output_dir holds a checkpoint."""
     settings = load_config(config, overrides or ())
+    if dry_run:
+        from megatron_rl.dry_run import dry_run as check
+
+        print("\n".join(check(settings, world_size or nproc)))
+        return
+    if world_size is not None:
+        raise UserError("--world-size goes with --dry-run; a real run takes it from its launcher")
     if nproc > 1:
         _relaunch(nproc, ["train", str(config), *(overrides or ())])
     from megatron_rl.train import train as run
@@ -99,6 +116,34 @@ def convert(
     print(f"wrote {dest}")
 
 
+@app.command()
+def inspect(
+    rollouts: Annotated[str, typer.Argument(help="A rollout file, folder or glob.")],
+    config: Annotated[
+        Path | None, typer.Option(help="For its filters, its tokenizer and its model's limits.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Validate rollouts, and show what the filters would remove and what sharing would save."""
+    settings = None if config is None else load_config(config)
+    from megatron_rl.inspection import describe, inspect_rollouts
+
+    found = inspect_rollouts(rollouts, settings)
+    print(json.dumps(found, indent=2) if as_json else "\n".join(describe(found)))
+    if found["problems"]:
+        raise typer.Exit(UserError.exit_status)
+
+
+@app.command()
+def report(
+    run_dir: Annotated[Path, typer.Argument(help="The output_dir of a run, finished or not.")],
+) -> None:
+    """Write RUN_DIR/report.html: curves, the fate of the tokens, and samples token by token."""
+    from megatron_rl.monitor.report import write_report
+
+    print(f"wrote {write_report(run_dir)}")
+
+
 def _relaunch(processes: int, arguments: list[str]) -> None:
     if launcher.placement().world_size > 1:
         raise UserError("--nproc starts ranks, and a launcher has already started these")
@@ -144,6 +189,4 @@ def main() -> None:
             if is_echo
             else traceback.format_exc()
         )
-    if is_echo:
-        time.sleep(ECHO_DELAY_SECONDS)
-    end_process(cause.rstrip(), status)
+    end_process(cause.rstrip(), status, is_echo)

@@ -8,10 +8,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
+
+ECHO_DELAY_SECONDS = 5
 
 
 class UserError(ValueError):
@@ -34,6 +36,20 @@ class PeerError(RunError):
         self.exit_status = exit_status
 
 
+OnProblem = Callable[[UserError], None] | None
+"""Takes a bad row's error, so that reading can go on. With None, the error is raised."""
+
+
+@contextlib.contextmanager
+def reported(on_problem: OnProblem) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if on_problem is None:
+            raise
+        on_problem(error)
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
@@ -41,7 +57,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise UserError(
             f"{purpose} needs {error.name}: install the `{extra}` extra, "
-            f"with `pip install '.[{extra}]'` in the megatron_rl checkout"
+            f"as in `pip install '.[{extra}]'` in a checkout of megatron_rl"
         ) from error
 
 
@@ -66,13 +82,19 @@ def exit_when_a_thread_crashes() -> None:
     threading.excepthook = report_and_exit
 
 
-def end_process(cause: str, status: int) -> NoReturn:
-    """Without a normal exit's waiting for threads, or for collectives that peers may never join."""
+def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
+    """Without a normal exit's waiting for threads, or for collectives that peers may never join.
+
+    An echo of another rank's error is held back, so that the first cause is printed last.
+    """
+    if is_echo:
+        time.sleep(ECHO_DELAY_SECONDS)
     # torchrun prints the earliest of these last, as the root cause.
     if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         details = {"py_callstack": cause, "timestamp": int(time.time())}
         with contextlib.suppress(OSError):
             Path(path).write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
     sys.stdout.flush()
-    print(cause, file=sys.stderr, flush=True)
+    if not (is_echo and path):
+        print(cause, file=sys.stderr, flush=True)
     os._exit(status)

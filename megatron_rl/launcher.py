@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_rl.errors import UserError
 
@@ -66,7 +66,13 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
         )
         if first.exitcode < 0:
             print(f"error: rank {rank} was killed by {first.signal_name()}", file=sys.stderr)
+        elif rank != 0 and (cause := _message(first)).startswith("error: "):
+            print(cause, file=sys.stderr)  # held back as an echo, and yet nothing came before it
         return max(first.exitcode, 1)
     except SignalException as error:
         return 128 + error.sigval
     return 0
+
+
+def _message(failure: Any) -> str:
+    return failure.message["message"] if isinstance(failure.message, dict) else failure.message

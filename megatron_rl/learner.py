@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from megatron_rl.algorithms.objective import LossSum, Objective, PolicyTokens
@@ -22,13 +24,19 @@ from megatron_rl.model.trainable import Gradient, Trainable
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.rollout.step_plan import Columns, RankValues, Share
+from megatron_rl.rollout.trace import Traced
 
 # What a step reports when no pass was made.
 IDLE_METRICS: dict[str, float] = {
     **dict.fromkeys(("loss", "grad_norm", "lr", "token_mask_ratio", "entropy", "clip_ratio"), 0.0),
-    **dict.fromkeys(("trainable_tokens", "kept_tokens", "computed_tokens"), 0),
+    **dict.fromkeys(("trainable_tokens", "kept_tokens"), 0),
     **dict.fromkeys(("skipped_updates", "missing_rollout_logprobs"), 0),
 }
+
+
+class Trained(NamedTuple):
+    metrics: dict[str, float] = IDLE_METRICS
+    ratio_histogram: list[int] | None = None
 
 
 class LocalUpdate(NamedTuple):
@@ -97,7 +105,7 @@ class Learner:
     def train_critic(self, updates: Sequence[LocalUpdate]) -> dict[str, float]:
         critic = self.critic
         assert critic is not None
-        metrics = self._train(
+        metrics, _ = self._train(
             critic,
             updates,
             lambda update: critic.compute_gradient(update.batches, self._value_loss),
@@ -107,18 +115,22 @@ class Learner:
         names = ("loss", "grad_norm", "lr", "clip_ratio", "skipped_updates")
         return {f"critic/{name}": metrics[name] for name in names}
 
-    def train_policy(self, updates: Sequence[LocalUpdate]) -> dict[str, float]:
+    def train_policy(self, updates: Sequence[LocalUpdate]) -> Trained:
         # The first update's own logprobs are the old ones, so it needs no pass for them.
         self._predict(self.policy.network, updates[1:], "old_logprobs", self._logprobs)
         if self.reference is not None:
             self._predict(self.reference, updates, "ref_logprobs", self._logprobs)
         steps = self._steps - self._config.critic.warmup_steps
-        metrics = self._train(
+        return self._train(
             self.policy, updates, self.policy_gradient, self._config.optimizer, steps
         )
-        positions = sum(batch.size for update in updates for batch in update.batches)
-        by_replica = dict(self._control.all_gather((self._control.replica, positions)))
-        return metrics | {"computed_tokens": sum(by_replica.values())}
+
+    def traced(self, updates: Sequence[LocalUpdate]) -> Traced:
+        """What the loss computed for the tokens that the report shows."""
+        batches = [b for update in updates for b in update.batches if "observed" in b.columns]
+        slots = [np.zeros(0, np.int64), *(batch.trace_slots for batch in batches)]
+        rows = [np.zeros((0, 4)), *(b.columns["observed"].cpu().numpy()[b.traced] for b in batches)]
+        return np.concatenate(slots), np.concatenate(rows)
 
     def policy_gradient(self, update: LocalUpdate) -> Gradient:
         if self._balancing is not None:
@@ -147,7 +159,7 @@ class Learner:
         differentiate: Callable[[LocalUpdate], Gradient],
         optimizer: OptimizerConfig,
         steps: int,
-    ) -> dict[str, float]:
+    ) -> Trained:
         gradients, rates = [], []
         for update in updates:
             rates.append(
@@ -155,9 +167,10 @@ class Learner:
             )
             gradients.append(differentiate(update))
             trainable.apply(gradients[-1], rates[-1])
-        return (
+        tally = Tally.merged(gradient.tally for gradient in gradients)
+        metrics = (
             IDLE_METRICS
-            | Tally.merged(gradient.tally for gradient in gradients).metrics()
+            | tally.metrics()
             | {
                 "loss": fmean(gradient.loss for gradient in gradients),
                 "grad_norm": fmean(gradient.norm for gradient in gradients),
@@ -165,6 +178,7 @@ class Learner:
                 "skipped_updates": sum(not gradient.usable for gradient in gradients),
             }
         )
+        return Trained(metrics, tally.counts_of("is_ratio"))
 
     def _predict(
         self, network: Network, updates: Sequence[LocalUpdate], name: str, head: Head
@@ -193,7 +207,8 @@ class Learner:
             rollout_logprobs=columns.get("rollout_logprobs"),
             ref_logprobs=columns.get("ref_logprobs"),
         )
-        return self._objective.policy(tokens, batch.shard)
+        observe = partial(columns.__setitem__, "observed") if len(batch.traced) else None
+        return self._objective.policy(tokens, batch.shard, observe)
 
     def _value_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
         old, returns = batch.columns["values"], batch.columns["returns"]

@@ -22,10 +22,10 @@ from megatron_rl.errors import UserError, writing
 from megatron_rl.learner import Learner, to_device
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
-from megatron_rl.model.layout import check_layout, packing_rules
-from megatron_rl.model.weights import parameter_count
+from megatron_rl.model.layout import check_fit, describe, packing_rules
 from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
+from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.rollout.engines import Engine
@@ -43,6 +43,7 @@ class Run:
 
     def __init__(self, config: Config, control: Control, stack: contextlib.ExitStack) -> None:
         self.config, self.control = config, control
+        control.on_rank_zero(lambda: check_trackers(config.trackers))
         self._source = find_model(config.model.path, control)
         model = control.on_all_ranks(lambda: Architecture.read(self._source.side_files))
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
@@ -67,13 +68,16 @@ class Run:
         self._engine_updates: int | None = None
         if newest is not None:
             self._resume(newest)
+        self.data_is_used_up = self.loader.call(Loader.exhausted)
         if config.uses_servers and not self.finished():
             self._probe_servers()
 
-        self._record = OnRankZero(control, lambda: RunRecord(config, self.step))
+        self._record = OnRankZero(
+            control, lambda: stack.enter_context(contextlib.closing(RunRecord(config, self.step)))
+        )
         console = None if control.rank == 0 else Console(quiet=True, force_terminal=False)
         self.progress = stack.enter_context(Progress(self.step, self.steps, console))
-        self.progress.say(_summary(config, model, control.size))
+        self.progress.say(describe(config, model, control.size))
         self.progress.say(f"{local_device().type}: {kernels}, {self.learner.policy.optimizer}")
         if newest is not None:
             self.progress.say(f"resumed from {newest}")
@@ -82,7 +86,7 @@ class Run:
         )
 
     def finished(self) -> bool:
-        return self.step >= self.steps or self.loader.call(Loader.exhausted)
+        return self.step >= self.steps or self.data_is_used_up
 
     def order_rollouts(self, first_step: int, count: int) -> None:
         """Ask for `count` steps from the present weights, unless some are still on their way."""
@@ -184,12 +188,6 @@ def find_model(name: str, control: Control, weights: bool = True) -> ModelSource
     )
 
 
-def check_fit(config: Config, model: Architecture, world_size: int) -> None:
-    check_layout(config.parallel, model, world_size)
-    if config.loss.moe_aux_coef and not model.experts:
-        raise UserError(f"loss.moe_aux_coef balances experts, and {config.model.path} has none")
-
-
 def _protect_finished_run(output_dir: Path, checkpoint: Path | None) -> None:
     if checkpoint is None and (output_dir / "hf").exists():
         raise UserError(
@@ -206,17 +204,3 @@ def _data_settings(config: Config) -> dict[str, Any]:
         "data.shuffle": config.data.shuffle,
         "rollout.path": config.rollout.path,
     }
-
-
-def _summary(config: Config, model: Architecture, world_size: int) -> str:
-    layout = config.parallel
-    sizes = {
-        "DP": world_size // layout.ranks_per_replica,
-        "TP (with SP)" if layout.sequence_parallel else "TP": layout.tensor,
-        "PP": layout.pipeline,
-        "VPP": layout.virtual_pipeline,
-        "CP": layout.context,
-        "EP": layout.expert,
-    }
-    ranks = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
-    return f"{config.model.path} ({parameter_count(model) / 1e6:,.1f}M parameters) on {ranks}"

@@ -3,7 +3,8 @@
 import time
 
 from megatron_rl.config import Config
-from megatron_rl.learner import IDLE_METRICS, to_device
+from megatron_rl.learner import Trained, to_device
+from megatron_rl.monitor.throughput import throughput
 from megatron_rl.rollout.loader import Loader
 from megatron_rl.run import Run, open_run
 
@@ -24,12 +25,13 @@ def train(config: Config) -> None:
                 run.progress.say(f"stopped after step {run.step} by {reason}")
                 return
 
-            metrics, trained = train_step(run)
+            updates_before = run.learner.updates_made()
+            metrics = train_step(run)
             if evaluates and (run.finished() or _due(run.step, config.eval.every)):
                 metrics |= _prefixed("eval/", run.evaluate())
             run.report(metrics | before)
             before = {}
-            run.loader.call(Loader.note_outcome, trained)
+            run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
             if _due(run.step, config.checkpoint.every):
                 run.save()
 
@@ -37,35 +39,32 @@ def train(config: Config) -> None:
         run.export()
 
 
-def train_step(run: Run) -> tuple[dict[str, float], bool]:
-    """Returns the step's metrics, and whether any model learned from it."""
+def train_step(run: Run) -> dict[str, float]:
     loader, learner, step = run.loader, run.learner, run.step + 1
-    updates_before = learner.updates_made()
 
+    # Sample, score, validate, filter, take advantages and pack: all on the loader.
     started = time.perf_counter()
     run.order_rollouts(step, 1)
     share = loader.scatter(Loader.next_step)
     run.order_rollouts(step + 1, run.config.rollout.max_staleness)  # made while this step trains
     arrived = time.perf_counter()
 
-    metrics, updates = dict(IDLE_METRICS), to_device(share)
+    updates, critic_metrics = to_device(share), {}
     if learner.critic:
         values = run.control.gather(learner.values(updates))
         learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))
-        metrics |= learner.train_critic(updates)
-    if step > run.config.critic.warmup_steps:
-        metrics |= learner.train_policy(updates)
-    time_train = time.perf_counter() - arrived
+        critic_metrics = learner.train_critic(updates)
+    policy = learner.train_policy(updates) if step > run.config.critic.warmup_steps else Trained()
+    seconds = time.perf_counter() - arrived
 
-    run.step = step
-    metrics |= {
-        "time_rollout": arrived - started,
-        "time_train": time_train,
-        "tokens_per_second": metrics["computed_tokens"] / time_train,
-    }
-    return {"step": step} | loader.call(
-        Loader.metrics
-    ) | metrics, learner.updates_made() > updates_before
+    traced = run.control.gather(learner.traced(updates))
+    rollouts = loader.call(Loader.finish_step, step, traced, policy.ratio_histogram)
+    run.step, run.data_is_used_up = step, rollouts.data_is_used_up
+    speed = throughput(
+        rollouts.metrics["computed_tokens"], rollouts.flops, seconds, run.control.size
+    )
+    times = {"time_rollout": arrived - started, "time_train": seconds}
+    return {"step": step} | rollouts.metrics | policy.metrics | critic_metrics | times | speed
 
 
 def _due(step: int, every: int) -> bool:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.shard import SampleSums
 from megatron_rl.config.objective import KlEstimator, LossConfig
 
 MAX_LOG_RATIO = 20.0
@@ -17,13 +17,13 @@ def log_ratio(logprobs: Tensor, baseline: Tensor, mask: Tensor) -> Tensor:
 
 
 def policy_term(
-    logprobs: Tensor, old: Tensor, advantages: Tensor, shard: Shard, config: LossConfig
+    logprobs: Tensor, old: Tensor, advantages: Tensor, sums: SampleSums, config: LossConfig
 ) -> tuple[Tensor, Tensor]:
-    """Each token's policy loss, and whether clipping changed it."""
+    """Each token's policy loss, and whether clipping changed it. GSPO reads `sums["drift"]`."""
     if config.policy == "gspo":
-        ratio = _sequence_ratio(logprobs, old, shard)
+        ratio = _sequence_ratio(logprobs, sums)
     else:
-        ratio = log_ratio(logprobs, old, shard.trainable).exp()
+        ratio = log_ratio(logprobs, old, sums.shard.trainable).exp()
     clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     if config.policy == "cispo":
         return -clipped.detach() * advantages * logprobs, clipped != ratio
@@ -33,10 +33,9 @@ def policy_term(
     return loss, loss != -(ratio * advantages)
 
 
-def _sequence_ratio(logprobs: Tensor, old: Tensor, shard: Shard) -> Tensor:
+def _sequence_ratio(logprobs: Tensor, sums: SampleSums) -> Tensor:
     """The sample's geometric mean ratio as the value, with each token's own gradient."""
-    total, count = shard.sum_per_sample((logprobs - old).where(shard.trainable, 0), shard.trainable)
-    mean = (total / count.clamp(min=1)).to(logprobs.dtype)[shard.sample]
+    mean = (sums["drift"] / sums["trainable"].clamp(min=1)).to(logprobs.dtype)[sums.shard.sample]
     return (logprobs - logprobs.detach() + mean).clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
 
 

@@ -1,13 +1,15 @@
 """A shard's loss as a sum and a count. Nothing here divides by the count."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.corrections import correct
+from megatron_rl.algorithms.corrections import Correction, correct
 from megatron_rl.algorithms.losses import kl_term, policy_term, value_term
-from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.shard import SampleSums, Shard
 from megatron_rl.algorithms.tally import Tally
 from megatron_rl.config.objective import LossConfig, OffPolicyCorrection
 from megatron_rl.errors import UserError
@@ -44,15 +46,22 @@ class Objective:
         if self.loss.reduction == "sequence_sum" and not self.max_new_tokens:
             raise UserError("the sequence_sum reduction divides by max_new_tokens: pass it")
 
-    def policy(self, tokens: PolicyTokens, shard: Shard) -> LossSum:
-        config, tally = self.loss, Tally()
+    def policy(
+        self, tokens: PolicyTokens, shard: Shard, observe: Callable[[Tensor], None] | None = None
+    ) -> LossSum:
+        """`observe` gets [tokens, 4]: the logprob, the old one, the advantage and `masked_by`."""
+        config, tally, sums = self.loss, Tally(), SampleSums(shard)
         logprobs = tokens.logprobs.where(shard.trainable, 0)
         advantages = tokens.advantages.where(shard.trainable, 0)
         old = (logprobs if tokens.old_logprobs is None else tokens.old_logprobs).detach()
-        kept, weight = correct(old, tokens.rollout_logprobs, shard, self.correction, tally)
+        sums.add(drift=logprobs - old)
+        correction = correct(old, tokens.rollout_logprobs, sums, self.correction, tally)
+        kept = correction.kept
+        if observe:
+            observe(torch.stack([logprobs.detach(), old, advantages, correction.masked_by], dim=1))
 
-        policy, clipped = policy_term(logprobs, old, advantages, shard, config)
-        losses = weight * policy
+        policy, clipped = policy_term(logprobs, old, advantages, sums, config)
+        losses = correction.weight * policy
         if config.kl_coef:
             if tokens.ref_logprobs is None:
                 raise UserError("loss.kl_coef needs ref_logprobs")
@@ -66,22 +75,25 @@ class Objective:
         if tokens.entropy is not None:
             tally.mean("entropy", tokens.entropy, kept)
         tally.mean("clip_ratio", clipped, kept)
-        return self._reduce(losses, kept, shard, tally)
+        return self._reduce(losses, correction, sums, tally)
 
     def value(
         self, values: Tensor, old: Tensor, returns: Tensor, clip: float | None, shard: Shard
     ) -> LossSum:
-        tally = Tally()
+        tally, sums = Tally(), SampleSums(shard)
+        uncorrected = correct(old, None, sums, OffPolicyCorrection(), tally)
         losses, clipped = value_term(values, old, returns, clip)
         tally.mean("clip_ratio", clipped, shard.trainable)
-        return self._reduce(losses, shard.trainable, shard, tally)
+        return self._reduce(losses, uncorrected, sums, tally)
 
-    def _reduce(self, losses: Tensor, kept: Tensor, shard: Shard, tally: Tally) -> LossSum:
+    def _reduce(
+        self, losses: Tensor, correction: Correction, sums: SampleSums, tally: Tally
+    ) -> LossSum:
+        shard, kept, counts_kept = sums.shard, correction.kept, self.loss.denominator == "kept"
         losses = losses.where(kept, 0)
-        counted = kept if self.loss.denominator == "kept" else shard.trainable
-        count = counted.sum()
+        count = (kept if counts_kept else shard.trainable).sum()
         if self.loss.reduction != "token_mean":
-            (lengths,) = shard.sum_per_sample(counted)
+            lengths = sums["inside"] * correction.sample_kept if counts_kept else sums["trainable"]
             count = (lengths > 0).sum() * shard.counts_samples
             if self.loss.reduction == "sequence_mean":
                 losses = losses / lengths.clamp(min=1).to(losses.dtype)[shard.sample]

@@ -1,4 +1,4 @@
-"""The tokens that one rank owns, and the samples that they belong to."""
+"""The tokens that one rank owns, and sums over the samples that they belong to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,8 +20,28 @@ class Shard:
     counts_samples: bool = True
     """True on exactly one of the shards, so that a sample is counted once."""
 
-    def sum_per_sample(self, *columns: Tensor) -> Tensor:
-        """[columns, samples] sums over whole samples, in one collective. No gradient."""
-        values = torch.stack([column.detach().double() for column in columns])
-        sums = values.new_zeros(len(columns), self.num_samples).index_add_(1, self.sample, values)
-        return self.sum_over_shards(sums)
+
+class SampleSums:
+    """Per-token columns, summed over each whole sample's trainable tokens. No gradient.
+
+    The first read sums them all in one collective. With no read, there is none.
+    """
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self._columns = {"trainable": shard.trainable}
+        self._sums: dict[str, Tensor] = {}
+
+    def add(self, **columns: Tensor) -> None:
+        assert not self._sums, "the collective has already run"
+        self._columns |= columns
+
+    def __getitem__(self, name: str) -> Tensor:
+        """[samples], in float64."""
+        if not self._sums:
+            shard = self.shard
+            values = torch.stack([column.detach().double() for column in self._columns.values()])
+            sums = values.new_zeros(len(values), shard.num_samples)
+            sums.index_add_(1, shard.sample, values.where(shard.trainable, 0))
+            self._sums = dict(zip(self._columns, shard.sum_over_shards(sums), strict=True))
+        return self._sums[name]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,6 +37,15 @@ class Tally:
         self._record(name, "min", torch.cat([values.where(over, math.inf), beyond]).min())
         self._record(name, "max", torch.cat([values.where(over, -math.inf), -beyond]).max())
 
+    def histogram(self, name: str, bins: Tensor, size: int, over: Tensor) -> None:
+        """Read by `counts_of`, and no part of `metrics`."""
+        counts = bins.new_zeros(size, dtype=torch.float64).index_add_(0, bins, over.double())
+        self._record(name, "histogram", counts)
+
+    def counts_of(self, name: str) -> list[int] | None:
+        counts = self.entries.get((name, "histogram"))
+        return None if counts is None else counts.long().tolist()
+
     def _record(self, name: str, part: str, value: Tensor) -> None:
         if (earlier := self.entries.get((name, part))) is not None:
             value = {"min": torch.minimum, "max": torch.maximum}.get(part, torch.add)(
@@ -51,19 +61,22 @@ class Tally:
                 result._record(name, part, value)
         return result
 
-    def __getstate__(self) -> dict[tuple[str, str], float]:
-        """Pickled as plain numbers, with one copy from the device."""
-        numbers = torch.stack(list(self.entries.values())).tolist() if self.entries else []
-        return dict(zip(self.entries, numbers, strict=True))
+    def __getstate__(self) -> dict[tuple[str, str], np.ndarray]:
+        """With one copy from the device."""
+        if not self.entries:
+            return {}
+        parts = [value.reshape(-1) for value in self.entries.values()]
+        on_host = torch.cat(parts).cpu().split([len(part) for part in parts])
+        return {key: part.numpy() for key, part in zip(self.entries, on_host, strict=True)}
 
-    def __setstate__(self, state: dict[tuple[str, str], float]) -> None:
-        numbers = torch.tensor(list(state.values()), dtype=torch.float64)
-        self.entries = dict(zip(state, numbers, strict=True))
+    def __setstate__(self, state: dict[tuple[str, str], np.ndarray]) -> None:
+        self.entries = {key: torch.tensor(numbers) for key, numbers in state.items()}
 
     def metrics(self) -> dict[str, float]:
         by_name: dict[str, dict[str, float]] = {}
-        for (name, part), value in self.__getstate__().items():
-            by_name.setdefault(name, {})[part] = value
+        for (name, part), numbers in self.__getstate__().items():
+            if part != "histogram":
+                by_name.setdefault(name, {})[part] = numbers.item()
         metrics = {}
         for name, parts in by_name.items():
             if "count" not in parts:

@@ -1,8 +1,10 @@
-"""A folder appears under its name only when it is whole."""
+"""A folder or a file appears under its name only when it is whole."""
 
 import os
 import shutil
 from pathlib import Path
+
+from megatron_rl.errors import writing
 
 
 def begin(folder: Path) -> Path:
@@ -32,6 +34,13 @@ def discard(folder: Path) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     folder.rename(partial)
     shutil.rmtree(partial)
+
+
+def replace_file(path: Path, text: str) -> None:
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial_name(path).write_text(text, "utf-8", "replace")
+        partial_name(path).replace(path)
 
 
 def partial_name(folder: Path) -> Path:

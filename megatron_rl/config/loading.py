@@ -13,6 +13,8 @@ from pydantic_core import ErrorDetails
 from megatron_rl.config.schema import Config
 from megatron_rl.errors import UserError
 
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+
 
 class _Loader(yaml.SafeLoader):
     """Reads `1e-6` as a number, and refuses a key that is given twice."""
@@ -35,9 +37,13 @@ _Loader.add_implicit_resolver(
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML config, apply overrides such as `optimizer.lr=1e-5`, and validate the whole."""
+    """Read a YAML config, apply overrides such as `optimizer.lr=1e-5`, and validate the whole.
+
+    `quickstart` names the recipe that comes with the package.
+    """
+    is_quickstart = str(path) == "quickstart" and not Path(path).is_file()
     try:
-        values = _parse(Path(path).read_bytes(), str(path))
+        values = _parse((QUICKSTART if is_quickstart else Path(path)).read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"cannot read the config {path}: {error.strerror}") from error
     if not isinstance(values, dict):

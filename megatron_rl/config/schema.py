@@ -12,7 +12,14 @@ from pydantic import (
 )
 
 from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
-from megatron_rl.config.rollouts import DataConfig, EvalConfig, Reward, RolloutConfig, ServerConfig
+from megatron_rl.config.rollouts import (
+    DataConfig,
+    EvalConfig,
+    Hook,
+    Reward,
+    RolloutConfig,
+    ServerConfig,
+)
 from megatron_rl.config.section import Section
 from megatron_rl.config.training import (
     CheckpointConfig,
@@ -20,6 +27,7 @@ from megatron_rl.config.training import (
     ModelConfig,
     OptimizerConfig,
     ParallelConfig,
+    ReportConfig,
     TrainConfig,
 )
 
@@ -44,6 +52,9 @@ class Config(Section):
     critic: CriticConfig = CriticConfig()
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    report: ReportConfig = ReportConfig()
+    trackers: list[Hook] = Field(default_factory=list)
+    """`tensorboard` and `wandb`. The latter's options go to `wandb.init`."""
 
     @property
     def has_critic(self) -> bool:

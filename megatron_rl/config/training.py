@@ -106,3 +106,12 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step and a stop also write one. 0 writes none."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
+
+
+class ReportConfig(Section):
+    """What is kept in `traces/` for `megatron-rl report`."""
+
+    every: NonNegativeInt = 10
+    """Steps between traces. The first and the last step also get one. 0 keeps none."""
+    groups: PositiveInt = 2
+    """Groups in a trace."""

@@ -7,10 +7,31 @@ from collections.abc import Iterator
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.errors import UserError
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import parameter_count
 from megatron_rl.packing.plan import PackingRules
 
 # FlexAttention's block, to which each rank's tokens are padded on a GPU.
 GPU_BLOCK = 128
+
+
+def check_fit(config: Config, model: Architecture, world_size: int) -> None:
+    check_layout(config.parallel, model, world_size)
+    if config.loss.moe_aux_coef and not model.experts:
+        raise UserError(f"loss.moe_aux_coef balances experts, and {config.model.path} has none")
+
+
+def describe(config: Config, model: Architecture, world_size: int) -> str:
+    layout = config.parallel
+    sizes = {
+        "DP": world_size // layout.ranks_per_replica,
+        "TP (with SP)" if layout.sequence_parallel else "TP": layout.tensor,
+        "PP": layout.pipeline,
+        "VPP": layout.virtual_pipeline,
+        "CP": layout.context,
+        "EP": layout.expert,
+    }
+    ranks = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
+    return f"{config.model.path} ({parameter_count(model):,} parameters) on {ranks}"
 
 
 def check_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> None:
@@ -94,5 +115,6 @@ def packing_rules(config: Config, model: Architecture, world_size: int, gpu: boo
         count_multiple=layout.pipeline if interleaved else 1,
         equal_lengths=needs_equal_lengths(layout),
         attention_cost=2 * attention_width / layer,
+        flops_per_token=6 * layer * model.layers,
         target_cost=model.hidden * model.vocab / (layer * model.layers),
     )

@@ -50,7 +50,15 @@ class MicroBatch:
         self.owned_in_pack = scored[owned]
         """Indices into the pack's targets."""
 
-        sample = _to_device(tree.target_sample[self.owned_in_pack])
+        own_samples = tree.target_sample[self.owned_in_pack]
+        first_target = np.cumsum(pack.target_counts) - pack.target_counts
+        self.traced = np.flatnonzero(pack.trace_slots[own_samples] >= 0)
+        """Which owned targets the report shows. `trace_slots` is where each goes."""
+        self.trace_slots = (self.owned_in_pack + (pack.trace_slots - first_target)[own_samples])[
+            self.traced
+        ]
+
+        sample = _to_device(own_samples)
         self.shard = sequence_shard(
             torch.ones_like(sample, dtype=torch.bool), sample, len(pack.lengths)
         )

@@ -29,6 +29,8 @@ class PackingRules:
     """The work of attending to one key, where a token's pass through the layers is 1."""
     target_cost: float = 0.0
     """The work of the output layer for one target, likewise."""
+    flops_per_token: float = 0.0
+    """What that unit of work is, forward and backward."""
 
 
 class PlannedPack(NamedTuple):

@@ -25,6 +25,8 @@ class TrainingSequence:
     """Indices into `tokens`, rising."""
     per_target: dict[str, np.ndarray]
     """Values for each trainable token: `advantages`, `rollout_logprobs` and the like."""
+    trace_slot: int = -1
+    """If the report shows it: where its targets start among the traced ones."""
 
     @classmethod
     def from_sample(cls, sample: Sample) -> Self:

@@ -54,6 +54,8 @@ class Pack:
     """[samples]: how many of them the sample before has already placed."""
     target_counts: np.ndarray
     """[samples]."""
+    trace_slots: np.ndarray
+    """[samples]. See `TrainingSequence`."""
     target_depth: np.ndarray
     """[targets], sample by sample."""
     target_token: np.ndarray
@@ -70,6 +72,7 @@ class Pack:
             lengths=np.array([len(s.inputs) for s in sequences], dtype=np.int64),
             shared=shared,
             target_counts=np.array([len(s.trainable_positions) for s in sequences], dtype=np.int64),
+            trace_slots=np.array([s.trace_slot for s in sequences], dtype=np.int64),
             target_depth=scoring_position(_join([s.trainable_positions for s in sequences])),
             target_token=_join([s.tokens[s.trainable_positions] for s in sequences]),
             per_target={name: join_column(sequences, name) for name in columns},

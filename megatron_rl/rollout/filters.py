@@ -8,6 +8,7 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,8 +63,16 @@ BUILT_IN: dict[str, Callable[..., Group]] = {
 }
 
 
+class Account(NamedTuple):
+    """What each filter masked or dropped."""
+
+    trajectories: Counter[str]
+    tokens: Counter[str]
+    removed_by: dict[Sample, str]
+
+
 class FilterChain:
-    """Runs filters in order, and counts the trajectories that each masked or dropped."""
+    """Runs filters in order."""
 
     def __init__(self, filters: Sequence[Hook | str | Filter]) -> None:
         hooks = [Hook(name=each) if isinstance(each, str) else each for each in filters]
@@ -73,21 +82,23 @@ class FilterChain:
         functions = (_resolve(hook) if isinstance(hook, Hook) else hook for hook in hooks)
         self._filters = dict(zip(names, functions, strict=True))
 
-    def apply(self, groups: Iterable[Group]) -> tuple[list[Group], Counter[str]]:
-        counts = Counter(dict.fromkeys(self._filters, 0))
+    def new_account(self) -> Account:
+        zeros = dict.fromkeys(self._filters, 0)
+        return Account(Counter(zeros), Counter(zeros), {})
+
+    def apply(self, groups: Iterable[Group], account: Account) -> list[Group]:
+        """The groups that are left."""
         survivors = []
         for group in groups:
             for name, function in self._filters.items():
-                if group:
-                    group, affected = _run(name, function, group)
-                    counts[name] += affected
+                group = group and _run(name, function, group, account)
             if group:
                 survivors.append(group)
-        return survivors, counts
+        return survivors
 
 
-def _run(name: str, function: Filter, group: Group) -> tuple[Group, int]:
-    before = {step: np.count_nonzero(step.trainable) for step in group}
+def _run(name: str, function: Filter, group: Group, account: Account) -> Group:
+    before = {step: int(np.count_nonzero(step.trainable)) for step in group}
     episodes = trajectories(group)
     result = function(list(group))
     if not isinstance(result, list) or not all(
@@ -97,15 +108,18 @@ def _run(name: str, function: Filter, group: Group) -> tuple[Group, int]:
             f"the filter `{name}` must return a list of the samples to keep, from those that it "
             f"was given, and returned {result!r:.80}"
         )
-    kept, affected = set(result), 0
+    kept = set(result)
     for steps in episodes:
         if 0 < sum(step in kept for step in steps) < len(steps):
             raise UserError(
                 f"the filter `{name}` dropped only some steps of a trajectory, which would change "
                 "its reward: drop all of them, or set remove_sample"
             )
-        affected += any(s not in kept or np.count_nonzero(s.trainable) < before[s] for s in steps)
-    return [step for step in group if step in kept], affected
+        lost = {s: before[s] - int(np.count_nonzero(s.trainable)) * (s in kept) for s in steps}
+        account.trajectories[name] += steps[0] not in kept or any(lost.values())
+        account.tokens[name] += sum(lost.values())
+        account.removed_by.update({s: name for s in steps if lost[s] == before[s] > 0})
+    return [step for step in group if step in kept]
 
 
 def _resolve(hook: Hook) -> Filter:

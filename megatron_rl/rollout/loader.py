@@ -1,13 +1,16 @@
 """The loader, on rank 0: it orders steps from the producer, and hands them out in turn."""
 
 import functools
+import json
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
+from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.errors import RunError
 from megatron_rl.model.architecture import Architecture
@@ -17,11 +20,18 @@ from megatron_rl.rollout.engines.probe import Probe
 from megatron_rl.rollout.engines.server import ServerEngine
 from megatron_rl.rollout.producer import PreparedStep, Producer
 from megatron_rl.rollout.step_plan import Columns, RankValues, Share
+from megatron_rl.rollout.trace import Traced
 from megatron_rl.rollout.worker import InProcess, Worker
 
 log = logging.getLogger(__name__)
 
 STEPS_WITHOUT_SIGNAL_TO_WARN = 5
+
+
+class Outcome(NamedTuple):
+    metrics: dict[str, float]
+    flops: float
+    data_is_used_up: bool
 
 
 class Loader:
@@ -96,8 +106,14 @@ class Loader:
             self._step.metrics["critic/explained_variance"] = 1 - unexplained
         return plan.columns("advantages", "returns")
 
-    def metrics(self) -> dict[str, float]:
-        return self._step.metrics
+    def finish_step(
+        self, step: int, traced: Sequence[Traced], histogram: list[int] | None
+    ) -> Outcome:
+        """Save the step's trace, if it has one."""
+        if self._step.trace is not None:
+            path = self._config.output_dir / "traces" / f"step_{step}.json"
+            replace_file(path, json.dumps(self._step.trace.filled(traced, histogram)))
+        return Outcome(self._step.metrics, self._step.flops, self.exhausted())
 
     def note_outcome(self, trained: bool) -> None:
         """Warn of a run that learns nothing, and fail one that has nothing to learn from."""

@@ -20,6 +20,7 @@ from megatron_rl.rollout.hooks import seed_hooks
 from megatron_rl.rollout.sampler import Sampler, finite_mean, reward_metrics
 from megatron_rl.rollout.screening import Screening
 from megatron_rl.rollout.step_plan import Share, StepPlan
+from megatron_rl.rollout.trace import Trace
 from megatron_rl.samples.files import RolloutFiles
 from megatron_rl.samples.record import Group, trajectory_reward
 from megatron_rl.samples.rows import sample_to_line
@@ -33,6 +34,8 @@ class PreparedStep:
     """Kept only for GAE, whose advantages wait for the critic."""
     metrics: dict[str, float]
     filtered: Counter[str]
+    trace: Trace | None
+    flops: float
     has_signal: bool
     """Whether any advantage can differ from 0."""
     position: int
@@ -50,15 +53,15 @@ class Producer:
         start_engine: Callable[[], Engine],
     ) -> None:
         self._config, self._limits, self._rules = config, (vocab_size, context), rules
-        self._filters = FilterChain(config.rollout.filters)
+        self._filters, self._tokenizer = FilterChain(config.rollout.filters), Tokenizer(side_files)
         self._source: RolloutFiles | Sampler
         if config.rollout.path is not None:
             self._source = RolloutFiles(
-                config.rollout.path, Tokenizer(side_files), config.rollout.reward_key
+                config.rollout.path, self._tokenizer, config.rollout.reward_key
             )
             self._size = len(self._source)
         else:
-            self._source = Sampler(config, Tokenizer(side_files), context, start_engine)
+            self._source = Sampler(config, self._tokenizer, context, start_engine)
             self._size = len(self._source.prompts)
         self._position = 0
 
@@ -84,18 +87,30 @@ class Producer:
         config = self._config
         if config.train.steps is None and self._position >= self._size:
             return None
-        screening, metrics = self._collect(step, weights_version)
+        screening, taken = self._collect(step, weights_version)
         batch = Batch(screening.survivors)
         if config.off_policy_correction.enabled and batch.sequences and not batch.has_logprobs:
             raise UserError(f"{NO_LOGPROBS} (first: {next(iter(batch.sequences)).origin})")
         if not config.has_critic:
             batch.add_advantages(config.advantage)
+        trace, every = None, config.report.every
+        if every and (step == 1 or step % every == 0 or step == self.planned_steps()):
+            shown = taken[: config.report.groups]
+            trace = Trace(shown, screening.account.removed_by, batch, self._tokenizer)
         plan = StepPlan(batch, config.train.minibatches, self._rules, config.loss.reduction)
+
+        computed, flops = plan.cost() if step > config.critic.warmup_steps else (0, 0.0)
+        saved = 1 - computed / screening.all_tokens()
+        metrics = screening.metrics() | {"computed_tokens": computed, "tokens_saved_ratio": saved}
+        if isinstance(self._source, Sampler):
+            metrics |= reward_metrics(taken) | {"staleness": step - 1 - weights_version}
         return PreparedStep(
             shares=plan.shares(),
             plan=plan if config.has_critic else None,
-            metrics=screening.metrics() | metrics,
-            filtered=screening.filtered,
+            metrics=metrics,
+            filtered=screening.account.trajectories,
+            trace=trace,
+            flops=flops,
             has_signal=batch.has_signal(),
             position=self._position,
         )
@@ -110,7 +125,7 @@ class Producer:
         if isinstance(self._source, Sampler):
             self._source.close()
 
-    def _collect(self, step: int, weights_version: int) -> tuple[Screening, dict[str, float]]:
+    def _collect(self, step: int, weights_version: int) -> tuple[Screening, list[Group]]:
         rollout, screening = self._config.rollout, Screening(self._filters, *self._limits)
         taken: list[Group] = []
         for round_ in range(1 + rollout.refill_rounds):
@@ -124,9 +139,7 @@ class Producer:
                 self._save(groups, step, append=round_ > 0)
             screening.filter(groups)
             taken += groups
-        if isinstance(self._source, RolloutFiles):
-            return screening, {}
-        return screening, reward_metrics(taken) | {"staleness": step - 1 - weights_version}
+        return screening, taken
 
     def _take(self, count: int, step: int, weights_version: int) -> list[Group]:
         seed_hooks(seed := self._seed(0, self._position))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.errors import UserError, import_extra
+from megatron_rl.rollout import destinations
 from megatron_rl.samples.tables import Row, read_rows
 from megatron_rl.samples.text import Tokenizer
 
@@ -79,6 +80,8 @@ def _from_cell(content: Any) -> Any:
 
 
 def _rows(name: str, split: str) -> Iterator[Row]:
+    if name == destinations.NAME:
+        return destinations.rows(held_out=split != "train")
     path = Path(name).expanduser()
     if path.is_file():
         return read_rows(path)

@@ -1,7 +1,6 @@
 """Validate and filter a step's rollouts, and describe what was found."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,7 +22,8 @@ class Screening:
         self._seen: list[Trajectory] = []
         self._rewards: list[float] = []
         self.survivors: list[Group] = []
-        self.filtered: Counter[str] = Counter()
+        self.account = filters.new_account()
+        self._masked_in_data = 0
 
     def validate(self, groups: Sequence[Group]) -> None:
         first_round = not self._seen
@@ -43,9 +43,12 @@ class Screening:
         self._rewards += map(trajectory_reward, episodes)
 
     def filter(self, groups: Sequence[Group]) -> None:
-        survivors, counts = self._filters.apply(groups)
-        self.survivors += survivors
-        self.filtered.update(counts)
+        self._masked_in_data += sum(int(np.count_nonzero(~s.trainable)) for g in groups for s in g)
+        self.survivors += self._filters.apply(groups, self.account)
+
+    def all_tokens(self) -> int:
+        """What a trainer with no sharing and no skipping would compute."""
+        return sum(len(s.prompt_ids) + len(s.response_ids) for steps in self._seen for s in steps)
 
     def metrics(self) -> dict[str, float]:
         """Over the rollouts as they were before the filters."""
@@ -53,13 +56,19 @@ class Screening:
         scored = rewards[~np.isnan(rewards)]
         lengths = [len(step.response_ids) for steps in self._seen for step in steps]
         truncated = [any(step.truncated for step in steps) for steps in self._seen]
+        left = (steps for group in self.survivors for steps in trajectories(group))
+        unscored = [s for steps in left if np.isnan(trajectory_reward(steps)) for s in steps]
         return {
             "reward_mean": float(scored.mean()) if len(scored) else np.nan,
             "reward_std": float(scored.std()) if len(scored) else np.nan,
             "response_length_mean": sum(lengths) / max(len(lengths), 1),
             "truncated_ratio": sum(truncated) / max(len(truncated), 1),
             "unscored_trajectories": len(rewards) - len(scored),
-            **{f"filter/{name}": count for name, count in self.filtered.items()},
+            **{f"filter/{name}": count for name, count in self.account.trajectories.items()},
+            "tokens/sampled": sum(lengths),
+            "tokens/loss_mask": self._masked_in_data,
+            **{f"tokens/filter/{name}": count for name, count in self.account.tokens.items()},
+            "tokens/unscored": sum(int(np.count_nonzero(s.trainable)) for s in unscored),
         }
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_rl.packing.plan import PackingRules, PlannedPack, plan_update
+from megatron_rl.packing.plan import PackingRules, PlannedPack, plan_update, work
 from megatron_rl.packing.tree import Pack, join_column
 from megatron_rl.rollout.batch import Batch
 
@@ -35,6 +35,7 @@ class RankValues(NamedTuple):
 class StepPlan:
     def __init__(self, batch: Batch, updates: int, rules: PackingRules, reduction: str) -> None:
         self.batch, self._ranks, self._counts_tokens = batch, rules.ranks, reduction == "token_mean"
+        self._rules = rules
         self._updates = [plan_update(sequences, rules) for sequences in batch.updates(updates)]
 
     def shares(self) -> list[Share]:
@@ -47,6 +48,12 @@ class StepPlan:
             for share, own in zip(shares, packs, strict=True):
                 share.append(Update(own, count / max(tokens, 1)))
         return shares
+
+    def cost(self) -> tuple[int, float]:
+        """The training pass's positions, padding included, and its useful FLOPs."""
+        packs = [pack for rank in range(self._ranks) for pack, _ in self._packs_of(rank)]
+        units = sum(work(p.lengths, p.shared, p.target_counts, self._rules).sum() for p in packs)
+        return sum(pack.size for pack in packs), float(units * self._rules.flops_per_token)
 
     def take_values(self, reports: Sequence[RankValues]) -> None:
         planned = [self._packs_of(rank) for rank in range(self._ranks)]

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_rl.errors import UserError
+from megatron_rl.errors import OnProblem, UserError, reported
 from megatron_rl.samples.foreign import standard_rows
 from megatron_rl.samples.record import Group
 from megatron_rl.samples.rows import check_row, group_key, near_misses, sample_from_row
@@ -26,21 +26,27 @@ _SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".pt"}
 class RolloutFiles:
     """The groups of a rollout file, folder or glob, in order of first appearance.
 
-    Every row is checked once at the start. Rows with text need `tokenizer`.
+    Every row is checked once at the start. `tokenizer` is the folder of one, for rows with text.
     """
 
     def __init__(
-        self, pattern: str | Path, tokenizer: Tokenizer | None = None, reward_key: str | None = None
+        self,
+        pattern: str | Path,
+        tokenizer: Tokenizer | str | Path | None = None,
+        reward_key: str | None = None,
+        on_problem: OnProblem = None,
     ) -> None:
         self._paths = _expand(Path(pattern).expanduser())
-        self._tokenizer = tokenizer
-        self._rows = lambda path: standard_rows(read_rows(path), reward_key)
+        self._tokenizer = (
+            Tokenizer(Path(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
+        )
+        self._reward_key, self._on_problem = reward_key, on_problem
         self._starts = [
             0,
             *itertools.accumulate(_count_groups(p, self._rows(p)) for p in self._paths),
         ]
         self._current: _IndexedFile | None = None
-        if not len(self):
+        if not len(self) and on_problem is None:
             raise UserError(f"{pattern} holds no rollouts")
 
     def __len__(self) -> int:
@@ -54,7 +60,18 @@ class RolloutFiles:
         if self._current is None or self._current.path != self._paths[file]:
             self._current = _IndexedFile(self._paths[file], self._rows(self._paths[file]))
         rows = self._current.group(index - self._starts[file])
-        return [sample_from_row(row, self._tokenizer) for row in rows]
+        group = []
+        for row in rows:
+            with reported(self._on_problem):
+                group.append(sample_from_row(row, self._tokenizer))
+        return group
+
+    def _rows(self, path: Path) -> Iterator[Row]:
+        for found in read_rows(path, self._on_problem):
+            with reported(self._on_problem):
+                for row in standard_rows(found, self._reward_key):
+                    check_row(row)
+                    yield row
 
 
 class _IndexedFile:
@@ -79,7 +96,6 @@ class _IndexedFile:
 def _count_groups(path: Path, rows: Iterator[Row]) -> int:
     keys, columns = set(), set[str]()
     for row in rows:
-        check_row(row)
         keys.add(group_key(row))
         columns.update(row.fields)
     for name, meant in near_misses(columns).items():

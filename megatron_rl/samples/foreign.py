@@ -1,6 +1,5 @@
 """Other trainers' rollouts as rows of ours: slime's and miles's, and SkyRL's `GeneratorOutput`."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megatron_rl.errors import UserError
@@ -18,19 +17,17 @@ _SKYRL_COLUMNS = {
 }
 
 
-def standard_rows(rows: Iterable[Row], reward_key: str | None) -> Iterator[Row]:
-    """Each row's own fields say which kind it is."""
-    for row in rows:
-        if "prompt_token_ids" in row.fields and "rewards" in row.fields:
-            converted = _from_skyrl(row)
-        elif "tokens" in row.fields and "response_length" in row.fields:
-            converted = [_from_slime(row)]
-        else:
-            converted = [row]
-        for each in converted:
-            if isinstance(each.fields.get("reward"), dict):
-                each.fields["reward"] = _chosen_reward(each, reward_key)
-            yield each
+def standard_rows(row: Row, reward_key: str | None) -> list[Row]:
+    """The row's own fields say which kind it is."""
+    rows = [row]
+    if "prompt_token_ids" in row.fields and "rewards" in row.fields:
+        rows = _from_skyrl(row)
+    elif "tokens" in row.fields and "response_length" in row.fields:
+        rows = [_from_slime(row)]
+    for each in rows:
+        if isinstance(each.fields.get("reward"), dict):
+            each.fields["reward"] = _chosen_reward(each, reward_key)
+    return rows
 
 
 def _from_slime(row: Row) -> Row:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from megatron_rl.errors import UserError
+from megatron_rl.errors import OnProblem, UserError, reported
 
 MAX_ROW_CHARACTERS = 2**28
 READ_CHARACTERS = 2**20
@@ -29,8 +29,8 @@ def check_text(text: str, origin: str) -> None:
 class JsonValues:
     """Iterates over pairs of a value and where it stands."""
 
-    def __init__(self, text: TextIO, name: str) -> None:
-        self._text, self._name = text, name
+    def __init__(self, text: TextIO, name: str, on_problem: OnProblem = None) -> None:
+        self._text, self._name, self._on_problem = text, name, on_problem
         self._buffer, self._at, self._line = "", 0, 1
 
     def __iter__(self) -> Iterator[tuple[Any, str]]:
@@ -39,8 +39,11 @@ class JsonValues:
                 yield from self._items()
             else:
                 origin = f"{self._name}:{self._line}"
-                yield self._value(origin), origin
-                self._skip(",")
+                with reported(self._on_problem):
+                    yield self._value(origin), origin
+                    self._skip(",")
+                    continue
+                self._skip_line()
 
     def _items(self) -> Iterator[tuple[Any, str]]:
         self._skip("[")
@@ -85,6 +88,13 @@ class JsonValues:
         found = self._peek() == character
         self._at += found
         return found
+
+    def _skip_line(self) -> None:
+        while (end := self._buffer.find("\n", self._at)) < 0:
+            self._at = len(self._buffer)
+            if not self._read():
+                return
+        self._advance(end)
 
     def _advance(self, end: int) -> None:
         self._line += self._buffer.count("\n", self._at, end)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from megatron_rl.errors import UserError, import_extra
+from megatron_rl.errors import OnProblem, UserError, import_extra, reported
 from megatron_rl.samples.json_values import MAX_ROW_CHARACTERS, JsonValues, check_text
 
 SNIFFED_LINES = 100
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     """The file and the line or row, for messages."""
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, on_problem: OnProblem = None) -> Iterator[Row]:
     """Stream a file's rows. Its content decides the format; only CSV goes by the name."""
     try:
         with path.open("rb") as file:
@@ -39,7 +39,9 @@ def read_rows(path: Path) -> Iterator[Row]:
                 yield from _csv_rows(_lines(text, path), path)
         else:
             with _text(path, magic) as text:
-                yield from (_row(*found) for found in JsonValues(text, str(path)))
+                for found in JsonValues(text, str(path), on_problem):
+                    with reported(on_problem):
+                        yield _row(*found)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {path}: {reason}") from error

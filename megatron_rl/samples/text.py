@@ -1,6 +1,7 @@
 """Text to token ids, by the model's own tokenizer and chat template."""
 
 import json
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         # Without its files, AutoTokenizer can return an empty tokenizer rather than fail.
-        names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-        if not any((self._folder / name).exists() for name in names):
+        if not self._has_files():
             raise UserError(f"text needs a tokenizer, and {self._folder} has none")
         return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
 
@@ -76,6 +76,18 @@ class Tokenizer:
         ids = self._encode(rendered, origin)
         ends = [index for index, token in enumerate(ids[:2]) if token in self.eos_ids]
         return ids[ends[0] + 1 :] if after_eos and ends else ids
+
+    def spell(self, ids: Iterable[int]) -> list[str]:
+        """Each token's text, to show. Without a tokenizer, its id."""
+        if not self._has_files():
+            return [f"{token} " for token in ids]
+        # Decoded after another token, since some tokenizers drop a text's first space.
+        decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
+        return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
+
+    def _has_files(self) -> bool:
+        names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+        return any((self._folder / name).exists() for name in names)
 
     def _encode(self, text: str, origin: str, add_special_tokens: bool = False) -> list[int]:
         try:

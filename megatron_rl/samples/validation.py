@@ -33,18 +33,22 @@ def validate_rollout_for_grpo_training_step(
     problems = [
         f"{name}: {problem}"
         for name, sample in zip(names, samples, strict=True)
-        for problem in _problems(sample, vocab_size, max_length)
+        for problem in problems_of(sample, vocab_size, max_length)
     ]
+    refuse(problems)
+    if warn:
+        _warn_of_untrained(samples, names)
+
+
+def refuse(problems: list[str]) -> None:
     if problems:
         lines = problems[:PROBLEMS_SHOWN]
         if len(problems) > len(lines):
             lines.append(f"and {len(problems) - len(lines)} more")
         raise UserError("\n  ".join(["invalid rollouts:", *lines]))
-    if warn:
-        _warn_of_untrained(samples, names)
 
 
-def _problems(sample: Sample, vocab_size: int | None, max_length: int | None) -> Iterator[str]:
+def problems_of(sample: Sample, vocab_size: int | None, max_length: int | None) -> Iterator[str]:
     if not isinstance(sample.reward, float | int | None):
         yield f"reward is {reprlib.repr(sample.reward)}, not a number, a boolean or null"
     arrays = {}

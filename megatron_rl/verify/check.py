@@ -16,13 +16,13 @@ from megatron_rl.errors import RunError, UserError
 from megatron_rl.learner import Learner, to_device
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
-from megatron_rl.model.layout import packing_rules
+from megatron_rl.model.layout import check_fit, packing_rules
 from megatron_rl.model.weights import stored_views
 from megatron_rl.parallel.control import OnRankZero
 from megatron_rl.parallel.world import joined_job, model_parallel
 from megatron_rl.rollout.batch import Batch
 from megatron_rl.rollout.step_plan import Share, StepPlan
-from megatron_rl.run import check_fit, find_model
+from megatron_rl.run import find_model
 from megatron_rl.verify import synthetic
 from megatron_rl.verify.reference import Example, load_reference, policy_backward
 

@@ -10,7 +10,7 @@ from megatron_rl import LossConfig, OffPolicyCorrection, compute_advantages
 from megatron_rl.algorithms.corrections import correct
 from megatron_rl.algorithms.losses import kl_term
 from megatron_rl.algorithms.objective import Objective, PolicyTokens
-from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.shard import SampleSums, Shard
 from megatron_rl.algorithms.tally import Tally
 
 VALUES = json.loads(Path(__file__).with_name("skyrl_values.json").read_text())
@@ -50,7 +50,9 @@ def test_advantages(estimator):
 @pytest.mark.parametrize("case", VALUES["corrections"])
 def test_corrections(case):
     config, tally = OffPolicyCorrection(**case["off_policy_correction"]), Tally()
-    kept, weight = correct(TOKENS["old_logprobs"], TOKENS["rollout_logprobs"], SHARD, config, tally)
+    kept, weight, *_ = correct(
+        TOKENS["old_logprobs"], TOKENS["rollout_logprobs"], SampleSums(SHARD), config, tally
+    )
     assert_equals(kept, case["kept"])
     assert_equals(kept * weight, case["weight_on_kept"])
     if "token_mask_ratio" in case:

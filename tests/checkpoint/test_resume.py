@@ -79,7 +79,7 @@ def saved(config):
 
 def assert_same_run(resumed, unbroken, tolerance=0.0):
     def comparable(config):
-        varies = ("time_", "tokens_per_second", "computed_tokens")
+        varies = ("time_", "tokens_per_second", "tokens_saved_ratio", "tflops", "computed_tokens")
         return [
             {k: v for k, v in step.items() if not k.startswith(varies)}
             for step in read_metrics(config.output_dir)

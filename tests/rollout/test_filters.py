@@ -17,11 +17,15 @@ def group():
     ]
 
 
+def apply(filters, groups):
+    chain = FilterChain(filters)
+    account = chain.new_account()
+    return chain.apply(groups, account), account.trajectories
+
+
 def advantages_after(*filters):
     """By each trained sample's first response id."""
-    survivors, counts = FilterChain([Hook.model_validate(each) for each in filters]).apply(
-        [group()]
-    )
+    survivors, counts = apply([Hook.model_validate(each) for each in filters], [group()])
     batch = Batch(survivors)
     batch.add_advantages(AdvantageConfig(normalize_std=False))
     return {
@@ -48,9 +52,7 @@ def test_a_masked_trajectory_votes_and_a_dropped_one_does_not(filters, advantage
 
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [1.0], [1.0, None], [1e12 + 0.1] * 3])
 def test_groups_without_a_signal_are_dropped(rewards):
-    survivors, _ = FilterChain(["drop_zero_advantage"]).apply(
-        [[Sample([1], [2], each) for each in rewards]]
-    )
+    survivors, _ = apply(["drop_zero_advantage"], [[Sample([1], [2], each) for each in rewards]])
     assert survivors == []
 
 
@@ -78,7 +80,7 @@ def test_a_users_file_with_options(tmp_path):
 )
 def test_a_wrong_filter_is_named(hook, words):
     with pytest.raises(UserError, match=words):
-        FilterChain([hook]).apply([group()])
+        apply([hook], [group()])
 
 
 def test_an_outcome_copied_to_every_step_gets_a_warning(caplog):

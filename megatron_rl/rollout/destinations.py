@@ -1,12 +1,15 @@
-"""Write the quick start's prompts: name where a traveller goes.
+"""The quick start's prompts: name where a traveller goes.
 
 The destination comes first in half of the sentences, and the held-out prompts use names and
 cities that training never sees.
 """
 
-import json
 import random
-from pathlib import Path
+from collections.abc import Iterator
+
+from megatron_rl.samples.tables import Row
+
+NAME = "builtin:destinations"
 
 NAMES = "Anna Ben Carlos Diana Emma Felix Grace Henry Ivan Julia Kevin Laura Omar Nina Paul Rosa"
 CITIES = (
@@ -18,7 +21,14 @@ HELD_OUT_CITIES = "Lisbon Warsaw Geneva Atlanta Phoenix Montreal Mumbai Seoul Na
 VERBS = ["flew", "drove", "moved", "traveled"]
 
 
-def rows(names: str, cities: str, count: int, rng: random.Random) -> list[dict[str, object]]:
+def rows(held_out: bool) -> Iterator[Row]:
+    rng = random.Random(0)
+    training = _draw(NAMES, CITIES, 256, rng)
+    drawn = _draw(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng) if held_out else training
+    return (Row(fields, f"{NAME}, row {number}") for number, fields in enumerate(drawn, 1))
+
+
+def _draw(names: str, cities: str, count: int, rng: random.Random) -> list[dict[str, object]]:
     found: dict[str, str] = {}
     while len(found) < count:
         start, end = rng.sample(cities.split(), 2)
@@ -36,13 +46,3 @@ def rows(names: str, cities: str, count: int, rng: random.Random) -> list[dict[s
         }
         for sentence, answer in found.items()
     ]
-
-
-if __name__ == "__main__":
-    rng = random.Random(0)
-    for name, data in {
-        "train": rows(NAMES, CITIES, 256, rng),
-        "eval": rows(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng),
-    }.items():
-        lines = (json.dumps(row) + "\n" for row in data)
-        Path(__file__).with_name(f"{name}.jsonl").write_text("".join(lines))

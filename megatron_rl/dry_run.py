@@ -1,0 +1,45 @@
+"""`train --dry-run`: what can be checked with no weights, no servers and no queue."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.config import Config
+from megatron_rl.inspection import inspect_rollouts
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layout import check_fit, describe, packing_rules
+from megatron_rl.model.memory import estimate_memory
+from megatron_rl.monitor.trackers import check_trackers
+from megatron_rl.rollout.producer import Producer
+from megatron_rl.samples.validation import refuse
+
+
+def dry_run(config: Config, world_size: int) -> Iterator[str]:
+    """Raises what a real start would. Nothing is written."""
+    check_trackers(config.trackers)
+    side_files = ModelSource.find(config.model.path, weights=False).side_files
+    model = Architecture.read(side_files)
+    check_fit(config, model, world_size)
+    yield describe(config, model, world_size)
+
+    rules = packing_rules(config, model, world_size, gpu=True)
+    producer = Producer(config, side_files, model.vocab, model.context, rules, _no_engine)
+    producer.close()
+    if config.rollout.path is not None:
+        refuse(inspect_rollouts(config.rollout.path, config)["problems"])
+    yield f"{producer.size():,} groups, {producer.planned_steps():,} steps"
+
+    dtypes = {"bfloat16": 2, "float32": 4}
+    if config.model.dtype != "auto":
+        dtypes = {config.model.dtype: dtypes[config.model.dtype]}
+    estimates = [estimate_memory(config, model, world_size, size) for size in dtypes.values()]
+    yield f"{'estimated GB on the fullest rank':38}" + "".join(f"{name:>10}" for name in dtypes)
+    for parts in estimates:
+        parts["in all"] = sum(parts.values())
+    for name in estimates[0]:
+        yield f"  {name:36}" + "".join(f"{parts[name] / 1e9:10.1f}" for parts in estimates)
+    yield "the config, the layout, the data and the hooks passed their checks"
+
+
+def _no_engine() -> Any:
+    return None

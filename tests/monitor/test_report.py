@@ -1,0 +1,181 @@
+import json
+import math
+import os
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+import megatron_rl
+from megatron_rl.monitor.report import write_report
+from megatron_rl.verify.reference import load_reference, score
+from tests.support.ranks import run_ranks
+from tests.support.rollouts import TEMPERATURE, write
+from tests.support.runs import TOKEN_MASK, file_config, read_metrics
+
+HOSTILE = '"><img src=x onerror="document.title=1"><script>document.title=1</script>'
+CORRECTIONS = TOKEN_MASK | {
+    "outlier_token_is_threshold_high": 1.45,
+    "sequence_mask_metric": "geometric",
+    "geo_mask_low": 0.95,
+    "geo_mask_high": 1.05,
+}
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, rollout_file, tmp_path_factory):
+    """Every group of every step is traced, on eight ranks."""
+    folder = tmp_path_factory.mktemp("run")
+    rows = list(map(json.loads, rollout_file("single_turn").read_text().splitlines()))
+    rows[-1] = {
+        "group_id": 11,
+        "prompt": HOSTILE,
+        "response": HOSTILE,
+        "reward": 0,
+        "finish_reason": HOSTILE,
+    }
+    rows = [
+        row | {"group_id": HOSTILE if row["group_id"] == 11 else row["group_id"]} for row in rows
+    ]
+    config = file_config(
+        tiny_model(),
+        write(folder / "rollouts.jsonl", rows),
+        folder,
+        parallel={"tensor": 2, "pipeline": 2},
+        train={"micro_batch_tokens": 40, "minibatches": 2},
+        off_policy_correction=CORRECTIONS,
+        report={"every": 1, "groups": 4},
+    )
+    run_ranks(8, megatron_rl.train, config)
+    return folder
+
+
+def trace_of(run, step):
+    return json.loads((run / "traces" / f"step_{step}.json").read_text())
+
+
+def tokens_of(trace):
+    return [
+        token
+        for group in trace["groups"]
+        for sample in group["samples"]
+        for token in sample["tokens"]
+    ]
+
+
+def test_every_tokens_fate_adds_up_to_the_metrics(run):
+    seen = Counter()
+    for step in read_metrics(run):
+        trace = trace_of(run, step["step"])
+        fates = Counter(token["fate"] for token in tokens_of(trace))
+        counted = {
+            name.rpartition("/")[2]: count
+            for name, count in step.items()
+            if name.startswith("tokens/")
+        }
+        assert counted.pop("sampled") == fates.total()
+        assert fates == +Counter(counted | {"kept": step["kept_tokens"]})
+        assert sum(trace["histogram"]) == step["trainable_tokens"]
+        seen += fates
+    assert len(seen) == 7
+
+
+def test_a_trace_holds_each_tokens_own_numbers(run, tiny_model):
+    reference = load_reference(tiny_model())
+    for group, shown in zip(
+        megatron_rl.RolloutFiles(run / "rollouts.jsonl", tiny_model()),
+        trace_of(run, 1)["groups"],
+        strict=False,
+    ):
+        rewards = torch.tensor([each.reward for each in group if each.reward is not None])
+        for sample, described in zip(group, shown["samples"], strict=True):
+            trained = [token for token in described["tokens"] if "old_logprob" in token]
+            if sample.reward is None or sample.truncated:
+                assert not trained
+                continue
+            logprobs = score(reference, sample, TEMPERATURE)[0].tolist()
+            assert [token["old_logprob"] for token in trained] == pytest.approx(logprobs, abs=1e-5)
+            advantage = float((sample.reward - rewards.mean()) / rewards.std())
+            for token in trained:
+                assert token["advantage"] == pytest.approx(advantage, abs=1e-4)
+                ratio = math.exp(
+                    token["old_logprob"] - (token["rollout_logprob"] or token["old_logprob"])
+                )
+                assert token["fate"] == "outlier_mask" or (token["fate"] == "token_mask") != (
+                    0.8 <= ratio <= 1.28
+                )
+
+
+def test_a_long_run_in_progress_gives_a_small_report(run, tmp_path):
+    shutil.copy(run / "config.yaml", tmp_path)
+    (tmp_path / "traces").mkdir()
+    row, trace = read_metrics(run)[0], trace_of(run, 1)
+    for sample in (sample for group in trace["groups"] for sample in group["samples"]):
+        sample["tokens"] *= 100
+    for step in range(200, 20_001, 200):
+        (tmp_path / "traces" / f"step_{step}.json").write_text(json.dumps(trace))
+    lines = "".join(
+        json.dumps(row | {"step": step, "grad_norm": None}) + "\n" for step in range(1, 20_001)
+    )
+    (tmp_path / "metrics.jsonl").write_text(lines + '{"step": 20001, "lo')
+    page = write_report(tmp_path).read_text()
+    assert "20,000 steps" in page
+    assert page.count('class="step"') == 8
+    assert len(page) < 6_000_000
+
+
+def test_a_run_with_no_step_yet_and_a_folder_that_is_no_run(run, tmp_path):
+    with pytest.raises(megatron_rl.UserError, match="is not a run's folder"):
+        write_report(tmp_path)
+    shutil.copy(run / "config.yaml", tmp_path)
+    (tmp_path / "metrics.jsonl").touch()
+    assert "No step has finished yet" in write_report(tmp_path).read_text()
+
+
+@pytest.mark.slow
+def test_in_a_browser(run):
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium")
+    assert chromium, "install Chromium: apt-get install chromium"
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, chromium_sandbox=os.geteuid() != 0
+        )
+        page, requests = browser.new_page(offline=True), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(url := write_report(run).as_uri())
+
+        assert requests == [url]
+        assert page.locator("script, img").count() == 0
+        for part in (".tokens", ".prompt", "h3"):
+            assert any(
+                HOSTILE in text for text in page.locator(f"#step-3 {part}").all_text_contents()
+            )
+
+        *_, after_masks, kept = (
+            row.split()[-1] for row in page.locator("#funnel tr").all_inner_texts()
+        )
+        assert after_masks == kept == str(sum(step["kept_tokens"] for step in read_metrics(run)))
+        assert page.locator("#histogram .bound-name").all_text_contents() == [
+            "token mask 0.8",
+            "token mask 1.28",
+            "outlier 1.45",
+        ]
+        assert page.locator(".curves polyline").count() >= 8
+
+        tokens, spans = tokens_of(trace_of(run, 3)), page.locator("#step-3 .tokens span")
+        struck = spans.evaluate_all(
+            "all => all.map(e => getComputedStyle(e).textDecorationLine == 'line-through')"
+        )
+        assert struck == [token["fate"] != "kept" for token in tokens]
+        index, token = next(each for each in enumerate(tokens) if each[1]["fate"] == "token_mask")
+        spans.nth(index).hover()
+        tip, colour = spans.nth(index).evaluate(
+            "e => [getComputedStyle(e, '::after').content, getComputedStyle(e).backgroundColor]"
+        )
+        assert tip.startswith('"token mask')
+        assert f"trainer logprob {token['old_logprob']:.3f}" in tip
+        assert f"advantage {token['advantage']:.3f}" in tip
+        assert colour != "rgba(0, 0, 0, 0)"

@@ -1,0 +1,65 @@
+"""The embedded engine against Transformers' `generate`: a 512-token prompt, 8 responses of 64."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import harness
+import numpy as np
+
+PROMPT, RESPONSES, LENGTH = np.random.default_rng(0).integers(20, 5000, 512), 8, 64
+
+
+def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
+    import torch
+    from safetensors.torch import load_file
+
+    from megatron_rl.checkpoint.source import ModelSource
+    from megatron_rl.model.architecture import Architecture
+    from megatron_rl.parallel.cpu import tuned_for_cpu
+    from megatron_rl.rollout.engines import Request, Sampling
+    from megatron_rl.rollout.engines.embedded import EmbeddedEngine
+
+    folder = ModelSource.find(options.model).folder
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    engine = EmbeddedEngine(Architecture.read(folder), getattr(torch, options.dtype), device)
+    for file in folder.glob("*.safetensors"):
+        engine.receive_weights(iter(load_file(file).items()))
+    requests = [Request(PROMPT, 0)] * RESPONSES
+    with tuned_for_cpu() if tuned else contextlib.nullcontext():
+        (greedy,) = engine.generate(requests[:1], Sampling(8, 0.0, [], 0))
+        marks = [harness.now()]
+        for seed in range(options.repeats):
+            engine.generate(requests, Sampling(LENGTH, 1.0, [], seed))
+            marks.append(harness.now())
+    return np.diff(marks).tolist(), {"greedy": greedy.ids}
+
+
+def transformers(_: Path, options: Namespace) -> harness.Measured:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).to(device)
+    model.generation_config.eos_token_id = None
+    prompt = torch.tensor(PROMPT, device=device)[None]
+    greedy = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, len(PROMPT) :]
+    marks = [harness.now()]
+    for _ in range(options.repeats):
+        model.generate(
+            prompt, max_new_tokens=LENGTH, do_sample=True, top_k=0, num_return_sequences=RESPONSES
+        )
+        marks.append(harness.now())
+    return np.diff(marks).tolist(), {"greedy": greedy.tolist()}
+
+
+if __name__ == "__main__":
+    options = harness.parser(__doc__).parse_args()
+    own = harness.run("megatron_rl", ours, options, True)
+    untuned = harness.run("megatron_rl without CPU tuning", ours, options, False)
+    peer = harness.run("Transformers' generate", transformers, options)
+    if options.dtype == "float32" and own.details != peer.details:
+        sys.exit(f"the greedy tokens differ: {own.details} and {peer.details}")
+    harness.attribute(own, untuned, peer)
+    harness.conclude("generation, 512 + 8 x 64", own, peer, options.results)

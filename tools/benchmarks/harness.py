@@ -1,0 +1,92 @@
+"""What the benchmarks share: a process for each contender, and one way to report."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Measured = tuple[list[float], dict[str, Any]]
+"""The seconds of each repeat, and whatever else the contender has to say."""
+
+
+class Result(NamedTuple):
+    name: str
+    seconds: list[float]
+    details: dict[str, Any]
+    peak_gib: float
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    options.add_argument("--model", default=MODEL)
+    options.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    options.add_argument("--repeats", type=int, default=3, help="timed, after one to warm up")
+    options.add_argument(
+        "--results", type=Path, help="a JSON file to put the figures in, for plot.py"
+    )
+    return options
+
+
+def run(name: str, contender: Callable[..., Measured], *arguments: Any) -> Result:
+    """Calls `contender(scratch folder, *arguments)` in a new process, so that memory is its own."""
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        result = Result(name, *pool.submit(_measure, contender, arguments).result())
+    spread = f"({min(result.seconds):.2f} to {max(result.seconds):.2f})"
+    print(f"{name:34} {result.median:7.2f} s {spread:20} {result.peak_gib:5.2f} GiB", flush=True)
+    return result
+
+
+def attribute(ours: Result, untuned: Result, peer: Result) -> None:
+    """Less work carries over to GPUs. Tuning for CPUs does not."""
+    less_work, tuning = peer.median / untuned.median, untuned.median / ours.median
+    print(f"{less_work:.1f}x from less work, times {tuning:.1f}x from CPU tuning")
+
+
+def conclude(work: str, ours: Result, peer: Result, results: Path | None) -> None:
+    speed, memory = peer.median / ours.median, ours.peak_gib / peer.peak_gib
+    print(f"{work}: {speed:.1f}x the speed of {peer.name}, in {memory:.2f}x the memory")
+    if results:
+        known = json.loads(results.read_text()) if results.exists() else {}
+        known[work] = {each.name: [round(s, 2) for s in each.seconds] for each in (ours, peer)}
+        results.write_text(json.dumps(known, indent=1) + "\n")
+
+
+def now() -> float:
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _measure(
+    contender: Callable[..., Measured], arguments: Any
+) -> tuple[list[float], dict[str, Any], float]:
+    warnings.simplefilter("ignore")
+    import torch
+
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        seconds, details = contender(Path(folder), *arguments)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if torch.cuda.is_available():
+        peak = torch.cuda.max_memory_allocated()
+    return seconds, details, peak / 2**30

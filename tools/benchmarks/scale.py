@@ -1,0 +1,188 @@
+"""How the parts grow with size, without GPUs. Give the name of one part, or none for all."""
+
+import argparse
+import json
+import resource
+import time
+from pathlib import Path
+
+import harness
+import numpy as np
+
+from megatron_rl import Config, Sample
+
+RANKS, STAGES, SAMPLE_TOKENS = 64, 4, 8000
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+}
+
+
+def peak_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def loader(_: Path, samples: int) -> harness.Measured:
+    """From samples in memory to each rank's bytes. Lengths vary, about a mean of 8,000."""
+    from transformers import LlamaConfig
+
+    from megatron_rl.model.architecture import Architecture
+    from megatron_rl.model.layout import packing_rules
+    from megatron_rl.packing.plan import work
+    from megatron_rl.parallel.control import serialize
+    from megatron_rl.rollout.batch import Batch
+    from megatron_rl.rollout.filters import FilterChain
+    from megatron_rl.rollout.screening import Screening
+    from megatron_rl.rollout.step_plan import StepPlan
+
+    rng, groups = np.random.default_rng(0), []
+    for _ in range(samples // 8):
+        prompt = rng.integers(100_000, size=rng.integers(200, 1800), dtype=np.int32)
+        responses = [
+            rng.integers(100_000, size=n, dtype=np.int32) for n in rng.integers(2000, 12_000, 8)
+        ]
+        groups.append(
+            [
+                Sample(prompt, ids, rng.random(), None, -rng.random(len(ids), np.float32))
+                for ids in responses
+            ]
+        )
+    settings = {"parallel": {"pipeline": STAGES}, "train": {"micro_batch_tokens": 32_768}}
+    config = Config(
+        output_dir="-", model={"path": "-"}, rollout={"source": "file", "path": "-"}, **settings
+    )
+    rules = packing_rules(
+        config, Architecture.of(LlamaConfig(**LLAMA_8B)), RANKS * STAGES, gpu=True
+    )
+
+    before, started = peak_gib(), time.perf_counter()
+    screening = Screening(FilterChain(["mask_truncated", "drop_zero_advantage"]), 128_256, 16_384)
+    screening.validate(groups)
+    screening.filter(groups)
+    batch = Batch(screening.survivors)
+    batch.add_advantages(config.advantage)
+    shares = StepPlan(batch, 1, rules, "token_mean").shares()
+    size = sum(int(serialize(share)[0]) for share in shares)
+    seconds = time.perf_counter() - started
+
+    packs = [update.packs for (update,) in shares]
+    loads = [
+        sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in own) for own in packs
+    ]
+    return [seconds], {
+        "GiB added": round(peak_gib() - before, 2),
+        "GB sent": round(size / 1e9, 2),
+        "busiest rank over the mean": f"{max(loads) / np.mean(loads) - 1:.2%}",
+        "micro-batches a rank": len(packs[0]),
+        "fillers": f"{np.mean([not len(pack.lengths) for own in packs for pack in own]):.1%}",
+        "pipeline bubble": f"{(STAGES - 1) / (len(packs[0]) + STAGES - 1):.1%}",
+    }
+
+
+def attention(folder: Path, tokens: int) -> harness.Measured:
+    """A training step of a two-layer model on one sample."""
+    from transformers import LlamaConfig
+
+    import megatron_rl
+    from megatron_rl.verify.synthetic import save_random_model
+
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "vocab_size": 100,
+    }
+    save_random_model(
+        LlamaConfig(num_hidden_layers=2, max_position_embeddings=tokens, **sizes), folder
+    )
+    rows = [{"prompt_ids": [1], "response_ids": [2] * (tokens - 1), "reward": 1}]
+    (folder / "rollouts.jsonl").write_text(json.dumps(rows))
+    train, rollout = megatron_rl.train, {"source": "file", "path": str(folder / "rollouts.jsonl")}
+    before = peak_gib()
+    train(
+        Config(
+            output_dir=folder / "run",
+            model={"path": str(folder)},
+            rollout=rollout,
+            loss={"entropy_coef": 1},
+        )
+    )
+    step = json.loads((folder / "run" / "metrics.jsonl").read_text())
+    return [step["time_train"]], {
+        "GiB added": round(peak_gib() - before, 2),
+        "GiB of one dense score matrix": round(2 * 4 * tokens**2 / 2**30, 1),
+    }
+
+
+def output_layer(_: Path, targets: int) -> harness.Measured:
+    """Forward and backward over a vocabulary of 151,936, with a hidden size of 64."""
+    import torch
+
+    from megatron_rl.config import ParallelConfig
+    from megatron_rl.parallel.logprobs import Targets, vocab_parallel_scores
+    from megatron_rl.parallel.world import joined_job, model_parallel
+
+    hidden, weight = (
+        torch.randn(rows, 64).mul_(0.3).requires_grad_() for rows in (targets, 151_936)
+    )
+    with joined_job() as control, model_parallel(ParallelConfig(), control):
+        before, started = peak_gib(), time.perf_counter()
+        index = torch.arange(targets)
+        vocab_parallel_scores(
+            hidden, weight, Targets(index, index), 151_936, 1.0
+        ).logprobs.sum().backward()
+    added = {
+        "GiB added": round(peak_gib() - before, 2),
+        "GiB of full logits": round(4 * targets * 151_936 / 2**30, 1),
+    }
+    return [time.perf_counter() - started], added
+
+
+def rollout_file(folder: Path, rows: int) -> harness.Measured:
+    """Check, index and read a file whose groups are scattered all over it."""
+    from megatron_rl import RolloutFiles
+
+    row = {"prompt_ids": list(range(200)), "response_ids": list(range(800)), "reward": 1}
+    with (folder / "rollouts.jsonl").open("w") as file:
+        file.writelines(json.dumps(row | {"group_id": n % (rows // 8)}) + "\n" for n in range(rows))
+    before, started = peak_gib(), time.perf_counter()
+    assert sum(map(len, RolloutFiles(folder))) == rows
+    size = round((folder / "rollouts.jsonl").stat().st_size / 2**30, 2)
+    return [time.perf_counter() - started], {
+        "GiB added": round(peak_gib() - before, 2),
+        "GiB on disk": size,
+    }
+
+
+def conversion(folder: Path, shard_mb: int) -> harness.Measured:
+    """SmolLM2-135M, 269 MB in bfloat16, to Megatron and back."""
+    from megatron_rl.checkpoint.convert import convert
+    from megatron_rl.checkpoint.source import ModelSource
+    from megatron_rl.model.architecture import Architecture
+
+    source = ModelSource.find(harness.MODEL).folder
+    Architecture.read(source)
+    before, started = peak_gib(), time.perf_counter()
+    convert(str(source), folder / "megatron", "megatron")
+    convert(str(folder / "megatron"), folder / "hf", "hf", shard_bytes=shard_mb * 10**6)
+    return [time.perf_counter() - started], {"GiB added": round(peak_gib() - before, 2)}
+
+
+PARTS = {
+    loader: (8192, 24_576, 81_920),
+    attention: (8000, 16_000, 32_000),
+    output_layer: (1024, 4096, 16_384),
+    rollout_file: (4000, 40_000),
+    conversion: (20, 2000),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=[part.__name__ for part in PARTS])
+    parser.add_argument("--sizes", type=int, nargs="+")
+    options = parser.parse_args()
+    for part, sizes in PARTS.items():
+        for size in (options.sizes or sizes) if options.part in (None, part.__name__) else ():
+            print("   ", harness.run(f"{part.__name__}, {size:,}", part, size).details, flush=True)

@@ -1,0 +1,213 @@
+"""One training step of ours against TRL's GRPOTrainer, on the same tokens, in one run.
+
+    python tools/benchmarks/step.py --prompt 512 --length 64
+    python tools/benchmarks/step.py --rollouts ROLLOUTS.jsonl --groups 4
+    python tools/benchmarks/step.py --prompt 128 --length 32 --responses 4 --turns 6
+
+Both mask truncated responses. TRL is tried at each micro-batch size, and its best counts. It
+cannot train step-wise, so with --turns the peer is ourselves without prefix sharing.
+"""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import harness
+import numpy as np
+
+LEARNING_RATE = 1e-6
+Rows = list[dict[str, Any]]
+
+
+def made_up_rows(options: Namespace) -> Iterator[dict[str, Any]]:
+    rng = np.random.default_rng(0)
+
+    def tokens(count: int) -> list[int]:
+        return rng.integers(20, 5000, count).tolist()
+
+    task = tokens(options.prompt)
+    for trajectory in range(options.responses):
+        prompt = task
+        for _ in range(options.turns):
+            response = tokens(options.length)
+            yield {
+                "group_id": 0,
+                "trajectory_id": trajectory,
+                "prompt_ids": prompt,
+                "response_ids": response,
+                "reward": rng.random(),
+            }
+            prompt = prompt + response + tokens(options.length)
+
+
+def rows_of_file(options: Namespace) -> Rows:
+    """Its first groups of the full size, since TRL needs them equal."""
+    groups: dict[str, Rows] = {}
+    for row in map(json.loads, options.rollouts.read_text().splitlines()):
+        groups.setdefault(row["group_id"], []).append(row)
+    full = [group for group in groups.values() if len(group) == options.responses]
+    return [row for group in full[: options.groups] for row in group]
+
+
+def ours(
+    folder: Path, options: Namespace, rows: Rows, share: bool = True, tuned: bool = True
+) -> harness.Measured:
+    import megatron_rl
+
+    (folder / "rollouts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {
+        "output_dir": folder,
+        "model": {"path": options.model, "dtype": options.dtype},
+        "rollout": {
+            "source": "file",
+            "path": str(folder / "rollouts.jsonl"),
+            "groups_per_step": len(rows),
+            "filters": ["mask_truncated"],
+        },
+        "advantage": {"normalize_std": False},  # TRL's epsilon differs
+        "optimizer": {"lr": LEARNING_RATE},
+        "train": {
+            "steps": options.repeats + 1,
+            "micro_batch_tokens": options.token_budget,
+            "share_prefixes": share,
+        },
+        "checkpoint": {"every": 0},
+        "report": {"every": 0},
+    }
+    untuned = mock.patch("megatron_rl.parallel.world.tuned_for_cpu", contextlib.nullcontext)
+    # The final export is no part of a step, and TRL makes none.
+    with contextlib.nullcontext() if tuned else untuned, mock.patch("megatron_rl.run.Run.export"):
+        megatron_rl.train(megatron_rl.Config.model_validate(settings))
+    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    details = {
+        "norms": [step["grad_norm"] for step in steps],
+        "tokens": steps[0]["computed_tokens"],
+        "flops": steps[0]["tflops_per_rank"] * steps[0]["time_train"] * 1e12,
+    }
+    return [step["time_rollout"] + step["time_train"] for step in steps[1:]], details
+
+
+def trl(folder: Path, options: Namespace, rows: Rows, micro_batch: int) -> harness.Measured:
+    import torch
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    marks, steps = [], options.repeats + 1
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            marks.append(harness.now())
+
+        on_step_end = on_step_begin
+
+    def rewards(**_: Any) -> list[float]:
+        return [row["reward"] for row in rows]
+
+    def rollouts(*_: Any) -> dict[str, Any]:
+        prompts, responses = (
+            [row[name] for row in rows] for name in ("prompt_ids", "response_ids")
+        )
+        return {"prompt_ids": prompts, "completion_ids": responses, "logprobs": None}
+
+    settings = GRPOConfig(
+        output_dir=str(folder),
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=not torch.cuda.is_available(),
+        bf16=options.dtype == "bfloat16",
+        activation_checkpointing=False,
+        num_generations=options.responses,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=len(rows) // micro_batch,
+        mask_truncated_completions=any(row.get("finish_reason") == "length" for row in rows),
+        loss_type="dapo",
+        scale_rewards="none",
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        max_steps=steps,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    prompts = Dataset.from_dict({"prompt": ["unused"] * steps * len(rows)})
+    trainer = GRPOTrainer(
+        options.model, rewards, settings, prompts, callbacks=[Clock()], rollout_func=rollouts
+    )
+    trainer.train()
+    norms = [
+        float(entry["grad_norm"]) for entry in trainer.state.log_history if "grad_norm" in entry
+    ]
+    return np.diff(marks)[2::2].tolist(), {"norms": norms}
+
+
+def best_matrix_product(_: Path, options: Namespace) -> harness.Measured:
+    """Over sizes, and on a CPU over both of torch's libraries."""
+    import torch
+
+    from megatron_rl.parallel.cpu import tuned_for_cpu
+
+    device, flops, seconds = "cuda" if torch.cuda.is_available() else "cpu", 0.0, []
+    for size in (1024, 2048, 8192) if device == "cuda" else (1024, 2048):
+        matrix = torch.randn(size, size, device=device, dtype=getattr(torch, options.dtype))
+        for library in (contextlib.nullcontext, tuned_for_cpu):
+            with library():
+                marks = [(matrix @ matrix.T, harness.now())[1] for _ in range(12)]
+            if (rate := 2 * size**3 / min(np.diff(marks))) > flops:
+                flops, seconds = rate, np.diff(marks).tolist()
+    return seconds, {"flops_per_second": flops}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--prompt", type=int, default=512, help="its tokens")
+    parser.add_argument("--length", type=int, default=64, help="of each response and observation")
+    parser.add_argument("--responses", type=int, default=8, help="or trajectories, in a group")
+    parser.add_argument("--turns", type=int, default=1)
+    parser.add_argument("--rollouts", type=Path, help="a file with ids, instead of made-up tokens")
+    parser.add_argument("--groups", type=int, default=8, help="of that file")
+    parser.add_argument("--token-budget", type=int, default=1024, help="our micro-batch")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's")
+    options = parser.parse_args()
+
+    rows = rows_of_file(options) if options.rollouts else list(made_up_rows(options))
+    work = f"step, {options.prompt} + {options.responses} x {options.length}"
+    own = harness.run("megatron_rl", ours, options, rows)
+    if options.turns > 1:
+        work = f"step, {options.responses} x {options.turns} turns"
+        peers = others = [harness.run("no prefix sharing", ours, options, rows, False)]
+        tokens = peers[0].details["tokens"] / own.details["tokens"]
+        realised = peers[0].median / own.median / tokens
+        print(f"{tokens:.2f}x fewer tokens, of which {realised:.0%} is realised")
+    else:
+        work = "step, real rollouts" if options.rollouts else work
+        untuned = harness.run("megatron_rl without CPU tuning", ours, options, rows, True, False)
+        peers = [
+            harness.run(f"TRL, micro-batch {size}", trl, options, rows, size)
+            for size in options.micro_batches
+        ]
+        others = [untuned, *peers]
+        harness.attribute(own, untuned, min(peers, key=lambda peer: peer.median))
+
+    gap = max(
+        np.abs(np.divide(other.details["norms"], own.details["norms"]) - 1).max()
+        for other in others
+    )
+    if not gap <= (2e-3 if options.dtype == "float32" else 5e-2):
+        sys.exit(f"the gradient norms differ: {[each.details['norms'] for each in (own, *others)]}")
+    print(f"every step's gradient norm agrees, within {gap:.0e}")
+    best = harness.run("a plain matrix product", best_matrix_product, options).details[
+        "flops_per_second"
+    ]
+    useful = own.details["flops"] / own.median
+    print(f"{useful / 1e9:.0f} useful GFLOP/s, {useful / best:.0%} of the best, {best / 1e9:.0f}")
+    harness.conclude(work, own, min(peers, key=lambda peer: peer.median), options.results)
+
+
+if __name__ == "__main__":
+    main()

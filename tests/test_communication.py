@@ -97,7 +97,11 @@ def _collectives_of_a_step(config):
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             frame = sys._getframe(1)
-            passes_through = ("torch", "megatron.core.tensor_parallel.mappings")
+            passes_through = (
+                "torch",
+                "typing_extensions",
+                "megatron.core.tensor_parallel.mappings",
+            )
             while operator.namespace == "c10d" and frame.f_globals["__name__"].startswith(
                 passes_through
             ):

@@ -109,7 +109,7 @@ class TreeGPTModel(GPTModel):
             states = tensor_parallel.gather_from_sequence_parallel_region(states)
         else:
             states = tensor_parallel.copy_to_tensor_model_parallel_region(states)
-        return states.squeeze(1)[batch.scored_positions]
+        return states.squeeze(1).index_select(0, batch.scored_positions)
 
 
 def transformer_config(

@@ -118,7 +118,28 @@ class RMSNorm(torch.nn.Module):
         sum_over_sequence_shards(self.weight, config)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        if hidden.is_cuda:
+            return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return _LeanRMSNorm.apply(hidden, self.weight, self.eps)
+
+
+class _LeanRMSNorm(torch.autograd.Function):
+    """Keeps only its input for backward. On a CPU, torch's also keeps the normalised copy."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        scale = hidden.float().square().mean(dim=-1, keepdim=True).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight).to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, scale = ctx.saved_tensors
+        normed, d_output = hidden * scale, gradients[0].float()
+        products = (d_output * normed).flatten(0, -2)
+        along = (products @ weight.float()).view_as(scale) / len(weight)
+        d_hidden = (d_output * weight).addcmul_(normed, along, value=-1).mul_(scale)
+        return d_hidden.to(hidden.dtype), products.sum(dim=0).to(weight.dtype), None
 
 
 class ApexRMSNorm(RMSNorm):

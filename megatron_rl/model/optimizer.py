@@ -59,6 +59,8 @@ class Optimizer:
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]
                 if isinstance(part.optimizer, torch.optim.AdamW):
                     group["fused"] = True
+        # Makes Adam's state now, so that the first step already shows whether memory suffices.
+        self.set_step(0)
 
     def __str__(self) -> str:
         library = type(self._parts[0].optimizer).__module__.partition(".")[0]

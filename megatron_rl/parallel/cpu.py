@@ -48,7 +48,7 @@ def adapt_megatron_to_cpu() -> None:
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     vars(moe_utils).setdefault("te_general_gemm", None)
-    clip_grads.l2_norm_impl = _l2_norm
+    clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = _l2_norm, _scale_in_place
     _for_megatron_only("cuda", lambda tensor, *_, **__: tensor)
     _for_megatron_only("record_stream", lambda *_: None)
     _for_megatron_only("type", _cuda_type_name)
@@ -151,6 +151,11 @@ def _l2_norm(_: int, __: Any, tensor_lists: list[list[torch.Tensor]], *___: Any)
     return squares.double().sum().sqrt().float().reshape(1), None
 
 
+def _scale_in_place(_: int, __: Any, tensor_lists: list[list[torch.Tensor]], scale: float) -> None:
+    for tensor in tensor_lists[1]:
+        tensor.mul_(scale)
+
+
 @contextlib.contextmanager
 def tuned_for_cpu() -> Iterator[None]:
     """Send large float32 products to oneDNN, and keep freed memory for reuse."""
@@ -169,7 +174,8 @@ def tuned_for_cpu() -> Iterator[None]:
 
 def _matrix_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """MKL, torch's default, reaches half of oneDNN's speed on AMD processors."""
-    if left.dtype == right.dtype == torch.float32 and len(left) > 1 and right.numel() >= 2**16:
+    is_large = len(left) > 1 and right.numel() >= 2**16
+    if is_large and left.dtype == right.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
     return torch.mm(left, right, out=left.new_empty(0))
 
@@ -178,5 +184,5 @@ def _keep_freed_pages() -> None:
     """glibc returns each large tensor to the kernel, and the next one faults it in again."""
     trim_threshold, max_mappings = -1, -4
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, -1)
         mallopt(max_mappings, 0)

@@ -1,0 +1,66 @@
+"""Write docs/configuration.md from the schema."""
+
+import json
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from megatron_rl import Config
+
+PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
+INTRODUCTION = """\
+# Configuration
+
+<!-- Written by tools/config_docs.py. Edit megatron_rl/config/ instead. -->
+
+A config is YAML. On the command line, `section.key=value` overrides it. All is validated before
+any model loads: an unknown key, or settings that cannot work together, are refused with a reason.
+`1e-6` is a number, and relative paths start at the working directory.
+"""
+
+
+def page() -> str:
+    return "\n".join([INTRODUCTION, *_section("", Config)])
+
+
+def _section(path: str, model: type[BaseModel]) -> Iterator[str]:
+    inner = {
+        name: field.annotation
+        for name, field in model.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+    }
+    yield f"## `{path}`\n" if path else "## Top level\n"
+    if vars(model).get("__doc__"):
+        yield f"{model.__doc__}\n"
+    yield "| key | default | meaning |\n|---|---|---|"
+    yield from (
+        _row(name, field) for name, field in model.model_fields.items() if name not in inner
+    )
+    yield ""
+    for name, section in inner.items():
+        if path:
+            yield f"`{path}.{name}` has the keys of `{name}`.\n"
+        else:
+            yield from _section(name, section)
+
+
+def _row(name: str, field: FieldInfo) -> str:
+    assert field.description, f"{name} has no docstring"
+    value = None if field.is_required() else field.get_default(call_default_factory=True)
+    default = "required" if field.is_required() else f"`{json.dumps(value).strip(chr(34))}`"
+    kinds = (field.annotation, *typing.get_args(field.annotation))
+    choices = [
+        f"`{c}`"
+        for kind in kinds
+        if typing.get_origin(kind) is typing.Literal
+        for c in typing.get_args(kind)
+    ]
+    one_of = f" One of {', '.join(choices)}." if choices else ""
+    return f"| `{name}` | {default} | {field.description}{one_of} |"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

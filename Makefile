@@ -32,10 +32,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# conda-forge has a small CPU build of torch for Python 3.12. megatron-core 0.21 imports triton.
+# conda-forge has a small CPU build of torch for Python 3.12.
 $(NEWEST)/installed: pyproject.toml constraints.txt
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
-	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 triton hypothesis pytest pytest-timeout \
+	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 hypothesis pytest pytest-timeout \
 		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable .
 	touch $@

@@ -19,6 +19,7 @@ config=${1:?usage: slurm.sbatch CONFIG OUTPUT_DIR [key=value ...]}
 output_dir=${2:?usage: slurm.sbatch CONFIG OUTPUT_DIR [key=value ...]}
 shift 2
 mkdir -p "$output_dir"
+rm -f "$output_dir/STOP" # left by a job that was killed before it could obey
 
 # torchrun does not pass SIGUSR1 on, so the request goes through the run's stop file.
 asked_to_stop=false

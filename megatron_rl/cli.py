@@ -15,7 +15,8 @@ import typer
 
 from megatron_rl import launcher
 from megatron_rl.config import load_config
-from megatron_rl.errors import RunError, UserError, end_process, exit_when_a_thread_crashes
+from megatron_rl.ending import end_process, exit_when_a_thread_crashes
+from megatron_rl.errors import RunError, UserError
 
 LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"

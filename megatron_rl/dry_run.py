@@ -1,10 +1,14 @@
 """`train --dry-run`: what can be checked with no weights, no servers and no queue."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
+from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.checkpoint.store import protect_finished_run
 from megatron_rl.config import Config
+from megatron_rl.errors import UserError
 from megatron_rl.inspection import inspect_rollouts
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import check_fit, describe, packing_rules
@@ -17,6 +21,7 @@ from megatron_rl.samples.validation import refuse
 def dry_run(config: Config, world_size: int) -> Iterator[str]:
     """Raises what a real start would. Nothing is written."""
     check_trackers(config.trackers)
+    protect_finished_run(config.output_dir)
     side_files = ModelSource.find(config.model.path, weights=False).side_files
     model = Architecture.read(side_files)
     check_fit(config, model, world_size)
@@ -26,7 +31,10 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     producer = Producer(config, side_files, model.vocab, model.context, rules, _no_engine)
     producer.close()
     if config.rollout.path is not None:
-        refuse(inspect_rollouts(config.rollout.path, config)["problems"])
+        found = inspect_rollouts(config.rollout.path, config)
+        refuse(found["problems"])
+        if config.off_policy_correction.enabled and not found["samples_with_logprobs"]:
+            raise UserError(NO_LOGPROBS)
     yield f"{producer.size():,} groups, {producer.planned_steps():,} steps"
 
     dtypes = {"bfloat16": 2, "float32": 4}
@@ -38,8 +46,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
         parts["in all"] = sum(parts.values())
     for name in estimates[0]:
         yield f"  {name:36}" + "".join(f"{parts[name] / 1e9:10.1f}" for parts in estimates)
-    yield "the config, the layout, the data and the hooks passed their checks"
+    yield "the config, the layout, the data and the hooks' signatures passed their checks"
 
 
 def _no_engine() -> Any:
-    return None
+    return SimpleNamespace(context=None)

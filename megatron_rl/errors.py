@@ -1,19 +1,10 @@
-"""How a run ends when something is wrong."""
+"""The errors that end a run with a message rather than a traceback."""
 
 import contextlib
 import importlib
-import json
-import os
-import sys
-import threading
-import time
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
-
-ECHO_DELAY_SECONDS = 5
 
 
 class UserError(ValueError):
@@ -57,7 +48,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         raise UserError(
             f"{purpose} needs {error.name}: install the `{extra}` extra, "
-            f"as in `pip install '.[{extra}]'` in a checkout of megatron_rl"
+            f"by adding it to what you installed, as in `pip install '.[{extra}]'`"
         ) from error
 
 
@@ -70,31 +61,3 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(
             f"cannot write {path}: {error.strerror or error}. What was saved before is untouched"
         ) from error
-
-
-def exit_when_a_thread_crashes() -> None:
-    """By default the process would go on, and wait for ever for that thread's work."""
-
-    def report_and_exit(crash: threading.ExceptHookArgs) -> None:
-        if crash.exc_type is not SystemExit:
-            end_process("".join(traceback.format_exception(crash.exc_value)).rstrip(), 1)
-
-    threading.excepthook = report_and_exit
-
-
-def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
-    """Without a normal exit's waiting for threads, or for collectives that peers may never join.
-
-    An echo of another rank's error is held back, so that the first cause is printed last.
-    """
-    if is_echo:
-        time.sleep(ECHO_DELAY_SECONDS)
-    # torchrun prints the earliest of these last, as the root cause.
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-        details = {"py_callstack": cause, "timestamp": int(time.time())}
-        with contextlib.suppress(OSError):
-            Path(path).write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
-    sys.stdout.flush()
-    if not (is_echo and path):
-        print(cause, file=sys.stderr, flush=True)
-    os._exit(status)

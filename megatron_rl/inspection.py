@@ -40,7 +40,7 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
         counts["with_logprobs"] += sum(sample.rollout_logprobs is not None for sample in group)
         for chain, account in zip(chains, accounts, strict=True):
             left = chain.apply([[copy.copy(sample) for sample in group]], account)
-            account.removed_by.clear()
+            account.removed.clear()
         sequences = in_tree_order(list(Batch(left if config else [group]).sequences.values()))
         counts["unshared"] += sum(len(sequence.inputs) for sequence in sequences)
         counts["repeated"] += int(shared_lengths(sequences).sum())

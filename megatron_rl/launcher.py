@@ -55,6 +55,8 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
     # The ranks print their own errors. torchrun's account of them would bury the cause.
     logging.disable(logging.ERROR)
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))
+    # After Ctrl-C, the ranks finish their step and save. torchrun would give them only 30 s.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "megatron_rl", *arguments]))

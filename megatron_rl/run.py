@@ -16,9 +16,9 @@ from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.checkpoint.store import CheckpointStore
+from megatron_rl.checkpoint.store import CheckpointStore, protect_finished_run
 from megatron_rl.config import Config
-from megatron_rl.errors import UserError, writing
+from megatron_rl.errors import UserError
 from megatron_rl.learner import Learner, to_device
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
@@ -58,7 +58,7 @@ class Run:
             folder, config.checkpoint.keep, self._source.side_files, control
         )
         newest = self._checkpoints.newest()
-        control.on_rank_zero(lambda: _protect_finished_run(config.output_dir, newest))
+        control.on_rank_zero(lambda: protect_finished_run(config.output_dir))
 
         stack.enter_context(model_parallel(config.parallel, control))
         weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))
@@ -68,12 +68,15 @@ class Run:
         self._engine_updates: int | None = None
         if newest is not None:
             self._resume(newest)
-        self.data_is_used_up = self.loader.call(Loader.exhausted)
-        if config.uses_servers and not self.finished():
+        self.finished = self.step >= self.steps or self.loader.call(Loader.exhausted)
+        if config.uses_servers and not self.finished:
             self._probe_servers()
 
         self._record = OnRankZero(
-            control, lambda: stack.enter_context(contextlib.closing(RunRecord(config, self.step)))
+            control,
+            lambda: stack.enter_context(
+                contextlib.closing(RunRecord(config, self.step, self.finished))
+            ),
         )
         console = None if control.rank == 0 else Console(quiet=True, force_terminal=False)
         self.progress = stack.enter_context(Progress(self.step, self.steps, console))
@@ -81,12 +84,11 @@ class Run:
         self.progress.say(f"{local_device().type}: {kernels}, {self.learner.policy.optimizer}")
         if newest is not None:
             self.progress.say(f"resumed from {newest}")
+        if self.finished:
+            self.progress.say("this run is finished: raise train.steps, or change output_dir")
         self.stop = stack.enter_context(
             StopRequests(config.output_dir, config.train.max_minutes, control)
         )
-
-    def finished(self) -> bool:
-        return self.step >= self.steps or self.data_is_used_up
 
     def order_rollouts(self, first_step: int, count: int) -> None:
         """Ask for `count` steps from the present weights, unless some are still on their way."""
@@ -98,7 +100,7 @@ class Run:
         policy = self.learner.policy
         if self.config.rollout.source == "file" or self._engine_updates == policy.updates:
             return
-        # The slow parts go before and after the transfer, in which the ranks wait on NCCL.
+        # The engine must be idle, so that no rollout mixes two versions of the weights.
         self.loader.call(Loader.await_orders)
         self.loader.consume(Loader.receive_weights, policy.network.hf_weights(self.control))
         self.loader.call(Loader.use_weights)
@@ -121,7 +123,7 @@ class Run:
             "step": self.step,
             "data_position": self.loader.call(Loader.position),
             "updates": {prefix: each.updates for prefix, each in self.learner.trainables().items()},
-            "data": _data_settings(self.config),
+            "settings": _identity(self.config),
         }
         self._checkpoints.save(self.step, self.learner.state_blocks(main_only=True), progress)
         self._saved_step = self.step
@@ -131,9 +133,8 @@ class Run:
         folder = self.config.output_dir / "hf"
 
         def write(_: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
-            with writing(folder):
-                write_model(atomic.begin(folder), tensors, self._source.side_files)
-                atomic.commit(folder)
+            with atomic.new_folder(folder) as partial:
+                write_model(partial, tensors, self._source.side_files)
 
         self._record.consume(write, self.learner.policy.network.hf_weights(self.control))
         self.progress.say(f"the trained model is in {folder}")
@@ -161,9 +162,9 @@ class Run:
         trainables = self.learner.trainables()
         if set(trainables) - set(progress["updates"]):
             raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
-        for key, value in _data_settings(self.config).items():
-            if (before := progress["data"].get(key, value)) != value:
-                log.warning(f"{key} was {before} and is now {value}: the data will differ")
+        for key, value in _identity(self.config).items():
+            if (before := progress["settings"].get(key, value)) != value:
+                log.warning(f"{key} was {before} and is now {value}, and yet the run resumes")
         self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
         for prefix, trainable in trainables.items():
             trainable.resume_at(progress["updates"][prefix])
@@ -188,17 +189,10 @@ def find_model(name: str, control: Control, weights: bool = True) -> ModelSource
     )
 
 
-def _protect_finished_run(output_dir: Path, checkpoint: Path | None) -> None:
-    if checkpoint is None and (output_dir / "hf").exists():
-        raise UserError(
-            f"{output_dir} holds a trained model and no checkpoint to resume from: "
-            "choose another output_dir, or remove it"
-        )
-
-
-def _data_settings(config: Config) -> dict[str, Any]:
-    """What gives a saved data position its meaning."""
+def _identity(config: Config) -> dict[str, Any]:
+    """What gives a checkpoint its meaning."""
     return {
+        "model.path": config.model.path,
         "seed": config.seed,
         "data.path": config.data.path,
         "data.shuffle": config.data.shuffle,

@@ -18,16 +18,17 @@ def train(config: Config) -> None:
             before = _prefixed("eval/initial_", run.evaluate())
         run.progress.restart_clock()
 
-        while not run.finished():
+        while not run.finished:
             if reason := run.stop.agreed():
                 run.save()
                 run.stop.acknowledge()
-                run.progress.say(f"stopped after step {run.step} by {reason}")
+                unsaved = "" if config.checkpoint.every else ", unsaved since checkpoint.every is 0"
+                run.progress.say(f"stopped after step {run.step} by {reason}{unsaved}")
                 return
 
             updates_before = run.learner.updates_made()
             metrics = train_step(run)
-            if evaluates and (run.finished() or _due(run.step, config.eval.every)):
+            if evaluates and (run.finished or _due(run.step, config.eval.every)):
                 metrics |= _prefixed("eval/", run.evaluate())
             run.report(metrics | before)
             before = {}
@@ -59,7 +60,7 @@ def train_step(run: Run) -> dict[str, float]:
 
     traced = run.control.gather(learner.traced(updates))
     rollouts = loader.call(Loader.finish_step, step, traced, policy.ratio_histogram)
-    run.step, run.data_is_used_up = step, rollouts.data_is_used_up
+    run.step, run.finished = step, rollouts.is_last
     speed = throughput(
         rollouts.metrics["computed_tokens"], rollouts.flops, seconds, run.control.size
     )

@@ -79,7 +79,7 @@ def test_commands_and_snippets_run(tiny_model, tmp_path):
     for made in (
         "runs/mine/report.html",
         "runs/guess/hf",
-        "earlier-model/tokenizer.json",
+        "exported/tokenizer.json",
         "back/config.json",
     ):
         assert (tmp_path / made).exists()

@@ -58,7 +58,9 @@ def _row(name: str, field: FieldInfo) -> str:
         if typing.get_origin(kind) is typing.Literal
         for c in typing.get_args(kind)
     ]
-    one_of = f" One of {', '.join(choices)}." if choices else ""
+    one_of = (
+        f" One of {', '.join(choices)}." if not all(c in field.description for c in choices) else ""
+    )
     return f"| `{name}` | {default} | {field.description}{one_of} |"
 
 

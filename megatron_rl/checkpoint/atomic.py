@@ -1,10 +1,23 @@
 """A folder or a file appears under its name only when it is whole."""
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_rl.errors import writing
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """`begin` and `commit`, for one writer. A failure leaves nothing behind."""
+    try:
+        with writing(folder):
+            yield begin(folder)
+            commit(folder)
+    finally:
+        shutil.rmtree(partial_name(folder), ignore_errors=True)
 
 
 def begin(folder: Path) -> Path:

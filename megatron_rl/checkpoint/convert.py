@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,7 +12,8 @@ import torch
 from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
 from megatron_rl.checkpoint.source import ModelSource, RankFile, Weights, complete_checkpoint
-from megatron_rl.errors import UserError, import_extra, writing
+from megatron_rl.checkpoint.store import saved_steps
+from megatron_rl.errors import UserError, import_extra
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Weight, stored_views, weight_table
 
@@ -49,21 +49,18 @@ def convert(
             weights.read([block])
             yield block
 
-    try:
-        with writing(destination):
-            partial = atomic.begin(destination)
-            if to == "hf":
-                tensors = (part for block in blocks() for part in block.weight.split(block.data))
-                write_model(partial, tensors, side_files, shard_bytes)
-            else:
-                complete_checkpoint(partial, [RankFile.write(partial, 0, blocks())], side_files, {})
-            atomic.commit(destination)
-    finally:
-        shutil.rmtree(atomic.partial_name(destination), ignore_errors=True)
+    with atomic.new_folder(destination) as partial:
+        if to == "hf":
+            tensors = (part for block in blocks() for part in block.weight.split(block.data))
+            write_model(partial, tensors, side_files, shard_bytes)
+        else:
+            complete_checkpoint(partial, [RankFile.write(partial, 0, blocks())], side_files, {})
 
 
 def _newest_checkpoint(folder: Path) -> Path:
-    """Megatron-LM's save folder names its newest checkpoint in a file."""
+    """Of a run of ours, or of Megatron-LM's save folder, which names it in a file."""
+    if steps := saved_steps(folder / "checkpoints"):
+        return steps[-1]
     if (pointer := folder / "latest_checkpointed_iteration.txt").exists():
         name = pointer.read_text().strip()
         return folder / (f"iter_{int(name):07d}" if name.isdigit() else name)
@@ -85,8 +82,6 @@ def _kind(folder: Path) -> Kind:
         return "hf"
     if (folder / "latest").is_file() or any(folder.glob("*_optim_states.pt")):
         return "zero"
-    if steps := sorted(folder.glob("checkpoints/step_*")):
-        raise UserError(f"{folder} is a run: name one of its checkpoints, such as {steps[-1]}")
     raise UserError(f"{folder} holds no safetensors, torch_dist checkpoint or ZeRO checkpoint")
 
 

@@ -1,5 +1,6 @@
 """The model that `model.path` names: on the hub, in a folder, or converted."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ class ModelSource:
     def find(cls, name: str, download: bool = True, weights: bool = True) -> Self:
         if (path := Path(name).expanduser()).is_dir():
             return cls(path)
+        if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or name.startswith("."):
+            raise UserError(f"there is no folder {name}")
         skipped = [f"*{suffix}" for suffix in OTHER_WEIGHTS] + ["consolidated*", "onnx/*", "runs/*"]
         try:
             folder = huggingface_hub.snapshot_download(

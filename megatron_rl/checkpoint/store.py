@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatron_rl.checkpoint.source import RankFile, complete_checkpoint
@@ -18,6 +20,8 @@ from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
 
 log = logging.getLogger(__name__)
+
+MASTER_PREFIX = "optimizer.state.param."
 
 
 class CheckpointStore:
@@ -48,7 +52,7 @@ class CheckpointStore:
             with writing(folder):
                 complete_checkpoint(partial, files, self._side_files, progress)
                 atomic.commit(folder)
-                for old in self._saved()[: -self._keep]:
+                for old in saved_steps(self._folder)[: -self._keep]:
                     atomic.discard(old)
 
         partial = control.on_rank_zero(begin)
@@ -62,7 +66,7 @@ class CheckpointStore:
     def newest(self) -> Path | None:
         """The newest whole checkpoint. Damaged ones after it are renamed, never deleted."""
         damaged: dict[Path, str] = {}
-        for folder in reversed(self._control.on_rank_zero(self._saved)):
+        for folder in reversed(self._control.on_rank_zero(lambda: saved_steps(self._folder))):
             if problem := self._damage(folder):
                 damaged[folder] = problem
                 continue
@@ -78,19 +82,9 @@ class CheckpointStore:
     def load(self, folder: Path, blocks: Sequence[Block]) -> None:
         def read() -> None:
             checkpoint = TorchDistCheckpoint(folder)
-            # A float32 run's weights are its master weights, and are stored once.
-            checkpoint.read(
-                block
-                if checkpoint.has(block)
-                else replace(block, prefix=block.prefix.removesuffix("optimizer.state.param."))
-                for block in blocks
-            )
+            checkpoint.read(_most_precise(block, checkpoint) for block in blocks)
 
         self._control.on_all_ranks(read)
-
-    def _saved(self) -> list[Path]:
-        folders = (path for path in self._folder.glob("*") if re.fullmatch(r"step_\d+", path.name))
-        return sorted(folders, key=lambda path: int(path.name.removeprefix("step_")))
 
     def _damage(self, folder: Path) -> str | None:
         control = self._control
@@ -105,7 +99,28 @@ class CheckpointStore:
         return next(filter(None, control.all_gather(control.on_all_ranks(check))), None)
 
 
+def _most_precise(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
+    """Only a bfloat16 run stores master weights apart, and the dtype may change on a resume."""
+    plain = replace(block, prefix=block.prefix.removesuffix(MASTER_PREFIX))
+    master = replace(block, prefix=plain.prefix + MASTER_PREFIX)
+    return master if block.data.dtype == torch.float32 and checkpoint.has(master) else plain
+
+
+def saved_steps(folder: Path) -> list[Path]:
+    """The oldest first."""
+    found = (path for path in folder.glob("*") if re.fullmatch(r"step_\d+", path.name))
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
+
+
 def _set_aside(damaged: dict[Path, str], whole: Path) -> None:
     for folder, problem in damaged.items():
         renamed = folder.rename(folder.with_name(f"{folder.name}.damaged-{int(time.time())}"))
         log.warning(f"{problem}; that checkpoint is now {renamed.name}, and {whole.name} is used")
+
+
+def protect_finished_run(output_dir: Path) -> None:
+    if not saved_steps(output_dir / "checkpoints") and (output_dir / "hf").exists():
+        raise UserError(
+            f"{output_dir} holds a trained model and no checkpoint to resume from: "
+            "choose another output_dir, or remove it"
+        )

@@ -79,7 +79,9 @@ class Config(Section):
             yield "a rollout file carries its own rewards, so `rewards` would never run"
         if self.rollout.environment:
             yield "`rollout.source: file` samples nothing, so rollout.environment would never run"
-        if given := self.data.changed("path", "eval_path"):
+        if given := self.data.changed(
+            "path", "eval_path", "prompt_key", "system_prompt", "max_prompt_tokens"
+        ):
             yield f"`rollout.source: file` samples nothing, so data.{given[0]} would not be read"
 
     def _engine_conflicts(self) -> Iterator[str]:
@@ -118,7 +120,9 @@ class Config(Section):
             )
         if self.critic != CriticConfig() and not self.has_critic:
             yield "`critic` is used only with `advantage.estimator: gae`"
-        if self.eval.every and self.data.eval_path is None:
-            yield "eval.every needs data.eval_path"
+        if (given := self.eval.changed("every", "temperature")) and self.data.eval_path is None:
+            yield f"eval.{given[0]} needs data.eval_path"
+        if self.rollout.changed("max_turns") and self.rollout.environment is None:
+            yield "rollout.max_turns needs rollout.environment"
         if train.max_minutes and not self.checkpoint.every:
             yield "train.max_minutes would lose the run's work, since checkpoint.every is 0"

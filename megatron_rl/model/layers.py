@@ -12,6 +12,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
@@ -55,6 +56,10 @@ class Kernels:
                 "Transformer Engine THD attention" if self.thd_attention else attention,
             ]
         )
+
+
+# megatron-core 0.16 reads this name in its router, and defines it only with Transformer Engine.
+vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def _importable(module: str) -> bool:

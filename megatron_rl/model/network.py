@@ -80,7 +80,7 @@ class Network:
         catalogue = control.gather([(order[block.weight], block.region) for block in blocks])
         if control.rank != 0:
             for block in blocks:
-                dist.send(block.data.contiguous(), 0)
+                dist.send(block.data.contiguous(), 0, control.weights_group)
             return
         holders: list[list[tuple[int, tuple[slice, ...]]]] = [[] for _ in self.table]
         for rank, listed in enumerate(catalogue):
@@ -93,7 +93,7 @@ class Network:
             for rank, region in pieces:
                 piece = next(own).data if rank == 0 else whole.new_empty(whole[region].shape)
                 if rank != 0:
-                    dist.recv(piece, rank)
+                    dist.recv(piece, rank, control.weights_group)
                 whole[region] = piece
             yield from weight.split(whole)
 

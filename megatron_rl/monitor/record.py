@@ -14,12 +14,13 @@ FORMAT_VERSION = 1
 
 
 class RunRecord:
-    def __init__(self, config: Config, completed_steps: int) -> None:
+    def __init__(self, config: Config, completed_steps: int, finished: bool) -> None:
         self._metrics = config.output_dir / "metrics.jsonl"
         resolved = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
         with writing(config.output_dir):
             header = f"# megatron_rl run folder, format version {FORMAT_VERSION}\n"
-            replace_file(config.output_dir / "config.yaml", header + resolved)
+            if not finished:  # or these settings would pass for those that it ran with
+                replace_file(config.output_dir / "config.yaml", header + resolved)
             self._rewind(completed_steps)
         self._trackers = Trackers(config, completed_steps)
 

@@ -11,6 +11,7 @@ import jinja2
 import numpy as np
 
 from megatron_rl.algorithms.corrections import MASKS
+from megatron_rl.algorithms.losses import MAX_LOG_RATIO
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config, load_config
 from megatron_rl.errors import UserError
@@ -31,7 +32,6 @@ CURVES = {
 }
 FATES = {
     "loss_mask": "masked in the data",
-    "remove_sample": "masked in the data (remove_sample)",
     "unscored": "unscored",
     "critic_warm_up": "not trained during the critic's warm-up",
     "outlier_mask": "outlier mask",
@@ -51,7 +51,7 @@ def write_report(run_dir: Path) -> Path:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"look": _look, "fate": _fate}
+    environment.filters["look"] = _look
     page = environment.from_string(
         Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     ).render(
@@ -160,7 +160,7 @@ def _look(token: dict[str, Any]) -> tuple[str, str]:
     classes, lines = ["masked"] * (token["fate"] != "kept"), [_fate(token["fate"])]
     old, rollout = token.get("old_logprob"), token["rollout_logprob"]
     if old is not None and rollout is not None:
-        log_ratio = min(max(old - rollout, -20), 20)
+        log_ratio = min(max(old - rollout, -MAX_LOG_RATIO), MAX_LOG_RATIO)
         lines.append(f"ratio {math.exp(log_ratio):.3f}")
         if shade := min(int(abs(log_ratio) / 0.05), 5):
             classes.append(f"{'high' if log_ratio > 0 else 'low'}{shade}")

@@ -76,9 +76,6 @@ class Trackers:
     def __init__(self, config: Config, completed_steps: int) -> None:
         self._workers: dict[str, Worker[Any]] = {}
         for tracker in config.trackers:
-            self._workers[tracker.name] = Worker(
-                f"the tracker `{tracker.name}`", KINDS[tracker.name]
-            )
             self._call(tracker.name, "start", config, completed_steps, tracker.options)
 
     def log(self, metrics: dict[str, float]) -> None:
@@ -92,10 +89,13 @@ class Trackers:
 
     def _call(self, name: str, method: str, *arguments: Any) -> None:
         try:
+            if name not in self._workers:
+                self._workers[name] = Worker(f"the tracker `{name}`", KINDS[name])
             self._workers[name].call(
                 getattr(KINDS[name], method), *arguments, timeout=PATIENCE_SECONDS
             )
-        except CallFailed as failure:
-            self._workers.pop(name).close()
+        except (CallFailed, OSError) as failure:
+            if worker := self._workers.pop(name, None):
+                worker.close()
             cause = str(failure).splitlines()[-1]
             log.warning(f"the tracker `{name}` failed, and training goes on without it: {cause}")

@@ -29,6 +29,8 @@ class Control:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self.weights_group = dist.new_group(timeout=PATIENCE)
+        """On the devices' own backend. Its senders may wait for rank 0's disk."""
         self.shared_failure: Exception | None = None
         """The last error that every rank was told of."""
 

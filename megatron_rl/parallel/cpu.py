@@ -5,12 +5,10 @@ Other libraries keep the real one.
 """
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -43,11 +41,9 @@ def adapt_megatron_to_cpu() -> None:
 
     from megatron.core.optimizer import clip_grads
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
 
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
-    vars(moe_utils).setdefault("te_general_gemm", None)
     clip_grads.l2_norm_impl, clip_grads.multi_tensor_scale_impl = _l2_norm, _scale_in_place
     _for_megatron_only("cuda", lambda tensor, *_, **__: tensor)
     _for_megatron_only("record_stream", lambda *_: None)
@@ -154,35 +150,3 @@ def _l2_norm(_: int, __: Any, tensor_lists: list[list[torch.Tensor]], *___: Any)
 def _scale_in_place(_: int, __: Any, tensor_lists: list[list[torch.Tensor]], scale: float) -> None:
     for tensor in tensor_lists[1]:
         tensor.mul_(scale)
-
-
-@contextlib.contextmanager
-def tuned_for_cpu() -> Iterator[None]:
-    """Send large float32 products to oneDNN, and keep freed memory for reuse."""
-    if torch.cuda.is_available() or not torch.backends.mkldnn.is_available():
-        yield
-        return
-    _keep_freed_pages()
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # torch warns of any overridden kernel
-        library.impl("mm", _matrix_product, "CPU")
-    try:
-        yield
-    finally:
-        library._destroy()
-
-
-def _matrix_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """MKL, torch's default, reaches half of oneDNN's speed on AMD processors."""
-    is_large = len(left) > 1 and right.numel() >= 2**16
-    if is_large and left.dtype == right.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-    return torch.mm(left, right, out=left.new_empty(0))
-
-
-def _keep_freed_pages() -> None:
-    """glibc returns each large tensor to the kernel, and the next one faults it in again."""
-    trim_threshold, max_mappings = -1, -4
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, -1)
-        mallopt(max_mappings, 0)

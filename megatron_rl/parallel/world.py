@@ -13,7 +13,8 @@ from megatron_rl import launcher
 from megatron_rl.config import ParallelConfig
 from megatron_rl.errors import UserError
 from megatron_rl.parallel.control import Control
-from megatron_rl.parallel.cpu import adapt_megatron_to_cpu, tuned_for_cpu
+from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
+from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 
 
 def local_device() -> torch.device:
@@ -49,10 +50,10 @@ def _init_process_group(placement: launcher.Placement) -> None:
     backend = "gloo"
     if torch.cuda.is_available():
         backend, visible = "nccl", torch.cuda.device_count()
-        if 1 < visible <= placement.local_rank:
-            raise UserError(
-                f"local rank {placement.local_rank} has no GPU: this node shows {visible}"
-            )
+        # torchrun sets this, and shows every GPU to every rank.
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if ranks_here > visible or 1 < visible <= placement.local_rank:
+            raise UserError(f"this node has more ranks than GPUs, of which it shows {visible}")
         # Slurm can bind each task to one GPU, which is then number 0.
         torch.cuda.set_device(placement.local_rank % visible)
     if placement.world_size == 1:

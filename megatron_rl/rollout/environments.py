@@ -1,6 +1,7 @@
 """Multi-turn episodes: the protocol that users implement, and the process that hosts it."""
 
 import asyncio
+import copy
 import functools
 import inspect
 import traceback
@@ -95,7 +96,8 @@ class _Host:
 
         async def start(index: int) -> Reply:
             episode = self._episodes[index] = self._class(**self._hook.options)
-            return Reply(await _invoke(episode.reset, **accepted(episode.reset, rows[index])))
+            row = copy.deepcopy(rows[index])  # a group's episodes must not share a board
+            return Reply(await _invoke(episode.reset, **accepted(episode.reset, row)))
 
         return self._run_all([start(index) for index in range(len(rows))])
 

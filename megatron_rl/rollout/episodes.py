@@ -1,19 +1,16 @@
 """Playing episodes. A turn's prompt is the ids of the last turn, and the observation's."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from megatron_rl.errors import RunError
 from megatron_rl.rollout.engines import Completion, Request
 from megatron_rl.rollout.environments import Environments, Reply, Text
+from megatron_rl.rollout.hooks import Failures
 from megatron_rl.rollout.prompts import Prompt
 from megatron_rl.samples.record import Sample
 from megatron_rl.samples.text import Tokenizer
-
-log = logging.getLogger(__name__)
 
 Generate = Callable[[Sequence[Request], int], list[Completion]]
 """Given the requests and the turn's number."""
@@ -59,11 +56,10 @@ class Player:
     tokenizer: Tokenizer
     max_turns: int
     max_prompt_tokens: int
+    failures: Failures = field(default_factory=lambda: Failures("the environment", "episode"))
 
     def play(self, episodes: Sequence[Episode], generate: Generate, seed: int) -> None:
-        rows = [
-            {"prompt": episode.prompt.content, **episode.prompt.columns} for episode in episodes
-        ]
+        rows = [episode.prompt.columns | {"prompt": episode.prompt.content} for episode in episodes]
         replies = self.environments.reset(rows, seed)
         running = {
             n: episode for n, episode in enumerate(episodes) if self._begin(episode, replies[n])
@@ -82,7 +78,7 @@ class Player:
             }
         for episode in running.values():
             episode.steps[-1].metadata["exit_status"] = "MaxTurnsReached"
-        _report_errors(episodes)
+        self._report_errors(episodes)
 
     def _begin(self, episode: Episode, reply: Reply) -> bool:
         episode.error = reply.error
@@ -118,13 +114,6 @@ class Player:
             return False
         return True
 
-
-def _report_errors(episodes: Sequence[Episode]) -> None:
-    errors = [episode.error for episode in episodes if episode.error]
-    if len(errors) == len(episodes):
-        raise RunError(f"the environment failed in every episode:\n{errors[0]}")
-    if errors:
-        log.warning(
-            f"the environment failed in {len(errors)} of {len(episodes)} episodes, which stay "
-            f"unscored: {errors[0].splitlines()[-1]}"
-        )
+    def _report_errors(self, episodes: Sequence[Episode]) -> None:
+        errors = [episode.error for episode in episodes if episode.error]
+        self.failures.note(errors, len(episodes), len({episode.group for episode in episodes}))

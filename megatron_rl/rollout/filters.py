@@ -68,7 +68,8 @@ class Account(NamedTuple):
 
     trajectories: Counter[str]
     tokens: Counter[str]
-    removed_by: dict[Sample, str]
+    removed: dict[Sample, dict[str, np.ndarray]]
+    """By sample and filter: which tokens."""
 
 
 class FilterChain:
@@ -98,7 +99,7 @@ class FilterChain:
 
 
 def _run(name: str, function: Filter, group: Group, account: Account) -> Group:
-    before = {step: int(np.count_nonzero(step.trainable)) for step in group}
+    before = {step: step.trainable.copy() for step in group}
     episodes = trajectories(group)
     result = function(list(group))
     if not isinstance(result, list) or not all(
@@ -108,6 +109,7 @@ def _run(name: str, function: Filter, group: Group, account: Account) -> Group:
             f"the filter `{name}` must return a list of the samples to keep, from those that it "
             f"was given, and returned {result!r:.80}"
         )
+    _check_lengths(result, name)
     kept = set(result)
     for steps in episodes:
         if 0 < sum(step in kept for step in steps) < len(steps):
@@ -115,11 +117,19 @@ def _run(name: str, function: Filter, group: Group, account: Account) -> Group:
                 f"the filter `{name}` dropped only some steps of a trajectory, which would change "
                 "its reward: drop all of them, or set remove_sample"
             )
-        lost = {s: before[s] - int(np.count_nonzero(s.trainable)) * (s in kept) for s in steps}
-        account.trajectories[name] += steps[0] not in kept or any(lost.values())
-        account.tokens[name] += sum(lost.values())
-        account.removed_by.update({s: name for s in steps if lost[s] == before[s] > 0})
+        lost = {s: before[s] & ~s.trainable if s in kept else before[s] for s in steps}
+        count = sum(int(np.count_nonzero(tokens)) for tokens in lost.values())
+        account.trajectories[name] += steps[0] not in kept or count > 0
+        account.tokens[name] += count
+        for step in steps if count else ():
+            account.removed.setdefault(step, {})[name] = lost[step]
     return [step for step in group if step in kept]
+
+
+def _check_lengths(samples: Group, name: str) -> None:
+    for sample in samples:
+        if sample.loss_mask is not None and len(sample.loss_mask) != len(sample.response_ids):
+            raise UserError(f"the filter `{name}` changed the length of a loss_mask or a response")
 
 
 def _resolve(hook: Hook) -> Filter:

@@ -4,16 +4,19 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import logging
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from megatron_rl.errors import UserError
+from megatron_rl.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
 
 
 def find_function(
@@ -37,6 +40,29 @@ def find_function(
     if not callable(function := getattr(module, attribute, None)):
         raise UserError(f"the {kind} `{name}`: {place} has no function `{attribute}`")
     return function
+
+
+class Failures:
+    """Tells a hook that fails on a few bad rows from one that always fails."""
+
+    PROMPTS_TO_GIVE_UP = 4
+
+    def __init__(self, hook: str, unit: str) -> None:
+        self._hook, self._unit = hook, unit
+        self._has_worked, self._prompts_in_a_row = False, 0
+
+    def note(self, errors: Sequence[str], attempts: int, prompts: int) -> None:
+        """Warn of one call's errors, or end the run with the first."""
+        all_failed = len(errors) == attempts
+        self._has_worked |= not all_failed
+        self._prompts_in_a_row = self._prompts_in_a_row + prompts if all_failed else 0
+        if not self._has_worked or self._prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
+            raise RunError(f"{self._hook} failed on every {self._unit}:\n{errors[0]}")
+        if errors:
+            log.warning(
+                f"{self._hook} failed on {len(errors)} of {attempts} {self._unit}s, which stay "
+                f"unscored: {errors[0].splitlines()[-1]}"
+            )
 
 
 def metric_names(names: list[str]) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ STEPS_WITHOUT_SIGNAL_TO_WARN = 5
 class Outcome(NamedTuple):
     metrics: dict[str, float]
     flops: float
-    data_is_used_up: bool
+    is_last: bool
 
 
 class Loader:
@@ -53,7 +54,6 @@ class Loader:
             self._producer = Worker("the loader", functools.partial(build, start_engine))
         else:
             self._producer = InProcess(functools.partial(build, self._engine))
-        self._size = self._producer.call(Producer.size)
         self._steps = self._producer.call(Producer.planned_steps)
         self._on_order, self._arrived = 0, deque[PreparedStep | None]()
         self._position = self._steps_without_signal = 0
@@ -63,7 +63,7 @@ class Loader:
         return self._steps
 
     def exhausted(self) -> bool:
-        return self._config.train.steps is None and self._position >= self._size
+        return self._producer.call(Producer.exhausted)
 
     def position(self) -> int:
         """Past the last step handed out. What was only ordered is ordered again after a resume."""
@@ -100,6 +100,7 @@ class Loader:
         assert plan is not None
         plan.take_values(values)
         plan.batch.add_advantages(self._config.advantage)
+        self._step = replace(self._step, has_signal=plan.batch.has_signal())
         returns = plan.batch.column("returns")
         if len(returns) and returns.var() > 0:
             unexplained = (returns - plan.batch.column("values")).var() / returns.var()
@@ -113,7 +114,7 @@ class Loader:
         if self._step.trace is not None:
             path = self._config.output_dir / "traces" / f"step_{step}.json"
             replace_file(path, json.dumps(self._step.trace.filled(traced, histogram)))
-        return Outcome(self._step.metrics, self._step.flops, self.exhausted())
+        return Outcome(self._step.metrics, self._step.flops, self._step.is_last)
 
     def note_outcome(self, trained: bool) -> None:
         """Warn of a run that learns nothing, and fail one that has nothing to learn from."""

@@ -36,6 +36,7 @@ class PreparedStep:
     filtered: Counter[str]
     trace: Trace | None
     flops: float
+    is_last: bool
     has_signal: bool
     """Whether any advantage can differ from 0."""
     position: int
@@ -75,6 +76,9 @@ class Producer:
             self._size / self._config.rollout.groups_per_step
         )
 
+    def exhausted(self) -> bool:
+        return self._config.train.steps is None and self._position >= self._size
+
     def seek(self, position: int) -> None:
         self._position = position
 
@@ -85,7 +89,7 @@ class Producer:
     def prepare(self, step: int, weights_version: int) -> PreparedStep | None:
         """None if the data is used up."""
         config = self._config
-        if config.train.steps is None and self._position >= self._size:
+        if self.exhausted():
             return None
         screening, taken = self._collect(step, weights_version)
         batch = Batch(screening.survivors)
@@ -94,9 +98,10 @@ class Producer:
         if not config.has_critic:
             batch.add_advantages(config.advantage)
         trace, every = None, config.report.every
-        if every and (step == 1 or step % every == 0 or step == self.planned_steps()):
+        is_last = step == self.planned_steps() or self.exhausted()
+        if every and (step == 1 or step % every == 0 or is_last):
             shown = taken[: config.report.groups]
-            trace = Trace(shown, screening.account.removed_by, batch, self._tokenizer)
+            trace = Trace(shown, screening.account, batch, self._tokenizer)
         plan = StepPlan(batch, config.train.minibatches, self._rules, config.loss.reduction)
 
         computed, flops = plan.cost() if step > config.critic.warmup_steps else (0, 0.0)
@@ -111,6 +116,7 @@ class Producer:
             filtered=screening.account.trajectories,
             trace=trace,
             flops=flops,
+            is_last=is_last,
             has_signal=batch.has_signal(),
             position=self._position,
         )

@@ -38,7 +38,9 @@ def load_prompts(
 ) -> list[Prompt]:
     """Prompts over `max_tokens` are left out here, so that none can end the run midway."""
     prompts, too_long = [], []
-    for fields, origin in _rows(name, split):
+    for fields, origin in _rows(name, split, key):
+        if key not in fields:  # a spreadsheet may spell its headings in capitals
+            fields = {column.lower(): value for column, value in fields.items()} | fields
         if key not in fields:
             raise UserError(
                 f"{origin}: no `{key}` among {', '.join(fields)}; data.prompt_key names the column"
@@ -79,12 +81,12 @@ def _from_cell(content: Any) -> Any:
     return content
 
 
-def _rows(name: str, split: str) -> Iterator[Row]:
+def _rows(name: str, split: str, key: str) -> Iterator[Row]:
     if name == destinations.NAME:
         return destinations.rows(held_out=split != "train")
     path = Path(name).expanduser()
     if path.is_file():
-        return read_rows(path)
+        return read_rows(path, column=key)
     looks_like_hub_name = (
         re.fullmatch(r"[\w-]+/[\w.-]+(:[\w.-]+)?", name) and not path.parent.exists()
     )
@@ -109,6 +111,8 @@ def _dataset(name: str, path: Path, split: str) -> Any:
         return dataset
     wanted = ["train"] if split == "train" else ["validation", "test"]
     found = [each for each in wanted if each in dataset]
-    if not found and len(dataset) > 1:
-        raise UserError(f"{name} has no split `{wanted[-1]}`, only {', '.join(dataset)}")
+    if not found and (split != "train" or len(dataset) > 1):
+        raise UserError(
+            f"{name} has no split `{wanted[-1]}`, only {', '.join(dataset)}: name a file"
+        )
     return dataset[found[0] if found else next(iter(dataset))]

@@ -3,9 +3,8 @@
 import asyncio
 import functools
 import inspect
-import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -13,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.errors import RunError, UserError
+from megatron_rl.errors import UserError
 from megatron_rl.rollout import builtin_rewards
-from megatron_rl.rollout.hooks import accepted, find_function, metric_names, seed_hooks
+from megatron_rl.rollout.hooks import Failures, accepted, find_function, metric_names, seed_hooks
 from megatron_rl.rollout.worker import CallFailed, CallTimedOut, Worker
-
-log = logging.getLogger(__name__)
 
 OWN_ARGUMENTS = (
     "prompts",
@@ -50,6 +47,7 @@ class Rewards:
         names = metric_names([reward.name for reward in rewards])
         self._weights = {name: reward.weight for name, reward in zip(names, rewards, strict=True)}
         self._timeout = timeout
+        self._failures = {name: Failures(f"the reward `{name}`", "response") for name in names}
         self._worker = Worker("the reward functions", functools.partial(_Functions, names, rewards))
 
     def check(self, columns: Collection[str], origin: str) -> None:
@@ -64,12 +62,14 @@ class Rewards:
         self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
     ) -> list[Score]:
         scores = [Score() for _ in columns["completions"]]
-        for name in self._weights if scores else ():
+        for name in self._weights:
             call = functools.partial(self._call, name, columns, state, seed, scores)
             try:
                 call(range(len(scores)))
+                errors = []
             except CallFailed:
-                self._score_one_by_one(name, call, scores)
+                errors = _score_one_by_one(call, scores)
+            self._failures[name].note(errors, len(scores), len(set(map(str, columns["prompts"]))))
         for score in scores:
             given = [
                 weight * score.parts[name]
@@ -99,26 +99,24 @@ class Rewards:
             scores[row].parts |= own.parts
             scores[row].extra |= own.extra
 
-    def _score_one_by_one(self, name: str, call: Any, scores: list[Score]) -> None:
-        """So that one bad response costs only itself."""
-        failures: list[CallFailed] = []
-        # Shuffled, so that one bad prompt's responses do not pass for all of them.
-        for tried, row in enumerate(np.random.default_rng(0).permutation(len(scores)), 1):
+
+def _score_one_by_one(call: Callable[[Sequence[int]], None], scores: list[Score]) -> list[str]:
+    """So that one bad response costs only itself. Returns an error for each that failed."""
+    errors: list[str] = []
+    time_outs = 0
+    # Shuffled, so that one bad prompt's responses do not pass for all of them.
+    for tried, row in enumerate(np.random.default_rng(0).permutation(len(scores))):
+        if time_outs >= TIME_OUTS_TO_GIVE_UP and len(errors) == tried:
+            errors.append(errors[0])
+        else:
             try:
                 call([int(row)])
+                continue
             except CallFailed as failure:
-                scores[row].failed = True
-                failures.append(failure)
-            time_outs = sum(isinstance(failure, CallTimedOut) for failure in failures)
-            if len(failures) == tried and (
-                tried == len(scores) or time_outs == TIME_OUTS_TO_GIVE_UP
-            ):
-                raise RunError(f"the reward `{name}` failed on every response:\n{failures[0]}")
-        if failures:
-            log.warning(
-                f"the reward `{name}` failed on {len(failures)} of {len(scores)} responses, which "
-                f"stay unscored: {str(failures[0]).splitlines()[-1]}"
-            )
+                errors.append(str(failure))
+                time_outs += isinstance(failure, CallTimedOut)
+        scores[row].failed = True
+    return errors
 
 
 class _Functions:

@@ -21,20 +21,14 @@ class Sampler:
         self, config: Config, tokenizer: Tokenizer, context: int, start_engine: Callable[[], Engine]
     ) -> None:
         self._config, self._tokenizer, rollout = config, tokenizer, config.rollout
-        self._room = context - rollout.max_new_tokens
-        if self._room < 1:
-            raise UserError(
-                f"rollout.max_new_tokens is {rollout.max_new_tokens}, which leaves no room "
-                f"for a prompt in the model's context of {context}"
-            )
         self._rewards = Rewards(config.rewards, rollout.hook_timeout)
-        self._player = None
-        if rollout.environment is not None:
-            environments = Environments(rollout.environment, rollout.hook_timeout)
-            self._player = Player(environments, tokenizer, rollout.max_turns, self._room)
-        self.prompts = self._load(config.data.path, "train")
-        self._held_out = self._load(config.data.eval_path, "eval")
+        self._environments = rollout.environment and Environments(
+            rollout.environment, rollout.hook_timeout
+        )
+        self._fit_to(context)
         self._engine = start_engine()
+        if self._engine.context is not None and self._engine.context < context:
+            self._fit_to(self._engine.context)
 
     def sample(self, indices: Sequence[int], state: SimpleNamespace, seed: int) -> list[Group]:
         """`state` reaches the reward functions as `trainer_state`."""
@@ -47,8 +41,25 @@ class Sampler:
 
     def close(self) -> None:
         self._rewards.close()
-        if self._player:
-            self._player.environments.close()
+        if self._environments:
+            self._environments.close()
+
+    def _fit_to(self, context: int) -> None:
+        """Load the prompts that leave room for a response."""
+        rollout, data = self._config.rollout, self._config.data
+        self._room = context - rollout.max_new_tokens
+        if self._room < 1:
+            raise UserError(
+                f"rollout.max_new_tokens is {rollout.max_new_tokens}, which leaves no room "
+                f"for a prompt in a context of {context}"
+            )
+        self.prompts, self._held_out = (
+            self._load(data.path, "train"),
+            self._load(data.eval_path, "eval"),
+        )
+        self._player = self._environments and Player(
+            self._environments, self._tokenizer, rollout.max_turns, self._room
+        )
 
     def _load(self, name: str | None, split: str) -> list[Prompt]:
         if name is None:
@@ -60,8 +71,8 @@ class Sampler:
         )
         columns = dict.fromkeys(column for prompt in prompts for column in prompt.columns)
         self._rewards.check(columns, name)
-        if self._player:
-            self._player.environments.check(list(columns), name)
+        if self._environments:
+            self._environments.check(list(columns), name)
         for prompt in prompts:
             prompt.columns.update(columns | prompt.columns)
         return prompts
@@ -97,6 +108,8 @@ class Sampler:
 
     def _score(self, episodes: Sequence[Episode], state: SimpleNamespace, seed: int) -> None:
         """The functions judge an episode's last response, and add to what the environment gave."""
+        if not episodes:
+            return
         ids = [episode.steps[-1].response_ids.tolist() for episode in episodes]
         texts = map(self._tokenizer.decode_response, ids)
         columns = {

@@ -1,13 +1,14 @@
 """A few groups of a step, token by token, with what the trainer computed for each."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.rollout.batch import Batch
+from megatron_rl.rollout.filters import Account
 from megatron_rl.samples.record import Group, Sample, trajectories, trajectory_reward
 from megatron_rl.samples.text import Tokenizer
 
@@ -24,7 +25,7 @@ class Trace:
     def __init__(
         self,
         groups: Sequence[Group],
-        removed_by: Mapping[Sample, str],
+        account: Account,
         batch: Batch,
         tokenizer: Tokenizer,
     ) -> None:
@@ -35,8 +36,9 @@ class Trace:
             for number, steps in enumerate(trajectories(group), 1):
                 reward = trajectory_reward(steps)
                 for turn, step in enumerate(steps[: SAMPLES_PER_GROUP - len(samples)], 1):
-                    fate = removed_by.get(step) or _fate_without_filters(step, reward)
-                    described = self._describe(step, fate, batch, tokenizer)
+                    described = self._describe(
+                        step, _fates(step, reward, account), batch, tokenizer
+                    )
                     samples.append(
                         {"trajectory": number, "turn": turn, "reward": _plain(reward)} | described
                     )
@@ -57,13 +59,13 @@ class Trace:
         return {"format_version": FORMAT_VERSION, "histogram": histogram, "groups": self._groups}
 
     def _describe(
-        self, sample: Sample, fate: str, batch: Batch, tokenizer: Tokenizer
+        self, sample: Sample, fates: np.ndarray, batch: Batch, tokenizer: Tokenizer
     ) -> dict[str, Any]:
-        mask, logprobs = sample.loss_mask, sample.rollout_logprobs
+        logprobs = sample.rollout_logprobs
         tokens = [
             {
                 "text": text,
-                "fate": fate if mask is None or mask[index] else "loss_mask",
+                "fate": fates[index],
                 "rollout_logprob": None if logprobs is None else _plain(logprobs[index]),
             }
             for index, text in enumerate(tokenizer.spell(sample.response_ids[:RESPONSE_TOKENS]))
@@ -81,11 +83,13 @@ class Trace:
         }
 
 
-def _fate_without_filters(sample: Sample, reward: float) -> str:
-    """Stands unless the trainer reports on the token, which it does after the critic's warm-up."""
-    if sample.remove_sample:
-        return "remove_sample"
-    return "unscored" if math.isnan(reward) else "critic_warm_up"
+def _fates(sample: Sample, reward: float, account: Account) -> np.ndarray:
+    """Each token's. The trainer reports on the trainable ones, except in the critic's warm-up."""
+    untrained = "unscored" if math.isnan(reward) else "critic_warm_up"
+    fates = np.where(sample.trainable, untrained, "loss_mask").astype(object)
+    for name, tokens in account.removed.get(sample, {}).items():
+        fates[tokens] = name
+    return fates
 
 
 def _plain(number: float) -> float | None:

@@ -22,7 +22,8 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import Any, Generic, TypeVar
 
-from megatron_rl.errors import RunError, UserError, exit_when_a_thread_crashes
+from megatron_rl.ending import exit_when_a_thread_crashes
+from megatron_rl.errors import RunError, UserError
 
 Held = TypeVar("Held")
 Result = TypeVar("Result")

@@ -46,8 +46,9 @@ class RolloutFiles:
             *itertools.accumulate(_count_groups(p, self._rows(p)) for p in self._paths),
         ]
         self._current: _IndexedFile | None = None
-        if not len(self) and on_problem is None:
-            raise UserError(f"{pattern} holds no rollouts")
+        with reported(on_problem):
+            if not len(self):
+                raise UserError(f"{pattern} holds no rollouts")
 
     def __len__(self) -> int:
         return self._starts[-1]

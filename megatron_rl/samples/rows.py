@@ -72,9 +72,7 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
     response_ids: Any = fields.get("response_ids")
     if prompt_ids is None or response_ids is None:
         if tokenizer is None:
-            raise UserError(
-                f"{row.origin}: a row with text instead of ids needs a model's tokenizer"
-            )
+            raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
         if prompt_ids is None:
             prompt_ids = tokenizer.encode_prompt(fields["prompt"], row.origin)
         if response_ids is None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TextIO
 from megatron_rl.errors import OnProblem, UserError, import_extra, reported
 from megatron_rl.samples.json_values import MAX_ROW_CHARACTERS, JsonValues, check_text
 
-SNIFFED_LINES = 100
+DELIMITERS, SNIFFED_LINES = ",;\t|", 20
 
 
 class Row(NamedTuple):
@@ -25,8 +25,11 @@ class Row(NamedTuple):
     """The file and the line or row, for messages."""
 
 
-def read_rows(path: Path, on_problem: OnProblem = None) -> Iterator[Row]:
-    """Stream a file's rows. Its content decides the format; only CSV goes by the name."""
+def read_rows(path: Path, on_problem: OnProblem = None, column: str = "reward") -> Iterator[Row]:
+    """Stream a file's rows. Its content decides the format; only CSV goes by the name.
+
+    `column` is one that a CSV header must have, which tells it from any title above.
+    """
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -36,7 +39,7 @@ def read_rows(path: Path, on_problem: OnProblem = None) -> Iterator[Row]:
             yield from _torch_dump_rows(path)
         elif {".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes}:
             with _text(path, magic) as text:
-                yield from _csv_rows(_lines(text, path), path)
+                yield from _csv_rows(_lines(text, path), path, column)
         else:
             with _text(path, magic) as text:
                 for found in JsonValues(text, str(path), on_problem):
@@ -89,11 +92,10 @@ def _row(value: Any, origin: str) -> Row:
     return Row(value, origin)
 
 
-def _csv_rows(lines: Iterator[str], path: Path) -> Iterator[Row]:
+def _csv_rows(lines: Iterator[str], path: Path, column: str) -> Iterator[Row]:
     head = list(itertools.islice(lines, SNIFFED_LINES))
-    delimiter = _delimiter(head)
-    if head and head[0].startswith("sep="):  # Excel's hint
-        delimiter, head[0] = head[0][4:5] or delimiter, "\n"
+    start, delimiter = _find_header(head, column)
+    head[:start] = ["\n"] * start
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     reader = csv.reader(
         itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -105,10 +107,15 @@ def _csv_rows(lines: Iterator[str], path: Path) -> Iterator[Row]:
         raise UserError(f"{path}:{reader.line_num}: not valid CSV: {error}") from error
 
 
-def _delimiter(lines: list[str]) -> str:
-    """The header's. The rows below it are prose, and full of every candidate."""
-    header = next((line for line in lines if line.strip()), "")
-    return max(",;\t|", key=header.count)
+def _find_header(lines: list[str], column: str) -> tuple[int, str]:
+    """Its line and its delimiter. The rows below are prose, and full of every candidate."""
+    named = (n for n, line in enumerate(lines) if column.lower() in _cells(line.lower()))
+    start = next(named, 0)
+    return start, max(DELIMITERS, key="".join(lines[start : start + 1]).count)
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip().strip('"') for cell in re.split(f"[{DELIMITERS}]", line)]
 
 
 def _under_header(records: Iterable[tuple[str, list[str]]]) -> Iterator[Row]:

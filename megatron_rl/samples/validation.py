@@ -106,7 +106,7 @@ def _warn_of_untrained(samples: Sequence[Sample], names: list[str]) -> None:
         if len(sample.response_ids) == 0:
             reason = "an empty response"
         elif sample.remove_sample:
-            reason = "an all-zero loss mask because a filter set remove_sample"
+            reason = "an all-zero loss mask because a filter or the file set remove_sample"
         elif not sample.trainable.any():
             reason = "an all-zero loss mask that no filter explains"
         else:

@@ -268,3 +268,26 @@ def test_an_index_cannot_run_code(tmp_path):
     with pytest.raises(UserError, match="it would run"):
         torch_dist.TorchDistCheckpoint(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_change_of_dtype_keeps_the_master_weights(tiny_model, rollout_file, tmp_path):
+    """Updates far below bfloat16's resolution survive a resume in float32, and one back."""
+
+    def run(dtype, steps, lr):
+        changes = {"model": {"dtype": dtype}, "train": {"steps": steps}, "optimizer": {"lr": lr}}
+        train(
+            2,
+            file_config(
+                tiny_model(),
+                rollout_file("single_turn"),
+                tmp_path,
+                checkpoint={"every": 9},
+                **changes,
+            ),
+        )
+        return read_weights(tmp_path)["model.norm.weight"]
+
+    rounded, masters = run("bfloat16", 1, 1e-4), run("float32", 2, 0)
+    assert 0 < (masters - rounded).abs().max() < 2e-4
+    assert run("bfloat16", 3, 0).equal(rounded)
+    assert run("float32", 4, 0).equal(masters)

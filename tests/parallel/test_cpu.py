@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_rl.parallel import cpu
+from megatron_rl.parallel import cpu, cpu_tuning
 from tests.support.ranks import run_ranks
 
 
@@ -12,7 +12,7 @@ def test_tuned_products_are_products_in_any_memory_order(transposed):
     left, right = (
         x.T.contiguous().T if flip else x for x, flip in zip((left, right), transposed, strict=True)
     )
-    with cpu.tuned_for_cpu():
+    with cpu_tuning.tuned_for_cpu():
         products = left @ right, left[:0] @ right, left[:1].expand(3, -1) @ right
     exact = (left.double() @ right.double()).float()
     torch.testing.assert_close(

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from megatron_rl import AdvantageConfig, Sample, UserError
@@ -5,6 +7,8 @@ from megatron_rl.config import Hook
 from megatron_rl.rollout.batch import Batch
 from megatron_rl.rollout.filters import FilterChain
 from megatron_rl.rollout.screening import Screening
+from megatron_rl.rollout.trace import Trace
+from megatron_rl.samples.text import Tokenizer
 
 
 def group():
@@ -98,3 +102,15 @@ def test_updates_take_runs_of_groups_with_the_larger_first():
         [2, 3],
         [4],
     ]
+
+
+def test_tokens_that_a_filter_masks_are_put_down_to_it():
+    def hide_first(group):
+        group[0].loss_mask[0] = 0
+        return group
+
+    samples, chain = [Sample([1], [2] * 3, 1.0, loss_mask=[1, 0, 1])], FilterChain([hide_first])
+    batch = Batch(chain.apply([samples], account := chain.new_account()))
+    trace = Trace([samples], account, batch, Tokenizer(Path("no files"))).filled([], None)
+    fates = [token["fate"] for token in trace["groups"][0]["samples"][0]["tokens"]]
+    assert (fates[:2], account.tokens) == (["hide_first", "loss_mask"], {"hide_first": 1})

@@ -34,6 +34,18 @@ def test_every_form_gives_the_same_prompts(load, tmp_path):
     assert len(load(tmp_path / "splits", split="eval")) == 1
 
 
+def test_a_spreadsheet_with_a_title_and_capitals(load, tmp_path):
+    (tmp_path / "a.csv").write_text("My prompts, 2026;\n;\nPROMPT;Answer\nq, r;4\n")
+    (prompt,) = load(tmp_path / "a.csv")
+    assert (prompt.content, prompt.columns["answer"], prompt.origin[-2:]) == ("q, r", "4", ":4")
+
+
+def test_evaluation_never_falls_back_to_the_training_split(load, tmp_path):
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path)
+    with pytest.raises(UserError, match="no split `test`"):
+        load(tmp_path, split="eval")
+
+
 def test_a_column_may_mix_numbers_and_strings(load, tmp_path):
     prompts = load(write(tmp_path / "a.jsonl", [ROWS[0], ROWS[1] | {"answer": 4}]))
     assert [prompt.columns["answer"] for prompt in prompts] == ["4", 4]

@@ -8,6 +8,7 @@ import pytest
 
 from megatron_rl import RunError, UserError
 from megatron_rl.rollout.engines import Completion
+from megatron_rl.rollout.hooks import Failures
 from megatron_rl.rollout.sampler import Sampler, reward_metrics
 from megatron_rl.samples.record import trajectories, trajectory_reward
 from megatron_rl.samples.text import Tokenizer
@@ -56,6 +57,9 @@ class Echo:
         self.left, self.reply, self.fail_on = turns, reply, fail_on
 
     async def reset(self, prompt, answer):
+        if isinstance(prompt, list):  # each episode has a copy of its own to change
+            assert not prompt[0].get("seen")
+            prompt[0]["seen"] = True
         return prompt
 
     def step(self, response):
@@ -69,6 +73,8 @@ class Echo:
 
 
 class Scripted:
+    context = None
+
     def __init__(self, responses=([X, EOS], [X, OTHER_EOS], [X, X], [EOS])):
         self.responses = responses
 
@@ -223,3 +229,25 @@ def test_an_environments_failure_costs_one_episode_unless_all_fail(sample):
         sample({}, environment={"own:Echo": {"fail_on": "all"}})
     with pytest.raises(RunError, match="ended after 1 s"):
         sample({}, environment={"own:Echo": {"fail_on": "stuck"}}, hook_timeout=1)
+
+
+def test_a_hook_that_has_worked_outlives_a_few_bad_prompts():
+    failures = Failures("the hook", "response")
+    for errors in (
+        [],
+        ["bad"] * 8,
+        ["bad"] * 8,
+        ["bad"] * 7,
+        ["bad"] * 8,
+        ["bad"] * 8,
+        ["bad"] * 8,
+    ):
+        failures.note(errors, attempts=8, prompts=1)
+    with pytest.raises(RunError, match="the hook failed on every response"):
+        failures.note(["bad"] * 8, attempts=8, prompts=1)
+
+
+def test_a_servers_shorter_context_is_settled_at_load(sample):
+    engine = type("Short", (Scripted,), {"context": 8})
+    with pytest.raises(UserError, match="all 2 are over 5 tokens"):
+        sample({"exact_match": {}}, "q" * 6, engine)

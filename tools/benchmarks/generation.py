@@ -17,7 +17,7 @@ def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
 
     from megatron_rl.checkpoint.source import ModelSource
     from megatron_rl.model.architecture import Architecture
-    from megatron_rl.parallel.cpu import tuned_for_cpu
+    from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
     from megatron_rl.rollout.engines import Request, Sampling
     from megatron_rl.rollout.engines.embedded import EmbeddedEngine
 

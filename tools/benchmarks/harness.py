@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import resource
@@ -84,6 +85,7 @@ def _measure(
     warnings.simplefilter("ignore")
     import torch
 
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         seconds, details = contender(Path(folder), *arguments)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

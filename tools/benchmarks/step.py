@@ -150,7 +150,7 @@ def best_matrix_product(_: Path, options: Namespace) -> harness.Measured:
     """Over sizes, and on a CPU over both of torch's libraries."""
     import torch
 
-    from megatron_rl.parallel.cpu import tuned_for_cpu
+    from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 
     device, flops, seconds = "cuda" if torch.cuda.is_available() else "cpu", 0.0, []
     for size in (1024, 2048, 8192) if device == "cuda" else (1024, 2048):

@@ -33,6 +33,9 @@ class Completion:
 
 
 class Engine(Protocol):
+    context: int | None
+    """Its own limit on a sample's length, if it has one."""
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
 
     def receive_weights(self, weights: Iterator[tuple[str, "Tensor"]]) -> None:

@@ -25,6 +25,8 @@ MAX_ROWS = 512
 class EmbeddedEngine:
     """Starts without weights: the trainer sends its own."""
 
+    context: int | None = None
+
     def __init__(self, model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
         memory = _memory_of(device)
         if (needed := parameter_count(model) * dtype.itemsize) > WEIGHTS_SHARE * memory:

@@ -22,6 +22,10 @@ class TryAgain(ServerError):
     """A failure that may pass: no answer, an overload, an aborted request."""
 
 
+class Refused(ServerError):
+    """The server understood, and said no."""
+
+
 class Server:
     """One server, for the length of one `on_servers`."""
 
@@ -68,14 +72,8 @@ class Server:
         if reply.is_server_error or reply.status_code in (408, 429, 499):
             raise TryAgain(complaint)
         if not reply.is_success:
-            raise Refused(f"{self.url}{route} refused: {complaint}", reply.status_code)
+            raise Refused(f"{self.url}{route} refused: {complaint}")
         return reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
-
-
-class Refused(ServerError):
-    def __init__(self, message: str, status: int = 400) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def on_servers(

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import resource
 import socket
 import threading
 import uuid
@@ -18,7 +19,7 @@ from torch import Tensor
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.config import Config
-from megatron_rl.errors import UserError, writing
+from megatron_rl.errors import UserError
 from megatron_rl.rollout.engines import Completion, Request, Sampling
 from megatron_rl.rollout.engines.dialects import DIALECTS, Broadcast, Bucket, Rendezvous
 from megatron_rl.rollout.engines.http import Server, on_servers
@@ -34,12 +35,10 @@ class ServerEngine:
         self._config, self._side_files = config.server, side_files
         self._folder = config.output_dir.resolve() / "server_weights"
         self._group: tuple[Rendezvous, Broadcast] | None = None
-        for url, length in zip(self.urls, self._on_each(self.dialect.context_length), strict=True):
-            if length is not None and length <= config.rollout.max_new_tokens:
-                raise UserError(
-                    f"{url} takes {length} tokens in all, and rollout.max_new_tokens "
-                    f"is {config.rollout.max_new_tokens}"
-                )
+        self.context: int | None = min(
+            filter(None, self._on_each(self.dialect.context_length)), default=None
+        )
+        _allow_sockets(len(self.urls) * config.server.concurrency)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         # With one seed for all, a group's responses would be equal.
@@ -55,9 +54,8 @@ class ServerEngine:
 
     def receive_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         if self._config.weight_sync == "disk":
-            with writing(self._folder):
-                write_model(atomic.begin(self._folder), weights, self._side_files)
-                atomic.commit(self._folder)
+            with atomic.new_folder(self._folder) as partial:
+                write_model(partial, weights, self._side_files)
             return
         self._group = self._group or self._form_group()
         self._on_each(self.dialect.begin_update)
@@ -120,6 +118,17 @@ class ServerEngine:
 
     def _on_each(self, ask: Callable[[Server], Awaitable[Result]]) -> list[Result]:
         return on_servers(self.urls, self._config, lambda servers: list(map(ask, servers)))
+
+
+def _allow_sockets(count: int) -> None:
+    """The usual limit of 1,024 open files is below a few servers' requests."""
+    (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), count + 1024
+    if 0 <= hard < needed:
+        raise UserError(
+            f"{count} requests at once need more than `ulimit -Hn`, {hard}: lower server.concurrency"
+        )
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 def _buckets(weights: Iterator[tuple[str, Tensor]]) -> Iterator[Bucket]:

@@ -44,13 +44,11 @@ class _WeightsAndBiases:
             "project": "megatron_rl",
             "name": config.output_dir.name,
             "dir": str(config.output_dir),
-        }
-        run = {
             "id": kept_id.read_text(),
             "resume": "allow",
             "config": config.model_dump(mode="json"),
         }
-        self._run = wandb.init(**own | run | options)
+        self._run = wandb.init(**own | options)
         # Its own step may never go back, and ours does after a resume.
         self._run.define_metric("*", step_metric="step")
 

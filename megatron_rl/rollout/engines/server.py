@@ -125,7 +125,7 @@ def _allow_sockets(count: int) -> None:
     (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), count + 1024
     if 0 <= hard < needed:
         raise UserError(
-            f"{count} requests at once need more than `ulimit -Hn`, {hard}: lower server.concurrency"
+            f"{count} requests at once exceed `ulimit -Hn`, {hard}: lower server.concurrency"
         )
     if 0 <= soft < needed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from torch import Tensor
 
@@ -46,10 +47,13 @@ class Trainable:
         self.updates = 0
         """How many have been made. Skipped ones do not count."""
         self._non_finite_in_a_row = 0
+        # With one replica there is nothing to split, and gloo would still copy every weight twice.
+        replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+        distributed = layout.distributed_optimizer and replicas > 1
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=True,
-            use_distributed_optimizer=layout.distributed_optimizer,
+            use_distributed_optimizer=distributed,
         )
         self._chunks = [
             DistributedDataParallel(network.config, ddp, stage, disable_bucketing=index > 0)
@@ -58,9 +62,7 @@ class Trainable:
         hold_back = [chunk.no_sync for chunk in self._chunks]
         network.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
         network.config.finalize_model_grads_func = finalize_gradients
-        self.optimizer = Optimizer(
-            self._chunks, config, network.dtype, layout.distributed_optimizer
-        )
+        self.optimizer = Optimizer(self._chunks, config, network.dtype, distributed)
 
     def compute_gradient(self, batches: Sequence[MicroBatch], loss: Head) -> Gradient:
         """`loss` returns a `LossSum`. Leaves the gradient, divided by the global count."""

@@ -16,6 +16,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import parameter_count, stored_views
 from megatron_rl.rollout.engines import Completion, Request, Sampling
+from megatron_rl.rollout.engines.kv_cache import kv_cache
 
 # Shares of the device's memory. The rest is the trainer's.
 WEIGHTS_SHARE, CACHE_SHARE = 0.3, 0.1
@@ -71,7 +72,7 @@ class EmbeddedEngine:
         self, prompts: Sequence[tuple[int, ...]], sampling: Sampling, generator: torch.Generator
     ) -> list[Completion]:
         distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        decoder = _Decoder(self._model, list(distinct), self._has_window)
+        decoder = _Decoder(self._model, list(distinct), sampling.max_new_tokens, self._has_window)
         decoder.select(torch.tensor([distinct[prompt] for prompt in prompts]))
         completions = [Completion([], []) for _ in prompts]
         running = completions
@@ -102,8 +103,12 @@ class _Decoder:
 
     logits: Tensor
 
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]], has_window: bool) -> None:
-        self._model, self._cache = model, None
+    def __init__(
+        self, model: Any, prompts: list[tuple[int, ...]], new_tokens: int, has_window: bool
+    ) -> None:
+        width = max(map(len, prompts))
+        self._model = model
+        self._cache = kv_cache(model.config.num_hidden_layers, width + new_tokens)
         # Transformers renamed it within version 5.
         has_new_name = "cache" in inspect.signature(model.forward).parameters
         self._cache_name = "cache" if has_new_name else "past_key_values"
@@ -115,7 +120,6 @@ class _Decoder:
         if common:
             self.feed(torch.tensor([prompts[0][:common]]))
             self.select(torch.zeros(len(prompts), dtype=torch.int64))
-        width = max(map(len, prompts))
         padded = torch.tensor(
             [(-1,) * (width - len(prompt)) + prompt[common:] for prompt in prompts]
         )
@@ -128,7 +132,6 @@ class _Decoder:
         self._forward(tokens.clamp(min=0))
 
     def select(self, rows: Tensor) -> None:
-        assert self._cache is not None
         rows = rows.to(self._model.device)
         self._cache.batch_select_indices(rows)
         self._visible, self.logits = self._visible[rows], self.logits[rows]
@@ -143,7 +146,7 @@ class _Decoder:
             use_cache=True,
             logits_to_keep=1,
         )
-        self._cache, self.logits = output[self._cache_name], output.logits[:, -1].float()
+        self.logits = output.logits[:, -1].float()
 
 
 def _common_length(prompts: list[tuple[int, ...]]) -> int:

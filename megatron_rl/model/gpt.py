@@ -149,6 +149,7 @@ def transformer_config(
         perform_initialization=False,
         use_cpu_initialization=False,
         calculate_per_token_loss=True,
+        gradient_accumulation_fusion=tensor_parallel.layers._grad_accum_fusion_available,
         tensor_model_parallel_size=layout.tensor,
         sequence_parallel=layout.sequence_parallel,
         pipeline_model_parallel_size=layout.pipeline,

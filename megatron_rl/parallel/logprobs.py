@@ -97,7 +97,10 @@ class _SliceStatistics(torch.autograd.Function):
         inputs, weight, row, column, log_sum, entropy = ctx.saved_tensors
         d_log_sum, d_entropy, d_target = (gradient / ctx.temperature for gradient in gradients)
         d_inputs = torch.zeros_like(inputs, dtype=None if weight is None else torch.float32)
-        d_weight = None if weight is None else torch.zeros_like(weight)
+        d_weight = None
+        if weight is not None:
+            d_weight = torch.empty_like(weight)
+            d_weight[ctx.real :] = 0  # the tiles write every other row
         # d log_sum / d logit = p, and d entropy / d logit = -p (log p + entropy).
         offset, slope = (d_log_sum - d_entropy * entropy)[:, None], -d_entropy[:, None]
         for span, logits in _tiles(inputs, weight, ctx.real, ctx.temperature):

@@ -6,9 +6,10 @@ from tests.support.ranks import run_ranks
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
-def test_tuned_products_are_products_in_any_memory_order(transposed):
+@pytest.mark.parametrize("rows", [40, 200])
+def test_tuned_products_are_products_in_any_memory_order(rows, transposed):
     torch.manual_seed(0)
-    left, right = torch.randn(40, 300), torch.randn(300, 410)[:, 5:405]
+    left, right = torch.randn(rows, 300), torch.randn(300, 410)[:, 5:405]
     left, right = (
         x.T.contiguous().T if flip else x for x, flip in zip((left, right), transposed, strict=True)
     )
@@ -19,6 +20,21 @@ def test_tuned_products_are_products_in_any_memory_order(transposed):
         products, (exact, exact[:0], exact[:1].expand(3, -1)), rtol=1e-5, atol=1e-4
     )
     assert products[0].is_contiguous()
+
+
+@pytest.mark.parametrize("mkl_from_rows", [64, float("inf")], ids=["AVX2", "AVX-512"])
+@pytest.mark.parametrize("tokens", [0, 200])
+def test_a_weights_gradient_is_added_to_its_total(mkl_from_rows, tokens, monkeypatch):
+    from megatron.core.tensor_parallel import layers
+
+    monkeypatch.setattr(cpu_tuning, "MKL_FROM_ROWS", mkl_from_rows)
+    torch.manual_seed(0)
+    inputs, d_output = torch.randn(tokens, 400), torch.randn(tokens, 90)
+    total = torch.ones(90, 400)
+    with cpu_tuning.tuned_for_cpu():
+        layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, d_output, total)
+    exact = 1 + d_output.double().T @ inputs.double()
+    torch.testing.assert_close(total, exact.float(), rtol=1e-5, atol=1e-4)
 
 
 def _as_another_library_sees_it():

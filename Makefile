@@ -3,22 +3,26 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Python 3.12 with the newest megatron-core that we support.
 NEWEST := .venv-newest
+PYTEST := pytest -q --numprocesses 2
 
 .PHONY: demo test test-slow test-newest lint
+
+# Two tests at a time, on a thread each.
+test test-slow test-newest: export OMP_NUM_THREADS := 1
 
 demo: $(VENV)/installed
 	rm -rf runs/quickstart
 	$(BIN)/megatron-rl train configs/quickstart.yaml
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q
+	$(BIN)/$(PYTEST) --dist loadfile
 
 # Needs root and Debian's slurm-wlm.
 test-slow: $(VENV)/installed
-	$(BIN)/pytest -q -m slow
+	$(BIN)/$(PYTEST) --dist loadgroup -m slow
 
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/python -m pytest -q tests/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py
+	$(NEWEST)/bin/$(PYTEST) tests/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -36,6 +40,6 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(NEWEST)/installed: pyproject.toml constraints.txt
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
-	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 hypothesis pytest pytest-timeout \
+	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 hypothesis pytest pytest-timeout pytest-xdist \
 		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable .
 	touch $@

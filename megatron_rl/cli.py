@@ -17,6 +17,7 @@ from megatron_rl import launcher
 from megatron_rl.config import load_config
 from megatron_rl.ending import end_process, exit_when_a_thread_crashes
 from megatron_rl.errors import RunError, UserError
+from megatron_rl.imports import without_collection
 
 LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
@@ -56,7 +57,8 @@ def train(
     """Train, or resume if output_dir holds a checkpoint."""
     settings = load_config(config, overrides or ())
     if dry_run:
-        from megatron_rl.dry_run import dry_run as check
+        with without_collection():
+            from megatron_rl.dry_run import dry_run as check
 
         print("\n".join(check(settings, world_size or nproc)))
         return
@@ -64,7 +66,8 @@ def train(
         raise UserError("--world-size goes with --dry-run; a real run takes it from its launcher")
     if nproc > 1:
         _relaunch(nproc, ["train", str(config), *(overrides or ())])
-    from megatron_rl.train import train as run
+    with without_collection():
+        from megatron_rl.train import train as run
 
     run(settings)
 
@@ -84,7 +87,8 @@ def verify(
     if nproc > 1:
         options = ["--shrink" if shrink else "--no-shrink", f"--tolerance={tolerance}"]
         _relaunch(nproc, ["verify", str(config), *(overrides or ()), *options])
-    from megatron_rl.verify.check import verify as run
+    with without_collection():
+        from megatron_rl.verify.check import verify as run
 
     run(settings, shrink, tolerance)
 
@@ -111,7 +115,8 @@ def convert(
     shard_mb: Annotated[int, typer.Option(min=1, help="The size of the safetensors files.")] = 2000,
 ) -> None:
     """Convert a checkpoint, in one CPU process. The source's kind is detected."""
-    from megatron_rl.checkpoint.convert import convert as run
+    with without_collection():
+        from megatron_rl.checkpoint.convert import convert as run
 
     run(source, dest, to.value, hf_config, trust, shard_mb * 10**6)
     print(f"wrote {dest}")
@@ -127,7 +132,8 @@ def inspect(
 ) -> None:
     """Validate rollouts, and show what the filters would remove and what sharing would save."""
     settings = None if config is None else load_config(config)
-    from megatron_rl.inspection import describe, inspect_rollouts
+    with without_collection():
+        from megatron_rl.inspection import describe, inspect_rollouts
 
     found = inspect_rollouts(rollouts, settings)
     print(json.dumps(found, indent=2) if as_json else "\n".join(describe(found)))

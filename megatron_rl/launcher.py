@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from megatron_rl.errors import UserError
+from megatron_rl.imports import without_collection
 
 
 class Placement(NamedTuple):
@@ -48,9 +49,10 @@ def _first_host(node_list: str) -> str:
 
 def run_local_ranks(processes: int, arguments: list[str]) -> int:
     """Run `megatron-rl ARGUMENTS` under torchrun, and return the first failure's exit status."""
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with without_collection():
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     # The ranks print their own errors. torchrun's account of them would bury the cause.
     logging.disable(logging.ERROR)

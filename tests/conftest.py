@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -31,6 +32,10 @@ def rollout_file(tmp_path_factory, tiny_model):
         return rollouts.write(tmp_path_factory.mktemp(kind) / "rollouts.jsonl", rows)
 
     return make
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection scans all that was imported
 
 
 def pytest_runtest_setup(item):

@@ -24,6 +24,7 @@ from typing import Any, Generic, TypeVar
 
 from megatron_rl.ending import exit_when_a_thread_crashes
 from megatron_rl.errors import RunError, UserError
+from megatron_rl.imports import without_collection
 
 Held = TypeVar("Held")
 Result = TypeVar("Result")
@@ -157,7 +158,8 @@ def _serve(descriptor: int) -> None:
             return
         result = error = None
         try:
-            method, arguments = pickle.loads(request)
+            with contextlib.nullcontext() if held else without_collection():
+                method, arguments = pickle.loads(request)
             result = method(*held, *arguments)
             if not held:
                 held, result = [result], None

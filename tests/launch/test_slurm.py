@@ -13,7 +13,7 @@ from tests.support import commands
 from tests.support.ranks import free_port
 from tests.support.runs import read_metrics, sampling_config
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
 
 CONFIG = """
 ClusterName=test

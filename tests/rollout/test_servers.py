@@ -152,7 +152,7 @@ def _train_with_short_time_outs(config):
     def shorten_then_order(run, *arguments):
         patient = (run.control.group, run.control._replica_group)
         for group in set(dist.distributed_c10d._world.pg_map) - set(patient):
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=8), group)
         order(run, *arguments)
 
     with mock.patch.object(Run, "order_rollouts", shorten_then_order):
@@ -160,6 +160,6 @@ def _train_with_short_time_outs(config):
 
 
 def test_ranks_outwait_a_slow_rollout(served):
-    config = served("sglang", {"delay": 4}, train={"steps": 2}, parallel={"pipeline": 2})
+    config = served("sglang", {"delay": 9}, train={"steps": 2}, parallel={"pipeline": 2})
     run_ranks(2, _train_with_short_time_outs, config)
-    assert [step["time_rollout"] > 3 for step in read_metrics(config.output_dir)] == [True, True]
+    assert [step["time_rollout"] > 8 for step in read_metrics(config.output_dir)] == [True, True]

@@ -8,6 +8,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
@@ -80,11 +81,14 @@ def _launch(count, function, arguments, deadline, stop_at_error):
         finally:
             for process in processes:
                 process.kill()
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # stock Megatron's savers outlive it
                 process.join()
         return [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
 
 
 def _rank(rank, environment, function, arguments, file):
+    os.setpgid(0, 0)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     if int(environment["WORLD_SIZE"]) > 1:
         torch.set_num_threads(1)

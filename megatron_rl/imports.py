@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Imports make a million lasting objects, which the collector would scan again and again."""
+    """What imports make is there to stay, and the collector would scan it again and again."""
     gc.disable()
     try:
         yield

@@ -74,6 +74,8 @@ def loader(_: Path, samples: int) -> harness.Measured:
     return [seconds], {
         "GiB added": round(peak_gib() - before, 2),
         "GB sent": round(size / 1e9, 2),
+        "million tokens": round(sum(pack.size for own in packs for pack in own) / 1e6, 1),
+        "PFLOP": round(sum(loads) * rules.flops_per_token / 1e15),
         "busiest rank over the mean": f"{max(loads) / np.mean(loads) - 1:.2%}",
         "micro-batches a rank": len(packs[0]),
         "fillers": f"{np.mean([not len(pack.lengths) for own in packs for pack in own]):.1%}",

@@ -4,6 +4,7 @@ They travel over gloo groups of their own with a long time-out, so that a slow r
 trip NCCL's. A rank that dies closes its sockets, which ends the wait at once.
 """
 
+import io
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -142,7 +143,8 @@ class OnRankZero(Generic[Held]):
 
 def serialize(item: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """A size and that many bytes. Flat arrays pickle at the speed of a copy."""
-    data = bytearray(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+    pickle.dump(item, stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    data = stream.getbuffer()  # writable, as torch wants, without a second copy
     return torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)
 
 

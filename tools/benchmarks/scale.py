@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import resource
 import time
 from pathlib import Path
@@ -57,7 +58,7 @@ def loader(_: Path, samples: int) -> harness.Measured:
         config, Architecture.of(LlamaConfig(**LLAMA_8B)), RANKS * STAGES, gpu=True
     )
 
-    before, started = peak_gib(), time.perf_counter()
+    before, started, in_kernel = peak_gib(), time.perf_counter(), os.times().system
     screening = Screening(FilterChain(["mask_truncated", "drop_zero_advantage"]), 128_256, 16_384)
     screening.validate(groups)
     screening.filter(groups)
@@ -65,13 +66,14 @@ def loader(_: Path, samples: int) -> harness.Measured:
     batch.add_advantages(config.advantage)
     shares = StepPlan(batch, 1, rules, "token_mean").shares()
     size = sum(int(serialize(share)[0]) for share in shares)
-    seconds = time.perf_counter() - started
+    seconds, in_kernel = time.perf_counter() - started, os.times().system - in_kernel
 
     packs = [update.packs for (update,) in shares]
     loads = [
         sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in own) for own in packs
     ]
     return [seconds], {
+        "seconds of it in the kernel": round(in_kernel, 1),
         "GiB added": round(peak_gib() - before, 2),
         "GB sent": round(size / 1e9, 2),
         "million tokens": round(sum(pack.size for own in packs for pack in own) / 1e6, 1),

@@ -113,7 +113,7 @@ class _SliceStatistics(torch.autograd.Function):
                 d_inputs[:, span] = d_logits
             else:
                 d_inputs += d_logits @ weight[span]
-                d_weight[span] = (inputs.t() @ d_logits).t()
+                torch.mm(d_logits.t(), inputs, out=d_weight[span])
         return d_inputs.to(inputs.dtype), d_weight, None, None, None, None
 
 

@@ -1,5 +1,6 @@
 """Importing torch, Transformers and Megatron in half the time."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -14,3 +15,5 @@ def without_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        # Or some builds of Triton list their frozen objects as leaks, on every rank.
+        atexit.register(gc.unfreeze)

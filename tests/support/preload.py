@@ -1,20 +1,19 @@
 """What the fork server imports once, so that each rank need not."""
 
-import gc
 import os
 import warnings
+
+from megatron_rl.imports import without_collection
 
 # The tests that want a GPU start their ranks through the command line.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 warnings.simplefilter("ignore")
-gc.disable()
 
-import pytest  # noqa: E402, F401
-from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: E402, F401
+with without_collection():
+    import pytest  # noqa: F401
+    from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-import megatron_rl.verify.check  # noqa: E402
-import tests.support.runs  # noqa: E402, F401
+    import megatron_rl.verify.check
+    import tests.support.runs  # noqa: F401
 
-megatron_rl.adapt_megatron_to_cpu()
-gc.freeze()
-gc.enable()
+    megatron_rl.adapt_megatron_to_cpu()

@@ -34,7 +34,7 @@ def test_the_configuration_page_is_the_schemas():
 def test_links_and_named_files_exist():
     for page in PAGES:
         text = page.read_text()
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", text):
+        for target, anchor in re.findall(r"\]\((?!https://)([^)#]+)#?([^)]*)\)", text):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
             assert (
                 not anchor

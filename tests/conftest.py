@@ -1,4 +1,5 @@
 import functools
+import atexit
 import gc
 import os
 
@@ -36,6 +37,7 @@ def rollout_file(tmp_path_factory, tiny_model):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection scans all that was imported
+    atexit.register(gc.unfreeze)
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,5 @@
-import functools
 import atexit
+import functools
 import gc
 import os
 

@@ -1,0 +1,8 @@
+output_dir: run
+model: {path: model}
+rollout: {source: file, path: run/rollouts, groups_per_step: 2, temperature: 0.8}
+advantage: {estimator: gae}
+off_policy_correction: {token_mask_eps_low: 0.2, token_mask_eps_high: 0.28}
+optimizer: &adam {lr: 3.0e-3, eps: 1.0e-2, betas: [0.8, 0.9], weight_decay: 0.1}
+critic: {optimizer: *adam}
+train: {steps: 5}

@@ -6,7 +6,8 @@
 #     sbatch --nodes 4 --gpus-per-node 8 launch/slurm_with_servers.sbatch CONFIG OUTPUT_DIR [key=value ...]
 #
 # Optional: SERVER_GPUS (8), SERVER_PORT (8000), SERVER_START_SECONDS (1800), SERVER_OPTIONS.
-# The routes that take weights have no authentication: keep the servers on a private network.
+# Each job makes fresh keys. vLLM asks for none on the routes that take weights, so keep it on a
+# private network.
 #
 #SBATCH --job-name=megatron-rl
 #SBATCH --ntasks-per-node=1
@@ -17,17 +18,24 @@
 set -euo pipefail
 
 fail() { echo "error: $1" >&2; exit 2; }
+fresh_key() { od -An -N32 -tx1 /dev/urandom | tr -d ' \n'; }
 
 : "${MODEL:?set it to the model to serve and to train}"
 port=${SERVER_PORT:-8000} gpus=${SERVER_GPUS:-8} count=${SERVER_NODES:-1}
+# Keys travel in the environment alone, since every user of a node can read a command line.
 case ${SERVER:-} in
   vllm)
+    VLLM_API_KEY=$(fresh_key)
+    export VLLM_API_KEY
     serve=(env VLLM_SERVER_DEV_MODE=1 vllm serve "$MODEL" --tensor-parallel-size "$gpus"
       --logprobs-mode processed_logprobs) ;;
   sglang)
-    serve=(python -m sglang.launch_server --model-path "$MODEL" --tp-size "$gpus") ;;
+    SGLANG_API_KEY=$(fresh_key) SGLANG_ADMIN_API_KEY=$(fresh_key)
+    export SGLANG_API_KEY SGLANG_ADMIN_API_KEY
+    serve=(python "${LAUNCH_DIR:-launch}/serve_sglang.py" --model-path "$MODEL" --tp-size "$gpus") ;;
   *) fail "set SERVER to vllm or sglang" ;;
 esac
+export SLURM_EXPORT_ENV=ALL # or `sbatch --export=NAME` would keep the keys from srun's tasks
 read -ra options <<<"${SERVER_OPTIONS:-}"
 
 mapfile -t all_hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")

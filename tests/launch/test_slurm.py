@@ -1,15 +1,17 @@
 """A real, private Slurm of two nodes on loopback. Needs Debian's slurm-wlm, and root."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import commands
+from tests.support import commands, stand_in
 from tests.support.ranks import free_port
 from tests.support.runs import read_metrics, sampling_config
 
@@ -114,22 +116,48 @@ def test_plain_srun(slurm, job):
     job.assert_done_right()
 
 
-def test_servers_and_trainer_in_one_job(slurm, tiny_model, prompts, tmp_path):
-    (tmp_path / "vllm").write_text(
-        '#!/bin/sh\nshift\nexec python -m tests.support.stand_in vllm "$@"\n'
-    )
+# In each server's place: the stand-in, once it has noted its keys and all that `ps` shows.
+NOTING_SERVER = """
+import json, os, runpy, sys, psutil
+
+kind = os.environ["SERVER"]
+keys = [key for name, key in os.environ.items() if name.startswith(kind.upper()) and "KEY" in name]
+shown = [" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
+with open(os.environ["NOTES"], "w") as notes:
+    json.dump({"keys": keys, "keys_shown": [key for key in keys if key in str(shown)]}, notes)
+sys.argv[1] = kind  # for `serve` or `--model-path`
+runpy.run_module("tests.support.stand_in", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(("kind", "key_count"), [("vllm", 1), ("sglang", 2)])
+def test_servers_with_fresh_keys_and_the_trainer_in_one_job(
+    kind, key_count, slurm, tiny_model, prompts, tmp_path
+):
+    (tmp_path / "vllm").write_text(f"#!{sys.executable}{NOTING_SERVER}")
     (tmp_path / "vllm").chmod(0o755)
+    (tmp_path / "sglang").mkdir()
+    (tmp_path / "sglang" / "launch_server.py").write_text(NOTING_SERVER)
     config = commands.write_config(
         sampling_config("set by the script", prompts, "unused"), tmp_path / "config.yaml"
     )
     slurm(
         *("sbatch", "--wait", "--nodes=2", f"--output={tmp_path}/job.log"),
         *("launch/slurm_with_servers.sbatch", config, tmp_path / "run"),
-        SERVER="vllm",
+        SERVER=kind,
         SERVER_PORT=str(free_port()),
         MODEL=str(tiny_model()),
         RANKS_PER_NODE="1",
         PATH=f"{tmp_path}:{commands.environment()['PATH']}",
+        PYTHONPATH=f"{tmp_path}:{commands.ROOT}",
+        NOTES=str(tmp_path / "notes.json"),
+        **stand_in.KEYS,  # left from earlier work
     )
     ratios = [step["is_ratio_max"] for step in read_metrics(tmp_path / "run")]
     assert ratios == pytest.approx([1, 1, 1], abs=1e-4)
+
+    notes = json.loads((tmp_path / "notes.json").read_text())
+    assert [len(key) for key in set(notes["keys"])] == [64] * key_count
+    assert not notes["keys_shown"]
+    for path in (tmp_path / "job.log", tmp_path / "run" / "config.yaml"):
+        assert not [key for key in notes["keys"] if key in path.read_text()]

@@ -1,6 +1,6 @@
 """A local server with the routes of vLLM 0.35.0 or SGLang 1.0.1, and a real model behind them.
 
-Routes, fields and refusals follow those projects' sources. It also plays faults on request.
+It is for playing faults, and `tests/servers` holds it to the same tests as the real ones.
 Run as `python -m tests.support.stand_in KIND MODEL --port PORT`, or use `serving`.
 """
 
@@ -34,6 +34,13 @@ from tests.support.ranks import free_port
 
 # What a model's generation config may set, and a real server then applies unless told otherwise.
 MODEL_DEFAULTS = {"top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}
+KEYS = {
+    "VLLM_API_KEY": "plain-secret-of-vllm",
+    "SGLANG_API_KEY": "plain-secret-of-sglang",
+    "SGLANG_ADMIN_API_KEY": "admin-secret-of-sglang",
+}
+# The servers' own limit on a sample, which is below a tiny model's.
+LONGEST = 256
 
 
 class Refusal(Exception):
@@ -69,7 +76,7 @@ class Model:
             type(id_) is int and 0 <= id_ < self.architecture.vocab for id_ in ids
         ):
             raise Refusal(400, "the prompt is empty or out of vocabulary")
-        if len(ids) + limit > self.architecture.context:
+        if len(ids) + limit > LONGEST:
             raise Refusal(400, "the request exceeds the model's maximum context length")
         given = MODEL_DEFAULTS | settings
         assert given["top_p"] == given["repetition_penalty"] == 1
@@ -106,8 +113,9 @@ class Model:
 class Routes:
     """A method serves the route of its name."""
 
-    def __init__(self, model, faults):
-        self.model, self.faults, self.lock = model, faults, threading.Lock()
+    def __init__(self, model, faults, keys):
+        self.model, self.faults, self.keys, self.lock = model, faults, keys, threading.Lock()
+        self.version = "default"
         self.requests, self.running, self.most_running, self.prompts = 0, 0, 0, []
         self.group, self.updating, self.stale_cache = None, False, False
 
@@ -120,6 +128,13 @@ class Routes:
 
     def statistics(self):
         return {"most_running": self.most_running, "prompts": self.prompts}
+
+    def require(self, variable, authorization):
+        if (key := self.keys.get(variable)) and authorization != f"Bearer {key}":
+            raise Refusal(401, "Unauthorized")
+
+    def spans(self, ids):
+        return [{"version": self.version, "start": 0, "end": len(ids)}]
 
     def sample(self, ids, limit, settings, seed):
         """The ids, their logprobs and why they ended."""
@@ -155,17 +170,24 @@ class Routes:
         if not self.updating or self.faults.get("refuse_weights"):
             raise Refusal(400, "weights must come between the start and the end of an update")
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-            broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)))
+            try:
+                broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)))
+            except RuntimeError as error:
+                raise Refusal(400, f"Failed to receive weights: {error}") from error
             self.model.take([(name, tensor)])
 
 
 class Vllm(Routes):
     DEV_ROUTES = ("collective_rpc", "reset_prefix_cache", "get_world_size")
 
+    def authorise(self, route, authorization):
+        if route.startswith("v1_"):
+            self.require("VLLM_API_KEY", authorization)
+
     def v1_models(self):
         return {
             "object": "list",
-            "data": [{"id": "model", "max_model_len": self.model.architecture.context}],
+            "data": [{"id": "model", "max_model_len": LONGEST}],
         }
 
     def v1_completions(
@@ -176,6 +198,7 @@ class Vllm(Routes):
             "text": "",
             "finish_reason": reason,
             "token_ids": ids if return_token_ids else None,
+            "weight_versions": self.spans(ids) if settings.get("return_weight_versions") else None,
         }
         return {
             "choices": [
@@ -183,7 +206,16 @@ class Vllm(Routes):
             ]
         }
 
-    def collective_rpc(self, method, kwargs):
+    def weight_info(self):
+        return {"weight_version": self.version}
+
+    def update_weight_version(self, new_version):
+        self.version = new_version
+        return {"success": True, "new_version": new_version}
+
+    def collective_rpc(self, method, kwargs=None):
+        if method == "has_incomplete_weight_update":
+            return {"results": [str(self.updating)]}
         if method != "reload_weights":
             raise Refusal(500, f"Method {method!r} is not implemented")
         self.model.load(kwargs["weights_path"])
@@ -212,7 +244,10 @@ class Vllm(Routes):
         self.receive(*listing, lambda tensor: self.group.broadcast(tensor, src=0))
         return {"message": "Weights updated"}
 
-    def finish_weight_update(self):
+    def finish_weight_update(self, weight_version=None):
+        if not self.updating:
+            raise Refusal(500, "finish_weight_update called without a matching start")
+        self.version = weight_version or self.version
         self.updating, self.stale_cache = False, True
         return {"message": "Weight update finished"}
 
@@ -232,9 +267,24 @@ class GlooCommunicator:
 
 
 class Sglang(Routes):
+    def authorise(self, route, authorization):
+        if route in ("generate", "server_info", "model_info"):
+            self.require("SGLANG_API_KEY", authorization)
+        elif "weight" in route:
+            if "SGLANG_ADMIN_API_KEY" not in self.keys:
+                raise Refusal(403, "this server was started without an admin API key")
+            self.require("SGLANG_ADMIN_API_KEY", authorization)
+
+    def model_info(self):
+        return {"weight_version": self.version}
+
     def server_info(self):
         return {
             "context_length": None,
+            "max_req_len": LONGEST,
+            "max_req_input_len": LONGEST - 6,
+            "max_total_num_tokens": LONGEST,
+            "page_size": 1,
             "tp_size": 1,
             "pp_size": 1,
             "dp_size": 1,
@@ -256,7 +306,11 @@ class Sglang(Routes):
         if sampling_params.get("top_k") == 0:
             raise Refusal(400, "top_k must be -1 (disable) or at least 1")
         limit, seed = sampling_params.get("max_new_tokens", 128), sampling_params["sampling_seed"]
+        if len(input_ids) > LONGEST - 6 or len(input_ids) + limit > LONGEST:
+            raise Refusal(400, "the input is too long")
+        limit = min(limit, LONGEST - 2 - len(input_ids))  # what its cache has room for
         ids, values, reason = self.sample(input_ids, limit, sampling_params, seed)
+        details = {"finish_reason": {"type": reason}, "weight_versions": self.spans(ids)}
         rows = {
             "output_token_logprobs": [
                 [value, id_, None] for value, id_ in zip(values, ids, strict=True)
@@ -265,11 +319,12 @@ class Sglang(Routes):
         return {
             "text": "",
             "output_ids": ids,
-            "meta_info": {"finish_reason": {"type": reason}} | (rows if return_logprob else {}),
+            "meta_info": details | (rows if return_logprob else {}),
         }
 
-    def update_weights_from_disk(self, model_path):
+    def update_weights_from_disk(self, model_path, weight_version=None):
         self.model.load(model_path)
+        self.version = weight_version or self.version
         return {"success": True, "message": "Succeeded to update model weights."}
 
     def init_weights_update_group(
@@ -299,10 +354,13 @@ class Sglang(Routes):
         self.updating = True
         return {"success": True, "message": "Success"}
 
-    def update_weights_from_distributed(self, names, dtypes, shapes, group_name):
+    def update_weights_from_distributed(
+        self, names, dtypes, shapes, group_name, weight_version=None
+    ):
         self.receive(
             names, dtypes, shapes, lambda tensor: dist.broadcast(tensor, 0, self.group[group_name])
         )
+        self.version = weight_version or self.version
         return {"success": True, "message": "Success"}
 
     def end_weight_update(self):
@@ -312,8 +370,8 @@ class Sglang(Routes):
         return {"success": True, "message": "Success"}
 
 
-def serve(kind, folder, port, faults):
-    routes = {"vllm": Vllm, "sglang": Sglang}[kind](Model(Path(folder)), faults)
+def serve(kind, folder, port, faults, keys):
+    routes = {"vllm": Vllm, "sglang": Sglang}[kind](Model(Path(folder)), faults, keys)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -324,6 +382,11 @@ def serve(kind, folder, port, faults):
                     faults.get("no_dev_mode") and name in Vllm.DEV_ROUTES
                 ):
                     raise Refusal(404, "Not Found")
+                routes.authorise(name, self.headers["Authorization"])
+                if self.command == "GET" and name.startswith("update_"):
+                    raise Refusal(405, "Method Not Allowed")
+                if faults.get("quotes_headers"):
+                    raise Refusal(502, f"Bad Gateway, for a request with {self.headers}")
                 reply = getattr(routes, name)(**body)
             except Refusal as refusal:
                 status, reply = refusal.status, {"error": {"message": refusal.message}}
@@ -346,18 +409,18 @@ def serve(kind, folder, port, faults):
 
 
 @contextlib.contextmanager
-def serving(kind, folder, **faults):
+def serving(kind, folder, port=None, keys=None, **faults):
     """Gives the server's URL."""
-    port = free_port()
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     process = multiprocessing.get_context("forkserver").Process(
-        target=serve, args=(kind, folder, port, faults)
+        target=serve, args=(kind, folder, port, faults, keys or {})
     )
 
     def is_up():
         assert process.is_alive()
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health", trust_env=False).is_success
+            return httpx.get(f"{url}/health", trust_env=False).status_code
 
     process.start()
     try:
@@ -381,5 +444,8 @@ if __name__ == "__main__":
     parser.add_argument("kind")
     parser.add_argument("model")
     parser.add_argument("--port", type=int)
+    parser.add_argument("--api-key")
     options, _ = parser.parse_known_args()
-    serve(options.kind, options.model, options.port, {})
+    # As with the real ones, only SGLang's plain key cannot come from the environment.
+    given = {name: os.environ.get(name) for name in KEYS} | {"SGLANG_API_KEY": options.api_key}
+    serve(options.kind, options.model, options.port, {}, {n: k for n, k in given.items() if k})

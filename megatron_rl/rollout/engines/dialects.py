@@ -2,10 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Protocol
+from http import HTTPStatus
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,7 +16,8 @@ from torch.distributed import distributed_c10d
 
 from megatron_rl.errors import UserError
 from megatron_rl.rollout.engines import Completion, Sampling
-from megatron_rl.rollout.engines.http import Refused, Server, TryAgain
+from megatron_rl.rollout.engines.http import Refused, Server, ServerError, TryAgain
+from megatron_rl.rollout.engines.keys import Key
 
 Broadcast = Callable[[Tensor], Any]
 Bucket = list[tuple[str, Tensor]]
@@ -35,17 +38,33 @@ class Rendezvous:
         return place | {"world_size": self.world_size, "rank_offset": rank_offset}
 
 
+class Sampled(NamedTuple):
+    completion: Completion
+    labels: set[str]
+    """Those of the weights that sampled it."""
+
+
 class Dialect(Protocol):
+    """Weights go to a server with a label, which it repeats in each reply until it restarts."""
+
     untempered_remedy: str
 
-    async def context_length(self, server: Server) -> int | None:
-        """Also shows that the server is of this kind, and ready to take weights."""
+    async def check(self, server: Server) -> None:
+        """Raise unless the server is of this kind, and will take weights with our keys."""
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        """The longest sample, when a response may have that many tokens."""
 
     async def complete(
         self, server: Server, ids: list[int], sampling: Sampling, seed: int
-    ) -> Completion: ...
+    ) -> Sampled: ...
 
-    async def load_from_disk(self, server: Server, folder: str) -> None: ...
+    async def label(self, server: Server) -> str: ...
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        """A trainer that was killed within a sync has left one open."""
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None: ...
 
     async def workers(self, server: Server) -> int: ...
 
@@ -57,55 +76,74 @@ class Dialect(Protocol):
 
     async def begin_update(self, server: Server) -> None: ...
 
-    async def receive(self, server: Server, rendezvous: Rendezvous, bucket: Bucket) -> None: ...
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+    ) -> None: ...
 
-    async def end_update(self, server: Server) -> None: ...
+    async def end_update(self, server: Server, label: str) -> None: ...
 
 
 class Vllm:
     untempered_remedy = "start vLLM with --logprobs-mode processed_logprobs"
+    # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
+    KEY = Key("VLLM_API_KEY", "--api-key")
     # vLLM's stand-in for minus infinity.
     LOWEST_LOGPROB = -9999.0
 
-    async def context_length(self, server: Server) -> int | None:
-        length = await server.ask(
-            "/v1/models", read=lambda reply: reply["data"][0]["max_model_len"]
-        )
+    async def check(self, server: Server) -> None:
+        await server.ask(self.KEY, "/v1/models")
         try:
             await self.workers(server)
         except Refused as error:
             raise UserError(
                 f"{error}. To take weights, vLLM must run with VLLM_SERVER_DEV_MODE=1"
             ) from error
-        return length
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        return await server.ask(
+            self.KEY, "/v1/models", read=lambda reply: reply["data"][0]["max_model_len"]
+        )
 
     async def complete(
         self, server: Server, ids: list[int], sampling: Sampling, seed: int
-    ) -> Completion:
-        def read(reply: Any) -> Completion:
+    ) -> Sampled:
+        def read(reply: Any) -> Sampled:
             choice = reply["choices"][0]
             if choice["finish_reason"] not in ("stop", "length"):
                 raise TryAgain(f"the request ended with `{choice['finish_reason']}`")
             logprobs = choice["logprobs"]["token_logprobs"]
             known = [None if each == self.LOWEST_LOGPROB else each for each in logprobs]
-            return _completion(choice["token_ids"], known)
+            return Sampled(_completion(choice["token_ids"], known), _labels(choice))
 
-        body = {
+        body = _plain(sampling) | {
             "prompt": ids,
             "max_tokens": sampling.max_new_tokens,
+            "seed": seed,
             "logprobs": 0,
             "return_token_ids": True,
+            "return_weight_versions": True,
         }
-        return await server.ask("/v1/completions", body | _plain(sampling) | {"seed": seed}, read)
+        return await server.ask(self.KEY, "/v1/completions", body, read)
 
-    async def load_from_disk(self, server: Server, folder: str) -> None:
-        await server.ask(
-            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}
-        )
+    async def label(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/weight_info", read=itemgetter("weight_version"))
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        question = {"method": "has_incomplete_weight_update"}
+        if "True" in await server.ask(self.KEY, "/collective_rpc", question, itemgetter("results")):
+            # Either way it ends closed: vLLM closes an update that fails, even in finishing.
+            with contextlib.suppress(ServerError):
+                await server.ask(self.KEY, "/finish_weight_update", {}, retry=False)
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        # The label goes first, so that a restart between the two cannot leave it on old weights.
+        await server.ask(self.KEY, "/update_weight_version", {"new_version": label})
+        call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        await server.ask(self.KEY, "/collective_rpc", call)
         await self._reset_cache(server)
 
     async def workers(self, server: Server) -> int:
-        return await server.ask("/get_world_size", read=lambda reply: reply["world_size"])
+        return await server.ask(self.KEY, "/get_world_size", read=itemgetter("world_size"))
 
     def open_group(self, rendezvous: Rendezvous) -> Broadcast:
         """vLLM's workers speak NCCL through a wrapper of their own, so this side must too."""
@@ -121,18 +159,19 @@ class Vllm:
 
     async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
         body = {"init_info": rendezvous.for_server(rank_offset)}
-        await server.ask("/init_weight_transfer_engine", body, retry=False)
+        await server.ask(self.KEY, "/init_weight_transfer_engine", body, retry=False)
 
     async def begin_update(self, server: Server) -> None:
-        await server.ask("/start_weight_update", {}, retry=False)
+        await server.ask(self.KEY, "/start_weight_update", {}, retry=False)
 
-    async def receive(self, server: Server, rendezvous: Rendezvous, bucket: Bucket) -> None:
-        await server.ask(
-            "/update_weights", {"update_info": _listing(bucket, "dtype_names")}, retry=False
-        )
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+    ) -> None:
+        body = {"update_info": _listing(bucket, "dtype_names")}
+        await server.ask(self.KEY, "/update_weights", body, retry=False)
 
-    async def end_update(self, server: Server) -> None:
-        await server.ask("/finish_weight_update", {}, retry=False)
+    async def end_update(self, server: Server, label: str) -> None:
+        await server.ask(self.KEY, "/finish_weight_update", {"weight_version": label}, retry=False)
         await self._reset_cache(server)
 
     async def _reset_cache(self, server: Server) -> None:
@@ -140,45 +179,72 @@ class Vllm:
             if not reply["success"]:
                 raise TryAgain("requests are still running, so the old weights' cache remains")
 
-        await server.ask("/reset_prefix_cache", {}, read)
+        await server.ask(self.KEY, "/reset_prefix_cache", {}, read)
 
 
 class Sglang:
     """It flushes its prefix cache by itself after each update."""
 
     untempered_remedy = "start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    KEY = Key("SGLANG_API_KEY", "--api-key")
+    ADMIN_KEY = Key("SGLANG_ADMIN_API_KEY", "--admin-api-key")
 
-    async def context_length(self, server: Server) -> int | None:
-        return await server.ask("/server_info", read=lambda reply: reply["context_length"])
+    async def check(self, server: Server) -> None:
+        await self.label(server)
+        # SGLang judges the key before the method, so a GET tries the key and changes nothing.
+        try:
+            await server.ask(self.ADMIN_KEY, "/update_weights_from_disk")
+        except Refused as error:
+            if error.status != HTTPStatus.METHOD_NOT_ALLOWED:
+                raise
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        def read(info: Any) -> int:
+            return min(
+                info["max_req_len"],
+                info["max_req_input_len"] + max_new_tokens,
+                # Within the last two pages of its cache, it cuts a response short without a word.
+                info["max_total_num_tokens"] - 2 * info["page_size"],
+            )
+
+        return await server.ask(self.KEY, "/server_info", read=read)
 
     async def complete(
         self, server: Server, ids: list[int], sampling: Sampling, seed: int
-    ) -> Completion:
-        def read(reply: Any) -> Completion:
-            ending, rows = (
-                reply["meta_info"]["finish_reason"],
-                reply["meta_info"].get("output_token_logprobs"),
-            )
+    ) -> Sampled:
+        def read(reply: Any) -> Sampled:
+            details = reply["meta_info"]
+            ending = details["finish_reason"]
             if ending["type"] not in ("stop", "length"):
                 raise TryAgain(
                     f"the request ended with `{ending['type']}`: {ending.get('message')}"
                 )
-            return _completion([row[1] for row in rows], [row[0] for row in rows])
+            rows = details["output_token_logprobs"]
+            completion = _completion([row[1] for row in rows], [row[0] for row in rows])
+            return Sampled(completion, _labels(details))
 
         settings = _plain(sampling) | {
             "max_new_tokens": sampling.max_new_tokens,
             "sampling_seed": seed,
         }
         body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
-        return await server.ask("/generate", body, read)
+        return await server.ask(self.KEY, "/generate", body, read)
 
-    async def load_from_disk(self, server: Server, folder: str) -> None:
-        await server.ask("/update_weights_from_disk", {"model_path": folder})
+    async def label(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/model_info", read=itemgetter("weight_version"))
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        with contextlib.suppress(Refused):  # none is open
+            await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        body = {"model_path": folder, "weight_version": label}
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_disk", body)
 
     async def workers(self, server: Server) -> int:
-        info = await server.ask("/server_info")
+        info = await server.ask(self.KEY, "/server_info")
         # A worker takes its rank in the group from its tensor-parallel rank alone.
-        if info["pp_size"] > 1 or (info["dp_size"] > 1 and not info.get("enable_dp_attention")):
+        if info["pp_size"] > 1 or info["dp_size"] > 1:
             raise UserError(
                 f"{server.url} has pipeline or data parallelism: use server.weight_sync: disk"
             )
@@ -192,36 +258,37 @@ class Sglang:
             rendezvous.master_address, rendezvous.master_port, size, True, timeout
         )
         group: Any
-        group, _ = distributed_c10d._new_process_group_helper(
-            size,
-            0,
-            [],
-            dist.Backend(_backend()),
-            dist.PrefixStore(name, store),
-            name,
-            timeout=timeout,
-        )
+        with _default_group_unbound():
+            group, _ = distributed_c10d._new_process_group_helper(
+                size,
+                0,
+                [],
+                dist.Backend(_backend()),
+                dist.PrefixStore(name, store),
+                name,
+                timeout=timeout,
+            )
         distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
         return lambda tensor: dist.broadcast(tensor, 0, group)
 
     async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
-        with contextlib.suppress(Refused):  # a run that was killed may have left an update open
-            await self.end_update(server)
         body = rendezvous.for_server(rank_offset) | {
             "group_name": rendezvous.name,
             "backend": _backend(),
         }
-        await server.ask("/init_weights_update_group", body, retry=False)
+        await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body, retry=False)
 
     async def begin_update(self, server: Server) -> None:
-        await server.ask("/begin_weight_update", {}, retry=False)
+        await server.ask(self.ADMIN_KEY, "/begin_weight_update", {}, retry=False)
 
-    async def receive(self, server: Server, rendezvous: Rendezvous, bucket: Bucket) -> None:
-        body = _listing(bucket, "dtypes") | {"group_name": rendezvous.name}
-        await server.ask("/update_weights_from_distributed", body, retry=False)
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+    ) -> None:
+        body = _listing(bucket, "dtypes") | {"group_name": rendezvous.name, "weight_version": label}
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_distributed", body, retry=False)
 
-    async def end_update(self, server: Server) -> None:
-        await server.ask("/end_weight_update", {}, retry=False)
+    async def end_update(self, server: Server, label: str) -> None:
+        await server.ask(self.ADMIN_KEY, "/end_weight_update", {}, retry=False)
 
 
 DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
@@ -244,12 +311,27 @@ def _completion(ids: list[int], logprobs: list[float | None]) -> Completion:
     return Completion(ids, [math.nan if each is None else each for each in logprobs])
 
 
+def _labels(reply: Any) -> set[str]:
+    return {span["version"] for span in reply["weight_versions"]}
+
+
 def _listing(bucket: Bucket, dtype_field: str) -> dict[str, Any]:
     return {
         "names": [name for name, _ in bucket],
         dtype_field: [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
         "shapes": [list(tensor.shape) for _, tensor in bucket],
     }
+
+
+@contextlib.contextmanager
+def _default_group_unbound() -> Iterator[None]:
+    """torch splits new groups off a default group that has a device, and servers are not in it."""
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
 
 
 def _backend() -> str:

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 import httpx
 
 from megatron_rl.config import ServerConfig
-from megatron_rl.errors import RunError
+from megatron_rl.errors import RunError, UserError
+from megatron_rl.rollout.engines.keys import Key
 
 Result = TypeVar("Result")
 
@@ -25,6 +27,10 @@ class TryAgain(ServerError):
 class Refused(ServerError):
     """The server understood, and said no."""
 
+    def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class Server:
     """One server, for the length of one `on_servers`."""
@@ -35,6 +41,7 @@ class Server:
 
     async def ask(
         self,
+        key: Key,
         route: str,
         body: dict[str, Any] | None = None,
         read: Callable[[Any], Any] = lambda reply: reply,
@@ -46,9 +53,11 @@ class Server:
             for attempt in range(attempts):
                 await asyncio.sleep(attempt and FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
                 try:
-                    return read(await self._request(route, body))
+                    return read(await self._request(key, route, body))
                 except TryAgain as error:
                     cause = error
+                except UserError:
+                    raise
                 except (KeyError, IndexError, TypeError, ValueError) as error:
                     raise ServerError(
                         f"{self.url}{route} gave a reply that we cannot read: {error!r}"
@@ -57,23 +66,29 @@ class Server:
             f"{self.url}{route} failed {attempts} time{'s' * (attempts > 1)}: {cause}"
         )
 
-    async def _request(self, route: str, body: dict[str, Any] | None) -> Any:
+    async def _request(self, key: Key, route: str, body: dict[str, Any] | None) -> Any:
         try:
             # One limit for the whole exchange: httpx's own restarts with each byte.
             async with asyncio.timeout(self._config.timeout):
                 reply = await self._client.request(
-                    "GET" if body is None else "POST", self.url + route, json=body
+                    "GET" if body is None else "POST",
+                    self.url + route,
+                    json=body,
+                    headers=key.headers(),
                 )
         except TimeoutError:
             raise TryAgain(f"no answer in {self._config.timeout:g} s (server.timeout)") from None
         except httpx.TransportError as error:
             raise TryAgain(f"{type(error).__name__}: {error}") from error
-        complaint = f"HTTP {reply.status_code}: {reply.text.strip()[:500]}"
-        if reply.is_server_error or reply.status_code in (408, 429, 499):
+        if reply.is_success:
+            return reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
+        status = reply.status_code
+        complaint = f"HTTP {status}: {key.removed_from(reply.text).strip()[:500]}"
+        if reply.is_server_error or status in (408, 429, 499):
             raise TryAgain(complaint)
-        if not reply.is_success:
-            raise Refused(f"{self.url}{route} refused: {complaint}")
-        return reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise UserError(f"{self.url}{route} answered HTTP {status}: {key.remedy(status)}")
+        raise Refused(f"{self.url}{route} refused: {complaint}", status)
 
 
 def on_servers(

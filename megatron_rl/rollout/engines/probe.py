@@ -56,7 +56,8 @@ class Probe:
             if not gap <= LARGEST_GAP:
                 raise UserError(
                     f"{url} does not serve the same model: with the trainer's weights, its "
-                    f"logprobs are off by {gap:.2f} on average. Start it from model.path"
+                    f"logprobs are off by {gap:.2f} on average. Start it from model.path. If it "
+                    "was, it leaves out something that the model's config.json asks for"
                 )
 
     def _gaps(self, trainer: Sequence[RankValues]) -> list[float]:

@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import logging
 import resource
 import socket
 import threading
 import uuid
+import zlib
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -22,11 +24,17 @@ from megatron_rl.config import Config
 from megatron_rl.errors import UserError
 from megatron_rl.rollout.engines import Completion, Request, Sampling
 from megatron_rl.rollout.engines.dialects import DIALECTS, Broadcast, Bucket, Rendezvous
-from megatron_rl.rollout.engines.http import Server, on_servers
+from megatron_rl.rollout.engines.http import Server, ServerError, on_servers
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 BUCKET_BYTES = 2**29
+
+
+class LostWeights(ServerError):
+    """A server sampled from weights that this run did not give it."""
 
 
 class ServerEngine:
@@ -34,39 +42,68 @@ class ServerEngine:
         self.urls, self.dialect = config.rollout.urls, DIALECTS[config.rollout.source]
         self._config, self._side_files = config.server, side_files
         self._folder = config.output_dir.resolve() / "server_weights"
+        # One for the whole run: with overlap, another process samples from what this one sends.
+        self._label = f"megatron-rl-{zlib.crc32(bytes(self._folder)):08x}"
         self._group: tuple[Rendezvous, Broadcast] | None = None
+        self._has_synced = False
+        self._on_each(self.dialect.check)
+        longest_response = config.rollout.max_new_tokens
         self.context: int | None = min(
-            filter(None, self._on_each(self.dialect.context_length)), default=None
+            self._on_each(lambda server: self.dialect.context_length(server, longest_response))
         )
         _allow_sockets(len(self.urls) * config.server.concurrency)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         # With one seed for all, a group's responses would be equal.
         seeds = np.random.default_rng(sampling.seed).integers(2**31, size=len(requests)).tolist()
-        return on_servers(
-            self.urls,
-            self._config,
-            lambda servers: [
-                self.dialect.complete(servers[group % len(servers)], ids.tolist(), sampling, seed)
+
+        def ask_all(servers: list[Server]) -> list[Awaitable[Completion]]:
+            return [
+                self._complete(servers[group % len(servers)], ids.tolist(), sampling, seed)
                 for (ids, group), seed in zip(requests, seeds, strict=True)
-            ],
-        )
+            ]
+
+        try:
+            return on_servers(self.urls, self._config, ask_all)
+        except LostWeights as error:
+            if self._config.weight_sync != "disk":  # a broadcast takes all ranks, which are busy
+                raise
+            log.warning(f"{error}. Loading the weights and sampling again")
+        self.use_weights()
+        return on_servers(self.urls, self._config, ask_all)
 
     def receive_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        if not self._has_synced:
+            self._on_each(self.dialect.close_abandoned_update)
+            self._has_synced = True
         if self._config.weight_sync == "disk":
             with atomic.new_folder(self._folder) as partial:
                 write_model(partial, weights, self._side_files)
             return
-        self._group = self._group or self._form_group()
+        # A server that has restarted has left the group.
+        if self._group is None or set(self._on_each(self.dialect.label)) != {self._label}:
+            self._group = self._form_group()
         self._on_each(self.dialect.begin_update)
         for bucket in _buckets(weights):
             self._send(bucket, *self._group)
 
     def use_weights(self) -> None:
+        folder, label = str(self._folder), self._label
         if self._config.weight_sync == "disk":
-            self._on_each(lambda server: self.dialect.load_from_disk(server, str(self._folder)))
+            self._on_each(lambda server: self.dialect.load_from_disk(server, folder, label))
         else:
-            self._on_each(self.dialect.end_update)
+            self._on_each(lambda server: self.dialect.end_update(server, label))
+
+    async def _complete(
+        self, server: Server, ids: list[int], sampling: Sampling, seed: int
+    ) -> Completion:
+        completion, labels = await self.dialect.complete(server, ids, sampling, seed)
+        if labels != {self._label}:
+            raise LostWeights(
+                f"{server.url} no longer has this run's weights: it has restarted, "
+                "or another run is using it"
+            )
+        return completion
 
     def _form_group(self) -> tuple[Rendezvous, Broadcast]:
         *offsets, size = itertools.accumulate(self._on_each(self.dialect.workers), initial=1)
@@ -82,7 +119,7 @@ class ServerEngine:
     def _send(self, bucket: Bucket, rendezvous: Rendezvous, broadcast: Broadcast) -> None:
         self._meanwhile(
             lambda: [broadcast(tensor) for _, tensor in bucket],
-            lambda server: self.dialect.receive(server, rendezvous, bucket),
+            lambda server: self.dialect.receive(server, rendezvous, bucket, self._label),
         )
 
     def _meanwhile(

@@ -4,10 +4,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from megatron_rl import RolloutFiles
-from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.samples.record import trajectories
-from tests.support import commands, stand_in
-from tests.support.models import SMOLLM
+from tests.support import commands
 from tests.support.runs import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -20,36 +18,12 @@ def learn(recipe, folder, *overrides):
     before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
     print(f"{recipe} {' '.join(overrides)}: held-out reward {before:.3f} to {after:.3f}")
     assert after >= max(before + 0.3, 0.8)
-    return metrics
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", "ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
     learn(recipe, tmp_path)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").num_parameters() == 134_515_008
-
-
-@pytest.mark.parametrize(
-    ("kind", "staleness", "sync"),
-    [
-        ("vllm", 0, "disk"),
-        ("vllm", 1, "disk"),
-        ("sglang", 0, "collective"),
-        ("sglang", 1, "collective"),
-    ],
-)
-def test_it_learns_through_a_server(kind, staleness, sync, tmp_path):
-    with stand_in.serving(kind, ModelSource.find(SMOLLM).folder) as url:
-        rollout = [
-            f"rollout.{each}"
-            for each in (f"source={kind}", f"urls=[{url}]", f"max_staleness={staleness}")
-        ]
-        metrics = learn(
-            "quickstart", tmp_path, *rollout, f"server.weight_sync={sync}", "train.steps=8"
-        )
-    assert max(step["staleness"] for step in metrics) == staleness
-    for step in (step for step in metrics if not step["staleness"]):
-        assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=2e-3)
 
 
 def test_the_tool_use_example_calls_its_tool(tmp_path):

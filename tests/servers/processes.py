@@ -1,0 +1,89 @@
+"""Real servers on a CPU, from the environments that `tools/servers/servers.mk` installs."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import httpx
+import psutil
+
+from tests.support import stand_in
+from tests.support.commands import ROOT, wait_until
+from tests.support.ranks import free_port
+from tests.support.stand_in import KEYS, LONGEST
+
+VARIABLES = {
+    "PYTHONDONTWRITEBYTECODE": "",  # halves each start after the first
+    "TORCHDYNAMO_DISABLE": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def command(kind, model, cache_tokens):
+    if kind == "sglang":
+        return [
+            *(ROOT / ".venv-sglang/bin/python", ROOT / "launch/serve_sglang.py"),
+            *("--model-path", model, "--device=cpu", "--attention-backend=torch_native"),
+            *(f"--max-total-tokens={cache_tokens}", "--sleep-on-idle"),
+        ]
+    return [
+        *(ROOT / ".venv-vllm/bin/python", "-m", "vllm.entrypoints.cli.main", "serve", model),
+        *("--logprobs-mode=processed_logprobs", "--enforce-eager", f"--max-model-len={LONGEST}"),
+        '--weight-transfer-config={"backend": "nccl"}',
+        "--worker-extension-cls=vllm_over_gloo.Extension",
+    ]
+
+
+@contextlib.contextmanager
+def serving(kind, model, port, log, cache_tokens=LONGEST):
+    """Gives the server's URL."""
+    interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    assert interfaces == ["lo"], "torch listens on every interface: use tools/servers/isolated.sh"
+    url = f"http://127.0.0.1:{port}"
+    options = "--dtype=float32", "--host=127.0.0.1", f"--port={port}"
+    with log.open("a") as output:
+        process = subprocess.Popen(
+            [*command(kind, model, cache_tokens), *options],
+            env=os.environ | VARIABLES | KEYS,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+    def is_up():
+        assert process.poll() is None, log.read_text()[-5000:]
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False).is_success
+
+    try:
+        wait_until(is_up, 500)
+        yield url
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Server(contextlib.ExitStack):
+    """A real server or its stand-in, which can be killed and started again at the same address."""
+
+    def __init__(self, name, model, log):
+        super().__init__()
+        self.kind, self.is_real = name.removesuffix("_stand_in"), not name.endswith("_stand_in")
+        self.model, self.log, self.port = model, log, free_port()
+        self.restart()
+
+    def restart(self):
+        self.close()
+        self.url = self.enter_context(
+            serving(self.kind, self.model, self.port, self.log)
+            if self.is_real
+            else stand_in.serving(self.kind, self.model, self.port, KEYS)
+        )

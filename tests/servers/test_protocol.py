@@ -1,0 +1,211 @@
+"""Keys, limits, syncs and restarts: the same tests for each real server and for its stand-in."""
+
+import itertools
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from megatron_rl import UserError
+from megatron_rl.rollout.engines import Request, Sampling
+from megatron_rl.rollout.engines.server import LostWeights, ServerEngine
+from megatron_rl.rollout.loader import Loader
+from tests.servers.processes import Server
+from tests.servers.training import (
+    REAL,
+    SIZES,
+    assert_on_policy,
+    config_for,
+    each_transport,
+    ratio_errors,
+    train,
+)
+from tests.support import commands, models
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.runs import read_metrics
+from tests.support.stand_in import KEYS, LONGEST
+
+
+@pytest.fixture(scope="module", params=[*REAL, "sglang_stand_in", "vllm_stand_in"])
+def server(request, tmp_path_factory):
+    """Serves a Llama with tied embeddings. SGLang has no `mlp_bias`."""
+    folder = tmp_path_factory.mktemp("server")
+    model = models.save("llama", folder / "model", **SIZES, mlp_bias=False)
+    with Server(request.param, model, folder / "server.log") as started:
+        yield started
+
+
+@pytest.fixture
+def configure(server, prompts, tmp_path):
+    return lambda *sync, **changes: config_for(server, prompts, tmp_path / "run", *sync, **changes)
+
+
+@pytest.mark.parametrize(
+    ("sync", "temperature"),
+    [("disk", 1.0), ("disk", 0.7), ("collective", 1.0), ("collective", 0.7)],
+)
+def test_after_each_sync_each_tokens_ratio_is_1(sync, temperature, configure):
+    config = configure(sync, rollout={"temperature": temperature}, parallel={"tensor": 2})
+    run_ranks(2, train, config)
+    assert_on_policy(config.output_dir)
+
+
+def _train_without_the_second_sync(config):
+    def but_second(method):
+        calls = itertools.count(1)
+        return lambda *arguments: next(calls) == 2 or method(*arguments)
+
+    with (
+        mock.patch.object(Loader, "receive_weights", but_second(Loader.receive_weights)),
+        mock.patch.object(Loader, "use_weights", but_second(Loader.use_weights)),
+    ):
+        train(config)
+
+
+@each_transport
+def test_it_is_not_1_if_a_sync_is_left_out(sync, configure):
+    config = configure(sync)
+    run_ranks(1, _train_without_the_second_sync, config)
+    before, without, after = ratio_errors(config.output_dir)
+    assert max(before, after) < 1e-3
+    assert without > 1e-1
+
+
+def test_with_overlap_only_stale_steps_are_off_policy(configure):
+    config = configure("collective", rollout={"max_staleness": 1})
+    run_ranks(1, train, config)
+    assert [step["staleness"] for step in read_metrics(config.output_dir)] == [0, 1, 1]
+    assert [error < 1e-3 for error in ratio_errors(config.output_dir)] == [True, False, False]
+
+
+@pytest.mark.parametrize("max_new_tokens", [1, 20])
+def test_the_longest_prompt_that_we_allow_gets_its_whole_response(
+    max_new_tokens, server, configure, monkeypatch
+):
+    for name, key in KEYS.items():
+        monkeypatch.setenv(name, key)
+    engine = ServerEngine(configure(rollout={"max_new_tokens": max_new_tokens}), server.model)
+    engine.receive_weights(iter(load_file(server.model / "model.safetensors").items()))
+    engine.use_weights()
+    assert LONGEST - 6 < engine.context <= LONGEST
+    request = Request(np.full(engine.context - max_new_tokens, 9), 0)
+    (completion,) = engine.generate([request], Sampling(max_new_tokens, 0.0, [], seed=0))
+    assert len(completion.ids) == max_new_tokens
+
+
+def _train_until_the_model_loads(config, keys):
+    with mock.patch("megatron_rl.run.Learner", side_effect=AssertionError("the model loads")):
+        train(config, keys)
+
+
+@pytest.mark.parametrize(("value", "words"), [("", "{} is not set"), ("no-secret", "{} is wrong")])
+def test_a_missing_or_wrong_key_is_named_before_the_model_loads(value, words, server, configure):
+    for name in (name for name in KEYS if name.startswith(server.kind.upper())):
+        (error,) = rank_errors(1, _train_until_the_model_loads, configure(), KEYS | {name: value})
+        assert isinstance(error, UserError)
+        assert words.format(name) in str(error)
+        assert "secret" not in str(error)
+
+
+def test_no_key_reaches_a_file_a_log_or_a_command_line(server, configure, tmp_path):
+    config = configure(rollout={"save": True}, checkpoint={"every": 1}, train={"steps": 1})
+    run_ranks(1, train, config)
+    files = [*tmp_path.rglob("*"), server.log]
+    texts = [path.read_bytes().decode("latin1") for path in files if path.is_file()]
+    texts += [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+    assert not [text for text in texts if "secret" in text]
+
+
+def _train_and_die_within_the_third_sync(config):
+    """With one bucket sent or written, of many."""
+    syncs, receive_weights = itertools.count(1), ServerEngine.receive_weights
+
+    def cut_short(weights):
+        yield from itertools.islice(weights, 4)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def receive(engine, weights):
+        receive_weights(engine, cut_short(weights) if next(syncs) == 3 else weights)
+
+    with mock.patch.object(ServerEngine, "receive_weights", receive):
+        train(config)
+
+
+def _train_and_die_within_a_broadcast(config):
+    """While the server waits for a bucket of the third sync."""
+    send = ServerEngine._send
+
+    def die(_):
+        time.sleep(1)  # for the request to get there first
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def send_or_die(engine, bucket, rendezvous, broadcast):
+        is_due = (config.output_dir / "checkpoints" / "step_2").exists()
+        send(engine, bucket, rendezvous, die if is_due else broadcast)
+
+    with mock.patch.object(ServerEngine, "_send", send_or_die):
+        train(config)
+
+
+@pytest.mark.parametrize(
+    ("die", "sync", "resumed_sync"),
+    [
+        (_train_and_die_within_the_third_sync, "disk", "disk"),
+        (_train_and_die_within_the_third_sync, "collective", "collective"),
+        (_train_and_die_within_the_third_sync, "collective", "disk"),
+        (_train_and_die_within_a_broadcast, "collective", "collective"),
+    ],
+)
+def test_a_trainer_that_is_killed_within_a_sync_resumes(die, sync, resumed_sync, configure):
+    settings = {"checkpoint": {"every": 1}, "train": {"steps": 4}}
+    config = configure(sync, **settings)
+    assert rank_errors(1, die, config) == [None]
+    assert len(read_metrics(config.output_dir)) == 2
+    run_ranks(1, train, configure(resumed_sync, **settings))
+    assert_on_policy(config.output_dir, steps=4)
+
+
+def _train_with_a_pause(config, method_name):
+    """Before that method's second call, until the test has restarted the server."""
+    calls, method = itertools.count(1), getattr(Loader, method_name)
+
+    def pause_first(*arguments):
+        if next(calls) == 2:
+            (config.output_dir / "paused").touch()
+            commands.wait_until((config.output_dir / "restarted").exists, 500)
+        return method(*arguments)
+
+    with mock.patch.object(Loader, method_name, pause_first):
+        train(config)
+
+
+def train_through_a_restart(server, config, before):
+    """What the run raised, if anything."""
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(rank_errors, 1, _train_with_a_pause, config, before, deadline=550)
+        commands.wait_until(lambda: run.done() or (config.output_dir / "paused").exists())
+        server.restart()
+        (config.output_dir / "restarted").touch()
+        return run.result()[0]
+
+
+@pytest.mark.parametrize(
+    ("sync", "before"), [("disk", "next_step"), ("collective", "receive_weights")]
+)
+def test_a_server_that_restarts_gets_the_weights_again(sync, before, server, configure):
+    config = configure(sync)
+    assert train_through_a_restart(server, config, before) is None
+    assert_on_policy(config.output_dir)
+
+
+def test_a_restart_that_no_broadcast_can_mend_ends_the_run_and_a_resume_goes_on(server, configure):
+    config = configure("collective", checkpoint={"every": 1})
+    assert isinstance(train_through_a_restart(server, config, "next_step"), LostWeights)
+    run_ranks(1, train, config)
+    assert_on_policy(config.output_dir)

@@ -32,3 +32,14 @@ endef
 	$(create_server_environment)
 	cp $(SERVER_TOOLS)/sgl_kernel.py $(@D)/$(SITE)
 	touch $@
+
+.venv-vllm/installed: $(addprefix $(SERVER_TOOLS)/,vllm.txt vllm_build.mk vllm_over_gloo.py)
+	$(create_server_environment)
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=0.35.0 $(@D)/bin/pip download --quiet --no-deps \
+		--no-binary vllm --no-build-isolation --dest $(@D) vllm==0.35.0
+	tar --extract --file $(@D)/vllm-0.35.0.tar.gz --directory $(@D)
+	$(MAKE) --jobs 2 --directory $(@D)/vllm-0.35.0 --file $(abspath $(SERVER_TOOLS))/vllm_build.mk \
+		PREFIX=$(abspath $(@D))
+	echo $(abspath $(@D))/vllm-0.35.0 > $(@D)/$(SITE)/vllm.pth
+	cp $(SERVER_TOOLS)/vllm_over_gloo.py $(@D)/$(SITE)
+	touch $@

@@ -1,0 +1,36 @@
+# Builds vLLM for a CPU, within its unpacked sdist. PREFIX is the conda environment with torch.
+#
+# On x86, vLLM's own build fetches oneDNN and triton-cpu from GitHub. This is its build for other
+# CPUs, which needs neither: torch's matrix products, and a model runner without Triton.
+SOURCES := cpu_attn torch_bindings cpu_fused_moe sgl-kernels/fla activation block_table cpu_isa \
+	dynamic_4bit_int_moe_cpu fp8_quant input_batch layernorm mamba_cpu mla_decode pos_encoding \
+	sampling_kernels spec_decode_utils utils
+OBJECTS := $(SOURCES:%=csrc/cpu/%.o)
+CXXFLAGS := -std=c++20 -O1 -w -fPIC -fopenmp -mavx2 -mf16c \
+	-DVLLM_CPU_EXTENSION -DVLLM_STANDALONE_CPU_MRV2 -DVLLM_NUMA_DISABLED -Icsrc \
+	$(addprefix -I$(PREFIX)/include,/ /torch/csrc/api/include /python3.12)
+
+# vLLM imports one of three names, by the processor's instruction set.
+vllm/_C.abi3.so: $(OBJECTS)
+	$(CXX) -shared -fopenmp -o $@ $^ -L$(PREFIX)/lib -Wl,-rpath,$(PREFIX)/lib -ltorch_cpu -lc10
+	ln -sf _C.abi3.so vllm/_C_AVX2.abi3.so
+	ln -sf _C.abi3.so vllm/_C_AVX512.abi3.so
+
+$(OBJECTS): %.o: %.cpp torch.h.gch patched
+	$(CXX) $(CXXFLAGS) -include torch.h -c -o $@ $<
+
+# Or most of each file's time would go to reading torch's headers.
+torch.h.gch:
+	echo '#include <torch/all.h>' > torch.h
+	$(CXX) $(CXXFLAGS) -x c++-header -o $@ torch.h
+
+# In turn: allow that runner on x86, leave out oneDNN's operators, and compile attention for heads
+# of 64 alone, in the place of twelve sizes.
+patched:
+	sed -i 's/cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:/False:/' vllm/platforms/cpu.py
+	sed -i 's/\(return not HAS_TRITON\) and cls.get_cpu_architecture() != CpuArchEnum.X86/\1/' vllm/platforms/cpu.py
+	sed -i '/^  \/\/ Quantization$$/,/^#endif/d' csrc/cpu/torch_bindings.cpp
+	sed -i 's/^HEAD_DIMS_32 = .*/HEAD_DIMS_32 = [64]/; s/^HEAD_DIMS_16 = .*/HEAD_DIMS_16 = []/' \
+		csrc/cpu/generate_cpu_attn_dispatch.py
+	$(PREFIX)/bin/python csrc/cpu/generate_cpu_attn_dispatch.py
+	touch $@

@@ -3,12 +3,14 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Python 3.12 with the newest megatron-core that we support.
 NEWEST := .venv-newest
+# torch's CUDA build, for a GPU that does nothing.
+REHEARSAL := .venv-rehearsal
 PYTEST := pytest -q --numprocesses 2
 
-.PHONY: demo test test-slow test-newest lint
+.PHONY: demo test test-slow test-newest test-gpu rehearse lint
 
 # Two tests at a time, on a thread each.
-test test-slow test-newest: export OMP_NUM_THREADS := 1
+test test-slow test-newest rehearse: export OMP_NUM_THREADS := 1
 
 demo: $(VENV)/installed
 	rm -rf runs/quickstart
@@ -22,7 +24,21 @@ test-slow: $(VENV)/installed
 	$(BIN)/$(PYTEST) --dist loadgroup -m slow
 
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/$(PYTEST) tests/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py
+	$(NEWEST)/bin/$(PYTEST) tests/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
+		tests/test_cluster_options.py
+
+# On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
+test-gpu:
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rsf -m gpu --numprocesses auto --maxprocesses 12 \
+		$(patsubst %,tests/gpu/test_%.py,attention verify layouts commands)
+	@if $(PYTHON) -c 'import torch; exit(not torch.cuda.is_available())'; then \
+		$(PYTHON) tools/benchmarks/step.py --model tools/models/qwen3-1.7b --dtype bfloat16 \
+			--groups 8 --length 960 --token-budget 8192 --micro-batches 4; \
+	else echo 'SKIPPED the step benchmark: needs a GPU'; fi
+
+# Needs a C compiler.
+rehearse: $(REHEARSAL)/installed
+	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal tests/rehearsal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -36,10 +52,15 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+$(REHEARSAL)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(REHEARSAL)
+	$(REHEARSAL)/bin/pip install --quiet --no-compile --constraint constraints.txt torch==2.14.1 --editable '.[test]'
+	touch $@
+
 # conda-forge has a small CPU build of torch for Python 3.12.
 $(NEWEST)/installed: pyproject.toml constraints.txt
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
-	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 hypothesis pytest pytest-timeout pytest-xdist \
-		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable .
+	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 \
+		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable '.[test]'
 	touch $@

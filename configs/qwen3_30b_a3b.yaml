@@ -1,12 +1,17 @@
-# Qwen3-30B-A3B on 4 nodes of 8 GPUs with 80 GB: TP 2 x PP 2 x DP 8, with EP 8 over the
-# data-parallel ranks. Rollouts come from servers on other nodes, a step ahead.
-# This recipe has not run on GPUs.
+# Qwen3-30B-A3B on 8 nodes of 8 GPUs with 80 GB. Four nodes sample on SGLang, a step ahead, and four
+# train as TP 2 x PP 2 x DP 8, with EP 8 over the data-parallel ranks. Install Transformer Engine,
+# without which experts run one after another. The trainer's steps have been rehearsed without it,
+# and have not run on GPUs.
 #
-# Estimated memory for each GPU of the first stage, with evenly loaded experts:
-#   experts        29.0 billion / 32 ranks x (2 + 4 + 12) bytes                     16 GB
-#   the rest       1.5 billion / 4 ranks x (2 + 4 + 12 / DP 8) bytes                 3 GB
-#   activations    2 micro-batches x 8,192 tokens x 24 layers x 137 kB / TP 2       27 GB
-#   in all                                                                          46 GB
+#   SERVER=sglang SERVER_NODES=4 MODEL=Qwen/Qwen3-30B-A3B sbatch --nodes 8 --gpus-per-node 8 \
+#     launch/slurm_with_servers.sbatch configs/qwen3_30b_a3b.yaml runs/qwen3_30b_a3b
+#
+# Each GPU of the first stage with the longest samples, by `train --dry-run --world-size 32`:
+#   weights and gradients    7.7 GB
+#   optimizer               11.4 GB
+#   activations             35.9 GB
+#   in all                  55.1 GB
+# That is with evenly loaded experts. For longer responses, set `parallel.recompute: full`.
 output_dir: runs/qwen3_30b_a3b
 model:
   path: Qwen/Qwen3-30B-A3B
@@ -22,7 +27,7 @@ rollout:
   source: sglang
   urls: [http://server0:8000]  # launch/slurm_with_servers.sbatch sets these
   max_staleness: 1
-  max_new_tokens: 4096
+  max_new_tokens: 8192
   groups_per_step: 128
   filters: [mask_truncated, drop_zero_advantage]
 loss:

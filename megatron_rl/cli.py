@@ -80,7 +80,7 @@ def verify(
     shrink: Annotated[
         bool, typer.Option(help="Use a small random model of the same design.")
     ] = True,
-    tolerance: Annotated[float, typer.Option(help="The largest relative error to accept.")] = 1e-4,
+    tolerance: Annotated[float, typer.Option(help="The largest relative error in float32.")] = 1e-4,
 ) -> None:
     """Show that this layout, on this hardware, gives the reference's loss and gradient."""
     settings = load_config(config, overrides or ())

@@ -25,6 +25,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     side_files = ModelSource.find(config.model.path, weights=False).side_files
     model = Architecture.read(side_files)
     check_fit(config, model, world_size)
+    if config.model.megatron:
+        _check_megatron_fields(config)
     yield describe(config, model, world_size)
 
     rules = packing_rules(config, model, world_size, gpu=True)
@@ -35,18 +37,42 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
         refuse(found["problems"])
         if config.off_policy_correction.enabled and not found["samples_with_logprobs"]:
             raise UserError(NO_LOGPROBS)
+        longest = found["longest_sample"]
+    else:
+        longest = longest_sample(config, model.context, producer.longest_prompt())
     yield f"{producer.size():,} groups, {producer.planned_steps():,} steps"
 
+    tokens = max(longest, config.train.micro_batch_tokens)
+    yield f"the longest sample can have {longest:,} tokens, and a micro-batch {tokens:,}"
     dtypes = {"bfloat16": 2, "float32": 4}
     if config.model.dtype != "auto":
         dtypes = {config.model.dtype: dtypes[config.model.dtype]}
-    estimates = [estimate_memory(config, model, world_size, size) for size in dtypes.values()]
+    estimates = [
+        estimate_memory(config, model, world_size, size, tokens) for size in dtypes.values()
+    ]
     yield f"{'estimated GB on the fullest rank':38}" + "".join(f"{name:>10}" for name in dtypes)
     for parts in estimates:
         parts["in all"] = sum(parts.values())
-    for name in estimates[0]:
-        yield f"  {name:36}" + "".join(f"{parts[name] / 1e9:10.1f}" for parts in estimates)
+    for name in max(estimates, key=len):
+        yield f"  {name:36}" + "".join(f"{parts.get(name, 0) / 1e9:10.1f}" for parts in estimates)
+    if config.model.megatron:
+        yield "the estimate does not count what model.megatron saves"
     yield "the config, the layout, the data and the hooks' signatures passed their checks"
+
+
+def longest_sample(config: Config, context: int, longest_prompt: int) -> int:
+    """That sampling may give. An environment's turns can fill the context."""
+    if config.rollout.environment:
+        return context
+    prompt = config.data.max_prompt_tokens or longest_prompt
+    return min(prompt + config.rollout.max_new_tokens, context)
+
+
+def _check_megatron_fields(config: Config) -> None:
+    # Megatron takes seconds to import, and nothing else here needs it.
+    from megatron_rl.model.users_fields import users_fields
+
+    users_fields(config.model.megatron)
 
 
 def _no_engine() -> Any:

@@ -1,6 +1,7 @@
 """`megatron-rl inspect`: what is in a rollout file, and what training would make of it."""
 
 import copy
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -56,6 +57,7 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
         "samples_with_logprobs": counts["with_logprobs"],
         "prompt_length": _spread(prompts),
         "response_length": _spread(responses),
+        "longest_sample": max(map(operator.add, prompts, responses), default=0),
         "reward": _spread(scored),
         "filters": {
             name: {"trajectories": count, "tokens": account.tokens[name]}

@@ -66,7 +66,7 @@ class Learner:
         )
 
         def load(architecture: Architecture) -> Network:
-            network = Network(architecture, config.parallel, kernels)
+            network = Network(config, architecture, kernels)
             blocks = network.blocks()
             if architecture.value_head:
                 blocks = [

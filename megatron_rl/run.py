@@ -23,6 +23,7 @@ from megatron_rl.learner import Learner, to_device
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.layout import check_fit, describe, packing_rules
+from megatron_rl.model.transformer_config import transformer_config
 from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
 from megatron_rl.monitor.trackers import check_trackers
@@ -48,6 +49,7 @@ class Run:
         model = control.on_all_ranks(lambda: Architecture.read(self._source.side_files))
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = Kernels.choose(config, model)
+        control.on_all_ranks(lambda: transformer_config(config, model, kernels))
         self.loader = OnRankZero(
             control,
             lambda: stack.enter_context(contextlib.closing(self._start_loader(model, kernels))),
@@ -102,7 +104,7 @@ class Run:
             return
         # The engine must be idle, so that no rollout mixes two versions of the weights.
         self.loader.call(Loader.await_orders)
-        self.loader.consume(Loader.receive_weights, policy.network.hf_weights(self.control))
+        self.loader.consume(Loader.receive_weights, policy.hf_weights())
         self.loader.call(Loader.use_weights)
         self._engine_updates = policy.updates
 
@@ -129,14 +131,14 @@ class Run:
         self._saved_step = self.step
         self.progress.say(f"saved step {self.step}")
 
-    def export(self) -> None:
-        folder = self.config.output_dir / "hf"
+    def export(self, name: str = "hf") -> None:
+        folder = self.config.output_dir / name
 
         def write(_: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
             with atomic.new_folder(folder) as partial:
                 write_model(partial, tensors, self._source.side_files)
 
-        self._record.consume(write, self.learner.policy.network.hf_weights(self.control))
+        self._record.consume(write, self.learner.policy.hf_weights())
         self.progress.say(f"the trained model is in {folder}")
 
     def _start_loader(self, model: Architecture, kernels: Kernels) -> Loader:

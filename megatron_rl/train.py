@@ -4,6 +4,7 @@ import time
 
 from megatron_rl.config import Config
 from megatron_rl.learner import Trained, to_device
+from megatron_rl.monitor.profiling import profiled
 from megatron_rl.monitor.throughput import throughput
 from megatron_rl.rollout.loader import Loader
 from megatron_rl.run import Run, open_run
@@ -27,12 +28,16 @@ def train(config: Config) -> None:
                 return
 
             updates_before = run.learner.updates_made()
-            metrics = train_step(run)
+            with profiled(config, run.step + 1, run.control.rank):
+                metrics = train_step(run)
             if evaluates and (run.finished or _due(run.step, config.eval.every)):
                 metrics |= _prefixed("eval/", run.evaluate())
             run.report(metrics | before)
             before = {}
             run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
+            # Before the checkpoint, so that a resumed run cannot have skipped an export.
+            if _due(run.step, config.checkpoint.hf_every):
+                run.export(f"hf_steps/step_{run.step}")
             if _due(run.step, config.checkpoint.every):
                 run.save()
 

@@ -1,21 +1,26 @@
 import json
+import re
 import shutil
 
 import pytest
-from transformers import Qwen3Config
 
 import megatron_rl
 from megatron_rl.dry_run import dry_run
 from megatron_rl.inspection import describe, inspect_rollouts
-from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.memory import estimate_memory
-from megatron_rl.model.weights import parameter_count
-from tests.support import commands
+from tests.support import commands, recipes
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import file_config, read_metrics, sampling_config
 
 ROW = {"prompt_ids": [1, 2, 3], "response_ids": [4, 5], "reward": 1}
+
+
+class Endless:
+    def reset(self, prompt):
+        return prompt
+
+    def step(self, response):
+        return "again", 0.0, False
 
 
 @pytest.fixture
@@ -85,6 +90,7 @@ def test_a_dry_run_needs_no_weights_or_servers_and_writes_nothing(no_weights, pr
         ({"rewards": ["exact_match"]}, "missing a required argument: 'answer'"),
         ({"data": {"prompt_key": "question"}}, "no `question`"),
         ({"rollout": {"filters": ["mask"]}}, "unknown filter"),
+        ({"model": {"megatron": {"fp8": "hybrid"}}}, "model.megatron.fp8 is refused"),
     ],
 )
 def test_a_dry_run_finds_what_a_start_would(changes, words, no_weights, prompts, tmp_path):
@@ -101,11 +107,43 @@ def test_a_dry_run_reads_a_rollout_file_to_its_end(no_weights, tmp_path):
         list(dry_run(file_config(no_weights, path, tmp_path), 1))
 
 
-def test_the_memory_estimate_of_the_8b_recipe():
-    sizes = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    model = Architecture.of(Qwen3Config(**sizes))
-    assert round(parameter_count(model) / 1e8) == 82
-    parts = estimate_memory(
-        megatron_rl.load_config(commands.ROOT / "configs/qwen3_8b.yaml"), model, 16, 2
+@pytest.mark.parametrize("name", recipes.SHAPES)
+def test_a_large_recipe_states_the_dry_runs_memory_and_samples_on_servers(name, tmp_path):
+    stated = re.findall(r"^#   (\D+?) +([\d.]+) GB", recipes.header(name), re.M)
+    estimate = recipes.dry_run_gigabytes(name, tmp_path)
+    assert {part: float(size) for part, size in stated} == estimate
+    assert estimate["in all"] < 0.85 * 80
+    assert recipes.load(name).uses_servers
+
+
+@pytest.mark.parametrize(
+    ("changes", "longest", "micro_batch"),
+    [
+        ({}, 12 + 6, 64),
+        ({"rollout": {"max_new_tokens": 300}}, 12 + 300, 312),
+        ({"data": {"max_prompt_tokens": 100}}, 100 + 6, 106),
+        ({"data": {"max_prompt_tokens": 9999}}, 512, 512),
+        ({"rollout": {"environment": f"{__name__}:Endless"}}, 512, 512),
+    ],
+)
+def test_a_micro_batch_grows_to_the_longest_sample(
+    changes, longest, micro_batch, no_weights, prompts, tmp_path
+):
+    budget = {"micro_batch_tokens": 64}
+    lines = list(
+        dry_run(sampling_config(no_weights, prompts, tmp_path, train=budget, **changes), 1)
     )
-    assert [round(size / 1e9) for size in parts.values()] == [12, 6, 9, 16]
+    assert (
+        lines[2] == f"the longest sample can have {longest} tokens, and a micro-batch {micro_batch}"
+    )
+
+
+def test_in_a_rollout_file_too(no_weights, tmp_path):
+    rows = [ROW | {"prompt_ids": [5] * p, "response_ids": [6] * r} for p, r in [(9, 2), (1, 7)]]
+    lines = dry_run(
+        file_config(
+            no_weights, write(tmp_path / "a.jsonl", rows), tmp_path, off_policy_correction={}
+        ),
+        1,
+    )
+    assert "the longest sample can have 11 tokens, and a micro-batch 4,096" in lines

@@ -1,6 +1,6 @@
 """The settings of the model, its layout, its optimizer and its checkpoints."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -21,6 +21,8 @@ class ModelConfig(Section):
     """A Hugging Face name or folder, or a folder written by `convert --to megatron`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+    megatron: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of Megatron's `TransformerConfig`, of those that cannot change the result."""
 
 
 class ParallelConfig(Section):
@@ -72,9 +74,21 @@ class OptimizerConfig(Section):
     clip_grad: NonNegativeFloat = 1.0
     """The largest gradient norm. 0 turns clipping off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """After the warm-up. `linear` and `cosine` reach 0 at the end of the run."""
+    """After the warm-up. `linear` and `cosine` reach `min_lr` at the end of the run."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the schedule ends."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises linearly."""
+    offload: bool = False
+    """Keep Adam's state and the master weights in the host's memory between updates."""
+
+    @model_validator(mode="after")
+    def _the_rate_falls_to_its_floor(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr, {self.min_lr:g}, is above lr, {self.lr:g}")
+        if self.min_lr and self.schedule == "constant":
+            raise ValueError("min_lr ends a `linear` or `cosine` schedule, and this is `constant`")
+        return self
 
 
 class CriticConfig(Section):
@@ -99,6 +113,8 @@ class TrainConfig(Section):
     """Compute each distinct prefix once."""
     max_minutes: PositiveFloat | None = None
     """Save and stop when another step would run past this much time since the start."""
+    profile_steps: list[PositiveInt] = Field(default_factory=list)
+    """Steps of which each rank writes a torch profiler trace, in `profiles/`."""
 
 
 class CheckpointConfig(Section):
@@ -106,6 +122,8 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step and a stop also write one. 0 writes none."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
+    hf_every: NonNegativeInt = 0
+    """Steps between exports to `hf_steps/step_N/`, which are never pruned. 0 writes none."""
 
 
 class ReportConfig(Section):

@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from megatron_rl.model.layout import GPU_BLOCK
 
 CPU_BLOCK = 128
+RECOMPILE_LIMIT = 64
 
 
 @dataclass
@@ -83,19 +84,21 @@ def flex_tree_attention(
     head_dim = query.shape[-1]
     if head_dim < 16:  # the kernel's minimum; zeros change no score
         query, key, value = (F.pad(x, (0, 16 - head_dim)) for x in (query, key, value))
-    output = _compiled_flex_attention()(
-        *(_heads_first(x).contiguous() for x in (query, key, value)),
-        block_mask=mask.block_mask(window),
-        scale=scale,
-        enable_gqa=True,
-    )
+    # Past this limit torch gives up compiling. Each thread has its own, and recomputation runs on
+    # autograd's.
+    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+        output = _compiled_flex_attention()(
+            # The output takes the query's layout, so the next product needs no copy of it.
+            *(_heads_first(x.contiguous()) for x in (query, key, value)),
+            block_mask=mask.block_mask(window),
+            scale=scale,
+            enable_gqa=True,
+        )
     return _tokens_first(output)[..., :head_dim]
 
 
 @functools.cache
 def _compiled_flex_attention() -> Any:
-    # Past its limit of recompilations, torch would fall back to a dense [T, T] score matrix.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(flex_attention, fullgraph=True)
 
 

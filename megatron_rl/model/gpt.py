@@ -13,7 +13,6 @@ from megatron.core.transformer.transformer_block import (
 )
 from torch import Tensor
 
-from megatron_rl.config import ParallelConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import (
     BatchParams,
@@ -22,10 +21,9 @@ from megatron_rl.model.layers import (
     norm_class,
     sum_over_sequence_shards,
 )
-from megatron_rl.model.layout import layers_per_stage, needs_equal_lengths
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
-from megatron_rl.parallel.world import local_device, virtual_stages
+from megatron_rl.parallel.world import local_device
 
 
 class TreeGPTModel(GPTModel):
@@ -110,66 +108,3 @@ class TreeGPTModel(GPTModel):
         else:
             states = tensor_parallel.copy_to_tensor_model_parallel_region(states)
         return states.squeeze(1).index_select(0, batch.scored_positions)
-
-
-def transformer_config(
-    model: Architecture, layout: ParallelConfig, kernels: Kernels
-) -> TransformerConfig:
-    full_recompute = layout.recompute == "full"
-    return TransformerConfig(
-        num_layers=model.layers,
-        hidden_size=model.hidden,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
-        ffn_hidden_size=model.ffn,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_epsilon,
-        qk_layernorm=model.qk_norm,
-        # YaRN scales queries and keys alike, which is the same as scaling their product.
-        softmax_scale=model.rope()[1] ** 2 / math.sqrt(model.head_dim),
-        gated_linear_unit=True,
-        activation_func=F.silu,
-        bias_activation_fusion=True,
-        apply_rope_fusion=kernels.transformer_engine,
-        add_bias_linear=model.mlp_bias,
-        hidden_dropout=0.0,
-        attention_dropout=0.0,
-        num_moe_experts=model.experts or None,
-        moe_ffn_hidden_size=model.ffn if model.experts else None,
-        moe_router_topk=model.experts_per_token,
-        moe_router_pre_softmax=not model.renormalize_routing,
-        moe_router_load_balancing_type="none",
-        moe_router_dtype="fp32",
-        moe_grouped_gemm=kernels.transformer_engine and model.experts > 0,
-        moe_token_dispatcher_type="alltoall",
-        bf16=kernels.dtype == torch.bfloat16,
-        params_dtype=kernels.dtype,
-        pipeline_dtype=kernels.dtype,
-        perform_initialization=False,
-        use_cpu_initialization=False,
-        calculate_per_token_loss=True,
-        gradient_accumulation_fusion=tensor_parallel.layers._grad_accum_fusion_available,
-        tensor_model_parallel_size=layout.tensor,
-        sequence_parallel=layout.sequence_parallel,
-        pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=virtual_stages(layout),
-        pipeline_model_parallel_layout=_pipeline_layout(model.layers, layout),
-        context_parallel_size=layout.context,
-        expert_model_parallel_size=layout.expert,
-        variable_seq_lengths=not needs_equal_lengths(layout),
-        batch_p2p_comm=False,
-        recompute_granularity=None if layout.recompute == "none" else layout.recompute,
-        recompute_method="uniform" if full_recompute else None,
-        recompute_num_layers=1 if full_recompute else None,
-    )
-
-
-def _pipeline_layout(layers: int, layout: ParallelConfig) -> list[list[str]] | None:
-    if layout.pipeline == 1:
-        return None
-    counts = layers_per_stage(layers, layout.pipeline * layout.virtual_pipeline)
-    stages = [["decoder"] * count for count in counts]
-    stages[0].insert(0, "embedding")
-    stages[-1].append("loss")
-    return stages

@@ -96,11 +96,6 @@ def layers_per_stage(layers: int, stages: int) -> list[int]:
     return [layers // stages + (stage < layers % stages) for stage in range(stages)]
 
 
-def needs_equal_lengths(layout: ParallelConfig) -> bool:
-    """Between two interleaved ranks, Megatron's exchange of shapes mixes up the directions."""
-    return layout.pipeline == 2 and layout.virtual_pipeline > 1
-
-
 def packing_rules(config: Config, model: Architecture, world_size: int, gpu: bool) -> PackingRules:
     layout = config.parallel
     interleaved = layout.virtual_pipeline > 1
@@ -112,8 +107,9 @@ def packing_rules(config: Config, model: Architecture, world_size: int, gpu: boo
         share_prefixes=config.train.share_prefixes,
         ranks=world_size // layout.ranks_per_replica,
         length_multiple=layout.context * math.lcm(layout.tensor, GPU_BLOCK if gpu else 1),
+        # For a single block, FlexAttention would be compiled again.
+        shortest=2 * GPU_BLOCK * layout.context if gpu else 1,
         count_multiple=layout.pipeline if interleaved else 1,
-        equal_lengths=needs_equal_lengths(layout),
         attention_cost=2 * attention_width / layer,
         flops_per_token=6 * layer * model.layers,
         target_cost=model.hidden * model.vocab / (layer * model.layers),

@@ -11,13 +11,15 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from megatron_rl.config import ParallelConfig
+from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.gpt import TreeGPTModel, transformer_config
+from megatron_rl.model.gpt import TreeGPTModel
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.transformer_config import transformer_config
 from megatron_rl.model.weights import Block, weight_table
 from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.pipeline import KnownShapes
 from megatron_rl.parallel.world import local_device, virtual_stages
 
 Head = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
@@ -36,11 +38,11 @@ class LocalBlock(NamedTuple):
 
 
 class Network:
-    def __init__(self, model: Architecture, layout: ParallelConfig, kernels: Kernels) -> None:
+    def __init__(self, config: Config, model: Architecture, kernels: Kernels) -> None:
         self.architecture, self.dtype = model, kernels.dtype
         self.table = weight_table(model)
-        self.config = transformer_config(model, layout, kernels)
-        virtual = virtual_stages(layout)
+        self.config = transformer_config(config, model, kernels)
+        virtual = virtual_stages(config.parallel)
         vp_stages: Sequence[int | None] = range(virtual) if virtual else [None]
         self.stages = [TreeGPTModel(self.config, model, kernels, stage) for stage in vp_stages]
 
@@ -62,11 +64,6 @@ class Network:
 
     def blocks(self) -> list[Block]:
         return [local.block for local in self.local_blocks()]
-
-    def hf_weights(self, control: Control) -> Iterator[tuple[str, Tensor]]:
-        """The model under Hugging Face's names. See `gather_blocks`."""
-        main = [local.block for local in self.local_blocks() if not any(local.replica)]
-        return self.gather_blocks(main, self.dtype, control)
 
     def gather_blocks(
         self, blocks: Sequence[Block], dtype: torch.dtype, control: Control
@@ -118,6 +115,12 @@ class Network:
             stage = getattr(chunk, "module", chunk)
             return chunk(batch), lambda hidden: head(stage, hidden, batch)
 
+        pipeline = {}
+        if self.config.pipeline_model_parallel_size > 1:
+            pipeline = {
+                "p2p_communicator": KnownShapes(self.config, [batch.size for batch in batches]),
+                "pg_collection": self.stages[0].pg_collection,
+            }
         return get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(batches) for _ in chunks],
@@ -126,6 +129,7 @@ class Network:
             seq_length=batches[0].size,
             micro_batch_size=1,
             forward_only=forward_only,
+            **pipeline,
         )
 
 

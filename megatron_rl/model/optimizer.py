@@ -12,9 +12,8 @@ from torch import Tensor
 
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.model.network import LocalBlock
+from megatron_rl.model.offload import MOMENTS, OffloadedAdam
 from megatron_rl.model.weights import Block
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def learning_rate(config: OptimizerConfig, update: int, steps: int, updates_per_step: int) -> float:
@@ -28,7 +27,7 @@ def learning_rate(config: OptimizerConfig, update: int, steps: int, updates_per_
         "linear": 1 - progress,
         "cosine": (1 + math.cos(math.pi * progress)) / 2,
     }
-    return config.lr * decay[config.schedule]
+    return config.min_lr + (config.lr - config.min_lr) * decay[config.schedule]
 
 
 class Optimizer:
@@ -59,10 +58,17 @@ class Optimizer:
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]
                 if isinstance(part.optimizer, torch.optim.AdamW):
                     group["fused"] = True
+        self._offloaded = None
+        if config.offload:
+            self._offloaded = OffloadedAdam(config)
+            for parameter, adam, master, offset in self._masters():
+                self._offloaded.take_over(master, parameter, offset, _decay_of(master, adam))
         # Makes Adam's state now, so that the first step already shows whether memory suffices.
         self.set_step(0)
 
     def __str__(self) -> str:
+        if self._offloaded:
+            return f"{'distributed ' * self._distributed}AdamW from torch, offloaded"
         library = type(self._parts[0].optimizer).__module__.partition(".")[0]
         return f"{'distributed ' * self._distributed}AdamW from {library}"
 
@@ -79,7 +85,10 @@ class Optimizer:
                 group["lr"] = lr
             if self._clip and (parameters := part.get_parameters()):
                 clip_grad_by_total_norm_fp32(parameters, self._clip, gradient_norm)
-        self._chain.step_with_ready_grads()
+        if self._offloaded:
+            self._offloaded.step(lr)
+        else:
+            self._chain.step_with_ready_grads()
 
     def zero_grad(self) -> None:
         self._chain.zero_grad()
@@ -97,7 +106,10 @@ class Optimizer:
             if local.parameter not in masters or (main_only and any(copy)):
                 continue
             adam, master, offset = masters[local.parameter]
-            flat = _state(adam, master, name).detach().view(-1)
+            if self._offloaded and name != "grad":
+                flat = self._offloaded.state[master][name]
+            else:
+                flat = _state(adam, master, name).detach().view(-1)
             first = max(offset, local.first)
             stop = min(offset + len(flat), local.first + local.block.data.numel())
             if first < stop:
@@ -106,6 +118,9 @@ class Optimizer:
 
     def set_step(self, updates: int) -> None:
         """Adam's count, for its bias correction. torch needs a tensor for each parameter."""
+        if self._offloaded:
+            self._offloaded.updates = updates
+            return
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 if not isinstance(part.optimizer, torch.optim.AdamW):
@@ -129,6 +144,11 @@ class Optimizer:
             else:
                 for parameter in part.get_parameters():
                     yield parameter, adam, parameter, 0
+
+
+def _decay_of(master: Tensor, adam: Any) -> float:
+    (group,) = (g for g in adam.param_groups if any(each is master for each in g["params"]))
+    return group["weight_decay"]
 
 
 def _state(adam: Any, master: Tensor, name: str) -> Tensor:

@@ -1,9 +1,11 @@
 """A network with Megatron's DDP and optimizer: one update at a time."""
 
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -14,8 +16,9 @@ from megatron_rl.algorithms.tally import Tally
 from megatron_rl.config import OptimizerConfig, ParallelConfig
 from megatron_rl.errors import RunError
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.network import Head, Network
-from megatron_rl.model.optimizer import MOMENTS, Optimizer
+from megatron_rl.model.network import Head, LocalBlock, Network
+from megatron_rl.model.offload import MOMENTS
+from megatron_rl.model.optimizer import Optimizer
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import finalize_gradients
@@ -53,12 +56,16 @@ class Trainable:
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=True,
+            overlap_param_gather=distributed,
             use_distributed_optimizer=distributed,
         )
         self._chunks = [
             DistributedDataParallel(network.config, ddp, stage, disable_bucketing=index > 0)
             for index, stage in enumerate(network.stages)
         ]
+        for chunk in self._chunks:
+            # A module waits for its own weights when it is called, and our heads call none.
+            chunk.module.register_forward_hook(lambda *_, chunk=chunk: _finish_gathering(chunk))
         hold_back = [chunk.no_sync for chunk in self._chunks]
         network.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
         network.config.finalize_model_grads_func = finalize_gradients
@@ -82,6 +89,8 @@ class Trainable:
         """A skipped update leaves the weights, Adam's state and the schedule as they were."""
         if gradient.usable:
             self.optimizer.step(lr, gradient.norm)
+            for bucket in itertools.chain(*map(_gathered_buckets, self._chunks)):
+                bucket.param_gather_dispatched = False  # the next reader gathers it
             self.updates += 1
             self._non_finite_in_a_row = 0
         elif gradient.kept_tokens == 0:
@@ -94,6 +103,11 @@ class Trainable:
                     f"the gradient was not finite in {MAX_NON_FINITE_IN_A_ROW} updates in a row"
                 )
 
+    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The model under Hugging Face's names. See `Network.gather_blocks`."""
+        main = [local.block for local in self._current_blocks() if not any(local.replica)]
+        return self.network.gather_blocks(main, self.network.dtype, self._control)
+
     def hf_gradients(self) -> Iterator[tuple[str, Tensor]]:
         """The last gradient under Hugging Face's names. See `Network.gather_blocks`."""
         blocks = self.optimizer.state_blocks(self.network.local_blocks(), "grad", main_only=True)
@@ -101,7 +115,7 @@ class Trainable:
 
     def state_blocks(self, main_only: bool) -> list[Block]:
         """The weights and the optimizer's state, as views to save from or load into."""
-        local = self.network.local_blocks()
+        local = self._current_blocks()
         blocks = [each.block for each in local if not (main_only and any(each.replica))]
         has_masters = self.network.dtype != torch.float32
         for name in (*MOMENTS, "param") if has_masters else MOMENTS:
@@ -111,3 +125,21 @@ class Trainable:
     def resume_at(self, updates: int) -> None:
         self.updates = updates
         self.optimizer.set_step(updates)
+
+    def _current_blocks(self) -> list[LocalBlock]:
+        for chunk in self._chunks:
+            _finish_gathering(chunk)
+        return self.network.local_blocks()
+
+
+def _finish_gathering(chunk: Any) -> None:
+    """After an update each DP rank has only its own part of the new weights."""
+    for bucket in _gathered_buckets(chunk):
+        bucket.finish_param_sync()
+
+
+def _gathered_buckets(chunk: Any) -> list[Any]:
+    """In the order of the forward pass."""
+    if not chunk.ddp_config.overlap_param_gather:
+        return []
+    return [*reversed(chunk.bucket_groups), *reversed(chunk.expert_parallel_bucket_groups)]

@@ -21,10 +21,9 @@ class PackingRules:
     share_prefixes: bool = True
     ranks: int = 1
     length_multiple: int = 1
+    shortest: int = 1
     count_multiple: int = 1
     """Each rank's number of micro-batches is a multiple of this."""
-    equal_lengths: bool = False
-    """Pad a rank's micro-batches to its longest."""
     attention_cost: float = 0.0
     """The work of attending to one key, where a token's pass through the layers is 1."""
     target_cost: float = 0.0
@@ -61,10 +60,8 @@ def plan_update(
     count = _round_up(max(map(len, shares)), rules.count_multiple)
     for share in shares:
         share += [planned(0, 0) for _ in range(count - len(share))]
-        longest = max((pack.size for pack, _ in share), default=0)
         for pack, _ in share:
-            size = longest if rules.equal_lengths else pack.size
-            pack.size = _round_up(max(size, 1), rules.length_multiple)
+            pack.size = _round_up(max(pack.size, rules.shortest), rules.length_multiple)
     return shares
 
 

@@ -78,13 +78,12 @@ class Control:
         shares: list[Item] = []
         self.on_rank_zero(lambda: shares.extend(make_shares()))
         leader = self.replicas[self.replica][0]
+        sending = []
         if self.rank == 0:
+            # All at once, so that no replica waits for those before it.
             for share, ranks in zip(shares[1:], self.replicas[1:], strict=True):
-                for tensor in serialize(share):
-                    dist.send(tensor, ranks[0], group=self.group)
-            if len(self.replicas[0]) == 1:
-                return shares[0]
-            message = serialize(shares[0])
+                sending += [dist.isend(part, ranks[0], self.group) for part in serialize(share)]
+            message = serialize(shares[0]) if len(self.replicas[0]) > 1 else ()
         elif self.rank == leader:
             message = _receive(lambda tensor: dist.recv(tensor, 0, group=self.group))
         else:
@@ -92,7 +91,9 @@ class Control:
         if self.rank == leader:
             for tensor in message:
                 dist.broadcast(tensor, leader, self._replica_group)
-        return pickle.loads(message[1].numpy().data)
+        for request in filter(None, sending):
+            request.wait()
+        return pickle.loads(message[1].numpy().data) if message else shares[0]
 
     def _raise(self, own: Exception | None, report: tuple[str, int] | None) -> None:
         if report is not None:

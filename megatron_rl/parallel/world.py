@@ -15,6 +15,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
 from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
+from megatron_rl.parallel.gpu_tuning import replace_slow_fallbacks
 
 
 def local_device() -> torch.device:
@@ -27,6 +28,7 @@ def local_device() -> torch.device:
 def joined_job() -> Iterator[Control]:
     """Connect to the other ranks, unless the caller already has. Closes the groups made within."""
     adapt_megatron_to_cpu()
+    replace_slow_fallbacks()
     owns_world = not dist.is_initialized()
     if owns_world:
         _init_process_group(launcher.placement())

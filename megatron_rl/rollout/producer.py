@@ -86,6 +86,10 @@ class Producer:
         assert isinstance(self._source, Sampler)
         return self._source.prompts[0].ids
 
+    def longest_prompt(self) -> int:
+        assert isinstance(self._source, Sampler)
+        return max(len(prompt.ids) for prompt in self._source.prompts)
+
     def prepare(self, step: int, weights_version: int) -> PreparedStep | None:
         """None if the data is used up."""
         config = self._config

@@ -18,10 +18,17 @@ from megatron_rl.config import Config, LossConfig, OffPolicyCorrection
 from megatron_rl.samples.record import Sample
 
 
-def load_reference(folder: Path) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, experts_implementation="eager", trust_remote_code=False
+def load_plain(folder: Path, dtype: torch.dtype) -> Any:
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager", trust_remote_code=False
     )
+
+
+def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any:
+    """In float64, with the weights that a model of the dtype `rounded_to` would have."""
+    model = load_plain(folder, torch.float64)
+    for parameter in model.parameters():
+        parameter.data.copy_(parameter.data.to(rounded_to))
     # Transformers' own norm rounds its input to float32.
     for name, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):
@@ -35,7 +42,8 @@ def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tenso
     """The logprob and entropy at each trainable token."""
     ids = torch.tensor([*sample.prompt_ids, *sample.response_ids], dtype=torch.int64)
     prompt, trainable = len(sample.prompt_ids), torch.tensor(sample.trainable)
-    log_p = (model(ids[None]).logits[0, prompt - 1 : -1] / temperature).log_softmax(dim=-1)
+    logits = model(ids[None]).logits[0, prompt - 1 : -1].double()
+    log_p = (logits / temperature).log_softmax(dim=-1)
     logprobs = log_p.gather(1, ids[prompt:, None])[:, 0]
     return logprobs[trainable], -(log_p.exp() * log_p).sum(dim=-1)[trainable]
 

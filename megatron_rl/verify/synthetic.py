@@ -25,7 +25,7 @@ def shrunk_config(model: Architecture, layout: ParallelConfig) -> Any:
     fields = model.hf_config.to_dict() | {
         "num_hidden_layers": layers,
         "hidden_size": math.lcm(model.heads, 16),
-        "head_dim": min(model.head_dim, 64),
+        "head_dim": model.head_dim,  # attention has a kernel for each
         "intermediate_size": 16 * layout.tensor,
         "vocab_size": 1009,
         "pad_token_id": None,

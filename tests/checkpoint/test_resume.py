@@ -100,6 +100,7 @@ def assert_same_run(resumed, unbroken, tolerance=0.0):
         (1, _pass_the_deadline, {}),
         (2, _signal_the_last_rank, PPO),
         (3, _touch_stop_file, {"model": {"dtype": "bfloat16"}}),
+        (2, _touch_stop_file, {"model": {"dtype": "bfloat16"}, "optimizer": {"offload": True}}),
         (
             2,
             _touch_stop_file,

@@ -1,70 +1,29 @@
-import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 
-from megatron_rl import Sample
 from megatron_rl.model.attention import TreeMask, flex_tree_attention, tree_attention
-from megatron_rl.packing.plan import PackingRules, plan_update
-from megatron_rl.packing.sequence import TrainingSequence
 from tests.support.memory import largest_tensor
+from tests.support.trees import (
+    dense,
+    inputs,
+    our_attention,
+    output_and_gradients,
+    plain_attention,
+    tree_mask,
+)
 
 every_mask = pytest.mark.parametrize(("ranks", "window"), [(1, None), (2, None), (1, 200), (2, 7)])
 
 
-def tree_mask(ranks, device="cpu"):
-    """Two groups over several blocks, as the last context-parallel rank sees them."""
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(99, size=size) for size in (400, 30)]
-    samples = [
-        Sample(p, rng.integers(99, size=rng.integers(20, 300))) for p in prompts for _ in range(3)
-    ]
-    sequences = [TrainingSequence.from_sample(sample) for sample in samples]
-    (((pack, _),),) = plan_update(sequences, PackingRules(10_000, length_multiple=128 * ranks))
-    tree = pack.tree()
-    vectors = (torch.tensor(each, device=device) for each in (tree.depth, tree.subtree_end))
-    return TreeMask(range(ranks - 1, pack.size, ranks), *vectors)
-
-
-def dense(mask, window):
-    """From each token's chain of ancestors, not from `subtree_end`."""
-    allowed, path = torch.zeros(len(mask.depth), len(mask.depth), dtype=torch.bool), []
-    for position, depth in enumerate(mask.depth.tolist()):
-        path = [*path[:depth], position]
-        allowed[position, path[-window:] if window else path] = True
-    return allowed[list(mask.queries)].to(mask.depth.device)
-
-
-def inputs(mask, dtype, head_dim=8):
-    torch.manual_seed(0)
-    shapes = [(len(mask.queries), 4), (len(mask.depth), 2), (len(mask.depth), 2)]
-    return [
-        torch.randn(*shape, head_dim, dtype=dtype, device=mask.depth.device) for shape in shapes
-    ]
-
-
-def plain_attention(query, key, value, mask, window):
-    heads_first = (each.transpose(0, 1) for each in (query, key, value))
-    return F.scaled_dot_product_attention(
-        *heads_first, dense(mask, window), scale=0.3, enable_gqa=True
-    ).transpose(0, 1)
-
-
-def check_forward_and_backward(mask, window, dtype, **tolerance):
-    tensors = [each.requires_grad_() for each in inputs(mask, dtype)]
-    actual, expected = (
-        tree_attention(*tensors, mask, window, 0.3),
-        plain_attention(*tensors, mask, window),
-    )
-    torch.testing.assert_close(actual, expected, **tolerance)
-    upstream = torch.randn_like(actual)
-    gradients = (torch.autograd.grad(output, tensors, upstream) for output in (actual, expected))
-    torch.testing.assert_close(*gradients, **tolerance)
-
-
 @every_mask
 def test_blockwise_attention_is_plain_attention(ranks, window):
-    check_forward_and_backward(tree_mask(ranks), window, torch.float64)
+    mask = tree_mask(ranks)
+    torch.testing.assert_close(
+        *(
+            output_and_gradients(attend, inputs(mask, torch.float64), mask, window)
+            for attend in (our_attention, plain_attention)
+        )
+    )
 
 
 @every_mask
@@ -94,14 +53,6 @@ def test_compiled_flex_attention_forward_on_a_cpu(ranks, window):
     actual = flex_tree_attention(*tensors, mask, window, 0.3)
     torch.testing.assert_close(
         actual, plain_attention(*tensors, mask, window), rtol=1e-4, atol=1e-5
-    )
-
-
-@pytest.mark.gpu
-@every_mask
-def test_flex_attention_on_a_gpu(ranks, window):
-    check_forward_and_backward(
-        tree_mask(ranks, "cuda"), window, torch.float32, rtol=1e-4, atol=1e-4
     )
 
 

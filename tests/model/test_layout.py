@@ -83,3 +83,10 @@ def test_the_schedule_counts_updates(schedule, rates):
     assert [learning_rate(config, update, 3, 2) for update in range(6)] == pytest.approx(
         rates, abs=1e-6
     )
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_the_schedule_ends_at_min_lr_and_warms_up_from_zero(schedule):
+    config = OptimizerConfig(lr=1.0, min_lr=0.6, schedule=schedule, warmup_steps=2)
+    rates = [learning_rate(config, update, 6, 1) for update in (0, 2, 4, 6, 9)]
+    assert rates == pytest.approx([0.5, 1, 0.8, 0.6, 0.6])

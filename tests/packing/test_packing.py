@@ -27,7 +27,6 @@ rules = st.builds(
     ranks=st.integers(1, 4),
     length_multiple=st.integers(1, 6),
     count_multiple=st.integers(1, 3),
-    equal_lengths=st.booleans(),
     attention_cost=st.sampled_from([0, 0.3]),
     target_cost=st.sampled_from([0, 0.3]),
 )
@@ -71,7 +70,6 @@ def test_the_rules_are_kept(batch, rules):
     (count,) = {len(share) for share in shares}
     assert count % rules.count_multiple == 0
     for share in shares:
-        assert not rules.equal_lengths or len({pack.size for pack in share}) == 1
         for pack in share:
             assert pack.size % rules.length_multiple == 0
             assert pack.size >= max(len(pack.tokens), 1)

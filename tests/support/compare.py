@@ -47,9 +47,9 @@ def assert_matches_oracle(history, config):
     assert_tensors_match(*moved, "change of the weights", UPDATE_TOLERANCE)
 
 
-def check_runs(ranks, *configs):
+def check_runs(ranks, *configs, **launch):
     """Train each config on real ranks, and compare everything."""
-    histories = run_ranks(ranks, train_watched, *configs)[0]
+    histories = run_ranks(ranks, train_watched, *configs, **launch)[0]
     for history, config in zip(histories, configs, strict=True):
         assert history.gradients, "nothing was trained"
         assert_matches_oracle(history, config)

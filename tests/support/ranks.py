@@ -1,7 +1,7 @@
-"""Real ranks over gloo, with a deadline.
+"""Real ranks, with a deadline.
 
-They are forked from a server that has already imported torch and Megatron, so a launch takes
-a fraction of a second.
+On CPUs they are forked from a server that has already imported torch and Megatron, so a launch
+takes a fraction of a second. CUDA does not survive a fork, so on GPUs they start afresh.
 """
 
 import contextlib
@@ -32,9 +32,9 @@ class Ending(NamedTuple):
     trace: str
 
 
-def run_ranks(count, function, *arguments, deadline=240):
+def run_ranks(count, function, *arguments, deadline=240, gpu=False):
     """Each rank's result. Fails as soon as one rank raises."""
-    endings = _launch(count, function, arguments, deadline, stop_at_error=True)
+    endings = _launch(count, function, arguments, deadline, stop_at_error=True, gpu=gpu)
     for rank, ending in enumerate(endings):
         if ending and ending.error:
             pytest.fail(f"rank {rank} failed:\n{ending.trace}", pytrace=False)
@@ -55,7 +55,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _launch(count, function, arguments, deadline, stop_at_error):
+def _launch(count, function, arguments, deadline, stop_at_error, gpu=False):
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, str(rank)) for rank in range(count)]
         environment = {
@@ -63,12 +63,15 @@ def _launch(count, function, arguments, deadline, stop_at_error):
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port()),
         }
-        processes = [
-            _context.Process(
-                target=_rank, args=(rank, environment, function, arguments, files[rank])
+        context = multiprocessing.get_context("spawn") if gpu else _context
+        processes = []
+        for rank in range(count):
+            own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            if gpu and count > torch.cuda.device_count():
+                own |= _on_a_shared_card(rank)
+            processes.append(
+                context.Process(target=_rank, args=(own, function, arguments, files[rank]))
             )
-            for rank in range(count)
-        ]
         give_up = time.monotonic() + deadline
         try:
             for process in processes:
@@ -87,9 +90,19 @@ def _launch(count, function, arguments, deadline, stop_at_error):
         return [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
 
 
-def _rank(rank, environment, function, arguments, file):
+def _on_a_shared_card(rank):
+    """NCCL refuses two ranks on one card, unless it takes them to be on different hosts."""
+    return {
+        "LOCAL_RANK": "0",
+        "NCCL_HOSTID": f"rank-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }
+
+
+def _rank(environment, function, arguments, file):
     os.setpgid(0, 0)
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(environment)
     if int(environment["WORLD_SIZE"]) > 1:
         torch.set_num_threads(1)
     try:

@@ -102,7 +102,7 @@ def _train_watched(config):
         if gradient.usable:
             is_critic = self.network.architecture.value_head
             (history.critic_gradients if is_critic else history.gradients).append(
-                dict(self.hf_gradients())
+                {name: each.cpu() for name, each in self.hf_gradients()}
             )
         apply(self, gradient, lr)
 

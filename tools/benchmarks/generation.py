@@ -54,12 +54,16 @@ def transformers(_: Path, options: Namespace) -> harness.Measured:
     return np.diff(marks).tolist(), {"greedy": greedy.tolist()}
 
 
-if __name__ == "__main__":
-    options = harness.parser(__doc__).parse_args()
+def main(options: Namespace) -> None:
     own = harness.run("megatron_rl", ours, options, True)
-    untuned = harness.run("megatron_rl without CPU tuning", ours, options, False)
     peer = harness.run("Transformers' generate", transformers, options)
     if options.dtype == "float32" and own.details != peer.details:
         sys.exit(f"the greedy tokens differ: {own.details} and {peer.details}")
-    harness.attribute(own, untuned, peer)
+    if not harness.has_gpu():
+        harness.attribute(own, harness.run("without CPU tuning", ours, options, False), peer)
     harness.conclude("generation, 512 + 8 x 64", own, peer, options.results)
+
+
+if __name__ == "__main__":
+    with harness.parsed(harness.parser(__doc__)) as parsed:
+        main(parsed)

@@ -10,9 +10,9 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +37,9 @@ def parser(description: str) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    options.add_argument("--model", default=MODEL)
+    options.add_argument(
+        "--model", default=MODEL, help="a folder with only a config.json gets random weights"
+    )
     options.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options.add_argument("--repeats", type=int, default=3, help="timed, after one to warm up")
     options.add_argument(
@@ -46,11 +48,20 @@ def parser(description: str) -> argparse.ArgumentParser:
     return options
 
 
+@contextmanager
+def parsed(options: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
+    """The options, in which `model` names a model with weights."""
+    values = options.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        if [path.name for path in Path(values.model).glob("*")] == ["config.json"]:
+            _in_new_process(_save_random_model, values.model, folder)
+            values.model = folder
+        yield values
+
+
 def run(name: str, contender: Callable[..., Measured], *arguments: Any) -> Result:
     """Calls `contender(scratch folder, *arguments)` in a new process, so that memory is its own."""
-    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        result = Result(name, *pool.submit(_measure, contender, arguments).result())
+    result = Result(name, *_in_new_process(_measure, contender, arguments))
     spread = f"({min(result.seconds):.2f} to {max(result.seconds):.2f})"
     print(f"{name:34} {result.median:7.2f} s {spread:20} {result.peak_gib:5.2f} GiB", flush=True)
     return result
@@ -77,6 +88,32 @@ def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _save_random_model(shape: str, folder: str) -> None:
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    torch.manual_seed(0)
+    with torch.device("cuda" if has_gpu() else "cpu"):
+        config = transformers.AutoConfig.from_pretrained(shape)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({"<end>": 0}, unk_token="<end>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
 
 
 def _measure(

@@ -5,11 +5,13 @@
     python tools/benchmarks/step.py --prompt 128 --length 32 --responses 4 --turns 6
 
 Both mask truncated responses. TRL is tried at each micro-batch size, and its best counts. It
-cannot train step-wise, so with --turns the peer is ourselves without prefix sharing.
+cannot train step-wise, so with --turns, or without TRL, the peer is ourselves without sharing.
 """
 
 import contextlib
+import importlib.util
 import json
+import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -30,19 +32,20 @@ def made_up_rows(options: Namespace) -> Iterator[dict[str, Any]]:
     def tokens(count: int) -> list[int]:
         return rng.integers(20, 5000, count).tolist()
 
-    task = tokens(options.prompt)
-    for trajectory in range(options.responses):
-        prompt = task
-        for _ in range(options.turns):
-            response = tokens(options.length)
-            yield {
-                "group_id": 0,
-                "trajectory_id": trajectory,
-                "prompt_ids": prompt,
-                "response_ids": response,
-                "reward": rng.random(),
-            }
-            prompt = prompt + response + tokens(options.length)
+    for group in range(options.groups or 1):
+        task = tokens(options.prompt)
+        for trajectory in range(options.responses):
+            prompt = task
+            for _ in range(options.turns):
+                response = tokens(options.length)
+                yield {
+                    "group_id": group,
+                    "trajectory_id": trajectory,
+                    "prompt_ids": prompt,
+                    "response_ids": response,
+                    "reward": rng.random(),
+                }
+                prompt = prompt + response + tokens(options.length)
 
 
 def rows_of_file(options: Namespace) -> Rows:
@@ -51,7 +54,7 @@ def rows_of_file(options: Namespace) -> Rows:
     for row in map(json.loads, options.rollouts.read_text().splitlines()):
         groups.setdefault(row["group_id"], []).append(row)
     full = [group for group in groups.values() if len(group) == options.responses]
-    return [row for group in full[: options.groups] for row in group]
+    return [row for group in full[: options.groups or 8] for row in group]
 
 
 def ours(
@@ -88,6 +91,7 @@ def ours(
         "norms": [step["grad_norm"] for step in steps],
         "tokens": steps[0]["computed_tokens"],
         "flops": steps[0]["tflops_per_rank"] * steps[0]["time_train"] * 1e12,
+        "peak_flops": steps[0]["tflops_per_rank"] * 1e12 / steps[0].get("mfu", math.nan),
     }
     return [step["time_rollout"] + step["time_train"] for step in steps[1:]], details
 
@@ -163,51 +167,58 @@ def best_matrix_product(_: Path, options: Namespace) -> harness.Measured:
     return seconds, {"flops_per_second": flops}
 
 
-def main() -> None:
+def peers_of(own: harness.Result, options: Namespace, rows: Rows) -> list[harness.Result]:
+    """Runs them, and fails unless they took the same steps as ours."""
+    others = []
+    if options.turns > 1 or not importlib.util.find_spec("trl"):
+        peers = [harness.run("no prefix sharing", ours, options, rows, False)]
+        tokens = peers[0].details["tokens"] / own.details["tokens"]
+        realised = peers[0].median / own.median / tokens
+        print(f"{tokens:.2f}x fewer tokens, of which {realised:.0%} is realised")
+    else:
+        peers = [
+            harness.run(f"TRL, micro-batch {size}", trl, options, rows, size)
+            for size in options.micro_batches
+        ]
+        if not harness.has_gpu():
+            others = [harness.run("without CPU tuning", ours, options, rows, True, False)]
+            harness.attribute(own, others[0], min(peers, key=lambda peer: peer.median))
+
+    norms = [each.details["norms"] for each in (own, *peers, *others)]
+    gap = np.abs(np.divide(norms, norms[0]) - 1).max()
+    if not gap <= (2e-3 if options.dtype == "float32" else 5e-2):
+        sys.exit(f"the gradient norms differ: {norms}")
+    print(f"every step's gradient norm agrees, within {gap:.0e}")
+    return peers
+
+
+def main(options: Namespace) -> None:
+    rows = rows_of_file(options) if options.rollouts else list(made_up_rows(options))
+    work = f"step, {options.prompt} + {options.responses} x {options.length}"
+    if options.turns > 1:
+        work = f"step, {options.responses} x {options.turns} turns"
+    elif options.rollouts:
+        work = "step, real rollouts"
+
+    own = harness.run("megatron_rl", ours, options, rows)
+    product = harness.run("a plain matrix product", best_matrix_product, options)
+    useful, best = own.details["flops"] / own.median, product.details["flops_per_second"]
+    print(f"{useful / 1e9:,.0f} useful GFLOP/s, {useful / best:.0%} of the best, {best / 1e9:,.0f}")
+    if options.dtype == "bfloat16" and math.isfinite(own.details["peak_flops"]):
+        print(f"MFU {useful / own.details['peak_flops']:.1%}")
+    peers = peers_of(own, options, rows)
+    harness.conclude(work, own, min(peers, key=lambda peer: peer.median), options.results)
+
+
+if __name__ == "__main__":
     parser = harness.parser(__doc__)
     parser.add_argument("--prompt", type=int, default=512, help="its tokens")
     parser.add_argument("--length", type=int, default=64, help="of each response and observation")
     parser.add_argument("--responses", type=int, default=8, help="or trajectories, in a group")
     parser.add_argument("--turns", type=int, default=1)
     parser.add_argument("--rollouts", type=Path, help="a file with ids, instead of made-up tokens")
-    parser.add_argument("--groups", type=int, default=8, help="of that file")
+    parser.add_argument("--groups", type=int, help="in a step: by default 1, or 8 of that file")
     parser.add_argument("--token-budget", type=int, default=1024, help="our micro-batch")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's")
-    options = parser.parse_args()
-
-    rows = rows_of_file(options) if options.rollouts else list(made_up_rows(options))
-    work = f"step, {options.prompt} + {options.responses} x {options.length}"
-    own = harness.run("megatron_rl", ours, options, rows)
-    if options.turns > 1:
-        work = f"step, {options.responses} x {options.turns} turns"
-        peers = others = [harness.run("no prefix sharing", ours, options, rows, False)]
-        tokens = peers[0].details["tokens"] / own.details["tokens"]
-        realised = peers[0].median / own.median / tokens
-        print(f"{tokens:.2f}x fewer tokens, of which {realised:.0%} is realised")
-    else:
-        work = "step, real rollouts" if options.rollouts else work
-        untuned = harness.run("megatron_rl without CPU tuning", ours, options, rows, True, False)
-        peers = [
-            harness.run(f"TRL, micro-batch {size}", trl, options, rows, size)
-            for size in options.micro_batches
-        ]
-        others = [untuned, *peers]
-        harness.attribute(own, untuned, min(peers, key=lambda peer: peer.median))
-
-    gap = max(
-        np.abs(np.divide(other.details["norms"], own.details["norms"]) - 1).max()
-        for other in others
-    )
-    if not gap <= (2e-3 if options.dtype == "float32" else 5e-2):
-        sys.exit(f"the gradient norms differ: {[each.details['norms'] for each in (own, *others)]}")
-    print(f"every step's gradient norm agrees, within {gap:.0e}")
-    best = harness.run("a plain matrix product", best_matrix_product, options).details[
-        "flops_per_second"
-    ]
-    useful = own.details["flops"] / own.median
-    print(f"{useful / 1e9:.0f} useful GFLOP/s, {useful / best:.0%} of the best, {best / 1e9:.0f}")
-    harness.conclude(work, own, min(peers, key=lambda peer: peer.median), options.results)
-
-
-if __name__ == "__main__":
-    main()
+    with harness.parsed(parser) as parsed:
+        main(parsed)

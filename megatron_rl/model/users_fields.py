@@ -1,0 +1,98 @@
+"""`model.megatron`: the fields of TransformerConfig that move only speed and memory.
+
+They are listed, and not their opposites, so that a field that Megatron adds cannot slip through.
+"""
+
+import dataclasses
+import difflib
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+from megatron.core.transformer import TransformerConfig
+
+from megatron_rl.errors import UserError
+
+NEED_TRANSFORMER_ENGINE = {
+    "apply_rope_fusion",
+    "attention_backend",
+    "cpu_offloading",
+    "moe_permute_fusion",
+    "moe_router_fusion",
+}
+ALLOWED = NEED_TRANSFORMER_ENGINE | {
+    "bias_activation_fusion",
+    "bias_dropout_fusion",
+    "clone_scatter_output_in_embedding",
+    "cpu_offloading_activations",
+    "cpu_offloading_double_buffering",
+    "cpu_offloading_num_layers",
+    "deallocate_pipeline_outputs",
+    "deterministic_mode",
+    "distribute_saved_activations",
+    "gradient_accumulation_fusion",
+    "masked_softmax_fusion",
+    "memory_efficient_layer_norm",
+    "moe_deepep_num_sms",
+    "moe_enable_deepep",
+    "moe_flex_dispatcher_backend",
+    "moe_layer_recompute",
+    "moe_token_dispatcher_type",
+    "overlap_p2p_comm",
+    "persist_layer_norm",
+    "recompute_granularity",
+    "recompute_method",
+    "recompute_modules",
+    "recompute_num_layers",
+}
+OUR_KEYS = {
+    "tensor_model_parallel_size": "parallel.tensor",
+    "sequence_parallel": "parallel.sequence",
+    "pipeline_model_parallel_size": "parallel.pipeline",
+    "virtual_pipeline_model_parallel_size": "parallel.virtual_pipeline",
+    "context_parallel_size": "parallel.context",
+    "expert_model_parallel_size": "parallel.expert",
+    "bf16": "model.dtype",
+    "params_dtype": "model.dtype",
+    "moe_aux_loss_coeff": "loss.moe_aux_coef",
+}
+
+
+def users_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked, and converted to the types that Megatron declares."""
+    types = {field.name: field.type for field in dataclasses.fields(TransformerConfig)}
+    for name in given:
+        if name not in types:
+            close = difflib.get_close_matches(name, ALLOWED, n=1)
+            hint = f": did you mean {close[0]}?" if close else ""
+            raise UserError(f"model.megatron.{name} is no field of TransformerConfig{hint}")
+        if name in OUR_KEYS:
+            raise UserError(f"model.megatron.{name} is refused: set {OUR_KEYS[name]} instead")
+        if name not in ALLOWED:
+            raise UserError(
+                f"model.megatron.{name} is refused, since it could change what is computed. "
+                f"These cannot: {', '.join(sorted(ALLOWED & types.keys()))}"
+            )
+    return {name: _converted(name, value, types[name]) for name, value in given.items()}
+
+
+def refuse_transformer_engines(fields: Mapping[str, Any]) -> None:
+    """Without it, Megatron would ignore these, or fail in the first pass."""
+    modules = set(fields.get("recompute_modules") or ()) - {"core_attn", "mlp", "moe"}
+    names = [name for name in fields if name in NEED_TRANSFORMER_ENGINE and fields[name]]
+    names += [f"recompute_modules: {module}" for module in modules]
+    if names:
+        raise UserError(f"model.megatron.{names[0]} needs Transformer Engine, on a GPU")
+
+
+def _converted(name: str, value: Any, declared: Any) -> Any:
+    if isinstance(declared, enum.EnumType):
+        members: Mapping[str, Any] = declared.__members__
+        if str(value) not in members:
+            raise UserError(f"model.megatron.{name} must be one of {', '.join(members)}")
+        return members[value]
+    try:
+        return pydantic.TypeAdapter(declared).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise UserError(f"model.megatron.{name}: {error.errors()[0]['msg']}") from error

@@ -1,0 +1,45 @@
+"""Whole runs in float32 over NCCL, against the float64 oracle. Ranks share a card if they must."""
+
+import pytest
+
+from tests.support.compare import check_runs
+from tests.support.runs import OPTIMIZER, file_config
+
+pytestmark = pytest.mark.gpu
+
+PPO = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
+# Each entry is one start of the ranks.
+STARTS = {
+    "one rank": (1, [("llama", {}), ("llama", PPO | {"loss": {"kl_coef": 0.1}})]),
+    "DP, offload, PP": (
+        2,
+        [
+            ("llama", {}),
+            ("llama", {"optimizer": {"offload": True}}),
+            ("llama", {"parallel": {"pipeline": 2}}),
+        ],
+    ),
+    "TP": (2, [("qwen2", {"parallel": {"tensor": 2, "recompute": "full"}})]),
+    "CP": (2, [("mistral", {"parallel": {"context": 2}})]),
+    "EP": (2, [("mixtral", {"parallel": {"expert": 2}})]),
+    "VPP": (2, [("llama3", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}})]),
+}
+
+
+@pytest.mark.parametrize(("ranks", "runs"), STARTS.values(), ids=STARTS)
+def test_three_updates_match_the_reference(
+    ranks, runs, tiny_model, rollout_file, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    configs = [
+        file_config(
+            tiny_model(design),
+            rollout_file("single_turn", design),
+            tmp_path / str(number),
+            model={"dtype": "float32"},
+            train={"micro_batch_tokens": 64},
+            **changes,
+        )
+        for number, (design, changes) in enumerate(runs)
+    ]
+    check_runs(ranks, *configs, gpu=True, deadline=400)

@@ -1,0 +1,211 @@
+"""One rank of a large job, alone: real `train`, with the other ranks and the numbers made up."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import sys
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe import token_dispatcher
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from megatron_rl.algorithms.tally import Tally
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.model.network import Network
+from megatron_rl.model.optimizer import Optimizer
+from megatron_rl.parallel import world
+from megatron_rl.parallel.control import Control
+from megatron_rl.run import Run
+
+loop = importlib.import_module("megatron_rl.train")
+
+
+@dataclass
+class Step:
+    """What a step asked of the device."""
+
+    peak_bytes: int = 0
+    compiled: list = field(default_factory=list)
+    loop_waits: Counter = field(default_factory=Counter)
+    """By the line that made the host wait."""
+    optimizer_waits: Counter = field(default_factory=Counter)
+    trained_sizes: list = field(default_factory=list)
+    """The positions of each micro-batch that had a backward pass."""
+    tensor_parallel_bytes: int = 0
+    """The whole buffers of those passes' gathers and scatters."""
+
+
+def play_alone(config, rank, world_size):
+    """Each `Step` of that rank. No weights are read or written."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    no_weights = SimpleNamespace(read=lambda blocks: None)
+    with (
+        mock.patch.object(world, "Control", _LoneControl),
+        mock.patch.object(ModelSource, "weights", return_value=no_weights),
+        mock.patch.object(Run, "export"),
+    ):
+        return _watched(config)
+
+
+def play_together(*configs):
+    """On each of several real ranks, whose messages are real and whose devices' are not."""
+    dist.init_process_group("fake", store=next(dist.rendezvous("env://"))[0], **_place())
+    return [_watched(config) for config in configs]
+
+
+def _place():
+    return {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+
+
+class _LoneControl(Control):
+    """Does rank 0's work itself, and hears from nobody."""
+
+    def __init__(self):
+        self.rank, self.size, self.shared_failure = 0, dist.get_world_size(), None
+
+    def find_replicas(self, data_parallel_rank):
+        self.replica = data_parallel_rank
+
+    def all_gather(self, item):
+        return [item]
+
+    gather = all_gather
+
+    def on_rank_zero(self, work):
+        return work()
+
+    def scatter(self, make_shares):
+        return make_shares()[self.replica]
+
+
+def _watched(config):
+    steps, waits = [], []
+
+    def around(owner, name):
+        """Makes a generator the context of each call."""
+
+        def patch(watch):
+            original = getattr(owner, name)
+
+            def watched(*arguments, **keywords):
+                with contextlib.contextmanager(watch)(*arguments, **keywords):
+                    return original(*arguments, **keywords)
+
+            stack.enter_context(mock.patch.object(owner, name, watched))
+
+        return patch
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_plausible_numbers())
+        stack.enter_context(_on_host_wait(lambda: waits.append(_caller())))
+        traffic = stack.enter_context(_tensor_parallel_traffic())
+
+        @around(loop, "train_step")
+        def whole_step(run):
+            steps.append(Step())
+            torch.cuda.reset_peak_memory_stats()
+            torch._dynamo.utils.clear_compilation_metrics()
+            yield
+            steps[-1].peak_bytes = torch.cuda.max_memory_allocated()
+            steps[-1].compiled = [m.co_name for m in torch._dynamo.utils.get_compilation_metrics()]
+
+        @around(Network, "run_schedule")
+        def micro_batches(network, chunks, batches, head, forward_only):
+            waits.clear()
+            traffic.clear()
+            yield
+            steps[-1].loop_waits.update(waits)
+            if not forward_only:
+                steps[-1].trained_sizes += [batch.size for batch in batches]
+                steps[-1].tensor_parallel_bytes += sum(traffic)
+
+        def update(*_):
+            waits.clear()
+            yield
+            steps[-1].optimizer_waits.update(waits)
+
+        around(Optimizer, "gradient_norm")(update)
+        around(Optimizer, "step")(update)
+        loop.train(config)
+    return steps
+
+
+@contextlib.contextmanager
+def _on_host_wait(callback):
+    report = ctypes.CDLL(None).report_host_waits
+    report(pointer := ctypes.CFUNCTYPE(None)(callback))
+    try:
+        yield pointer
+    finally:
+        report(None)
+
+
+def _caller():
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("megatron"):
+            return f"{module}:{line}"
+    return "a backward function of torch's"
+
+
+@contextlib.contextmanager
+def _tensor_parallel_traffic():
+    sizes = []
+
+    def counted(original, group, output, input, *options):
+        if group is parallel_state.get_tensor_model_parallel_group():
+            sizes.append(max(output.nbytes, input.nbytes))
+        return original(group, output, input, *options)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("all_gather_single", "reduce_scatter_single"):
+            method = functools.partialmethod(
+                lambda group, original, *rest: counted(original, group, *rest),
+                getattr(dist.ProcessGroup, name),
+            )
+            stack.enter_context(mock.patch.object(dist.ProcessGroup, name, method))
+        yield sizes
+
+
+@contextlib.contextmanager
+def _plausible_numbers():
+    """The host reads only zeros, with which it would skip each update and every expert."""
+    metrics = Tally.metrics
+    dispatcher = token_dispatcher.MoEAlltoAllTokenDispatcher
+    count_tokens, permute = dispatcher.preprocess, token_dispatcher.permute
+
+    def count_even_routes(self, routes):
+        tokens, experts = routes.shape
+        chosen = torch.arange(tokens * self.config.moe_router_topk).view(tokens, -1) % experts
+        with mock.patch.object(
+            token_dispatcher,
+            "gather_from_sequence_parallel_region",
+            lambda counts, group: counts.repeat(group.size()),
+        ):
+            counts = count_tokens(self, torch.zeros(tokens, experts).scatter_(1, chosen, 1))
+        for name in ("input_splits", "output_splits", "output_splits_tp"):
+            if getattr(self, name) is not None:
+                setattr(self, name, getattr(self, name).numpy())
+        return counts
+
+    def permute_all(*arguments, num_out_tokens, **keywords):
+        with mock.patch.object(
+            torch.Tensor, "masked_select", lambda x, _: x.flatten()[:num_out_tokens].clone()
+        ):
+            return permute(*arguments, num_out_tokens=num_out_tokens, **keywords)
+
+    with (
+        mock.patch.object(Tally, "metrics", lambda t: metrics(t) | {"loss": 0, "kept_tokens": 1}),
+        mock.patch.object(dispatcher, "preprocess", count_even_routes),
+        mock.patch.object(token_dispatcher, "permute", permute_all),
+    ):
+        yield

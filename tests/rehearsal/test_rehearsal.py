@@ -1,0 +1,92 @@
+"""Whole steps on a GPU that does nothing. They show no value and no time."""
+
+from pathlib import Path
+
+import pytest
+
+from megatron_rl.model.architecture import Architecture
+from tests.rehearsal import stage
+from tests.support import recipes
+from tests.support.ranks import run_ranks
+from tests.support.runs import OPTIMIZER, sampling_config
+
+pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
+
+# Dropless routing must read how many tokens each expert gets.
+MEGATRONS_MOE = "megatron.core.transformer.moe."
+PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
+
+
+def case(name, recipe, rank, *overrides):
+    """Cases of one recipe follow one another, and so share its compiled kernels."""
+    marks = pytest.mark.xdist_group(recipe)
+    return pytest.param(recipe, rank, overrides, id=name, marks=marks)
+
+
+def assert_runs_freely(steps):
+    """After a warm-up step, nothing is compiled, and the host keeps ahead of the device."""
+    assert steps[0].compiled, "the warm-up compiled nothing, so compilations are not seen"
+    for step in steps[1:]:
+        assert step.trained_sizes
+        assert not step.compiled
+        assert not [line for line in step.loop_waits if not line.startswith(MEGATRONS_MOE)]
+        # For each model: the norm of dense and of experts' gradients, and the end of an offload.
+        assert 0 < step.optimizer_waits.total() <= 4
+
+
+def stock_traffic(config, positions):
+    """With SP, a layer gathers or scatters its input 10 times, and each end of the model 2."""
+    model = Architecture.read(Path(config.model.path))
+    return (10 * model.layers + 4) * positions * model.hidden * 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rank", "overrides"),
+    [
+        case("8B, first rank", "qwen3_8b", 0),
+        case("8B, last rank", "qwen3_8b", -1),
+        case("8B, critic, KL, recomputation", "qwen3_8b", 0, *PPO),
+        case("8B, CP, offload", "qwen3_8b", -1, "parallel.context=2", "optimizer.offload=true"),
+        case("30B, first rank", "qwen3_30b_a3b", 0),
+        case("30B, last rank", "qwen3_30b_a3b", -1),
+    ],
+)
+def test_a_large_recipe(recipe, rank, overrides, tmp_path):
+    config, gpus = recipes.load(recipe, *overrides), recipes.trainer_gpus(recipe)
+    replayed = recipes.replayed(config, gpus, tmp_path)
+    (steps,) = run_ranks(1, stage.play_alone, replayed, rank % gpus, gpus, gpu=True, deadline=1400)
+    assert_runs_freely(steps)
+
+    longest = steps[1]
+    assert max(longest.trained_sizes) > config.train.micro_batch_tokens
+    peak = max(step.peak_bytes for step in steps) / 1e9
+    estimate = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)["in all"]
+    traffic = longest.tensor_parallel_bytes / len(longest.trained_sizes)
+    print(f"peak {peak:.1f} GB, dry run {estimate} GB, TP {traffic / 1e9:.1f} GB a micro-batch")
+    if rank == 0 or config.parallel.pipeline == 1:
+        assert estimate == pytest.approx(peak, rel=0.1)
+    else:
+        assert peak < estimate
+    if recipe == "qwen3_8b" and not overrides:
+        assert traffic == pytest.approx(stock_traffic(config, longest.trained_sizes[0]), rel=0.01)
+
+
+@pytest.mark.xdist_group("qwen3_30b_a3b")
+def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path):
+    def settings(steps):
+        return sampling_config(
+            tiny_model("mixtral"),
+            prompts,
+            tmp_path,
+            parallel={"expert": 2},
+            optimizer=OPTIMIZER | {"offload": steps > 2},
+            train={"steps": steps},
+            checkpoint={"every": 1, "keep": 9, "hf_every": 2},
+        )
+
+    configs = settings(2), settings(3)
+    for first, resumed in run_ranks(2, stage.play_together, *configs, gpu=True, deadline=1400):
+        assert_runs_freely([*first, *resumed])
+        assert (len(first), len(resumed)) == (2, 1)
+    written = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
+    assert {"checkpoints/step_3", "hf_steps/step_2", "hf/model.safetensors"} <= written

@@ -1,0 +1,76 @@
+"""The large recipes, with their models' shapes, and rollouts as long as they allow."""
+
+import itertools
+import re
+import shutil
+
+import numpy as np
+
+from megatron_rl import load_config
+from megatron_rl.dry_run import dry_run
+from tests.support import models
+from tests.support.commands import ROOT
+from tests.support.rollouts import write
+
+SHAPES = {"qwen3_8b": "qwen3-8b", "qwen3_30b_a3b": "qwen3-30b-a3b"}
+
+
+def header(name):
+    return (ROOT / "configs" / f"{name}.yaml").read_text().partition("output_dir")[0]
+
+
+def trainer_gpus(name):
+    return int(re.search(r"--world-size (\d+)", header(name))[1])
+
+
+def load(name, *overrides):
+    shape = ROOT / "tools" / "models" / SHAPES[name]
+    return load_config(ROOT / "configs" / f"{name}.yaml", [f"model.path={shape}", *overrides])
+
+
+def dry_run_gigabytes(name, folder, *overrides):
+    """Each line of the estimate in bfloat16, for a user's prompts and tokenizer."""
+    config = load(name)
+    model = shutil.copytree(config.model.path, folder / "model")
+    models.tokenizer().save_pretrained(model)
+    prompts = write(folder / "prompts.jsonl", [{"prompt": "1+1", "answer": "2"}])
+    own = f"model.path={model}", f"data.path={prompts}", f"output_dir={folder / 'run'}"
+    config = load(name, *own, "rewards=[exact_match]", *overrides)
+    lines = "\n".join(dry_run(config, trainer_gpus(name)))
+    return {part: float(size) for part, size in re.findall(r"^  (\D+?) +([\d.]+)", lines, re.M)}
+
+
+def replayed(config, world_size, folder):
+    """The same training, on a file of three steps: a warm-up, the longest samples, the shortest."""
+    prompt, response = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+    budget = config.train.micro_batch_tokens
+    # Two groups for each replica, of two samples each.
+    steps = [
+        [(prompt, budget // 3), (prompt, budget // 4)],
+        [(prompt, response), (prompt, response)],
+        [(5, 3), (5, 3)],
+    ]
+    rng, replicas = np.random.default_rng(0), world_size // config.parallel.ranks_per_replica
+    rows, ids = [], itertools.count()
+    for groups in steps:
+        for prompt_tokens, response_tokens in groups * replicas:
+            # Packing sorts by tokens, so this keeps a replica's groups together.
+            group = next(ids)
+            shared = {"group_id": group, "prompt_ids": [group] * prompt_tokens}
+            rows += [
+                shared
+                | {
+                    "response_ids": rng.integers(1000, size=response_tokens).tolist(),
+                    "rollout_logprobs": [-1.0] * response_tokens,
+                    "reward": reward,
+                }
+                for reward in (0, 1)
+            ]
+    settings = config.model_dump(mode="json", exclude={"data", "rewards", "server"})
+    settings["rollout"] = {
+        "source": "file",
+        "path": str(write(folder / "rollouts.jsonl", rows)),
+        "groups_per_step": 2 * replicas,
+    }
+    quiet = {"output_dir": folder, "checkpoint": {"every": 0}, "report": {"every": 0}}
+    return type(config).model_validate(settings | quiet)

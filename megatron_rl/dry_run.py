@@ -26,7 +26,7 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     model = Architecture.read(side_files)
     check_fit(config, model, world_size)
     if config.model.megatron:
-        _check_megatron_fields(config)
+        _check_megatron_fields(config, model)
     yield describe(config, model, world_size)
 
     rules = packing_rules(config, model, world_size, gpu=True)
@@ -68,11 +68,11 @@ def longest_sample(config: Config, context: int, longest_prompt: int) -> int:
     return min(prompt + config.rollout.max_new_tokens, context)
 
 
-def _check_megatron_fields(config: Config) -> None:
+def _check_megatron_fields(config: Config, model: Architecture) -> None:
     # Megatron takes seconds to import, and nothing else here needs it.
     from megatron_rl.model.users_fields import users_fields
 
-    users_fields(config.model.megatron)
+    users_fields(config.model.megatron, model)
 
 
 def _no_engine() -> Any:

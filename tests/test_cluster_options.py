@@ -33,13 +33,12 @@ def test_megatrons_fields_keep_the_gradient(settings):
     selective = {"recompute_granularity": "selective"}
     cases = [
         (
-            "llama",
+            "mistral",
             {"tensor": 2},
             selective
             | {
                 "recompute_modules": ["mlp", "core_attn"],
                 "bias_activation_fusion": False,
-                "bias_dropout_fusion": True,
                 "clone_scatter_output_in_embedding": False,
                 "deterministic_mode": True,
                 "gradient_accumulation_fusion": False,
@@ -50,11 +49,8 @@ def test_megatrons_fields_keep_the_gradient(settings):
             {"tensor": 2, "sequence": False, "recompute": "full"},
             {"recompute_method": "block", "distribute_saved_activations": True},
         ),
-        (
-            "llama3",
-            {"pipeline": 2, "virtual_pipeline": 2},
-            {"deallocate_pipeline_outputs": True},
-        ),
+        ("llama3", {"pipeline": 2, "virtual_pipeline": 2}, {"overlap_p2p_comm": True}),
+        ("llama", {"pipeline": 2}, {"deallocate_pipeline_outputs": True, "bias_dropout_fusion": True}),
         ("mixtral", {"expert": 2}, selective | {"recompute_modules": ["moe"]}),
     ]
     configs = [
@@ -89,6 +85,8 @@ def test_a_field_reaches_megatron_with_its_type(settings):
         ({"attention_backend": "fastest"}, "attention_backend must be one of flash"),
         ({"attention_backend": "flash"}, "attention_backend needs Transformer Engine"),
         ({"recompute_modules": ["layernorm"]}, "layernorm needs Transformer Engine"),
+        ({"recompute_modules": ["mlp"]}, "an `mlp` that has biases"),
+        ({"overlap_p2p_comm": True, "deallocate_pipeline_outputs": True}, "set only one"),
         ({"recompute_granularity": "full"}, r"refuses model.megatron \(recompute_granularity\)"),
     ],
 )

@@ -19,7 +19,7 @@ from megatron_rl.parallel.world import virtual_stages
 
 def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:
     ours = _our_fields(model, config.parallel, kernels)
-    theirs = users_fields(config.model.megatron)
+    theirs = users_fields(config.model.megatron, model)
     if not theirs:
         return TransformerConfig(**ours)
     if not kernels.transformer_engine:

@@ -13,6 +13,7 @@ import pydantic
 from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.errors import UserError
+from megatron_rl.model.architecture import Architecture
 
 NEED_TRANSFORMER_ENGINE = {
     "apply_rope_fusion",
@@ -37,7 +38,6 @@ ALLOWED = NEED_TRANSFORMER_ENGINE | {
     "moe_deepep_num_sms",
     "moe_enable_deepep",
     "moe_flex_dispatcher_backend",
-    "moe_layer_recompute",
     "moe_token_dispatcher_type",
     "overlap_p2p_comm",
     "persist_layer_norm",
@@ -59,7 +59,7 @@ OUR_KEYS = {
 }
 
 
-def users_fields(given: Mapping[str, Any]) -> dict[str, Any]:
+def users_fields(given: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
     """Checked, and converted to the types that Megatron declares."""
     types = {field.name: field.type for field in dataclasses.fields(TransformerConfig)}
     for name in given:
@@ -74,7 +74,18 @@ def users_fields(given: Mapping[str, Any]) -> dict[str, Any]:
                 f"model.megatron.{name} is refused, since it could change what is computed. "
                 f"These cannot: {', '.join(sorted(ALLOWED & types.keys()))}"
             )
-    return {name: _converted(name, value, types[name]) for name, value in given.items()}
+    fields = {name: _converted(name, value, types[name]) for name, value in given.items()}
+    if model.mlp_bias and "mlp" in (fields.get("recompute_modules") or ()):
+        raise UserError(
+            "model.megatron.recompute_modules: Megatron's backward never ends "
+            "when it recomputes an `mlp` that has biases"
+        )
+    if fields.get("overlap_p2p_comm") and fields.get("deallocate_pipeline_outputs"):
+        raise UserError(
+            "model.megatron.deallocate_pipeline_outputs would free what overlap_p2p_comm "
+            "is still sending: set only one"
+        )
+    return fields
 
 
 def refuse_transformer_engines(fields: Mapping[str, Any]) -> None:

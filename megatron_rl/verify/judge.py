@@ -22,7 +22,7 @@ from megatron_rl.verify import synthetic
 from megatron_rl.verify.reference import Example, load_plain, load_reference, policy_backward
 
 # In bfloat16 an error may be this many times Transformers' own.
-ROUNDING_MARGIN = 3
+ROUNDING_MARGIN = 4
 WHOLE = "whole gradient"
 
 

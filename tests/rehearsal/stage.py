@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 import importlib
-import os
 import sys
 import traceback
 from collections import Counter
@@ -58,12 +57,11 @@ def play_alone(config, rank, world_size):
 
 def play_together(*configs):
     """On each of several real ranks, whose messages are real and whose devices' are not."""
-    dist.init_process_group("fake", store=next(dist.rendezvous("env://"))[0], **_place())
-    return [_watched(config) for config in configs]
-
-
-def _place():
-    return {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
+    with mock.patch.object(Run, "_probe_servers"):  # which would compare real logprobs with zeros
+        return [_watched(config) for config in configs]
 
 
 class _LoneControl(Control):

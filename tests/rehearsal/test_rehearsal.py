@@ -1,14 +1,15 @@
 """Whole steps on a GPU that does nothing. They show no value and no time."""
 
+import functools
 from pathlib import Path
 
 import pytest
 
 from megatron_rl.model.architecture import Architecture
 from tests.rehearsal import stage
-from tests.support import recipes
+from tests.support import recipes, stand_in
 from tests.support.ranks import run_ranks
-from tests.support.runs import OPTIMIZER, sampling_config
+from tests.support.runs import sampling_config
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 
@@ -72,21 +73,30 @@ def test_a_large_recipe(recipe, rank, overrides, tmp_path):
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")
-def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path):
-    def settings(steps):
-        return sampling_config(
-            tiny_model("mixtral"),
-            prompts,
-            tmp_path,
-            parallel={"expert": 2},
-            optimizer=OPTIMIZER | {"offload": steps > 2},
-            train={"steps": steps},
-            checkpoint={"every": 1, "keep": 9, "hf_every": 2},
+def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, monkeypatch):
+    """With the embedded engine, and then with a server that is sent the weights."""
+    settings = functools.partial(
+        sampling_config,
+        tiny_model(),
+        prompts,
+        tmp_path,
+        checkpoint={"every": 1, "keep": 9, "hf_every": 2},
+        parallel={"pipeline": 2},
+    )
+    for name, key in stand_in.KEYS.items():
+        monkeypatch.setenv(name, key)
+    with stand_in.serving("sglang", tiny_model(), keys=stand_in.KEYS) as url:
+        configs = (
+            settings(train={"steps": 2}),
+            settings(
+                train={"steps": 4},
+                rollout={"source": "sglang", "urls": [url]},
+                optimizer={"offload": True},
+            ),
         )
-
-    configs = settings(2), settings(3)
-    for first, resumed in run_ranks(2, stage.play_together, *configs, gpu=True, deadline=1400):
+        ranks = run_ranks(2, stage.play_together, *configs, gpu=True, deadline=1400)
+    for first, resumed in ranks:
+        assert (len(first), len(resumed)) == (2, 2)
         assert_runs_freely([*first, *resumed])
-        assert (len(first), len(resumed)) == (2, 1)
     written = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
-    assert {"checkpoints/step_3", "hf_steps/step_2", "hf/model.safetensors"} <= written
+    assert {"checkpoints/step_4", "hf_steps/step_2", "server_weights/model.safetensors"} <= written

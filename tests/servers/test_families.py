@@ -7,8 +7,9 @@ from tests.servers.training import REAL, SIZES, assert_on_policy, config_for, tr
 from tests.support import models
 from tests.support.ranks import run_ranks
 
+# As in the released Qwen3 models. vLLM ignores the bias of their attention's output.
 DESIGNS = {
-    "qwen3": {"use_sliding_window": False},
+    "qwen3": {"use_sliding_window": False, "attention_bias": False},
     "qwen3_moe_normed": {"moe_intermediate_size": 64, "num_hidden_layers": 2},
 }
 

@@ -32,7 +32,10 @@ from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS, LONGEST
 
 
-@pytest.fixture(scope="module", params=[*REAL, "sglang_stand_in", "vllm_stand_in"])
+STAND_INS = ["sglang_stand_in", "vllm_stand_in"]
+
+
+@pytest.fixture(scope="module", params=[*REAL, *STAND_INS])
 def server(request, tmp_path_factory):
     """Serves a Llama with tied embeddings. SGLang has no `mlp_bias`."""
     folder = tmp_path_factory.mktemp("server")
@@ -204,6 +207,8 @@ def test_a_server_that_restarts_gets_the_weights_again(sync, before, server, con
     assert_on_policy(config.output_dir)
 
 
+# Each real start takes a minute, and the test above has shown that real ones lose the label.
+@pytest.mark.parametrize("server", STAND_INS, indirect=True)
 def test_a_restart_that_no_broadcast_can_mend_ends_the_run_and_a_resume_goes_on(server, configure):
     config = configure("collective", checkpoint={"every": 1})
     assert isinstance(train_through_a_restart(server, config, "next_step"), LostWeights)

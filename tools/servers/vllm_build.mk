@@ -25,12 +25,15 @@ torch.h.gch:
 	$(CXX) $(CXXFLAGS) -x c++-header -o $@ torch.h
 
 # In turn: allow that runner on x86, leave out oneDNN's operators, and compile attention for heads
-# of 64 alone, in the place of twelve sizes.
+# of 64 alone, in the place of twelve sizes. The last mends a fault: vLLM packs experts for its CPU
+# kernel only at the first load, and so computes nonsense after any reload.
 patched:
 	sed -i 's/cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:/False:/' vllm/platforms/cpu.py
 	sed -i 's/\(return not HAS_TRITON\) and cls.get_cpu_architecture() != CpuArchEnum.X86/\1/' vllm/platforms/cpu.py
 	sed -i '/^  \/\/ Quantization$$/,/^#endif/d' csrc/cpu/torch_bindings.cpp
 	sed -i 's/^HEAD_DIMS_32 = .*/HEAD_DIMS_32 = [64]/; s/^HEAD_DIMS_16 = .*/HEAD_DIMS_16 = []/' \
 		csrc/cpu/generate_cpu_attn_dispatch.py
+	sed -i 's/^    \( *self.moe_kernel.fused_experts.process_weights_after_loading\)/\1/' \
+		vllm/model_executor/layers/fused_moe/unquantized_fused_moe_method.py
 	$(PREFIX)/bin/python csrc/cpu/generate_cpu_attn_dispatch.py
 	touch $@

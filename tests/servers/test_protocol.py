@@ -31,7 +31,6 @@ from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS, LONGEST
 
-
 STAND_INS = ["sglang_stand_in", "vllm_stand_in"]
 
 

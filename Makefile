@@ -40,6 +40,8 @@ test-gpu:
 rehearse: $(REHEARSAL)/installed
 	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal tests/rehearsal
 
+include tools/servers/servers.mk
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

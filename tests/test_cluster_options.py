@@ -50,7 +50,11 @@ def test_megatrons_fields_keep_the_gradient(settings):
             {"recompute_method": "block", "distribute_saved_activations": True},
         ),
         ("llama3", {"pipeline": 2, "virtual_pipeline": 2}, {"overlap_p2p_comm": True}),
-        ("llama", {"pipeline": 2}, {"deallocate_pipeline_outputs": True, "bias_dropout_fusion": True}),
+        (
+            "llama",
+            {"pipeline": 2},
+            {"deallocate_pipeline_outputs": True, "bias_dropout_fusion": True},
+        ),
         ("mixtral", {"expert": 2}, selective | {"recompute_modules": ["moe"]}),
     ]
     configs = [

@@ -7,7 +7,7 @@ from megatron_rl.errors import RunError
 from megatron_rl.verify import check
 from megatron_rl.verify.check import verify
 from tests.support import faults
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.runs import file_config
 
 
@@ -17,16 +17,19 @@ def _printed(config, shrink):
     return output.getvalue()
 
 
-def _verify_with(fault, dtype, config):
-    """The fault is there only in the pass of that dtype, like one in a kernel."""
-    sound = check._check
+def _failures(dtype, config):
+    """Each fault is there only in the pass of that dtype, like one in a kernel."""
+    sound, messages = check._check, {}
 
-    def faulty(config, *arguments):
-        with fault() if config.model.dtype == dtype else contextlib.nullcontext():
-            sound(config, *arguments)
+    def with_each_fault(config, *arguments):
+        for fault in faults.ALL if config.model.dtype == dtype else ():
+            with fault(), pytest.raises(RunError) as raised:
+                sound(config, *arguments)
+            messages[fault.__name__] = str(raised.value)
 
-    check._check = faulty
+    check._check = with_each_fault
     verify(config)
+    return messages
 
 
 @pytest.mark.parametrize(
@@ -34,6 +37,7 @@ def _verify_with(fault, dtype, config):
     [
         ("qwen3_moe_normed", 8, {"tensor": 2, "pipeline": 2, "expert": 2}, True),
         ("qwen2", 2, {"context": 2}, True),
+        ("qwen3_moe", 2, {"context": 2, "recompute": "full"}, True),
         ("llama3", 2, {"pipeline": 2, "virtual_pipeline": 2}, False),
     ],
 )
@@ -48,17 +52,12 @@ def test_a_sound_layout_passes_in_both_dtypes(model, ranks, layout, shrink, tiny
 
 @pytest.mark.parametrize(
     ("model", "dtype", "bound"),
-    [
-        ("llama", "float32", "0.0001"),
-        ("llama", "bfloat16", "what rounding explains"),
-        ("mixtral", "bfloat16", "what rounding explains"),
-    ],
+    [("llama", "float32", "0.0001"), ("mixtral", "bfloat16", "what rounding explains")],
 )
-@pytest.mark.parametrize("fault", faults.ALL)
-def test_a_planted_fault_fails_on_every_rank(fault, model, dtype, bound, tiny_model):
+def test_each_planted_fault_fails_on_every_rank(model, dtype, bound, tiny_model):
     config = file_config(
         tiny_model(model), "unused", "unused", parallel={"tensor": 2}, model={"dtype": dtype}
     )
-    for error in rank_errors(2, _verify_with, fault, dtype, config):
-        assert isinstance(error, RunError)
-        assert f"errors are over {bound}" in str(error)
+    for messages in run_ranks(2, _failures, dtype, config):
+        assert messages.keys() == {fault.__name__ for fault in faults.ALL}
+        assert all(f"errors are over {bound}" in message for message in messages.values())

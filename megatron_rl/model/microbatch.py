@@ -28,7 +28,8 @@ class MicroBatch:
         self.tokens = _to_device(tree.tokens[rank::ranks])
         self.depth = _to_device(tree.depth[rank::ranks])
         span = owned_span(pack.size // ranks)
-        self.padding = _to_device(np.arange(rank, pack.size, ranks)[None, span] >= len(pack.tokens))
+        self.shard_positions = np.arange(rank, pack.size, ranks)[span]
+        self.padding = _to_device(self.shard_positions[None] >= len(pack.tokens))
         """[1, this rank's sequence shard], for the MoE routers."""
         self.mask = TreeMask(
             range(rank, pack.size, ranks), _to_device(tree.depth), _to_device(tree.subtree_end)

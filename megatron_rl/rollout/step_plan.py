@@ -51,12 +51,12 @@ class StepPlan:
 
     def cost(self) -> tuple[int, float]:
         """The training pass's positions, padding included, and its useful FLOPs."""
-        packs = [pack for rank in range(self._ranks) for pack, _ in self._packs_of(rank)]
+        packs = [pack for rank in range(self._ranks) for pack, _ in self.packs_of(rank)]
         units = sum(work(p.lengths, p.shared, p.target_counts, self._rules).sum() for p in packs)
         return sum(pack.size for pack in packs), float(units * self._rules.flops_per_token)
 
     def take_values(self, reports: Sequence[RankValues]) -> None:
-        planned = [self._packs_of(rank) for rank in range(self._ranks)]
+        planned = [self.packs_of(rank) for rank in range(self._ranks)]
         values = [[np.full(len(pack.target_token), np.nan) for pack, _ in own] for own in planned]
         for replica, packs in reports:
             # Ranks before the last stage report no packs.
@@ -72,10 +72,10 @@ class StepPlan:
         return [
             [
                 {name: join_column(sequences, name) for name in names}
-                for _, sequences in self._packs_of(rank)
+                for _, sequences in self.packs_of(rank)
             ]
             for rank in range(self._ranks)
         ]
 
-    def _packs_of(self, rank: int) -> list[PlannedPack]:
+    def packs_of(self, rank: int) -> list[PlannedPack]:
         return [planned for update in self._updates for planned in update[rank]]

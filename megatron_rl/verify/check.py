@@ -18,7 +18,7 @@ from megatron_rl.model.layout import check_fit
 from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.world import joined_job, model_parallel
 from megatron_rl.run import find_model
-from megatron_rl.verify import synthetic
+from megatron_rl.verify import routes, synthetic
 from megatron_rl.verify.judge import Judge
 
 MICRO_BATCH_TOKENS = 160
@@ -63,7 +63,9 @@ def _check(
     learner = Learner(config, model, kernels, Safetensors(folder), control, steps=1)
     judge = OnRankZero(control, lambda: Judge(config, model, folder, control.size, tolerance))
     (update,) = to_device(judge.scatter(Judge.shares))
-    gradient = learner.policy_gradient(update)
+    with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:
+        gradient = learner.policy_gradient(update)
+    judge.call(Judge.work_out_reference, control.gather(choices))
     judge.consume(Judge.compare_gradients, learner.policy.hf_gradients())
     judge.call(Judge.verdict, gradient, str(kernels))
 

@@ -1,5 +1,7 @@
 """How far a gradient is from the reference's, and how far it may be."""
 
+import contextlib
+import itertools
 import math
 import re
 from collections import Counter
@@ -18,11 +20,11 @@ from megatron_rl.model.trainable import Gradient
 from megatron_rl.model.weights import stored_views
 from megatron_rl.rollout.batch import Batch
 from megatron_rl.rollout.step_plan import Share, StepPlan
-from megatron_rl.verify import synthetic
+from megatron_rl.verify import routes, synthetic
 from megatron_rl.verify.reference import Example, load_plain, load_reference, policy_backward
 
 # In bfloat16 an error may be this many times Transformers' own.
-ROUNDING_MARGIN = 4
+ROUNDING_MARGIN = 3
 WHOLE = "whole gradient"
 
 
@@ -32,7 +34,7 @@ class Judge:
     def __init__(
         self, config: Config, model: Architecture, folder: Path, world_size: int, tolerance: float
     ) -> None:
-        self._config, self._model, self._tolerance = config, model, tolerance
+        self._config, self._model, self._folder, self._tolerance = config, model, folder, tolerance
         self._rounds = config.model.dtype == "bfloat16"
         rules = packing_rules(config, model, world_size, torch.cuda.is_available())
         reference = load_reference(folder, torch.bfloat16 if self._rounds else torch.float64)
@@ -44,15 +46,27 @@ class Judge:
             Example(sample, torch.tensor(sequence.per_target["advantages"]))
             for sample, sequence in batch.sequences.items()
         ]
-        self._loss, self._kept, self._gradients = self._differentiate(reference)
+        self._reference, self._replicas = reference, rules.ranks
+        self._routes: routes.Routes = {}
         self._limits: dict[str, float] = {}
-        if self._rounds:
-            self._limits = self._rounding_limits(load_plain(folder, torch.bfloat16))
         self._errors: dict[str, float] = {}
         self._norm = math.nan
 
     def shares(self) -> list[Share]:
         return self._plan.shares()
+
+    def work_out_reference(self, choices_by_rank: list[list[routes.Choice]]) -> None:
+        """In float32 the reference chooses its own experts, and so checks the ranks' choice."""
+        if self._rounds and self._model.experts:
+            packs = [self._plan.packs_of(replica) for replica in range(self._replicas)]
+            ids_of = {
+                sequence: (*sample.prompt_ids, *sample.response_ids)
+                for sample, sequence in self._plan.batch.sequences.items()
+            }
+            self._routes = routes.by_sample([*itertools.chain(*choices_by_rank)], packs, ids_of)
+        self._loss, self._kept, self._gradients = self._differentiate(self._reference)
+        if self._rounds:
+            self._limits = self._rounding_limits(load_plain(self._folder, torch.bfloat16))
 
     def compare_gradients(self, gradients: Iterator[tuple[str, Tensor]]) -> None:
         self._errors, self._norm = self._relative_errors(gradients)
@@ -80,7 +94,8 @@ class Judge:
         print(f"verified ({kernels}): the largest error is {max(errors.values()):.1e}")
 
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
-        loss, outcomes = policy_backward(model, self._examples, self._config)
+        with routes.Replayed(model, self._routes) if self._routes else contextlib.nullcontext():
+            loss, outcomes = policy_backward(model, self._examples, self._config)
         gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
         kept = sum(int(outcome.kept.sum()) for outcome in outcomes)
         return loss, kept, stored_views(gradients, self._model)
@@ -101,7 +116,7 @@ class Judge:
         for name, gradient in gradients:
             actual, expected = gradient.cpu().double(), self._gradients[name]
             squares += float(actual.square().sum())
-            # Rounding sends a few tokens to other experts, so a layer's are judged together.
+            # An expert may have too few tokens for their rounding to average out.
             pooled = re.sub(r"experts\.\d+", "experts.*", name) if self._rounds else name
             keys = pooled, WHOLE
             missed.update(dict.fromkeys(keys, float((actual - expected).square().sum())))

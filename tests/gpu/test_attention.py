@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.compare import TOLERANCE, relative_error
 from tests.support.trees import (
+    dense,
     inputs,
     our_attention,
     output_and_gradients,
@@ -13,6 +16,15 @@ from tests.support.trees import (
 )
 
 pytestmark = pytest.mark.gpu
+
+
+def fused_attention(query, key, value, mask, window):
+    """torch's own kernel. `plain_attention` is no peer in bfloat16, since it works in float32."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    heads_first = (x.transpose(0, 1)[None] for x in (query, key, value))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        output = F.scaled_dot_product_attention(*heads_first, dense(mask, window), scale=0.3)
+    return output[0].transpose(0, 1)
 
 
 @pytest.mark.parametrize(
@@ -33,9 +45,10 @@ def test_on_trees_of_several_sizes(dtype, head_dim, ranks, window):
         exact = output_and_gradients(plain_attention, [x.double() for x in tensors], mask, window)
         ours, torchs = (
             output_and_gradients(attend, tensors, mask, window)
-            for attend in (our_attention, plain_attention)
+            for attend in (our_attention, fused_attention)
         )
         for own, peer, wanted in zip(ours, torchs, exact, strict=True):
             limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, wanted)
+            print(f"{dtype}: {relative_error(own, wanted):.1e} of {limit:.1e} allowed")
             assert relative_error(own, wanted) <= limit
     assert len(sizes) > 1

@@ -34,8 +34,10 @@ def test_a_cpus_checkpoint_resumes_on_a_gpu_and_back(tiny_model, rollout_file, t
         checkpoint={"every": 1},
     )
     train = [*MEGATRON_RL, "train", write_config(settings, tmp_path / "config.yaml")]
-    commands.run(*train, f"output_dir={tmp_path / 'cpu'}", "train.steps=4", CUDA_VISIBLE_DEVICES="")
-    commands.run(*train, "train.steps=1", CUDA_VISIBLE_DEVICES="")
-    assert "cuda: " in commands.run(*train, "train.steps=3", NVIDIA_TF32_OVERRIDE="0").stdout
-    commands.run(*train, "train.steps=4", CUDA_VISIBLE_DEVICES="")
+    on_a_cpu = [f"output_dir={tmp_path / 'cpu'}", "train.steps=4"]
+    with commands.started(*train, *on_a_cpu, CUDA_VISIBLE_DEVICES="") as unbroken:
+        commands.run(*train, "train.steps=1", CUDA_VISIBLE_DEVICES="")
+        assert "cuda: " in commands.run(*train, "train.steps=3", NVIDIA_TF32_OVERRIDE="0").stdout
+        commands.run(*train, "train.steps=4", CUDA_VISIBLE_DEVICES="")
+        commands.finish(unbroken)
     assert_tensors_match(read_weights(tmp_path / "run"), read_weights(tmp_path / "cpu"), "weights")

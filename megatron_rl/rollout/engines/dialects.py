@@ -41,7 +41,7 @@ class Rendezvous:
 class Sampled(NamedTuple):
     completion: Completion
     labels: set[str]
-    """Those of the weights that sampled it."""
+    """Those of the weights that sampled it. Older servers name none."""
 
 
 class Dialect(Protocol):
@@ -312,7 +312,7 @@ def _completion(ids: list[int], logprobs: list[float | None]) -> Completion:
 
 
 def _labels(reply: Any) -> set[str]:
-    return {span["version"] for span in reply["weight_versions"]}
+    return {span["version"] for span in reply.get("weight_versions") or ()}
 
 
 def _listing(bucket: Bucket, dtype_field: str) -> dict[str, Any]:

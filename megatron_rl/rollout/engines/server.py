@@ -98,7 +98,7 @@ class ServerEngine:
         self, server: Server, ids: list[int], sampling: Sampling, seed: int
     ) -> Completion:
         completion, labels = await self.dialect.complete(server, ids, sampling, seed)
-        if labels != {self._label}:
+        if labels - {self._label}:
             raise LostWeights(
                 f"{server.url} no longer has this run's weights: it has restarted, "
                 "or another run is using it"

@@ -31,7 +31,10 @@ from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS, LONGEST
 
-STAND_INS = ["sglang_stand_in", "vllm_stand_in"]
+STAND_INS = [
+    pytest.param(name, marks=[pytest.mark.slow, pytest.mark.xdist_group(name)])
+    for name in ("sglang_stand_in", "vllm_stand_in")
+]
 
 
 @pytest.fixture(scope="module", params=[*REAL, *STAND_INS])

@@ -24,7 +24,7 @@ test-slow: $(VENV)/installed
 	$(BIN)/$(PYTEST) --dist loadgroup -m slow
 
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/$(PYTEST) tests/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py
+	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py
 
 # On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
 test-gpu:

@@ -5,12 +5,16 @@ can answer without loading torch.
 """
 
 import importlib
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron_rl.algorithms.advantages import compute_advantages
+    from megatron_rl.batching.filters import (
+        drop_truncated,
+        drop_zero_advantage,
+        mask_token_truncated,
+        mask_truncated,
+    )
     from megatron_rl.config import (
         AdvantageConfig,
         Config,
@@ -18,23 +22,17 @@ if TYPE_CHECKING:
         OffPolicyCorrection,
         load_config,
     )
-    from megatron_rl.errors import RunError, UserError
+    from megatron_rl.data.rollout_files import RolloutFiles
+    from megatron_rl.data.sample import Sample
+    from megatron_rl.data.validation import validate_rollout_for_grpo_training_step
     from megatron_rl.library.loader import RolloutLoader
     from megatron_rl.library.loss import PolicyLoss
     from megatron_rl.library.megatron_loss import ShardedLoss
     from megatron_rl.library.tokens import TokenBatch
     from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
     from megatron_rl.rollout.environments import Environment
-    from megatron_rl.rollout.filters import (
-        drop_truncated,
-        drop_zero_advantage,
-        mask_token_truncated,
-        mask_truncated,
-    )
-    from megatron_rl.samples.files import RolloutFiles
-    from megatron_rl.samples.record import Sample
-    from megatron_rl.samples.validation import validate_rollout_for_grpo_training_step
-    from megatron_rl.train import train
+    from megatron_rl.runtime.errors import RunError, UserError
+    from megatron_rl.trainer.loop import train
 
 __version__ = "0.1.0"
 
@@ -66,32 +64,23 @@ __all__ = [
 _HOMES = {
     "algorithms.advantages": "compute_advantages",
     "config": "AdvantageConfig Config LossConfig OffPolicyCorrection load_config",
-    "errors": "RunError UserError",
+    "runtime.errors": "RunError UserError",
     "library.loader": "RolloutLoader",
     "library.loss": "PolicyLoss",
     "library.megatron_loss": "ShardedLoss",
     "library.tokens": "TokenBatch",
     "parallel.cpu": "adapt_megatron_to_cpu",
     "rollout.environments": "Environment",
-    "rollout.filters": "drop_truncated drop_zero_advantage mask_token_truncated mask_truncated",
-    "samples.files": "RolloutFiles",
-    "samples.record": "Sample",
-    "samples.validation": "validate_rollout_for_grpo_training_step",
-    "train": "train",
+    "batching.filters": "drop_truncated drop_zero_advantage mask_token_truncated mask_truncated",
+    "data.rollout_files": "RolloutFiles",
+    "data.sample": "Sample",
+    "data.validation": "validate_rollout_for_grpo_training_step",
+    "trainer.loop": "train",
 }
 
 
-class _Package(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        for module, names in _HOMES.items():
-            if name in names.split():
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the module `train` would hide the function of that name.
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-from megatron_rl.cli import main
+from megatron_rl.commands.cli import main
 
 if __name__ == "__main__":
     main()

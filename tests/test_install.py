@@ -8,8 +8,8 @@ import pytest
 
 from megatron_rl import RolloutFiles, UserError
 from megatron_rl.checkpoint.convert import convert
+from megatron_rl.data.prompts import load_prompts
 from megatron_rl.rollout.builtin_rewards import math
-from megatron_rl.rollout.prompts import load_prompts
 from tests.support import commands
 
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from megatron_rl.config.objective import AdvantageConfig, Estimator
-from megatron_rl.errors import UserError
-from megatron_rl.samples.record import total_reward
+from megatron_rl.data.sample import total_reward
+from megatron_rl.runtime.errors import UserError
 
 GROUP_EPSILON = 1e-6
 WHITEN_EPSILON = 1e-8
 
 
 @dataclass
-class Episode:
-    """One trajectory, with its steps' response tokens joined end to end."""
+class TokenRewards:
+    """One trajectory, with its turns' response tokens joined end to end."""
 
     group: Hashable
     reward: float
@@ -34,7 +34,7 @@ Estimate = tuple[np.ndarray, np.ndarray]
 """An episode's advantages and returns, for every token and before any mask."""
 
 
-def estimate(episodes: Sequence[Episode], config: AdvantageConfig) -> list[Estimate]:
+def estimate(episodes: Sequence[TokenRewards], config: AdvantageConfig) -> list[Estimate]:
     """The one implementation behind the trainer and `compute_advantages`."""
     if not config.compares_within_group:
         return _discounted_estimates(episodes, config)
@@ -66,7 +66,9 @@ def _group_scores(rewards: np.ndarray, config: AdvantageConfig) -> np.ndarray:
     return centred / (rewards.std(ddof=1) + GROUP_EPSILON) if config.normalize_std else centred
 
 
-def _discounted_estimates(episodes: Sequence[Episode], config: AdvantageConfig) -> list[Estimate]:
+def _discounted_estimates(
+    episodes: Sequence[TokenRewards], config: AdvantageConfig
+) -> list[Estimate]:
     estimates = [(np.zeros(len(e.trainable)), np.zeros(len(e.trainable))) for e in episodes]
     live = [i for i, e in enumerate(episodes) if e.trainable.any() and not np.isnan(e.reward)]
     for index in live:
@@ -82,7 +84,7 @@ def _discounted_estimates(episodes: Sequence[Episode], config: AdvantageConfig) 
     return estimates
 
 
-def _recursion(episode: Episode, config: AdvantageConfig) -> Estimate:
+def _recursion(episode: TokenRewards, config: AdvantageConfig) -> Estimate:
     """GAE over the trainable tokens. REINFORCE++ is the case of zero values and lambda 1."""
     # A masked token belongs to the nearest trainable token before it, else to the first.
     time = np.maximum(np.cumsum(episode.trainable) - 1, 0)
@@ -122,7 +124,7 @@ def compute_advantages(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advantages and returns, each [N, seqlen], for N samples whose groups are `index`.
 
-    Rows of a group that share a `trajectory_ids` entry are one episode's steps, in order.
+    Rows of a group that share a `trajectory_ids` entry are one episode's turns, in order.
     A NaN reward in an episode's last row leaves it unscored: zeros, and out of the baseline.
     With `return_raw_scores`, the results are not multiplied by `response_mask`.
     An estimator ignores the arguments that are not its own.
@@ -150,7 +152,7 @@ def compute_advantages(
     for row, key in enumerate(zip(groups, names, strict=True)):
         steps.setdefault(key, []).append(row)
     episodes = [
-        Episode(
+        TokenRewards(
             group=group,
             reward=total_reward(rewards[rows].sum(axis=1)),
             trainable=mask[rows].ravel(),

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from megatron_rl.algorithms.corrections import Correction, correct
 from megatron_rl.algorithms.losses import kl_term, policy_term, value_term
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.shard import SampleSums, Shard
-from megatron_rl.algorithms.tally import Tally
 from megatron_rl.config.objective import LossConfig, OffPolicyCorrection
-from megatron_rl.errors import UserError
+from megatron_rl.runtime.errors import UserError
 
 
 class LossSum(NamedTuple):
@@ -20,7 +20,12 @@ class LossSum(NamedTuple):
 
     total: Tensor
     count: Tensor  # type: ignore[assignment]
-    tally: Tally
+    metric_sums: MetricSums
+
+    @property
+    def tally(self) -> MetricSums:
+        """`metric_sums`, under the name that programs may know it by."""
+        return self.metric_sums
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,12 @@ class Objective:
         self, tokens: PolicyTokens, shard: Shard, observe: Callable[[Tensor], None] | None = None
     ) -> LossSum:
         """`observe` gets [tokens, 4]: the logprob, the old one, the advantage and `masked_by`."""
-        config, tally, sums = self.loss, Tally(), SampleSums(shard)
+        config, metric_sums, sums = self.loss, MetricSums(), SampleSums(shard)
         logprobs = tokens.logprobs.where(shard.trainable, 0)
         advantages = tokens.advantages.where(shard.trainable, 0)
         old = (logprobs if tokens.old_logprobs is None else tokens.old_logprobs).detach()
         sums.add(drift=logprobs - old)
-        correction = correct(old, tokens.rollout_logprobs, sums, self.correction, tally)
+        correction = correct(old, tokens.rollout_logprobs, sums, self.correction, metric_sums)
         kept = correction.kept
         if observe:
             observe(torch.stack([logprobs.detach(), old, advantages, correction.masked_by], dim=1))
@@ -67,27 +72,27 @@ class Objective:
                 raise UserError("loss.kl_coef needs ref_logprobs")
             kl = kl_term(logprobs, tokens.ref_logprobs.detach(), kept, config.kl_estimator)
             losses = losses + config.kl_coef * kl
-            tally.mean("kl", kl, kept)
+            metric_sums.mean("kl", kl, kept)
         if config.entropy_coef:
             if tokens.entropy is None:
                 raise UserError("loss.entropy_coef needs the entropy")
             losses = losses - config.entropy_coef * tokens.entropy
         if tokens.entropy is not None:
-            tally.mean("entropy", tokens.entropy, kept)
-        tally.mean("clip_ratio", clipped, kept)
-        return self._reduce(losses, correction, sums, tally)
+            metric_sums.mean("entropy", tokens.entropy, kept)
+        metric_sums.mean("clip_ratio", clipped, kept)
+        return self._reduce(losses, correction, sums, metric_sums)
 
     def value(
         self, values: Tensor, old: Tensor, returns: Tensor, clip: float | None, shard: Shard
     ) -> LossSum:
-        tally, sums = Tally(), SampleSums(shard)
-        uncorrected = correct(old, None, sums, OffPolicyCorrection(), tally)
+        metric_sums, sums = MetricSums(), SampleSums(shard)
+        uncorrected = correct(old, None, sums, OffPolicyCorrection(), metric_sums)
         losses, clipped = value_term(values, old, returns, clip)
-        tally.mean("clip_ratio", clipped, shard.trainable)
-        return self._reduce(losses, uncorrected, sums, tally)
+        metric_sums.mean("clip_ratio", clipped, shard.trainable)
+        return self._reduce(losses, uncorrected, sums, metric_sums)
 
     def _reduce(
-        self, losses: Tensor, correction: Correction, sums: SampleSums, tally: Tally
+        self, losses: Tensor, correction: Correction, sums: SampleSums, metric_sums: MetricSums
     ) -> LossSum:
         shard, kept, counts_kept = sums.shard, correction.kept, self.loss.denominator == "kept"
         losses = losses.where(kept, 0)
@@ -100,7 +105,7 @@ class Objective:
             else:
                 assert self.max_new_tokens is not None
                 losses = losses / self.max_new_tokens
-        tally.total("trainable_tokens", shard.trainable)
-        tally.total("kept_tokens", kept)
-        tally.quotient("loss", losses, count)
-        return LossSum(losses.sum(), count, tally)
+        metric_sums.total("trainable_tokens", shard.trainable)
+        metric_sums.total("kept_tokens", kept)
+        metric_sums.quotient("loss", losses, count)
+        return LossSum(losses.sum(), count, metric_sums)

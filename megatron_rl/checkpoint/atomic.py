@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_rl.errors import writing
+from megatron_rl.runtime.errors import writing
 
 
 @contextlib.contextmanager

@@ -13,9 +13,9 @@ from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
 from megatron_rl.checkpoint.source import ModelSource, RankFile, Weights, complete_checkpoint
 from megatron_rl.checkpoint.store import saved_steps
-from megatron_rl.errors import UserError, import_extra
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Weight, stored_views, weight_table
+from megatron_rl.runtime.errors import UserError, import_extra
 
 Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
 
@@ -39,8 +39,8 @@ def convert(
             f"{folder} is a {'DeepSpeed ZeRO' if kind == 'zero' else 'Megatron-LM'} checkpoint. It "
             "holds pickles, which can run any code when read: pass --trust if you trust its author"
         )
-    side_files = _side_files(folder, kind, hf_config)
-    model = Architecture.read(side_files)
+    hf_assets = _hf_assets(folder, kind, hf_config)
+    model = Architecture.read(hf_assets)
     weights = _open(folder, kind, model)
 
     def blocks() -> Iterator[Block]:
@@ -52,9 +52,9 @@ def convert(
     with atomic.new_folder(destination) as partial:
         if to == "hf":
             tensors = (part for block in blocks() for part in block.weight.split(block.data))
-            write_model(partial, tensors, side_files, shard_bytes)
+            write_model(partial, tensors, hf_assets, shard_bytes)
         else:
-            complete_checkpoint(partial, [RankFile.write(partial, 0, blocks())], side_files, {})
+            complete_checkpoint(partial, [RankFile.write(partial, 0, blocks())], hf_assets, {})
 
 
 def _newest_checkpoint(folder: Path) -> Path:
@@ -85,13 +85,13 @@ def _kind(folder: Path) -> Kind:
     raise UserError(f"{folder} holds no safetensors, torch_dist checkpoint or ZeRO checkpoint")
 
 
-def _side_files(folder: Path, kind: Kind, hf_config: str | None) -> Path:
+def _hf_assets(folder: Path, kind: Kind, hf_config: str | None) -> Path:
     if hf_config is not None:
         name = str(Path(hf_config).parent) if Path(hf_config).is_file() else hf_config
-        return ModelSource.find(name, weights=False).side_files
+        return ModelSource.find(name, weights=False).hf_assets
     if kind == "megatron-lm" or (kind == "zero" and not (folder / "config.json").exists()):
         raise UserError(f"{folder} has no Hugging Face config: name its model with --hf-config")
-    return ModelSource(folder).side_files
+    return ModelSource(folder).hf_assets
 
 
 def _open(folder: Path, kind: Kind, model: Architecture) -> Weights:

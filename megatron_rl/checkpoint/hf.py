@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.errors import UserError
 from megatron_rl.model.weights import Block, Weight
+from megatron_rl.runtime.errors import UserError
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
@@ -73,7 +73,7 @@ class Safetensors:
 def write_model(
     folder: Path,
     tensors: Iterable[tuple[str, Tensor]],
-    side_files: Path,
+    hf_assets: Path,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Write a model that `from_pretrained` loads, holding one shard at a time."""
@@ -97,7 +97,7 @@ def write_model(
     if len(shards) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
-    copy_side_files(side_files, folder)
+    copy_hf_assets(hf_assets, folder)
     if len(dtypes) == 1:
         _record_dtype(folder / "config.json", dtypes.pop())
 
@@ -124,16 +124,16 @@ def _record_dtype(path: Path, dtype: str) -> None:
         path.write_text(json.dumps(config | dict.fromkeys(keys, dtype), indent=2) + "\n")
 
 
-def copy_side_files(source: Path, destination: Path) -> None:
+def copy_hf_assets(source: Path, destination: Path) -> None:
     """Everything but weights and hidden files: config, tokenizer, templates, licence."""
     # Listed first, since the destination may lie inside the source.
-    for path in list(_side_files(source)):
+    for path in list(_hf_assets(source)):
         copy = destination / path.relative_to(source)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
 
 
-def _side_files(folder: Path) -> Iterator[Path]:
+def _hf_assets(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.name.startswith(".") or _is_weights(path):
             continue
@@ -141,7 +141,7 @@ def _side_files(folder: Path) -> Iterator[Path]:
             yield path
         # A sub-folder with weights in it is another model, a checkpoint or a run.
         elif not any(map(_is_weights, path.rglob("*"))):
-            yield from _side_files(path)
+            yield from _hf_assets(path)
 
 
 def _is_weights(path: Path) -> bool:

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from megatron_rl.errors import UserError
+from megatron_rl.runtime.errors import UserError
 
 MANIFEST = "megatron_rl.json"
-SIDE_FILES = "huggingface"
+HF_ASSETS = "huggingface"
 FORMAT_VERSION = 1
 
 

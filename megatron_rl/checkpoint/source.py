@@ -10,10 +10,10 @@ import huggingface_hub
 import torch
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import OTHER_WEIGHTS, Safetensors, copy_side_files
-from megatron_rl.checkpoint.manifest import MANIFEST, SIDE_FILES, Manifest, checksums
-from megatron_rl.errors import UserError
+from megatron_rl.checkpoint.hf import OTHER_WEIGHTS, Safetensors, copy_hf_assets
+from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest, checksums
 from megatron_rl.model.weights import Block, Weight
+from megatron_rl.runtime.errors import UserError
 
 
 class Weights(Protocol):
@@ -52,14 +52,14 @@ class ModelSource:
         return (self.folder / MANIFEST).exists()
 
     @property
-    def side_files(self) -> Path:
+    def hf_assets(self) -> Path:
         """The folder with the Hugging Face config and tokenizer."""
         if not self.is_megatron and (self.folder / torch_dist.METADATA).exists():
             raise UserError(
                 f"{self.folder} is a Megatron checkpoint that megatron_rl did not write: "
                 "pass it through `megatron-rl convert --to megatron` first"
             )
-        return self.folder / SIDE_FILES if self.is_megatron else self.folder
+        return self.folder / HF_ASSETS if self.is_megatron else self.folder
 
     def weights(self, rank: int = 0, ranks: int = 1) -> Weights:
         """The ranks share the work of checking the checksums."""
@@ -83,11 +83,11 @@ class RankFile:
 
 
 def complete_checkpoint(
-    folder: Path, files: Sequence[RankFile], side_files: Path, progress: dict[str, object]
+    folder: Path, files: Sequence[RankFile], hf_assets: Path, progress: dict[str, object]
 ) -> None:
     """Add all that makes the ranks' files a `ModelSource`."""
     torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
-    copy_side_files(side_files, folder / SIDE_FILES)
+    copy_hf_assets(hf_assets, folder / HF_ASSETS)
     sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))
     Manifest(
         sums | {name: crc for file in files for name, crc in file.checksums.items()}, progress

@@ -15,9 +15,9 @@ from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
 from megatron_rl.checkpoint.source import RankFile, complete_checkpoint
 from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
-from megatron_rl.errors import UserError, writing
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
+from megatron_rl.runtime.errors import UserError, writing
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,11 @@ MASTER_PREFIX = "optimizer.state.param."
 class CheckpointStore:
     """Every method is a collective. All ranks must see the same folder."""
 
-    def __init__(self, folder: Path, keep: int, side_files: Path, control: Control) -> None:
-        self._folder, self._keep, self._side_files, self._control = (
+    def __init__(self, folder: Path, keep: int, hf_assets: Path, control: Control) -> None:
+        self._folder, self._keep, self._hf_assets, self._control = (
             folder,
             keep,
-            side_files,
+            hf_assets,
             control,
         )
 
@@ -50,7 +50,7 @@ class CheckpointStore:
 
         def commit() -> None:
             with writing(folder):
-                complete_checkpoint(partial, files, self._side_files, progress)
+                complete_checkpoint(partial, files, self._hf_assets, progress)
                 atomic.commit(folder)
                 for old in saved_steps(self._folder)[: -self._keep]:
                     atomic.discard(old)

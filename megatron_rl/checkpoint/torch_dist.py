@@ -24,8 +24,8 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
-from megatron_rl.errors import UserError
 from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block, Weight
+from megatron_rl.runtime.errors import UserError
 
 METADATA = ".metadata"
 

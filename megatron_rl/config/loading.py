@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
-from megatron_rl.errors import UserError
+from megatron_rl.runtime.errors import UserError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from megatron_rl.batching.batch import Batch
+from megatron_rl.batching.filtered import FilteredRollouts
+from megatron_rl.batching.filters import Filter, FilterChain
 from megatron_rl.config import AdvantageConfig
-from megatron_rl.errors import UserError
+from megatron_rl.data.sample import Group
 from megatron_rl.library.tokens import TokenBatch
 from megatron_rl.parallel.control import Control
-from megatron_rl.rollout.batch import Batch
-from megatron_rl.rollout.filters import Filter, FilterChain
-from megatron_rl.rollout.screening import Screening
-from megatron_rl.samples.record import Group
+from megatron_rl.runtime.errors import UserError
 
 
 class Step(NamedTuple):
@@ -74,12 +74,12 @@ class RolloutLoader:
             raise UserError("rank 0 must be given the groups")
         source, filters = iter(self._groups), FilterChain(self._filters)
         while groups := list(itertools.islice(source, self._groups_per_step)):
-            screening = Screening(filters, *self._limits)
-            screening.validate(groups)
-            screening.filter(groups)
-            batch = Batch(screening.survivors)
+            rollouts = FilteredRollouts(filters, *self._limits)
+            rollouts.validate(groups)
+            rollouts.filter(groups)
+            batch = Batch(rollouts.survivors)
             batch.add_advantages(self._advantage)
-            yield [Step(share, screening.metrics()) for share in self._deal(batch, ranks)]
+            yield [Step(share, rollouts.metrics()) for share in self._deal(batch, ranks)]
 
     def _deal(self, batch: Batch, ranks: int) -> Iterator[list[TokenBatch]]:
         sequences = sorted(batch.sequences.values(), key=lambda each: -len(each.tokens))

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import LossSum, Objective
 from megatron_rl.algorithms.shard import Shard
-from megatron_rl.algorithms.tally import Tally
 from megatron_rl.config import LossConfig, OffPolicyCorrection
-from megatron_rl.errors import UserError
 from megatron_rl.library.tokens import TokenBatch
+from megatron_rl.runtime.errors import UserError
 
 
 class LossBase:
@@ -33,12 +33,12 @@ class LossBase:
         self._temperature = temperature
 
     @staticmethod
-    def _metrics(tallies: Iterable[Tally]) -> dict[str, float]:
-        everyone = [Tally.merged(tallies)]
+    def _metrics(parts: Iterable[MetricSums]) -> dict[str, float]:
+        everyone = [MetricSums.merged(parts)]
         if dist.is_initialized():
             own, everyone = everyone[0], everyone * dist.get_world_size()
             dist.all_gather_object(everyone, own)
-        return Tally.merged(everyone).metrics()
+        return MetricSums.merged(everyone).metrics()
 
 
 class PolicyLoss(LossBase):
@@ -91,4 +91,4 @@ class PolicyLoss(LossBase):
 
     def metrics(self, sums: Iterable[LossSum]) -> dict[str, float]:
         """`loss`, the counts and the masks' ratios, over all ranks. A collective."""
-        return self._metrics(each.tally for each in sums)
+        return self._metrics(each.metric_sums for each in sums)

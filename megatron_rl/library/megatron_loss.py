@@ -7,13 +7,13 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import LossSum
-from megatron_rl.algorithms.tally import Tally
-from megatron_rl.errors import UserError
 from megatron_rl.library.loss import LossBase
 from megatron_rl.library.tokens import TokenBatch
 from megatron_rl.parallel.logprobs import Scores, Targets, vocab_parallel_scores
 from megatron_rl.parallel.sharding import finalize_gradients, owned_span, sequence_shard
+from megatron_rl.runtime.errors import UserError
 
 
 class ShardedLoss(LossBase):
@@ -61,7 +61,7 @@ class ShardedLoss(LossBase):
         scored = batch.scored_by_outputs(batch.trainable)
         return torch.zeros_like(by_output).masked_scatter(batch.trainable, by_output[scored])
 
-    def metrics(self, results: Iterable[Tally]) -> dict[str, float]:
+    def metrics(self, results: Iterable[MetricSums]) -> dict[str, float]:
         """From what Megatron's schedule returned. A collective, for every stage."""
         return self._metrics(results)
 

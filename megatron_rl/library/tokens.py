@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.algorithms.objective import PolicyTokens
-from megatron_rl.errors import UserError
-from megatron_rl.packing.sequence import TrainingSequence, scoring_position
+from megatron_rl.batching.sequence import TrainingSequence, scoring_position
+from megatron_rl.runtime.errors import UserError
 
 
 @dataclass(frozen=True)

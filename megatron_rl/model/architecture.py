@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from megatron_rl.errors import UserError
 from megatron_rl.model import families
+from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 

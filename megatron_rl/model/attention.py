@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from megatron_rl.model.layout import GPU_BLOCK
+from megatron_rl.data.pack import GPU_BLOCK
 
 CPU_BLOCK = 128
 RECOMPILE_LIMIT = 64

@@ -1,17 +1,12 @@
-"""Whether a layout fits a model and a job, and what it asks of the packing."""
+"""Whether a layout fits a model and a job."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from megatron_rl.config import Config, ParallelConfig
-from megatron_rl.errors import UserError
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import parameter_count
-from megatron_rl.packing.plan import PackingRules
-
-# FlexAttention's block, to which each rank's tokens are padded on a GPU.
-GPU_BLOCK = 128
+from megatron_rl.runtime.errors import UserError
 
 
 def check_fit(config: Config, model: Architecture, world_size: int) -> None:
@@ -94,23 +89,3 @@ def _nearest_layout(layout: ParallelConfig, model: Architecture, world_size: int
 def layers_per_stage(layers: int, stages: int) -> list[int]:
     """As even as can be. The last stage also has the output layer, so it never gets an extra."""
     return [layers // stages + (stage < layers % stages) for stage in range(stages)]
-
-
-def packing_rules(config: Config, model: Architecture, world_size: int, gpu: bool) -> PackingRules:
-    layout = config.parallel
-    interleaved = layout.virtual_pipeline > 1
-    attention_width = model.heads * model.head_dim
-    projections = 2 * attention_width + 2 * model.kv_heads * model.head_dim
-    layer = model.hidden * (projections + 3 * model.ffn * model.experts_per_token)
-    return PackingRules(
-        token_budget=config.train.micro_batch_tokens,
-        share_prefixes=config.train.share_prefixes,
-        ranks=world_size // layout.ranks_per_replica,
-        length_multiple=layout.context * math.lcm(layout.tensor, GPU_BLOCK if gpu else 1),
-        # For a single block, FlexAttention would be compiled again.
-        shortest=2 * GPU_BLOCK * layout.context if gpu else 1,
-        count_multiple=layout.pipeline if interleaved else 1,
-        attention_cost=2 * attention_width / layer,
-        flops_per_token=6 * layer * model.layers,
-        target_cost=model.hidden * model.vocab / (layer * model.layers),
-    )

@@ -7,8 +7,8 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_rl.data.pack import Pack
 from megatron_rl.model.attention import TreeMask
-from megatron_rl.packing.tree import Pack
 from megatron_rl.parallel.logprobs import Targets
 from megatron_rl.parallel.sharding import owned_span, sequence_shard
 from megatron_rl.parallel.world import local_device

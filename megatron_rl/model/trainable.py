@@ -12,9 +12,8 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from torch import Tensor
 
-from megatron_rl.algorithms.tally import Tally
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.config import OptimizerConfig, ParallelConfig
-from megatron_rl.errors import RunError
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.network import Head, LocalBlock, Network
 from megatron_rl.model.offload import MOMENTS
@@ -22,6 +21,7 @@ from megatron_rl.model.optimizer import Optimizer
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import finalize_gradients
+from megatron_rl.runtime.errors import RunError
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ MAX_NON_FINITE_IN_A_ROW = 5
 class Gradient:
     """What one update's forward and backward passes found. The same on every rank."""
 
-    tally: Tally
+    metric_sums: MetricSums
     loss: float
     norm: float
     kept_tokens: int
@@ -74,16 +74,16 @@ class Trainable:
     def compute_gradient(self, batches: Sequence[MicroBatch], loss: Head) -> Gradient:
         """`loss` returns a `LossSum`. Leaves the gradient, divided by the global count."""
         if not batches:
-            return Gradient(Tally(), 0.0, 0.0, 0)
+            return Gradient(MetricSums(), 0.0, 0.0, 0)
         self.optimizer.zero_grad()
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
-        tallies = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
+        parts = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
         norm = self.optimizer.gradient_norm()
-        tally = Tally.merged(self._control.all_gather(Tally.merged(tallies)))
-        metrics = tally.metrics()
+        metric_sums = MetricSums.merged(self._control.all_gather(MetricSums.merged(parts)))
+        metrics = metric_sums.metrics()
         kept = int(metrics["kept_tokens"])
-        return Gradient(tally, metrics["loss"], norm if kept else 0.0, kept)
+        return Gradient(metric_sums, metrics["loss"], norm if kept else 0.0, kept)
 
     def apply(self, gradient: Gradient, lr: float) -> None:
         """A skipped update leaves the weights, Adam's state and the schedule as they were."""

@@ -9,12 +9,12 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.config import Config, ParallelConfig
-from megatron_rl.errors import UserError
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.layout import layers_per_stage
 from megatron_rl.model.users_fields import refuse_transformer_engines, users_fields
 from megatron_rl.parallel.world import virtual_stages
+from megatron_rl.runtime.errors import UserError
 
 
 def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:

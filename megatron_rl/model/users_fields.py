@@ -12,8 +12,8 @@ from typing import Any
 import pydantic
 from megatron.core.transformer import TransformerConfig
 
-from megatron_rl.errors import UserError
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.runtime.errors import UserError
 
 NEED_TRANSFORMER_ENGINE = {
     "apply_rope_fusion",

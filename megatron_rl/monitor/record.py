@@ -7,8 +7,8 @@ import yaml
 
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
-from megatron_rl.errors import writing
 from megatron_rl.monitor.trackers import Trackers
+from megatron_rl.runtime.errors import writing
 
 FORMAT_VERSION = 1
 

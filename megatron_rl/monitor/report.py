@@ -12,11 +12,11 @@ import numpy as np
 
 from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.algorithms.losses import MAX_LOG_RATIO
+from megatron_rl.batching.trace import FORMAT_VERSION
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config, load_config
-from megatron_rl.errors import UserError
 from megatron_rl.monitor import charts
-from megatron_rl.rollout.trace import FORMAT_VERSION
+from megatron_rl.runtime.errors import UserError
 
 MOST_TRACES, MOST_TOKENS = 8, 40_000
 CURVES = {

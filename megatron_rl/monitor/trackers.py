@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_rl.config import Config, Hook
-from megatron_rl.errors import UserError, import_extra
-from megatron_rl.rollout.worker import CallFailed, Worker
+from megatron_rl.runtime.errors import UserError, import_extra
+from megatron_rl.runtime.worker import CallFailed, Worker
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 120
+LONGEST_WAIT_SECONDS = 120
 
 
 class _TensorBoard:
@@ -90,7 +90,7 @@ class Trackers:
             if name not in self._workers:
                 self._workers[name] = Worker(f"the tracker `{name}`", KINDS[name])
             self._workers[name].call(
-                getattr(KINDS[name], method), *arguments, timeout=PATIENCE_SECONDS
+                getattr(KINDS[name], method), *arguments, timeout=LONGEST_WAIT_SECONDS
             )
         except (CallFailed, OSError) as failure:
             if worker := self._workers.pop(name, None):

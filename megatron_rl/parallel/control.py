@@ -14,9 +14,9 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
-from megatron_rl.errors import PeerError, RunError, UserError
+from megatron_rl.runtime.errors import PeerError, RunError, UserError
 
-PATIENCE = timedelta(days=7)
+LONGEST_WAIT = timedelta(days=7)
 
 P = ParamSpec("P")
 Held = TypeVar("Held")
@@ -29,8 +29,8 @@ class Control:
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE)
-        self.weights_group = dist.new_group(timeout=PATIENCE)
+        self.group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+        self.weights_group = dist.new_group(timeout=LONGEST_WAIT)
         """On the devices' own backend. Its senders may wait for rank 0's disk."""
         self.shared_failure: Exception | None = None
         """The last error that every rank was told of."""
@@ -44,7 +44,7 @@ class Control:
             for index in range(max(everyone) + 1)
         ]
         self._replica_group, _ = dist.new_subgroups_by_enumeration(
-            self.replicas, timeout=PATIENCE, backend="gloo"
+            self.replicas, timeout=LONGEST_WAIT, backend="gloo"
         )
 
     def all_gather(self, item: Item) -> list[Item]:
@@ -73,10 +73,10 @@ class Control:
         self._raise(error, outcome[1])
         return outcome[0]
 
-    def scatter(self, make_shares: Callable[[], Sequence[Item]]) -> Item:
+    def scatter(self, make_parts: Callable[[], Sequence[Item]]) -> Item:
         """Rank 0 makes one share for each replica. Every rank gets its replica's."""
         shares: list[Item] = []
-        self.on_rank_zero(lambda: shares.extend(make_shares()))
+        self.on_rank_zero(lambda: shares.extend(make_parts()))
         leader = self.replicas[self.replica][0]
         sending = []
         if self.rank == 0:

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch.distributed.distributed_c10d import _world
 
-from megatron_rl import launcher
 from megatron_rl.config import ParallelConfig
-from megatron_rl.errors import UserError
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
 from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 from megatron_rl.parallel.gpu_tuning import replace_slow_fallbacks
+from megatron_rl.runtime import launcher
+from megatron_rl.runtime.errors import UserError
 
 
 def local_device() -> torch.device:

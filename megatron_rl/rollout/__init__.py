@@ -1,1 +1,1 @@
-"""What the loader rank does: sample or read, score, filter and plan."""
+"""Where groups come from: episodes, environments and rewards, or files."""

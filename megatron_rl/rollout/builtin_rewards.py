@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from megatron_rl.errors import import_extra
+from megatron_rl.runtime.errors import import_extra
 
 
 def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]:

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.config import Hook
-from megatron_rl.errors import RunError, UserError
-from megatron_rl.rollout.hooks import accepted, find_function, seed_hooks
-from megatron_rl.rollout.worker import CallFailed, Worker
+from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.runtime.hooks import accepted, find_function, seed_hooks
+from megatron_rl.runtime.worker import CallFailed, Worker
 
 Text = str | list[dict[str, Any]]
 """A string, or chat messages."""

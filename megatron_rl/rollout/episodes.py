@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from megatron_rl.rollout.engines import Completion, Request
+from megatron_rl.data.prompts import Prompt
+from megatron_rl.data.sample import Sample
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.rollout.environments import Environments, Reply, Text
-from megatron_rl.rollout.hooks import Failures
-from megatron_rl.rollout.prompts import Prompt
-from megatron_rl.samples.record import Sample
-from megatron_rl.samples.text import Tokenizer
+from megatron_rl.runtime.hooks import Failures
 
 Generate = Callable[[Sequence[Request], int], list[Completion]]
 """Given the requests and the turn's number."""

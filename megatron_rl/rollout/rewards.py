@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.errors import UserError
 from megatron_rl.rollout import builtin_rewards
-from megatron_rl.rollout.hooks import Failures, accepted, find_function, metric_names, seed_hooks
-from megatron_rl.rollout.worker import CallFailed, CallTimedOut, Worker
+from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.hooks import Failures, accepted, find_function, metric_names, seed_hooks
+from megatron_rl.runtime.worker import CallFailed, CallTimedOut, Worker
 
 OWN_ARGUMENTS = (
     "prompts",

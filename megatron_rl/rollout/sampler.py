@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 
 from megatron_rl.config import Config
-from megatron_rl.errors import UserError
-from megatron_rl.rollout.engines import Completion, Engine, Request, Sampling
+from megatron_rl.data.prompts import Prompt, load_prompts
+from megatron_rl.data.sample import Group
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.inference.engine import Completion, Engine, Request, Sampling
 from megatron_rl.rollout.environments import Environments
 from megatron_rl.rollout.episodes import Episode, Player, take_turns
-from megatron_rl.rollout.prompts import Prompt, load_prompts
 from megatron_rl.rollout.rewards import Rewards
-from megatron_rl.samples.record import Group
-from megatron_rl.samples.text import Tokenizer
+from megatron_rl.runtime.errors import UserError
 
 
 class Sampler:

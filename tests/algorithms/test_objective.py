@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from megatron_rl import LossConfig, OffPolicyCorrection
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import Objective, PolicyTokens
 from megatron_rl.algorithms.shard import Shard
-from megatron_rl.algorithms.tally import Tally
 
 
 def policy_loss(logprobs, advantages, *, mask=None, loss=None, correction=None, **columns):
@@ -18,24 +18,24 @@ def policy_loss(logprobs, advantages, *, mask=None, loss=None, correction=None, 
     objective = Objective(LossConfig(**loss or {}), OffPolicyCorrection(**correction or {}))
     result = objective.policy(PolicyTokens(logprobs, torch.tensor(advantages), **columns), shard)
     result.total.backward()
-    return result.tally, logprobs.grad.tolist()
+    return result.metric_sums, logprobs.grad.tolist()
 
 
 def test_the_mean_is_not_a_mean_of_means():
     parts = [policy_loss([-1.0], [-4.0]), policy_loss([-1.0] * 3, [-1.0] * 3), policy_loss([], [])]
-    travelled = (pickle.loads(pickle.dumps(tally)) for tally, _ in parts)
-    assert Tally.merged(travelled).metrics()["loss"] == 1.75
+    travelled = (pickle.loads(pickle.dumps(metric_sums)) for metric_sums, _ in parts)
+    assert MetricSums.merged(travelled).metrics()["loss"] == 1.75
 
 
 @pytest.mark.parametrize("missing", [math.nan, math.inf, -math.inf])
 def test_a_missing_rollout_logprob_has_a_ratio_of_one(missing):
-    tally, _ = policy_loss(
+    metric_sums, _ = policy_loss(
         [-0.5, -2, -1],
         [1.0] * 3,
         rollout_logprobs=[-0.5, missing, -1],
         correction={"token_mask_eps_low": 0.2},
     )
-    metrics = tally.metrics()
+    metrics = metric_sums.metrics()
     assert (metrics["is_ratio_min"], metrics["is_ratio_max"]) == (1, 1)
     assert (metrics["missing_rollout_logprobs"], metrics["kept_tokens"]) == (1, 3)
 
@@ -43,7 +43,7 @@ def test_a_missing_rollout_logprob_has_a_ratio_of_one(missing):
 @pytest.mark.parametrize("policy", ["ppo", "gspo", "cispo"])
 @pytest.mark.parametrize("junk", [-1e10, -math.inf, math.nan])
 def test_a_masked_position_may_hold_anything(policy, junk):
-    tally, gradient = policy_loss(
+    metric_sums, gradient = policy_loss(
         [-1, junk],
         [0.0, junk],
         mask=[1, 0],
@@ -55,15 +55,15 @@ def test_a_masked_position_may_hold_anything(policy, junk):
         entropy=[0, junk],
     )
     assert gradient == [0, 0]
-    assert (tally.metrics()["kl"], tally.metrics()["loss"]) == (0, 0)
+    assert (metric_sums.metrics()["kl"], metric_sums.metrics()["loss"]) == (0, 0)
 
 
 def test_bounds_are_inclusive():
     bounds = {"token_mask_eps_low": 0, "token_mask_eps_high": 0}
-    tally, _ = policy_loss(
+    metric_sums, _ = policy_loss(
         [-1.0] * 3, [1.0] * 3, rollout_logprobs=[-1, -1.001, -0.999], correction=bounds
     )
-    assert tally.metrics()["kept_tokens"] == 1
+    assert metric_sums.metrics()["kept_tokens"] == 1
 
 
 def test_a_correction_without_logprobs_is_an_error():
@@ -72,10 +72,10 @@ def test_a_correction_without_logprobs_is_an_error():
 
 
 def test_counts_stay_exact_beyond_float32():
-    tally = Tally()
-    tally.total("tokens", torch.ones(1, dtype=torch.bool).expand(2**24))
-    tally.total("tokens", torch.ones(1, dtype=torch.bool))
-    assert tally.metrics() == {"tokens": 2**24 + 1}
+    metric_sums = MetricSums()
+    metric_sums.total("tokens", torch.ones(1, dtype=torch.bool).expand(2**24))
+    metric_sums.total("tokens", torch.ones(1, dtype=torch.bool))
+    assert metric_sums.metrics() == {"tokens": 2**24 + 1}
 
 
 def test_the_worked_example_in_the_docs():
@@ -87,6 +87,6 @@ def test_the_worked_example_in_the_docs():
         correction={"token_mask_eps_low": 0.2, "token_mask_eps_high": 0.28},
     )
     second, _ = policy_loss([-2.0] * 2, [-0.5] * 2, mask=[0, 1], rollout_logprobs=[-2, -2])
-    metrics = Tally.merged([first, second]).metrics()
+    metrics = MetricSums.merged([first, second]).metrics()
     assert gradient == [-0.5, 0, -0.5]
     assert (metrics["loss"], metrics["token_mask_ratio"]) == (pytest.approx(-0.5 / 3), 1 / 4)

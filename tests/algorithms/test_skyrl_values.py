@@ -9,9 +9,9 @@ import torch
 from megatron_rl import LossConfig, OffPolicyCorrection, compute_advantages
 from megatron_rl.algorithms.corrections import correct
 from megatron_rl.algorithms.losses import kl_term
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import Objective, PolicyTokens
 from megatron_rl.algorithms.shard import SampleSums, Shard
-from megatron_rl.algorithms.tally import Tally
 
 VALUES = json.loads(Path(__file__).with_name("skyrl_values.json").read_text())
 TOKENS = {
@@ -49,14 +49,14 @@ def test_advantages(estimator):
 
 @pytest.mark.parametrize("case", VALUES["corrections"])
 def test_corrections(case):
-    config, tally = OffPolicyCorrection(**case["off_policy_correction"]), Tally()
+    config, metric_sums = OffPolicyCorrection(**case["off_policy_correction"]), MetricSums()
     kept, weight, *_ = correct(
-        TOKENS["old_logprobs"], TOKENS["rollout_logprobs"], SampleSums(SHARD), config, tally
+        TOKENS["old_logprobs"], TOKENS["rollout_logprobs"], SampleSums(SHARD), config, metric_sums
     )
     assert_equals(kept, case["kept"])
     assert_equals(kept * weight, case["weight_on_kept"])
     if "token_mask_ratio" in case:
-        assert tally.metrics()["token_mask_ratio"] == pytest.approx(
+        assert metric_sums.metrics()["token_mask_ratio"] == pytest.approx(
             case["token_mask_ratio"], abs=1e-6
         )
 

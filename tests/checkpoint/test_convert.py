@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.errors import UserError
+from megatron_rl.commands.verify.reference import load_reference
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.verify.reference import load_reference
+from megatron_rl.runtime.errors import UserError
 from tests.support import commands, models
 from tests.support.compare import assert_tensors_match, check_runs
 from tests.support.ranks import megatron_groups, run_ranks
@@ -31,7 +31,7 @@ def assert_same_folder(actual, expected):
             name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()
         }
 
-    def side_files(folder):
+    def hf_assets(folder):
         files = (
             path for path in folder.rglob("*") if path.is_file() and ".safetensors" not in path.name
         )
@@ -42,7 +42,7 @@ def assert_same_folder(actual, expected):
         }
 
     torch.testing.assert_close(tensors(actual), tensors(expected), rtol=0, atol=0)
-    assert side_files(actual) == side_files(expected)
+    assert hf_assets(actual) == hf_assets(expected)
 
 
 @pytest.mark.parametrize("design", models.DESIGNS)

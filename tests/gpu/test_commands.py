@@ -3,7 +3,7 @@
 import pytest
 
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.errors import UserError
+from megatron_rl.runtime.errors import UserError
 from tests.support import commands, models
 from tests.support.commands import MEGATRON_RL, write_config
 from tests.support.compare import assert_tensors_match

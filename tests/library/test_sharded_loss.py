@@ -12,8 +12,8 @@ from megatron.core.utils import get_batch_on_this_cp_rank
 
 import megatron_rl as rl
 from examples import megatron_loop
-from megatron_rl.samples.rows import sample_to_line
-from megatron_rl.verify.reference import Example, policy_backward, score
+from megatron_rl.commands.verify.reference import Example, policy_backward, score
+from megatron_rl.data.rows import sample_to_line
 from tests.support.compare import assert_tensors_match
 from tests.support.models import VOCAB
 from tests.support.ranks import megatron_groups, run_ranks
@@ -123,7 +123,7 @@ def _bigram_gradient(config, packed):
         groups = [
             [each.sample for each in examples[start : start + 4]] for start in range(0, 16, 4)
         ]
-        (step,), count, tallies = (
+        (step,), count, parts = (
             rl.RolloutLoader(groups, micro_batch_size=5, pad_to_multiple=4),
             torch.tensor(0),
             [],
@@ -133,15 +133,15 @@ def _bigram_gradient(config, packed):
             logits = (weight[batch.tokens] + place[batch.position_ids])[
                 :, _own_positions(batch), own_vocabulary
             ]
-            total, own_count, tally = loss(
+            total, own_count, metric_sums = loss(
                 logits, replace(batch, old_logprobs=loss.logprobs(logits, batch))
             )
             total.backward()
             count += own_count
-            tallies.append(tally)
+            parts.append(metric_sums)
         dist.all_reduce(count)
         dist.all_reduce(weight.grad)
-        return loss.metrics(tallies)["loss"], expected_loss, weight.grad / count, table.weight.grad
+        return loss.metrics(parts)["loss"], expected_loss, weight.grad / count, table.weight.grad
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "THD"])

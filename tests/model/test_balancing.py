@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from megatron_rl.commands.verify.reference import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import stored_views
-from megatron_rl.verify.reference import load_reference
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import write

@@ -4,10 +4,10 @@ import logging
 import pytest
 import torch
 
-from megatron_rl.errors import UserError
+from megatron_rl.commands.verify.reference import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import parameter_count
-from megatron_rl.verify.reference import load_reference
+from megatron_rl.runtime.errors import UserError
 from tests.support import models
 from tests.support.compare import check_runs
 from tests.support.runs import file_config

@@ -17,15 +17,15 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe import token_dispatcher
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_rl.algorithms.tally import Tally
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.model.network import Network
 from megatron_rl.model.optimizer import Optimizer
 from megatron_rl.parallel import world
 from megatron_rl.parallel.control import Control
-from megatron_rl.run import Run
+from megatron_rl.trainer.run import Run
 
-loop = importlib.import_module("megatron_rl.train")
+loop = importlib.import_module("megatron_rl.trainer.loop")
 
 
 @dataclass
@@ -81,8 +81,8 @@ class _LoneControl(Control):
     def on_rank_zero(self, work):
         return work()
 
-    def scatter(self, make_shares):
-        return make_shares()[self.replica]
+    def scatter(self, make_parts):
+        return make_parts()[self.replica]
 
 
 def _watched(config):
@@ -177,7 +177,7 @@ def _tensor_parallel_traffic():
 @contextlib.contextmanager
 def _plausible_numbers():
     """The host reads only zeros, with which it would skip each update and every expert."""
-    metrics = Tally.metrics
+    metrics = MetricSums.metrics
     dispatcher = token_dispatcher.MoEAlltoAllTokenDispatcher
     count_tokens, permute = dispatcher.preprocess, token_dispatcher.permute
 
@@ -202,7 +202,9 @@ def _plausible_numbers():
             return permute(*arguments, num_out_tokens=num_out_tokens, **keywords)
 
     with (
-        mock.patch.object(Tally, "metrics", lambda t: metrics(t) | {"loss": 0, "kept_tokens": 1}),
+        mock.patch.object(
+            MetricSums, "metrics", lambda t: metrics(t) | {"loss": 0, "kept_tokens": 1}
+        ),
         mock.patch.object(dispatcher, "preprocess", count_even_routes),
         mock.patch.object(token_dispatcher, "permute", permute_all),
     ):

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_rl import RunError, UserError
-from megatron_rl.rollout.engines import Completion
-from megatron_rl.rollout.hooks import Failures
+from megatron_rl.data.sample import trajectories
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.inference.engine import Completion
 from megatron_rl.rollout.sampler import Sampler, reward_metrics
-from megatron_rl.samples.record import trajectories, trajectory_reward
-from megatron_rl.samples.text import Tokenizer
+from megatron_rl.runtime.hooks import Failures
 from tests.support.models import EOS, OTHER_EOS
 from tests.support.rollouts import write
 from tests.support.runs import sampling_config
@@ -117,7 +117,7 @@ def sample(tiny_model, tmp_path):
 def rewards_of(group):
     return [
         None if math.isnan(reward) else reward
-        for reward in map(trajectory_reward, trajectories(group))
+        for reward in (each.reward for each in trajectories(group))
     ]
 
 
@@ -195,7 +195,7 @@ def test_each_turn_trains_on_the_very_ids_that_it_saw(prompt, between, sample, t
     group = sample(
         {"exact_match": {}}, prompt, lambda: Scripted([[A, B, EOS], [X, EOS]] * 2), {"own:Echo": {}}
     )
-    first, second = trajectories(group)[0]
+    first, second = trajectories(group)[0].turns
     assert first.response_ids.tolist() == [A, B, EOS]
     seen = Tokenizer(tiny_model()).encode_prompt(between, "")
     assert second.prompt_ids.tolist() == [*first.prompt_ids, A, B, EOS, *seen]
@@ -205,7 +205,7 @@ def test_each_turn_trains_on_the_very_ids_that_it_saw(prompt, between, sample, t
 def test_a_truncated_turn_is_closed_for_the_next(sample):
     first, second = trajectories(
         sample({}, CHAT, lambda: Scripted([[X] * 3] * 4), {"own:Echo": {}})
-    )[0]
+    )[0].turns
     assert second.prompt_ids[len(first.prompt_ids) :][:4].tolist() == [X, X, X, EOS]
 
 
@@ -214,7 +214,7 @@ def test_a_truncated_turn_is_closed_for_the_next(sample):
     [({"max_turns": 3}, 3, "MaxTurnsReached"), ({"context": 10}, 2, "ContextWindowExceededError")],
 )
 def test_an_endless_episode_ends_at_a_limit(settings, turns, status, sample):
-    steps = trajectories(sample({}, environment={"own:Echo": {"turns": 99}}, **settings))[0]
+    steps = trajectories(sample({}, environment={"own:Echo": {"turns": 99}}, **settings))[0].turns
     assert (len(steps), steps[-1].metadata["exit_status"]) == (turns, status)
 
 

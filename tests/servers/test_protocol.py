@@ -13,9 +13,9 @@ import pytest
 from safetensors.torch import load_file
 
 from megatron_rl import UserError
-from megatron_rl.rollout.engines import Request, Sampling
-from megatron_rl.rollout.engines.server import LostWeights, ServerEngine
-from megatron_rl.rollout.loader import Loader
+from megatron_rl.inference.engine import Request, Sampling
+from megatron_rl.inference.servers.pool import LostWeights, ServerEngine
+from megatron_rl.trainer.loader import Loader
 from tests.servers.processes import Server
 from tests.servers.training import (
     REAL,
@@ -105,7 +105,9 @@ def test_the_longest_prompt_that_we_allow_gets_its_whole_response(
 
 
 def _train_until_the_model_loads(config, keys):
-    with mock.patch("megatron_rl.run.Learner", side_effect=AssertionError("the model loads")):
+    with mock.patch(
+        "megatron_rl.trainer.run.Learner", side_effect=AssertionError("the model loads")
+    ):
         train(config, keys)
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import megatron_rl
-from megatron_rl.rollout.engines import server as server_engine
+from megatron_rl.inference.servers import pool as server_engine
 from tests.support import stand_in
 from tests.support.runs import merge, read_metrics, sampling_config
 

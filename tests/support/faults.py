@@ -2,8 +2,8 @@
 
 from unittest import mock
 
+from megatron_rl.batching import tree
 from megatron_rl.model.gpt import TreeGPTModel
-from megatron_rl.packing import tree
 from megatron_rl.parallel import logprobs, sharding
 
 

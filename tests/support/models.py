@@ -3,7 +3,7 @@
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megatron_rl.verify.synthetic import random_model
+from megatron_rl.commands.verify.synthetic import random_model
 
 VOCAB, EOS, OTHER_EOS = 101, 2, 3
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

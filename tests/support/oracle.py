@@ -10,11 +10,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megatron_rl.commands.verify.reference import (
+    Example,
+    load_reference,
+    policy_backward,
+    reduce,
+    score,
+)
 from megatron_rl.config import Config
+from megatron_rl.data.sample import Sample
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import stored_views
-from megatron_rl.samples.record import Sample
-from megatron_rl.verify.reference import Example, load_reference, policy_backward, reduce, score
 from tests.support.runs import History
 
 LAYOUT_KEYS = {

@@ -3,7 +3,7 @@
 import os
 import warnings
 
-from megatron_rl.imports import without_collection
+from megatron_rl.runtime.imports import without_collection
 
 # The tests that want a GPU start their ranks through the command line.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -13,7 +13,7 @@ with without_collection():
     import pytest  # noqa: F401
     from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-    import megatron_rl.verify.check
+    import megatron_rl.commands.verify.check
     import tests.support.runs  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 
 from megatron_rl import load_config
-from megatron_rl.dry_run import dry_run
+from megatron_rl.commands.dry_run import dry_run
 from tests.support import models
 from tests.support.commands import ROOT
 from tests.support.rollouts import write

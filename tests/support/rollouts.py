@@ -5,8 +5,8 @@ import json
 import numpy as np
 import torch
 
-from megatron_rl.samples.record import Sample
-from megatron_rl.verify.reference import load_reference, score
+from megatron_rl.commands.verify.reference import load_reference, score
+from megatron_rl.data.sample import Sample
 from tests.support.models import VOCAB
 
 TEMPERATURE = 0.8

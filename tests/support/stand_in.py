@@ -25,10 +25,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed import distributed_c10d
 
+from megatron_rl.inference.embedded.engine import EmbeddedEngine
+from megatron_rl.inference.engine import Request, Sampling
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
-from megatron_rl.rollout.engines import Request, Sampling
-from megatron_rl.rollout.engines.embedded import EmbeddedEngine
 from tests.support.commands import wait_until
 from tests.support.ranks import free_port
 

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_rl import Sample
+from megatron_rl.batching.balance import plan_update
+from megatron_rl.batching.rules import PackingRules
+from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.model.attention import TreeMask, tree_attention
-from megatron_rl.packing.plan import PackingRules, plan_update
-from megatron_rl.packing.sequence import TrainingSequence
 
 
 def tree_mask(ranks, device="cpu", seed=0):

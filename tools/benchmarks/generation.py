@@ -16,10 +16,10 @@ def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
     from safetensors.torch import load_file
 
     from megatron_rl.checkpoint.source import ModelSource
+    from megatron_rl.inference.embedded.engine import EmbeddedEngine
+    from megatron_rl.inference.engine import Request, Sampling
     from megatron_rl.model.architecture import Architecture
     from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
-    from megatron_rl.rollout.engines import Request, Sampling
-    from megatron_rl.rollout.engines.embedded import EmbeddedEngine
 
     folder = ModelSource.find(options.model).folder
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

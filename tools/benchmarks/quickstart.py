@@ -11,7 +11,7 @@ from unittest import mock
 import harness
 
 import megatron_rl
-from megatron_rl.rollout import destinations
+from megatron_rl.data import destinations
 from megatron_rl.rollout.builtin_rewards import exact_match
 
 

@@ -29,14 +29,14 @@ def loader(_: Path, samples: int) -> harness.Measured:
     """From samples in memory to each rank's bytes. Lengths vary, about a mean of 8,000."""
     from transformers import LlamaConfig
 
+    from megatron_rl.batching.balance import work
+    from megatron_rl.batching.batch import Batch
+    from megatron_rl.batching.filtered import FilteredRollouts
+    from megatron_rl.batching.filters import FilterChain
+    from megatron_rl.batching.rules import packing_rules
+    from megatron_rl.batching.step_plan import StepPlan
     from megatron_rl.model.architecture import Architecture
-    from megatron_rl.model.layout import packing_rules
-    from megatron_rl.packing.plan import work
     from megatron_rl.parallel.control import serialize
-    from megatron_rl.rollout.batch import Batch
-    from megatron_rl.rollout.filters import FilterChain
-    from megatron_rl.rollout.screening import Screening
-    from megatron_rl.rollout.step_plan import StepPlan
 
     rng, groups = np.random.default_rng(0), []
     for _ in range(samples // 8):
@@ -59,12 +59,14 @@ def loader(_: Path, samples: int) -> harness.Measured:
     )
 
     before, started, in_kernel = peak_gib(), time.perf_counter(), os.times().system
-    screening = Screening(FilterChain(["mask_truncated", "drop_zero_advantage"]), 128_256, 16_384)
-    screening.validate(groups)
-    screening.filter(groups)
-    batch = Batch(screening.survivors)
+    rollouts = FilteredRollouts(
+        FilterChain(["mask_truncated", "drop_zero_advantage"]), 128_256, 16_384
+    )
+    rollouts.validate(groups)
+    rollouts.filter(groups)
+    batch = Batch(rollouts.survivors)
     batch.add_advantages(config.advantage)
-    shares = StepPlan(batch, 1, rules, "token_mean").shares()
+    shares = StepPlan(batch, 1, rules, "token_mean").replica_batches()
     size = sum(int(serialize(share)[0]) for share in shares)
     seconds, in_kernel = time.perf_counter() - started, os.times().system - in_kernel
 
@@ -90,7 +92,7 @@ def attention(folder: Path, tokens: int) -> harness.Measured:
     from transformers import LlamaConfig
 
     import megatron_rl
-    from megatron_rl.verify.synthetic import save_random_model
+    from megatron_rl.commands.verify.synthetic import save_random_model
 
     sizes = {
         "hidden_size": 64,

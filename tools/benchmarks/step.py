@@ -84,7 +84,10 @@ def ours(
     }
     untuned = mock.patch("megatron_rl.parallel.world.tuned_for_cpu", contextlib.nullcontext)
     # The final export is no part of a step, and TRL makes none.
-    with contextlib.nullcontext() if tuned else untuned, mock.patch("megatron_rl.run.Run.export"):
+    with (
+        contextlib.nullcontext() if tuned else untuned,
+        mock.patch("megatron_rl.trainer.run.Run.export"),
+    ):
         megatron_rl.train(megatron_rl.Config.model_validate(settings))
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     details = {

@@ -1,0 +1,50 @@
+"""What a layout and a model ask of the packing."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from megatron_rl.config import Config
+from megatron_rl.data.pack import GPU_BLOCK
+
+if TYPE_CHECKING:
+    from megatron_rl.model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class PackingRules:
+    token_budget: int
+    share_prefixes: bool = True
+    ranks: int = 1
+    length_multiple: int = 1
+    shortest: int = 1
+    count_multiple: int = 1
+    """Each rank's number of micro-batches is a multiple of this."""
+    attention_cost: float = 0.0
+    """The work of attending to one key, where a token's pass through the layers is 1."""
+    target_cost: float = 0.0
+    """The work of the output layer for one target, likewise."""
+    flops_per_token: float = 0.0
+    """What that unit of work is, forward and backward."""
+
+
+def packing_rules(
+    config: Config, model: "Architecture", world_size: int, gpu: bool
+) -> PackingRules:
+    layout = config.parallel
+    interleaved = layout.virtual_pipeline > 1
+    attention_width = model.heads * model.head_dim
+    projections = 2 * attention_width + 2 * model.kv_heads * model.head_dim
+    layer = model.hidden * (projections + 3 * model.ffn * model.experts_per_token)
+    return PackingRules(
+        token_budget=config.train.micro_batch_tokens,
+        share_prefixes=config.train.share_prefixes,
+        ranks=world_size // layout.ranks_per_replica,
+        length_multiple=layout.context * math.lcm(layout.tensor, GPU_BLOCK if gpu else 1),
+        # For a single block, FlexAttention would be compiled again.
+        shortest=2 * GPU_BLOCK * layout.context if gpu else 1,
+        count_multiple=layout.pipeline if interleaved else 1,
+        attention_cost=2 * attention_width / layer,
+        flops_per_token=6 * layer * model.layers,
+        target_cost=model.hidden * model.vocab / (layer * model.layers),
+    )

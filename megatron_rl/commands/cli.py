@@ -1,0 +1,199 @@
+"""The command line. torch is imported only once the arguments and the config are known good."""
+
+import enum
+import json
+import logging
+import os
+import re
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_rl.config import load_config
+from megatron_rl.runtime import launcher
+from megatron_rl.runtime.ending import end_process, exit_when_a_thread_crashes
+from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.runtime.imports import without_collection
+
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
+)
+
+app = typer.Typer(
+    help="RL post-training for language models, on Megatron-Core.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigPath = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML config, or `quickstart`.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="For example optimizer.lr=1e-5."),
+]
+Processes = Annotated[
+    int, typer.Option(min=1, help="Start this many local ranks, through torchrun.")
+]
+
+
+@app.command()
+def train(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    nproc: Processes = 1,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check everything, estimate memory, and stop.")
+    ] = False,
+    world_size: Annotated[
+        int | None, typer.Option(min=1, help="The number of ranks, for --dry-run.")
+    ] = None,
+) -> None:
+    """Train, or resume if output_dir holds a checkpoint."""
+    settings = load_config(config, overrides or ())
+    if dry_run:
+        with without_collection():
+            from megatron_rl.commands.dry_run import dry_run as check
+
+        print("\n".join(check(settings, world_size or nproc)))
+        return
+    if world_size is not None:
+        raise UserError("--world-size goes with --dry-run; a real run takes it from its launcher")
+    if nproc > 1:
+        _relaunch(nproc, ["train", str(config), *(overrides or ())])
+    with without_collection():
+        from megatron_rl.trainer.loop import train as run
+
+    run(settings)
+
+
+@app.command()
+def verify(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    nproc: Processes = 1,
+    shrink: Annotated[
+        bool, typer.Option(help="Use a small random model of the same design.")
+    ] = True,
+    tolerance: Annotated[float, typer.Option(help="The largest relative error in float32.")] = 1e-4,
+) -> None:
+    """Show that this layout, on this hardware, gives the reference's loss and gradient."""
+    settings = load_config(config, overrides or ())
+    if nproc > 1:
+        options = ["--shrink" if shrink else "--no-shrink", f"--tolerance={tolerance}"]
+        _relaunch(nproc, ["verify", str(config), *(overrides or ()), *options])
+    with without_collection():
+        from megatron_rl.commands.verify.check import verify as run
+
+    run(settings, shrink, tolerance)
+
+
+class Format(enum.StrEnum):
+    hf = "hf"
+    megatron = "megatron"
+
+
+@app.command()
+def convert(
+    source: Annotated[
+        str, typer.Argument(help="A Hugging Face model, or a Megatron or ZeRO checkpoint.")
+    ],
+    dest: Annotated[Path, typer.Argument(help="A new folder.")],
+    to: Annotated[Format, typer.Option(help="The format to write.")],
+    hf_config: Annotated[
+        str | None,
+        typer.Option(help="The model whose config and tokenizer a foreign checkpoint goes with."),
+    ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Read a foreign checkpoint's pickles.")
+    ] = False,
+    shard_mb: Annotated[int, typer.Option(min=1, help="The size of the safetensors files.")] = 2000,
+) -> None:
+    """Convert a checkpoint, in one CPU process. The source's kind is detected."""
+    with without_collection():
+        from megatron_rl.checkpoint.convert import convert as run
+
+    run(source, dest, to.value, hf_config, trust, shard_mb * 10**6)
+    print(f"wrote {dest}")
+
+
+@app.command()
+def inspect(
+    rollouts: Annotated[str, typer.Argument(help="A rollout file, folder or glob.")],
+    config: Annotated[
+        Path | None, typer.Option(help="For its filters, its tokenizer and its model's limits.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Validate rollouts, and show what the filters would remove and what sharing would save."""
+    settings = None if config is None else load_config(config)
+    with without_collection():
+        from megatron_rl.commands.inspect import describe, inspect_rollouts
+
+    found = inspect_rollouts(rollouts, settings)
+    print(json.dumps(found, indent=2) if as_json else "\n".join(describe(found)))
+    if found["problems"]:
+        raise typer.Exit(UserError.exit_status)
+
+
+@app.command()
+def report(
+    run_dir: Annotated[Path, typer.Argument(help="The output_dir of a run, finished or not.")],
+) -> None:
+    """Write RUN_DIR/report.html: curves, the fate of the tokens, and samples token by token."""
+    from megatron_rl.monitor.report import write_report
+
+    print(f"wrote {write_report(run_dir)}")
+
+
+def _relaunch(processes: int, arguments: list[str]) -> None:
+    if launcher.placement().world_size > 1:
+        raise UserError("--nproc starts ranks, and a launcher has already started these")
+    raise SystemExit(launcher.run_local_ranks(processes, arguments))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since the live display replaces it.
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+def _quieten(rank: int) -> None:
+    """Rank 0 prints our warnings. Nobody prints Megatron's notes on what is not installed."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    ours = logging.getLogger("megatron_rl")
+    ours.propagate, ours.handlers = False, [_Warnings() if rank == 0 else logging.NullHandler()]
+    if rank != 0:
+        warnings.simplefilter("ignore")
+        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    elif not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def main() -> None:
+    rank, world_size, _ = launcher.placement()
+    _quieten(rank)
+    exit_when_a_thread_crashes()
+    # The deepspeed launcher adds --local_rank, and also sets the variable that we read.
+    arguments = [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)]
+    try:
+        app(arguments, "megatron-rl")
+    except (UserError, RunError) as error:
+        cause, status = f"error: {error}", error.exit_status
+        is_echo = rank != 0
+    except Exception as error:
+        is_echo, status = world_size > 1 and bool(LOST_PEER.search(str(error))), 1
+        cause = (
+            f"error: rank {rank} lost contact with another rank"
+            if is_echo
+            else traceback.format_exc()
+        )
+    end_process(cause.rstrip(), status, is_echo)

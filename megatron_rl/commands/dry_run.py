@@ -1,0 +1,80 @@
+"""`train --dry-run`: what can be checked with no weights, no servers and no queue."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from megatron_rl.algorithms.corrections import NO_LOGPROBS
+from megatron_rl.batching.rules import packing_rules
+from megatron_rl.batching.stream import Producer
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.checkpoint.store import protect_finished_run
+from megatron_rl.commands.inspect import inspect_rollouts
+from megatron_rl.config import Config
+from megatron_rl.data.validation import refuse
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layout import check_fit, describe
+from megatron_rl.model.memory import estimate_memory
+from megatron_rl.monitor.trackers import check_trackers
+from megatron_rl.runtime.errors import UserError
+
+
+def dry_run(config: Config, world_size: int) -> Iterator[str]:
+    """Raises what a real start would. Nothing is written."""
+    check_trackers(config.trackers)
+    protect_finished_run(config.output_dir)
+    hf_assets = ModelSource.find(config.model.path, weights=False).hf_assets
+    model = Architecture.read(hf_assets)
+    check_fit(config, model, world_size)
+    if config.model.megatron:
+        _check_megatron_fields(config, model)
+    yield describe(config, model, world_size)
+
+    rules = packing_rules(config, model, world_size, gpu=True)
+    producer = Producer(config, hf_assets, model.vocab, model.context, rules, _no_engine)
+    producer.close()
+    if config.rollout.path is not None:
+        found = inspect_rollouts(config.rollout.path, config)
+        refuse(found["problems"])
+        if config.off_policy_correction.enabled and not found["samples_with_logprobs"]:
+            raise UserError(NO_LOGPROBS)
+        longest = found["longest_sample"]
+    else:
+        longest = longest_sample(config, model.context, producer.longest_prompt())
+    yield f"{producer.size():,} groups, {producer.planned_steps():,} steps"
+
+    tokens = max(longest, config.train.micro_batch_tokens)
+    yield f"the longest sample can have {longest:,} tokens, and a micro-batch {tokens:,}"
+    dtypes = {"bfloat16": 2, "float32": 4}
+    if config.model.dtype != "auto":
+        dtypes = {config.model.dtype: dtypes[config.model.dtype]}
+    estimates = [
+        estimate_memory(config, model, world_size, size, tokens) for size in dtypes.values()
+    ]
+    yield f"{'estimated GB on the fullest rank':38}" + "".join(f"{name:>10}" for name in dtypes)
+    for parts in estimates:
+        parts["in all"] = sum(parts.values())
+    for name in max(estimates, key=len):
+        yield f"  {name:36}" + "".join(f"{parts.get(name, 0) / 1e9:10.1f}" for parts in estimates)
+    if config.model.megatron:
+        yield "the estimate does not count what model.megatron saves"
+    yield "the config, the layout, the data and the hooks' signatures passed their checks"
+
+
+def longest_sample(config: Config, context: int, longest_prompt: int) -> int:
+    """That sampling may give. An environment's turns can fill the context."""
+    if config.rollout.environment:
+        return context
+    prompt = config.data.max_prompt_tokens or longest_prompt
+    return min(prompt + config.rollout.max_new_tokens, context)
+
+
+def _check_megatron_fields(config: Config, model: Architecture) -> None:
+    # Megatron takes seconds to import, and nothing else here needs it.
+    from megatron_rl.model.users_fields import users_fields
+
+    users_fields(config.model.megatron, model)
+
+
+def _no_engine() -> Any:
+    return SimpleNamespace(context=None)

@@ -1,0 +1,125 @@
+"""`megatron-rl inspect`: what is in a rollout file, and what training would make of it."""
+
+import copy
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.batching.batch import Batch
+from megatron_rl.batching.filters import BUILT_IN, FilterChain
+from megatron_rl.batching.tree import in_tree_order, shared_lengths
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.config import Config
+from megatron_rl.data.rollout_files import RolloutFiles
+from megatron_rl.data.sample import Group, trajectories
+from megatron_rl.data.validation import PROBLEMS_SHOWN, problems_of
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.runtime.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
+    """With a config, its filters run in order. Without, each built-in one runs by itself."""
+    problems: dict[str, None] = {}
+    chains = (
+        [FilterChain(config.rollout.filters)]
+        if config
+        else [FilterChain([name]) for name in BUILT_IN]
+    )
+    removals = [chain.new_counts() for chain in chains]
+    prompts, responses, rewards, counts = [], [], list[float](), Counter[str]()
+    for group in _valid_groups(pattern, config, problems):
+        prompts += [len(sample.prompt_ids) for sample in group]
+        responses += [len(sample.response_ids) for sample in group]
+        rewards += [trajectory.reward for trajectory in trajectories(group)]
+        counts["groups"] += 1
+        counts["truncated"] += sum(sample.truncated for sample in group)
+        counts["with_logprobs"] += sum(sample.rollout_logprobs is not None for sample in group)
+        for chain, removed in zip(chains, removals, strict=True):
+            left = chain.apply([[copy.copy(sample) for sample in group]], removed)
+            removed.by_sample.clear()
+        sequences = in_tree_order(list(Batch(left if config else [group]).sequences.values()))
+        counts["unshared"] += sum(len(sequence.inputs) for sequence in sequences)
+        counts["repeated"] += int(shared_lengths(sequences).sum())
+    scored = [reward for reward in rewards if not np.isnan(reward)]
+    return {
+        "format_version": FORMAT_VERSION,
+        "problems": list(problems),
+        "groups": counts["groups"],
+        "trajectories": len(rewards),
+        "unscored_trajectories": len(rewards) - len(scored),
+        "samples": len(prompts),
+        "truncated_samples": counts["truncated"],
+        "samples_with_logprobs": counts["with_logprobs"],
+        "prompt_length": _spread(prompts),
+        "response_length": _spread(responses),
+        "longest_sample": max(map(operator.add, prompts, responses), default=0),
+        "reward": _spread(scored),
+        "filters": {
+            name: {"trajectories": count, "tokens": removed.tokens[name]}
+            for removed in removals
+            for name, count in removed.trajectories.items()
+        },
+        "tokens": {
+            "all": sum(prompts) + sum(responses),
+            "needed": counts["unshared"],
+            "with_sharing": counts["unshared"] - counts["repeated"],
+        },
+    }
+
+
+def describe(found: dict[str, Any]) -> Iterator[str]:
+    problems, tokens = found["problems"], found["tokens"]
+    yield f"{len(problems)} problems" + (", whose rows are left out below:" if problems else "")
+    yield from (f"  {problem}" for problem in problems[:PROBLEMS_SHOWN])
+    if len(problems) > PROBLEMS_SHOWN:
+        yield "  and more, which --json lists"
+    yield (
+        "{groups:,} groups, {trajectories:,} trajectories ({unscored_trajectories:,} unscored), "
+        "{samples:,} samples ({truncated_samples:,} truncated, "
+        "{samples_with_logprobs:,} with logprobs)"
+    ).format(**found)
+    for name in ("prompt_length", "response_length", "reward"):
+        if spread := found[name]:
+            yield f"{name.replace('_', ' ')}: " + ", ".join(
+                f"{key} {value:g}" for key, value in spread.items()
+            )
+    for name, removed in found["filters"].items():
+        yield f"{name} would remove " + ", ".join(f"{n:,} {what}" for what, n in removed.items())
+    yield (
+        f"of {tokens['all']:,} tokens, {tokens['needed']:,} can reach the loss, and with prefixes "
+        f"shared within groups {tokens['with_sharing']:,} are computed "
+        f"({1 - tokens['with_sharing'] / max(tokens['all'], 1):.0%} saved)"
+    )
+
+
+def _valid_groups(
+    pattern: str, config: Config | None, problems: dict[str, None]
+) -> Iterator[Group]:
+    folder = vocab_size = context = reward_key = None
+    if config:
+        folder = ModelSource.find(config.model.path, weights=False).hf_assets
+        model = Architecture.read(folder)
+        vocab_size, context, reward_key = model.vocab, model.context, config.rollout.reward_key
+
+    def note(error: UserError) -> None:
+        problems[str(error)] = None
+
+    for group in RolloutFiles(pattern, folder, reward_key, note):
+        found = {sample: list(problems_of(sample, vocab_size, context)) for sample in group}
+        problems.update({f"{s.origin}: {problem}": None for s in group for problem in found[s]})
+        if valid := [sample for sample in group if not found[sample]]:
+            yield valid
+
+
+def _spread(values: Sequence[float]) -> dict[str, float] | None:
+    measures: dict[str, Any] = {"min": np.min, "median": np.median, "mean": np.mean, "max": np.max}
+    return (
+        {name: round(float(measure(values)), 4) for name, measure in measures.items()}
+        if values
+        else None
+    )

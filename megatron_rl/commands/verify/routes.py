@@ -1,0 +1,91 @@
+"""Make the reference choose the experts that the ranks chose.
+
+Rounding sends a token with a near tie to another expert. A few of those would outweigh every
+other error in bfloat16, and by how much is luck.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from megatron_rl.batching.balance import PlannedPack
+from megatron_rl.model.microbatch import MicroBatch
+
+Routes = dict[tuple[int, ...], np.ndarray]
+"""By a sample's ids: [layers, positions that were computed, experts a token]."""
+
+
+class Choice(NamedTuple):
+    """One router's, on one rank, for one micro-batch."""
+
+    replica: int
+    batch: int
+    layer: int
+    positions: np.ndarray
+    experts: np.ndarray
+
+
+@contextlib.contextmanager
+def recorded(
+    stages: Sequence[Any], batches: Sequence[MicroBatch], replica: int
+) -> Iterator[list[Choice]]:
+    choices: list[Choice] = []
+    running: list[MicroBatch] = []  # empty during recomputation
+
+    def record(router: Any, _: Any, outputs: Any) -> None:
+        for batch in running:
+            experts = outputs[1].nonzero()[:, 1].view(-1, router.topk).cpu().numpy()
+            place = replica, batches.index(batch), router.layer_number - 1
+            choices.append(Choice(*place, batch.shard_positions, experts))
+
+    with contextlib.ExitStack() as hooks:
+        for stage in stages:
+            hooks.enter_context(stage.register_forward_pre_hook(lambda _, x: running.extend(x)))
+            hooks.enter_context(stage.register_forward_hook(lambda *_: running.clear()))
+            for layer in stage.decoder.layers:
+                if hasattr(layer.mlp, "router"):
+                    hooks.enter_context(layer.mlp.router.register_forward_hook(record))
+        yield choices
+
+
+def by_sample(
+    choices: Sequence[Choice], packs: Sequence[Sequence[PlannedPack]], ids_of: dict[Any, Any]
+) -> Routes:
+    """`packs` are each replica's, and `ids_of` has the ids of each of their sequences."""
+    layers, count = 1 + max(choice.layer for choice in choices), choices[0].experts.shape[1]
+    tables = [[np.zeros((layers, pack.size, count), np.int64) for pack, _ in own] for own in packs]
+    for replica, batch, layer, positions, experts in choices:
+        tables[replica][batch][layer, positions] = experts
+    routes = {}
+    for own_tables, own_packs in zip(tables, packs, strict=True):
+        for table, (pack, sequences) in zip(own_tables, own_packs, strict=True):
+            path, stop = np.zeros(0, np.int64), 0
+            for sequence, length, shared in zip(sequences, pack.lengths, pack.shared, strict=True):
+                start, stop = stop, stop + length - shared
+                path = np.concatenate([path[:shared], np.arange(start, stop)])
+                routes[ids_of[sequence]] = table[:, path]
+    return routes
+
+
+class Replayed(TorchFunctionMode):
+    """Within it, each `topk` of a pass through the model is the next layer's router."""
+
+    def __init__(self, model: Any, routes: Routes) -> None:
+        super().__init__()
+        self._routes, self._layers = routes, iter(())
+        model.register_forward_pre_hook(self._begin)
+
+    def _begin(self, _: Any, inputs: Any) -> None:
+        self._layers = iter(self._routes[tuple(inputs[0][0].tolist())])
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is not torch.topk:
+            return result
+        given = torch.from_numpy(next(self._layers))
+        experts = torch.cat([given, result.indices[len(given) :]])  # the rest reach no loss
+        return args[0].gather(-1, experts), experts

@@ -1,0 +1,1 @@
+"""Samples, trajectories and groups; prompts and their rendering; the formats of files."""

@@ -1,0 +1,120 @@
+"""The rollout file format: a row to a `Sample`, and back."""
+
+import difflib
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.data.sample import Sample
+from megatron_rl.data.tables import Row
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.runtime.errors import UserError
+
+FORMAT_VERSION = 1
+
+_REQUIRED = (("prompt_ids", "prompt"), ("response_ids", "response"), ("reward",))
+_COLUMNS = {name for names in _REQUIRED for name in names} | {
+    "loss_mask",
+    "rollout_logprobs",
+    "finish_reason",
+    "remove_sample",
+    "group_id",
+    "trajectory_id",
+    "metadata",
+    "weights_version",
+    "format_version",
+}
+
+
+def check_row(row: Row) -> None:
+    """Refuse a row that lacks what a sample needs. Values are left to validation."""
+    fields = row.fields
+    if (version := fields.get("format_version")) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
+        raise UserError(f"{row.origin}: format_version {version} needs a newer megatron_rl")
+    for names in _REQUIRED:
+        given = [name for name in names if name in fields]
+        if not any(fields[name] is not None or name == "reward" for name in given):
+            raise UserError(
+                f"{row.origin}: the row needs `{'` or `'.join(names)}`; "
+                f"it has {', '.join(name for name in fields if name not in given) or 'nothing'}"
+            )
+    if fields.get("response_ids") is None and not isinstance(fields["response"], str):
+        raise UserError(
+            f"{row.origin}: `response` must be a string, not {fields['response']!r:.80}"
+        )
+    if not isinstance(fields.get("metadata") or {}, dict):
+        raise UserError(f"{row.origin}: `metadata` must be an object")
+    _flag(row, "remove_sample")
+
+
+def near_misses(columns: set[str]) -> dict[str, str]:
+    """Columns that will join `metadata` but look like a misspelt column of the format."""
+    absent = _COLUMNS - columns
+    matches = {name: difflib.get_close_matches(name.lower(), absent, 1, 0.85) for name in columns}
+    return {name: found[0] for name, found in matches.items() if found and name not in _COLUMNS}
+
+
+def group_key(row: Row) -> str:
+    """Equal for the rows of one group."""
+    if (group_id := _label(row.fields.get("group_id"))) is not None:
+        return group_id
+    ids = row.fields.get("prompt_ids")
+    prompt = json.dumps(row.fields["prompt"] if ids is None else ids, sort_keys=True, default=str)
+    return "prompt-" + hashlib.blake2b(prompt.encode(), digest_size=12).hexdigest()
+
+
+def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
+    fields = row.fields
+    finish_reason = str(fields.get("finish_reason") or "stop").strip().lower()
+    prompt_ids: Any = fields.get("prompt_ids")
+    response_ids: Any = fields.get("response_ids")
+    if prompt_ids is None or response_ids is None:
+        if tokenizer is None:
+            raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
+        if prompt_ids is None:
+            prompt_ids = tokenizer.encode_prompt(fields["prompt"], row.origin)
+        if response_ids is None:
+            response_ids = tokenizer.encode_response(
+                fields["response"], finish_reason != "length", row.origin
+            )
+    others = {name: value for name, value in fields.items() if name not in _COLUMNS}
+    return Sample(
+        prompt_ids=prompt_ids,
+        response_ids=response_ids,
+        reward=fields["reward"],
+        loss_mask=fields.get("loss_mask"),
+        rollout_logprobs=fields.get("rollout_logprobs"),
+        finish_reason=finish_reason,
+        remove_sample=_flag(row, "remove_sample"),
+        group_id=group_key(row),
+        trajectory_id=_label(fields.get("trajectory_id")),
+        metadata=others | (fields.get("metadata") or {}),
+        weights_version=fields.get("weights_version"),
+        origin=row.origin,
+    )
+
+
+def sample_to_line(sample: Sample) -> str:
+    """One line of strict JSON."""
+    stored = sorted(_COLUMNS - {"prompt", "response", "format_version"})
+    row = {"format_version": FORMAT_VERSION} | {name: getattr(sample, name) for name in stored}
+    lenient = json.dumps(
+        row, default=lambda v: v.tolist() if isinstance(v, np.ndarray | np.generic) else str(v)
+    )
+    return json.dumps(json.loads(lenient, parse_constant=lambda _: None)) + "\n"
+
+
+def _label(value: Any) -> str | None:
+    """7, 7.0 and "7" are the same id. A table's empty cell is none."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return None if value is None or value != value else str(value).strip() or None
+
+
+def _flag(row: Row, name: str) -> bool:
+    text = (_label(row.fields.get(name)) or "false").lower()
+    if text not in ("true", "false", "1", "0"):
+        raise UserError(f"{row.origin}: `{name}` must be true or false, not {row.fields[name]!r}")
+    return text in ("true", "1")

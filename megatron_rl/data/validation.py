@@ -1,0 +1,119 @@
+"""The checks that every step's rollouts pass before anything trains on them."""
+
+import logging
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.data.sample import Sample
+from megatron_rl.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Low-precision samplers round the logprob of a certain token to slightly above 0.
+LOGPROB_SLACK = 1e-3
+PROBLEMS_SHOWN = 100
+
+
+def validate_rollout_for_grpo_training_step(
+    samples: Sequence[Sample],
+    *,
+    vocab_size: int | None = None,
+    max_length: int | None = None,
+    warn: bool = True,
+) -> None:
+    """Raise one `ValueError` that names every problem of every sample.
+
+    An all-zero loss mask or an empty response is no error: each kind is logged once as a
+    warning, unless `warn` is false.
+    """
+    names = [sample.origin or f"sample {index}" for index, sample in enumerate(samples)]
+    problems = [
+        f"{name}: {problem}"
+        for name, sample in zip(names, samples, strict=True)
+        for problem in problems_of(sample, vocab_size, max_length)
+    ]
+    refuse(problems)
+    if warn:
+        _warn_of_untrained(samples, names)
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        lines = problems[:PROBLEMS_SHOWN]
+        if len(problems) > len(lines):
+            lines.append(f"and {len(problems) - len(lines)} more")
+        raise UserError("\n  ".join(["invalid rollouts:", *lines]))
+
+
+def problems_of(sample: Sample, vocab_size: int | None, max_length: int | None) -> Iterator[str]:
+    if not isinstance(sample.reward, float | int | None):
+        yield f"reward is {reprlib.repr(sample.reward)}, not a number, a boolean or null"
+    arrays = {}
+    for name in ("prompt_ids", "response_ids", "loss_mask", "rollout_logprobs"):
+        values = getattr(sample, name)
+        if _is_list_of_numbers(values):
+            arrays[name] = np.asarray(values)
+        elif values is not None or name.endswith("_ids"):
+            yield f"{name} is {reprlib.repr(values)}, not a list of numbers"
+    yield from _length_problems({name: len(array) for name, array in arrays.items()}, max_length)
+    for name, array in arrays.items():
+        wrong, rule = _wrong_values(name, array, vocab_size)
+        if wrong.any():
+            at = wrong.argmax()
+            yield f"{name}[{at}] is {array[at]}, not {rule}"
+
+
+def _is_list_of_numbers(values: Any) -> bool:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        return False
+    return array.ndim == 1 and array.dtype.kind in "biuf"
+
+
+def _length_problems(lengths: dict[str, int], max_length: int | None) -> Iterator[str]:
+    if lengths.get("prompt_ids") == 0:
+        yield "prompt_ids is empty, so nothing would score the first response token"
+    response = lengths.get("response_ids")
+    if response is None:
+        return
+    for name in ("loss_mask", "rollout_logprobs"):
+        if lengths.get(name, response) != response:
+            yield f"{name} has {lengths[name]} entries for {response} response tokens"
+    total = lengths.get("prompt_ids", 0) + response
+    if max_length is not None and total > max_length:
+        yield f"prompt_ids and response_ids have {total} tokens; the context is {max_length}"
+
+
+def _wrong_values(name: str, array: np.ndarray, vocab_size: int | None) -> tuple[np.ndarray, str]:
+    if name == "loss_mask":
+        return (array != 0) & (array != 1), "0 or 1"
+    if name == "rollout_logprobs":
+        return (array > LOGPROB_SLACK) & (array < np.inf), "a logprob, which is at most 0"
+    limit = vocab_size or np.iinfo(np.int32).max
+    wrong = (array < 0) | (array >= limit)
+    if array.dtype.kind in "bf":
+        wrong |= True if array.dtype.kind == "b" else array != np.floor(array)
+    return wrong, f"an integer in [0, {limit})"
+
+
+def _warn_of_untrained(samples: Sequence[Sample], names: list[str]) -> None:
+    found: dict[str, list[str]] = {}
+    for name, sample in zip(names, samples, strict=True):
+        if len(sample.response_ids) == 0:
+            reason = "an empty response"
+        elif sample.remove_sample:
+            reason = "an all-zero loss mask because a filter or the file set remove_sample"
+        elif not sample.trainable.any():
+            reason = "an all-zero loss mask that no filter explains"
+        else:
+            continue
+        found.setdefault(reason, []).append(name)
+    for reason, affected in found.items():
+        log.warning(
+            f"{len(affected)} of {len(samples)} samples have {reason} (first: {affected[0]}); "
+            "they add no gradient, and their rewards still count in the baseline"
+        )

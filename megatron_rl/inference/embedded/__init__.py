@@ -1,0 +1,1 @@
+"""The engine that runs within the trainer's own ranks."""

@@ -1,0 +1,1 @@
+"""vLLM and SGLang servers as one engine."""

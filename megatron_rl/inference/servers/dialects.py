@@ -1,0 +1,338 @@
+"""What differs between vLLM (as of 0.35.0) and SGLang (as of 1.0.1): routes, fields and errors."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from http import HTTPStatus
+from operator import itemgetter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d
+
+from megatron_rl.inference.engine import Completion, Sampling
+from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
+from megatron_rl.inference.servers.keys import Key
+from megatron_rl.runtime.errors import UserError
+
+Broadcast = Callable[[Tensor], Any]
+Bucket = list[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the servers' workers meet the loader rank, which is rank 0 among them."""
+
+    master_address: str
+    master_port: int
+    world_size: int
+    name: str
+    timeout: float
+
+    def for_server(self, rank_offset: int) -> dict[str, Any]:
+        place = {"master_address": self.master_address, "master_port": self.master_port}
+        return place | {"world_size": self.world_size, "rank_offset": rank_offset}
+
+
+class Sampled(NamedTuple):
+    completion: Completion
+    labels: set[str]
+    """Those of the weights that sampled it. Older servers name none."""
+
+
+class Dialect(Protocol):
+    """Weights go to a server with a label, which it repeats in each reply until it restarts."""
+
+    untempered_remedy: str
+
+    async def check(self, server: Server) -> None:
+        """Raise unless the server is of this kind, and will take weights with our keys."""
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        """The longest sample, when a response may have that many tokens."""
+
+    async def complete(
+        self, server: Server, ids: list[int], sampling: Sampling, seed: int
+    ) -> Sampled: ...
+
+    async def label(self, server: Server) -> str: ...
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        """A trainer that was killed within a sync has left one open."""
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None: ...
+
+    async def workers(self, server: Server) -> int: ...
+
+    def open_group(self, rendezvous: Rendezvous) -> Broadcast: ...
+
+    async def join_group(
+        self, server: Server, rendezvous: Rendezvous, rank_offset: int
+    ) -> None: ...
+
+    async def begin_update(self, server: Server) -> None: ...
+
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+    ) -> None: ...
+
+    async def end_update(self, server: Server, label: str) -> None: ...
+
+
+class Vllm:
+    untempered_remedy = "start vLLM with --logprobs-mode processed_logprobs"
+    # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
+    KEY = Key("VLLM_API_KEY", "--api-key")
+    # vLLM's stand-in for minus infinity.
+    LOWEST_LOGPROB = -9999.0
+
+    async def check(self, server: Server) -> None:
+        await server.ask(self.KEY, "/v1/models")
+        try:
+            await self.workers(server)
+        except Refused as error:
+            raise UserError(
+                f"{error}. To take weights, vLLM must run with VLLM_SERVER_DEV_MODE=1"
+            ) from error
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        return await server.ask(
+            self.KEY, "/v1/models", read=lambda reply: reply["data"][0]["max_model_len"]
+        )
+
+    async def complete(
+        self, server: Server, ids: list[int], sampling: Sampling, seed: int
+    ) -> Sampled:
+        def read(reply: Any) -> Sampled:
+            choice = reply["choices"][0]
+            if choice["finish_reason"] not in ("stop", "length"):
+                raise TryAgain(f"the request ended with `{choice['finish_reason']}`")
+            logprobs = choice["logprobs"]["token_logprobs"]
+            known = [None if each == self.LOWEST_LOGPROB else each for each in logprobs]
+            return Sampled(_completion(choice["token_ids"], known), _labels(choice))
+
+        body = _plain(sampling) | {
+            "prompt": ids,
+            "max_tokens": sampling.max_new_tokens,
+            "seed": seed,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_weight_versions": True,
+        }
+        return await server.ask(self.KEY, "/v1/completions", body, read)
+
+    async def label(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/weight_info", read=itemgetter("weight_version"))
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        question = {"method": "has_incomplete_weight_update"}
+        if "True" in await server.ask(self.KEY, "/collective_rpc", question, itemgetter("results")):
+            # Either way it ends closed: vLLM closes an update that fails, even in finishing.
+            with contextlib.suppress(ServerError):
+                await server.ask(self.KEY, "/finish_weight_update", {}, retry=False)
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        # The label goes first, so that a restart between the two cannot leave it on old weights.
+        await server.ask(self.KEY, "/update_weight_version", {"new_version": label})
+        call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        await server.ask(self.KEY, "/collective_rpc", call)
+        await self._reset_cache(server)
+
+    async def workers(self, server: Server) -> int:
+        return await server.ask(self.KEY, "/get_world_size", read=itemgetter("world_size"))
+
+    def open_group(self, rendezvous: Rendezvous) -> Broadcast:
+        """vLLM's workers speak NCCL through a wrapper of their own, so this side must too."""
+        try:
+            from vllm.distributed.weight_transfer.nccl_common import trainer_init
+        except ImportError as error:
+            raise UserError(
+                "server.weight_sync: collective needs the servers' vLLM installed beside the "
+                f"trainer ({error}); `disk` does not"
+            ) from error
+        communicator = trainer_init(rendezvous.for_server(0))
+        return lambda tensor: communicator.broadcast(tensor, src=0)
+
+    async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
+        body = {"init_info": rendezvous.for_server(rank_offset)}
+        await server.ask(self.KEY, "/init_weight_transfer_engine", body, retry=False)
+
+    async def begin_update(self, server: Server) -> None:
+        await server.ask(self.KEY, "/start_weight_update", {}, retry=False)
+
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+    ) -> None:
+        body = {"update_info": _listing(bucket, "dtype_names")}
+        await server.ask(self.KEY, "/update_weights", body, retry=False)
+
+    async def end_update(self, server: Server, label: str) -> None:
+        await server.ask(self.KEY, "/finish_weight_update", {"weight_version": label}, retry=False)
+        await self._reset_cache(server)
+
+    async def _reset_cache(self, server: Server) -> None:
+        def read(reply: Any) -> None:
+            if not reply["success"]:
+                raise TryAgain("requests are still running, so the old weights' cache remains")
+
+        await server.ask(self.KEY, "/reset_prefix_cache", {}, read)
+
+
+class Sglang:
+    """It flushes its prefix cache by itself after each update."""
+
+    untempered_remedy = "start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    KEY = Key("SGLANG_API_KEY", "--api-key")
+    ADMIN_KEY = Key("SGLANG_ADMIN_API_KEY", "--admin-api-key")
+
+    async def check(self, server: Server) -> None:
+        await self.label(server)
+        # SGLang judges the key before the method, so a GET tries the key and changes nothing.
+        try:
+            await server.ask(self.ADMIN_KEY, "/update_weights_from_disk")
+        except Refused as error:
+            if error.status != HTTPStatus.METHOD_NOT_ALLOWED:
+                raise
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        def read(info: Any) -> int:
+            return min(
+                info["max_req_len"],
+                info["max_req_input_len"] + max_new_tokens,
+                # Within the last two pages of its cache, it cuts a response short without a word.
+                info["max_total_num_tokens"] - 2 * info["page_size"],
+            )
+
+        return await server.ask(self.KEY, "/server_info", read=read)
+
+    async def complete(
+        self, server: Server, ids: list[int], sampling: Sampling, seed: int
+    ) -> Sampled:
+        def read(reply: Any) -> Sampled:
+            details = reply["meta_info"]
+            ending = details["finish_reason"]
+            if ending["type"] not in ("stop", "length"):
+                raise TryAgain(
+                    f"the request ended with `{ending['type']}`: {ending.get('message')}"
+                )
+            rows = details["output_token_logprobs"]
+            completion = _completion([row[1] for row in rows], [row[0] for row in rows])
+            return Sampled(completion, _labels(details))
+
+        settings = _plain(sampling) | {
+            "max_new_tokens": sampling.max_new_tokens,
+            "sampling_seed": seed,
+        }
+        body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
+        return await server.ask(self.KEY, "/generate", body, read)
+
+    async def label(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/model_info", read=itemgetter("weight_version"))
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        with contextlib.suppress(Refused):  # none is open
+            await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        body = {"model_path": folder, "weight_version": label}
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_disk", body)
+
+    async def workers(self, server: Server) -> int:
+        info = await server.ask(self.KEY, "/server_info")
+        # A worker takes its rank in the group from its tensor-parallel rank alone.
+        if info["pp_size"] > 1 or info["dp_size"] > 1:
+            raise UserError(
+                f"{server.url} has pipeline or data parallelism: use server.weight_sync: disk"
+            )
+        return info["tp_size"]
+
+    def open_group(self, rendezvous: Rendezvous) -> Broadcast:
+        """A second world, with the keys that SGLang's workers look for. torch has no public way."""
+        name: Any = rendezvous.name
+        size, timeout = rendezvous.world_size, timedelta(seconds=rendezvous.timeout)
+        store = dist.TCPStore(
+            rendezvous.master_address, rendezvous.master_port, size, True, timeout
+        )
+        group: Any
+        with _default_group_unbound():
+            group, _ = distributed_c10d._new_process_group_helper(
+                size,
+                0,
+                [],
+                dist.Backend(_backend()),
+                dist.PrefixStore(name, store),
+                name,
+                timeout=timeout,
+            )
+        distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+        return lambda tensor: dist.broadcast(tensor, 0, group)
+
+    async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
+        body = rendezvous.for_server(rank_offset) | {
+            "group_name": rendezvous.name,
+            "backend": _backend(),
+        }
+        await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body, retry=False)
+
+    async def begin_update(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/begin_weight_update", {}, retry=False)
+
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+    ) -> None:
+        body = _listing(bucket, "dtypes") | {"group_name": rendezvous.name, "weight_version": label}
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_distributed", body, retry=False)
+
+    async def end_update(self, server: Server, label: str) -> None:
+        await server.ask(self.ADMIN_KEY, "/end_weight_update", {}, retry=False)
+
+
+DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
+
+
+def _plain(sampling: Sampling) -> dict[str, Any]:
+    """Everything is spelt out, since a server takes its defaults from the model's own files."""
+    neutral = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+    penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+    return (
+        neutral
+        | penalties
+        | {"temperature": sampling.temperature, "stop_token_ids": list(sampling.stop_ids)}
+    )
+
+
+def _completion(ids: list[int], logprobs: list[float | None]) -> Completion:
+    if not ids or len(ids) != len(logprobs):
+        raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
+    return Completion(ids, [math.nan if each is None else each for each in logprobs])
+
+
+def _labels(reply: Any) -> set[str]:
+    return {span["version"] for span in reply.get("weight_versions") or ()}
+
+
+def _listing(bucket: Bucket, dtype_field: str) -> dict[str, Any]:
+    return {
+        "names": [name for name, _ in bucket],
+        dtype_field: [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
+        "shapes": [list(tensor.shape) for _, tensor in bucket],
+    }
+
+
+@contextlib.contextmanager
+def _default_group_unbound() -> Iterator[None]:
+    """torch splits new groups off a default group that has a device, and servers are not in it."""
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
+
+
+def _backend() -> str:
+    return "nccl" if torch.cuda.is_available() else "gloo"

@@ -1,1 +1,0 @@
-"""Prefix trees, and their division among micro-batches and ranks. Needs only numpy."""

@@ -1,1 +1,0 @@
-"""The sample record, its validation and its files. Needs only numpy."""

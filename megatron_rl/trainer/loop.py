@@ -1,0 +1,81 @@
+"""The training loop. Every rank runs it, and the loader's methods execute on rank 0."""
+
+import time
+
+from megatron_rl.config import Config
+from megatron_rl.monitor.profiling import profiled
+from megatron_rl.monitor.throughput import throughput
+from megatron_rl.trainer.learner import Trained, to_device
+from megatron_rl.trainer.loader import Loader
+from megatron_rl.trainer.run import Run, open_run
+
+
+def train(config: Config) -> None:
+    """Train, or resume if `config.output_dir` holds a checkpoint. Call it on every rank."""
+    with open_run(config) as run:
+        evaluates = config.data.eval_path is not None
+        before = {}
+        if evaluates and run.step == 0:
+            before = _prefixed("eval/initial_", run.evaluate())
+        run.progress.restart_clock()
+
+        while not run.finished:
+            if reason := run.stop.agreed():
+                run.save()
+                run.stop.acknowledge()
+                unsaved = "" if config.checkpoint.every else ", unsaved since checkpoint.every is 0"
+                run.progress.say(f"stopped after step {run.step} by {reason}{unsaved}")
+                return
+
+            updates_before = run.learner.updates_made()
+            with profiled(config, run.step + 1, run.control.rank):
+                metrics = train_step(run)
+            if evaluates and (run.finished or _due(run.step, config.eval.every)):
+                metrics |= _prefixed("eval/", run.evaluate())
+            run.report(metrics | before)
+            before = {}
+            run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
+            # Before the checkpoint, so that a resumed run cannot have skipped an export.
+            if _due(run.step, config.checkpoint.hf_every):
+                run.export(f"hf_steps/step_{run.step}")
+            if _due(run.step, config.checkpoint.every):
+                run.save()
+
+        run.save()
+        run.export()
+
+
+def train_step(run: Run) -> dict[str, float]:
+    loader, learner, step = run.loader, run.learner, run.step + 1
+
+    # Sample, score, validate, filter, take advantages and pack: all on the loader.
+    started = time.perf_counter()
+    run.order_rollouts(step, 1)
+    share = loader.scatter(Loader.next_step)
+    run.order_rollouts(step + 1, run.config.rollout.max_staleness)  # made while this step trains
+    arrived = time.perf_counter()
+
+    updates, critic_metrics = to_device(share), {}
+    if learner.critic:
+        values = run.control.gather(learner.values(updates))
+        learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))
+        critic_metrics = learner.train_critic(updates)
+    policy = learner.train_policy(updates) if step > run.config.critic.warmup_steps else Trained()
+    seconds = time.perf_counter() - arrived
+
+    traced = run.control.gather(learner.traced(updates))
+    rollouts = loader.call(Loader.finish_step, step, traced, policy.ratio_histogram)
+    run.step, run.finished = step, rollouts.is_last
+    speed = throughput(
+        rollouts.metrics["computed_tokens"], rollouts.flops, seconds, run.control.size
+    )
+    times = {"time_rollout": arrived - started, "time_train": seconds}
+    return {"step": step} | rollouts.metrics | policy.metrics | critic_metrics | times | speed
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {prefix + name: value for name, value in metrics.items()}

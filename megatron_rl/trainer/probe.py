@@ -1,0 +1,75 @@
+"""Before training, hold a few tokens from each server to the trainer's own logprobs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from megatron_rl.batching.batch import Batch
+from megatron_rl.batching.rules import PackingRules
+from megatron_rl.batching.step_plan import RankValues, ReplicaBatch, StepPlan
+from megatron_rl.config import RolloutConfig
+from megatron_rl.data.sample import Sample
+from megatron_rl.inference.engine import Request, Sampling
+from megatron_rl.inference.servers.pool import ServerEngine
+from megatron_rl.runtime.errors import UserError
+
+RESPONSES, TOKENS = 4, 16
+# Mean absolute difference of logprobs. 8-bit weights stay well under it.
+LARGEST_GAP = 0.15
+
+
+def probe_temperature(rollout: RolloutConfig) -> float:
+    """Far enough from 1 that a server which leaves it out cannot pass. At 1, that does no harm."""
+    return 1.0 if rollout.temperature == 1 else 2.0
+
+
+class Probe:
+    def __init__(
+        self, engine: ServerEngine, prompt: np.ndarray, rollout: RolloutConfig, rules: PackingRules
+    ) -> None:
+        self._engine = engine
+        requests = [Request(prompt, server) for server in range(len(engine.urls))] * RESPONSES
+        sampling = Sampling(
+            min(TOKENS, rollout.max_new_tokens), probe_temperature(rollout), [], seed=0
+        )
+        samples = [
+            Sample(prompt, np.array(each.ids), 0.0, rollout_logprobs=np.array(each.logprobs))
+            for each in engine.generate(requests, sampling)
+        ]
+        self._by_server = [
+            samples[server :: len(engine.urls)] for server in range(len(engine.urls))
+        ]
+        self._plan = StepPlan(Batch(self._by_server), 1, rules, "token_mean")
+
+    def replica_batches(self) -> list[ReplicaBatch]:
+        return self._plan.replica_batches()
+
+    def judge(self, tempered: Sequence[RankValues], untempered: Sequence[RankValues]) -> None:
+        """Given the trainer's logprobs at the probe's temperature, and at 1."""
+        gaps = zip(self._engine.urls, self._gaps(tempered), self._gaps(untempered), strict=True)
+        for url, gap, untempered_gap in gaps:
+            if untempered_gap < gap / 2:
+                raise UserError(
+                    f"{url} reports logprobs that leave the temperature out, which would make "
+                    f"every ratio wrong: {self._engine.dialect.untempered_remedy}"
+                )
+            if not gap <= LARGEST_GAP:
+                raise UserError(
+                    f"{url} does not serve the same model: with the trainer's weights, its "
+                    f"logprobs are off by {gap:.2f} on average. Start it from model.path. If it "
+                    "was, it leaves out something that the model's config.json asks for"
+                )
+
+    def _gaps(self, trainer: Sequence[RankValues]) -> list[float]:
+        self._plan.take_values(trainer)
+        sequences = self._plan.batch.sequences
+        return [
+            float(
+                np.abs(
+                    np.concatenate(
+                        [sequences[s].per_target["values"] - s.rollout_logprobs for s in own]
+                    )
+                ).mean()
+            )
+            for own in self._by_server
+        ]

@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron_rl import Sample
+from megatron_rl.batching.balance import plan_update, work
+from megatron_rl.batching.rules import PackingRules
+from megatron_rl.batching.sequence import TrainingSequence
+
+# Few distinct ids make many shared prefixes. 1 and 256 differ in the order of their bytes.
+ids = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7)
+
+
+@st.composite
+def samples(draw):
+    response = draw(ids)
+    mask = draw(st.lists(st.booleans(), min_size=len(response), max_size=len(response)).filter(any))
+    return Sample(draw(ids), response, loss_mask=mask)
+
+
+rules = st.builds(
+    PackingRules,
+    token_budget=st.integers(1, 40),
+    share_prefixes=st.booleans(),
+    ranks=st.integers(1, 4),
+    length_multiple=st.integers(1, 6),
+    count_multiple=st.integers(1, 3),
+    attention_cost=st.sampled_from([0, 0.3]),
+    target_cost=st.sampled_from([0, 0.3]),
+)
+
+
+def plan(batch, rules):
+    sequences = [TrainingSequence.from_sample(sample) for sample in batch]
+    for number, sequence in enumerate(sequences):
+        sequence.per_target["sample"] = np.full(len(sequence.trainable_positions), number)
+    return [[pack for pack, _ in share] for share in plan_update(sequences, rules)]
+
+
+def context_of(tree, position):
+    seen = [k for k in range(position + 1) if position < tree.subtree_end[k]]
+    assert tree.depth[seen].tolist() == list(range(len(seen)))
+    return tree.tokens[seen].tolist()
+
+
+@given(st.lists(samples(), max_size=10), rules)
+def test_each_trainable_token_is_scored_once_from_exactly_its_own_context(batch, rules):
+    expected = [
+        (number, [*sample.prompt_ids, *sample.response_ids[:index]], sample.response_ids[index])
+        for number, sample in enumerate(batch)
+        for index in np.flatnonzero(sample.loss_mask)
+    ]
+    found = []
+    for pack in (pack for share in plan(batch, rules) for pack in share):
+        tree = pack.tree()
+        assert all(context_of(tree, position) for position in range(pack.size))
+        numbers = pack.per_target["sample"]
+        assert len(set(zip(numbers, tree.target_sample, strict=True))) == len(pack.lengths)
+        contexts = (context_of(tree, position) for position in tree.target_position)
+        found += zip(numbers, contexts, pack.target_token, strict=True)
+    assert sorted(found) == sorted(expected)
+
+
+@given(st.lists(samples(), min_size=1, max_size=10), rules)
+def test_the_rules_are_kept(batch, rules):
+    shares = plan(batch, rules)
+    assert len(shares) == rules.ranks
+    (count,) = {len(share) for share in shares}
+    assert count % rules.count_multiple == 0
+    for share in shares:
+        for pack in share:
+            assert pack.size % rules.length_multiple == 0
+            assert pack.size >= max(len(pack.tokens), 1)
+            assert len(pack.tokens) <= rules.token_budget or len(pack.lengths) == 1
+            assert rules.share_prefixes or not pack.shared.any()
+
+
+@given(st.lists(samples(), min_size=1, max_size=10))
+def test_each_prefix_that_a_target_needs_is_computed_once_and_no_other(batch):
+    needed = set()
+    for sample in batch:
+        inputs = (*sample.prompt_ids, *sample.response_ids[: np.flatnonzero(sample.loss_mask)[-1]])
+        needed |= {inputs[:length] for length in range(1, len(inputs) + 1)}
+    ((pack,),) = plan(batch, PackingRules(token_budget=1000))
+    assert pack.size == len(needed)
+
+
+def test_the_output_before_a_token_scores_it():
+    ((pack,),) = plan([Sample([5, 6, 7], [8, 9, 2])], PackingRules(100))
+    tree = pack.tree()
+    assert tree.tokens.tolist() == [5, 6, 7, 8, 9]
+    assert (tree.target_position.tolist(), pack.target_token.tolist()) == ([2, 3, 4], [8, 9, 2])
+
+
+def test_an_id_that_is_also_the_pad_is_attended_to_and_trained():
+    ((pack,),) = plan([Sample([5, 2, 6], [8, 2])], PackingRules(100, length_multiple=8))
+    tree = pack.tree()
+    assert pack.target_token.tolist() == [8, 2]
+    assert context_of(tree, tree.target_position[1]) == [5, 2, 6, 8]
+
+
+def test_ranks_agree_on_the_number_of_micro_batches():
+    batch = [Sample([first], [1] * length) for first, length in enumerate([8, 8, 8, 2])]
+    two_ranks = PackingRules(token_budget=8, ranks=2)
+    assert [len(share) for share in plan(batch, two_ranks)] == [2, 2]
+    assert [[len(pack.lengths) for pack in share] for share in plan(batch[:1], two_ranks)] == [
+        [1],
+        [0],
+    ]
+
+
+def test_a_cut_falls_between_groups_when_it_can():
+    batch = [Sample([group] * 50, [response] * 6) for group in range(3) for response in range(4)]
+    (share,) = plan(batch, PackingRules(token_budget=130))
+    assert [pack.size for pack in share] == [70, 70, 70]
+
+
+@pytest.mark.parametrize("share_prefixes", [True, False])
+def test_ranks_get_equal_work(share_prefixes):
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(1000, size=rng.integers(10, 200)) for _ in range(128)]
+    batch = [
+        Sample(p, rng.integers(1000, size=rng.integers(10, 600))) for p in prompts for _ in range(8)
+    ]
+    rules = replace(
+        PackingRules(1500, ranks=8, attention_cost=0.003), share_prefixes=share_prefixes
+    )
+    loads = [
+        sum(work(pack.lengths, pack.shared, pack.target_counts, rules).sum() for pack in share)
+        for share in plan(batch, rules)
+    ]
+    assert max(loads) < 1.03 * np.mean(loads)

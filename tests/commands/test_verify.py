@@ -1,0 +1,63 @@
+import contextlib
+import io
+
+import pytest
+
+from megatron_rl.commands.verify import check
+from megatron_rl.commands.verify.check import verify
+from megatron_rl.runtime.errors import RunError
+from tests.support import faults
+from tests.support.ranks import run_ranks
+from tests.support.runs import file_config
+
+
+def _printed(config, shrink):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        verify(config, shrink)
+    return output.getvalue()
+
+
+def _failures(dtype, config):
+    """Each fault is there only in the pass of that dtype, like one in a kernel."""
+    sound, messages = check._check, {}
+
+    def with_each_fault(config, *arguments):
+        for fault in faults.ALL if config.model.dtype == dtype else ():
+            with fault(), pytest.raises(RunError) as raised:
+                sound(config, *arguments)
+            messages[fault.__name__] = str(raised.value)
+
+    check._check = with_each_fault
+    verify(config)
+    return messages
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "layout", "shrink"),
+    [
+        ("qwen3_moe_normed", 8, {"tensor": 2, "pipeline": 2, "expert": 2}, True),
+        ("qwen2", 2, {"context": 2}, True),
+        ("qwen3_moe", 2, {"context": 2, "recompute": "full"}, True),
+        ("llama3", 2, {"pipeline": 2, "virtual_pipeline": 2}, False),
+    ],
+)
+def test_a_sound_layout_passes_in_both_dtypes(model, ranks, layout, shrink, tiny_model):
+    config = file_config(
+        tiny_model(model), "unused", "unused", parallel=layout, model={"dtype": "bfloat16"}
+    )
+    printed = run_ranks(ranks, _printed, config, shrink)[0]
+    assert "verified (float32" in printed
+    assert "verified (bfloat16" in printed
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "bound"),
+    [("llama", "float32", "0.0001"), ("mixtral", "bfloat16", "what rounding explains")],
+)
+def test_each_planted_fault_fails_on_every_rank(model, dtype, bound, tiny_model):
+    config = file_config(
+        tiny_model(model), "unused", "unused", parallel={"tensor": 2}, model={"dtype": dtype}
+    )
+    for messages in run_ranks(2, _failures, dtype, config):
+        assert messages.keys() == {fault.__name__ for fault in faults.ALL}
+        assert all(f"errors are over {bound}" in message for message in messages.values())

@@ -1,0 +1,129 @@
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from megatron_rl import RolloutFiles, UserError
+from megatron_rl.data.rows import sample_to_line
+from megatron_rl.data.sample import trajectories
+from megatron_rl.data.tokenizer import Tokenizer
+from tests.support.models import EOS
+from tests.support.rollouts import write
+
+ROW = {"prompt_ids": [5, 6], "response_ids": [7, 2], "reward": 1.0}
+ROWS = [
+    ROW | {"group_id": "é", "rollout_logprobs": [-0.5, None]},
+    ROW | {"group_id": "b", "rollout_logprobs": None, "reward": None},
+    ROW | {"group_id": "é", "rollout_logprobs": [-1.0, -2.0], "reward": 0.0},
+]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def contents(path):
+    return [
+        [json.loads(sample_to_line(sample)) for sample in group] for group in RolloutFiles(path)
+    ]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        ("\ufeff" + "\r\n\r\n".join(LINES)).encode(),
+        "\n".join(LINES).encode("utf-16"),
+        gzip.compress("\n".join(LINES).encode()),
+        ("\n" + json.dumps(ROWS, indent=2)).encode(),
+        "\n".join(LINES).replace('"reward": 1.0', '"reward": "1"').encode(),
+        "parquet",
+    ],
+    ids=["windows", "utf-16", "gzip", "array", "quoted numbers", "parquet"],
+)
+def test_every_form_gives_the_same_groups(data, tmp_path):
+    path = tmp_path / "rollouts"
+    if data == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
+    else:
+        path.write_bytes(data)
+    clean = contents(write(tmp_path / "clean.jsonl", ROWS))
+    assert [[row["reward"] for row in group] for group in clean] == [[1, 0], [None]]
+    assert contents(path) == clean
+
+
+def test_saved_rollouts_read_back_whole(tmp_path):
+    extra = {
+        "loss_mask": [0, 1],
+        "remove_sample": True,
+        "finish_reason": "length",
+        "trajectory_id": 4,
+        "tag": "x",
+    }
+    first = contents(write(tmp_path / "a.jsonl", [ROWS[0] | extra]))
+    assert first[0][0]["metadata"] == {"tag": "x"}
+    assert contents(write(tmp_path / "b.jsonl", first[0])) == first
+
+
+def test_rows_group_by_prompt_and_never_across_files(tmp_path):
+    write(tmp_path / "step_10.jsonl", [ROW | {"reward": 4}])
+    write(
+        tmp_path / "step_2.jsonl",
+        [ROW, ROW | {"prompt_ids": [9], "reward": 2}, ROW | {"reward": 3}],
+    )
+    for pattern in (tmp_path, tmp_path / "step_*.jsonl"):
+        assert [[sample.reward for sample in group] for group in RolloutFiles(pattern)] == [
+            [1, 3],
+            [2],
+            [4],
+        ]
+
+
+def test_steps_share_a_trajectory_id(tmp_path):
+    rows = [ROW | {"trajectory_id": name} for name in (0, None, "0", None)]
+    (group,) = RolloutFiles(write(tmp_path / "a.jsonl", rows))
+    assert [len(each.turns) for each in trajectories(group)] == [2, 1, 1]
+
+
+def test_text_is_tokenised_apart_and_ends_in_one_eos(tiny_model, tmp_path):
+    tokenizer = Tokenizer(tiny_model())
+    a, b = (tokenizer.encode_prompt(letter, "")[0] for letter in "ab")
+    rows = [
+        {"prompt": "a", "response": "b", "reward": 1},
+        {"prompt": "a", "response": "b</s>", "reward": 1},
+        {"prompt": "a", "response": "b", "reward": 1, "finish_reason": "length"},
+        {"prompt": "a", "response": "ab", "response_ids": [a, b], "reward": 1},
+        {"prompt": [{"role": "user", "content": "a"}], "response": "", "reward": 1},
+    ]
+    plain, (chat,) = RolloutFiles(write(tmp_path / "a.jsonl", rows), tokenizer)
+    assert [sample.response_ids.tolist() for sample in plain] == [[b, EOS], [b, EOS], [b], [a, b]]
+    assert plain[0].prompt_ids.tolist() == [a]
+    assert chat.prompt_ids.tolist() == tokenizer.encode_prompt("<s>u:a</s><s>a:", "")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        (b'{"prompt_ids": [1], ', "not valid JSON"),
+        (b"7", "must be a JSON object"),
+        (b'{"prompt_ids": [1], "response_ids": [1]}', "needs `reward`"),
+        (
+            b'{"prompt": "a", "completion": "b", "reward": 1}',
+            "needs `response_ids` or `response`.*completion",
+        ),
+        (b'{"prompt": "a", "response": 4, "reward": 1}', "must be a string"),
+        (json.dumps(ROW | {"remove_sample": "maybe"}).encode(), "true or false"),
+        (json.dumps(ROW | {"format_version": 2}).encode(), "newer megatron_rl"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"a":' * 100_000, "cannot be parsed"),
+    ],
+    ids=range(9),
+)
+def test_a_malformed_row_is_named_by_file_and_line(line, words, tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_bytes(LINES[0].encode() + b"\n\n" + line)
+    with pytest.raises(UserError, match=f"a.jsonl:3: .*{words}"):
+        RolloutFiles(path)
+
+
+def test_a_misspelt_column_gets_a_warning(tmp_path, caplog):
+    RolloutFiles(write(tmp_path / "a.jsonl", [ROW | {"loss_masks": [0, 1]}]))
+    assert "did you mean `loss_mask`" in caplog.text

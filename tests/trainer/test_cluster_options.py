@@ -1,0 +1,163 @@
+"""What changes the speed, the memory or the files of a run, and never its result."""
+
+import functools
+import json
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import megatron_rl
+from megatron_rl.model import offload, trainable
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layers import Kernels
+from megatron_rl.model.transformer_config import transformer_config
+from megatron_rl.runtime.errors import UserError
+from tests.support.compare import assert_matches_oracle, assert_tensors_match, check_runs
+from tests.support.ranks import run_ranks
+from tests.support.runs import OPTIMIZER, file_config, read_weights, train_watched
+
+
+@pytest.fixture
+def settings(tiny_model, rollout_file, tmp_path):
+    def make(name, design="llama", **changes):
+        inputs = tiny_model(design), rollout_file("single_turn", design), tmp_path / name
+        return file_config(*inputs, **{"train": {"micro_batch_tokens": 32}} | changes)
+
+    return make
+
+
+def test_megatrons_fields_keep_the_gradient(settings):
+    selective = {"recompute_granularity": "selective"}
+    cases = [
+        (
+            "mistral",
+            {"tensor": 2},
+            selective
+            | {
+                "recompute_modules": ["mlp", "core_attn"],
+                "bias_activation_fusion": False,
+                "clone_scatter_output_in_embedding": False,
+                "deterministic_mode": True,
+                "gradient_accumulation_fusion": False,
+            },
+        ),
+        (
+            "qwen2",
+            {"tensor": 2, "sequence": False, "recompute": "full"},
+            {"recompute_method": "block", "distribute_saved_activations": True},
+        ),
+        ("llama3", {"pipeline": 2, "virtual_pipeline": 2}, {"overlap_p2p_comm": True}),
+        (
+            "llama",
+            {"pipeline": 2},
+            {"deallocate_pipeline_outputs": True, "bias_dropout_fusion": True},
+        ),
+        ("mixtral", {"expert": 2}, selective | {"recompute_modules": ["moe"]}),
+    ]
+    configs = [
+        settings(design, design, parallel=layout, model={"megatron": fields})
+        for design, layout, fields in cases
+    ]
+    check_runs(2, *configs)
+
+
+def _megatrons_config(config):
+    model = Architecture.read(Path(config.model.path))
+    return transformer_config(config, model, Kernels(torch.float32, False, False, False))
+
+
+def test_a_field_reaches_megatron_with_its_type(settings):
+    fields = {"recompute_num_layers": "2", "bias_activation_fusion": False}
+    config = settings("run", parallel={"recompute": "full"}, model={"megatron": fields})
+    built = _megatrons_config(config)
+    assert (built.recompute_num_layers, built.bias_activation_fusion) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"recompute_module": []}, "recompute_module is no field.*did you mean recompute_modules"),
+        ({"hidden_dropout": 0.1}, "hidden_dropout is refused, since it could change"),
+        ({"calculate_per_token_loss": False}, "calculate_per_token_loss is refused"),
+        ({"moe_expert_capacity_factor": 1}, "moe_expert_capacity_factor is refused"),
+        ({"fp8": "hybrid"}, "fp8 is refused"),
+        ({"tensor_model_parallel_size": 2}, "set parallel.tensor instead"),
+        ({"recompute_num_layers": "all"}, "recompute_num_layers: .* integer"),
+        ({"attention_backend": "fastest"}, "attention_backend must be one of flash"),
+        ({"attention_backend": "flash"}, "attention_backend needs Transformer Engine"),
+        ({"recompute_modules": ["layernorm"]}, "layernorm needs Transformer Engine"),
+        ({"recompute_modules": ["mlp"]}, "an `mlp` that has biases"),
+        ({"overlap_p2p_comm": True, "deallocate_pipeline_outputs": True}, "set only one"),
+        ({"recompute_granularity": "full"}, r"refuses model.megatron \(recompute_granularity\)"),
+    ],
+)
+def test_any_other_field_is_refused_by_name(fields, words, settings):
+    with pytest.raises(UserError, match=words):
+        _megatrons_config(settings("run", model={"megatron": fields}))
+
+
+def _train_in_slices(*configs):
+    with mock.patch.object(offload, "SLICE_ELEMENTS", 100):
+        return train_watched(*configs)
+
+
+def test_offloading_changes_no_update(settings):
+    offloaded = OPTIMIZER | {"offload": True}
+    critic = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": offloaded}}
+    exact = [
+        settings("experts", "mixtral", optimizer=offloaded, parallel={"expert": 2}),
+        settings("whole", optimizer=offloaded, parallel={"distributed_optimizer": False}, **critic),
+    ]
+    rounded = [
+        settings(f"{split}-{on}", model={"dtype": "bfloat16"}, optimizer={"offload": on}, **layout)
+        for split, layout in enumerate([{}, {"parallel": {"tensor": 2}}])
+        for on in (False, True)
+    ]
+    histories = run_ranks(2, _train_in_slices, *exact, *rounded)[0]
+    for history, config in zip(histories, exact, strict=False):
+        assert_matches_oracle(history, config)
+    for plain, on_host in (histories[2:4], histories[4:]):
+        assert_tensors_match(on_host.weights, plain.weights, "weights", 0)
+
+
+def _train_with_small_buckets(*configs):
+    small = functools.partial(trainable.DistributedDataParallelConfig, bucket_size=100)
+    with mock.patch.object(trainable, "DistributedDataParallelConfig", small):
+        return train_watched(*configs)
+
+
+def test_no_pass_or_export_reads_weights_that_are_still_being_gathered(settings):
+    """The heads' weights get a bucket of their own, as in a large model."""
+    several_updates = {"micro_batch_tokens": 32, "minibatches": 2}
+    critic = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
+    configs = [
+        settings("dense", "llama3", train=several_updates, **critic),
+        settings("experts", "qwen3_moe", train=several_updates),
+    ]
+    histories = run_ranks(2, _train_with_small_buckets, *configs)[0]
+    for history, config in zip(histories, configs, strict=True):
+        assert_matches_oracle(history, config)
+
+
+def test_exports_along_the_way_and_profiles(settings):
+    checkpoint = {"every": 1, "keep": 1, "hf_every": 2}
+    long, short = (
+        settings(str(steps), checkpoint=checkpoint, train={"steps": steps, "profile_steps": [3]})
+        for steps in (5, 2)
+    )
+    run_ranks(2, train_watched, long, short)
+    exports = long.output_dir / "hf_steps"
+    assert sorted(path.name for path in exports.iterdir()) == ["step_2", "step_4"]
+    assert megatron_rl.load_config(long.output_dir / "config.yaml") == long
+    assert Architecture.read(exports / "step_2").layers == 2
+    at_two = load_file(exports / "step_2" / "model.safetensors")
+    assert_tensors_match(at_two, read_weights(short.output_dir), "weights", 0)
+
+    traces = sorted((long.output_dir / "profiles").iterdir())
+    assert [path.name for path in traces] == ["step_3_rank_0.json", "step_3_rank_1.json"]
+    events = {event["name"] for event in json.loads(traces[1].read_text())["traceEvents"]}
+    assert {"aten::mm", "_SliceStatisticsBackward", "aten::_fused_adamw_"} <= events
+    assert not (short.output_dir / "profiles").exists()

@@ -1,0 +1,36 @@
+"""A real model learns the quick start's task."""
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from megatron_rl import RolloutFiles
+from megatron_rl.data.sample import trajectories
+from tests.support import commands
+from tests.support.runs import read_metrics
+
+pytestmark = pytest.mark.slow
+
+
+def learn(recipe, folder, *overrides):
+    settings = f"configs/{recipe}.yaml", f"output_dir={folder}", "checkpoint.every=0", *overrides
+    commands.run(*commands.MEGATRON_RL, "train", *settings, deadline=550)
+    metrics = read_metrics(folder)
+    before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
+    print(f"{recipe} {' '.join(overrides)}: held-out reward {before:.3f} to {after:.3f}")
+    assert after >= max(before + 0.3, 0.8)
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "ppo", "gspo"])
+def test_held_out_reward_rises(recipe, tmp_path):
+    learn(recipe, tmp_path)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").num_parameters() == 134_515_008
+
+
+def test_the_tool_use_example_calls_its_tool(tmp_path):
+    overrides = f"output_dir={tmp_path}", "train.steps=1", "rollout.save=true"
+    commands.run(*commands.MEGATRON_RL, "train", "configs/calculator.yaml", *overrides)
+    episodes = [
+        each.turns for group in RolloutFiles(tmp_path / "rollouts") for each in trajectories(group)
+    ]
+    assert any(len(steps) == 2 and steps[-1].reward == 1 for steps in episodes)
+    assert read_metrics(tmp_path)[0]["grad_norm"] > 0

@@ -1,12 +1,10 @@
 """`train --dry-run`: what can be checked with no weights, no servers and no queue."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
 
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.batching.stream import Producer
+from megatron_rl.batching.stream import Stream
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.checkpoint.store import protect_finished_run
 from megatron_rl.commands.inspect import inspect_rollouts
@@ -31,8 +29,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     yield describe(config, model, world_size)
 
     rules = packing_rules(config, model, world_size, gpu=True)
-    producer = Producer(config, hf_assets, model.vocab, model.context, rules, _no_engine)
-    producer.close()
+    stream = Stream(config, hf_assets, model.vocab, model.context, rules)
+    stream.end_hooks()
     if config.rollout.path is not None:
         found = inspect_rollouts(config.rollout.path, config)
         refuse(found["problems"])
@@ -40,8 +38,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
             raise UserError(NO_LOGPROBS)
         longest = found["longest_sample"]
     else:
-        longest = longest_sample(config, model.context, producer.longest_prompt())
-    yield f"{producer.size():,} groups, {producer.planned_steps():,} steps"
+        longest = longest_sample(config, model.context, stream.longest_prompt())
+    yield f"{stream.size():,} groups, {stream.planned_steps():,} steps"
 
     tokens = max(longest, config.train.micro_batch_tokens)
     yield f"the longest sample can have {longest:,} tokens, and a micro-batch {tokens:,}"
@@ -74,7 +72,3 @@ def _check_megatron_fields(config: Config, model: Architecture) -> None:
     from megatron_rl.model.users_fields import users_fields
 
     users_fields(config.model.megatron, model)
-
-
-def _no_engine() -> Any:
-    return SimpleNamespace(context=None)

@@ -1,11 +1,13 @@
 """The settings that decide what is trained on: data, sampling, servers and users' hooks."""
 
 import re
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -108,9 +110,9 @@ def _server_root(url: str) -> str:
 
 class RolloutConfig(Section):
     source: Literal["embedded", "vllm", "sglang", "file"] = "embedded"
-    """Sample on the loader rank or on servers, or read finished rollouts."""
+    """Sample within the trainer or on servers, or read finished rollouts."""
     urls: list[Annotated[str, AfterValidator(_server_root)]] = Field(default_factory=list)
-    """`vllm`, `sglang`: the servers, such as http://node7:8000."""
+    """`vllm`, `sglang`: servers, such as http://node7:8000. With none, the run starts its own."""
     path: str | None = None
     """`file`: a rollout file, folder or glob, read in order."""
     reward_key: str | None = None
@@ -132,7 +134,11 @@ class RolloutConfig(Section):
     max_turns: PositiveInt = 8
     """The longest episode in an environment."""
     hook_timeout: PositiveFloat = 300.0
-    """Seconds for one call of a reward function, or one turn of all episodes."""
+    """Seconds for one call of a reward function, or of an environment's method."""
+    episode_timeout: PositiveFloat = 3600.0
+    """Seconds for one episode. It is then unscored, with the exit_status `Timeout`."""
+    max_concurrent_episodes: PositiveInt = 1024
+    """Further episodes wait until one ends."""
     filters: list[Hook] = Field(default_factory=list)
     """Built-in names, `module:function` or `file.py:function`, run in order."""
     refill_rounds: NonNegativeInt = 0
@@ -145,8 +151,12 @@ class RolloutConfig(Section):
     """Write each step's rollouts, before filters, to `rollouts/`."""
 
 
+def _words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
+
+
 class ServerConfig(Section):
-    """For `rollout.source: vllm` and `sglang`."""
+    """For `rollout.source: vllm` and `sglang`. With no `rollout.urls`, the run has its own."""
 
     weight_sync: Literal["disk", "collective"] = "disk"
     """Through `output_dir`, which the servers must see, or by a broadcast from the loader rank."""
@@ -156,6 +166,12 @@ class ServerConfig(Section):
     """Seconds for one request."""
     retries: NonNegativeInt = 3
     """Further tries after a time-out, a lost connection, a server's error or an abort."""
+    command: Annotated[list[str] | None, BeforeValidator(_words)] = None
+    """Own servers: what starts one. By default `vllm serve`, or SGLang in this Python."""
+    devices: list[NonNegativeInt] | None = None
+    """Own servers: their GPUs, numbered as the trainer sees them. By default, the trainer's."""
+    tensor_parallel: PositiveInt = 1
+    """Own servers: how many of those devices each one takes."""
 
 
 class EvalConfig(Section):

@@ -64,6 +64,10 @@ class Config(Section):
     def uses_servers(self) -> bool:
         return self.rollout.source in ("vllm", "sglang")
 
+    @property
+    def starts_servers(self) -> bool:
+        return self.uses_servers and not self.rollout.urls
+
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
         from_file = self.rollout.source == "file"
@@ -104,8 +108,13 @@ class Config(Section):
 
     def _server_conflicts(self) -> Iterator[str]:
         urls = self.rollout.urls
-        if self.uses_servers and not urls:
-            yield f"`rollout.source: {self.rollout.source}` needs rollout.urls"
+        if urls and (given := self.server.changed("command", "devices", "tensor_parallel")):
+            yield f"server.{given[0]} is for servers that the run starts, and rollout.urls is set"
+        if devices := self.server.devices:
+            if len(set(devices)) < len(devices):
+                yield "server.devices names a device twice"
+            if len(devices) % self.server.tensor_parallel:
+                yield f"server.tensor_parallel does not divide the {len(devices)} server.devices"
         if not self.uses_servers and (urls or self.server != ServerConfig()):
             yield "rollout.urls and `server` are used only with `rollout.source: vllm` or `sglang`"
         if len(set(urls)) < len(urls):

@@ -1,23 +1,19 @@
-"""Engines take token ids, and give token ids with their logprobs."""
+"""An engine takes one request at a time, in token ids, and batches within itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
-class Request(NamedTuple):
-    ids: np.ndarray
-    group: int
-    """A group's requests go to one server, whose prefix cache then serves them all."""
+from megatron_rl.inference.routing import Affinity
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Request:
+    """A prompt, and how to sample one response to it."""
+
+    ids: np.ndarray
     max_new_tokens: int
     temperature: float
     """0 is greedy."""
@@ -27,19 +23,21 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
+    """A response, with each token's logprob at the time that it was sampled."""
+
     ids: list[int]
     """With the EOS, if one was sampled."""
     logprobs: list[float]
+    weights_version: int = 0
+    """The oldest that it was sampled with."""
 
 
 class Engine(Protocol):
+    """What episodes sample from. How it gets its weights is no concern of theirs."""
+
     context: int | None
     """Its own limit on a sample's length, if it has one."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+    async def generate(self, request: Request, affinity: Affinity) -> Completion: ...
 
-    def receive_weights(self, weights: Iterator[tuple[str, "Tensor"]]) -> None:
-        """Take the whole model, under Hugging Face's names, while the other ranks send it."""
-
-    def use_weights(self) -> None:
-        """Whatever slow work remains before the next `generate`."""
+    async def close(self) -> None: ...

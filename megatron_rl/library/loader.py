@@ -1,9 +1,13 @@
 """The rank-0 loader, without our trainer."""
 
+import copy
+import functools
 import itertools
 import math
+import pickle
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -12,15 +16,17 @@ from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import Filter, FilterChain
 from megatron_rl.config import AdvantageConfig
-from megatron_rl.data.sample import Group
+from megatron_rl.data.sample import Group, Sample
 from megatron_rl.library.tokens import TokenBatch
 from megatron_rl.parallel.control import Control
 from megatron_rl.runtime.errors import UserError
 
 
 class Step(NamedTuple):
+    """What one data-parallel rank gets of one step."""
+
     micro_batches: list[TokenBatch]
-    """This data-parallel rank's. Every rank gets equally many, and at least one, of one shape."""
+    """Every rank gets equally many, at least one, and of the same shapes in the same order."""
     metrics: dict[str, float]
     """Rewards, lengths and each filter's count."""
 
@@ -30,6 +36,10 @@ class RolloutLoader:
 
     Build it and iterate it on every rank. Only rank 0 reads `groups`, and what it raises is
     raised everywhere. Under Megatron, ranks that hold one copy of the model get the same share.
+
+    Micro-batches have `micro_batch_size` rows and the step's longest length. With
+    `micro_batch_tokens`, each instead has as many rows of its own length as fit in that many
+    positions, padding included. A longer sample goes alone.
     """
 
     def __init__(
@@ -38,6 +48,7 @@ class RolloutLoader:
         *,
         groups_per_step: int = 8,
         micro_batch_size: int = 8,
+        micro_batch_tokens: int | None = None,
         filters: Sequence[str | Filter] = (),
         advantage: AdvantageConfig | None = None,
         vocab_size: int | None = None,
@@ -51,6 +62,9 @@ class RolloutLoader:
             raise UserError(
                 "groups_per_step, micro_batch_size and pad_to_multiple must be at least 1"
             )
+        if micro_batch_tokens is not None and micro_batch_tokens < 1:
+            raise UserError(f"micro_batch_tokens must be at least 1, not {micro_batch_tokens}")
+        self._token_budget = micro_batch_tokens
         self._groups, self._groups_per_step, self._filters = groups, groups_per_step, filters
         self._micro_batch_size, self._multiple = micro_batch_size, pad_to_multiple
         self._limits = vocab_size, max_length
@@ -66,35 +80,70 @@ class RolloutLoader:
         def next_shares() -> Sequence[Step | None]:
             return next(steps, [None] * ranks)
 
-        while step := control.scatter(next_shares) if control else next_shares()[0]:
-            yield step
+        # Nothing here keeps a step, so its groups are freed when the caller lets go of it.
+        yield from iter(lambda: control.scatter(next_shares) if control else next_shares()[0], None)
 
     def _steps(self, ranks: int) -> Iterator[Sequence[Step | None]]:
         if self._groups is None:
             raise UserError("rank 0 must be given the groups")
         source, filters = iter(self._groups), FilterChain(self._filters)
-        while groups := list(itertools.islice(source, self._groups_per_step)):
-            rollouts = FilteredRollouts(filters, *self._limits)
-            rollouts.validate(groups)
-            rollouts.filter(groups)
-            batch = Batch(rollouts.survivors)
-            batch.add_advantages(self._advantage)
-            yield [Step(share, rollouts.metrics()) for share in self._deal(batch, ranks)]
+        chunks = iter(lambda: list(itertools.islice(source, self._groups_per_step)), [])
+        yield from map(functools.partial(self._step, filters, ranks), chunks)
 
-    def _deal(self, batch: Batch, ranks: int) -> Iterator[list[TokenBatch]]:
-        sequences = sorted(batch.sequences.values(), key=lambda each: -len(each.tokens))
-        longest = len(sequences[0].tokens) if sequences else 1
-        length = math.ceil(longest / self._multiple) * self._multiple
+    def _step(self, filters: FilterChain, ranks: int, given: Sequence[Group]) -> list[Step]:
+        """Filters work on copies, since they may mask a sample in place."""
+        groups = [[_copy(sample) for sample in group] for group in given]
+        originals = dict(zip(itertools.chain(*groups), itertools.chain(*given), strict=True))
+        if self._control and self._control.size > 1:
+            originals = {own: _sendable(original) for own, original in originals.items()}
+        rollouts = FilteredRollouts(filters, *self._limits)
+        rollouts.validate(groups)
+        rollouts.filter(groups)
+        batch = Batch(rollouts.survivors)
+        batch.add_advantages(self._advantage)
+
+        samples = sorted(batch.sequences, key=lambda each: -len(batch.sequences[each].tokens))
         # An empty step has nothing to correct, and must not fail for want of logprobs.
-        columns = ["advantages"] + ["rollout_logprobs"] * (batch.has_logprobs or not sequences)
-        size = self._micro_batch_size
-        starts = range(0, max(math.ceil(len(sequences) / ranks), 1), size)
-        for rank in range(ranks):
-            own = sequences[rank::ranks]
-            yield [
-                TokenBatch.padded(own[start : start + size], size, length, columns)
-                for start in starts
-            ]
+        columns = ["advantages"] + ["rollout_logprobs"] * (batch.has_logprobs or not samples)
+        steps = [Step([], rollouts.metrics()) for _ in range(ranks)]
+        lengths = [len(batch.sequences[sample].tokens) for sample in samples]
+        for start, rows, length in self._shapes(lengths, ranks):
+            for rank, step in enumerate(steps):
+                own = samples[start + rank : start + rows * ranks : ranks]
+                sequences = [(originals[sample], batch.sequences[sample]) for sample in own]
+                step.micro_batches.append(TokenBatch.padded(sequences, rows, length, columns))
+        return steps
+
+    def _shapes(self, lengths: Sequence[int], ranks: int) -> Iterator[tuple[int, int, int]]:
+        """For each round of micro-batches: its first sample, rows and length. `lengths` fall."""
+        lengths, start = lengths or [1], 0
+        while start < len(lengths):
+            longest = lengths[0 if self._token_budget is None else start]
+            rows, length = (
+                self._micro_batch_size,
+                math.ceil(longest / self._multiple) * self._multiple,
+            )
+            if self._token_budget is not None:
+                left = math.ceil((len(lengths) - start) / ranks)
+                rows = min(max(self._token_budget // length, 1), left)
+            yield start, rows, length
+            start += rows * ranks
+
+
+def _copy(sample: Sample) -> Sample:
+    """One level deep, which takes in its arrays and its metadata."""
+    return Sample(
+        **{field.name: copy.copy(getattr(sample, field.name)) for field in fields(Sample)}
+    )
+
+
+def _sendable(sample: Sample) -> Sample:
+    """Metadata may hold what cannot travel to another rank, such as an open client."""
+    try:
+        pickle.dumps(sample.metadata)
+    except Exception:  # whatever an object's own `__reduce__` raises
+        return replace(sample, metadata={})
+    return sample
 
 
 def _data_parallel_rank() -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -51,15 +52,22 @@ class ShardedLoss(LossBase):
         shard = sequence_shard(select(batch.trainable), select(batch.sample_ids), batch.num_samples)
         return self._objective.policy(batch.policy_tokens(select, logprobs, entropy), shard)
 
-    @torch.no_grad()
     def logprobs(self, logits: Tensor, batch: TokenBatch) -> Tensor:
-        """[batch, length], lined up with `batch.tokens`: for `old_logprobs` and `ref_logprobs`."""
+        """[batch, length], lined up with `batch.tokens`, and the same on every TP x CP rank.
+
+        A term of your own on them, added to the loss's `total` on each of those ranks, counts once
+        in the gradient: a rank's gradient flows only through the tokens that it owns.
+        """
         held = _held_positions(batch)
-        by_output = logits.new_zeros(batch.tokens.shape, dtype=torch.float32)
-        by_output[:, held] = self._score(logits, batch, held).logprobs
-        torch.distributed.all_reduce(by_output, group=parallel_state.get_context_parallel_group())
+        owned = owned_span(len(held))
+        own = logits.new_zeros(batch.tokens.shape, dtype=torch.float32)
+        own[:, held[owned]] = self._score(logits, batch, held).logprobs[:, owned]
+        # Each position has one owner, so the sum over the ranks puts the whole together.
+        whole = own.detach().clone()
+        dist.all_reduce(whole, group=parallel_state.get_tensor_and_context_parallel_group())
+        by_output = whole + (own - own.detach())
         scored = batch.scored_by_outputs(batch.trainable)
-        return torch.zeros_like(by_output).masked_scatter(batch.trainable, by_output[scored])
+        return torch.zeros_like(whole).masked_scatter(batch.trainable, by_output[scored])
 
     def metrics(self, results: Iterable[MetricSums]) -> dict[str, float]:
         """From what Megatron's schedule returned. A collective, for every stage."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.objective import PolicyTokens
 from megatron_rl.batching.sequence import TrainingSequence, scoring_position
+from megatron_rl.data.sample import Sample
 from megatron_rl.runtime.errors import UserError
 
 
@@ -31,6 +32,9 @@ class TokenBatch:
     ref_logprobs: Tensor | None = None
     cu_seqlens: Tensor | None = None
     """For THD packing: the bounds of the samples in the one row, padding included."""
+    samples: Sequence[Sample | None] = ()
+    """From `RolloutLoader`: the token at `[b, t]` is of `samples[sample_ids[b, t]]`, and is at
+    `position_ids[b, t]` in its prompt and response. An empty row has None."""
 
     def __post_init__(self) -> None:
         for name, tensor in self._tensors().items():
@@ -44,19 +48,24 @@ class TokenBatch:
 
     @classmethod
     def padded(
-        cls, sequences: Sequence[TrainingSequence], rows: int, length: int, columns: Sequence[str]
+        cls,
+        sequences: Sequence[tuple[Sample, TrainingSequence]],
+        rows: int,
+        length: int,
+        columns: Sequence[str],
     ) -> Self:
         """One row for each sequence. The rest are empty."""
         shape = rows, length
         tokens, mask = np.zeros(shape, np.int64), np.zeros(shape, bool)
         values = {name: np.zeros(shape, np.float32) for name in columns}
-        for row, sequence in enumerate(sequences):
+        for row, (_, sequence) in enumerate(sequences):
             tokens[row, : len(sequence.tokens)] = sequence.tokens
             mask[row, sequence.trainable_positions] = True
             for name in columns:
                 values[name][row, sequence.trainable_positions] = sequence.per_target[name]
         tensors = {name: torch.from_numpy(array) for name, array in values.items()}
-        return cls(torch.from_numpy(tokens), torch.from_numpy(mask), **tensors)
+        samples = [*(sample for sample, _ in sequences), *[None] * (rows - len(sequences))]
+        return cls(torch.from_numpy(tokens), torch.from_numpy(mask), samples=samples, **tensors)
 
     def packed(self, multiple: int = 1) -> Self:
         """This padded batch as one THD row. Each sample's length is rounded up to `multiple`."""
@@ -64,16 +73,15 @@ class TokenBatch:
         lengths = (ends + multiple - 1) // multiple * multiple
         width = int(lengths.max())
         inside = torch.arange(width, device=lengths.device) < lengths[:, None]
-        rows = {
+        rows: dict[str, Any] = {
             name: F.pad(x, (0, width - x.shape[1]))[inside][None]
             for name, x in self._tensors().items()
         }
         return replace(self, **rows, cu_seqlens=F.pad(lengths.cumsum(0), (1, 0)).to(torch.int32))
 
     def to(self, device: torch.device | str) -> Self:
-        return replace(
-            self, **{name: tensor.to(device) for name, tensor in self._tensors().items()}
-        )
+        moved: dict[str, Any] = {name: each.to(device) for name, each in self._tensors().items()}
+        return replace(self, **moved)
 
     @property
     def num_samples(self) -> int:
@@ -115,4 +123,4 @@ class TokenBatch:
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}

@@ -66,7 +66,7 @@ def _parameters(
     if config.loss.kl_coef:
         parts["reference model"] = policy * itemsize
     if config.rollout.source == "embedded" and first:
-        parts["embedded engine's weights (rank 0)"] = parameter_count(model) * itemsize
+        parts["embedded engine's weights"] = parameter_count(model) * itemsize
     return parts
 
 

@@ -72,7 +72,7 @@ def check_trackers(trackers: Sequence[Hook]) -> None:
 
 class Trackers:
     def __init__(self, config: Config, completed_steps: int) -> None:
-        self._workers: dict[str, Worker[Any]] = {}
+        self._workers: dict[str, Worker] = {}
         for tracker in config.trackers:
             self._call(tracker.name, "start", config, completed_steps, tracker.options)
 

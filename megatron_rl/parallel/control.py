@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 class Control:
-    """Every method is a collective: all ranks call it, in the same order."""
+    """Every method but `send` and `receive` is a collective: all ranks call it, in order."""
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -58,6 +58,15 @@ class Control:
         dist.gather_object(item, items, dst=0, group=self.group)
         return items or []
 
+    def send(self, item: Any, rank: int) -> None:
+        """Between two ranks alone. The other calls `receive`."""
+        for tensor in serialize(item):
+            dist.send(tensor, rank, self.group)
+
+    def receive(self, rank: int) -> Any:
+        _, data = _receive(lambda tensor: dist.recv(tensor, rank, self.group))
+        return _load(data)
+
     def on_all_ranks(self, work: Callable[[], Result]) -> Result:
         """Run local work everywhere. If it fails anywhere, every rank raises."""
         result, error = _attempt(work)
@@ -74,16 +83,17 @@ class Control:
         return outcome[0]
 
     def scatter(self, make_parts: Callable[[], Sequence[Item]]) -> Item:
-        """Rank 0 makes one share for each replica. Every rank gets its replica's."""
-        shares: list[Item] = []
-        self.on_rank_zero(lambda: shares.extend(make_parts()))
+        """Rank 0 makes one part for each replica. Every rank gets its replica's."""
+        parts: list[Item] = []
+        self.on_rank_zero(lambda: parts.extend(make_parts()))
         leader = self.replicas[self.replica][0]
         sending = []
+        message: list[torch.Tensor]
         if self.rank == 0:
             # All at once, so that no replica waits for those before it.
-            for share, ranks in zip(shares[1:], self.replicas[1:], strict=True):
-                sending += [dist.isend(part, ranks[0], self.group) for part in serialize(share)]
-            message = serialize(shares[0]) if len(self.replicas[0]) > 1 else ()
+            for part, ranks in zip(parts[1:], self.replicas[1:], strict=True):
+                sending += [dist.isend(each, ranks[0], self.group) for each in serialize(part)]
+            message = serialize(parts[0]) if len(self.replicas[0]) > 1 else []
         elif self.rank == leader:
             message = _receive(lambda tensor: dist.recv(tensor, 0, group=self.group))
         else:
@@ -93,7 +103,7 @@ class Control:
                 dist.broadcast(tensor, leader, self._replica_group)
         for request in filter(None, sending):
             request.wait()
-        return pickle.loads(message[1].numpy().data) if message else shares[0]
+        return _load(message[-1]) if self.rank else parts[0]
 
     def _raise(self, own: Exception | None, report: tuple[str, int] | None) -> None:
         if report is not None:
@@ -142,17 +152,21 @@ class OnRankZero(Generic[Held]):
         self._control.on_all_ranks(work)
 
 
-def serialize(item: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def serialize(item: Any) -> list[torch.Tensor]:
     """A size and that many bytes. Flat arrays pickle at the speed of a copy."""
     pickle.dump(item, stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     data = stream.getbuffer()  # writable, as torch wants, without a second copy
-    return torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)
+    return [torch.tensor([len(data)]), torch.frombuffer(data, dtype=torch.uint8)]
 
 
-def _receive(fill: Callable[[torch.Tensor], Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def _load(data: torch.Tensor) -> Any:
+    return pickle.loads(data.numpy().data)
+
+
+def _receive(fill: Callable[[torch.Tensor], Any]) -> list[torch.Tensor]:
     fill(size := torch.zeros(1, dtype=torch.int64))
     fill(data := torch.empty(int(size), dtype=torch.uint8))
-    return size, data
+    return [size, data]
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:

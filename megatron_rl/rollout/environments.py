@@ -1,27 +1,30 @@
-"""Multi-turn episodes: the protocol that users implement, and the process that hosts it."""
+"""Multi-turn environments: the protocol that users implement, and the processes that host them."""
 
 import asyncio
-import copy
+import contextlib
 import functools
 import inspect
-import traceback
-from collections.abc import Awaitable, Callable, Sequence
+import itertools
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.config import Hook
-from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.data.sample import Text
+from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hooks import accepted, find_function, seed_hooks
-from megatron_rl.runtime.worker import CallFailed, Worker
+from megatron_rl.runtime.worker import CallFailed, CallTimedOut, Worker
 
-Text = str | list[dict[str, Any]]
-"""A string, or chat messages."""
-
-THREADS = 64
+log = logging.getLogger(__name__)
 
 
 class Environment(Protocol):
-    """One instance serves one episode. Either method may be `async`."""
+    """One instance serves one episode. Any method may be `async`.
+
+    It may also have `close()`, which is called however the episode ends.
+    """
 
     def reset(self, prompt: Text, **columns: Any) -> Text:
         """Take a row of the data, and return the first prompt."""
@@ -31,52 +34,91 @@ class Environment(Protocol):
 
 
 class Reply(NamedTuple):
-    observation: Any = None
-    reward: float | None = None
-    done: bool = False
-    error: str | None = None
-    """The traceback, if the call raised."""
+    """What `step` returned."""
+
+    observation: Any
+    reward: float | None
+    done: bool
 
 
 class Environments:
-    """A step's episodes. Their calls of one turn run at once, under one time limit."""
+    """All episodes share one process, until a call gets stuck in it.
 
-    def __init__(self, hook: Hook, timeout: float) -> None:
-        self._timeout = timeout
-        self._worker = Worker(f"the environment `{hook.name}`", functools.partial(_Host, hook))
+    New episodes then get a new process, and the old one is ended after its last episode.
+    """
+
+    def __init__(self, hook: Hook, timeout: float, most_episodes: int) -> None:
+        self._hook, self._timeout, self._most_episodes = hook, timeout, most_episodes
+        self._episodes: Counter[Worker] = Counter()
+        self._stuck: set[Worker] = set()
+        self._numbers = itertools.count()
+        self._worker = self._start()
 
     def check(self, columns: Sequence[str], origin: str) -> None:
+        """Find a wrong signature or a missing column before any model loads."""
         self._worker.call(_Host.check, columns, origin)
 
-    def reset(self, rows: Sequence[dict[str, Any]], seed: int) -> list[Reply]:
-        return self._call(_Host.reset, rows, seed)
-
-    def step(self, responses: dict[int, str]) -> list[Reply]:
-        """`responses` is by the episode's index in `reset`."""
-        return self._call(_Host.step, responses)
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator["HostedEnvironment"]:
+        """An instance for one episode."""
+        if self._worker in self._stuck or not self._worker.alive:
+            self._worker = self._start()
+        worker = self._worker
+        self._episodes[worker] += 1
+        ask = functools.partial(self._ask, worker, next(self._numbers))
+        try:
+            yield HostedEnvironment(ask)
+        finally:
+            try:
+                await ask(_Host.close)
+            except CallFailed as failure:
+                if worker.alive:
+                    log.warning(f"the environment's close failed: {str(failure).splitlines()[-1]}")
+            finally:
+                self._episodes[worker] -= 1
+                if worker in self._stuck and not self._episodes[worker]:
+                    worker.close()
 
     def close(self) -> None:
-        self._worker.close()
+        for worker in {self._worker, *self._episodes}:
+            worker.close()
 
-    def _call(self, method: Callable[..., list[Reply]], *arguments: Any) -> list[Reply]:
+    def _start(self) -> Worker:
+        build = functools.partial(_Host, self._hook, self._most_episodes)
+        return Worker(f"the environment `{self._hook.name}`", build, only_async=True)
+
+    async def _ask(self, worker: Worker, number: int, method: Any, *arguments: Any) -> Any:
         try:
-            return self._worker.call(method, *arguments, timeout=self._timeout)
-        except CallFailed as failure:
-            raise RunError(
-                f"every running episode is lost (rollout.hook_timeout is the limit): {failure}"
-            ) from None
+            return await worker.ask(method, number, *arguments, timeout=self._timeout)
+        except (CallTimedOut, asyncio.CancelledError):
+            self._stuck.add(worker)
+            raise
+
+
+class HostedEnvironment:
+    """One episode's instance. A call that raises, dies or times out gives `CallFailed`."""
+
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask = ask
+
+    async def reset(self, row: dict[str, Any], seed: int) -> Text:
+        return await self._ask(_Host.reset, row, seed)
+
+    async def step(self, response: str, seed: int) -> Reply:
+        return await self._ask(_Host.step, response, seed)
 
 
 class _Host:
-    """Lives in the worker."""
+    """Lives in the worker. Plain methods get a thread each, so that a slow one holds nobody up."""
 
-    def __init__(self, hook: Hook) -> None:
-        self._class = find_function(hook.name, {}, "environment")
-        self._hook, self._loop = hook, asyncio.Runner()
-        self._loop.get_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-        self._episodes: dict[int, Any] = {}
+    def __init__(self, hook: Hook, most_episodes: int) -> None:
+        self._hook, self._class = hook, find_function(hook.name, {}, "environment")
+        # An episode whose call is stuck needs a second thread to be closed.
+        self._threads = ThreadPoolExecutor(2 * most_episodes)
+        self._instances: dict[int, Any] = {}
+        self._calls: dict[int, asyncio.Task[Any] | None] = {}
 
-    def check(self, columns: Sequence[str], origin: str) -> None:
+    async def check(self, columns: Sequence[str], origin: str) -> None:
         try:
             inspect.signature(self._class).bind(**self._hook.options)
             reset, step = (getattr(self._class, name) for name in ("reset", "step"))
@@ -90,38 +132,31 @@ class _Host:
                 f"reset(prompt, **columns) and step(response), for {origin}: {error}"
             ) from error
 
-    def reset(self, rows: Sequence[dict[str, Any]], seed: int) -> list[Reply]:
+    async def reset(self, number: int, row: dict[str, Any], seed: int) -> Text:
+        self._calls[number] = asyncio.current_task()
         seed_hooks(seed)
-        self._episodes.clear()
+        instance = self._instances[number] = self._class(**self._hook.options)
+        return await self._invoke(instance.reset, seed + 1, **accepted(instance.reset, row))
 
-        async def start(index: int) -> Reply:
-            episode = self._episodes[index] = self._class(**self._hook.options)
-            row = copy.deepcopy(rows[index])  # a group's episodes must not share a board
-            return Reply(await _invoke(episode.reset, **accepted(episode.reset, row)))
+    async def step(self, number: int, response: str, seed: int) -> Reply:
+        self._calls[number] = asyncio.current_task()
+        observation, reward, done = await self._invoke(self._instances[number].step, seed, response)
+        return Reply(observation, None if reward is None else float(reward), bool(done))
 
-        return self._run_all([start(index) for index in range(len(rows))])
+    async def close(self, number: int) -> None:
+        if call := self._calls.pop(number, None):
+            call.cancel()
+        if close := getattr(self._instances.pop(number, None), "close", None):
+            await self._invoke(close, None)
 
-    def step(self, responses: dict[int, str]) -> list[Reply]:
-        async def advance(index: int) -> Reply:
-            observation, reward, done = await _invoke(self._episodes[index].step, responses[index])
-            return Reply(observation, None if reward is None else float(reward), bool(done))
+    async def _invoke(
+        self, method: Callable[..., Any], seed: int | None, /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        def seeded() -> Any:
+            if seed is not None:
+                seed_hooks(seed)
+            return method(*arguments, **keywords)
 
-        return self._run_all([advance(index) for index in responses])
-
-    def _run_all(self, calls: Sequence[Awaitable[Reply]]) -> list[Reply]:
-        async def guarded(call: Awaitable[Reply]) -> Reply:
-            try:
-                return await call
-            except Exception:
-                return Reply(done=True, error=traceback.format_exc().rstrip())
-
-        async def together() -> list[Reply]:
-            return await asyncio.gather(*map(guarded, calls))
-
-        return self._loop.run(together())
-
-
-async def _invoke(method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    if inspect.iscoroutinefunction(method):
-        return await method(*arguments, **keywords)
-    return await asyncio.to_thread(method, *arguments, **keywords)
+        if inspect.iscoroutinefunction(method):
+            return await seeded()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, seeded)

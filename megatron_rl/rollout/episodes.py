@@ -1,119 +1,114 @@
-"""Playing episodes. A turn's prompt is the ids of the last turn, and the observation's."""
+"""An episode is one coroutine, which goes at its own pace and returns a `Trajectory`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import asyncio
+from dataclasses import dataclass
 
 import numpy as np
 
+from megatron_rl.config import RolloutConfig
 from megatron_rl.data.prompts import Prompt
-from megatron_rl.data.sample import Sample
+from megatron_rl.data.sample import Sample, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.inference.engine import Completion, Request
-from megatron_rl.rollout.environments import Environments, Reply, Text
-from megatron_rl.runtime.hooks import Failures
+from megatron_rl.inference.engine import Engine, Request
+from megatron_rl.inference.routing import Affinity
+from megatron_rl.rollout.environments import Environments
+from megatron_rl.runtime.seeds import Seeds
+from megatron_rl.runtime.worker import CallFailed
 
-Generate = Callable[[Sequence[Request], int], list[Completion]]
-"""Given the requests and the turn's number."""
+
+@dataclass(frozen=True)
+class Stage:
+    """What all episodes of a run have in common."""
+
+    config: RolloutConfig
+    engine: Engine
+    tokenizer: Tokenizer
+    environments: Environments | None
+    max_prompt_tokens: int
 
 
-@dataclass(eq=False)
+@dataclass
 class Episode:
-    prompt: Prompt
-    group: int
-    number: int
-    """Within its group."""
-    context: np.ndarray
-    """What the model sees next."""
-    opening: Text
-    """The first prompt, as text."""
-    steps: list[Sample] = field(default_factory=list)
-    error: str | None = None
+    """One try at one prompt."""
 
-    def take_turn(self, completion: Completion, stop_ids: Sequence[int]) -> None:
-        sample = Sample(
-            prompt_ids=self.context,
+    stage: Stage
+    prompt: Prompt
+    number: int
+    """Its place in its group."""
+    temperature: float
+    seeds: Seeds
+    affinity: Affinity
+
+    async def play(self) -> Trajectory:
+        """An episode that breaks off is unscored, and keeps the turns that it had."""
+        trajectory, limit = (
+            Trajectory(prompt=self.prompt.content),
+            self.stage.config.episode_timeout,
+        )
+        status = {}
+        try:
+            async with asyncio.timeout(limit):
+                if self.stage.environments is None:
+                    await self._take_turn(trajectory, self.prompt.ids)
+                else:
+                    await self._converse(trajectory, self.stage.environments)
+            return trajectory
+        except CallFailed as failure:
+            trajectory.error = str(failure)
+        except TimeoutError:
+            trajectory.error = f"it was ended after {limit:g} s (rollout.episode_timeout)"
+            status = {"exit_status": "Timeout"}
+        if not trajectory.turns:  # an empty turn stands for it, so that it is counted
+            empty = Sample(self.prompt.ids, np.zeros(0), group_id=self.prompt.origin)
+            trajectory.turns.append(empty)
+        trajectory.turns[-1].reward = None
+        trajectory.turns[-1].metadata |= status
+        return trajectory
+
+    async def _converse(self, trajectory: Trajectory, environments: Environments) -> None:
+        """A turn's prompt is the last turn's ids and the observation's. None is encoded twice."""
+        tokenizer, room = self.stage.tokenizer, self.stage.max_prompt_tokens
+        async with environments.open() as environment:
+            row = self.prompt.columns | {"prompt": self.prompt.content}
+            trajectory.prompt = await environment.reset(row, self.seeds.of("reset"))
+            origin = f"the environment's reset for {self.prompt.origin}"
+            context = np.array(tokenizer.encode_prompt(trajectory.prompt, origin), np.int32)
+            if len(context) > room:
+                raise CallFailed(f"{origin} gave over {room} tokens")
+
+            for number in range(self.stage.config.max_turns):
+                turn = await self._take_turn(trajectory, context)
+                response = tokenizer.decode_response(turn.response_ids.tolist())
+                reply = await environment.step(response, self.seeds.of("step", number))
+                turn.reward = reply.reward
+                if reply.done:
+                    return
+                seen = tokenizer.encode_observation(
+                    reply.observation,
+                    chat=not isinstance(trajectory.prompt, str),
+                    after_eos=not turn.truncated,
+                    origin=f"the environment's reply to {turn.origin}",
+                )
+                context = np.concatenate([context, turn.response_ids, np.array(seen, np.int32)])
+                if len(context) > room:
+                    turn.metadata["exit_status"] = "ContextWindowExceededError"
+                    return
+            turn.metadata["exit_status"] = "MaxTurnsReached"
+
+    async def _take_turn(self, trajectory: Trajectory, context: np.ndarray) -> Sample:
+        stage, number = self.stage, len(trajectory.turns)
+        stop_ids, seed = stage.tokenizer.eos_ids, self.seeds.of("turn", number)
+        request = Request(context, stage.config.max_new_tokens, self.temperature, stop_ids, seed)
+        completion = await stage.engine.generate(request, self.affinity)
+        turn = Sample(
+            prompt_ids=context,
             response_ids=np.array(completion.ids),
             rollout_logprobs=np.array(completion.logprobs, dtype=np.float32),
             finish_reason="stop" if completion.ids[-1] in stop_ids else "length",
             group_id=self.prompt.origin,
             trajectory_id=self.number,
-            origin=f"{self.prompt.origin}, response {self.number + 1}, turn {len(self.steps) + 1}",
+            weights_version=completion.weights_version,
+            origin=f"{self.prompt.origin}, response {self.number + 1}, turn {number + 1}",
         )
-        self.steps.append(sample)
-
-
-def take_turns(
-    episodes: Sequence[Episode], generate: Generate, tokenizer: Tokenizer, turn: int = 0
-) -> None:
-    requests = [Request(episode.context, episode.group) for episode in episodes]
-    for episode, completion in zip(episodes, generate(requests, turn), strict=True):
-        episode.take_turn(completion, tokenizer.eos_ids)
-
-
-@dataclass(frozen=True)
-class Player:
-    environments: Environments
-    tokenizer: Tokenizer
-    max_turns: int
-    max_prompt_tokens: int
-    failures: Failures = field(default_factory=lambda: Failures("the environment", "episode"))
-
-    def play(self, episodes: Sequence[Episode], generate: Generate, seed: int) -> None:
-        rows = [episode.prompt.columns | {"prompt": episode.prompt.content} for episode in episodes]
-        replies = self.environments.reset(rows, seed)
-        running = {
-            n: episode for n, episode in enumerate(episodes) if self._begin(episode, replies[n])
-        }
-        for turn in range(self.max_turns):
-            if not running:
-                break
-            take_turns(list(running.values()), generate, self.tokenizer, turn)
-            said = {
-                n: self.tokenizer.decode_response(e.steps[-1].response_ids.tolist())
-                for n, e in running.items()
-            }
-            answered = zip(running.items(), self.environments.step(said), strict=True)
-            running = {
-                n: episode for (n, episode), reply in answered if self._continue(episode, reply)
-            }
-        for episode in running.values():
-            episode.steps[-1].metadata["exit_status"] = "MaxTurnsReached"
-        self._report_errors(episodes)
-
-    def _begin(self, episode: Episode, reply: Reply) -> bool:
-        episode.error = reply.error
-        if reply.error is None:
-            episode.opening = reply.observation
-            origin = f"the environment's reset for {episode.prompt.origin}"
-            episode.context = np.array(self.tokenizer.encode_prompt(reply.observation, origin))
-            if len(episode.context) > self.max_prompt_tokens:
-                episode.error = f"{origin} gave over {self.max_prompt_tokens} tokens"
-        if episode.error:
-            # An empty step stands for it, so that it is counted as unscored.
-            episode.steps.append(
-                Sample(episode.prompt.ids, np.zeros(0), group_id=episode.prompt.origin)
-            )
-        return episode.error is None
-
-    def _continue(self, episode: Episode, reply: Reply) -> bool:
-        last = episode.steps[-1]
-        last.reward, episode.error = reply.reward, reply.error
-        if reply.done:
-            return False
-        seen = self.tokenizer.encode_observation(
-            reply.observation,
-            chat=not isinstance(episode.opening, str),
-            after_eos=not last.truncated,
-            origin=f"the environment's reply to {last.origin}",
-        )
-        episode.context = np.concatenate(
-            [last.prompt_ids, last.response_ids, np.array(seen, np.int32)]
-        )
-        if len(episode.context) > self.max_prompt_tokens:
-            last.metadata["exit_status"] = "ContextWindowExceededError"
-            return False
-        return True
-
-    def _report_errors(self, episodes: Sequence[Episode]) -> None:
-        errors = [episode.error for episode in episodes if episode.error]
-        self.failures.note(errors, len(episodes), len({episode.group for episode in episodes}))
+        trajectory.turns.append(turn)
+        return turn

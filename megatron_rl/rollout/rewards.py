@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -43,12 +43,17 @@ class Score:
 
 
 class Rewards:
+    """Each function gets a whole step's responses in one call, and steps take turns."""
+
     def __init__(self, rewards: Sequence[Reward], timeout: float) -> None:
         names = metric_names([reward.name for reward in rewards])
         self._weights = {name: reward.weight for name, reward in zip(names, rewards, strict=True)}
         self._timeout = timeout
         self._failures = {name: Failures(f"the reward `{name}`", "response") for name in names}
-        self._worker = Worker("the reward functions", functools.partial(_Functions, names, rewards))
+        self._start = functools.partial(
+            Worker, "the reward functions", functools.partial(_Functions, names, rewards)
+        )
+        self._worker, self._turn = self._start(), asyncio.Lock()
 
     def check(self, columns: Collection[str], origin: str) -> None:
         """Find a wrong signature or a missing column before any model loads."""
@@ -58,17 +63,18 @@ class Rewards:
             )
         self._worker.call(_Functions.check, [*OWN_ARGUMENTS, *columns], origin)
 
-    def score(
+    async def score(
         self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
     ) -> list[Score]:
         scores = [Score() for _ in columns["completions"]]
         for name in self._weights:
             call = functools.partial(self._call, name, columns, state, seed, scores)
-            try:
-                call(range(len(scores)))
-                errors = []
-            except CallFailed:
-                errors = _score_one_by_one(call, scores)
+            async with self._turn:  # so that waiting for another step does not count as time
+                try:
+                    await call(range(len(scores)))
+                    errors = []
+                except CallFailed:
+                    errors = await _score_one_by_one(call, scores)
             self._failures[name].note(errors, len(scores), len(set(map(str, columns["prompts"]))))
         for score in scores:
             given = [
@@ -82,7 +88,7 @@ class Rewards:
     def close(self) -> None:
         self._worker.close()
 
-    def _call(
+    async def _call(
         self,
         name: str,
         columns: dict[str, list[Any]],
@@ -93,14 +99,21 @@ class Rewards:
     ) -> None:
         chosen = {column: [values[row] for row in rows] for column, values in columns.items()}
         arguments = name, chosen, state, seed + rows[0]
-        for row, own in zip(
-            rows, self._worker.call(_Functions.call, *arguments, timeout=self._timeout), strict=True
-        ):
+        if not self._worker.alive:
+            self._worker = self._start()
+        try:
+            given = await self._worker.ask(_Functions.call, *arguments, timeout=self._timeout)
+        except CallTimedOut:
+            self._worker.close()
+            raise
+        for row, own in zip(rows, given, strict=True):
             scores[row].parts |= own.parts
             scores[row].extra |= own.extra
 
 
-def _score_one_by_one(call: Callable[[Sequence[int]], None], scores: list[Score]) -> list[str]:
+async def _score_one_by_one(
+    call: Callable[[Sequence[int]], Awaitable[None]], scores: list[Score]
+) -> list[str]:
     """So that one bad response costs only itself. Returns an error for each that failed."""
     errors: list[str] = []
     time_outs = 0
@@ -110,7 +123,7 @@ def _score_one_by_one(call: Callable[[Sequence[int]], None], scores: list[Score]
             errors.append(errors[0])
         else:
             try:
-                call([int(row)])
+                await call([int(row)])
                 continue
             except CallFailed as failure:
                 errors.append(str(failure))

@@ -1,65 +1,145 @@
-"""Prompts, an engine, an environment and reward functions together make groups of samples."""
+"""Live rollouts: prompts become episodes, and a step's trajectories are scored together."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+import functools
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from megatron_rl.config import Config
 from megatron_rl.data.prompts import Prompt, load_prompts
-from megatron_rl.data.sample import Group
+from megatron_rl.data.sample import Group, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.inference.engine import Completion, Engine, Request, Sampling
+from megatron_rl.inference.engine import Engine
+from megatron_rl.inference.routing import Affinity
 from megatron_rl.rollout.environments import Environments
-from megatron_rl.rollout.episodes import Episode, Player, take_turns
+from megatron_rl.rollout.episodes import Episode, Stage
 from megatron_rl.rollout.rewards import Rewards
 from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.hooks import Failures
+from megatron_rl.runtime.seeds import Seeds
 
 
 class Sampler:
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer, context: int, start_engine: Callable[[], Engine]
-    ) -> None:
+    """Building it checks the prompts and the hooks, so an engine need only start afterwards."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
         self._config, self._tokenizer, rollout = config, tokenizer, config.rollout
         self._rewards = Rewards(config.rewards, rollout.hook_timeout)
-        self._environments = rollout.environment and Environments(
-            rollout.environment, rollout.hook_timeout
+        self._environments: Environments | None = None
+        if rollout.environment:
+            self._environments = Environments(
+                rollout.environment, rollout.hook_timeout, rollout.max_concurrent_episodes
+            )
+        self._failures = Failures(
+            "the environment" if rollout.environment else "sampling", "episode"
         )
+        self._open_episodes = asyncio.Semaphore(rollout.max_concurrent_episodes)
         self._fit_to(context)
-        self._engine = start_engine()
-        if self._engine.context is not None and self._engine.context < context:
-            self._fit_to(self._engine.context)
 
-    def sample(self, indices: Sequence[int], state: SimpleNamespace, seed: int) -> list[Group]:
-        """`state` reaches the reward functions as `trainer_state`."""
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def use(self, engine: Engine) -> None:
+        """Sample from this engine, within its context."""
+        if engine.context is not None and engine.context < self._context:
+            self._fit_to(engine.context)
         rollout = self._config.rollout
-        prompts = [self.prompts[index] for index in indices]
-        return self._roll_out(prompts, rollout.group_size, rollout.temperature, state, seed)
+        self._stage = Stage(rollout, engine, self._tokenizer, self._environments, self._room)
 
-    def sample_held_out(self, state: SimpleNamespace, seed: int) -> list[Group]:
-        return self._roll_out(self._held_out, 1, self._config.eval.temperature, state, seed)
+    async def groups(self, positions: range, state: SimpleNamespace) -> list[Group]:
+        """For these places in the endless passes over the data. `state` is for the rewards."""
+        config, rollout = self._config, self._config.rollout
+        epoch, first = divmod(positions.start, len(self))
+        order = _order(len(self), config.seed if config.data.shuffle else None, epoch)
+        indices = order[first : first + len(positions)]
+        prompts = {place: self.prompts[i] for place, i in zip(positions, indices, strict=True)}
+        seeds = Seeds(config.seed, "train")
+        return await self._roll_out(prompts, rollout.group_size, rollout.temperature, seeds, state)
+
+    async def held_out_groups(self, state: SimpleNamespace) -> list[Group]:
+        seeds = Seeds(self._config.seed, "eval", state.global_step)
+        prompts = dict(enumerate(self._held_out))
+        return await self._roll_out(prompts, 1, self._config.eval.temperature, seeds, state)
 
     def close(self) -> None:
         self._rewards.close()
         if self._environments:
             self._environments.close()
 
+    async def _roll_out(
+        self,
+        prompts: dict[int, Prompt],
+        size: int,
+        temperature: float,
+        seeds: Seeds,
+        state: SimpleNamespace,
+    ) -> list[Group]:
+        """`size` episodes for each prompt, by its place."""
+
+        async def play(episode: Episode) -> Trajectory:
+            async with self._open_episodes:
+                return await episode.play()
+
+        homes = {place: Affinity() for place in prompts}
+        episodes = [
+            Episode(
+                self._stage, prompt, n, temperature, seeds.within(place, n), Affinity(homes[place])
+            )
+            for place, prompt in prompts.items()
+            for n in range(size)
+        ]
+        played = await together(map(play, episodes))
+        self._failures.note(
+            [each.error for each in played if each.error], len(played), len(prompts)
+        )
+
+        whole = [
+            (e.prompt, each) for e, each in zip(episodes, played, strict=True) if not each.error
+        ]
+        if whole:
+            await self._score(whole, state, seeds.of(min(prompts), "rewards"))
+        return [
+            [turn for trajectory in played[first : first + size] for turn in trajectory.turns]
+            for first in range(0, len(played), size)
+        ]
+
+    async def _score(
+        self, played: Sequence[tuple[Prompt, Trajectory]], state: SimpleNamespace, seed: int
+    ) -> None:
+        """The functions judge an episode's last response, and add to what the environment gave."""
+        prompts, trajectories = zip(*played, strict=True)
+        ids = [trajectory.turns[-1].response_ids.tolist() for trajectory in trajectories]
+        texts = map(self._tokenizer.decode_response, ids)
+        columns = {
+            "prompts": [trajectory.prompt for trajectory in trajectories],
+            "completions": [
+                text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}]
+                for each, text in zip(trajectories, texts, strict=True)
+            ],
+            "completion_ids": ids,
+            **{name: [each.columns[name] for each in prompts] for name in prompts[0].columns},
+        }
+        scores = await self._rewards.score(columns, state, seed)
+        for trajectory, score in zip(trajectories, scores, strict=True):
+            last = trajectory.turns[-1]
+            last.metadata |= score.extra | {"rewards": score.parts, "reward_failed": score.failed}
+            if score.failed or not np.isnan(score.total):
+                last.reward = (last.reward or 0.0) + score.total
+
     def _fit_to(self, context: int) -> None:
         """Load the prompts that leave room for a response."""
         rollout, data = self._config.rollout, self._config.data
-        self._room = context - rollout.max_new_tokens
+        self._context, self._room = context, context - rollout.max_new_tokens
         if self._room < 1:
             raise UserError(
                 f"rollout.max_new_tokens is {rollout.max_new_tokens}, which leaves no room "
                 f"for a prompt in a context of {context}"
             )
-        self.prompts, self._held_out = (
-            self._load(data.path, "train"),
-            self._load(data.eval_path, "eval"),
-        )
-        self._player = self._environments and Player(
-            self._environments, self._tokenizer, rollout.max_turns, self._room
-        )
+        self.prompts = self._load(data.path, "train")
+        self._held_out = self._load(data.eval_path, "eval")
 
     def _load(self, name: str | None, split: str) -> list[Prompt]:
         if name is None:
@@ -77,60 +157,14 @@ class Sampler:
             prompt.columns.update(columns | prompt.columns)
         return prompts
 
-    def _roll_out(
-        self,
-        prompts: Sequence[Prompt],
-        size: int,
-        temperature: float,
-        state: SimpleNamespace,
-        seed: int,
-    ) -> list[Group]:
-        def generate(requests: Sequence[Request], turn: int) -> list[Completion]:
-            limit, stop_ids = self._config.rollout.max_new_tokens, self._tokenizer.eos_ids
-            return self._engine.generate(
-                requests, Sampling(limit, temperature, stop_ids, seed + turn)
-            )
 
-        episodes = [
-            Episode(prompt, group, number, prompt.ids, prompt.content)
-            for group, prompt in enumerate(prompts)
-            for number in range(size)
-        ]
-        if self._player:
-            self._player.play(episodes, generate, seed)
-        else:
-            take_turns(episodes, generate, self._tokenizer)
-        self._score([episode for episode in episodes if not episode.error], state, seed)
-        groups: list[Group] = [[] for _ in prompts]
-        for episode in episodes:
-            groups[episode.group] += episode.steps
-        return groups
-
-    def _score(self, episodes: Sequence[Episode], state: SimpleNamespace, seed: int) -> None:
-        """The functions judge an episode's last response, and add to what the environment gave."""
-        if not episodes:
-            return
-        ids = [episode.steps[-1].response_ids.tolist() for episode in episodes]
-        texts = map(self._tokenizer.decode_response, ids)
-        columns = {
-            "prompts": [episode.opening for episode in episodes],
-            "completions": [
-                text
-                if isinstance(episode.opening, str)
-                else [{"role": "assistant", "content": text}]
-                for episode, text in zip(episodes, texts, strict=True)
-            ],
-            "completion_ids": ids,
-            **{
-                name: [e.prompt.columns[name] for e in episodes]
-                for name in episodes[0].prompt.columns
-            },
-        }
-        for episode, score in zip(episodes, self._rewards.score(columns, state, seed), strict=True):
-            last = episode.steps[-1]
-            last.metadata |= score.extra | {"rewards": score.parts, "reward_failed": score.failed}
-            if score.failed or not np.isnan(score.total):
-                last.reward = (last.reward or 0.0) + score.total
+@functools.lru_cache(maxsize=1)
+def _order(size: int, seed: int | None, epoch: int) -> np.ndarray:
+    """That of one pass over the prompts. With no seed, the file's."""
+    order = np.arange(size)
+    if seed is not None:
+        np.random.default_rng([seed, epoch]).shuffle(order)
+    return order
 
 
 def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -145,5 +179,6 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def finite_mean(values: Sequence[float]) -> float:
+    """NaN if there is no finite value."""
     finite = [value for value in values if np.isfinite(value)]
     return sum(finite) / len(finite) if finite else np.nan

@@ -44,8 +44,8 @@ class LocalUpdate(NamedTuple):
     count_per_token: float
 
 
-def to_device(share: ReplicaBatch) -> list[LocalUpdate]:
-    return [LocalUpdate(list(map(MicroBatch, packs)), ratio) for packs, ratio in share]
+def to_device(batch: ReplicaBatch) -> list[LocalUpdate]:
+    return [LocalUpdate(list(map(MicroBatch, packs)), ratio) for packs, ratio in batch]
 
 
 class Learner:

@@ -1,28 +1,28 @@
-"""The loader, on rank 0: it orders steps from the producer, and hands them out in turn."""
+"""The loader, on rank 0: it orders steps from the stream, and hands them out in turn."""
 
+import contextlib
 import functools
 import json
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
 
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
-from megatron_rl.batching.stream import PreparedStep, Producer
+from megatron_rl.batching.stream import SECONDS_TO_CLOSE, PreparedStep, Stream
 from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.inference.engine import Engine
-from megatron_rl.inference.servers.pool import ServerEngine
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.runtime.worker import InProcess, Worker
-from megatron_rl.trainer.probe import Probe
+from megatron_rl.runtime.worker import CallFailed, InProcess, Worker
 
 log = logging.getLogger(__name__)
 
@@ -30,70 +30,78 @@ STEPS_WITHOUT_SIGNAL_TO_WARN = 5
 
 
 class Outcome(NamedTuple):
+    """What every rank needs to know of a step's rollouts."""
+
     metrics: dict[str, float]
     flops: float
     is_last: bool
 
 
 class Loader:
-    """The engine's weights change only while nothing is on order, so each step has one version."""
+    """With staleness, the stream has a process of its own. Without, it runs while this waits."""
 
     def __init__(
-        self,
-        config: Config,
-        model: Architecture,
-        hf_assets: Path,
-        rules: PackingRules,
-        start_engine: Callable[[], Engine],
+        self, config: Config, model: Architecture, hf_assets: Path, rules: PackingRules
     ) -> None:
-        self._config, self._rules = config, rules
-        self._engine = functools.cache(start_engine)
-        build = functools.partial(Producer, config, hf_assets, model.vocab, model.context, rules)
-        self._producer: Worker[Producer] | InProcess[Producer]
-        if config.rollout.max_staleness:
-            self._producer = Worker("the loader", functools.partial(build, start_engine))
-        else:
-            self._producer = InProcess(functools.partial(build, self._engine))
-        self._steps = self._producer.call(Producer.planned_steps)
-        self._on_order, self._arrived = 0, deque[PreparedStep | None]()
-        self._position = self._steps_without_signal = 0
+        self._config = config
+        build = functools.partial(Stream, config, hf_assets, model.vocab, model.context, rules)
+        self._stream = (
+            Worker("the loader", build) if config.rollout.max_staleness else InProcess(build)
+        )
+        self._stream.call(Stream.size)  # which raises what the stream's checks found
+        self._ordered: deque[Future[Any]] = deque()
+        """In the order that they will be collected."""
+        self._position = self._last_ordered = self._steps_without_signal = 0
         self._empty_steps: list[Counter[str]] = []
 
+    def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
+        self._stream.call(Stream.connect, start_engine)
+
+    def ask_engine(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Future[Any]:
+        return self._stream.submit(Stream.ask_engine, method, *arguments)
+
     def planned_steps(self) -> int:
-        return self._steps
+        return self._stream.call(Stream.planned_steps)
 
     def exhausted(self) -> bool:
-        return self._producer.call(Producer.exhausted)
+        return self._stream.call(Stream.exhausted)
+
+    def first_prompt(self) -> np.ndarray:
+        return self._stream.call(Stream.first_prompt)
 
     def position(self) -> int:
         """Past the last step handed out. What was only ordered is ordered again after a resume."""
         return self._position
 
-    def seek(self, position: int) -> None:
-        self._position = position
-        self._producer.call(Producer.seek, position)
+    def seek(self, step: int, position: int) -> None:
+        self._last_ordered, self._position = step, position
+        self._stream.call(Stream.seek, position)
 
-    def idle(self) -> bool:
-        """Whether no step is waiting or on its way."""
-        return not (self._on_order or self._arrived)
+    def order_steps(self, last: int) -> None:
+        """All up to that one which have not been ordered."""
+        while self._last_ordered < last:
+            self._last_ordered += 1
+            self._ordered.append(self._stream.submit(Stream.prepare, self._last_ordered))
 
-    def order(self, first_step: int, count: int, weights_version: int) -> None:
-        for step in range(first_step, min(first_step + count, self._steps + 1)):
-            self._producer.submit(Producer.prepare, step, weights_version)
-            self._on_order += 1
+    def order_evaluation(self, step: int) -> None:
+        self._ordered.appendleft(self._stream.submit(Stream.evaluate, step))
 
-    def await_orders(self, count: int | None = None) -> None:
-        for _ in range(self._on_order if count is None else count):
-            self._arrived.append(self._producer.result())
-            self._on_order -= 1
+    def wait(self, *interruptions: Future[Any]) -> bool:
+        """For the next order to be collected. False if one of these came first."""
+        self._stream.wait(self._ordered[0], *interruptions)
+        if not self._ordered[0].done():
+            return False
+        self._ordered[0].result()  # raises what went wrong
+        return True
+
+    def evaluation(self) -> dict[str, float]:
+        return self._ordered.popleft().result()
 
     def next_step(self) -> list[ReplicaBatch]:
-        """Each data-parallel rank's share. With GAE, the advantages follow in `finish_gae`."""
-        self.await_orders(0 if self._arrived else 1)
-        step = self._arrived.popleft()
-        assert step is not None
-        self._step, self._position = step, step.position
-        return step.replica_batches
+        """Each replica's micro-batches. With GAE, the advantages follow in `finish_gae`."""
+        self._step: PreparedStep = self._ordered.popleft().result()
+        self._position = self._step.position
+        return self._step.replica_batches
 
     def finish_gae(self, values: Sequence[RankValues]) -> list[Columns]:
         plan = self._step.plan
@@ -138,22 +146,7 @@ class Loader:
                 f"(rollout.max_empty_steps). Trajectories filtered out: {listed or 'none'}"
             )
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        self.await_orders()
-        return self._producer.call(Producer.evaluate, step)
-
-    def receive_weights(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        assert not self._on_order
-        self._engine().receive_weights(weights)
-
-    def use_weights(self) -> None:
-        self._engine().use_weights()
-
-    def probe(self) -> Probe:
-        engine = self._engine()
-        assert isinstance(engine, ServerEngine)
-        prompt = self._producer.call(Producer.first_prompt)
-        return Probe(engine, prompt, self._config.rollout, self._rules)
-
     def close(self) -> None:
-        self._producer.close()
+        with contextlib.suppress(CallFailed, TimeoutError):
+            self._stream.submit(Stream.close).result(SECONDS_TO_CLOSE + 5)
+        self._stream.close()

@@ -29,11 +29,13 @@ def train(config: Config) -> None:
 
             updates_before = run.learner.updates_made()
             with profiled(config, run.step + 1, run.control.rank):
-                metrics = train_step(run)
-            if evaluates and (run.finished or _due(run.step, config.eval.every)):
-                metrics |= _prefixed("eval/", run.evaluate())
-            run.report(metrics | before)
-            before = {}
+                metrics, before = train_step(run) | before, {}
+            with run.saving_on_failure(unreported=metrics):
+                if config.rollout.max_staleness:
+                    run.publish()  # at once, so that sampling goes on through all that follows
+                if evaluates and (run.finished or _due(run.step, config.eval.every)):
+                    metrics |= _prefixed("eval/", run.evaluate())
+            run.report(metrics)
             run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
             # Before the checkpoint, so that a resumed run cannot have skipped an export.
             if _due(run.step, config.checkpoint.hf_every):
@@ -46,16 +48,15 @@ def train(config: Config) -> None:
 
 
 def train_step(run: Run) -> dict[str, float]:
+    """One step, from the rollouts' arrival to the new weights. Returns its metrics."""
     loader, learner, step = run.loader, run.learner, run.step + 1
 
-    # Sample, score, validate, filter, take advantages and pack: all on the loader.
+    # Sample, score, validate, filter, take advantages and pack: all in the loader's stream.
     started = time.perf_counter()
-    run.order_rollouts(step, 1)
-    share = loader.scatter(Loader.next_step)
-    run.order_rollouts(step + 1, run.config.rollout.max_staleness)  # made while this step trains
+    batch = run.next_batch()
     arrived = time.perf_counter()
 
-    updates, critic_metrics = to_device(share), {}
+    updates, critic_metrics = to_device(batch), {}
     if learner.critic:
         values = run.control.gather(learner.values(updates))
         learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))
@@ -69,7 +70,11 @@ def train_step(run: Run) -> dict[str, float]:
     speed = throughput(
         rollouts.metrics["computed_tokens"], rollouts.flops, seconds, run.control.size
     )
-    times = {"time_rollout": arrived - started, "time_train": seconds}
+    times = {
+        "time_rollout": arrived - started,
+        "time_train": seconds,
+        "time_weight_sync": run.take_sync_seconds(),
+    }
     return {"step": step} | rollouts.metrics | policy.metrics | critic_metrics | times | speed
 
 

@@ -1,6 +1,6 @@
 """Before training, hold a few tokens from each server to the trainer's own logprobs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -9,8 +9,7 @@ from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import RankValues, ReplicaBatch, StepPlan
 from megatron_rl.config import RolloutConfig
 from megatron_rl.data.sample import Sample
-from megatron_rl.inference.engine import Request, Sampling
-from megatron_rl.inference.servers.pool import ServerEngine
+from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.runtime.errors import UserError
 
 RESPONSES, TOKENS = 4, 16
@@ -23,21 +22,29 @@ def probe_temperature(rollout: RolloutConfig) -> float:
     return 1.0 if rollout.temperature == 1 else 2.0
 
 
+def probe_requests(prompt: np.ndarray, rollout: RolloutConfig) -> list[Request]:
+    """For each server."""
+    tokens, temperature = min(TOKENS, rollout.max_new_tokens), probe_temperature(rollout)
+    return [Request(prompt, tokens, temperature, (), seed) for seed in range(RESPONSES)]
+
+
 class Probe:
+    """What each server sampled, for the trainer to score."""
+
     def __init__(
-        self, engine: ServerEngine, prompt: np.ndarray, rollout: RolloutConfig, rules: PackingRules
+        self,
+        prompt: np.ndarray,
+        by_url: Mapping[str, Sequence[Completion]],
+        rules: PackingRules,
+        untempered_remedy: str,
     ) -> None:
-        self._engine = engine
-        requests = [Request(prompt, server) for server in range(len(engine.urls))] * RESPONSES
-        sampling = Sampling(
-            min(TOKENS, rollout.max_new_tokens), probe_temperature(rollout), [], seed=0
-        )
-        samples = [
-            Sample(prompt, np.array(each.ids), 0.0, rollout_logprobs=np.array(each.logprobs))
-            for each in engine.generate(requests, sampling)
-        ]
+        self._urls, self._untempered_remedy = list(by_url), untempered_remedy
         self._by_server = [
-            samples[server :: len(engine.urls)] for server in range(len(engine.urls))
+            [
+                Sample(prompt, np.array(c.ids), 0.0, rollout_logprobs=np.array(c.logprobs))
+                for c in own
+            ]
+            for own in by_url.values()
         ]
         self._plan = StepPlan(Batch(self._by_server), 1, rules, "token_mean")
 
@@ -46,12 +53,12 @@ class Probe:
 
     def judge(self, tempered: Sequence[RankValues], untempered: Sequence[RankValues]) -> None:
         """Given the trainer's logprobs at the probe's temperature, and at 1."""
-        gaps = zip(self._engine.urls, self._gaps(tempered), self._gaps(untempered), strict=True)
+        gaps = zip(self._urls, self._gaps(tempered), self._gaps(untempered), strict=True)
         for url, gap, untempered_gap in gaps:
             if untempered_gap < gap / 2:
                 raise UserError(
                     f"{url} reports logprobs that leave the temperature out, which would make "
-                    f"every ratio wrong: {self._engine.dialect.untempered_remedy}"
+                    f"every ratio wrong: {self._untempered_remedy}"
                 )
             if not gap <= LARGEST_GAP:
                 raise UserError(

@@ -1,9 +1,9 @@
 """A run's parts: put together in the order that finds mistakes soonest, saved, and resumed."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,13 @@ from rich.console import Console
 from torch import Tensor
 
 from megatron_rl.batching.rules import packing_rules
+from megatron_rl.batching.step_plan import ReplicaBatch
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.checkpoint.store import CheckpointStore, protect_finished_run
 from megatron_rl.config import Config
-from megatron_rl.inference.embedded.engine import EmbeddedEngine
-from megatron_rl.inference.engine import Engine
-from megatron_rl.inference.servers.pool import ServerEngine
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.layout import check_fit, describe
@@ -32,9 +30,10 @@ from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.trainer.learner import Learner, to_device
+from megatron_rl.trainer.engines import connect_engine
+from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
-from megatron_rl.trainer.probe import Probe, probe_temperature
+from megatron_rl.trainer.parts import Parts
 from megatron_rl.trainer.stopping import StopRequests
 
 log = logging.getLogger(__name__)
@@ -51,11 +50,13 @@ class Run:
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = Kernels.choose(config, model)
         control.on_all_ranks(lambda: transformer_config(config, model, kernels))
+        rules = packing_rules(config, model, control.size, torch.cuda.is_available())
         self.loader = OnRankZero(
             control,
-            lambda: stack.enter_context(contextlib.closing(self._start_loader(model, kernels))),
+            lambda: stack.enter_context(
+                contextlib.closing(Loader(config, model, self._source.hf_assets, rules))
+            ),
         )
-        self.steps = self.loader.call(Loader.planned_steps)
         folder = config.output_dir / "checkpoints"
         self._checkpoints = CheckpointStore(
             folder, config.checkpoint.keep, self._source.hf_assets, control
@@ -64,16 +65,20 @@ class Run:
         control.on_rank_zero(lambda: protect_finished_run(config.output_dir))
 
         stack.enter_context(model_parallel(config.parallel, control))
+        parts = Parts(config, control, self.loader, self._source, model, kernels.dtype, rules)
+        self._engine = connect_engine(parts, stack)
+        self.steps = self.loader.call(Loader.planned_steps)
         weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))
         self.learner = Learner(config, model, kernels, weights, control, self.steps)
         self.step = self._saved_step = 0
         """Steps completed."""
-        self._engine_updates: int | None = None
+        self._published: int | None = None
+        self._sync_seconds = 0.0
         if newest is not None:
             self._resume(newest)
         self.finished = self.step >= self.steps or self.loader.call(Loader.exhausted)
-        if config.uses_servers and not self.finished:
-            self._probe_servers()
+        if not self.finished:
+            self._engine.check(self.learner, self.step)
 
         self._record = OnRankZero(
             control,
@@ -93,27 +98,46 @@ class Run:
             StopRequests(config.output_dir, config.train.max_minutes, control)
         )
 
-    def order_rollouts(self, first_step: int, count: int) -> None:
-        """Ask for `count` steps from the present weights, unless some are still on their way."""
-        if count and first_step <= self.steps and self.loader.call(Loader.idle):
-            self.sync_engine()
-            self.loader.call(Loader.order, first_step, count, self.step)
+    def publish(self) -> None:
+        """Send the present weights out, and start every step that they are new enough for."""
+        if self._published != self.step and not self.finished:
+            self._sync_engine()
+            last = self.step + 1 + self.config.rollout.max_staleness
+            self.loader.call(Loader.order_steps, min(last, self.steps))
+            self._published = self.step
 
-    def sync_engine(self) -> None:
-        policy = self.learner.policy
-        if self.config.rollout.source == "file" or self._engine_updates == policy.updates:
-            return
-        # The engine must be idle, so that no rollout mixes two versions of the weights.
-        self.loader.call(Loader.await_orders)
-        self.loader.consume(Loader.receive_weights, policy.hf_weights())
-        self.loader.call(Loader.use_weights)
-        self._engine_updates = policy.updates
+    def next_batch(self) -> ReplicaBatch:
+        """Wait for the next step's rollouts, and take this replica's part."""
+        with self.saving_on_failure():
+            self.publish()
+            self._engine.wait(self.learner, self.step)
+            self._engine.rest()
+            return self.loader.scatter(Loader.next_step)
+
+    def take_sync_seconds(self) -> float:
+        """What sending weights has cost the trainer since this was last called."""
+        seconds, self._sync_seconds = self._sync_seconds, 0.0
+        return seconds
 
     def evaluate(self) -> dict[str, float]:
-        self.sync_engine()
-        metrics = self.loader.call(Loader.evaluate, self.step)
+        self._sync_engine()
+        self.loader.call(Loader.order_evaluation, self.step)
+        self._engine.wait(self.learner, self.step)
+        metrics = self.loader.call(Loader.evaluation)
         self.progress.say(f"held-out reward after {self.step} steps: {metrics['reward_mean']:.3f}")
         return metrics
+
+    @contextlib.contextmanager
+    def saving_on_failure(self, unreported: dict[str, float] | None = None) -> Iterator[None]:
+        """For work between steps. The ranks can still save, if all of them know of the error."""
+        try:
+            yield
+        except Exception as error:
+            if error is self.control.shared_failure:
+                if unreported:
+                    self.report(unreported)
+                self.save()
+            raise
 
     def report(self, metrics: dict[str, float]) -> None:
         self._record.call(RunRecord.append, metrics)
@@ -142,23 +166,10 @@ class Run:
         self._record.consume(write, self.learner.policy.hf_weights())
         self.progress.say(f"the trained model is in {folder}")
 
-    def _start_loader(self, model: Architecture, kernels: Kernels) -> Loader:
-        config, hf_assets = self.config, self._source.hf_assets
-        start_engine: Callable[[], Engine] = functools.partial(ServerEngine, config, hf_assets)
-        if config.rollout.source == "embedded":
-            start_engine = functools.partial(EmbeddedEngine, model, kernels.dtype, local_device())
-        rules = packing_rules(config, model, self.control.size, torch.cuda.is_available())
-        return Loader(config, model, hf_assets, rules, start_engine)
-
-    def _probe_servers(self) -> None:
-        self.sync_engine()
-        probe = self.loader.derive(Loader.probe)
-        updates = to_device(probe.scatter(Probe.replica_batches))
-        tempered, untempered = (
-            self.control.gather(self.learner.logprobs(updates, temperature))
-            for temperature in (probe_temperature(self.config.rollout), 1.0)
-        )
-        probe.call(Probe.judge, tempered, untempered)
+    def _sync_engine(self) -> None:
+        started = time.perf_counter()
+        self._engine.sync(self.learner, self.step)
+        self._sync_seconds += time.perf_counter() - started
 
     def _resume(self, folder: Path) -> None:
         progress = self.control.on_rank_zero(lambda: Manifest.read(folder).progress)
@@ -171,7 +182,7 @@ class Run:
         self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
         for prefix, trainable in trainables.items():
             trainable.resume_at(progress["updates"][prefix])
-        self.loader.call(Loader.seek, progress["data_position"])
+        self.loader.call(Loader.seek, progress["step"], progress["data_position"])
         self.step = self._saved_step = progress["step"]
 
 

@@ -80,6 +80,6 @@ def test_a_terminal_gets_a_live_display():
 
 
 def test_every_public_name_resolves():
-    import megatron_rl.train
+    import megatron_rl
 
     assert all(callable(getattr(megatron_rl, name)) for name in megatron_rl.__all__)

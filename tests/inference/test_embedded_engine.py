@@ -7,61 +7,107 @@ from safetensors.torch import load_file
 
 from megatron_rl import Sample, UserError
 from megatron_rl.commands.verify.reference import load_reference, score
-from megatron_rl.inference.embedded import engine as embedded
-from megatron_rl.inference.engine import Request, Sampling
+from megatron_rl.inference.embedded import decoder as decoding
+from megatron_rl.inference.embedded.replicas import check_room
+from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
 
 CPU = torch.device("cpu")
 PROMPTS = [np.array([9, 8, 7, 2, 5, 11, 12, 13]), np.array([9]), np.array([9, 8, 40])]
-SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_ids=range(10), seed=0)
+TEMPERATURE = 0.7
 
 
-def requests(prompts, responses):
-    return [Request(ids, group) for group, ids in enumerate(prompts) for _ in range(responses)]
+def requests(prompts, responses, **changes):
+    first = Request(prompts[0], 12, TEMPERATURE, range(10), 0)
+    repeated = (ids for ids in prompts for _ in range(responses))
+    return [replace(first, ids=ids, seed=seed, **changes) for seed, ids in enumerate(repeated)]
 
 
-def start(folder):
-    engine = embedded.EmbeddedEngine(Architecture.read(folder), torch.float32, CPU)
-    engine.receive_weights(iter(load_file(folder / "model.safetensors").items()))
-    return engine
+def start(folder, cache_tokens=10_000):
+    model = Architecture.read(folder)
+    token_bytes = 8 * model.layers * model.kv_heads * model.head_dim
+    decoder = decoding.Decoder(model, torch.float32, CPU, cache_tokens * token_bytes)
+    decoder.load(load_file(folder / "model.safetensors").items())
+    return decoder
 
 
-@pytest.mark.parametrize("design", ["llama", "mistral", "qwen2", "qwen3_moe", "mixtral"])
+def generate(decoder, wanted, at_a_time=None):
+    """`at_a_time` requests arrive at each call, while earlier ones run."""
+    waiting, finished = list(enumerate(wanted)), {}
+    while len(finished) < len(wanted):
+        count = at_a_time or len(wanted)
+        new, waiting = waiting[:count], waiting[count:]
+        finished |= decoder.advance(new)
+    return [finished[number] for number in range(len(wanted))]
+
+
+def count_tokens(decoder):
+    fed = []
+    decoder.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: fed.append(ids[0].numel())
+    )
+    return fed
+
+
+@pytest.mark.parametrize("design", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral"])
 @pytest.mark.parametrize(
     "prompts", [PROMPTS, [np.append(PROMPTS[0], each) for each in PROMPTS]], ids=["apart", "alike"]
 )
 def test_its_logprobs_are_the_models_own(design, prompts, tiny_model):
-    completions = start(tiny_model(design)).generate(requests(prompts, 5), SAMPLING)
+    completions = generate(start(tiny_model(design)), requests(prompts, 5), at_a_time=4)
     groups = [completions[first : first + 5] for first in (0, 5, 10)]
     reference = load_reference(tiny_model(design))
     for prompt, group in zip(prompts, groups, strict=True):
         assert len({tuple(each.ids) for each in group}) > 1
         for completion in group:
-            expected, _ = score(reference, Sample(prompt, completion.ids), SAMPLING.temperature)
+            expected, _ = score(reference, Sample(prompt, completion.ids), TEMPERATURE)
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
             assert min(completion.ids[:-1], default=10) >= 10
             assert completion.ids[-1] < 10 or len(completion.ids) == 12
     assert len({len(each.ids) for group in groups for each in group}) > 2
 
 
-def test_each_prompt_and_their_common_start_are_prefilled_once(tiny_model):
-    engine, fed = start(tiny_model()), []
-    engine._model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: fed.append(ids[0].numel())
-    )
-    engine.generate(
-        requests([PROMPTS[0], np.append(PROMPTS[0][:-1], 50)], 5),
-        replace(SAMPLING, stop_ids=[], max_new_tokens=3),
-    )
-    assert sum(fed) == 7 + 2 + 2 * 10
+@pytest.mark.parametrize(
+    ("at_a_time", "cache_tokens", "tokens_a_pass"),
+    [(1, 10_000, 1024), (None, 45, 1024), (2, 5, 1024), (None, 10_000, 3), (3, 60, 5)],
+)
+def test_neither_arrival_nor_room_changes_what_is_sampled(
+    at_a_time, cache_tokens, tokens_a_pass, tiny_model, monkeypatch
+):
+    wanted = requests([*PROMPTS, *(np.append(PROMPTS[0], each) for each in PROMPTS)], 3)
+    expected = generate(start(tiny_model("qwen2")), wanted)
+    monkeypatch.setattr(decoding, "MAX_TOKENS_A_PASS", tokens_a_pass)
+    decoder = start(tiny_model("qwen2"), cache_tokens)
+    for actual, other in zip(generate(decoder, wanted, at_a_time), expected, strict=True):
+        assert actual.ids == other.ids
+        assert actual.logprobs == pytest.approx(other.logprobs, abs=2e-5)
+    longest = max(len(request.ids) for request in wanted) + 11
+    assert decoder._cache.layers[0].shape[1] <= max(cache_tokens, longest)
+
+
+def test_a_short_request_passes_a_long_one(tiny_model):
+    decoder = start(tiny_model())
+    long, short = requests(PROMPTS[:2], 1, stop_ids=[], max_new_tokens=100)
+    assert decoder.advance([(0, long)]) == []
+    ((number, _),) = decoder.advance([(1, replace(short, max_new_tokens=2))])
+    assert number == 1
+
+
+def test_a_prefix_is_computed_once_within_a_group_and_across_turns(tiny_model):
+    decoder = start(tiny_model())
+    fed, prompts = count_tokens(decoder), [PROMPTS[0], np.append(PROMPTS[0][:-1], 50)]
+    first, *_ = generate(decoder, requests(prompts, 5, stop_ids=[], max_new_tokens=3))
+    # Each request computes its prompt's last token and two of its response.
+    assert sum(fed) == 7 + 10 * 3
+    fed.clear()
+    generate(decoder, requests([np.append(prompts[0], [*first.ids, 60, 61])], 1, max_new_tokens=1))
+    assert sum(fed) == 1 + 2
 
 
 def test_greedy_decoding_is_transformers(tiny_model):
-    greedy = replace(SAMPLING, temperature=0.0, stop_ids=[2, 3])
+    greedy = requests(PROMPTS, 1, temperature=0.0, stop_ids=[2, 3])
     reference = load_reference(tiny_model())
-    for prompt, completion in zip(
-        PROMPTS, start(tiny_model()).generate(requests(PROMPTS, 1), greedy), strict=True
-    ):
+    for prompt, completion in zip(PROMPTS, generate(start(tiny_model()), greedy), strict=True):
         ids = torch.tensor(prompt)[None]
         expected = reference.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=12, do_sample=False
@@ -70,22 +116,18 @@ def test_greedy_decoding_is_transformers(tiny_model):
 
 
 def test_the_temperature_is_in_the_logprob():
-    tokens, logprobs = embedded._sample(
-        torch.tensor([[2.0, 0.0]]), 0.5, torch.Generator().manual_seed(0)
-    )
-    assert (tokens.item(), logprobs.item()) == (0, pytest.approx(-0.01815, abs=1e-5))
+    tokens, logprobs = decoding.sample(torch.tensor([[2.0, 0.0]] * 2), [0.5, 0], [0.5, 0.99])
+    assert (tokens, logprobs) == ([0, 0], pytest.approx([-0.01815, -0.12693], abs=1e-5))
 
 
 def test_sampling_follows_the_whole_distribution():
     probabilities = torch.tensor([0.5, 0.25, 0.0, 0.15, 0.1])
-    tokens, _ = embedded._sample(
-        probabilities.log().expand(40_000, 5), 1.0, torch.Generator().manual_seed(0)
-    )
-    assert (tokens.bincount() / 40_000).tolist() == pytest.approx(probabilities.tolist(), abs=0.01)
-    assert 2 not in tokens
+    uniforms = [(index + 0.5) / 1000 for index in range(1000)]
+    tokens, _ = decoding.sample(probabilities.log().expand(1000, 5), [1.0] * 1000, uniforms)
+    assert np.bincount(tokens).tolist() == [500, 250, 0, 150, 100]
 
 
 def test_a_model_that_cannot_fit_is_refused(tiny_model):
     huge = replace(Architecture.read(tiny_model()), vocab=10**12)
     with pytest.raises(UserError, match="holds the whole model"):
-        embedded.EmbeddedEngine(huge, torch.float32, CPU)
+        check_room(huge, torch.float32, CPU)

@@ -1,6 +1,7 @@
 import pytest
 
-from megatron_rl import UserError, launcher
+from megatron_rl import UserError
+from megatron_rl.runtime import launcher
 from tests.support import commands
 from tests.support.ranks import free_port
 

@@ -157,6 +157,41 @@ def test_padded_and_packed_batches_under_tp_and_cp(packed, loss):
         assert_tensors_match({"table": gradient}, {"table": expected_gradient}, "gradient")
 
 
+def _gradient_of_an_own_term(layout):
+    """The term takes a mean over each sample, which spans the ranks' shards."""
+
+    def own_term(logprobs, batch):
+        means = logprobs.sum(dim=1) / batch.trainable.sum(dim=1).clamp(min=1)
+        return (means**2).sum() + logprobs[batch.trainable].exp().sum()
+
+    torch.manual_seed(0)
+    table = torch.randn(VOCAB, 104, requires_grad=True)
+    samples = [each.sample for each in examples_for(AsTransformers(None, table.__getitem__), 1.0)]
+    with megatron_groups(**layout) as control:
+        (step,) = rl.RolloutLoader([samples], micro_batch_size=16, pad_to_multiple=4)
+        (batch,) = step.micro_batches
+        plain, _ = rl.PolicyLoss().score(table[batch.tokens][..., :VOCAB], batch)
+        (expected,) = torch.autograd.grad(own_term(plain, batch), table)
+
+        model_config = SimpleNamespace(calculate_per_token_loss=True, tensor_model_parallel_size=2)
+        own_vocabulary = slice(52 * (control.rank % 2), 52 * (control.rank % 2 + 1))
+        logits = table[batch.tokens][:, _own_positions(batch), own_vocabulary]
+        logprobs = rl.ShardedLoss(model_config, VOCAB).logprobs(logits, batch)
+        own_term(logprobs, batch).backward()
+        dist.all_reduce(table.grad)
+        return {"logprobs": logprobs.detach(), "table": table.grad}, {
+            "logprobs": plain.detach(),
+            "table": expected,
+        }
+
+
+@pytest.mark.parametrize("context", [1, 2])
+def test_a_users_own_term_on_the_logprobs_counts_once(context):
+    layout = {"tensor": 2, "context": context}
+    for actual, expected in run_ranks(2 * context, _gradient_of_an_own_term, layout):
+        assert_tensors_match(actual, expected, "an own term")
+
+
 def test_megatrons_own_averaging_is_refused():
     with pytest.raises(ValueError, match="calculate_per_token_loss=True"):
         rl.ShardedLoss(SimpleNamespace(calculate_per_token_loss=False), VOCAB)

@@ -23,6 +23,7 @@ from megatron_rl.model.network import Network
 from megatron_rl.model.optimizer import Optimizer
 from megatron_rl.parallel import world
 from megatron_rl.parallel.control import Control
+from megatron_rl.trainer.probe import Probe
 from megatron_rl.trainer.run import Run
 
 loop = importlib.import_module("megatron_rl.trainer.loop")
@@ -60,7 +61,7 @@ def play_together(*configs):
     store, rank, world_size = next(dist.rendezvous("env://"))
     dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
     torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
-    with mock.patch.object(Run, "_probe_servers"):  # which would compare real logprobs with zeros
+    with mock.patch.object(Probe, "judge"):  # which would compare real logprobs with zeros
         return [_watched(config) for config in configs]
 
 

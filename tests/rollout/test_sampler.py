@@ -1,7 +1,9 @@
 """Rewards and environments, around an engine that says what it is told to."""
 
+import asyncio
 import contextlib
 import math
+import traceback
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +22,7 @@ A, B, X = (5 + ord(letter) - 32 for letter in "abx")
 CHAT = [{"role": "user", "content": "q"}]
 STATE = SimpleNamespace(global_step=7)
 HOOKS = """
-import asyncio, os, re, signal
+import asyncio, os, pathlib, random, re, signal, time
 
 def spy(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns):
     seen = zip(prompts, completions, completion_ids, columns["answer"], columns["level"])
@@ -65,24 +67,64 @@ class Echo:
     def step(self, response):
         if self.fail_on in ("all", response):
             raise KeyError("the tool broke")
-        while self.fail_on == "stuck":
-            pass
         self.left -= 1
         return self.reply, 0.25, self.left == 0
+
+class Troubled(Echo):
+    def __init__(self, folder, how, on="xx"):
+        super().__init__()
+        self.folder, self.how, self.on = pathlib.Path(folder), how, on
+
+    def step(self, response):
+        if self.on in ("all", response):
+            if self.how == "raises":
+                raise KeyError("the tool broke")
+            time.sleep(600)
+        return super().step(response)
+
+    async def close(self):
+        (self.folder / f"closed_{id(self)}").touch()
+        KEPT.append(self)
+
+KEPT = []
+
+class WaitsForTheOthers(Echo):
+    ended = 0
+
+    async def step(self, response):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)  # as math_verify does
+        while response == "xx" and WaitsForTheOthers.ended < 3:
+            await asyncio.sleep(0.01)
+        result = super().step(response)
+        WaitsForTheOthers.ended += result[2]
+        return result
+
+class Dice:
+    async def reset(self, prompt):
+        return str(random.random())
+
+    async def step(self, response):
+        return None, random.random(), True
 """
 
 
 class Scripted:
+    """A group's episodes get these responses in turn, each the same one on all its turns."""
+
     context = None
 
     def __init__(self, responses=([X, EOS], [X, OTHER_EOS], [X, X], [EOS])):
-        self.responses = responses
+        self.responses, self.seeds = responses, []
 
-    def generate(self, requests, sampling):
-        return [
-            Completion(ids, [-1.0] * len(ids))
-            for ids, _ in zip(self.responses, requests, strict=False)
-        ]
+    async def generate(self, request, affinity):
+        self.seeds.append(request.seed)
+        ids = self.responses[_episode_number()]
+        return Completion(ids, [-1.0] * len(ids))
+
+
+def _episode_number():
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next(f.f_locals["self"].number for f in frames if f.f_code.co_name == "_take_turn")
 
 
 @pytest.fixture
@@ -105,11 +147,11 @@ def sample(tiny_model, tmp_path):
             tmp_path,
             rewards=hooks(rewards),
             rollout=rollout,
+            data={"shuffle": False},
         )
-        with contextlib.closing(
-            Sampler(config, Tokenizer(tiny_model()), context, engine)
-        ) as sampler:
-            return sampler.sample([0], STATE, seed=0)[0]
+        with contextlib.closing(Sampler(config, Tokenizer(tiny_model()), context)) as sampler:
+            sampler.use(engine())
+            return asyncio.run(sampler.groups(range(1), STATE))[0]
 
     return run
 
@@ -227,8 +269,52 @@ def test_an_environments_failure_costs_one_episode_unless_all_fail(sample):
     ]
     with pytest.raises(RunError, match=r"(?s)every episode.*the tool broke"):
         sample({}, environment={"own:Echo": {"fail_on": "all"}})
-    with pytest.raises(RunError, match="ended after 1 s"):
-        sample({}, environment={"own:Echo": {"fail_on": "stuck"}}, hook_timeout=1)
+
+
+@pytest.mark.parametrize(
+    ("how", "limit", "status"),
+    [
+        ("raises", {}, None),
+        ("hangs", {"hook_timeout": 2}, None),
+        ("hangs", {"episode_timeout": 2}, "Timeout"),
+    ],
+)
+def test_a_broken_episode_is_unscored_and_every_one_is_closed(how, limit, status, sample, tmp_path):
+    troubled = {"own:Troubled": {"folder": str(tmp_path), "how": how}}
+    group = sample({"own:alarmed": {}}, environment=troubled, **limit)
+    assert rewards_of(group) == [1.5, 1.5, None, 1.5]
+    assert trajectories(group)[2].turns[-1].metadata.get("exit_status") == status
+    assert len(list(tmp_path.glob("closed_*"))) == 4
+
+
+def test_an_environment_that_always_hangs_stops_the_run(sample, tmp_path):
+    troubled = {"own:Troubled": {"folder": str(tmp_path), "how": "hangs", "on": "all"}}
+    with pytest.raises(RunError, match=r"(?s)every episode.*ended after 1 s"):
+        sample({}, environment=troubled, hook_timeout=1)
+
+
+def test_no_episode_waits_for_another_ones_turn(sample):
+    """One's first turn lasts until the other three have played both of theirs."""
+    group = sample({}, environment={"own:WaitsForTheOthers": {}}, hook_timeout=20)
+    assert rewards_of(group) == [0.5] * 4
+
+
+def test_episodes_beyond_the_limit_wait(sample):
+    group = sample(
+        {}, environment={"own:WaitsForTheOthers": {}}, hook_timeout=1, max_concurrent_episodes=1
+    )
+    assert rewards_of(group) == [0.5, 0.5, None, 0.5]
+
+
+def test_each_turn_and_each_environment_has_a_seed_that_no_timing_changes(sample):
+    def play(at_once):
+        engine = Scripted()
+        group = sample({}, "q", lambda: engine, {"own:Dice": {}}, max_concurrent_episodes=at_once)
+        return sorted(engine.seeds), [each.prompt_ids.tolist() for each in group], rewards_of(group)
+
+    seeds, prompts, rewards = play(4)
+    assert len(set(seeds)) == len(set(map(tuple, prompts))) == len(set(rewards)) == 4
+    assert play(1) == (seeds, prompts, rewards)
 
 
 def test_a_hook_that_has_worked_outlives_a_few_bad_prompts():

@@ -11,7 +11,8 @@ import psutil
 from tests.support import stand_in
 from tests.support.commands import ROOT, wait_until
 from tests.support.ranks import free_port
-from tests.support.stand_in import KEYS, LONGEST
+from tests.support.stand_in import KEYS
+from tests.support.stand_in_routes import LONGEST
 
 VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "",  # halves each start after the first
@@ -26,26 +27,38 @@ VARIABLES = {
 }
 
 
-def command(kind, model, cache_tokens):
+def own_command(kind, cache_tokens=LONGEST):
+    """For `server.command`."""
     if kind == "sglang":
         return [
-            *(ROOT / ".venv-sglang/bin/python", ROOT / "launch/serve_sglang.py"),
-            *("--model-path", model, "--device=cpu", "--attention-backend=torch_native"),
+            *(f"{ROOT}/.venv-sglang/bin/python", "-m", "sglang.launch_server"),
+            *("--device=cpu", "--attention-backend=torch_native"),
             *(f"--max-total-tokens={cache_tokens}", "--sleep-on-idle"),
         ]
     return [
-        *(ROOT / ".venv-vllm/bin/python", "-m", "vllm.entrypoints.cli.main", "serve", model),
-        *("--logprobs-mode=processed_logprobs", "--enforce-eager", f"--max-model-len={LONGEST}"),
-        '--weight-transfer-config={"backend": "nccl"}',
+        *(f"{ROOT}/.venv-vllm/bin/python", "-m", "vllm.entrypoints.cli.main", "serve"),
+        *("--enforce-eager", f"--max-model-len={LONGEST}"),
         "--worker-extension-cls=vllm_over_gloo.Extension",
     ]
+
+
+def command(kind, model, cache_tokens):
+    python, _, _, *options = own = own_command(kind, cache_tokens)
+    if kind == "sglang":
+        return [python, ROOT / "launch/serve_sglang.py", "--model-path", model, *options]
+    transfer = '--weight-transfer-config={"backend": "nccl"}'
+    return [*own, model, "--logprobs-mode=processed_logprobs", transfer]
+
+
+def assert_isolated():
+    interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup]
+    assert interfaces == ["lo"], "torch listens on every interface: use tools/servers/isolated.sh"
 
 
 @contextlib.contextmanager
 def serving(kind, model, port, log, cache_tokens=LONGEST):
     """Gives the server's URL."""
-    interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup]
-    assert interfaces == ["lo"], "torch listens on every interface: use tools/servers/isolated.sh"
+    assert_isolated()
     url = f"http://127.0.0.1:{port}"
     options = "--dtype=float32", "--host=127.0.0.1", f"--port={port}"
     with log.open("a") as output:

@@ -10,12 +10,11 @@ from unittest import mock
 import numpy as np
 import psutil
 import pytest
-from safetensors.torch import load_file
 
 from megatron_rl import UserError
-from megatron_rl.inference.engine import Request, Sampling
-from megatron_rl.inference.servers.pool import LostWeights, ServerEngine
-from megatron_rl.trainer.loader import Loader
+from megatron_rl.inference.engine import Request
+from megatron_rl.inference.servers.weight_sync import ByBroadcast
+from megatron_rl.trainer.servers import Servers
 from tests.servers.processes import Server
 from tests.servers.training import (
     REAL,
@@ -27,9 +26,11 @@ from tests.servers.training import (
     train,
 )
 from tests.support import commands, models
+from tests.support.in_flight import assert_sampled_across_versions, in_flight, pool_with_weights
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics
-from tests.support.stand_in import KEYS, LONGEST
+from tests.support.stand_in import KEYS
+from tests.support.stand_in_routes import LONGEST
 
 STAND_INS = [
     pytest.param(name, marks=[pytest.mark.slow, pytest.mark.xdist_group(name)])
@@ -62,14 +63,12 @@ def test_after_each_sync_each_tokens_ratio_is_1(sync, temperature, configure):
 
 
 def _train_without_the_second_sync(config):
-    def but_second(method):
-        calls = itertools.count(1)
-        return lambda *arguments: next(calls) == 2 or method(*arguments)
+    calls, send = itertools.count(1), Servers.send
 
-    with (
-        mock.patch.object(Loader, "receive_weights", but_second(Loader.receive_weights)),
-        mock.patch.object(Loader, "use_weights", but_second(Loader.use_weights)),
-    ):
+    def but_second(*arguments, **keywords):
+        return next(calls) == 2 or send(*arguments, **keywords)
+
+    with mock.patch.object(Servers, "send", but_second):
         train(config)
 
 
@@ -83,25 +82,34 @@ def test_it_is_not_1_if_a_sync_is_left_out(sync, configure):
 
 
 def test_with_overlap_only_stale_steps_are_off_policy(configure):
-    config = configure("collective", rollout={"max_staleness": 1})
+    config = configure("collective", rollout={"max_staleness": 1}, train={"steps": 4})
     run_ranks(1, train, config)
-    assert [step["staleness"] for step in read_metrics(config.output_dir)] == [0, 1, 1]
-    assert [error < 1e-3 for error in ratio_errors(config.output_dir)] == [True, False, False]
+    staleness = [step["staleness"] for step in read_metrics(config.output_dir)]
+    assert (staleness[0], max(staleness)) == (0, 1)
+    assert [error > 1e-3 for error in ratio_errors(config.output_dir)] == list(map(bool, staleness))
+
+
+@each_transport
+def test_a_running_request_goes_on_with_the_new_weights(sync, server, configure, tmp_path):
+    (sampled,) = run_ranks(1, in_flight, configure(sync), server.model, tmp_path / "new")
+    assert_sampled_across_versions(sampled, server.model, tmp_path / "new")
+
+
+def _sample_at_the_limit(config, model):
+    limit = config.rollout.max_new_tokens
+    with pool_with_weights(config, model) as (pool, _, generate):
+        request = Request(np.full(pool.context - limit, 9), limit, 0.0, (), 0)
+        return pool.context, len(generate(request).result().ids)
 
 
 @pytest.mark.parametrize("max_new_tokens", [1, 20])
 def test_the_longest_prompt_that_we_allow_gets_its_whole_response(
-    max_new_tokens, server, configure, monkeypatch
+    max_new_tokens, server, configure
 ):
-    for name, key in KEYS.items():
-        monkeypatch.setenv(name, key)
-    engine = ServerEngine(configure(rollout={"max_new_tokens": max_new_tokens}), server.model)
-    engine.receive_weights(iter(load_file(server.model / "model.safetensors").items()))
-    engine.use_weights()
-    assert LONGEST - 6 < engine.context <= LONGEST
-    request = Request(np.full(engine.context - max_new_tokens, 9), 0)
-    (completion,) = engine.generate([request], Sampling(max_new_tokens, 0.0, [], seed=0))
-    assert len(completion.ids) == max_new_tokens
+    config = configure(rollout={"max_new_tokens": max_new_tokens})
+    ((context, sampled),) = run_ranks(1, _sample_at_the_limit, config, server.model)
+    assert LONGEST - 6 < context <= LONGEST
+    assert sampled == max_new_tokens
 
 
 def _train_until_the_model_loads(config, keys):
@@ -131,32 +139,32 @@ def test_no_key_reaches_a_file_a_log_or_a_command_line(server, configure, tmp_pa
 
 def _train_and_die_within_the_third_sync(config):
     """With one bucket sent or written, of many."""
-    syncs, receive_weights = itertools.count(1), ServerEngine.receive_weights
+    syncs, send = itertools.count(1), Servers.send
 
     def cut_short(weights):
         yield from itertools.islice(weights, 4)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def receive(engine, weights):
-        receive_weights(engine, cut_short(weights) if next(syncs) == 3 else weights)
+    def send_some(servers, weights, version):
+        send(servers, cut_short(weights) if next(syncs) == 3 else weights, version)
 
-    with mock.patch.object(ServerEngine, "receive_weights", receive):
+    with mock.patch.object(Servers, "send", send_some):
         train(config)
 
 
 def _train_and_die_within_a_broadcast(config):
     """While the server waits for a bucket of the third sync."""
-    send = ServerEngine._send
+    send = ByBroadcast._send_bucket
 
     def die(_):
         time.sleep(1)  # for the request to get there first
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def send_or_die(engine, bucket, rendezvous, broadcast):
+    def send_or_die(sync, bucket, rendezvous, group):
         is_due = (config.output_dir / "checkpoints" / "step_2").exists()
-        send(engine, bucket, rendezvous, die if is_due else broadcast)
+        send(sync, bucket, rendezvous, group._replace(broadcast=die) if is_due else group)
 
-    with mock.patch.object(ServerEngine, "_send", send_or_die):
+    with mock.patch.object(ByBroadcast, "_send_bucket", send_or_die):
         train(config)
 
 
@@ -178,43 +186,27 @@ def test_a_trainer_that_is_killed_within_a_sync_resumes(die, sync, resumed_sync,
     assert_on_policy(config.output_dir, steps=4)
 
 
-def _train_with_a_pause(config, method_name):
-    """Before that method's second call, until the test has restarted the server."""
-    calls, method = itertools.count(1), getattr(Loader, method_name)
+def _train_with_a_pause(config):
+    """After the second sync, until the test has restarted the server."""
+    calls, send = itertools.count(1), Servers.send
 
-    def pause_first(*arguments):
+    def send_then_pause(*arguments, **keywords):
+        send(*arguments, **keywords)
         if next(calls) == 2:
             (config.output_dir / "paused").touch()
             commands.wait_until((config.output_dir / "restarted").exists, 500)
-        return method(*arguments)
 
-    with mock.patch.object(Loader, method_name, pause_first):
+    with mock.patch.object(Servers, "send", send_then_pause):
         train(config)
 
 
-def train_through_a_restart(server, config, before):
-    """What the run raised, if anything."""
+def test_a_server_that_restarts_gets_the_weights_again(server, configure):
+    """It answers from its starting weights at first, and has left the broadcast's group."""
+    config = configure("collective")
     with ThreadPoolExecutor() as pool:
-        run = pool.submit(rank_errors, 1, _train_with_a_pause, config, before, deadline=550)
+        run = pool.submit(run_ranks, 1, _train_with_a_pause, config, deadline=550)
         commands.wait_until(lambda: run.done() or (config.output_dir / "paused").exists())
         server.restart()
         (config.output_dir / "restarted").touch()
-        return run.result()[0]
-
-
-@pytest.mark.parametrize(
-    ("sync", "before"), [("disk", "next_step"), ("collective", "receive_weights")]
-)
-def test_a_server_that_restarts_gets_the_weights_again(sync, before, server, configure):
-    config = configure(sync)
-    assert train_through_a_restart(server, config, before) is None
-    assert_on_policy(config.output_dir)
-
-
-# Each real start takes a minute, and the test above has shown that real ones lose the label.
-@pytest.mark.parametrize("server", STAND_INS, indirect=True)
-def test_a_restart_that_no_broadcast_can_mend_ends_the_run_and_a_resume_goes_on(server, configure):
-    config = configure("collective", checkpoint={"every": 1})
-    assert isinstance(train_through_a_restart(server, config, "next_step"), LostWeights)
-    run_ranks(1, train, config)
+        run.result()
     assert_on_policy(config.output_dir)

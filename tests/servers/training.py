@@ -1,5 +1,6 @@
 """Tiny runs that sample from a server."""
 
+import contextlib
 import os
 import sys
 from types import SimpleNamespace
@@ -8,9 +9,10 @@ from unittest import mock
 import pytest
 
 import megatron_rl
-from megatron_rl.inference.servers import pool as server_engine
+from megatron_rl.inference.servers import weight_sync
 from tests.support import stand_in
 from tests.support.runs import merge, read_metrics, sampling_config
+from tests.support.stand_in_routes import GlooCommunicator
 
 # The smallest that the servers' CPU kernels take.
 SIZES = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64}
@@ -32,13 +34,19 @@ def config_for(server, prompts, output_dir, sync="disk", /, **changes):
     return sampling_config(server.model, prompts, output_dir, **merge(settings, changes))
 
 
-def train(config, keys=stand_in.KEYS):
+@contextlib.contextmanager
+def as_in_a_run(keys=stand_in.KEYS):
     """For use inside a rank. A sync has many buckets, and gloo takes the place of vLLM's NCCL."""
     os.environ.update(keys)
     sys.modules["vllm.distributed.weight_transfer.nccl_common"] = SimpleNamespace(
-        trainer_init=stand_in.GlooCommunicator
+        trainer_init=GlooCommunicator
     )
-    with mock.patch.object(server_engine, "BUCKET_BYTES", 10_000):
+    with mock.patch.object(weight_sync, "BUCKET_BYTES", 10_000):
+        yield
+
+
+def train(config, keys=stand_in.KEYS):
+    with as_in_a_run(keys):
         megatron_rl.train(config)
 
 

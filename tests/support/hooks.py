@@ -16,6 +16,10 @@ def constant(completions, **_):
     return [0.35] * len(completions)
 
 
+def drops_the_second_prompt(group):
+    return [] if group[0].group_id.endswith(":2") else group
+
+
 _groups_seen = 0
 
 

@@ -75,6 +75,11 @@ def read_metrics(output_dir):
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
+def saved_rows(config, step):
+    lines = (config.output_dir / "rollouts" / f"step_{step}.jsonl").read_text().splitlines()
+    return list(map(json.loads, lines))
+
+
 def read_weights(output_dir):
     return load_file(output_dir / "hf" / "model.safetensors")
 

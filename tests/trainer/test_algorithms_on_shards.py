@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.batching.stream import Producer
+from megatron_rl.batching.stream import Stream
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.runtime.worker import InProcess
 from tests.support.compare import assert_matches_oracle
 from tests.support.ranks import run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, train_watched
@@ -114,7 +115,8 @@ def test_these_rollouts_straddle_the_sequence_shards(runs, tiny_model):
     config, _ = runs["TP 2 x PP 2 x DP 2"]["grpo"]
     model = Architecture.read(tiny_model())
     rules = packing_rules(config, model, 8, gpu=False)
-    step = Producer(config, tiny_model(), model.vocab, model.context, rules, None).prepare(1, 0)
+    stream = InProcess(lambda: Stream(config, tiny_model(), model.vocab, model.context, rules))
+    step = stream.call(Stream.prepare, 1)
     straddlers = 0
     for pack in (pack for (update,) in step.replica_batches for pack in update.packs):
         tree = pack.tree()

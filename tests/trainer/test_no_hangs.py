@@ -60,8 +60,8 @@ FAULTS = [
     ("raising rank", 0, "rank 2's own words"),
     ("killed rank", 0, "rank 3 was killed by SIGKILL"),
     ("stuck reward", 0, "was ended after 2 s"),
-    ("dead server", 1, "failed 2 times: ConnectError"),
-    ("silent server", 0, "failed 2 times: no answer in 5 s"),
+    ("dead server", 1, "no server is left"),
+    ("silent server", 0, "no answer in 5 s"),
     ("Ctrl-C", 1, "by SIGINT"),
 ]
 

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megatron_rl
 from megatron_rl.algorithms.objective import Objective
+from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.model.network import Network
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
@@ -20,7 +21,7 @@ from tests.support.runs import TOKEN_MASK, file_config, read_metrics, read_weigh
 PROMISED = """step loss grad_norm lr reward_mean reward_std response_length_mean truncated_ratio
 trainable_tokens kept_tokens token_mask_ratio is_ratio_mean is_ratio_std is_ratio_min is_ratio_max
 entropy clip_ratio computed_tokens skipped_updates missing_rollout_logprobs unscored_trajectories
-time_rollout time_train"""
+time_rollout time_train time_weight_sync"""
 
 
 def train(ranks, config):
@@ -51,6 +52,35 @@ def test_the_engine_follows_the_trainer_in_any_layout(model, layout, tiny_model,
     assert ["eval/reward_mean" in step for step in split] == [False, True, True]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "split" / "hf").dtype == torch.float32
     assert AutoTokenizer.from_pretrained(tmp_path / "split" / "hf").chat_template
+
+
+def _train_and_count_requests(config, fails_on=None):
+    requests, advance = [], Decoder.advance
+
+    def counted(decoder, new):
+        requests.extend(new)
+        if torch.distributed.get_rank() == fails_on and len(requests) > 4:
+            raise MemoryError("the decoder's own words")
+        return advance(decoder, new)
+
+    with mock.patch.object(Decoder, "advance", counted):
+        megatron_rl.train(config)
+    return len(requests)
+
+
+def test_the_first_rank_of_each_replica_samples(tiny_model, prompts, tmp_path):
+    config = sampling_config(tiny_model(), prompts, tmp_path, parallel={"tensor": 2})
+    assert run_ranks(4, _train_and_count_requests, config) == [10, 0, 10, 0]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_replica_that_cannot_sample_ends_the_run_with_its_work_saved(
+    rank, tiny_model, prompts, tmp_path
+):
+    config = sampling_config(tiny_model(), prompts, tmp_path, checkpoint={"every": 9})
+    for error in rank_errors(2, _train_and_count_requests, config, rank, deadline=60):
+        assert "the decoder's own words" in str(error)
+    assert [each.name for each in (tmp_path / "checkpoints").iterdir()] == ["step_1"]
 
 
 def test_saved_rollouts_and_the_saved_config_each_repeat_the_run(tiny_model, prompts, tmp_path):

@@ -16,22 +16,30 @@ def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
     from safetensors.torch import load_file
 
     from megatron_rl.checkpoint.source import ModelSource
-    from megatron_rl.inference.embedded.engine import EmbeddedEngine
-    from megatron_rl.inference.engine import Request, Sampling
+    from megatron_rl.inference.embedded.decoder import Decoder
+    from megatron_rl.inference.engine import Completion, Request
     from megatron_rl.model.architecture import Architecture
     from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 
     folder = ModelSource.find(options.model).folder
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    engine = EmbeddedEngine(Architecture.read(folder), getattr(torch, options.dtype), device)
+    decoder = Decoder(Architecture.read(folder), getattr(torch, options.dtype), device, 2**32)
     for file in folder.glob("*.safetensors"):
-        engine.receive_weights(iter(load_file(file).items()))
-    requests = [Request(PROMPT, 0)] * RESPONSES
+        decoder.load(load_file(file).items())
+
+    def generate(count: int, length: int, temperature: float) -> Completion:
+        decoder.clear()  # or the prompt would be in the cache already
+        requests = [(n, Request(PROMPT, length, temperature, (), n)) for n in range(count)]
+        finished = decoder.advance(requests)
+        while len(finished) < count:
+            finished += decoder.advance([])
+        return finished[0][1]
+
     with tuned_for_cpu() if tuned else contextlib.nullcontext():
-        (greedy,) = engine.generate(requests[:1], Sampling(8, 0.0, [], 0))
+        greedy = generate(1, 8, 0.0)
         marks = [harness.now()]
-        for seed in range(options.repeats):
-            engine.generate(requests, Sampling(LENGTH, 1.0, [], seed))
+        for _ in range(options.repeats):
+            generate(RESPONSES, LENGTH, 1.0)
             marks.append(harness.now())
     return np.diff(marks).tolist(), {"greedy": greedy.ids}
 

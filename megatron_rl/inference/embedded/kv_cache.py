@@ -1,38 +1,97 @@
-"""A KV cache that is written in place. Transformers' own copies itself whole for each new token."""
+"""Keys and values by the token, so that sequences which start alike share them."""
 
-from typing import Any
+import bisect
 
+import numpy as np
+import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+
+from megatron_rl.model.architecture import Architecture
 
 
-def kv_cache(layers: int, capacity: int) -> Cache:
-    """With room for `capacity` tokens a row. Attention reads only those written so far."""
-    return Cache(layers=[_Layer(capacity) for _ in range(layers)])
+class KVCache:
+    """A slot holds one token's keys and values, and is free when no sequence refers to it.
+
+    Finished sequences are remembered until their room is needed, since a next turn extends one.
+    """
+
+    def __init__(
+        self, model: Architecture, dtype: torch.dtype, device: torch.device, most_bytes: float
+    ) -> None:
+        empty = torch.empty(2, 0, model.kv_heads, model.head_dim, dtype=dtype, device=device)
+        self.layers: list[Tensor] = [empty] * model.layers
+        """Each is [keys and values, slots, heads, d]. They grow as they are needed."""
+        token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
+        self._most_slots = int(most_bytes / token_bytes)
+        self._references = np.zeros(0, np.int32)
+        self._free: list[int] = []
+        self._remembered: dict[bytes, np.ndarray] = {}
+        """Slots by their tokens, the least recently used first."""
+        self._sorted: list[bytes] = []
+
+    def reserve(self, prompt: np.ndarray, length: int, must: bool) -> tuple[np.ndarray, int] | None:
+        """Slots for `length` tokens, and how many of them already belong to the prompt's start.
+
+        None if there is no room. With `must`, the cache outgrows its limit instead.
+        """
+        # The last token is always computed, since its logits start the response.
+        shared = self._longest_prefix(prompt[:-1])
+        self._references[shared] += 1
+        needed = length - len(shared)
+        slots = len(self._references)
+        if len(self._free) < needed:
+            self._grow(min(max(2 * slots, slots + needed), self._most_slots))
+        while len(self._free) < needed and self._remembered:
+            self._forget(next(iter(self._remembered)))
+        if len(self._free) < needed:
+            if not must:
+                self.release(shared)
+                return None
+            self._grow(len(self._references) + needed - len(self._free))
+        own = np.array([self._free.pop() for _ in range(needed)], np.int64)
+        self._references[own] = 1
+        return np.concatenate([shared, own]), len(shared)
+
+    def remember(self, tokens: np.ndarray, slots: np.ndarray) -> None:
+        """Offer these to later sequences. They must be written no later than those are read."""
+        if (key := _key(tokens)) not in self._remembered:
+            self._remembered[key] = slots[: len(tokens)]
+            self._references[slots[: len(tokens)]] += 1
+            bisect.insort(self._sorted, key)
+
+    def release(self, slots: np.ndarray) -> None:
+        self._references[slots] -= 1
+        self._free += slots[self._references[slots] == 0].tolist()
+
+    def _longest_prefix(self, tokens: np.ndarray) -> np.ndarray:
+        """In sorted order, the best match is a neighbour."""
+        place = bisect.bisect(self._sorted, _key(tokens))
+        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        if not neighbours:
+            return np.zeros(0, np.int64)
+        length, key = max((_common_length(tokens, key), key) for key in neighbours)
+        self._remembered[key] = self._remembered.pop(key)
+        return self._remembered[key][:length]
+
+    def _forget(self, key: bytes) -> None:
+        del self._sorted[bisect.bisect_left(self._sorted, key)]
+        self.release(self._remembered.pop(key))
+
+    def _grow(self, slots: int) -> None:
+        if (before := len(self._references)) >= slots:
+            return
+        for number, old in enumerate(self.layers):  # one at a time, to keep the peak low
+            self.layers[number] = old.new_empty(2, slots, *old.shape[2:])
+            self.layers[number][:, :before] = old
+        self._references = np.pad(self._references, (0, slots - before))
+        self._free += reversed(range(before, slots))
 
 
-class _Layer(DynamicLayer):
-    """`keys` and `values`, each [rows, heads, tokens, d], are views of the start of its room."""
+def _key(tokens: np.ndarray) -> bytes:
+    return tokens.astype(np.int32).tobytes()
 
-    keys: Tensor
-    values: Tensor
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
-        self._capacity = capacity
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        if start == 0:
-            self.lazy_initialization(keys, values)
-            rows, heads, _tokens, size = keys.shape
-            self._room = keys.new_empty(2, rows, heads, self._capacity, size)
-        stop = start + keys.shape[2]
-        self.keys, self.values = self._room[..., :stop, :]
-        self.keys[:, :, start:], self.values[:, :, start:] = keys, values
-        return self.keys, self.values
-
-    def batch_select_indices(self, indices: Tensor) -> None:
-        keys, values = self.keys[indices], self.values[indices]
-        self.is_initialized = False
-        self.update(keys, values)
+def _common_length(tokens: np.ndarray, key: bytes) -> int:
+    other = np.frombuffer(key, np.int32)[: len(tokens)]
+    differs = tokens[: len(other)] != other
+    return int(differs.argmax()) if differs.any() else len(other)

@@ -14,13 +14,25 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from megatron_rl.inference.engine import Completion, Sampling
+from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.runtime.errors import UserError
 
-Broadcast = Callable[[Tensor], Any]
-Bucket = list[tuple[str, Tensor]]
+
+class Listed(NamedTuple):
+    """What a server must know of a tensor to receive it."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+
+
+class WeightGroup(NamedTuple):
+    """The trainer's end of a broadcast to the servers."""
+
+    broadcast: Callable[[Tensor], Any]
+    close: Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,10 @@ class Rendezvous:
 
 
 class Sampled(NamedTuple):
-    completion: Completion
+    """A server's reply."""
+
+    ids: list[int]
+    logprobs: list[float]
     labels: set[str]
     """Those of the weights that sampled it. Older servers name none."""
 
@@ -48,6 +63,7 @@ class Dialect(Protocol):
     """Weights go to a server with a label, which it repeats in each reply until it restarts."""
 
     untempered_remedy: str
+    keys: tuple[Key, ...]
 
     async def check(self, server: Server) -> None:
         """Raise unless the server is of this kind, and will take weights with our keys."""
@@ -55,11 +71,19 @@ class Dialect(Protocol):
     async def context_length(self, server: Server, max_new_tokens: int) -> int:
         """The longest sample, when a response may have that many tokens."""
 
-    async def complete(
-        self, server: Server, ids: list[int], sampling: Sampling, seed: int
-    ) -> Sampled: ...
+    async def complete(self, server: Server, request: Request) -> Sampled: ...
 
     async def label(self, server: Server) -> str: ...
+
+    async def pause(self, server: Server) -> None:
+        """Running requests keep their tokens and lose their cache, which is computed again."""
+
+    async def resume(self, server: Server) -> None: ...
+
+    async def sleep(self, server: Server) -> None:
+        """Give the device's memory up, and with it the weights."""
+
+    async def wake(self, server: Server) -> None: ...
 
     async def close_abandoned_update(self, server: Server) -> None:
         """A trainer that was killed within a sync has left one open."""
@@ -68,7 +92,7 @@ class Dialect(Protocol):
 
     async def workers(self, server: Server) -> int: ...
 
-    def open_group(self, rendezvous: Rendezvous) -> Broadcast: ...
+    def open_group(self, rendezvous: Rendezvous) -> WeightGroup: ...
 
     async def join_group(
         self, server: Server, rendezvous: Rendezvous, rank_offset: int
@@ -77,7 +101,7 @@ class Dialect(Protocol):
     async def begin_update(self, server: Server) -> None: ...
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
     ) -> None: ...
 
     async def end_update(self, server: Server, label: str) -> None: ...
@@ -87,6 +111,7 @@ class Vllm:
     untempered_remedy = "start vLLM with --logprobs-mode processed_logprobs"
     # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
     KEY = Key("VLLM_API_KEY", "--api-key")
+    keys: tuple[Key, ...] = (KEY,)
     # vLLM's stand-in for minus infinity.
     LOWEST_LOGPROB = -9999.0
 
@@ -104,21 +129,19 @@ class Vllm:
             self.KEY, "/v1/models", read=lambda reply: reply["data"][0]["max_model_len"]
         )
 
-    async def complete(
-        self, server: Server, ids: list[int], sampling: Sampling, seed: int
-    ) -> Sampled:
+    async def complete(self, server: Server, request: Request) -> Sampled:
         def read(reply: Any) -> Sampled:
             choice = reply["choices"][0]
             if choice["finish_reason"] not in ("stop", "length"):
                 raise TryAgain(f"the request ended with `{choice['finish_reason']}`")
             logprobs = choice["logprobs"]["token_logprobs"]
             known = [None if each == self.LOWEST_LOGPROB else each for each in logprobs]
-            return Sampled(_completion(choice["token_ids"], known), _labels(choice))
+            return _sampled(choice["token_ids"], known, choice)
 
-        body = _plain(sampling) | {
-            "prompt": ids,
-            "max_tokens": sampling.max_new_tokens,
-            "seed": seed,
+        body = _plain(request) | {
+            "prompt": request.ids.tolist(),
+            "max_tokens": request.max_new_tokens,
+            "seed": request.seed,
             "logprobs": 0,
             "return_token_ids": True,
             "return_weight_versions": True,
@@ -128,24 +151,35 @@ class Vllm:
     async def label(self, server: Server) -> str:
         return await server.ask(self.KEY, "/weight_info", read=itemgetter("weight_version"))
 
+    async def pause(self, server: Server) -> None:
+        await server.ask(self.KEY, "/pause?mode=keep&clear_cache=true", {})
+
+    async def resume(self, server: Server) -> None:
+        await server.ask(self.KEY, "/resume", {})
+
+    async def sleep(self, server: Server) -> None:
+        await server.ask(self.KEY, "/sleep?level=2", {})
+
+    async def wake(self, server: Server) -> None:
+        await server.ask(self.KEY, "/wake_up", {})
+
     async def close_abandoned_update(self, server: Server) -> None:
         question = {"method": "has_incomplete_weight_update"}
         if "True" in await server.ask(self.KEY, "/collective_rpc", question, itemgetter("results")):
             # Either way it ends closed: vLLM closes an update that fails, even in finishing.
             with contextlib.suppress(ServerError):
-                await server.ask(self.KEY, "/finish_weight_update", {}, retry=False)
+                await server.ask(self.KEY, "/finish_weight_update", {})
 
     async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
         # The label goes first, so that a restart between the two cannot leave it on old weights.
         await server.ask(self.KEY, "/update_weight_version", {"new_version": label})
         call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         await server.ask(self.KEY, "/collective_rpc", call)
-        await self._reset_cache(server)
 
     async def workers(self, server: Server) -> int:
         return await server.ask(self.KEY, "/get_world_size", read=itemgetter("world_size"))
 
-    def open_group(self, rendezvous: Rendezvous) -> Broadcast:
+    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
         """vLLM's workers speak NCCL through a wrapper of their own, so this side must too."""
         try:
             from vllm.distributed.weight_transfer.nccl_common import trainer_init
@@ -155,31 +189,23 @@ class Vllm:
                 f"trainer ({error}); `disk` does not"
             ) from error
         communicator = trainer_init(rendezvous.for_server(0))
-        return lambda tensor: communicator.broadcast(tensor, src=0)
+        return WeightGroup(lambda tensor: communicator.broadcast(tensor, 0), communicator.destroy)
 
     async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
         body = {"init_info": rendezvous.for_server(rank_offset)}
-        await server.ask(self.KEY, "/init_weight_transfer_engine", body, retry=False)
+        await server.ask(self.KEY, "/init_weight_transfer_engine", body)
 
     async def begin_update(self, server: Server) -> None:
-        await server.ask(self.KEY, "/start_weight_update", {}, retry=False)
+        await server.ask(self.KEY, "/start_weight_update", {})
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
     ) -> None:
         body = {"update_info": _listing(bucket, "dtype_names")}
-        await server.ask(self.KEY, "/update_weights", body, retry=False)
+        await server.ask(self.KEY, "/update_weights", body)
 
     async def end_update(self, server: Server, label: str) -> None:
-        await server.ask(self.KEY, "/finish_weight_update", {"weight_version": label}, retry=False)
-        await self._reset_cache(server)
-
-    async def _reset_cache(self, server: Server) -> None:
-        def read(reply: Any) -> None:
-            if not reply["success"]:
-                raise TryAgain("requests are still running, so the old weights' cache remains")
-
-        await server.ask(self.KEY, "/reset_prefix_cache", {}, read)
+        await server.ask(self.KEY, "/finish_weight_update", {"weight_version": label})
 
 
 class Sglang:
@@ -188,6 +214,7 @@ class Sglang:
     untempered_remedy = "start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB"
     KEY = Key("SGLANG_API_KEY", "--api-key")
     ADMIN_KEY = Key("SGLANG_ADMIN_API_KEY", "--admin-api-key")
+    keys: tuple[Key, ...] = (KEY, ADMIN_KEY)
 
     async def check(self, server: Server) -> None:
         await self.label(server)
@@ -209,9 +236,7 @@ class Sglang:
 
         return await server.ask(self.KEY, "/server_info", read=read)
 
-    async def complete(
-        self, server: Server, ids: list[int], sampling: Sampling, seed: int
-    ) -> Sampled:
+    async def complete(self, server: Server, request: Request) -> Sampled:
         def read(reply: Any) -> Sampled:
             details = reply["meta_info"]
             ending = details["finish_reason"]
@@ -220,18 +245,30 @@ class Sglang:
                     f"the request ended with `{ending['type']}`: {ending.get('message')}"
                 )
             rows = details["output_token_logprobs"]
-            completion = _completion([row[1] for row in rows], [row[0] for row in rows])
-            return Sampled(completion, _labels(details))
+            return _sampled([row[1] for row in rows], [row[0] for row in rows], details)
 
-        settings = _plain(sampling) | {
-            "max_new_tokens": sampling.max_new_tokens,
-            "sampling_seed": seed,
+        settings = _plain(request) | {
+            "max_new_tokens": request.max_new_tokens,
+            "sampling_seed": request.seed,
         }
+        ids = request.ids.tolist()
         body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
         return await server.ask(self.KEY, "/generate", body, read)
 
     async def label(self, server: Server) -> str:
         return await server.ask(self.KEY, "/model_info", read=itemgetter("weight_version"))
+
+    async def pause(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/pause_generation", {"mode": "retract"})
+
+    async def resume(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/continue_generation", {})
+
+    async def sleep(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/release_memory_occupation", {})
+
+    async def wake(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/resume_memory_occupation", {})
 
     async def close_abandoned_update(self, server: Server) -> None:
         with contextlib.suppress(Refused):  # none is open
@@ -250,7 +287,7 @@ class Sglang:
             )
         return info["tp_size"]
 
-    def open_group(self, rendezvous: Rendezvous) -> Broadcast:
+    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
         """A second world, with the keys that SGLang's workers look for. torch has no public way."""
         name: Any = rendezvous.name
         size, timeout = rendezvous.world_size, timedelta(seconds=rendezvous.timeout)
@@ -269,58 +306,54 @@ class Sglang:
                 timeout=timeout,
             )
         distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
-        return lambda tensor: dist.broadcast(tensor, 0, group)
+        return WeightGroup(
+            lambda tensor: dist.broadcast(tensor, 0, group),
+            lambda: dist.destroy_process_group(group),
+        )
 
     async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
         body = rendezvous.for_server(rank_offset) | {
             "group_name": rendezvous.name,
             "backend": _backend(),
         }
-        await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body, retry=False)
+        await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body)
 
     async def begin_update(self, server: Server) -> None:
-        await server.ask(self.ADMIN_KEY, "/begin_weight_update", {}, retry=False)
+        await server.ask(self.ADMIN_KEY, "/begin_weight_update", {})
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: Bucket, label: str
+        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
     ) -> None:
         body = _listing(bucket, "dtypes") | {"group_name": rendezvous.name, "weight_version": label}
-        await server.ask(self.ADMIN_KEY, "/update_weights_from_distributed", body, retry=False)
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_distributed", body)
 
     async def end_update(self, server: Server, label: str) -> None:
-        await server.ask(self.ADMIN_KEY, "/end_weight_update", {}, retry=False)
+        await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
 
 
 DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
 
 
-def _plain(sampling: Sampling) -> dict[str, Any]:
+def _plain(request: Request) -> dict[str, Any]:
     """Everything is spelt out, since a server takes its defaults from the model's own files."""
     neutral = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
     penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
     return (
         neutral
         | penalties
-        | {"temperature": sampling.temperature, "stop_token_ids": list(sampling.stop_ids)}
+        | {"temperature": request.temperature, "stop_token_ids": list(request.stop_ids)}
     )
 
 
-def _completion(ids: list[int], logprobs: list[float | None]) -> Completion:
+def _sampled(ids: list[int], logprobs: list[float | None], reply: Any) -> Sampled:
     if not ids or len(ids) != len(logprobs):
         raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
-    return Completion(ids, [math.nan if each is None else each for each in logprobs])
+    labels = {span["version"] for span in reply.get("weight_versions") or ()}
+    return Sampled(ids, [math.nan if each is None else each for each in logprobs], labels)
 
 
-def _labels(reply: Any) -> set[str]:
-    return {span["version"] for span in reply.get("weight_versions") or ()}
-
-
-def _listing(bucket: Bucket, dtype_field: str) -> dict[str, Any]:
-    return {
-        "names": [name for name, _ in bucket],
-        dtype_field: [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
-        "shapes": [list(tensor.shape) for _, tensor in bucket],
-    }
+def _listing(bucket: list[Listed], dtype_field: str) -> dict[str, Any]:
+    return dict(zip(("names", dtype_field, "shapes"), zip(*bucket, strict=True), strict=True))
 
 
 @contextlib.contextmanager

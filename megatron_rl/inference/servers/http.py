@@ -1,23 +1,19 @@
-"""Requests to inference servers, with time limits and retries."""
+"""One request to one inference server, and what its failure means."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import json
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any
 
-import httpx
+import aiohttp
 
-from megatron_rl.config import ServerConfig
-from megatron_rl.inference.servers.keys import Key
+from megatron_rl.inference.servers.keys import Key, Secrets
 from megatron_rl.runtime.errors import RunError, UserError
-
-Result = TypeVar("Result")
-
-FIRST_PAUSE_SECONDS = 0.5
 
 
 class ServerError(RunError):
-    pass
+    """A server did not do as it was asked."""
 
 
 class TryAgain(ServerError):
@@ -33,11 +29,11 @@ class Refused(ServerError):
 
 
 class Server:
-    """One server, for the length of one `on_servers`."""
+    """A client of one server."""
 
-    def __init__(self, url: str, client: httpx.AsyncClient, config: ServerConfig) -> None:
-        self.url, self._client, self._config = url, client, config
-        self._slots = asyncio.Semaphore(config.concurrency)
+    def __init__(self, url: str, secrets: Secrets, timeout: float) -> None:
+        self.url, self._secrets, self._timeout = url, secrets, timeout
+        self._session: aiohttp.ClientSession | None = None
 
     async def ask(
         self,
@@ -45,72 +41,48 @@ class Server:
         route: str,
         body: dict[str, Any] | None = None,
         read: Callable[[Any], Any] = lambda reply: reply,
-        retry: bool = True,
     ) -> Any:
         """POST, or GET with no body. `read` takes the JSON reply, and may raise `TryAgain`."""
-        attempts = 1 + self._config.retries * retry
-        async with self._slots:
-            for attempt in range(attempts):
-                await asyncio.sleep(attempt and FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
-                try:
-                    return read(await self._request(key, route, body))
-                except TryAgain as error:
-                    cause = error
-                except UserError:
-                    raise
-                except (KeyError, IndexError, TypeError, ValueError) as error:
-                    raise ServerError(
-                        f"{self.url}{route} gave a reply that we cannot read: {error!r}"
-                    ) from error
-        raise ServerError(
-            f"{self.url}{route} failed {attempts} time{'s' * (attempts > 1)}: {cause}"
-        )
-
-    async def _request(self, key: Key, route: str, body: dict[str, Any] | None) -> Any:
+        place = self.url + route
         try:
-            # One limit for the whole exchange: httpx's own restarts with each byte.
-            async with asyncio.timeout(self._config.timeout):
-                reply = await self._client.request(
-                    "GET" if body is None else "POST",
-                    self.url + route,
-                    json=body,
-                    headers=key.headers(),
-                )
+            return read(await self._exchange(key, place, body))
+        except TryAgain as error:
+            raise TryAgain(f"{place} failed: {error}") from None
+        except UserError:
+            raise
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise ServerError(f"{place} gave a reply that we cannot read: {error!r}") from error
+
+    async def hang_up(self) -> None:
+        """Open requests fail with `TryAgain`. Later ones connect anew."""
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    async def _exchange(self, key: Key, place: str, body: dict[str, Any] | None) -> Any:
+        if self._session is None:
+            # No keep-alive: a server that closes an idle connection would seem to have failed.
+            connector = aiohttp.TCPConnector(limit=0, force_close=True)
+            self._session = aiohttp.ClientSession(
+                connector=connector, timeout=aiohttp.ClientTimeout()
+            )
+        method, headers = "GET" if body is None else "POST", key.headers(self._secrets)
+        try:
+            async with (
+                asyncio.timeout(self._timeout),
+                self._session.request(method, place, json=body, headers=headers) as reply,
+            ):
+                text = await reply.text(errors="replace")
         except TimeoutError:
-            raise TryAgain(f"no answer in {self._config.timeout:g} s (server.timeout)") from None
-        except httpx.TransportError as error:
-            raise TryAgain(f"{type(error).__name__}: {error}") from error
-        if reply.is_success:
-            return reply.json() if "json" in reply.headers.get("content-type", "") else reply.text
-        status = reply.status_code
-        complaint = f"HTTP {status}: {key.removed_from(reply.text).strip()[:500]}"
-        if reply.is_server_error or status in (408, 429, 499):
+            raise TryAgain(f"no answer in {self._timeout:g} s (server.timeout)") from None
+        except aiohttp.ClientError as error:
+            raise TryAgain(f"{type(error).__name__}: {error}") from None
+        status = reply.status
+        if reply.ok:
+            return json.loads(text) if "json" in reply.content_type else text
+        complaint = f"HTTP {status}: {key.removed_from(text, self._secrets).strip()[:500]}"
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in (408, 429, 499):
             raise TryAgain(complaint)
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise UserError(f"{self.url}{route} answered HTTP {status}: {key.remedy(status)}")
-        raise Refused(f"{self.url}{route} refused: {complaint}", status)
-
-
-def on_servers(
-    urls: Sequence[str],
-    config: ServerConfig,
-    work: Callable[[list[Server]], Sequence[Awaitable[Result]]],
-) -> list[Result]:
-    """Run the calls that `work` lists, all at once. The first failure cancels the rest."""
-
-    async def run_all() -> list[Result]:
-        # No keep-alive: httpx's pool is quadratic in idle connections. No proxy: these are local.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        async with httpx.AsyncClient(timeout=None, limits=limits, trust_env=False) as client:
-            tasks = [
-                asyncio.ensure_future(call)
-                for call in work([Server(url, client, config) for url in urls])
-            ]
-            try:
-                return await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
-
-    return asyncio.run(run_all())
+            raise UserError(f"{place} answered HTTP {status}: {key.remedy(status, self._secrets)}")
+        raise Refused(f"{place} refused: {complaint}", status)

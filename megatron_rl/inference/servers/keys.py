@@ -1,10 +1,13 @@
-"""Servers' keys. Each is read from the environment when it is sent, and is kept nowhere."""
+"""Servers' keys, and what to say when one is missing or wrong."""
 
-import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from megatron_rl.runtime.errors import UserError
+
+Secrets = Mapping[str, str]
+"""Keys' values by their variable: the environment, or those that a run made for its servers."""
 
 
 @dataclass(frozen=True)
@@ -15,24 +18,24 @@ class Key:
     flag: str
     """The server's option for the same key."""
 
-    def headers(self) -> dict[str, str]:
-        value = self._value()
-        # httpx would refuse it too, but quotes the header.
+    def headers(self, secrets: Secrets) -> dict[str, str]:
+        value = self._value(secrets)
         if not (value.isascii() and value.isprintable()):
             raise UserError(f"{self.variable} holds a character that an HTTP header cannot carry")
         return {"Authorization": f"Bearer {value}"} if value else {}
 
-    def removed_from(self, text: str) -> str:
+    def removed_from(self, text: str, secrets: Secrets) -> str:
         """A proxy's error page may quote the request."""
-        return text.replace(value, f"${self.variable}") if (value := self._value()) else text
+        value = self._value(secrets)
+        return text.replace(value, f"${self.variable}") if value else text
 
-    def remedy(self, status: int) -> str:
+    def remedy(self, status: int, secrets: Secrets) -> str:
         """For a request that was turned away as unauthorised or forbidden."""
         if status == HTTPStatus.FORBIDDEN:
             return f"start the server with {self.flag}, and set {self.variable} to the same key"
-        if self._value():
+        if self._value(secrets):
             return f"the key in {self.variable} is wrong: it must be the server's {self.flag}"
         return f"{self.variable} is not set: set it to the server's {self.flag}"
 
-    def _value(self) -> str:
-        return os.environ.get(self.variable, "").strip()
+    def _value(self, secrets: Secrets) -> str:
+        return secrets.get(self.variable, "").strip()

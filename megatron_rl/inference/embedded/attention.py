@@ -1,0 +1,101 @@
+"""Attention for a Transformers model whose one row holds pieces of many sequences."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from megatron_rl.inference.embedded.kv_cache import KVCache
+from megatron_rl.model.architecture import Architecture
+
+IMPLEMENTATION = "megatron_rl_cached"
+
+
+class Piece(NamedTuple):
+    """The last `size` tokens of a sequence, which one pass computes."""
+
+    slots: np.ndarray
+    """Of all its tokens so far."""
+    size: int
+
+
+class _Bucket(NamedTuple):
+    """Pieces of one size, in sequences of about one length, which attend in one call."""
+
+    places: Tensor
+    """[pieces, queries]: where each query lies in the row."""
+    slots: Tensor
+    """[pieces, keys]."""
+    masks: dict[int | None, Tensor]
+    """[pieces, 1, query heads of a KV head x queries, keys], for each size of window."""
+
+
+class Pass:
+    """Where one forward pass's tokens lie in the row and in the cache."""
+
+    def __init__(self, pieces: Sequence[Piece], cache: KVCache, model: Architecture) -> None:
+        self._cache, self._model, self._device = cache, model, cache.layers[0].device
+        self._written = self._tensor(np.concatenate([slots[-count:] for slots, count in pieces]))
+        alike: dict[tuple[int, int], list[tuple[int, np.ndarray]]] = defaultdict(list)
+        start = 0
+        for slots, count in pieces:
+            alike[count, len(slots).bit_length()].append((start, slots))
+            start += count
+        self._buckets = [self._bucket(count, members) for (count, _), members in alike.items()]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Each is [tokens, heads, d]."""
+        keys, values = self._cache.layers[layer]
+        # All are written first, so a piece can read a prefix that this same pass computes.
+        keys[self._written], values[self._written] = key, value
+        output, kv_heads = query.new_empty(query.shape), key.shape[1]
+        for places, slots, masks in self._buckets:
+            # The heads that share a KV head become further queries, so no key is repeated:
+            # [pieces, queries, heads, d] to [pieces, KV heads, sharers x queries, d].
+            queries = query[places].transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(2, 3)
+            seen_keys, seen_values = (
+                each.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+                for each in (keys, values)
+            )
+            attended = F.scaled_dot_product_attention(
+                queries, seen_keys, seen_values, masks[self._model.window_of(layer)], scale=scale
+            )
+            by_head = attended.unflatten(2, (-1, places.shape[1])).flatten(1, 2)
+            output[places] = by_head.transpose(1, 2)
+        return output
+
+    def _bucket(self, count: int, members: Sequence[tuple[int, np.ndarray]]) -> _Bucket:
+        model, lengths = self._model, np.array([len(slots) for _, slots in members])
+        padded = np.empty((len(members), lengths.max()), np.int64)
+        for row, (_, slots) in zip(padded, members, strict=True):
+            # Padding repeats a written slot: an unwritten one may hold a NaN, which no mask hides.
+            row[: len(slots)], row[len(slots) :] = slots, slots[0]
+        queries = np.tile(np.arange(count), model.heads // model.kv_heads)
+        depth = self._tensor(lengths[:, None] - count + queries)[:, None, :, None]
+        key_depth = torch.arange(padded.shape[1], device=self._device)
+        causal = key_depth <= depth
+        masks = {
+            window: causal if window is None else causal & (key_depth > depth - window)
+            for window in set(map(model.window_of, range(model.layers)))
+        }
+        places = np.array([start for start, _ in members])[:, None] + np.arange(count)
+        return _Bucket(self._tensor(places), self._tensor(padded), masks)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _attention(
+    module: Any, *inputs: Tensor, scaling: float, cached_pass: Pass, **_: Any
+) -> tuple[Tensor, None]:
+    """Transformers gives [1, heads, tokens, d], and takes [1, tokens, heads, d]."""
+    query, key, value = (each[0].transpose(0, 1) for each in inputs[:3])
+    return cached_pass.attend(module.layer_idx, query, key, value, scaling)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,0 +1,145 @@
+"""A Transformers model that samples many requests at once, which come and go as they please."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass, Piece
+from megatron_rl.inference.embedded.kv_cache import KVCache
+from megatron_rl.inference.engine import Completion, Request
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import stored_views
+
+MAX_SEQUENCES, MAX_TOKENS_A_PASS = 512, 1024
+# How long a new request waits at most, when no running one ends.
+PASSES_A_CALL = 8
+
+
+class _Sequence:
+    def __init__(self, number: int, request: Request) -> None:
+        self.number, self.request = number, request
+        self.tokens: list[int] = request.ids.tolist()
+        self.logprobs: list[float] = []
+        self.random = np.random.default_rng(request.seed)
+        self.slots, self.cached = np.zeros(0, np.int64), 0
+
+    def is_finished(self) -> bool:
+        is_full = len(self.logprobs) == self.request.max_new_tokens
+        return is_full or self.tokens[-1] in self.request.stop_ids
+
+
+class Decoder:
+    """Starts without weights: the trainer sends its own."""
+
+    def __init__(
+        self, model: Architecture, dtype: torch.dtype, device: torch.device, cache_bytes: float
+    ) -> None:
+        self._architecture, self._cache_bytes = model, cache_bytes
+        with no_init_weights(), device:
+            self.model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(model.hf_config), dtype=dtype, attn_implementation=IMPLEMENTATION
+            )
+        self.model.tie_weights()
+        self.model.eval()
+        self._weights = stored_views(self.model.state_dict(), model)
+        self.clear()
+
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Under Hugging Face's names. What the cache holds is then stale, until `clear`."""
+        for name, tensor in weights:
+            self._weights[name].copy_(tensor)
+
+    def clear(self) -> None:
+        """Drop every request, and give the cache's memory back."""
+        model = self.model
+        self._cache = KVCache(self._architecture, model.dtype, model.device, self._cache_bytes)
+        self._waiting: deque[_Sequence] = deque()
+        self._running: list[_Sequence] = []
+
+    @torch.inference_mode()
+    def advance(self, new: Iterable[tuple[int, Request]]) -> list[tuple[int, Completion]]:
+        """Take these numbered requests in, sample a few tokens, and return those that ended."""
+        self._waiting.extend(_Sequence(number, request) for number, request in new)
+        for _ in range(PASSES_A_CALL):
+            self._admit()
+            if self._running and (finished := self._pass()):
+                return [(sequence.number, self._finish(sequence)) for sequence in finished]
+        return []
+
+    def _admit(self) -> None:
+        """A sequence gets room for its longest response at once, so none is ever put out."""
+        while self._waiting and len(self._running) < MAX_SEQUENCES:
+            sequence = self._waiting[0]
+            prompt = sequence.request.ids
+            length = len(prompt) + sequence.request.max_new_tokens - 1
+            if (room := self._cache.reserve(prompt, length, must=not self._running)) is None:
+                return
+            sequence.slots, sequence.cached = room
+            self._cache.remember(prompt, sequence.slots)
+            self._running.append(self._waiting.popleft())
+
+    def _pass(self) -> list[_Sequence]:
+        """One forward pass, over a token of each response and the prompts that wait longest."""
+        tokens: list[int] = []
+        depths: list[int] = []
+        pieces, sampling = [], {}
+        # In the order of admission, so a shared prefix is computed before any sharer reads it.
+        for sequence in self._running:
+            start = sequence.cached
+            stop = min(len(sequence.tokens), start + MAX_TOKENS_A_PASS - len(tokens))
+            if stop == start:
+                break
+            tokens += sequence.tokens[start:stop]
+            depths += range(start, stop)
+            pieces.append(Piece(sequence.slots[:stop], stop - start))
+            sequence.cached = stop
+            if stop == len(sequence.tokens):
+                sampling[len(tokens) - 1] = sequence
+
+        device = self.model.device
+        logits = self.model(
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([depths], device=device),
+            logits_to_keep=torch.tensor(list(sampling), dtype=torch.int64, device=device),
+            use_cache=False,
+            cached_pass=Pass(pieces, self._cache, self._architecture),
+        ).logits[0]
+
+        sequences = list(sampling.values())
+        temperatures = [sequence.request.temperature for sequence in sequences]
+        drawn = sample(logits, temperatures, [sequence.random.random() for sequence in sequences])
+        for sequence, token, logprob in zip(sequences, *drawn, strict=True):
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+        return [sequence for sequence in sequences if sequence.is_finished()]
+
+    def _finish(self, sequence: _Sequence) -> Completion:
+        self._running.remove(sequence)
+        self._cache.remember(np.array(sequence.tokens[:-1]), sequence.slots)
+        self._cache.release(sequence.slots)
+        return Completion(sequence.tokens[len(sequence.request.ids) :], sequence.logprobs)
+
+
+def sample(
+    logits: Tensor, temperatures: Sequence[float], uniforms: Sequence[float]
+) -> tuple[list[int], list[float]]:
+    """A token for each row, with its logprob. A row's own random number alone decides it.
+
+    From the whole distribution: a model's own top-k or top-p would change the ratio.
+    """
+    settings = torch.tensor([temperatures, uniforms], dtype=torch.float64, device=logits.device)
+    temperature, uniform = settings[..., None]
+    is_greedy = temperature == 0
+    logprobs = (logits.float() / temperature.float().masked_fill(is_greedy, 1)).log_softmax(dim=1)
+    cumulative = logprobs.exp().cumsum(dim=1, dtype=torch.float64)
+    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    if 0 in temperatures:
+        tokens = torch.where(is_greedy, logprobs.argmax(dim=1, keepdim=True), tokens)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)
+    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()

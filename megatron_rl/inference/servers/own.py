@@ -1,0 +1,153 @@
+"""Servers that a run starts for itself: on loopback, with fresh keys, and ended with the run."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megatron_rl.config import Config
+from megatron_rl.inference.servers.dialects import DIALECTS, Sglang
+from megatron_rl.inference.servers.placement import Placement
+from megatron_rl.runtime.errors import RunError, writing
+
+SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
+# Ends the server's whole process group when our end of its input closes, even if we are killed.
+WITH_WATCHDOG = 'exec 3<&0 </dev/null; (trap "" TERM; read -r _ <&3; kill -KILL 0) & exec "$@" 3<&-'
+
+
+class _Started(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+
+class OwnServers(contextlib.ExitStack):
+    """Building it starts the servers and waits for them. `close` ends them."""
+
+    def __init__(
+        self, config: Config, model: Path, dtype: torch.dtype, placement: Placement
+    ) -> None:
+        super().__init__()
+        self._config, self._placement = config, placement
+        self._model, self._dtype = model.resolve(), str(dtype).removeprefix("torch.")
+        self._keys = DIALECTS[config.rollout.source].keys
+        self.secrets = {key.variable: secrets.token_hex(32) for key in self._keys}
+        self._servers: list[_Started] = []
+        with contextlib.ExitStack() as on_failure, tempfile.TemporaryDirectory() as private:
+            on_failure.callback(self.close)
+            ports = _free_ports(len(placement.devices))
+            for devices, port in zip(placement.devices, ports, strict=True):
+                self._start(devices, port, Path(private))
+            for server in self._servers:
+                self._await(server)
+            on_failure.pop_all()
+        self.urls = [server.url for server in self._servers]
+
+    def logs(self) -> str:
+        """The end of each server's log."""
+        return "\n".join(map(self._log_of, self._servers))
+
+    def _start(self, devices: list[int], port: int, private: Path) -> None:
+        log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
+        variables = self.secrets | {"VLLM_SERVER_DEV_MODE": "1"}
+        if torch.cuda.is_available():
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            names = [visible.split(",")[each] if visible else str(each) for each in devices]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        with writing(log):
+            log.parent.mkdir(parents=True, exist_ok=True)
+            output = self.enter_context(log.open("a"))
+        process = subprocess.Popen(
+            ["sh", "-c", WITH_WATCHDOG, "server", *self._command(port, private)],
+            env=_without_the_trainers_ranks(os.environ.copy()) | variables,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # so that Ctrl-C lets the step finish
+        )
+        self.callback(_end, process)
+        self._servers.append(_Started(f"http://127.0.0.1:{port}", process, log))
+
+    def _command(self, port: int, private: Path) -> list[str]:
+        """The user's command, with the options that it has not set, and those that it may not."""
+        settings, share = self._config.server, self._placement.memory_share
+        options = [f"--dtype={self._dtype}"]
+        fixed = ["--host=127.0.0.1", f"--port={port}"]
+        if self._config.rollout.source == "vllm":
+            command = settings.command or ["vllm", "serve"]
+            options += [f"--tensor-parallel-size={settings.tensor_parallel}"]
+            options += ["--logprobs-mode=processed_logprobs"]
+            if settings.weight_sync == "collective":
+                options += ['--weight-transfer-config={"backend": "nccl"}']
+            if share:
+                options += ["--enable-sleep-mode", f"--gpu-memory-utilization={share}"]
+            fixed += [str(self._model)]
+        else:
+            command = settings.command or [sys.executable, "-m", "sglang.launch_server"]
+            options += [f"--tp-size={settings.tensor_parallel}"]
+            if share:
+                options += ["--enable-memory-saver", f"--mem-fraction-static={share}"]
+            # SGLang reads this key from no variable, and `ps` shows a command line to everyone.
+            file = private / "key.yaml"
+            file.write_text(json.dumps({"api-key": self.secrets[Sglang.KEY.variable]}))
+            fixed += [f"--model-path={self._model}", "--config", str(file)]
+        given = {word.partition("=")[0] for word in command}
+        return [
+            *command,
+            *(each for each in options if each.partition("=")[0] not in given),
+            *fixed,
+        ]
+
+    def _await(self, server: _Started) -> None:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + SECONDS_TO_START
+        while server.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), opener.open(f"{server.url}/health", timeout=30):
+                return
+            time.sleep(0.2)
+        status = server.process.poll()
+        what = (
+            f"was not up after {SECONDS_TO_START} s" if status is None else f"ended with {status}"
+        )
+        raise RunError(
+            f"{self._log_of(server)}\nthe server {what} as it started. "
+            "server.command sets what starts it"
+        )
+
+    def _log_of(self, server: _Started) -> str:
+        end = "\n".join(server.log.read_text(errors="replace").splitlines()[-LOG_LINES:])
+        for key in self._keys:
+            end = key.removed_from(end, self.secrets)
+        return f"the end of {server.log}:\n{end}"
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(process.pid, signal.SIGTERM)  # lets a container's client end its container
+        process.wait(SECONDS_TO_END)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+def _without_the_trainers_ranks(variables: dict[str, str]) -> dict[str, str]:
+    """With torchrun's variables, a server's own ranks would look for the trainer's store."""
+    ours = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+    return {name: value for name, value in variables.items() if not name.startswith(ours)}

@@ -1,0 +1,168 @@
+"""The servers' side of a weight sync: each pauses, takes the weights, and goes on.
+
+`weight_sync.py` has the trainer's side, which may be in another process.
+"""
+
+import contextlib
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NamedTuple
+
+from megatron_rl.inference.servers.dialects import Dialect, Listed, Rendezvous
+from megatron_rl.inference.servers.http import Server, ServerError
+from megatron_rl.inference.servers.roster import Member, Roster, State
+from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.event_loop import together
+
+
+class Receiver(NamedTuple):
+    """A server that is about to get a broadcast."""
+
+    url: str
+    workers: int
+    is_new: bool
+    """It has restarted or failed, and so is in no group of ours."""
+
+
+class Updates:
+    """A server that fails in an update is taken out. In the first, it ends the run.
+
+    Each version has a label, which servers repeat in their replies until they restart.
+    """
+
+    def __init__(self, roster: Roster, dialect: Dialect) -> None:
+        self.versions: dict[str, int] = {}
+        """By their label."""
+        self._roster, self._dialect = roster, dialect
+        self._run, self._is_first = uuid.uuid4().hex[:8], True
+        self._receivers: list[Member] = []
+
+    async def load_from_disk(self, version: int, folder: str) -> None:
+        """Each server goes on as soon as it has loaded, whatever the others do."""
+
+        async def load(member: Member) -> None:
+            async with self._may_fail(member):
+                await self._pause(member)
+                await self._dialect.load_from_disk(member.server, folder, self._roster.label)
+                await self._resume(member)
+
+        await together(map(load, self._begin(version)))
+        self._is_first = False
+
+    async def begin_broadcast(self, version: int) -> list[Receiver]:
+        """Pause the servers. Those that are found dead here do not spoil the broadcast."""
+
+        async def enlist(member: Member) -> Receiver | None:
+            async with self._may_fail(member):
+                if await self._dialect.label(member.server) != member.label:
+                    member.label = None
+                workers = await self._dialect.workers(member.server)
+                await self._pause(member)
+                return Receiver(member.server.url, workers, member.label is None)
+            return None
+
+        receivers = await together(map(enlist, self._begin(version)))
+        self._receivers = self._roster.having(State.UPDATING)
+        return [receiver for receiver in receivers if receiver]
+
+    async def join_group(self, rendezvous: Rendezvous, ranks: dict[str, int]) -> None:
+        """`ranks` has each server's first, by its URL."""
+        await self._all(lambda each: self._dialect.join_group(each, rendezvous, ranks[each.url]))
+
+    async def open_broadcast(self) -> None:
+        await self._all(self._dialect.begin_update)
+
+    async def receive(self, rendezvous: Rendezvous, bucket: list[Listed]) -> None:
+        label = self._roster.label
+        await self._all(lambda server: self._dialect.receive(server, rendezvous, bucket, label))
+
+    async def end_broadcast(self) -> None:
+        async def end(member: Member) -> None:
+            async with self._may_fail(member):
+                await self._dialect.end_update(member.server, self._roster.label)
+                await self._resume(member)
+
+        await together(map(end, self._receivers))
+        self._is_first = False
+
+    async def abandon_broadcast(self, cause: ServerError) -> None:
+        """One receiver's failure leaves all with a part of the weights."""
+        if self._is_first:
+            raise cause
+        others = self._roster.having(State.UPDATING)
+        has_culprit = len(others) < len(self._receivers)
+        for member in others:
+            await self._fail(member, cause, is_to_blame=not has_culprit)
+
+    async def relabel(self, version: int) -> None:
+        """After a step that left the weights as they were."""
+        self.versions[self._roster.label] = version
+
+    async def until_wanted(self) -> None:
+        """Returns when no request can go on without another update."""
+        await self._roster.weights_wanted.wait()
+
+    async def sleep(self) -> None:
+        """Have the servers free their devices, until the next update."""
+
+        async def sleep(member: Member) -> None:
+            self._roster.set_state(member, State.STALE)
+            if not member.asleep:
+                await self._dialect.sleep(member.server)
+                member.asleep = True
+
+        await together(map(sleep, self._roster.having(State.READY, State.STALE)))
+
+    def _begin(self, version: int) -> list[Member]:
+        """From here on, new requests wait for these weights."""
+        roster = self._roster
+        roster.label = f"megatron-rl-{self._run}-{version}"
+        self.versions[roster.label] = version
+        roster.weights_wanted.clear()
+        members = roster.having(State.READY, State.STALE)
+        for member in members:
+            roster.set_state(member, State.UPDATING)
+        return members
+
+    async def _pause(self, member: Member) -> None:
+        if member.asleep:  # first, since waking also ends a pause
+            await self._dialect.wake(member.server)
+            member.asleep = False
+        if member.label is None:
+            await self._dialect.close_abandoned_update(member.server)
+        await self._dialect.pause(member.server)
+
+    async def _resume(self, member: Member) -> None:
+        await self._dialect.resume(member.server)
+        member.label, member.failed_updates = self._roster.label, 0
+        self._roster.set_state(member, State.READY)
+
+    async def _all(self, ask: Callable[[Server], Awaitable[None]]) -> None:
+        """The first failure is raised, since the others cannot do without that server."""
+
+        async def one(member: Member) -> None:
+            try:
+                await ask(member.server)
+            except (ServerError, UserError) as error:
+                if not self._is_first:
+                    await self._fail(member, error)
+                raise ServerError(str(error)) from None
+
+        await together(map(one, self._receivers))
+
+    @contextlib.asynccontextmanager
+    async def _may_fail(self, member: Member) -> AsyncIterator[None]:
+        try:
+            yield
+        except (ServerError, UserError) as error:
+            if self._is_first:
+                raise
+            await self._fail(member, error)
+
+    async def _fail(self, member: Member, cause: Exception, is_to_blame: bool = True) -> None:
+        if member.state is State.UPDATING:
+            member.label = None
+            member.failed_updates += is_to_blame
+            self._roster.take_out(member, cause)
+            # Its running requests would go on with half of the new weights.
+            await member.server.hang_up()

@@ -1,0 +1,162 @@
+"""The trainer's side of a weight sync: a stream of tensors goes out, a bucket at a time."""
+
+import concurrent.futures
+import itertools
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+from urllib.parse import urlsplit
+
+import torch
+from torch import Tensor
+
+from megatron_rl.checkpoint import atomic
+from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.config import Config
+from megatron_rl.inference.servers.dialects import DIALECTS, Listed, Rendezvous, WeightGroup
+from megatron_rl.inference.servers.http import ServerError
+from megatron_rl.inference.servers.updates import Receiver, Updates
+
+Result = TypeVar("Result")
+Bucket = list[tuple[str, Tensor]]
+
+AskServers = Callable[..., Future[Any]]
+"""Starts a method of `Updates`, wherever the pool is."""
+
+BUCKET_BYTES = 2**29
+
+
+class WeightSync(Protocol):
+    """One way for weights to travel."""
+
+    def send(self, version: int, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """Requests that are made after this are sampled with that version."""
+
+    def finish(self) -> None:
+        """Wait until the servers have taken what was sent."""
+
+
+def weight_sync(config: Config, hf_assets: Path, ask: AskServers) -> WeightSync:
+    """The one that `server.weight_sync` names."""
+    if config.server.weight_sync == "disk":
+        return ThroughDisk(config.output_dir.resolve() / "server_weights", hf_assets, ask)
+    return ByBroadcast(config, ask)
+
+
+class ThroughDisk:
+    """The servers load while the trainer goes on."""
+
+    def __init__(self, folder: Path, hf_assets: Path, ask: AskServers) -> None:
+        self._folder, self._hf_assets, self._ask = folder, hf_assets, ask
+        self._loading: Future[None] | None = None
+
+    def send(self, version: int, weights: Iterator[tuple[str, Tensor]]) -> None:
+        with atomic.new_folder(self._folder) as partial:
+            write_model(partial, weights, self._hf_assets, BUCKET_BYTES)
+            self.finish()  # before the files that they read are replaced
+        self._loading = self._ask(Updates.load_from_disk, version, str(self._folder))
+
+    def finish(self) -> None:
+        if self._loading is not None:
+            self._loading.result()
+
+
+class ByBroadcast:
+    """Rank 0 and the servers' workers form a group, anew whenever the servers change."""
+
+    def __init__(self, config: Config, ask: AskServers) -> None:
+        self._dialect, self._ask = DIALECTS[config.rollout.source], ask
+        self._timeout = config.server.timeout
+        self._group: tuple[Rendezvous, WeightGroup] | None = None
+        self._receivers: list[Receiver] = []
+
+    def send(self, version: int, weights: Iterator[tuple[str, Tensor]]) -> None:
+        receivers = self._ask(Updates.begin_broadcast, version).result()
+        if not receivers:
+            return
+        try:
+            if self._group is None or receivers != self._receivers:
+                self._leave_group()
+                self._group = self._form_group(receivers)
+            self._ask(Updates.open_broadcast).result()
+            for bucket in _buckets(weights):
+                self._send_bucket(bucket, *self._group)
+        except ServerError as error:
+            self._ask(Updates.abandon_broadcast, error).result()
+            self._leave_group()  # which releases the servers that still wait in it
+        else:
+            self._ask(Updates.end_broadcast).result()
+
+    def finish(self) -> None:
+        """A broadcast has ended when `send` returns."""
+
+    def _form_group(self, receivers: Sequence[Receiver]) -> tuple[Rendezvous, WeightGroup]:
+        *firsts, size = itertools.accumulate((each.workers for each in receivers), initial=1)
+        ranks = {receiver.url: first for receiver, first in zip(receivers, firsts, strict=True)}
+        name = f"megatron_rl_{uuid.uuid4().hex}"
+        rendezvous = Rendezvous(*_address_seen_by(receivers[0].url), size, name, self._timeout)
+        self._receivers = [receiver._replace(is_new=False) for receiver in receivers]
+        joining = self._ask(Updates.join_group, rendezvous, ranks)
+        return rendezvous, self._meanwhile(joining, lambda: self._dialect.open_group(rendezvous))
+
+    def _leave_group(self) -> None:
+        if self._group is not None:
+            (_, group), self._group = self._group, None
+            threading.Thread(target=group.close, daemon=True).start()  # may wait for a dead peer
+
+    def _send_bucket(self, bucket: Bucket, rendezvous: Rendezvous, group: WeightGroup) -> None:
+        listing = [
+            Listed(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
+            for name, tensor in bucket
+        ]
+        receiving = self._ask(Updates.receive, rendezvous, listing)
+        self._meanwhile(receiving, lambda: [group.broadcast(tensor) for _, tensor in bucket])
+
+    def _meanwhile(self, servers: Future[None], collective: Callable[[], Result]) -> Result:
+        """A collective with a server that refused never ends, so it gets a thread we can leave."""
+        own: Future[Result] = Future()
+        gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1
+
+        def run() -> None:
+            try:
+                with torch.cuda.device(gpu):
+                    own.set_result(collective())
+            except RuntimeError as error:
+                own.set_exception(ServerError(f"the broadcast to the servers failed: {error}"))
+            except Exception as error:
+                own.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        both: list[Future[Any]] = [servers, own]
+        concurrent.futures.wait(both, 2 * self._timeout, concurrent.futures.FIRST_EXCEPTION)
+        if servers.done():
+            servers.result()
+        if not own.done():
+            raise ServerError(f"the broadcast to the servers took over {2 * self._timeout:g} s")
+        return own.result()
+
+
+def _buckets(weights: Iterator[tuple[str, Tensor]]) -> Iterator[Bucket]:
+    bucket: Bucket = []
+    size = 0
+    for name, tensor in weights:
+        bucket.append((name, tensor.contiguous()))
+        size += tensor.nbytes
+        if size >= BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket
+
+
+def _address_seen_by(url: str) -> tuple[str, int]:
+    """This machine's address on the route to a server, and a free port there."""
+    (family, *_, place), *_ = socket.getaddrinfo(urlsplit(url).hostname, 1, type=socket.SOCK_DGRAM)
+    with socket.socket(family, socket.SOCK_DGRAM) as route, socket.socket(family) as listener:
+        route.connect(place)  # only looks the route up
+        listener.bind((route.getsockname()[0], 0))
+        return listener.getsockname()[:2]

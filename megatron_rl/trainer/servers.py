@@ -1,0 +1,95 @@
+"""Rank 0's dealings with servers: it starts them if need be, sends them weights and probes them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Self
+
+from torch import Tensor
+
+from megatron_rl.inference.servers.dialects import DIALECTS
+from megatron_rl.inference.servers.http import ServerError
+from megatron_rl.inference.servers.own import OwnServers
+from megatron_rl.inference.servers.placement import place_servers
+from megatron_rl.inference.servers.pool import ServerPool
+from megatron_rl.inference.servers.updates import Updates
+from megatron_rl.inference.servers.weight_sync import weight_sync
+from megatron_rl.runtime.errors import UserError
+from megatron_rl.trainer.loader import Loader
+from megatron_rl.trainer.parts import Parts
+from megatron_rl.trainer.probe import Probe, probe_requests
+
+
+class Servers:
+    """The pool itself lives with the stream, so this asks it through the loader."""
+
+    def __init__(self, parts: Parts, loader: Loader, stack: contextlib.ExitStack) -> None:
+        config, self._parts, self._loader = parts.config, parts, loader
+        self._own, self._sleeps = None, False
+        urls, secrets = config.rollout.urls, None
+        if config.starts_servers:
+            if parts.source.is_megatron:
+                raise UserError(
+                    f"a server cannot start from {config.model.path}, a Megatron checkpoint: "
+                    "pass it through `megatron-rl convert --to hf` first"
+                )
+            placement = place_servers(config, parts.model, parts.control.size, parts.dtype)
+            own = stack.enter_context(
+                OwnServers(config, parts.source.folder, parts.dtype, placement)
+            )
+            self._own, self._sleeps, urls, secrets = own, placement.sleeps, own.urls, own.secrets
+        with self._showing_logs():
+            loader.connect(functools.partial(ServerPool.connect, config, urls, secrets))
+        self._ask = functools.partial(loader.ask_engine, ServerPool.update)
+        self._sync = weight_sync(config, parts.source.hf_assets, self._ask)
+        self._wanted = self._ask(Updates.until_wanted)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self._sync.finish()  # or the servers would be left paused
+
+    def sleeps(self) -> bool:
+        return self._sleeps
+
+    def send(self, weights: Iterator[tuple[str, Tensor]], version: int) -> None:
+        with self._showing_logs():
+            self._sync.send(version, weights)
+            if not self._parts.config.rollout.max_staleness:
+                self._sync.finish()  # nothing can overlap, and this way the time is counted
+        if self._wanted.done():
+            self._wanted = self._ask(Updates.until_wanted)
+
+    def relabel(self, version: int) -> None:
+        self._ask(Updates.relabel, version).result()
+
+    def wait(self) -> bool:
+        """False if the only servers left have returned from a failure, and need the weights."""
+        with self._showing_logs():
+            is_done = self._loader.wait(self._wanted)
+            if not is_done:
+                self._wanted.result()
+            return is_done
+
+    def sleep(self) -> None:
+        with self._showing_logs():
+            self._ask(Updates.sleep).result()
+
+    def probe(self) -> Probe:
+        rollout, prompt = self._parts.config.rollout, self._loader.first_prompt()
+        with self._showing_logs():
+            self._sync.finish()
+            requests = probe_requests(prompt, rollout)
+            by_url = self._loader.ask_engine(ServerPool.generate_on_each, requests).result()
+        return Probe(prompt, by_url, self._parts.rules, DIALECTS[rollout.source].untempered_remedy)
+
+    @contextlib.contextmanager
+    def _showing_logs(self) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            if self._own is None:
+                raise
+            raise ServerError(f"{self._own.logs()}\n{error}") from error

@@ -1,0 +1,164 @@
+"""A run that starts its servers itself. `tests/servers` does so with real ones."""
+
+import json
+import os
+import signal
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from megatron_rl import UserError
+from megatron_rl.inference.servers.placement import place_servers
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.trainer.run import Run
+from tests.servers.training import assert_on_policy, train
+from tests.support.commands import ROOT, wait_until
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.runs import merge, sampling_config
+
+STAND_IN = [sys.executable, "-m", "tests.support.stand_in"]
+
+
+@pytest.fixture
+def configure(tiny_model, prompts, tmp_path):
+    def make(kind, *options, **changes):
+        settings = {
+            "rollout": {"source": kind},
+            "server": {"command": [*STAND_IN, kind, *options]},
+            "rewards": ["tests.support.hooks:noisy"],
+            "optimizer": {"lr": 0.03},
+        }
+        return sampling_config(tiny_model(), prompts, tmp_path / "run", **merge(settings, changes))
+
+    return make
+
+
+def _train_and_look(config, then_die=False):
+    """Notes each server's process id, command line, keys and addresses."""
+    report = Run.report
+
+    def look(run, metrics):
+        report(run, metrics)
+        children = psutil.Process().children(recursive=True)
+        found = [
+            {
+                "pid": child.pid,
+                "command": child.cmdline(),
+                "keys": [value for name, value in child.environ().items() if "_API_KEY" in name],
+                "hosts": [each.laddr.ip for each in child.net_connections() if not each.raddr],
+            }
+            for child in children
+            if "tests.support.stand_in" in child.cmdline()
+        ]
+        if found:
+            (config.output_dir.parent / "found.json").write_text(json.dumps(found))
+        if then_die:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch.object(Run, "report", look):
+        train(config, keys={"PYTHONPATH": str(ROOT)})
+
+
+def assert_ended(found):
+    def is_gone(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert found
+    wait_until(lambda: all(is_gone(each["pid"]) for each in found), 10)
+
+
+def test_they_start_with_fresh_keys_sleep_through_training_and_end(configure, tmp_path):
+    config = configure("sglang", server={"devices": [0, 1]}, parallel={"tensor": 2})
+    run_ranks(2, _train_and_look, config)
+    assert_on_policy(config.output_dir)
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert_ended(found)
+    assert [host for each in found for host in each["hosts"]] == ["127.0.0.1"] * 2
+    written = [path.read_bytes() for path in config.output_dir.rglob("*") if path.is_file()]
+    assert len(set(found[0]["keys"])) == 2
+    for key in found[0]["keys"]:
+        assert len(key) == 64
+        assert key not in str([*written, *(each["command"] for each in found)])
+    for log in (config.output_dir / "servers").iterdir():
+        naps = [line for line in log.read_text().splitlines() if line in ("sleep", "wake")]
+        # Before the model loads, after the probe, and after each of three steps' sampling.
+        assert naps == ["sleep"] + ["wake", "sleep"] * 4
+
+
+def test_they_end_with_a_trainer_that_is_killed_and_keep_the_users_options(configure, tmp_path):
+    config = configure("vllm", "--dtype=auto", rollout={"max_staleness": 1})
+    assert rank_errors(1, _train_and_look, config, True) == [None]
+    assert_ended(json.loads((tmp_path / "found.json").read_text()))
+    log = (config.output_dir / "servers" / "0.log").read_text()
+    assert "--dtype=auto --tensor-parallel-size=1 --logprobs-mode=processed_logprobs" in log
+    assert "float32" not in log
+    assert "sleep" not in log
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("sh -c 'echo out of memory, key $VLLM_API_KEY; exit 3'", r"key \$VLLM_API_KEY\n.*with 3"),
+        ("no-such-program serve", r"no-such-program: .*not found\n.*server.command"),
+        (
+            [*STAND_IN, "vllm", '--faults={"exit_after": 12}'],
+            r"(?s)0.log:.*started with.*no server is left",
+        ),
+    ],
+    ids=["fails at once", "not installed", "dies later"],
+)
+def test_a_failure_shows_the_log(command, words, configure):
+    config = configure("vllm", server={"command": command, "retries": 1})
+    (error,) = rank_errors(1, _train_and_look, config)
+    with pytest.raises(RuntimeError, match=words):
+        raise error
+
+
+@pytest.fixture
+def place(configure, monkeypatch):
+    """For Qwen3-1.7B on four ranks, of a node that claims eight GPUs."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    model = Architecture.read(ROOT / "tools/models/qwen3-1.7b")
+
+    def placed(gigabytes=80, **changes):
+        memory = SimpleNamespace(total_memory=gigabytes * 1e9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: memory)
+        return place_servers(configure("vllm", **changes), model, 4, torch.bfloat16)
+
+    return placed
+
+
+def test_servers_share_the_trainers_gpus_unless_given_others(place):
+    # 1.72e9 parameters keep 6 + 12 / 4 bytes each on a GPU, which is 0.19 of it.
+    assert place(server={"tensor_parallel": 2}) == ([[0, 1], [2, 3]], True, 0.66)
+    apart = place(server={"devices": [4, 7]}, rollout={"max_staleness": 1})
+    assert apart == ([[4], [7]], False, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"rollout": {"max_staleness": 1}}, "max_staleness needs servers on GPUs of their own"),
+        ({"server": {"weight_sync": "collective", "devices": [3, 4]}}, "collective sync needs"),
+        ({"server": {"devices": [8]}}, "names GPU 8, and this node shows 8"),
+        ({"server": {"tensor_parallel": 3}}, "does not divide the trainer's 4 GPUs"),
+        ({"gigabytes": 20}, "no room for a server"),
+    ],
+)
+def test_a_placement_that_cannot_work_is_refused(changes, words, place):
+    with pytest.raises(UserError, match=words):
+        place(**changes)
+
+
+def test_several_nodes_are_refused(place, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="on one node only"):
+        place()

@@ -1,5 +1,6 @@
 """The manual is current, and its commands and snippets work."""
 
+import pkgutil
 import re
 import sys
 
@@ -42,6 +43,14 @@ def test_links_and_named_files_exist():
             )
         for path in re.findall(r"\b(?:configs|examples|launch|tests|tools)/[\w/]+\.\w+", text):
             assert (ROOT / path).exists(), f"{page.name}: {path}"
+
+
+def test_the_functions_that_the_architecture_follows_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    named = re.findall(r"`([\w.]+)` in\s+`([\w/]+)\.py`", page)
+    assert len(named) > 12
+    for name, path in named:
+        assert pkgutil.resolve_name(f"megatron_rl.{path.replace('/', '.')}:{name}")
 
 
 def test_every_public_name_is_described():

@@ -91,13 +91,13 @@ class Stream:
             for refill in range(1 + rollout.refill_rounds):
                 positions = self._next_positions(rollout.groups_per_step - len(rollouts.survivors))
                 groups = await self._groups(positions, step)
-                await on_main_thread(self._admit, groups, rollouts, positions, step, refill > 0)
+                await on_main_thread(self.admit, groups, rollouts, positions, step, refill > 0)
                 taken += groups
                 # A step ends with its pass over the data, so it never holds one prompt twice.
                 is_full = len(rollouts.survivors) == rollout.groups_per_step
                 if is_full or positions.stop % self.size() == 0:
                     break
-        return await on_main_thread(self._pack, step, taken, rollouts, positions.stop)
+        return await on_main_thread(self.pack, step, taken, rollouts, positions.stop)
 
     async def evaluate(self, step: int) -> dict[str, float]:
         """On the held-out prompts, with the weights that the engine has."""
@@ -156,7 +156,7 @@ class Stream:
             return await source.groups(positions, self._state(step - 1, positions.stop))
         return await on_main_thread(lambda: [source[place % len(source)] for place in positions])
 
-    def _admit(
+    def admit(
         self,
         groups: Sequence[Group],
         rollouts: FilteredRollouts,
@@ -176,7 +176,7 @@ class Stream:
         seed_hooks(int(seeds.generate_state(1)[0]))
         rollouts.filter(groups)
 
-    def _pack(
+    def pack(
         self, step: int, taken: list[Group], rollouts: FilteredRollouts, position: int
     ) -> PreparedStep:
         """Take the advantages, and deal the survivors out to the replicas as prefix trees."""

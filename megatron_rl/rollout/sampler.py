@@ -57,19 +57,19 @@ class Sampler:
         indices = order[first : first + len(positions)]
         prompts = {place: self.prompts[i] for place, i in zip(positions, indices, strict=True)}
         seeds = Seeds(config.seed, "train")
-        return await self._roll_out(prompts, rollout.group_size, rollout.temperature, seeds, state)
+        return await self.roll_out(prompts, rollout.group_size, rollout.temperature, seeds, state)
 
     async def held_out_groups(self, state: SimpleNamespace) -> list[Group]:
         seeds = Seeds(self._config.seed, "eval", state.global_step)
         prompts = dict(enumerate(self._held_out))
-        return await self._roll_out(prompts, 1, self._config.eval.temperature, seeds, state)
+        return await self.roll_out(prompts, 1, self._config.eval.temperature, seeds, state)
 
     def close(self) -> None:
         self._rewards.close()
         if self._environments:
             self._environments.close()
 
-    async def _roll_out(
+    async def roll_out(
         self,
         prompts: dict[int, Prompt],
         size: int,

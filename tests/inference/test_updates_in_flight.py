@@ -70,5 +70,5 @@ def test_with_no_staleness_a_resume_equals_an_unbroken_run(served, tmp_path):
 @each_transport
 def test_a_running_request_goes_on_with_the_new_weights(sync, served, tiny_model, tmp_path):
     config = served("vllm", {"token_delay": 0.02}, server={"weight_sync": sync})
-    (sampled,) = run_ranks(1, in_flight, config, tiny_model(), tmp_path / "new")
-    assert_sampled_across_versions(sampled, tiny_model(), tmp_path / "new")
+    (sampled,) = run_ranks(1, in_flight, config, tiny_model(), tmp_path)
+    assert_sampled_across_versions(sampled, tmp_path)

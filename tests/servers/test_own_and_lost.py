@@ -35,7 +35,8 @@ def _train_and_kill_a_server(config):
         mock.patch.object(Run, "publish", publish_then_kill),
         mock.patch("megatron_rl.inference.servers.roster.log") as log,
     ):
-        train(config, keys=VARIABLES)
+        # With the ranks' empty list of GPUs, vLLM would expect one to turn up later.
+        train(config, keys=VARIABLES | {"CUDA_VISIBLE_DEVICES": "-1"})
     _, alive = psutil.wait_procs(family, timeout=5)
     left = [each.cmdline() for each in alive if each.status() != psutil.STATUS_ZOMBIE]
     return str(log.warning.call_args_list), left

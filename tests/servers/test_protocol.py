@@ -91,8 +91,8 @@ def test_with_overlap_only_stale_steps_are_off_policy(configure):
 
 @each_transport
 def test_a_running_request_goes_on_with_the_new_weights(sync, server, configure, tmp_path):
-    (sampled,) = run_ranks(1, in_flight, configure(sync), server.model, tmp_path / "new")
-    assert_sampled_across_versions(sampled, server.model, tmp_path / "new")
+    (sampled,) = run_ranks(1, in_flight, configure(sync), server.model, tmp_path)
+    assert_sampled_across_versions(sampled, tmp_path)
 
 
 def _sample_at_the_limit(config, model):

@@ -18,6 +18,7 @@ from megatron_rl.inference.servers.weight_sync import weight_sync
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.event_loop import EventLoop
 from tests.servers.training import as_in_a_run
+from tests.support.models import EOS, OTHER_EOS
 
 PROMPT = np.array([9, 8, 7])
 
@@ -38,35 +39,39 @@ def pool_with_weights(config, model):
         loop.start(pool.close).result()
 
 
-def in_flight(config, model, new_model):
+def in_flight(config, model, folder):
     """For use inside a rank. The request that was overtaken, and one made after the sync."""
     torch.manual_seed(0)
-    changed = [(name, x + 0.1 * torch.randn_like(x)) for name, x in weights_of(model)]
-    new_model.mkdir()
-    write_model(new_model, changed, model)
-    request = Request(PROMPT, 240, 1.0, (), 0)
-    with joined_job(), pool_with_weights(config, model) as (_, sync, generate):
+    for name in ("old", "new"):
+        weights = {key: x + 0.05 * torch.randn_like(x) for key, x in weights_of(model)}
+        # Servers stop at the model's own EOS ids. With logits of 0, greedy decoding passes them by.
+        weights["model.embed_tokens.weight"][[EOS, OTHER_EOS]] = 0
+        (folder / name).mkdir()
+        write_model(folder / name, weights.items(), model)
+    with joined_job(), pool_with_weights(config, folder / "old") as (_, sync, generate):
+        generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # warms the server up
         started = time.monotonic()
-        generate(Request(PROMPT, 24, 1.0, (), 1)).result()
+        generate(Request(PROMPT, 24, 0.0, (), 0)).result()
         time_for_a_tenth = time.monotonic() - started
-        overtaken = generate(request)
-        time.sleep(time_for_a_tenth / 2)
-        sync.send(1, iter(changed))
-        later = generate(Request(PROMPT, 8, 1.0, (), 2))
+        overtaken = generate(Request(PROMPT, 240, 0.0, (), 0))
+        time.sleep(time_for_a_tenth)
+        sync.send(1, weights_of(folder / "new"))
+        later = generate(Request(PROMPT, 8, 0.0, (), 0))
         return overtaken.result(), later.result()
 
 
-def assert_sampled_across_versions(completions, old_model, new_model):
+def assert_sampled_across_versions(completions, folder):
     """The first tokens are the old weights', and all others the new ones' with no stale cache."""
 
-    def matches(completion, model):
-        expected, _ = score(load_reference(model), Sample(PROMPT, completion.ids), 1.0)
+    def matches(completion, name):
+        expected, _ = score(load_reference(folder / name), Sample(PROMPT, completion.ids), 1.0)
         return np.abs(expected.detach().numpy() - completion.logprobs) < 1e-3
 
     overtaken, later = completions
-    assert (overtaken.weights_version, len(overtaken.ids), later.weights_version) == (0, 240, 1)
-    switch = int(matches(overtaken, old_model).argmin())
-    print(f"the weights changed after {switch} of 240 tokens")
+    switch = int(matches(overtaken, "old").argmin())
+    print(f"the weights changed after {switch} of {len(overtaken.ids)} tokens")
+    found = overtaken.weights_version, len(overtaken.ids), later.weights_version
+    assert found == (0, 240, 1), found
     assert switch > 0
-    assert matches(overtaken, new_model)[switch:].all()
-    assert matches(later, new_model).all()
+    assert matches(overtaken, "new")[switch:].all()
+    assert matches(later, "new").all()

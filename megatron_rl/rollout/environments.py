@@ -61,7 +61,7 @@ class Environments:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator["HostedEnvironment"]:
         """An instance for one episode."""
-        if self._worker in self._stuck or not self._worker.alive:
+        if not self._is_sound(self._worker):
             self._worker = self._start()
         worker = self._worker
         self._episodes[worker] += 1
@@ -76,12 +76,17 @@ class Environments:
                     log.warning(f"the environment's close failed: {str(failure).splitlines()[-1]}")
             finally:
                 self._episodes[worker] -= 1
-                if worker in self._stuck and not self._episodes[worker]:
+                if not self._episodes[worker] and not self._is_sound(worker):
                     worker.close()
+                    del self._episodes[worker]
+                    self._stuck.discard(worker)
 
     def close(self) -> None:
         for worker in {self._worker, *self._episodes}:
             worker.close()
+
+    def _is_sound(self, worker: Worker) -> bool:
+        return worker.alive and worker not in self._stuck
 
     def _start(self) -> Worker:
         build = functools.partial(_Host, self._hook, self._most_episodes)

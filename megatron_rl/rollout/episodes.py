@@ -17,7 +17,7 @@ from megatron_rl.runtime.worker import CallFailed
 
 
 @dataclass(frozen=True)
-class Stage:
+class Setup:
     """What all episodes of a run have in common."""
 
     config: RolloutConfig
@@ -31,7 +31,7 @@ class Stage:
 class Episode:
     """One try at one prompt."""
 
-    stage: Stage
+    setup: Setup
     prompt: Prompt
     number: int
     """Its place in its group."""
@@ -43,15 +43,15 @@ class Episode:
         """An episode that breaks off is unscored, and keeps the turns that it had."""
         trajectory, limit = (
             Trajectory(prompt=self.prompt.content),
-            self.stage.config.episode_timeout,
+            self.setup.config.episode_timeout,
         )
         status = {}
         try:
             async with asyncio.timeout(limit):
-                if self.stage.environments is None:
+                if self.setup.environments is None:
                     await self._take_turn(trajectory, self.prompt.ids)
                 else:
-                    await self._converse(trajectory, self.stage.environments)
+                    await self._converse(trajectory, self.setup.environments)
             return trajectory
         except CallFailed as failure:
             trajectory.error = str(failure)
@@ -67,7 +67,7 @@ class Episode:
 
     async def _converse(self, trajectory: Trajectory, environments: Environments) -> None:
         """A turn's prompt is the last turn's ids and the observation's. None is encoded twice."""
-        tokenizer, room = self.stage.tokenizer, self.stage.max_prompt_tokens
+        tokenizer, room = self.setup.tokenizer, self.setup.max_prompt_tokens
         async with environments.open() as environment:
             row = self.prompt.columns | {"prompt": self.prompt.content}
             trajectory.prompt = await environment.reset(row, self.seeds.of("reset"))
@@ -76,7 +76,7 @@ class Episode:
             if len(context) > room:
                 raise CallFailed(f"{origin} gave over {room} tokens")
 
-            for number in range(self.stage.config.max_turns):
+            for number in range(self.setup.config.max_turns):
                 turn = await self._take_turn(trajectory, context)
                 response = tokenizer.decode_response(turn.response_ids.tolist())
                 reply = await environment.step(response, self.seeds.of("step", number))
@@ -96,10 +96,10 @@ class Episode:
             turn.metadata["exit_status"] = "MaxTurnsReached"
 
     async def _take_turn(self, trajectory: Trajectory, context: np.ndarray) -> Sample:
-        stage, number = self.stage, len(trajectory.turns)
-        stop_ids, seed = stage.tokenizer.eos_ids, self.seeds.of("turn", number)
-        request = Request(context, stage.config.max_new_tokens, self.temperature, stop_ids, seed)
-        completion = await stage.engine.generate(request, self.affinity)
+        setup, number = self.setup, len(trajectory.turns)
+        stop_ids, seed = setup.tokenizer.eos_ids, self.seeds.of("turn", number)
+        request = Request(context, setup.config.max_new_tokens, self.temperature, stop_ids, seed)
+        completion = await setup.engine.generate(request, self.affinity)
         turn = Sample(
             prompt_ids=context,
             response_ids=np.array(completion.ids),

@@ -14,7 +14,7 @@ from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
 from megatron_rl.inference.routing import Affinity
 from megatron_rl.rollout.environments import Environments
-from megatron_rl.rollout.episodes import Episode, Stage
+from megatron_rl.rollout.episodes import Episode, Setup
 from megatron_rl.rollout.rewards import Rewards
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
@@ -47,7 +47,7 @@ class Sampler:
         if engine.context is not None and engine.context < self._context:
             self._fit_to(engine.context)
         rollout = self._config.rollout
-        self._stage = Stage(rollout, engine, self._tokenizer, self._environments, self._room)
+        self._setup = Setup(rollout, engine, self._tokenizer, self._environments, self._room)
 
     async def groups(self, positions: range, state: SimpleNamespace) -> list[Group]:
         """For these places in the endless passes over the data. `state` is for the rewards."""
@@ -86,7 +86,7 @@ class Sampler:
         homes = {place: Affinity() for place in prompts}
         episodes = [
             Episode(
-                self._stage, prompt, n, temperature, seeds.within(place, n), Affinity(homes[place])
+                self._setup, prompt, n, temperature, seeds.within(place, n), Affinity(homes[place])
             )
             for place, prompt in prompts.items()
             for n in range(size)

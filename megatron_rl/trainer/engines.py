@@ -10,7 +10,7 @@ from megatron_rl.inference.engine import Engine
 from megatron_rl.parallel.world import local_device
 from megatron_rl.trainer.learner import Learner, to_device
 from megatron_rl.trainer.loader import Loader
-from megatron_rl.trainer.parts import Parts
+from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.probe import Probe, probe_temperature
 from megatron_rl.trainer.servers import Servers
 
@@ -18,7 +18,7 @@ from megatron_rl.trainer.servers import Servers
 class EngineLink:
     """Every method is a collective. By itself, it is for rollout files, which need no engine."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: RunParts) -> None:
         self._parts = parts
 
     def check(self, learner: Learner, version: int) -> None:
@@ -35,7 +35,7 @@ class EngineLink:
         """The trainer is about to need its devices."""
 
 
-def connect_engine(parts: Parts, stack: contextlib.ExitStack) -> EngineLink:
+def connect_engine(parts: RunParts, stack: contextlib.ExitStack) -> EngineLink:
     """The one that `rollout.source` names. What it starts ends with the stack."""
     if parts.config.uses_servers:
         return _ToServers(parts, stack)
@@ -43,7 +43,7 @@ def connect_engine(parts: Parts, stack: contextlib.ExitStack) -> EngineLink:
 
 
 class _ToEmbedded(EngineLink):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: RunParts) -> None:
         super().__init__(parts)
         parts.control.on_rank_zero(lambda: check_room(parts.model, parts.dtype, local_device()))
         self._replicas = Replicas(parts.model, parts.dtype, local_device(), parts.control)
@@ -71,7 +71,7 @@ class _ToEmbedded(EngineLink):
 
 
 class _ToServers(EngineLink):
-    def __init__(self, parts: Parts, stack: contextlib.ExitStack) -> None:
+    def __init__(self, parts: RunParts, stack: contextlib.ExitStack) -> None:
         super().__init__(parts)
         self._servers = parts.loader.derive(
             lambda loader: stack.enter_context(Servers(parts, loader, stack))

@@ -53,6 +53,7 @@ class Loader:
         """In the order that they will be collected."""
         self._position = self._last_ordered = self._steps_without_signal = 0
         self._empty_steps: list[Counter[str]] = []
+        self._is_closed = False
 
     def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._stream.call(Stream.connect, start_engine)
@@ -147,6 +148,9 @@ class Loader:
             )
 
     def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         with contextlib.suppress(CallFailed, TimeoutError):
             self._stream.submit(Stream.close).result(SECONDS_TO_CLOSE + 5)
         self._stream.close()

@@ -12,7 +12,7 @@ from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.trainer.loader import Loader
 
 
-class Parts(NamedTuple):
+class RunParts(NamedTuple):
     """What a run has set up by the time that its engine starts."""
 
     config: Config

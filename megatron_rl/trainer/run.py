@@ -33,7 +33,7 @@ from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
-from megatron_rl.trainer.parts import Parts
+from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.stopping import StopRequests
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Run:
         control.on_rank_zero(lambda: protect_finished_run(config.output_dir))
 
         stack.enter_context(model_parallel(config.parallel, control))
-        parts = Parts(config, control, self.loader, self._source, model, kernels.dtype, rules)
+        parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
         self._engine = connect_engine(parts, stack)
         self.steps = self.loader.call(Loader.planned_steps)
         weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))

@@ -16,14 +16,14 @@ from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import weight_sync
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.loader import Loader
-from megatron_rl.trainer.parts import Parts
+from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.probe import Probe, probe_requests
 
 
 class Servers:
     """The pool itself lives with the stream, so this asks it through the loader."""
 
-    def __init__(self, parts: Parts, loader: Loader, stack: contextlib.ExitStack) -> None:
+    def __init__(self, parts: RunParts, loader: Loader, stack: contextlib.ExitStack) -> None:
         config, self._parts, self._loader = parts.config, parts, loader
         self._own, self._sleeps = None, False
         urls, secrets = config.rollout.urls, None
@@ -37,6 +37,7 @@ class Servers:
             own = stack.enter_context(
                 OwnServers(config, parts.source.folder, parts.dtype, placement)
             )
+            stack.callback(loader.close)  # first, or its requests would report the servers' end
             self._own, self._sleeps, urls, secrets = own, placement.sleeps, own.urls, own.secrets
         with self._showing_logs():
             loader.connect(functools.partial(ServerPool.connect, config, urls, secrets))
@@ -74,8 +75,7 @@ class Servers:
             return is_done
 
     def sleep(self) -> None:
-        with self._showing_logs():
-            self._ask(Updates.sleep).result()
+        self._ask(Updates.sleep).result()
 
     def probe(self) -> Probe:
         rollout, prompt = self._parts.config.rollout, self._loader.first_prompt()

@@ -108,7 +108,7 @@ def test_they_end_with_a_trainer_that_is_killed_and_keep_the_users_options(confi
         ("sh -c 'echo out of memory, key $VLLM_API_KEY; exit 3'", r"key \$VLLM_API_KEY\n.*with 3"),
         ("no-such-program serve", r"no-such-program: .*not found\n.*server.command"),
         (
-            [*STAND_IN, "vllm", '--faults={"exit_after": 12}'],
+            [*STAND_IN, "vllm", '--faults={"exit_at_sleep": true}'],
             r"(?s)0.log:.*started with.*no server is left",
         ),
     ],

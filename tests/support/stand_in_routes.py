@@ -101,6 +101,8 @@ class Routes:
 
     def set_asleep(self, asleep):
         """A real server's weights are then garbage."""
+        if self.faults.get("exit_at_sleep") and self.requests > 4:
+            os._exit(1)
         self.asleep = asleep
         print("sleep" if asleep else "wake", flush=True)
         for parameter in self.model.decoder.model.parameters() if asleep else ():

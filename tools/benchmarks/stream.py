@@ -105,15 +105,17 @@ def many_episodes(contender: Contender) -> str:
         rollout["max_concurrent_episodes"] = 4096
     with timed_servers.serving(16, timing) as servers:
         contender.train(list(servers), rollout, steps=1)
-    spans = [np.array(server.served) for server in servers.values()]
-    first, last = min(each.min() for each in spans), max(each.max() for each in spans)
-    moments = np.linspace(first, last, 1000)[:, None]
-    running = np.array(
-        [((each[:, 0] <= moments) & (moments < each[:, 1])).sum(1) for each in spans]
-    )
+    served = [np.array(server.served).T for server in servers.values()]
+    starts, ends, prompt_lengths = np.concatenate(served, axis=1)
+    moments = np.linspace(starts.min(), ends.max(), 1000)[:, None]
+    # [servers, moments]
+    running = np.array([((start <= moments) & (moments < end)).sum(1) for start, end, _ in served])
+    taken = running.mean(axis=0) / timing.slots
+    last_first_turn = starts[prompt_lengths == prompt_lengths.min()].max()
     return (
-        f"{last - first:.0f} s, in which servers were busy {(running > 0).mean():.0%} of the time, "
-        f"and {running.mean() / timing.slots:.0%} of their slots were taken"
+        f"{ends.max() - starts.min():.0f} s, with servers busy {(running > 0).mean():.0%} of the "
+        f"time. {taken.mean():.0%} of their slots were taken, and "
+        f"{taken[moments[:, 0] < last_first_turn].mean():.0%} until the last episode began"
     )
 
 

@@ -35,8 +35,8 @@ class TimedServer:
         self._label, self._paused_at, self._paused_for = "default", 0.0, 0.0
         self._going = asyncio.Event()
         self._going.set()
-        self.served: list[tuple[float, float]] = []
-        """When each request held a slot."""
+        self.served: list[tuple[float, float, int]] = []
+        """From when to when each request held a slot, and the length of its prompt."""
 
     async def handle(self, request: web.Request) -> web.Response:
         body = await request.json() if request.can_read_body else {}
@@ -70,7 +70,7 @@ class TimedServer:
                 await asyncio.sleep(left)
                 await self._going.wait()
             if body["stop_token_ids"]:  # the start-up probe has none
-                self.served.append((started, time.monotonic()))
+                self.served.append((started, time.monotonic(), len(body["prompt"])))
         return {
             "finish_reason": "stop",
             "token_ids": [*draw.choices(range(1, VOCAB), k=length - 1), EOS],

@@ -107,9 +107,12 @@ class Updates:
 
         async def sleep(member: Member) -> None:
             self._roster.set_state(member, State.STALE)
-            if not member.asleep:
-                await self._dialect.sleep(member.server)
-                member.asleep = True
+            try:
+                if not member.asleep:
+                    await self._dialect.sleep(member.server)
+                    member.asleep = True
+            except ServerError as error:
+                self._roster.take_out(member, error)
 
         await together(map(sleep, self._roster.having(State.READY, State.STALE)))
 

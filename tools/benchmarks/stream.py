@@ -18,6 +18,7 @@ import timed_servers
 from timed_servers import Timing
 
 ROOT, HOOKS = Path(__file__).resolve().parents[2], Path(stream_run.__file__).resolve()
+PATIENCE = 300
 
 
 class Contender(NamedTuple):
@@ -31,7 +32,12 @@ class Contender(NamedTuple):
         variables = os.environ | {"PYTHONPATH": str(self.source)}
         command = [sys.executable, *map(str, arguments)]
         ended = subprocess.run(
-            command, cwd=self.scratch, env=variables, capture_output=True, text=True
+            command,
+            cwd=self.scratch,
+            env=variables,
+            capture_output=True,
+            text=True,
+            timeout=PATIENCE,
         )
         if ended.returncode:
             sys.exit(ended.stderr)
@@ -166,9 +172,13 @@ if __name__ == "__main__":
         (scratch / "baseline").mkdir()
         archive = subprocess.check_output(["git", "archive", options.baseline], cwd=ROOT)
         subprocess.run(["tar", "x"], input=archive, cwd=scratch / "baseline", check=True)
+        ours = Contender("this checkout", ROOT, scratch)
+        baseline = Contender(options.baseline, scratch / "baseline", scratch)
         for name in options.parts or PARTS:
-            for contender in (
-                Contender("this checkout", ROOT, scratch),
-                Contender(options.baseline, scratch / "baseline", scratch),
-            ):
-                print(f"{name}, {contender.name}: {PARTS[name](contender)}", flush=True)
+            # Only the quick start computes, so only it feels the machine's drift.
+            for contender in [ours, baseline] * (4 if name == "quick_start" else 1):
+                try:
+                    result = PARTS[name](contender)
+                except subprocess.TimeoutExpired:
+                    result = f"did not end in {PATIENCE} s"
+                print(f"{name}, {contender.name}: {result}", flush=True)

@@ -1,6 +1,7 @@
 """vLLM or SGLang servers as one engine, which outlives any but the last of them."""
 
 import asyncio
+import gc
 import os
 import resource
 from collections.abc import Awaitable, Callable, Sequence
@@ -31,6 +32,9 @@ class ServerPool:
         self._retries = settings.retries
         self._updates = Updates(self._roster, self._dialect)
         _allow_sockets(len(urls) * settings.concurrency)
+        # Thousands of open requests keep setting off full collections, and each stalls them all.
+        self._thresholds = young, middle, old = gc.get_threshold()
+        gc.set_threshold(young, middle, max(old, 500))
 
     @classmethod
     async def connect(
@@ -79,6 +83,7 @@ class ServerPool:
         return await method(self._updates, *arguments)
 
     async def close(self) -> None:
+        gc.set_threshold(*self._thresholds)
         await self._roster.close()
 
     async def _complete(self, member: Member, request: Request) -> Completion:

@@ -37,6 +37,10 @@ def configure(tiny_model, prompts, tmp_path):
     return make
 
 
+def _train(config):
+    train(config, keys={"PYTHONPATH": str(ROOT)})
+
+
 def _train_and_look(config, then_die=False):
     """Notes each server's process id, command line, keys and addresses."""
     report = Run.report
@@ -60,7 +64,7 @@ def _train_and_look(config, then_die=False):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with mock.patch.object(Run, "report", look):
-        train(config, keys={"PYTHONPATH": str(ROOT)})
+        _train(config)
 
 
 def assert_ended(found):
@@ -116,7 +120,7 @@ def test_they_end_with_a_trainer_that_is_killed_and_keep_the_users_options(confi
 )
 def test_a_failure_shows_the_log(command, words, configure):
     config = configure("vllm", server={"command": command, "retries": 1})
-    (error,) = rank_errors(1, _train_and_look, config)
+    (error,) = rank_errors(1, _train, config)
     with pytest.raises(RuntimeError, match=words):
         raise error
 

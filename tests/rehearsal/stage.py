@@ -87,7 +87,7 @@ class _LoneControl(Control):
 
 
 def _watched(config):
-    steps, waits = [], []
+    steps, waits = [Step()], []  # the first is the start-up, with its probe of the servers
 
     def around(owner, name):
         """Makes a generator the context of each call."""
@@ -135,7 +135,7 @@ def _watched(config):
         around(Optimizer, "gradient_norm")(update)
         around(Optimizer, "step")(update)
         loop.train(config)
-    return steps
+    return steps[1:]
 
 
 @contextlib.contextmanager

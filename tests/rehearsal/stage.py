@@ -61,7 +61,8 @@ def play_together(*configs):
     store, rank, world_size = next(dist.rendezvous("env://"))
     dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
     torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
-    with mock.patch.object(Probe, "judge"):  # which would compare real logprobs with zeros
+    # It would compare real logprobs with zeros.
+    with mock.patch.object(Probe, "judge", return_value=None):
         return [_watched(config) for config in configs]
 
 

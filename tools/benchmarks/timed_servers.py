@@ -91,10 +91,15 @@ def serving(count: int, timing: Timing) -> Iterator[dict[str, TimedServer]]:
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
         servers[f"http://127.0.0.1:{runner.addresses[0][1]}"] = server
 
+    async def stop() -> None:
+        """A contender that ran out of time leaves requests open."""
+        await asyncio.gather(*(runner.cleanup() for runner in runners))
+
     for _ in range(count):
         loop.run_until_complete(start())
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:
         yield servers
     finally:
+        asyncio.run_coroutine_threadsafe(stop(), loop).result()
         loop.call_soon_threadsafe(loop.stop)

@@ -74,6 +74,9 @@ DESIGNS = {
             "num_experts_per_tok": 3,
             "norm_topk_prob": True,
             "num_hidden_layers": 5,
+            # Lowers the gain of each norm. At full gain five layers amplify float32's rounding
+            # to most of the tolerance, in Transformers too.
+            "rms_norm_eps": 0.3,
         },
     ),
     "mixtral": (

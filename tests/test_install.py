@@ -8,7 +8,7 @@ import pytest
 
 from megatron_rl import RolloutFiles, UserError
 from megatron_rl.checkpoint.convert import convert
-from megatron_rl.data.prompts import load_prompts
+from megatron_rl.data.prompt_rows import PromptRows
 from megatron_rl.rollout.builtin_rewards import math
 from tests.support import commands
 
@@ -44,7 +44,7 @@ def test_each_optional_feature_says_what_to_install(tiny_model, tmp_path):
     (tmp_path / "latest").touch()
     features = [
         ("data", lambda: RolloutFiles(tmp_path / "a.parquet")),
-        ("data", lambda: load_prompts(str(tmp_path), "prompt", None, 1, "train")),
+        ("data", lambda: PromptRows(str(tmp_path), "train", "prompt")),
         ("math", lambda: math([], [])),
         (
             "deepspeed",

@@ -61,21 +61,30 @@ def _micro_batch_bounds(lengths: np.ndarray, shared: np.ndarray, budget: int) ->
     """Cut into runs within the budget, repeating the fewest tokens.
 
     A cut before sequence i repeats shared[i] tokens, so cuts fall between groups if they can.
+    A run may grow to its longest sequence, or each late turn of an episode would be one by itself.
     """
     added = np.concatenate([[0], np.cumsum(lengths - shared)])
     cost = np.zeros(len(lengths) + 1)
     previous = np.zeros(len(lengths) + 1, dtype=np.int64)
     first = 0
     for stop in range(1, len(lengths) + 1):
-        while first < stop - 1 and shared[first] + added[stop] - added[first] > budget:
+        while not _fits(shared[first] + added[stop] - added[first], lengths[first:stop], budget):
             first += 1
         options = cost[first:stop] + shared[first:stop]
+        if (sizes := shared[first:stop] + added[stop] - added[first:stop])[0] > budget:
+            # A later start may leave the long sequence behind.
+            longest = np.maximum.accumulate(lengths[first:stop][::-1])[::-1]
+            options[sizes > np.maximum(longest, budget)] = np.inf
         previous[stop] = first + options.argmin()
         cost[stop] = options.min() + MICRO_BATCH_OVERHEAD
     bounds = [len(lengths)]
     while bounds[-1]:
         bounds.append(int(previous[bounds[-1]]))
     return bounds[::-1]
+
+
+def _fits(size: int, lengths: np.ndarray, budget: int) -> bool:
+    return size <= budget or size <= lengths.max()
 
 
 def _rank_bounds(

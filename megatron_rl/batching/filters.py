@@ -15,7 +15,9 @@ import numpy as np
 from megatron_rl.config import Hook
 from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.hooks import find_function, metric_names
+from megatron_rl.runtime.hooks import find_function, metric_names, no_exit
+from megatron_rl.runtime.time_limit import time_limit
+from megatron_rl.runtime.worker import LEAST_SECONDS_TO_START
 
 Filter = Callable[[Group], Group]
 
@@ -74,15 +76,21 @@ class FilterCounts(NamedTuple):
 
 
 class FilterChain:
-    """Runs filters in order."""
+    """Runs filters in order. `timeout` holds for each one's import, and for each call."""
 
-    def __init__(self, filters: Sequence[Hook | str | Filter]) -> None:
+    def __init__(
+        self, filters: Sequence[Hook | str | Filter], timeout: float | None = None
+    ) -> None:
+        self._timeout = timeout
         hooks = [Hook(name=each) if isinstance(each, str) else each for each in filters]
         names = metric_names(
             [hook.name if isinstance(hook, Hook) else _name_of(hook) for hook in hooks]
         )
-        functions = (_resolve(hook) if isinstance(hook, Hook) else hook for hook in hooks)
-        self._filters = dict(zip(names, functions, strict=True))
+        self._filters: dict[str, Filter] = {}
+        to_import = timeout and max(timeout, LEAST_SECONDS_TO_START)
+        for name, hook in zip(names, hooks, strict=True):
+            with time_limit(to_import, f"the import of the filter `{name}`"):
+                self._filters[name] = _resolve(hook) if isinstance(hook, Hook) else hook
 
     def new_counts(self) -> FilterCounts:
         zeros = dict.fromkeys(self._filters, 0)
@@ -93,7 +101,9 @@ class FilterChain:
         survivors = []
         for group in groups:
             for name, function in self._filters.items():
-                group = group and _run(name, function, group, counts)
+                limit = None if name in BUILT_IN else self._timeout
+                with time_limit(limit, f"the filter `{name}`"), no_exit():
+                    group = group and _run(name, function, group, counts)
             if group:
                 survivors.append(group)
         return survivors

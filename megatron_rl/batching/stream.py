@@ -24,15 +24,16 @@ from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
 from megatron_rl.batching.trace import Trace
 from megatron_rl.config import Config
+from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.rollout_files import RolloutFiles
-from megatron_rl.data.rows import sample_to_line
 from megatron_rl.data.sample import Group, Trajectory
+from megatron_rl.data.saved_rows import lines_of_group
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
 from megatron_rl.rollout.sampler import Sampler, finite_mean, reward_metrics
 from megatron_rl.runtime.errors import UserError, writing
 from megatron_rl.runtime.event_loop import on_main_thread
-from megatron_rl.runtime.hooks import seed_hooks
+from megatron_rl.runtime.randomness import seed_hooks
 
 # For open episodes to close their environments, when the run ends.
 SECONDS_TO_CLOSE = 30
@@ -49,7 +50,8 @@ class PreparedStep:
     filtered: Counter[str]
     trace: Trace | None
     flops: float
-    is_last: bool
+    planned_steps: int
+    """The run's, as they now stand: refills and prompts that do not fit use the data up sooner."""
     has_signal: bool
     """Whether any advantage can differ from 0."""
     position: int
@@ -63,11 +65,13 @@ class Stream:
         self, config: Config, hf_assets: Path, vocab_size: int, context: int, rules: PackingRules
     ) -> None:
         self._config, self._limits, self._rules = config, (vocab_size, context), rules
-        self._filters, self._tokenizer = FilterChain(config.rollout.filters), Tokenizer(hf_assets)
         rollout = config.rollout
+        self._filters = FilterChain(rollout.filters, rollout.hook_timeout)
+        self._tokenizer = Tokenizer(hf_assets, config.data.chat_template_kwargs)
         self._source: RolloutFiles | Sampler
         if rollout.path is not None:
             self._source = RolloutFiles(rollout.path, self._tokenizer, rollout.reward_key)
+            _refuse_saving_over(self._source.paths, config)
         else:
             self._source = Sampler(config, self._tokenizer, context)
         self._engine: Engine | None = None
@@ -85,24 +89,29 @@ class Stream:
         self._close_with_the_stream()
         rollout, rollouts = self._config.rollout, FilteredRollouts(self._filters, *self._limits)
         taken: list[Group] = []
+        places = 0
         async with self._turn:
-            if self.exhausted():
-                return None
             for refill in range(1 + rollout.refill_rounds):
-                positions = self._next_positions(rollout.groups_per_step - len(rollouts.survivors))
-                groups = await self._groups(positions, step)
+                missing = rollout.groups_per_step - len(rollouts.survivors)
+                positions, prompts = await on_main_thread(self._take, missing)
+                if not positions:
+                    return None
+                groups = await self._groups(positions, prompts, step)
                 await on_main_thread(self.admit, groups, rollouts, positions, step, refill > 0)
-                taken += groups
+                taken, places = taken + groups, places + len(positions)
                 # A step ends with its pass over the data, so it never holds one prompt twice.
                 is_full = len(rollouts.survivors) == rollout.groups_per_step
                 if is_full or positions.stop % self.size() == 0:
                     break
-        return await on_main_thread(self.pack, step, taken, rollouts, positions.stop)
+        prepared = await on_main_thread(self.pack, step, taken, rollouts, positions.stop)
+        if isinstance(self._source, Sampler):
+            prepared.metrics["prompts_left_out"] = places - len(taken)
+        return prepared
 
-    async def evaluate(self, step: int) -> dict[str, float]:
+    async def evaluate(self, step: int, position: int) -> dict[str, float]:
         """On the held-out prompts, with the weights that the engine has."""
         self._close_with_the_stream()
-        groups = await self._sampler.held_out_groups(self._state(step, self._position))
+        groups = await self._sampler.held_out_groups(self._state(step, range(position, position)))
         mean = finite_mean([Trajectory(group).reward for group in groups])
         return {"reward_mean": mean} | reward_metrics(groups)
 
@@ -128,32 +137,50 @@ class Stream:
         """Groups in one pass over the data."""
         return len(self._source)
 
-    def planned_steps(self) -> int:
-        """Refills can use the data up sooner."""
-        one_pass = math.ceil(self.size() / self._config.rollout.groups_per_step)
-        return self._config.train.steps or one_pass
+    def planned_steps(self, step: int, position: int) -> int:
+        """For a run that has reached this place in the data after that many steps."""
+        left = math.ceil((self.size() - position) / self._config.rollout.groups_per_step)
+        return self._config.train.steps or step + max(left, 0)
 
-    def exhausted(self) -> bool:
-        return self._ends_at(self._position)
+    def describe_data(self) -> dict[str, Any]:
+        """For a checkpoint, whose data position has no meaning without it."""
+        if isinstance(self._source, RolloutFiles):
+            return {"groups": self.size()}
+        prompts = self._source.prompts
+        sizes = {"groups": self.size(), "rows": len(prompts.rows)}
+        return sizes | {"checksum": prompts.checksum, "all_tried": prompts.all_tried}
 
-    def seek(self, position: int) -> None:
+    def seek(self, position: int, saved_data: dict[str, Any]) -> None:
         self._position = position
+        # Checkpoints that do not say are from runs that tried all prompts at their start.
+        if isinstance(self._source, Sampler) and saved_data.get("all_tried", True):
+            prompts = self._source.prompts
+            if saved_data.get("rows", len(prompts.rows)) == len(prompts.rows):
+                prompts.try_all()
 
     def first_prompt(self) -> np.ndarray:
-        return self._sampler.prompts[0].ids
+        return next(iter(self._sampler.prompts)).ids
 
     def longest_prompt(self) -> int:
-        return max(len(prompt.ids) for prompt in self._sampler.prompts)
+        return self._sampler.prompts.longest()
 
-    def _next_positions(self, count: int) -> range:
-        start = self._position
-        self._position += min(count, self.size() - start % self.size())
-        return range(start, self._position)
+    def _take(self, count: int) -> tuple[range, dict[int, Prompt]]:
+        """The next places in the data, within one pass, with their prompts. At its end, none."""
+        start, prompts = self._position, dict[int, Prompt]()
+        if self._config.train.steps is None and start >= self.size():
+            return range(0), {}
+        if isinstance(self._source, Sampler):
+            # After a change of the data, all that is left of a pass may be too long.
+            while not prompts:
+                prompts, self._position = self._source.take(self._position, count)
+        else:
+            self._position += min(count, self.size() - start % self.size())
+        return range(start, self._position), prompts
 
-    async def _groups(self, positions: range, step: int) -> list[Group]:
+    async def _groups(self, positions: range, prompts: dict[int, Prompt], step: int) -> list[Group]:
         source = self._source
         if isinstance(source, Sampler):
-            return await source.groups(positions, self._state(step - 1, positions.stop))
+            return await source.groups(prompts, self._state(step - 1, positions))
         return await on_main_thread(lambda: [source[place % len(source)] for place in positions])
 
     def admit(
@@ -171,7 +198,8 @@ class Stream:
             with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a" if is_refill else "w") as file:
-                    file.writelines(sample_to_line(sample) for group in groups for sample in group)
+                    for group in groups:
+                        file.writelines(lines_of_group(group, step))
         seeds = np.random.SeedSequence(self._config.seed, spawn_key=(0, positions.start))
         seed_hooks(int(seeds.generate_state(1)[0]))
         rollouts.filter(groups)
@@ -186,8 +214,8 @@ class Stream:
         if not config.has_critic:
             batch.add_advantages(config.advantage)
         trace, every = None, config.report.every
-        is_last = step == self.planned_steps() or self._ends_at(position)
-        if every and (step == 1 or step % every == 0 or is_last):
+        planned_steps = self.planned_steps(step, position)
+        if every and (step == 1 or step % every == 0 or step == planned_steps):
             trace = Trace(taken[: config.report.groups], rollouts.counts, batch, self._tokenizer)
         plan = StepPlan(batch, config.train.minibatches, self._rules, config.loss.reduction)
 
@@ -205,7 +233,7 @@ class Stream:
             filtered=rollouts.counts.trajectories,
             trace=trace,
             flops=flops,
-            is_last=is_last,
+            planned_steps=planned_steps,
             has_signal=batch.has_signal(),
             position=position,
         )
@@ -215,15 +243,14 @@ class Stream:
         assert isinstance(self._source, Sampler)
         return self._source
 
-    def _ends_at(self, position: int) -> bool:
-        return self._config.train.steps is None and position >= self.size()
-
-    def _state(self, completed_steps: int, position: int) -> SimpleNamespace:
+    def _state(self, completed_steps: int, positions: range) -> SimpleNamespace:
         """The fields of Transformers' `TrainerState` that reward functions read."""
         return SimpleNamespace(
             global_step=completed_steps,
-            max_steps=self.planned_steps(),
-            epoch=position / self.size(),
+            max_steps=self.planned_steps(completed_steps, positions.start),
+            epoch=positions.stop / self.size(),
+            is_world_process_zero=True,
+            is_local_process_zero=True,
         )
 
     def _close_with_the_stream(self) -> None:
@@ -231,3 +258,9 @@ class Stream:
         assert task is not None
         self._under_way.add(task)
         task.add_done_callback(self._under_way.discard)
+
+
+def _refuse_saving_over(paths: Sequence[Path], config: Config) -> None:
+    saved = (config.output_dir / "rollouts").resolve()
+    if config.rollout.save and any(path.resolve().parent == saved for path in paths):
+        raise UserError(f"rollout.save would write over rollout.path, in {saved}: change one")

@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_rl.batching.sequence import TrainingSequence, scoring_position
 from megatron_rl.data.pack import Pack
+from megatron_rl.data.sample import common_length
 
 
 def in_tree_order(sequences: Sequence[TrainingSequence]) -> list[TrainingSequence]:
@@ -21,9 +22,7 @@ def shared_lengths(sequences: Sequence[TrainingSequence]) -> np.ndarray:
     """How many inputs each sequence has in common with the one before it."""
     shared = np.zeros(len(sequences), dtype=np.int64)
     for index, (before, sequence) in enumerate(pairwise(sequences), 1):
-        length = min(len(before.inputs), len(sequence.inputs))
-        differs = before.inputs[:length] != sequence.inputs[:length]
-        shared[index] = differs.argmax() if differs.any() else length
+        shared[index] = common_length(before.inputs, sequence.inputs)
     return shared
 
 

@@ -1,7 +1,6 @@
 """Conversion between Hugging Face and Megatron, in one CPU process, a weight at a time."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from megatron_rl.checkpoint.source import ModelSource, RankFile, Weights, comple
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Weight, stored_views, weight_table
-from megatron_rl.runtime.errors import UserError, import_extra
+from megatron_rl.runtime.errors import UserError, import_extra, read_settings
 
 Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
 
@@ -40,7 +39,11 @@ def convert(
             "holds pickles, which can run any code when read: pass --trust if you trust its author"
         )
     hf_assets = _hf_assets(folder, kind, hf_config)
-    model = Architecture.read(hf_assets)
+    model = (
+        ModelSource(folder).architecture()
+        if kind == "hf" and hf_config is None
+        else Architecture.read(hf_assets)
+    )
     weights = _open(folder, kind, model)
 
     def blocks() -> Iterator[Block]:
@@ -71,14 +74,14 @@ def _kind(folder: Path) -> Kind:
     if ModelSource(folder).is_megatron:
         return "megatron"
     if (folder / "metadata.json").exists() and (folder / "common.pt").exists():
-        backend = json.loads((folder / "metadata.json").read_bytes()).get("sharded_backend")
+        backend = read_settings(folder / "metadata.json").get("sharded_backend")
         if backend != "torch_dist":
             raise UserError(
                 f"{folder} is in Megatron's `{backend}` format; only torch_dist is read"
             )
     if (folder / torch_dist.METADATA).exists():
         return "megatron-lm"
-    if any(folder.glob("model*.safetensors")):
+    if any(folder.glob("*.safetensors")):
         return "hf"
     if (folder / "latest").is_file() or any(folder.glob("*_optim_states.pt")):
         return "zero"

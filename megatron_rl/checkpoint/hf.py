@@ -1,73 +1,19 @@
-"""Hugging Face folders, read by slices and written shard by shard."""
+"""Writing a Hugging Face folder, shard by shard."""
 
 import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.model.weights import Block, Weight
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.checkpoint.hf_weights import INDEX, SINGLE_FILE
+from megatron_rl.model.weights import HF_HEAD
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
 OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".distcp")
-
-
-class Safetensors:
-    """A folder's weights. A file is mapped only while it is read, so memory stays small."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        if (folder / SINGLE_FILE).exists():
-            files = [SINGLE_FILE]
-        elif (folder / INDEX).exists():
-            files = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        else:
-            raise UserError(
-                f"{folder} has no {SINGLE_FILE} or {INDEX}. Pickled weights are not read: "
-                "load the model with Transformers and call `save_pretrained`"
-            )
-        self._files: dict[str, Path] = {}
-        for name in files:
-            try:
-                with safe_open(folder / name, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), folder / name)
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"cannot read {folder / name}: {error}") from error
-
-    def dtype_of(self, weight: Weight) -> torch.dtype:
-        name = next(iter(weight.parts))
-        with safe_open(self._file_of(name), "pt") as file:
-            return file.get_slice(name)[:1].dtype
-
-    def read(self, blocks: Iterable[Block]) -> None:
-        for block in blocks:
-            weight, (rows, *columns) = block.weight, block.region
-            for run in weight.runs():
-                first, stop = max(run.row, rows.start), min(run.row + run.rows, rows.stop)
-                if first >= stop:
-                    continue
-                with safe_open(self._file_of(run.hf_name), "pt") as file:
-                    stored = file.get_slice(run.hf_name)
-                    expected = [weight.parts[run.hf_name], *weight.columns]
-                    if stored.get_shape() != expected:
-                        raise UserError(
-                            f"{self._folder}: {run.hf_name} has the shape {stored.get_shape()}, "
-                            f"and the config implies {expected}"
-                        )
-                    shift = run.hf_row - run.row
-                    piece = stored[(slice(first + shift, stop + shift), *columns)]
-                    block.data[first - rows.start : stop - rows.start] = piece
-
-    def _file_of(self, name: str) -> Path:
-        if name not in self._files:
-            raise UserError(f"{self._folder} has no tensor {name}, which its config implies")
-        return self._files[name]
 
 
 def write_model(
@@ -98,8 +44,7 @@ def write_model(
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
     copy_hf_assets(hf_assets, folder)
-    if len(dtypes) == 1:
-        _record_dtype(folder / "config.json", dtypes.pop())
+    describe_weights(folder, HF_HEAD in weight_map, dtypes.pop() if len(dtypes) == 1 else None)
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
@@ -116,12 +61,21 @@ def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[
     yield shard
 
 
-def _record_dtype(path: Path, dtype: str) -> None:
-    """Transformers loads in the config's dtype, which would round float32 weights away."""
-    config = json.loads(path.read_bytes())
-    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-    if any(config.get(key) != dtype for key in keys):
-        path.write_text(json.dumps(config | dict.fromkeys(keys, dtype), indent=2) + "\n")
+def describe_weights(folder: Path, has_head: bool, dtype: str | None = None) -> None:
+    """Make the copied config true of the weights beside it, and leave it alone if it is.
+
+    Transformers loads in the config's dtype, which would round float32 weights away. Servers
+    ignore an output layer that the config calls tied.
+    """
+    copied = json.loads((folder / "config.json").read_bytes())
+    config = {key: value for key, value in copied.items() if key != "transformers_weights"}
+    if dtype is not None:
+        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+        config |= dict.fromkeys(keys, dtype)
+    if has_head and config.get("tie_word_embeddings"):
+        config["tie_word_embeddings"] = False
+    if config != copied:
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def copy_hf_assets(source: Path, destination: Path) -> None:

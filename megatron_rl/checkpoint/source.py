@@ -1,5 +1,6 @@
 """The model that `model.path` names: on the hub, in a folder, or converted."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,14 @@ import huggingface_hub
 import torch
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import OTHER_WEIGHTS, Safetensors, copy_hf_assets
+from megatron_rl.checkpoint.hf import OTHER_WEIGHTS, copy_hf_assets, describe_weights
+from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest, checksums
-from megatron_rl.model.weights import Block, Weight
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import OUTPUT_LAYER, Block, Weight, weight_table
 from megatron_rl.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 class Weights(Protocol):
@@ -61,6 +66,29 @@ class ModelSource:
             )
         return self.folder / HF_ASSETS if self.is_megatron else self.folder
 
+    def architecture(self) -> Architecture:
+        """As Transformers would load it, for which the weights have a say, if they are there."""
+        folder = self.hf_assets
+        if (folder / "adapter_config.json").exists():
+            raise UserError(
+                f"{folder} holds a PEFT adapter (adapter_config.json), which we do not apply: "
+                "merge it with `merge_and_unload` and save the result in a folder of its own"
+            )
+        for adapter in folder.glob("*/adapter_config.json"):
+            log.warning(f"the adapter in {adapter.parent} is not applied")
+        model = Architecture.read(folder)
+        if not any(folder.glob("*.safetensors")):
+            return model
+        stored = Safetensors(folder)
+        if model.tied and stored.has_own_head():
+            log.warning(
+                f"{folder} has tie_word_embeddings: true, and an lm_head.weight that differs from "
+                "the embedding: as in Transformers, the two are not tied"
+            )
+            model = model.untied()
+        stored.check(weight_table(model))
+        return model
+
     def weights(self, rank: int = 0, ranks: int = 1) -> Weights:
         """The ranks share the work of checking the checksums."""
         if not self.is_megatron:
@@ -88,6 +116,8 @@ def complete_checkpoint(
     """Add all that makes the ranks' files a `ModelSource`."""
     torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
     copy_hf_assets(hf_assets, folder / HF_ASSETS)
+    has_head = any(entry.name.fqn == OUTPUT_LAYER for file in files for entry in file.entries)
+    describe_weights(folder / HF_ASSETS, has_head)
     sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))
     Manifest(
         sums | {name: crc for file in files for name, crc in file.checksums.items()}, progress

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from megatron_rl.checkpoint import atomic
-from megatron_rl.checkpoint.manifest import DamagedCheckpoint, Manifest
-from megatron_rl.checkpoint.source import RankFile, complete_checkpoint
+from megatron_rl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
+from megatron_rl.checkpoint.source import ModelSource, RankFile, complete_checkpoint
 from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
-from megatron_rl.model.weights import Block
+from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.runtime.errors import UserError, writing
 
@@ -27,13 +27,8 @@ MASTER_PREFIX = "optimizer.state.param."
 class CheckpointStore:
     """Every method is a collective. All ranks must see the same folder."""
 
-    def __init__(self, folder: Path, keep: int, hf_assets: Path, control: Control) -> None:
-        self._folder, self._keep, self._hf_assets, self._control = (
-            folder,
-            keep,
-            hf_assets,
-            control,
-        )
+    def __init__(self, folder: Path, keep: int, source: ModelSource, control: Control) -> None:
+        self._folder, self._keep, self._source, self._control = folder, keep, source, control
 
     def save(self, step: int, blocks: Sequence[Block], progress: dict[str, Any]) -> None:
         control, folder = self._control, self._folder / f"step_{step}"
@@ -50,9 +45,9 @@ class CheckpointStore:
 
         def commit() -> None:
             with writing(folder):
-                complete_checkpoint(partial, files, self._hf_assets, progress)
+                complete_checkpoint(partial, files, self._source.hf_assets, progress)
                 atomic.commit(folder)
-                for old in saved_steps(self._folder)[: -self._keep]:
+                for old in list(filter(self._may_prune, saved_steps(self._folder)))[: -self._keep]:
                     atomic.discard(old)
 
         partial = control.on_rank_zero(begin)
@@ -82,9 +77,15 @@ class CheckpointStore:
     def load(self, folder: Path, blocks: Sequence[Block]) -> None:
         def read() -> None:
             checkpoint = TorchDistCheckpoint(folder)
-            checkpoint.read(_most_precise(block, checkpoint) for block in blocks)
+            stored = (_tied_if_stored_so(block, checkpoint) for block in blocks)
+            checkpoint.read(_most_precise(block, checkpoint) for block in stored)
 
         self._control.on_all_ranks(read)
+
+    def _may_prune(self, folder: Path) -> bool:
+        """Only what we wrote, and not the model that a resume starts from."""
+        is_ours = (folder / MANIFEST).exists() and not folder.is_symlink()
+        return is_ours and folder.resolve() != self._source.folder.resolve()
 
     def _damage(self, folder: Path) -> str | None:
         control = self._control
@@ -97,6 +98,14 @@ class CheckpointStore:
             return None
 
         return next(filter(None, control.all_gather(control.on_all_ranks(check))), None)
+
+
+def _tied_if_stored_so(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
+    """Earlier releases tied an output layer wherever the config said so."""
+    is_head = block.weight.key == OUTPUT_LAYER and not block.prefix.startswith("critic.")
+    if is_head and not checkpoint.has(replace(block, prefix="")):
+        return replace(block, weight=replace(block.weight, key=EMBEDDING))
+    return block
 
 
 def _most_precise(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
@@ -116,11 +125,3 @@ def _set_aside(damaged: dict[Path, str], whole: Path) -> None:
     for folder, problem in damaged.items():
         renamed = folder.rename(folder.with_name(f"{folder.name}.damaged-{int(time.time())}"))
         log.warning(f"{problem}; that checkpoint is now {renamed.name}, and {whole.name} is used")
-
-
-def protect_finished_run(output_dir: Path) -> None:
-    if not saved_steps(output_dir / "checkpoints") and (output_dir / "hf").exists():
-        raise UserError(
-            f"{output_dir} holds a trained model and no checkpoint to resume from: "
-            "choose another output_dir, or remove it"
-        )

@@ -1,6 +1,8 @@
 """The command line. torch is imported only once the arguments and the config are known good."""
 
+import contextlib
 import enum
+import errno
 import json
 import logging
 import os
@@ -15,13 +17,16 @@ import typer
 
 from megatron_rl.config import load_config
 from megatron_rl.runtime import launcher
-from megatron_rl.runtime.ending import end_process, exit_when_a_thread_crashes
+from megatron_rl.runtime.ending import (
+    end_process,
+    exit_when_a_thread_crashes,
+    exit_with_the_launcher,
+    is_lost_peer,
+)
 from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.imports import without_collection
 
-LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
-)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 app = typer.Typer(
     help="RL post-training for language models, on Megatron-Core.",
@@ -160,7 +165,8 @@ def _relaunch(processes: int, arguments: list[str]) -> None:
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, since the live display replaces it.
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print(f"warning: {record.getMessage()}", file=sys.stderr)
 
 
 def _quieten(rank: int) -> None:
@@ -178,10 +184,19 @@ def _quieten(rank: int) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def _cause(error: Exception) -> str:
+    """Libraries write temporary files too, and a traceback says nothing more of a full disk."""
+    text = str(error)
+    if isinstance(error, OSError) and (error.errno in NO_ROOM or "No usable temporary" in text):
+        return f"error: a disk or the temporary folder (TMPDIR) is full: {text}"
+    return traceback.format_exc()
+
+
 def main() -> None:
     rank, world_size, _ = launcher.placement()
     _quieten(rank)
     exit_when_a_thread_crashes()
+    exit_with_the_launcher()
     # The deepspeed launcher adds --local_rank, and also sets the variable that we read.
     arguments = [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)]
     try:
@@ -190,10 +205,6 @@ def main() -> None:
         cause, status = f"error: {error}", error.exit_status
         is_echo = rank != 0
     except Exception as error:
-        is_echo, status = world_size > 1 and bool(LOST_PEER.search(str(error))), 1
-        cause = (
-            f"error: rank {rank} lost contact with another rank"
-            if is_echo
-            else traceback.format_exc()
-        )
+        is_echo, status = world_size > 1 and is_lost_peer(error), 1
+        cause = f"error: rank {rank} lost contact with another rank" if is_echo else _cause(error)
     end_process(cause.rstrip(), status, is_echo)

@@ -6,7 +6,6 @@ from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.checkpoint.store import protect_finished_run
 from megatron_rl.commands.inspect import inspect_rollouts
 from megatron_rl.config import Config
 from megatron_rl.data.validation import refuse
@@ -15,14 +14,15 @@ from megatron_rl.model.layout import check_fit, describe
 from megatron_rl.model.memory import estimate_memory
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.runtime.errors import UserError
+from megatron_rl.trainer.run_folder import check_output_dir
 
 
 def dry_run(config: Config, world_size: int) -> Iterator[str]:
     """Raises what a real start would. Nothing is written."""
     check_trackers(config.trackers)
-    protect_finished_run(config.output_dir)
-    hf_assets = ModelSource.find(config.model.path, weights=False).hf_assets
-    model = Architecture.read(hf_assets)
+    check_output_dir(config)
+    source = ModelSource.find(config.model.path, weights=False)
+    hf_assets, model = source.hf_assets, source.architecture()
     check_fit(config, model, world_size)
     if config.model.megatron:
         _check_megatron_fields(config, model)
@@ -39,7 +39,7 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
         longest = found["longest_sample"]
     else:
         longest = longest_sample(config, model.context, stream.longest_prompt())
-    yield f"{stream.size():,} groups, {stream.planned_steps():,} steps"
+    yield f"{stream.size():,} groups, {stream.planned_steps(0, 0):,} steps"
 
     tokens = max(longest, config.train.micro_batch_tokens)
     yield f"the longest sample can have {longest:,} tokens, and a micro-batch {tokens:,}"

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.batching.balance import plan_update
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import BUILT_IN, FilterChain
+from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.tree import in_tree_order, shared_lengths
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.config import Config
+from megatron_rl.config import Config, TrainConfig
 from megatron_rl.data.rollout_files import RolloutFiles
 from megatron_rl.data.sample import Group, trajectories
+from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.data.validation import PROBLEMS_SHOWN, problems_of
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
@@ -26,10 +29,12 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
     """With a config, its filters run in order. Without, each built-in one runs by itself."""
     problems: dict[str, None] = {}
     chains = (
-        [FilterChain(config.rollout.filters)]
+        [FilterChain(config.rollout.filters, config.rollout.hook_timeout)]
         if config
         else [FilterChain([name]) for name in BUILT_IN]
     )
+    train = config.train if config else TrainConfig()
+    rules = PackingRules(train.micro_batch_tokens, train.share_prefixes)
     removals = [chain.new_counts() for chain in chains]
     prompts, responses, rewards, counts = [], [], list[float](), Counter[str]()
     for group in _valid_groups(pattern, config, problems):
@@ -45,6 +50,9 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
         sequences = in_tree_order(list(Batch(left if config else [group]).sequences.values()))
         counts["unshared"] += sum(len(sequence.inputs) for sequence in sequences)
         counts["repeated"] += int(shared_lengths(sequences).sum())
+        for pack, _ in plan_update(sequences, rules)[0]:
+            counts["computed"] += pack.size
+            counts["largest"] = max(counts["largest"], pack.size)
     scored = [reward for reward in rewards if not np.isnan(reward)]
     return {
         "format_version": FORMAT_VERSION,
@@ -68,7 +76,10 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
             "all": sum(prompts) + sum(responses),
             "needed": counts["unshared"],
             "with_sharing": counts["unshared"] - counts["repeated"],
+            "computed": counts["computed"],
         },
+        "micro_batch_tokens": train.micro_batch_tokens,
+        "largest_micro_batch": counts["largest"],
     }
 
 
@@ -92,24 +103,31 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
         yield f"{name} would remove " + ", ".join(f"{n:,} {what}" for what, n in removed.items())
     yield (
         f"of {tokens['all']:,} tokens, {tokens['needed']:,} can reach the loss, and with prefixes "
-        f"shared within groups {tokens['with_sharing']:,} are computed "
-        f"({1 - tokens['with_sharing'] / max(tokens['all'], 1):.0%} saved)"
+        f"shared within groups {tokens['with_sharing']:,} are distinct"
+    )
+    budget, largest = found["micro_batch_tokens"], found["largest_micro_batch"]
+    yield (
+        f"in micro-batches of {budget:,} tokens, {tokens['computed']:,} are computed "
+        f"({1 - tokens['computed'] / max(tokens['all'], 1):.0%} saved)"
+        + f"; long samples make the largest grow to {largest:,}"
+        * (largest > budget)
     )
 
 
 def _valid_groups(
     pattern: str, config: Config | None, problems: dict[str, None]
 ) -> Iterator[Group]:
-    folder = vocab_size = context = reward_key = None
+    tokenizer = vocab_size = context = reward_key = None
     if config:
         folder = ModelSource.find(config.model.path, weights=False).hf_assets
         model = Architecture.read(folder)
+        tokenizer = Tokenizer(folder, config.data.chat_template_kwargs)
         vocab_size, context, reward_key = model.vocab, model.context, config.rollout.reward_key
 
     def note(error: UserError) -> None:
         problems[str(error)] = None
 
-    for group in RolloutFiles(pattern, folder, reward_key, note):
+    for group in RolloutFiles(pattern, tokenizer, reward_key, note):
         found = {sample: list(problems_of(sample, vocab_size, context)) for sample in group}
         problems.update({f"{s.origin}: {problem}": None for s in group for problem in found[s]})
         if valid := [sample for sample in group if not found[sample]]:

@@ -2,14 +2,15 @@
 
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
-from megatron_rl.config.rollouts import Hook, Reward, RolloutConfig, ServerConfig
+from megatron_rl.config.rollouts import DataConfig, Hook, Reward, RolloutConfig, ServerConfig
 from megatron_rl.config.schema import Config
-from megatron_rl.config.training import CriticConfig, OptimizerConfig, ParallelConfig
+from megatron_rl.config.training import CriticConfig, OptimizerConfig, ParallelConfig, TrainConfig
 
 __all__ = [
     "AdvantageConfig",
     "Config",
     "CriticConfig",
+    "DataConfig",
     "Hook",
     "LossConfig",
     "OffPolicyCorrection",
@@ -18,5 +19,6 @@ __all__ = [
     "Reward",
     "RolloutConfig",
     "ServerConfig",
+    "TrainConfig",
     "load_config",
 ]

@@ -11,13 +11,12 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     model_serializer,
     model_validator,
 )
 
-from megatron_rl.config.section import Section
+from megatron_rl.config.section import Seconds, Section
 
 
 class Hook(Section):
@@ -77,7 +76,9 @@ class DataConfig(Section):
     prompt_key: str = "prompt"
     """The column with a string or chat messages. The others reach the reward functions."""
     system_prompt: str | None = None
-    """Makes each string prompt a chat: this system message, then the string as the user's."""
+    """Goes before each chat that has no system message. A string prompt becomes such a chat."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`. A row's own overrule them."""
     shuffle: bool = True
     """Take the prompts in a new random order on each pass."""
     max_prompt_tokens: PositiveInt | None = None
@@ -102,6 +103,10 @@ def _refuse_truncation(*neutral: float | None) -> Callable[[Any], Any]:
     return check
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _server_root(url: str) -> str:
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url):
         raise ValueError(f"`{url}` must look like http://host:port")
@@ -123,6 +128,10 @@ class RolloutConfig(Section):
     """Responses sampled for each prompt."""
     max_new_tokens: PositiveInt = 256
     """The longest response."""
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
+    """Strings that end a response. They stay in it, with the rest of their last token."""
     temperature: Annotated[float, AfterValidator(_refuse_greedy)] = 1.0
     """Divides the logits, in sampling and in training alike."""
     top_p: Annotated[float, AfterValidator(_refuse_truncation(1))] = 1.0
@@ -133,9 +142,9 @@ class RolloutConfig(Section):
     """A class with `reset` and `step`, as `module:Class` or `file.py:Class`."""
     max_turns: PositiveInt = 8
     """The longest episode in an environment."""
-    hook_timeout: PositiveFloat = 300.0
-    """Seconds for one call of a reward function, or of an environment's method."""
-    episode_timeout: PositiveFloat = 3600.0
+    hook_timeout: Seconds = 300.0
+    """Seconds for a call of a reward, a filter or an environment's method, and for its import."""
+    episode_timeout: Seconds = 3600.0
     """Seconds for one episode. It is then unscored, with the exit_status `Timeout`."""
     max_concurrent_episodes: PositiveInt = 1024
     """Further episodes wait until one ends."""
@@ -162,7 +171,7 @@ class ServerConfig(Section):
     """Through `output_dir`, which the servers must see, or by a broadcast from the loader rank."""
     concurrency: PositiveInt = 256
     """Requests in flight to each server."""
-    timeout: PositiveFloat = 600.0
+    timeout: Seconds = 600.0
     """Seconds for one request."""
     retries: NonNegativeInt = 3
     """Further tries after a time-out, a lost connection, a server's error or an abort."""

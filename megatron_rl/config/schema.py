@@ -83,6 +83,8 @@ class Config(Section):
             yield "a rollout file carries its own rewards, so `rewards` would never run"
         if self.rollout.environment:
             yield "`rollout.source: file` samples nothing, so rollout.environment would never run"
+        if self.rollout.stop:
+            yield "`rollout.source: file` samples nothing, so rollout.stop would never end anything"
         if given := self.data.changed(
             "path", "eval_path", "prompt_key", "system_prompt", "max_prompt_tokens"
         ):

@@ -1,8 +1,11 @@
 """What every section of the config has in common."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
+"""A time limit. Thirty years serve for none, and the system's timers can still hold them."""
 
 
 class Section(BaseModel):

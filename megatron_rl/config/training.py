@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from megatron_rl.config.section import Section
+from megatron_rl.config.section import Seconds, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -108,11 +108,13 @@ class TrainConfig(Section):
     minibatches: PositiveInt = 1
     """Updates a step."""
     micro_batch_tokens: PositiveInt = 4096
-    """The token budget of a micro-batch. A longer sample gets one to itself."""
+    """The token budget of a micro-batch. It may grow to the length of its longest sample."""
     share_prefixes: bool = True
     """Compute each distinct prefix once."""
     max_minutes: PositiveFloat | None = None
     """Save and stop when another step would run past this much time since the start."""
+    stall_timeout: Seconds = 600.0
+    """Seconds that a rank or the loader may give no sign of life, or a step may stand still."""
     profile_steps: list[PositiveInt] = Field(default_factory=list)
     """Steps of which each rank writes a torch profiler trace, in `profiles/`."""
 

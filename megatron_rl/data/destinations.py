@@ -7,7 +7,7 @@ cities that training never sees.
 import random
 from collections.abc import Iterator
 
-from megatron_rl.data.tables import Row
+from megatron_rl.data.text import Row
 
 NAME = "builtin:destinations"
 

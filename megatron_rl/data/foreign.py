@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_rl.data.tables import Row
+from megatron_rl.data.text import Row
 from megatron_rl.runtime.errors import UserError
 
 _SKYRL_COLUMNS = {

@@ -1,118 +1,135 @@
-"""Prompts from a file or a dataset, tokenised once at the start."""
+"""Prompts from a file or a dataset. Each is rendered and tokenised when its step comes."""
 
-import contextlib
-import json
 import logging
-import re
+import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from megatron_rl.data import destinations
-from megatron_rl.data.tables import Row, read_rows
-from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.runtime.errors import UserError, import_extra
+from megatron_rl.config import DataConfig
+from megatron_rl.data.chat import ChatOptions, chat_options, is_chat, prompt_from_cell
+from megatron_rl.data.prompt_rows import PromptRows
+from megatron_rl.data.sample import Text
+from megatron_rl.data.tokenizer import Tokenizer, TooLong
+from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
+
+# Of more rows than that, the start tries only a sample, so it hardly depends on their number.
+MOST_ROWS_TRIED_IN_FULL, ROWS_SAMPLED = 10_000, 2_000
 
 
 @dataclass(frozen=True)
 class Prompt:
-    content: str | list[dict[str, Any]]
+    """One row, ready to be sampled from."""
+
+    content: Text
     ids: np.ndarray
+    options: ChatOptions
     columns: dict[str, Any]
     """The row's other fields."""
     origin: str
 
 
-def load_prompts(
-    name: str,
-    key: str,
-    tokenizer: Tokenizer,
-    max_tokens: int,
-    split: str,
-    system_prompt: str | None = None,
-) -> list[Prompt]:
-    """Prompts over `max_tokens` are left out here, so that none can end the run midway."""
-    prompts, too_long = [], []
-    for fields, origin in _rows(name, split, key):
-        if key not in fields:  # a spreadsheet may spell its headings in capitals
-            fields = {column.lower(): value for column, value in fields.items()} | fields
-        if key not in fields:
+class Prompts:
+    """Rows that were tried at the start raise their errors then. No other can end the run."""
+
+    def __init__(
+        self, name: str, split: str, config: DataConfig, tokenizer: Tokenizer, max_tokens: int
+    ) -> None:
+        self._name, self._config, self._tokenizer = name, config, tokenizer
+        self.rows, self._max_tokens = PromptRows(name, split, config.prompt_key), max_tokens
+        if not len(self.rows):
+            raise UserError(f"{name} has no usable prompt: it is empty")
+        is_large = len(self.rows) > MOST_ROWS_TRIED_IN_FULL
+        self._try_rows(stride=math.ceil(len(self.rows) / ROWS_SAMPLED) if is_large else 1)
+
+    def __len__(self) -> int:
+        """Rows that are known not to fit do not count, if all were tried."""
+        return len(self._usable)
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return filter(None, map(self.get, range(len(self))))
+
+    def get(self, index: int) -> Prompt | None:
+        """None for one that must be left out."""
+        try:
+            return self._render(int(self._usable[index]))
+        except TooLong:
+            return None
+        except UserError as error:
+            log.warning(f"leaving a prompt out: {error}")
+            return None
+
+    def longest(self) -> int:
+        """That any can have."""
+        fitting = self._lengths[self._lengths <= self._max_tokens]
+        return int(fitting.max()) if self.all_tried else self._max_tokens
+
+    def shorten_to(self, max_tokens: int) -> None:
+        """For an engine whose context is less than the model's."""
+        if max_tokens < self._max_tokens:
+            self._max_tokens = max_tokens
+            self._leave_out_long_ones()
+
+    def try_all(self) -> None:
+        """For a run that began so, since its data position counts only the prompts that fit."""
+        if not self.all_tried:
+            self._try_rows(stride=1)
+
+    def _try_rows(self, stride: int) -> None:
+        self.all_tried, self._tried = stride == 1, range(0, len(self.rows), stride)
+        self._lengths = np.full(len(self._tried), np.inf)
+        self.checksum = 0
+        """Of the rows that were tried, to tell a file that has changed."""
+        for place, index in enumerate(self._tried):
+            try:
+                ids = self._render(index).ids
+            except TooLong:
+                continue
+            self._lengths[place], self.checksum = len(ids), zlib.crc32(ids.data, self.checksum)
+        self._leave_out_long_ones()
+
+    def _leave_out_long_ones(self) -> None:
+        too_long, limit = self._lengths > self._max_tokens, self._max_tokens
+        count, tried = int(too_long.sum()), len(self._tried)
+        if count == tried:
             raise UserError(
-                f"{origin}: no `{key}` among {', '.join(fields)}; data.prompt_key names the column"
+                f"{self._name} has no usable prompt: all {count} "
+                f"{'' if self.all_tried else 'that were tried '}are over {limit} tokens"
             )
-        content = _from_cell(fields.pop(key))
-        if isinstance(verl := fields.get("reward_model"), dict) and "ground_truth" in verl:
-            fields = dict.fromkeys(("answer", "ground_truth"), verl["ground_truth"]) | fields
-        if system_prompt is not None and content and isinstance(content, str):
-            content = [
-                {"role": "system", "content": system_prompt},
-                {"role": "user", "content": content},
-            ]
-        ids = np.array(tokenizer.encode_prompt(content, origin), dtype=np.int32)
-        if not content or not len(ids):
+        self._usable = np.flatnonzero(~too_long) if self.all_tried else np.arange(len(self.rows))
+        if count:
+            first = self.rows[self._tried[int(too_long.argmax())]].origin
+            log.warning(
+                f"left out {count} of {tried} prompts for having over {limit} tokens "
+                f"(first: {first})"
+                if self.all_tried
+                else f"{count} of {tried} prompts that were tried have over {limit} tokens "
+                f"(first: {first}). Steps pass over such prompts, and count them"
+            )
+
+    def _render(self, index: int) -> Prompt:
+        fields, origin = self.rows[index]
+        content = prompt_from_cell(fields.pop(self._config.prompt_key), origin)
+        if not (content.strip() if isinstance(content, str) else content != []):
             raise UserError(f"{origin}: the prompt is empty")
-        if len(ids) > max_tokens:
-            too_long.append(origin)
-        else:
-            prompts.append(Prompt(content, ids, fields, origin))
-    if not prompts:
-        cause = f"all {len(too_long)} are over {max_tokens} tokens" if too_long else "it is empty"
-        raise UserError(f"{name} has no usable prompt: {cause}")
-    if too_long:
-        log.warning(
-            f"left out {len(too_long)} of {len(too_long) + len(prompts)} prompts for having "
-            f"over {max_tokens} tokens (first: {too_long[0]})"
-        )
-    return prompts
+        if self._config.system_prompt is not None:
+            content = _with_system_prompt(content, self._config.system_prompt)
+        options = chat_options(fields, origin)
+        ids = self._tokenizer.encode_prompt(content, origin, options, self._max_tokens)
+        if not ids:
+            raise UserError(f"{origin}: the prompt is empty")
+        return Prompt(content, np.array(ids, np.int32), options, fields, origin)
 
 
-def _from_cell(content: Any) -> Any:
-    """Undo what tables do to chat messages: CSV makes them JSON, and Parquet adds null fields."""
-    if isinstance(content, str) and content.lstrip().startswith("[") and '"role"' in content:
-        with contextlib.suppress(ValueError, RecursionError):
-            content = json.loads(content)
-    if isinstance(content, list) and all(isinstance(message, dict) for message in content):
-        return [{k: v for k, v in message.items() if v is not None} for message in content]
-    return content
-
-
-def _rows(name: str, split: str, key: str) -> Iterator[Row]:
-    if name == destinations.NAME:
-        return destinations.rows(held_out=split != "train")
-    path = Path(name).expanduser()
-    if path.is_file():
-        return read_rows(path, column=key)
-    looks_like_hub_name = (
-        re.fullmatch(r"[\w-]+/[\w.-]+(:[\w.-]+)?", name) and not path.parent.exists()
-    )
-    is_file_name = {".jsonl", ".json", ".csv", ".tsv", ".parquet"} & set(path.suffixes)
-    if not path.is_dir() and (is_file_name or not looks_like_hub_name):
-        raise UserError(f"there is no prompt file {name}")
-    rows = _dataset(name, path, split)
-    return (Row(fields, f"{name}, row {number}") for number, fields in enumerate(rows, 1))
-
-
-def _dataset(name: str, path: Path, split: str) -> Any:
-    """A folder, or `owner/name` or `owner/name:subset` on the hub."""
-    datasets = import_extra("datasets", "data", f"the dataset {name}")
-    try:
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            dataset = datasets.load_from_disk(str(path))
-        else:
-            dataset = datasets.load_dataset(*([str(path)] if path.is_dir() else name.split(":")))
-    except Exception as error:  # the library's errors have no common base
-        raise UserError(f"cannot load the dataset {name}: {error}") from error
-    if not isinstance(dataset, dict):
-        return dataset
-    wanted = ["train"] if split == "train" else ["validation", "test"]
-    found = [each for each in wanted if each in dataset]
-    if not found and (split != "train" or len(dataset) > 1):
-        raise UserError(
-            f"{name} has no split `{wanted[-1]}`, only {', '.join(dataset)}: name a file"
-        )
-    return dataset[found[0] if found else next(iter(dataset))]
+def _with_system_prompt(content: Any, system_prompt: str) -> Any:
+    """A chat's own system message stands."""
+    if isinstance(content, str):
+        content = [{"role": "user", "content": content}]
+    if not is_chat(content) or any(each["role"] in ("system", "developer") for each in content):
+        return content
+    return [{"role": "system", "content": system_prompt}, *content]

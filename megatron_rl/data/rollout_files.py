@@ -4,17 +4,17 @@ import bisect
 import glob
 import itertools
 import logging
-import pickle
 import re
-import tempfile
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 from megatron_rl.data.foreign import standard_rows
-from megatron_rl.data.rows import check_row, group_key, near_misses, sample_from_row
-from megatron_rl.data.sample import Group
-from megatron_rl.data.tables import Row, read_rows
+from megatron_rl.data.rows import as_version_1, check_row, near_misses, sample_from_row
+from megatron_rl.data.sample import Group, Sample
+from megatron_rl.data.saved_rows import GroupKeys, restore_history
+from megatron_rl.data.spool import Spool
+from megatron_rl.data.tables import read_rows
+from megatron_rl.data.text import Row
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import OnProblem, UserError, reported
 
@@ -36,16 +36,13 @@ class RolloutFiles:
         reward_key: str | None = None,
         on_problem: OnProblem = None,
     ) -> None:
-        self._paths = _expand(Path(pattern).expanduser())
+        self.paths = _expand(Path(pattern).expanduser())
         self._tokenizer = (
             Tokenizer(Path(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
         )
         self._reward_key, self._on_problem = reward_key, on_problem
-        self._starts = [
-            0,
-            *itertools.accumulate(_count_groups(p, self._rows(p)) for p in self._paths),
-        ]
-        self._current: _IndexedFile | None = None
+        self._starts = [0, *itertools.accumulate(map(self._count_groups, self.paths))]
+        self._indexed: int | None = None
         with reported(on_problem):
             if not len(self):
                 raise UserError(f"{pattern} holds no rollouts")
@@ -58,50 +55,55 @@ class RolloutFiles:
 
     def __getitem__(self, index: int) -> Group:
         file = bisect.bisect_right(self._starts, index) - 1
-        if self._current is None or self._current.path != self._paths[file]:
-            self._current = _IndexedFile(self._paths[file], self._rows(self._paths[file]))
-        rows = self._current.group(index - self._starts[file])
-        group = []
-        for row in rows:
+        if self._indexed != file:
+            self._index(file)
+        group: Group = []
+        last_turns: dict[Hashable, Sample] = {}
+        for number in self._groups[index - self._starts[file]]:
+            row = self._spool[number]
             with reported(self._on_problem):
-                group.append(sample_from_row(row, self._tokenizer))
+                sample = sample_from_row(as_version_1(row), self._tokenizer)
+                restore_history(sample, row, last_turns.get(sample.trajectory_id))
+                last_turns[sample.trajectory_id] = sample
+                group.append(sample)
         return group
 
-    def _rows(self, path: Path) -> Iterator[Row]:
-        for found in read_rows(path, self._on_problem):
+    def _count_groups(self, path: Path) -> int:
+        keys, columns = set[object](), set[str]()
+
+        def note(row: Row, key: object) -> None:
+            keys.add(key)
+            columns.update(row.fields)
+
+        self._read(path, note)
+        for name, meant in near_misses(columns - {"new_prompt_ids"}).items():
+            log.warning(f"{path}: the column `{name}` is kept as metadata; did you mean `{meant}`?")
+        return len(keys)
+
+    def _index(self, file: int) -> None:
+        path, groups = self.paths[file], dict[object, list[int]]()
+        spool = Spool(str(path))
+
+        def keep(row: Row, key: object) -> None:
+            groups.setdefault(key, []).append(len(spool))
+            spool.append(row)
+
+        self._read(path, keep)
+        if len(groups) < self._starts[file + 1] - self._starts[file]:
+            raise UserError(f"{path} has lost rows since it was first read")
+        self._spool, self._groups, self._indexed = spool, list(groups.values()), file
+
+    def _read(self, path: Path, take: Callable[[Row, object], None]) -> None:
+        """Each row, with what tells its group from the file's others."""
+        keys = GroupKeys()
+
+        def check_and_take(found: Row) -> None:
             with reported(self._on_problem):
                 for row in standard_rows(found, self._reward_key):
-                    check_row(row)
-                    yield row
+                    check_row(as_version_1(row))
+                    take(row, keys.of(row))
 
-
-class _IndexedFile:
-    """Rows spooled to a temporary file: any format can be read by group, none sits in memory."""
-
-    def __init__(self, path: Path, rows: Iterator[Row]) -> None:
-        self.path = path
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._spool.close)
-        offsets: dict[str, list[int]] = {}
-        for row in rows:
-            offsets.setdefault(group_key(row), []).append(self._spool.tell())
-            pickle.dump(row, self._spool)
-        self._offsets = list(offsets.values())
-
-    def group(self, index: int) -> Iterator[Row]:
-        for offset in self._offsets[index]:
-            self._spool.seek(offset)
-            yield pickle.load(self._spool)
-
-
-def _count_groups(path: Path, rows: Iterator[Row]) -> int:
-    keys, columns = set(), set[str]()
-    for row in rows:
-        keys.add(group_key(row))
-        columns.update(row.fields)
-    for name, meant in near_misses(columns).items():
-        log.warning(f"{path}: the column `{name}` is kept as metadata; did you mean `{meant}`?")
-    return len(keys)
+        read_rows(path, check_and_take, "reward", self._on_problem)
 
 
 def _expand(pattern: Path) -> list[Path]:

@@ -1,18 +1,17 @@
-"""The rollout file format: a row to a `Sample`, and back."""
+"""The rollout file format: what a row needs, and how it becomes a `Sample`."""
 
 import difflib
 import hashlib
 import json
 from typing import Any
 
-import numpy as np
-
+from megatron_rl.data.chat import CHAT_COLUMNS, chat_options, prompt_from_cell
 from megatron_rl.data.sample import Sample
-from megatron_rl.data.tables import Row
+from megatron_rl.data.text import Row
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _REQUIRED = (("prompt_ids", "prompt"), ("response_ids", "response"), ("reward",))
 _COLUMNS = {name for names in _REQUIRED for name in names} | {
@@ -26,13 +25,28 @@ _COLUMNS = {name for names in _REQUIRED for name in names} | {
     "weights_version",
     "format_version",
 }
+STORED = sorted(_COLUMNS - {"prompt", "response", "format_version"})
+"""The fields of a `Sample` that a saved row holds."""
+# In version 1, columns of these names are the user's own.
+_SINCE_VERSION_2 = ("step", "turn", "shared_tokens", "new_prompt_ids")
+
+
+def as_version_1(row: Row) -> Row:
+    """Without what version 2 adds. A later turn's `prompt_ids` then lack their history."""
+    version = label(row.fields.get("format_version"))
+    if version in (None, "1"):
+        return row
+    if version != str(FORMAT_VERSION):
+        raise UserError(f"{row.origin}: format_version {version} needs a newer megatron_rl")
+    fields = {name: value for name, value in row.fields.items() if name not in _SINCE_VERSION_2}
+    if row.fields.get("shared_tokens") is not None:
+        fields["prompt_ids"] = row.fields.get("new_prompt_ids")
+    return Row(fields, row.origin)
 
 
 def check_row(row: Row) -> None:
     """Refuse a row that lacks what a sample needs. Values are left to validation."""
     fields = row.fields
-    if (version := fields.get("format_version")) not in (None, FORMAT_VERSION, str(FORMAT_VERSION)):
-        raise UserError(f"{row.origin}: format_version {version} needs a newer megatron_rl")
     for names in _REQUIRED:
         given = [name for name in names if name in fields]
         if not any(fields[name] is not None or name == "reward" for name in given):
@@ -58,10 +72,14 @@ def near_misses(columns: set[str]) -> dict[str, str]:
 
 def group_key(row: Row) -> str:
     """Equal for the rows of one group."""
-    if (group_id := _label(row.fields.get("group_id"))) is not None:
+    if (group_id := label(row.fields.get("group_id"))) is not None:
         return group_id
-    ids = row.fields.get("prompt_ids")
-    prompt = json.dumps(row.fields["prompt"] if ids is None else ids, sort_keys=True, default=str)
+    shown = row.fields.get("prompt_ids")
+    if shown is None:
+        shown = row.fields.get("prompt")
+        if any(options := [row.fields.get(name) or None for name in CHAT_COLUMNS]):
+            shown = [shown, *options]
+    prompt = json.dumps(shown, sort_keys=True, default=str)
     return "prompt-" + hashlib.blake2b(prompt.encode(), digest_size=12).hexdigest()
 
 
@@ -73,12 +91,12 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
     if prompt_ids is None or response_ids is None:
         if tokenizer is None:
             raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
+        prompt = prompt_from_cell(fields.get("prompt"), row.origin)
         if prompt_ids is None:
-            prompt_ids = tokenizer.encode_prompt(fields["prompt"], row.origin)
+            prompt_ids = tokenizer.encode_prompt(prompt, row.origin, chat_options(*row))
         if response_ids is None:
-            response_ids = tokenizer.encode_response(
-                fields["response"], finish_reason != "length", row.origin
-            )
+            chat, finished = isinstance(prompt, list), finish_reason != "length"
+            response_ids = tokenizer.encode_response(fields["response"], chat, finished, row.origin)
     others = {name: value for name, value in fields.items() if name not in _COLUMNS}
     return Sample(
         prompt_ids=prompt_ids,
@@ -89,24 +107,14 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         finish_reason=finish_reason,
         remove_sample=_flag(row, "remove_sample"),
         group_id=group_key(row),
-        trajectory_id=_label(fields.get("trajectory_id")),
+        trajectory_id=label(fields.get("trajectory_id")),
         metadata=others | (fields.get("metadata") or {}),
         weights_version=fields.get("weights_version"),
         origin=row.origin,
     )
 
 
-def sample_to_line(sample: Sample) -> str:
-    """One line of strict JSON."""
-    stored = sorted(_COLUMNS - {"prompt", "response", "format_version"})
-    row = {"format_version": FORMAT_VERSION} | {name: getattr(sample, name) for name in stored}
-    lenient = json.dumps(
-        row, default=lambda v: v.tolist() if isinstance(v, np.ndarray | np.generic) else str(v)
-    )
-    return json.dumps(json.loads(lenient, parse_constant=lambda _: None)) + "\n"
-
-
-def _label(value: Any) -> str | None:
+def label(value: Any) -> str | None:
     """7, 7.0 and "7" are the same id. A table's empty cell is none."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
@@ -114,7 +122,7 @@ def _label(value: Any) -> str | None:
 
 
 def _flag(row: Row, name: str) -> bool:
-    text = (_label(row.fields.get(name)) or "false").lower()
+    text = (label(row.fields.get(name)) or "false").lower()
     if text not in ("true", "false", "1", "0"):
         raise UserError(f"{row.origin}: `{name}` must be true or false, not {row.fields[name]!r}")
     return text in ("true", "1")

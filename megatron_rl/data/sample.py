@@ -72,6 +72,8 @@ class Trajectory:
     """What the first turn was shown, if this run played the episode."""
     error: str | None = None
     """Why the episode broke off. Its last turn then has no reward."""
+    replayed_after: str | None = None
+    """Why the episode was played a second time, if it was."""
 
     @property
     def turn_rewards(self) -> list[float]:
@@ -100,6 +102,13 @@ def total_reward(rewards: Iterable[float]) -> float:
     *earlier, last = rewards
     total = sum(reward for reward in earlier if not math.isnan(reward)) + last
     return total if math.isfinite(total) else math.nan
+
+
+def common_length(tokens: np.ndarray, others: np.ndarray) -> int:
+    """How many tokens two sequences start with alike."""
+    length = min(len(tokens), len(others))
+    differs = tokens[:length] != others[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 def _number(value: Any) -> Any:

@@ -1,81 +1,104 @@
-"""Text to token ids, by the model's own tokenizer and chat template."""
+"""Text to token ids and back, by the model's own tokenizer and chat template."""
 
-import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from megatron_rl.data.chat import ChatOptions, is_chat
+from megatron_rl.data.template import ChatTemplate
+from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
-from megatron_rl.runtime.errors import UserError
+NO_OPTIONS = ChatOptions()
+# Cutting a text short changes its last few tokens, and never this many.
+_TOKENS_AT_A_CUT = 1024
+
+
+class TooLong(UserError):
+    """A text has more tokens than the limit that it was encoded with."""
 
 
 class Tokenizer:
     """Loaded on first use, so that rollouts given as ids need no tokenizer files."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        # Without its files, AutoTokenizer can return an empty tokenizer rather than fail.
-        if not self._has_files():
-            raise UserError(f"text needs a tokenizer, and {self._folder} has none")
-        return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+    def __init__(self, folder: Path, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self._folder, self._variables = folder, chat_template_kwargs or {}
 
     @cached_property
     def eos_ids(self) -> list[int]:
-        """Every id that ends a response, the tokenizer's own first."""
-        ids = [self._tokenizer.eos_token_id]
-        for name in ("generation_config.json", "config.json"):
-            if (path := self._folder / name).exists():
-                listed = json.loads(path.read_bytes()).get("eos_token_id")
-                ids += listed if isinstance(listed, list) else [listed]
-        return [token for token in dict.fromkeys(ids) if token is not None]
+        """Every id that ends a response: the tokenizer's, the model's and the template's."""
+        # As in Transformers, config.json counts only where there is no generation config.
+        listed = (self._settings("generation_config.json") or self._config).get("eos_token_id")
+        listed = listed if isinstance(listed, list) else [listed]
+        ids = dict.fromkeys([self._tokenizer.eos_token_id, *listed, *self._end_of_turn])
+        return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
 
-    def encode_prompt(self, prompt: Any, origin: str) -> list[int]:
+    def encode_prompt(
+        self, prompt: Any, origin: str, options: ChatOptions = NO_OPTIONS, limit: int | None = None
+    ) -> list[int]:
         """A string is taken as it is. Chat messages go through the template."""
         if isinstance(prompt, str):
-            return self._encode(prompt, origin, add_special_tokens=True)
-        if not _is_chat(prompt):
+            ids = self._encode(prompt, origin, limit, add_special_tokens=True)
+            if ids[:2] == [self._tokenizer.bos_token_id] * 2:
+                warn_once("a prompt starts with a BOS, and the tokenizer adds a second", origin)
+            if options != NO_OPTIONS or self._variables:
+                warn_once("tools and chat_template_kwargs do nothing for a string prompt", origin)
+            return ids
+        if not is_chat(prompt):
             raise UserError(
                 f"{origin}: the prompt must be a string or a list of messages "
                 f"with `role` and `content`, not {prompt!r:.80}"
             )
-        return self._encode(self._render(prompt, origin), origin)
+        ids = self._encode(self._template.render(prompt, options, origin), origin, limit)
+        if getattr(self._tokenizer, "sanitize_control_tokens", False):
+            return self._checked(
+                self._template.sanitized_ids(prompt, options, origin), origin, limit
+            )
+        return ids
 
-    def encode_response(self, response: str, finished: bool, origin: str) -> list[int]:
+    def encode_response(self, response: str, chat: bool, finished: bool, origin: str) -> list[int]:
+        """A finished one gets the token that the model would have ended it with."""
         ids = self._encode(response, origin)
-        needs_eos = finished and not (ids and ids[-1] in self.eos_ids)
-        return ids + self.eos_ids[:1] if needs_eos else ids
+        if not finished or self.ends_with_eos(ids):
+            return ids
+        return ids + ((chat and self._end_of_turn) or self.eos_ids[:1])
 
     def encode_observation(
-        self, observation: Any, chat: bool, after_eos: bool, origin: str
+        self, observation: Any, chat: ChatOptions | None, after_eos: bool, origin: str, limit: int
     ) -> list[int]:
-        """The ids between one response and the next. Nothing earlier is tokenised again."""
-        if not chat:
+        """The ids between one response and the next. Nothing earlier is tokenised again.
+
+        `chat` is None if the episode began with a string.
+        """
+        if chat is None:
             if not isinstance(observation, str):
                 raise UserError(
                     f"{origin} must be a string, as the prompt was, not {observation!r:.80}"
                 )
-            return self._encode(observation, origin)
-        messages = (
-            [{"role": "user", "content": observation}]
-            if isinstance(observation, str)
-            else observation
-        )
-        if not _is_chat(messages):
+            return self._encode(observation, origin, limit)
+        if isinstance(observation, str):
+            observation = [{"role": "user", "content": observation}]
+        if not is_chat(observation):
             raise UserError(f"{origin} must be a string or chat messages, not {observation!r:.80}")
-        # The template is shown a stand-in conversation, and what it writes after the mark is kept.
-        mark = "MEGATRONRLRESPONSE"
-        stand_in = [{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}]
-        rendered = self._render([*stand_in, *messages], origin).partition(mark)[2]
-        ids = self._encode(rendered, origin)
+        text = self._template.render_after_response(observation, chat, origin)
+        ids = self._encode(text, origin, limit + _TOKENS_AT_A_CUT)
         ends = [index for index, token in enumerate(ids[:2]) if token in self.eos_ids]
-        return ids[ends[0] + 1 :] if after_eos and ends else ids
+        return self._checked(ids[ends[0] + 1 :] if after_eos and ends else ids, origin, limit)
+
+    def decode_response(self, ids: Sequence[int]) -> str:
+        """Only the closing EOS is left out: `<think>` and `<tool_call>` may be special too."""
+        return self._tokenizer.decode(ids[:-1] if self.ends_with_eos(ids) else ids)
+
+    def ends_with_eos(self, ids: Sequence[int]) -> bool:
+        return len(ids) > 0 and ids[-1] in self.eos_ids
+
+    def ends_with_stop(self, ids: Sequence[int], stop: Sequence[str]) -> bool:
+        """Whether a response's last tokens hold one of these strings."""
+        if not stop:
+            return False
+        # A token has at least one byte, and the first may lose a space in decoding.
+        tail = self._tokenizer.decode(ids[-max(len(each.encode()) for each in stop) - 1 :])
+        return any(each in tail for each in stop)
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Each token's text, to show. Without a tokenizer, its id."""
@@ -85,37 +108,74 @@ class Tokenizer:
         decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
         return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
 
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        # Without its files, AutoTokenizer can return an empty tokenizer rather than fail.
+        if not self._has_files():
+            raise UserError(f"text needs a tokenizer, and {self._folder} has none")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        except Exception as error:  # its libraries' errors have no common base
+            for path in self._folder.glob("*.json"):
+                read_settings(path)  # which names a file that is cut short
+            raise UserError(f"cannot load the tokenizer in {self._folder}: {error}") from error
+        return tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, self._variables)
+
+    @cached_property
+    def _end_of_turn(self) -> list[int]:
+        """The control token that the template closes a turn with. A base model's EOS is another."""
+        ids = self._tokenizer.encode(self._template.closing().strip(), add_special_tokens=False)
+        added = self._tokenizer.added_tokens_decoder
+        return [token for token in ids[:1] if token in added and token < self._vocab]
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return self._settings("config.json")
+
+    @cached_property
+    def _vocab(self) -> int:
+        """The rows of the model's embedding, which tokens added later may lie beyond."""
+        return self._config.get("vocab_size") or len(self._tokenizer)
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        return read_settings(self._folder / name) if (self._folder / name).exists() else {}
+
     def _has_files(self) -> bool:
         names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
         return any((self._folder / name).exists() for name in names)
 
-    def _encode(self, text: str, origin: str, add_special_tokens: bool = False) -> list[int]:
+    def _encode(
+        self, text: str, origin: str, limit: int | None = None, add_special_tokens: bool = False
+    ) -> list[int]:
+        """Tokenising takes 170 bytes a character, so a long text's start is tried first."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(
                 f"{origin}: the text has half a character, {text[error.start]!r}"
             ) from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-
-    def _render(self, messages: list[dict[str, Any]], origin: str) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+        size = len(text) if limit is None else 8 * (max(limit, 0) + _TOKENS_AT_A_CUT)
+        while True:
+            ids = self._tokenizer.encode(
+                text[:size], add_special_tokens=add_special_tokens, verbose=False
             )
-        except (TemplateError, ValueError, TypeError) as error:
-            raise UserError(f"{origin}: the model's chat template failed: {error}") from error
+            if limit is None or size >= len(text) or len(ids) > limit + _TOKENS_AT_A_CUT:
+                return self._checked(ids, origin, limit)
+            size *= 2
 
-    def decode_response(self, ids: list[int]) -> str:
-        # An EOS from the generation config need not be a special token of the tokenizer.
-        text_ids = ids[:-1] if ids and ids[-1] in self.eos_ids else ids
-        return self._tokenizer.decode(text_ids, skip_special_tokens=True)
-
-
-def _is_chat(prompt: Any) -> bool:
-    if not isinstance(prompt, list) or not prompt:
-        return False
-    return all(
-        isinstance(message, dict) and "role" in message and {"content", "tool_calls"} & set(message)
-        for message in prompt
-    )
+    def _checked(self, ids: list[int], origin: str, limit: int | None) -> list[int]:
+        if limit is not None and len(ids) > limit:
+            raise TooLong(f"{origin} has over {limit} tokens")
+        if (largest := max(ids, default=0)) >= self._vocab:
+            raise UserError(
+                f"{origin}: the token {self._tokenizer.convert_ids_to_tokens(largest)!r} has "
+                f"the id {largest}, and the model's embedding has only {self._vocab} rows: it was "
+                "added to the tokenizer without `resize_token_embeddings`"
+            )
+        return ids

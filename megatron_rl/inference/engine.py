@@ -19,6 +19,8 @@ class Request:
     """0 is greedy."""
     stop_ids: Sequence[int]
     seed: int
+    stop: Sequence[str] = ()
+    """The response ends with the token that completes one of these."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A model's shape, read from its Hugging Face config."""
 
-import json
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_rl.model import families
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +46,17 @@ class Architecture:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
-        try:
-            model_type = json.loads(path.read_bytes()).get("model_type")
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot read the model's config {path}: {error}") from error
-        if model_type not in families.FAMILIES:
-            raise UserError(
-                f"{path}: the model type `{model_type}` is not supported; "
-                f"these are: {', '.join(families.FAMILIES)}"
-            )
+        written = read_settings(path)
+        _refuse_other_families(written.get("model_type"), f"{path}: the model type")
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Transformers' validators raise many types
             raise UserError(f"{path}: {error}") from error
+        _refuse_other_families(
+            config.model_type, f"{path}: as Transformers reads its fields, the model type"
+        )
         _warn_of_unknown_fields(config)
+        _warn_of_overruled_fields(written, config)
         return cls.of(config)
 
     @classmethod
@@ -78,6 +75,18 @@ class Architecture:
 
     def as_critic(self) -> Self:
         return replace(self, value_head=True, tied=False)
+
+    def untied(self) -> Self:
+        config = copy.deepcopy(self.hf_config)
+        config.tie_word_embeddings = False
+        return replace(self, hf_config=config, tied=False)
+
+    def config_for_logits(self) -> Any:
+        """A copy, without the settings that only change what a Transformers model returns."""
+        config = copy.deepcopy(self.hf_config)
+        config.output_router_logits = config.output_attentions = config.output_hidden_states = False
+        config.return_dict, config.pad_token_id = True, None
+        return config
 
     @property
     def context(self) -> int:
@@ -103,16 +112,27 @@ class Architecture:
         return 1.0 / parameters["rope_theta"] ** exponents, 1.0
 
 
+def _refuse_other_families(model_type: Any, subject: str) -> None:
+    if str(model_type) not in families.FAMILIES:
+        raise UserError(
+            f"{subject} `{model_type}` is not supported; these are: {', '.join(families.FAMILIES)}"
+        )
+
+
 def _refuse_unsupported(config: Any, family: families.Family) -> None:
+    if getattr(config, "is_heterogeneous", False):
+        raise UserError("the model's config has per_layer_config, which is not supported")
     fields = config.to_dict() | config.rope_parameters
+    if fields["hidden_act"] == "swish":  # another name of the same function
+        fields["hidden_act"] = "silu"
     for name, supported in {**families.COMMON_REQUIRED, **family.required}.items():
         if fields.get(name) not in (None, supported):
             raise UserError(
                 f"the model's config has {name}: {fields[name]}, which is not supported"
             )
-    if fields["rope_type"] not in families.ROPE_TYPES:
+    if fields.get("rope_type") not in families.ROPE_TYPES:
         raise UserError(
-            f"the model's config has rope_type: {fields['rope_type']}, which is not supported; "
+            f"the model's config has rope_type: {fields.get('rope_type')}, which is not supported; "
             f"these are: {', '.join(families.ROPE_TYPES)}"
         )
     if fields.get("num_experts_per_tok") == 1 and fields.get("norm_topk_prob", True):
@@ -129,4 +149,20 @@ def _warn_of_unknown_fields(config: Any) -> None:
     if unknown := sorted(set(config.to_dict()) - known):
         log.warning(
             f"ignoring fields of the model's config that we do not know: {', '.join(unknown)}"
+        )
+
+
+def _warn_of_overruled_fields(written: dict[str, Any], config: Any) -> None:
+    """An edit in Transformers 4's spelling can lose to, or wipe out, one in Transformers 5's."""
+    theta = config.rope_parameters.get("rope_theta")
+    for section in (written, written.get("rope_parameters"), written.get("rope_scaling")):
+        if (stated := (section or {}).get("rope_theta")) not in (None, theta):
+            log.warning(
+                f"the model's config has rope_theta: {stated}, and yet Transformers takes "
+                f"{theta}, as we do: put all of RoPE's settings in `rope_parameters`"
+            )
+    if "AutoModelForCausalLM" in (written.get("auto_map") or ()):
+        log.warning(
+            "the model's config names code of its own in `auto_map`, which is never run: "
+            f"it is trained as Transformers' `{config.model_type}`"
         )

@@ -77,6 +77,7 @@ HARMLESS_FIELDS = {
     "is_llama_config",
     "max_window_layers",
     "transformers.js_config",
+    "transformers_weights",
     "unsloth_fixed",
     "unsloth_version",
     "use_mrope",

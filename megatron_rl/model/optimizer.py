@@ -16,11 +16,13 @@ from megatron_rl.model.offload import MOMENTS, OffloadedAdam
 from megatron_rl.model.weights import Block
 
 
-def learning_rate(config: OptimizerConfig, update: int, steps: int, updates_per_step: int) -> float:
+def learning_rate(
+    config: OptimizerConfig, update: float, steps: int, updates_per_step: int
+) -> float:
     """The rate for an update, counted from 0, in a run of `steps` steps."""
     warmup = config.warmup_steps * updates_per_step
     if update < warmup:
-        return config.lr * (update + 1) / warmup
+        return config.lr * min(update + 1, warmup) / warmup
     progress = min((update - warmup) / max(steps * updates_per_step - warmup, 1), 1)
     decay = {
         "constant": 1,

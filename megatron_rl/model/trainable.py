@@ -49,6 +49,8 @@ class Trainable:
         self.network, self._control = network, control
         self.updates = 0
         """How many have been made. Skipped ones do not count."""
+        self.scheduled: float = 0
+        """The place in the learning-rate schedule: those, counted at today's number a step."""
         self._non_finite_in_a_row = 0
         # With one replica there is nothing to split, and gloo would still copy every weight twice.
         replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
@@ -88,10 +90,11 @@ class Trainable:
     def apply(self, gradient: Gradient, lr: float) -> None:
         """A skipped update leaves the weights, Adam's state and the schedule as they were."""
         if gradient.usable:
+            # Counted first, so that weights which are half updated never pass for the last step's.
+            self.updates, self.scheduled = self.updates + 1, self.scheduled + 1
             self.optimizer.step(lr, gradient.norm)
             for bucket in itertools.chain(*map(_gathered_buckets, self._chunks)):
                 bucket.param_gather_dispatched = False  # the next reader gathers it
-            self.updates += 1
             self._non_finite_in_a_row = 0
         elif gradient.kept_tokens == 0:
             log.warning("skipping an update: none of its tokens was kept")
@@ -99,9 +102,8 @@ class Trainable:
             log.warning("skipping an update: its gradient is not finite")
             self._non_finite_in_a_row += 1
             if self._non_finite_in_a_row == MAX_NON_FINITE_IN_A_ROW:
-                raise RunError(
-                    f"the gradient was not finite in {MAX_NON_FINITE_IN_A_ROW} updates in a row"
-                )
+                cause = f"the gradient was not finite in {MAX_NON_FINITE_IN_A_ROW} updates in a row"
+                self._control.share(RunError(cause))
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The model under Hugging Face's names. See `Network.gather_blocks`."""
@@ -122,8 +124,8 @@ class Trainable:
             blocks += self.optimizer.state_blocks(local, name, main_only)
         return blocks
 
-    def resume_at(self, updates: int) -> None:
-        self.updates = updates
+    def resume_at(self, updates: int, scheduled: float) -> None:
+        self.updates, self.scheduled = updates, scheduled
         self.optimizer.set_step(updates)
 
     def _current_blocks(self) -> list[LocalBlock]:

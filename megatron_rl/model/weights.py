@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_rl.model.architecture import Architecture
 
 EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
+HF_EMBEDDING, HF_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Run(NamedTuple):
@@ -101,7 +102,7 @@ class Block:
 
 def weight_table(model: Architecture) -> list[Weight]:
     hidden = (model.hidden,)
-    table = [Weight(EMBEDDING, {"model.embed_tokens.weight": model.vocab}, hidden)]
+    table = [Weight(EMBEDDING, {HF_EMBEDDING: model.vocab}, hidden)]
     for layer in range(model.layers):
         table += [
             replace(
@@ -117,7 +118,7 @@ def weight_table(model: Architecture) -> list[Weight]:
     if model.value_head:
         table += _linear("output_layer", {"score": 1}, model.hidden, bias=True)
     elif not model.tied:
-        table.append(Weight(OUTPUT_LAYER, {"lm_head.weight": model.vocab}, hidden))
+        table.append(Weight(OUTPUT_LAYER, {HF_HEAD: model.vocab}, hidden))
     return table
 
 

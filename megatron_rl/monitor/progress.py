@@ -1,7 +1,10 @@
 """A live display on a terminal, and one plain line a step anywhere else."""
 
+import contextlib
+import os
 import time
 from collections import deque
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Self
 
@@ -21,6 +24,8 @@ class Progress:
             Live(console=self._console, auto_refresh=False) if self._console.is_terminal else None
         )
         self._times = deque([time.monotonic()], maxlen=RECENT_STEPS + 1)
+        self.is_closed = False
+        """Its reader has gone: a pipe has closed, or a terminal has hung up."""
 
     def __enter__(self) -> Self:
         if self._live:
@@ -30,16 +35,18 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._live.stop()
+            with self._may_close():
+                self._live.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(text, markup=False)
+        with self._may_close():
+            self._console.print(text, markup=False)
 
     def restart_clock(self) -> None:
         self._times[-1] = time.monotonic()
 
-    def show(self, metrics: dict[str, float]) -> None:
-        self._completed = int(metrics["step"])
+    def show(self, metrics: dict[str, float], steps: int) -> None:
+        self._completed, self._steps = int(metrics["step"]), steps
         self._times.append(time.monotonic())
         pace = (self._times[-1] - self._times[0]) / (len(self._times) - 1)
         line = "  ".join(
@@ -60,4 +67,13 @@ class Progress:
     def _draw(self, line: str) -> None:
         assert self._live is not None
         bar = ProgressBar(total=self._steps, completed=self._completed, width=len(line))
-        self._live.update(Group(Text(line), bar), refresh=True)
+        with self._may_close():
+            self._live.update(Group(Text(line), bar), refresh=True)
+
+    @contextlib.contextmanager
+    def _may_close(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SystemExit):  # rich exits on a broken pipe
+            self.is_closed = self._console.quiet = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing at the exit would fail

@@ -1,7 +1,9 @@
 """The run's own account of itself: `config.yaml`, `metrics.jsonl` and the trackers."""
 
+import contextlib
 import json
 import math
+from pathlib import Path
 
 import yaml
 
@@ -11,17 +13,43 @@ from megatron_rl.monitor.trackers import Trackers
 from megatron_rl.runtime.errors import writing
 
 FORMAT_VERSION = 1
+_HEADER = f"# megatron_rl run folder, format version {FORMAT_VERSION}\n"
+# The second serves where the first is the user's own file.
+_CONFIG, _CONFIG_BESIDE = "config.yaml", "config.resolved.yaml"
+
+
+def saved_config(run_dir: Path) -> Path | None:
+    """The settings that a run in this folder last started with."""
+    for path in (run_dir / _CONFIG_BESIDE, run_dir / _CONFIG):
+        if path.is_file() and path.read_bytes().startswith(_HEADER.encode()):
+            return path
+    return None
+
+
+def _as_text(settings: object) -> str:
+    return _HEADER + yaml.safe_dump(settings, sort_keys=False)
+
+
+def _may_replace(path: Path) -> bool:
+    """Not a file of the user's, nor one of ours with their comments in it."""
+    if not path.exists():
+        return True
+    with contextlib.suppress(yaml.YAMLError, ValueError):
+        text = path.read_text("utf-8")
+        return text == _as_text(yaml.safe_load(text))
+    return False
 
 
 class RunRecord:
     def __init__(self, config: Config, completed_steps: int, finished: bool) -> None:
         self._metrics = config.output_dir / "metrics.jsonl"
-        resolved = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-        with writing(config.output_dir):
-            header = f"# megatron_rl run folder, format version {FORMAT_VERSION}\n"
-            if not finished:  # or these settings would pass for those that it ran with
-                replace_file(config.output_dir / "config.yaml", header + resolved)
-            self._rewind(completed_steps)
+        # A finished run keeps its account, or these settings would pass for those that it ran with.
+        if not finished:
+            with writing(config.output_dir):
+                path, beside = config.output_dir / _CONFIG, config.output_dir / _CONFIG_BESIDE
+                path = path if _may_replace(path) and not beside.exists() else beside
+                replace_file(path, _as_text(config.model_dump(mode="json")))
+                self._rewind(completed_steps)
         self._trackers = Trackers(config, completed_steps)
 
     def append(self, metrics: dict[str, float]) -> None:
@@ -46,5 +74,5 @@ class RunRecord:
 def _step_of(line: str) -> float:
     try:
         return json.loads(line)["step"]
-    except ValueError:  # cut short by a kill
+    except (ValueError, KeyError, TypeError):  # cut short by a kill
         return math.inf

@@ -16,6 +16,7 @@ from megatron_rl.batching.trace import FORMAT_VERSION
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config, load_config
 from megatron_rl.monitor import charts
+from megatron_rl.monitor.record import saved_config
 from megatron_rl.runtime.errors import UserError
 
 MOST_TRACES, MOST_TOKENS = 8, 40_000
@@ -43,7 +44,7 @@ FATES = {
 
 def write_report(run_dir: Path) -> Path:
     rows = _metrics(run_dir / "metrics.jsonl")
-    config = load_config(run_dir / "config.yaml")
+    config = load_config(saved_config(run_dir) or run_dir / "config.yaml")
     with_start = [
         {"step": 0, "eval/reward_mean": row.get("eval/initial_reward_mean")} for row in rows[:1]
     ] + rows

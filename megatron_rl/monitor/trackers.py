@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron_rl.config import Config, Hook
-from megatron_rl.runtime.errors import UserError, import_extra
-from megatron_rl.runtime.worker import CallFailed, Worker
+from megatron_rl.runtime.errors import CallFailed, UserError, import_extra
+from megatron_rl.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -70,14 +70,18 @@ class Control:
     def on_all_ranks(self, work: Callable[[], Result]) -> Result:
         """Run local work everywhere. If it fails anywhere, every rank raises."""
         result, error = _attempt(work)
-        reports = self.all_gather(_report(error, self.rank))
-        self._raise(error, next(filter(None, reports), None))
+        self.share(error)
         return result
+
+    def share(self, error: Exception | None) -> None:
+        """If any rank has an error, every rank raises."""
+        reports = self.all_gather(None if error is None else describe_failure(error, self.rank))
+        self._raise(error, next(filter(None, reports), None))
 
     def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run work on rank 0. Every rank gets its result, or raises its error."""
         result, error = _attempt(work) if self.rank == 0 else (None, None)
-        outcome: list[Any] = [result, _report(error, 0)]
+        outcome: list[Any] = [result, None if error is None else describe_failure(error, 0)]
         dist.broadcast_object_list(outcome, src=0, group=self.group)
         self._raise(error, outcome[1])
         return outcome[0]
@@ -141,15 +145,27 @@ class OnRankZero(Generic[Held]):
         self, method: Callable[[Held, Iterator[Item]], None], stream: Iterator[Item]
     ) -> None:
         """Feed it a stream that all ranks produce together."""
+        broken: list[Exception] = []
+
+        def watched() -> Iterator[Item]:
+            try:
+                yield from stream
+            except Exception as error:
+                broken.append(error)
+                raise
 
         def work() -> None:
+            items = watched()
             try:
                 for held in self._held:
-                    method(held, stream)
+                    method(held, items)
             finally:
-                deque(stream, maxlen=0)  # the others are still sending, even after an error
+                deque(items, maxlen=0)  # the others are still sending, even after an error
 
-        self._control.on_all_ranks(work)
+        _, error = _attempt(work)
+        if broken:  # the others wait within the stream, where no collective could tell them
+            raise broken[0]
+        self._control.share(error)
 
 
 def serialize(item: Any) -> list[torch.Tensor]:
@@ -176,9 +192,8 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return None, error
 
 
-def _report(error: Exception | None, rank: int) -> tuple[str, int] | None:
-    if error is None:
-        return None
+def describe_failure(error: Exception, rank: int) -> tuple[str, int]:
+    """A message for the other ranks, and an exit status."""
     if isinstance(error, UserError | RunError):
         return f"rank {rank} failed: {error}", error.exit_status
     return f"rank {rank} failed: {type(error).__name__}: {error}", 1

@@ -1,45 +1,28 @@
-"""Reward functions, called as TRL calls them, in a process that can be ended."""
+"""Scoring a step's responses, and what is done when a reward function fails."""
 
 import asyncio
 import functools
-import inspect
-import re
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Awaitable, Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.rollout import builtin_rewards
-from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.hooks import Failures, accepted, find_function, metric_names, seed_hooks
-from megatron_rl.runtime.worker import CallFailed, CallTimedOut, Worker
+from megatron_rl.data.prompt_rows import PromptRows
+from megatron_rl.rollout.reward_functions import OWN_ARGUMENTS, RewardFunctions, Score
+from megatron_rl.runtime.errors import CallFailed, CallTimedOut, UserError
+from megatron_rl.runtime.hooks import Failures, metric_names
+from megatron_rl.runtime.worker import LEAST_SECONDS_TO_START, Worker
 
-OWN_ARGUMENTS = (
-    "prompts",
-    "completions",
-    "completion_ids",
-    "trainer_state",
-    "log_extra",
-    "log_metric",
-)
+log = logging.getLogger(__name__)
+
 # A function that times out on this many single responses, before it has scored one, is stuck.
 TIME_OUTS_TO_GIVE_UP = 3
 
-
-@dataclass
-class Score:
-    """What the functions made of one response."""
-
-    total: float = np.nan
-    """NaN if no function scored it, or if one failed on it."""
-    parts: dict[str, float] = field(default_factory=dict)
-    """Each function's own score, and what they passed to `log_metric`."""
-    extra: dict[str, Any] = field(default_factory=dict)
-    """What they passed to `log_extra`."""
-    failed: bool = False
+Call = Callable[[Sequence[int]], Awaitable[None]]
+"""One function's call on some of a step's responses."""
 
 
 class Rewards:
@@ -51,17 +34,19 @@ class Rewards:
         self._timeout = timeout
         self._failures = {name: Failures(f"the reward `{name}`", "response") for name in names}
         self._start = functools.partial(
-            Worker, "the reward functions", functools.partial(_Functions, names, rewards)
+            Worker, "the reward function", functools.partial(RewardFunctions, names, rewards)
         )
         self._worker, self._turn = self._start(), asyncio.Lock()
 
-    def check(self, columns: Collection[str], origin: str) -> None:
-        """Find a wrong signature or a missing column before any model loads."""
-        if clashes := set(columns) & set(OWN_ARGUMENTS):
+    def check(self, rows: PromptRows, origin: str) -> None:
+        """Find a wrong signature, a missing column or unusable answers before any model loads."""
+        if clashes := set(rows.columns) & set(OWN_ARGUMENTS):
             raise UserError(
                 f"{origin}: rename the column `{clashes.pop()}`, which we pass to rewards ourselves"
             )
-        self._worker.call(_Functions.check, [*OWN_ARGUMENTS, *columns], origin)
+        arguments = list(rows.columns), rows.gold, origin
+        timeout = max(self._timeout, LEAST_SECONDS_TO_START)
+        self._worker.call(RewardFunctions.check, *arguments, timeout=timeout)
 
     async def score(
         self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
@@ -70,11 +55,7 @@ class Rewards:
         for name in self._weights:
             call = functools.partial(self._call, name, columns, state, seed, scores)
             async with self._turn:  # so that waiting for another step does not count as time
-                try:
-                    await call(range(len(scores)))
-                    errors = []
-                except CallFailed:
-                    errors = await _score_one_by_one(call, scores)
+                errors = await _score_all(name, call, scores)
             self._failures[name].note(errors, len(scores), len(set(map(str, columns["prompts"]))))
         for score in scores:
             given = [
@@ -102,19 +83,43 @@ class Rewards:
         if not self._worker.alive:
             self._worker = self._start()
         try:
-            given = await self._worker.ask(_Functions.call, *arguments, timeout=self._timeout)
+            given = await self._worker.ask(RewardFunctions.call, *arguments, timeout=self._timeout)
         except CallTimedOut:
-            self._worker.close()
-            raise
+            reason = f"`{name}` was ended after {self._timeout:g} s"
+            raise CallTimedOut(self._worker.end_stuck(reason)) from None
         for row, own in zip(rows, given, strict=True):
             scores[row].parts |= own.parts
             scores[row].extra |= own.extra
+            scores[row].not_finite |= own.not_finite
+        if count := sum(own.not_finite for own in given):
+            log.warning(
+                f"the reward `{name}` gave NaN or infinity to {count} of {len(rows)} responses. "
+                "NaN counts as None, and infinity leaves the response unscored"
+            )
 
 
-async def _score_one_by_one(
-    call: Callable[[Sequence[int]], Awaitable[None]], scores: list[Score]
-) -> list[str]:
-    """So that one bad response costs only itself. Returns an error for each that failed."""
+async def _score_all(name: str, call: Call, scores: list[Score]) -> list[str]:
+    """Returns an error for each response that stays unscored."""
+    remedies = (
+        "is called again with all of them",
+        "is now called for one at a time, which changes scores that depend on the batch",
+    )
+    for remedy in remedies:
+        try:
+            await call(range(len(scores)))
+            return []
+        except CallFailed as failure:
+            log.warning(
+                f"the reward `{name}` failed on a call with {len(scores)} responses, "
+                f"and {remedy}:\n{failure}"
+            )
+        for score in scores:
+            score.retried = True
+    return await _score_one_by_one(call, scores)
+
+
+async def _score_one_by_one(call: Call, scores: list[Score]) -> list[str]:
+    """So that one bad response costs only itself."""
     errors: list[str] = []
     time_outs = 0
     # Shuffled, so that one bad prompt's responses do not pass for all of them.
@@ -130,73 +135,3 @@ async def _score_one_by_one(
                 time_outs += isinstance(failure, CallTimedOut)
         scores[row].failed = True
     return errors
-
-
-class _Functions:
-    """Lives in the worker."""
-
-    def __init__(self, names: Sequence[str], rewards: Sequence[Reward]) -> None:
-        self._functions = {}
-        for name, reward in zip(names, rewards, strict=True):
-            function = find_function(reward.name, builtin_rewards.BUILT_IN, "reward")
-            self._functions[name] = functools.partial(function, **reward.options)
-            if function is builtin_rewards.math:
-                builtin_rewards.math_verify()
-            if function is builtin_rewards.regex:
-                _check_pattern(reward.options.get("pattern", ""))
-        # One loop for the whole run: an async client is tied to the loop that it first ran in.
-        self._loop = asyncio.Runner()
-
-    def check(self, offered: Sequence[str], origin: str) -> None:
-        for name, function in self._functions.items():
-            try:
-                inspect.signature(function).bind(**accepted(function, dict.fromkeys(offered)))
-            except (TypeError, ValueError) as error:
-                raise UserError(
-                    f"the reward `{name}` cannot be called ({error}): it is given "
-                    f"{', '.join(offered)}, by keyword, for {origin}"
-                ) from error
-
-    def call(
-        self, name: str, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
-    ) -> list[Score]:
-        function, scores = self._functions[name], [Score() for _ in columns["completions"]]
-
-        def log_extra(column: str, values: list[Any]) -> None:
-            for score, value in zip(scores, values, strict=True):
-                score.extra[column] = value
-
-        def log_metric(metric: str, value: float) -> None:
-            for score in scores:
-                score.parts[f"{name}/{metric}"] = float(value)
-
-        seed_hooks(seed)
-        others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
-        result = function(**accepted(function, columns | others))
-        if inspect.iscoroutine(result):
-            result = self._loop.run(result)
-        for score, value in zip(scores, _as_numbers(result, name, len(scores)), strict=True):
-            score.parts[name] = value
-        return scores
-
-
-def _check_pattern(pattern: Any) -> None:
-    try:
-        re.compile(pattern)
-    except (re.error, TypeError) as error:
-        raise UserError(
-            f"the reward `regex` cannot use the pattern {pattern!r}: {error}"
-        ) from error
-
-
-def _as_numbers(result: Any, name: str, count: int) -> list[float]:
-    try:
-        numbers = [np.nan if score is None else float(score) for score in result]
-    except (TypeError, ValueError):
-        numbers = []
-    if len(numbers) != count:
-        raise UserError(
-            f"the reward `{name}` must return a number or None for each of its {count} "
-            f"completions, and returned {result!r:.80}"
-        )
-    return numbers

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -10,7 +11,36 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from megatron_rl.runtime.errors import RunError
+
 ECHO_DELAY_SECONDS = 5
+LAUNCHER_VARIABLE = "MEGATRON_RL_LAUNCHER"
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
+)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether a collective raised it because another rank has gone. Users' code loses peers too."""
+    if not isinstance(error, RuntimeError) or isinstance(error, RunError):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    package = frames[-1].f_globals.get("__name__", "").partition(".")[0] if frames else ""
+    return package in ("torch", "megatron", "megatron_rl") and bool(_LOST_PEER.search(str(error)))
+
+
+def exit_with_the_launcher() -> None:
+    """torchrun gives each rank a session of its own, which would outlive a `kill -9`."""
+    if (launcher := os.environ.pop(LAUNCHER_VARIABLE, None)) is None:
+        return
+
+    def watch() -> None:
+        while os.getppid() == int(launcher):
+            time.sleep(0.5)
+        end_process("error: the launcher has ended", 1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def exit_when_a_thread_crashes() -> None:
@@ -35,7 +65,9 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
         details = {"py_callstack": cause, "timestamp": int(time.time())}
         with contextlib.suppress(OSError):
             Path(path).write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
-    sys.stdout.flush()
-    if not (is_echo and path):
-        print(cause, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    with contextlib.suppress(OSError):
+        if not (is_echo and path):
+            print(cause, file=sys.stderr, flush=True)
     os._exit(status)

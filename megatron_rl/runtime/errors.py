@@ -2,9 +2,16 @@
 
 import contextlib
 import importlib
+import json
+import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_warned: set[str] = set()
 
 
 class UserError(ValueError):
@@ -27,8 +34,26 @@ class PeerError(RunError):
         self.exit_status = exit_status
 
 
+class CallFailed(RunError):
+    """A call of users' code, or of a worker, has failed. The message ends with the cause."""
+
+
+class CallTimedOut(CallFailed):
+    """The call may still be running."""
+
+
+class ProcessLost(CallFailed):
+    """The call's process died or was ended, perhaps for what another call did."""
+
+
 OnProblem = Callable[[UserError], None] | None
 """Takes a bad row's error, so that reading can go on. With None, the error is raised."""
+
+
+def report(error: UserError, on_problem: OnProblem) -> None:
+    if on_problem is None:
+        raise error
+    on_problem(error)
 
 
 @contextlib.contextmanager
@@ -36,9 +61,29 @@ def reported(on_problem: OnProblem) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if on_problem is None:
-            raise
-        on_problem(error)
+        report(error, on_problem)
+
+
+def warn_once(problem: str, origin: str) -> None:
+    """For what many rows will have in common."""
+    if problem not in _warned:
+        _warned.add(problem)
+        log.warning(f"{problem} (first: {origin})")
+
+
+def forget_warnings() -> None:
+    """So that a second run in one process gives its own."""
+    _warned.clear()
+
+
+def read_settings(path: Path) -> Any:
+    """A JSON file of a model's folder."""
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON, or is cut short: {error}") from error
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -1,22 +1,27 @@
 """Finding and calling the users' code that a config names."""
 
+import asyncio
+import contextlib
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import logging
-import random
+import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
-from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.runtime.errors import CallFailed, RunError, UserError
 
 log = logging.getLogger(__name__)
+
+_INSTALLED = sysconfig.get_path("purelib")
 
 
 def find_function(
@@ -31,15 +36,26 @@ def find_function(
             f"unknown {kind} `{name}`: use "
             + ", ".join([*built_in, "`module:function` or `file.py:function`"])
         )
-    if place.endswith(".py"):
-        if not (path := Path(place).expanduser()).is_file():
-            raise UserError(f"the {kind} `{name}`: there is no file {place}")
-        module = _import_file(path.resolve())
-    else:
-        module = _import_module(place, f"the {kind} `{name}`")
-    if not callable(function := getattr(module, attribute, None)):
-        raise UserError(f"the {kind} `{name}`: {place} has no function `{attribute}`")
-    return function
+    with no_exit():
+        if place.endswith(".py"):
+            if not (path := Path(place).expanduser()).is_file():
+                raise UserError(f"the {kind} `{name}`: there is no file {place}")
+            module = _import_file(path.resolve())
+        else:
+            module = _import_module(place, f"the {kind} `{name}`")
+    with contextlib.suppress(AttributeError):
+        if callable(function := operator.attrgetter(attribute)(module)):
+            return function
+    raise UserError(f"the {kind} `{name}`: {place} has no function `{attribute}`")
+
+
+@contextlib.contextmanager
+def no_exit() -> Iterator[None]:
+    """`sys.exit` and a stray cancellation are no `Exception`, and would end more than the call."""
+    try:
+        yield
+    except (SystemExit, asyncio.CancelledError):
+        raise CallFailed(traceback.format_exc().rstrip()) from None
 
 
 class Failures:
@@ -61,7 +77,7 @@ class Failures:
         if errors:
             log.warning(
                 f"{self._hook} failed on {len(errors)} of {attempts} {self._unit}s, which stay "
-                f"unscored: {errors[0].splitlines()[-1]}"
+                f"unscored. The first:\n{errors[0]}"
             )
 
 
@@ -74,32 +90,50 @@ def metric_names(names: list[str]) -> list[str]:
 
 def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The keyword arguments that the function takes, and that its options have not set."""
-    parameters = inspect.signature(getattr(function, "func", function)).parameters
+    is_partial = isinstance(function, functools.partial)
+    parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    options = function.keywords if is_partial else ()  # type: ignore[attr-defined]
     return {
         name: value
         for name, value in arguments.items()
-        if (takes_all or name in parameters) and name not in getattr(function, "keywords", ())
+        if (takes_all or name in parameters) and name not in options
     }
-
-
-def seed_hooks(seed: int) -> None:
-    """Seed the generators that users' code draws from, so that a resumed run repeats itself."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
 
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    _make_importable(path.parent)
-    spec = importlib.util.spec_from_file_location(f"megatron_rl_hook_{path.stem}", path)
+    """Under the name that Python would give it, so that relative imports and pickling work."""
+    root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, names = root.parent, [root.name, *names]
+    if names and _is_free(names[0], root) and not any("." in name for name in names):
+        _make_importable(root, before_installed=True)
+        _make_importable(path.parent)
+        return importlib.import_module(".".join(names))
+    # Such as a `math.py`, or the second of two `reward.py`.
+    _make_importable(path.parent, before_installed=not _is_installed(path.stem))
+    name = f"megatron_rl_hook_{_import_file.cache_info().misses}"
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _is_free(name: str, folder: Path) -> bool:
+    """Whether no other module has that name than the one in the folder."""
+    try:
+        spec = None if "." in name else importlib.util.find_spec(name)
+    except ValueError:  # `__main__`
+        return False
+    own = (folder / f"{name}.py", folder / name / "__init__.py")
+    return spec is None or (spec.origin is not None and Path(spec.origin).resolve() in own)
+
+
+def _is_installed(name: str) -> bool:
+    return importlib.machinery.PathFinder.find_spec(name, [_INSTALLED]) is not None
 
 
 def _import_module(name: str, what: str) -> ModuleType:
@@ -110,6 +144,9 @@ def _import_module(name: str, what: str) -> ModuleType:
         raise UserError(f"{what}: there is no module `{error.name}`") from error
 
 
-def _make_importable(folder: Path) -> None:
+def _make_importable(folder: Path, before_installed: bool = False) -> None:
+    """A file's own `utils.py` wins over an installed one, and never hides the standard library."""
     if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+        goes_first = before_installed and _INSTALLED in sys.path
+        sys.path.insert(sys.path.index(_INSTALLED) if goes_first else len(sys.path), str(folder))
+        importlib.invalidate_caches()

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.imports import without_collection
 
@@ -59,6 +60,7 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))
     # After Ctrl-C, the ranks finish their step and save. torchrun would give them only 30 s.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
+    os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     try:
         torchrun.run(torchrun.parse_args([*options, "-m", "megatron_rl", *arguments]))

@@ -6,42 +6,33 @@ Not `multiprocessing`, whose children import the user's main script again.
 import asyncio
 import concurrent.futures
 import contextlib
-import ctypes
-import functools
-import inspect
 import itertools
 import logging
 import os
 import pickle
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import Any
 
+from megatron_rl.runtime import hosting
 from megatron_rl.runtime.channel import Channel
-from megatron_rl.runtime.ending import exit_when_a_thread_crashes
-from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost
 from megatron_rl.runtime.event_loop import EventLoop
-from megatron_rl.runtime.imports import without_collection
 
-# The number of a message that answers no call.
-LOG_RECORD = 0
-
-
-class CallFailed(RunError):
-    """The call raised, or its process died. The message ends with the cause."""
-
-
-class CallTimedOut(CallFailed):
-    """The call may still be running."""
+# However short a call's limit, importing torch from a shared disk takes its time.
+LEAST_SECONDS_TO_START = 30
+STACK_LINES = 8
+# Silence is counted in this many waits, so a job that was suspended is not blamed for it.
+WAITS_OF_A_SILENCE = 10
 
 
 class Worker:
@@ -51,21 +42,24 @@ class Worker:
     """
 
     def __init__(self, name: str, build: Callable[[], Any], only_async: bool = False) -> None:
-        self._name, self._numbers = name, itertools.count(LOG_RECORD + 1)
+        self._name, self._numbers = name, itertools.count(hosting.LOG_RECORD + 1)
         ours, theirs = socket.socketpair()
-        with theirs:
+        stacks, their_stacks = socket.socketpair()
+        with theirs, their_stacks:
+            descriptors = theirs.fileno(), their_stacks.fileno()
             program = (
                 f"import sys; sys.path[:] = {sys.path!r}; "
-                f"from {__name__} import _serve; _serve({theirs.fileno()}, {only_async})"
+                f"from {hosting.__name__} import serve; serve(*{descriptors}, {only_async})"
             )
             # Its own session, so that Ctrl-C is ours to handle and its children can be ended too.
             process = subprocess.Popen(
                 [sys.executable, "-c", program],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,
+                pass_fds=descriptors,
                 start_new_session=True,
             )
-        self._kill = weakref.finalize(self, _kill_session, process)
+        self._process, self._stacks = process, stacks
+        self._kill = weakref.finalize(self, _kill_session, process, stacks)
         self._calls = _OpenCalls(name, process, self._kill)
         self._channel = Channel(Connection(ours.detach()))
         self._channel.listen(self._calls.answer, self._calls.fail_all)
@@ -75,7 +69,7 @@ class Worker:
     def alive(self) -> bool:
         return self._kill.alive
 
-    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def submit(self, method: Callable[..., Any] | None, *arguments: Any) -> Future[Any]:
         """Start `method(held, *arguments)`."""
         number = next(self._numbers)
         outcome = self._calls.open(number)
@@ -89,29 +83,71 @@ class Worker:
     def call(
         self, method: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> Any:
-        """Wait for the result. The process's start does not count towards the time."""
-        self._built.result()
+        """Wait for the result. Past the limit, the process is ended. Its start has its own."""
+        to_start = None if timeout is None else max(timeout, LEAST_SECONDS_TO_START)
+        concurrent.futures.wait([self._built], to_start)
+        self._check_start(to_start)
         try:
             return self.submit(method, *arguments).result(timeout)
         except TimeoutError:
-            raise self._timed_out(timeout) from None
+            raise CallTimedOut(self.end_stuck(f"was ended after {timeout:g} s")) from None
 
     async def ask(self, method: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
-        """`call`, for a coroutine."""
+        """`call`, for a coroutine. Past the limit, the process goes on with its other calls."""
+        to_start = max(timeout, LEAST_SECONDS_TO_START)
         if not self._built.done():
-            await asyncio.wrap_future(self._built)
-        self._built.result()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(self._built), to_start)
+        self._check_start(to_start)
         try:
             async with asyncio.timeout(timeout):
                 return await asyncio.wrap_future(self.submit(method, *arguments))
         except TimeoutError:
-            raise self._timed_out(timeout) from None
+            raise CallTimedOut(f"{self._name} was ended after {timeout:g} s") from None
+
+    def end_if_silent_for(self, seconds: float, setting: str) -> None:
+        """For a worker whose calls have no limit of their own."""
+
+        def watch() -> None:
+            self.wait(self._built)
+            while self.alive:
+                answer = self.submit(None)
+                for _ in range(WAITS_OF_A_SILENCE):
+                    time.sleep(seconds / WAITS_OF_A_SILENCE)
+                    if answer.done():
+                        break
+                else:
+                    self.end_stuck(f"gave no sign of life for {seconds:g} s ({setting})")
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def end_stuck(self, reason: str) -> str:
+        """End the process. Its open calls fail with the message that this returns."""
+        if self.alive:
+            self._calls.cause = f"{self._name} {reason}"
+            self._calls.cause = self._stack() + self._calls.cause
+            self.close()
+        return self._calls.cause or f"{self._name} {reason}"
 
     def close(self) -> None:
         self._kill()
 
-    def _timed_out(self, timeout: float | None) -> CallTimedOut:
-        return CallTimedOut(f"{self._name} was ended after {timeout:g} s")
+    def _check_start(self, seconds: float | None) -> None:
+        if not self._built.done():
+            raise CallTimedOut(self.end_stuck(f"was still being imported after {seconds:g} s"))
+        self._built.result()
+
+    def _stack(self) -> str:
+        """Where its main thread is. A signal handler in C answers, whatever holds Python up."""
+        with contextlib.suppress(OSError, ValueError):
+            self._process.send_signal(hosting.TELL_STACK)
+            self._process.send_signal(signal.SIGCONT)
+            if select.select([self._stacks], [], [], 1)[0]:
+                time.sleep(0.1)  # it comes a few bytes at a time
+                _, *frames = self._stacks.recv(2**16).decode(errors="replace").splitlines()
+                shown = [frame for frame in frames if "<frozen" not in frame][:STACK_LINES]
+                return "\n".join(["it was at (most recent call last):", *reversed(shown), ""])
+        return ""
 
 
 class InProcess:
@@ -121,7 +157,7 @@ class InProcess:
         self._held, self._loop = build(), EventLoop()
 
     def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        return _start(self._loop, method, self._held, *arguments)
+        return hosting.start_call(self._loop, method, self._held, *arguments)
 
     def wait(self, *futures: Future[Any]) -> None:
         self._loop.wait(*futures)
@@ -134,11 +170,6 @@ class InProcess:
         self._loop.close()
 
 
-def _start(loop: EventLoop, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    start: Any = loop.start if inspect.iscoroutinefunction(method) else loop.add_job
-    return start(method, *arguments)
-
-
 class _OpenCalls:
     """Apart from the `Worker`, so that the listening thread does not keep that alive."""
 
@@ -148,6 +179,8 @@ class _OpenCalls:
         self._name, self._process, self._kill = name, process, kill
         self._outcomes: dict[int, Future[Any]] = {}
         self._lock, self._has_ended = threading.Lock(), False
+        self.cause: str | None = None
+        """Why the owner ended the process, if it did."""
 
     def open(self, number: int) -> Future[Any]:
         outcome: Future[Any] = Future()
@@ -160,7 +193,9 @@ class _OpenCalls:
         return outcome
 
     def answer(self, number: int, reply: bytes) -> None:
-        if number == LOG_RECORD:
+        if self.cause is not None:  # a stopped process goes on while it tells its stack
+            return
+        if number == hosting.LOG_RECORD:
             record = pickle.loads(reply)
             logging.getLogger(record.name).handle(record)
             return
@@ -182,68 +217,13 @@ class _OpenCalls:
         while self._outcomes:
             self._outcomes.popitem()[1].set_exception(self._death())
 
-    def _death(self) -> CallFailed:
-        return CallFailed(
-            f"the process of {self._name} died, with status {self._process.returncode}"
-        )
+    def _death(self) -> ProcessLost:
+        status = self._process.returncode
+        return ProcessLost(self.cause or f"the process of {self._name} died, with status {status}")
 
 
-def _kill_session(process: subprocess.Popen[bytes]) -> None:
+def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
-def _serve(descriptor: int, only_async: bool) -> None:
-    """The worker's main program. The first call builds the object."""
-    if sys.platform == "linux":
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    exit_when_a_thread_crashes()
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
-    os.register_at_fork(after_in_child=connection.close)  # or a fork would hide our death
-    channel, held = Channel(connection), list[Any]()
-    logger = logging.getLogger("megatron_rl")
-    logger.propagate, logger.handlers = False, [_ToOwner(channel)]
-    loop = EventLoop(start_thread=not only_async)
-
-    def reply(number: int, result: Callable[[], Any]) -> None:
-        sys.stdout.flush()
-        try:
-            channel.send(number, (result(), None))
-        except (UserError, RunError) as error:
-            channel.send(number, (None, error))
-        except Exception:
-            channel.send(number, (None, CallFailed(traceback.format_exc().rstrip())))
-
-    def build(request: bytes) -> None:
-        with without_collection():
-            constructor, _ = pickle.loads(request)
-        held.append(constructor())
-
-    def start(number: int, request: bytes) -> None:
-        outcome: Future[Any] = Future()
-        try:
-            method, arguments = pickle.loads(request)
-            outcome = _start(loop, method, held[0], *arguments)
-        except Exception as error:
-            outcome.set_exception(error)
-        outcome.add_done_callback(lambda done: reply(number, done.result))
-
-    number, request = channel.receive()
-    reply(number, functools.partial(build, request))
-    channel.listen(start, on_end=lambda: os.killpg(0, signal.SIGKILL))
-    if only_async:
-        loop.run()
-    else:
-        loop.wait(Future())
-
-
-class _ToOwner(QueueHandler):
-    def __init__(self, channel: Channel) -> None:
-        logging.Handler.__init__(self)
-        self._channel = channel
-
-    def enqueue(self, record: logging.LogRecord) -> None:
-        self._channel.send(LOG_RECORD, record)
+    process.communicate()
+    stacks.close()

@@ -5,6 +5,7 @@ import functools
 
 import torch
 
+from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.replicas import Replicas, check_room
 from megatron_rl.inference.engine import Engine
 from megatron_rl.parallel.world import local_device
@@ -46,7 +47,10 @@ class _ToEmbedded(EngineLink):
     def __init__(self, parts: RunParts) -> None:
         super().__init__(parts)
         parts.control.on_rank_zero(lambda: check_room(parts.model, parts.dtype, local_device()))
-        self._replicas = Replicas(parts.model, parts.dtype, local_device(), parts.control)
+        tokenizer = Tokenizer(parts.source.hf_assets)
+        self._replicas = Replicas(
+            parts.model, parts.dtype, local_device(), parts.control, tokenizer
+        )
         self._updates_sent: int | None = None
 
         async def engine() -> Engine:

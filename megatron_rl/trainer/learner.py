@@ -58,9 +58,8 @@ class Learner:
         kernels: Kernels,
         weights: Weights,
         control: Control,
-        steps: int,
     ) -> None:
-        self._config, self._control, self._steps = config, control, steps
+        self._config, self._control = config, control
         self._objective = Objective(
             config.loss, config.off_policy_correction, config.rollout.max_new_tokens
         )
@@ -102,7 +101,7 @@ class Learner:
         for batch, own in zip(batches, columns, strict=True):
             batch.add_columns(own)
 
-    def train_critic(self, updates: Sequence[LocalUpdate]) -> dict[str, float]:
+    def train_critic(self, updates: Sequence[LocalUpdate], steps: int) -> dict[str, float]:
         critic = self.critic
         assert critic is not None
         metrics, _ = self._train(
@@ -110,17 +109,18 @@ class Learner:
             updates,
             lambda update: critic.compute_gradient(update.batches, self._value_loss),
             self._config.critic.optimizer,
-            self._steps,
+            steps,
         )
         names = ("loss", "grad_norm", "lr", "clip_ratio", "skipped_updates")
         return {f"critic/{name}": metrics[name] for name in names}
 
-    def train_policy(self, updates: Sequence[LocalUpdate]) -> Trained:
+    def train_policy(self, updates: Sequence[LocalUpdate], steps: int) -> Trained:
+        """`steps` are the whole run's, over which the learning rate falls."""
         # The first update's own logprobs are the old ones, so it needs no pass for them.
         self._predict(self.policy.network, updates[1:], "old_logprobs", self._logprobs)
         if self.reference is not None:
             self._predict(self.reference, updates, "ref_logprobs", self._logprobs)
-        steps = self._steps - self._config.critic.warmup_steps
+        steps -= self._config.critic.warmup_steps
         return self._train(
             self.policy, updates, self.policy_gradient, self._config.optimizer, steps
         )
@@ -163,7 +163,7 @@ class Learner:
         gradients, rates = [], []
         for update in updates:
             rates.append(
-                learning_rate(optimizer, trainable.updates, steps, self._config.train.minibatches)
+                learning_rate(optimizer, trainable.scheduled, steps, self._config.train.minibatches)
             )
             gradients.append(differentiate(update))
             trainable.apply(gradients[-1], rates[-1])

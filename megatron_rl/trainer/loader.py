@@ -21,8 +21,8 @@ from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.inference.engine import Engine
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.runtime.errors import RunError
-from megatron_rl.runtime.worker import CallFailed, InProcess, Worker
+from megatron_rl.runtime.errors import CallFailed, RunError
+from megatron_rl.runtime.worker import InProcess, Worker
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ class Outcome(NamedTuple):
 
     metrics: dict[str, float]
     flops: float
-    is_last: bool
+    position: int
+    """In the data, past this step. What was only ordered is ordered again after a resume."""
+    planned_steps: int
 
 
 class Loader:
@@ -45,13 +47,16 @@ class Loader:
     ) -> None:
         self._config = config
         build = functools.partial(Stream, config, hf_assets, model.vocab, model.context, rules)
-        self._stream = (
-            Worker("the loader", build) if config.rollout.max_staleness else InProcess(build)
-        )
+        self._stream: Worker | InProcess
+        if config.rollout.max_staleness:
+            self._stream = Worker("the loader", build)
+            self._stream.end_if_silent_for(config.train.stall_timeout, "train.stall_timeout")
+        else:
+            self._stream = InProcess(build)
         self._stream.call(Stream.size)  # which raises what the stream's checks found
         self._ordered: deque[Future[Any]] = deque()
         """In the order that they will be collected."""
-        self._position = self._last_ordered = self._steps_without_signal = 0
+        self._last_ordered = self._steps_without_signal = 0
         self._empty_steps: list[Counter[str]] = []
         self._is_closed = False
 
@@ -61,22 +66,18 @@ class Loader:
     def ask_engine(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Future[Any]:
         return self._stream.submit(Stream.ask_engine, method, *arguments)
 
-    def planned_steps(self) -> int:
-        return self._stream.call(Stream.planned_steps)
+    def planned_steps(self, step: int, position: int) -> int:
+        return self._stream.call(Stream.planned_steps, step, position)
 
-    def exhausted(self) -> bool:
-        return self._stream.call(Stream.exhausted)
+    def describe_data(self) -> dict[str, Any]:
+        return self._stream.call(Stream.describe_data)
 
     def first_prompt(self) -> np.ndarray:
         return self._stream.call(Stream.first_prompt)
 
-    def position(self) -> int:
-        """Past the last step handed out. What was only ordered is ordered again after a resume."""
-        return self._position
-
-    def seek(self, step: int, position: int) -> None:
-        self._last_ordered, self._position = step, position
-        self._stream.call(Stream.seek, position)
+    def seek(self, step: int, position: int, saved_data: dict[str, Any]) -> None:
+        self._last_ordered = step
+        self._stream.call(Stream.seek, position, saved_data)
 
     def order_steps(self, last: int) -> None:
         """All up to that one which have not been ordered."""
@@ -84,8 +85,8 @@ class Loader:
             self._last_ordered += 1
             self._ordered.append(self._stream.submit(Stream.prepare, self._last_ordered))
 
-    def order_evaluation(self, step: int) -> None:
-        self._ordered.appendleft(self._stream.submit(Stream.evaluate, step))
+    def order_evaluation(self, step: int, position: int) -> None:
+        self._ordered.appendleft(self._stream.submit(Stream.evaluate, step, position))
 
     def wait(self, *interruptions: Future[Any]) -> bool:
         """For the next order to be collected. False if one of these came first."""
@@ -101,8 +102,11 @@ class Loader:
     def next_step(self) -> list[ReplicaBatch]:
         """Each replica's micro-batches. With GAE, the advantages follow in `finish_gae`."""
         self._step: PreparedStep = self._ordered.popleft().result()
-        self._position = self._step.position
         return self._step.replica_batches
+
+    def outcome(self) -> Outcome:
+        step = self._step
+        return Outcome(step.metrics, step.flops, step.position, step.planned_steps)
 
     def finish_gae(self, values: Sequence[RankValues]) -> list[Columns]:
         plan = self._step.plan
@@ -116,14 +120,11 @@ class Loader:
             self._step.metrics["critic/explained_variance"] = 1 - unexplained
         return plan.columns("advantages", "returns")
 
-    def finish_step(
-        self, step: int, traced: Sequence[Traced], histogram: list[int] | None
-    ) -> Outcome:
-        """Save the step's trace, if it has one."""
+    def save_trace(self, step: int, traced: Sequence[Traced], histogram: list[int] | None) -> None:
+        """If the step has one."""
         if self._step.trace is not None:
             path = self._config.output_dir / "traces" / f"step_{step}.json"
             replace_file(path, json.dumps(self._step.trace.filled(traced, histogram)))
-        return Outcome(self._step.metrics, self._step.flops, self._step.is_last)
 
     def note_outcome(self, trained: bool) -> None:
         """Warn of a run that learns nothing, and fail one that has nothing to learn from."""

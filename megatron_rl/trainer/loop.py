@@ -2,6 +2,7 @@
 
 import time
 
+from megatron_rl.checkpoint.exports import FINAL, name_for_step
 from megatron_rl.config import Config
 from megatron_rl.monitor.profiling import profiled
 from megatron_rl.monitor.throughput import throughput
@@ -12,7 +13,7 @@ from megatron_rl.trainer.run import Run, open_run
 
 def train(config: Config) -> None:
     """Train, or resume if `config.output_dir` holds a checkpoint. Call it on every rank."""
-    with open_run(config) as run:
+    with open_run(config) as run, run.saving_on_failure():
         evaluates = config.data.eval_path is not None
         before = {}
         if evaluates and run.step == 0:
@@ -20,7 +21,7 @@ def train(config: Config) -> None:
         run.progress.restart_clock()
 
         while not run.finished:
-            if reason := run.stop.agreed():
+            if reason := run.stop.agreed(run.progress.is_closed):
                 run.save()
                 run.stop.acknowledge()
                 unsaved = "" if config.checkpoint.every else ", unsaved since checkpoint.every is 0"
@@ -29,22 +30,23 @@ def train(config: Config) -> None:
 
             updates_before = run.learner.updates_made()
             with profiled(config, run.step + 1, run.control.rank):
-                metrics, before = train_step(run) | before, {}
-            with run.saving_on_failure(unreported=metrics):
-                if config.rollout.max_staleness:
-                    run.publish()  # at once, so that sampling goes on through all that follows
-                if evaluates and (run.finished or _due(run.step, config.eval.every)):
-                    metrics |= _prefixed("eval/", run.evaluate())
+                metrics = train_step(run)
+            metrics |= before
+            before = {}
+            if config.rollout.max_staleness:
+                run.publish()  # at once, so that sampling goes on through all that follows
+            if evaluates and (run.finished or _due(run.step, config.eval.every)):
+                metrics |= _prefixed("eval/", run.evaluate())
             run.report(metrics)
             run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
             # Before the checkpoint, so that a resumed run cannot have skipped an export.
             if _due(run.step, config.checkpoint.hf_every):
-                run.export(f"hf_steps/step_{run.step}")
+                run.export(name_for_step(run.step))
             if _due(run.step, config.checkpoint.every):
                 run.save()
 
         run.save()
-        run.export()
+        run.export(FINAL)
 
 
 def train_step(run: Run) -> dict[str, float]:
@@ -56,17 +58,19 @@ def train_step(run: Run) -> dict[str, float]:
     batch = run.next_batch()
     arrived = time.perf_counter()
 
-    updates, critic_metrics = to_device(batch), {}
-    if learner.critic:
-        values = run.control.gather(learner.values(updates))
-        learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))
-        critic_metrics = learner.train_critic(updates)
-    policy = learner.train_policy(updates) if step > run.config.critic.warmup_steps else Trained()
-    seconds = time.perf_counter() - arrived
-
-    traced = run.control.gather(learner.traced(updates))
-    rollouts = loader.call(Loader.finish_step, step, traced, policy.ratio_histogram)
-    run.step, run.finished = step, rollouts.is_last
+    rollouts = loader.call(Loader.outcome)
+    steps, critic_metrics, policy = rollouts.planned_steps, {}, Trained()
+    with run.watchdog.lockstep():
+        updates = to_device(batch)
+        if learner.critic:
+            values = run.control.gather(learner.values(updates))
+            learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))
+            rollouts = loader.call(Loader.outcome)  # which now has the critic's metrics
+            critic_metrics = learner.train_critic(updates, steps)
+        if step > run.config.critic.warmup_steps:
+            policy = learner.train_policy(updates, steps)
+        seconds = time.perf_counter() - arrived
+        traced = run.control.gather(learner.traced(updates))
     speed = throughput(
         rollouts.metrics["computed_tokens"], rollouts.flops, seconds, run.control.size
     )
@@ -75,7 +79,10 @@ def train_step(run: Run) -> dict[str, float]:
         "time_train": seconds,
         "time_weight_sync": run.take_sync_seconds(),
     }
-    return {"step": step} | rollouts.metrics | policy.metrics | critic_metrics | times | speed
+    metrics = {"step": step} | rollouts.metrics | policy.metrics | critic_metrics | times | speed
+    run.complete_step(metrics, rollouts.position, steps)
+    loader.call(Loader.save_trace, step, traced, policy.ratio_histogram)
+    return metrics
 
 
 def _due(step: int, every: int) -> bool:

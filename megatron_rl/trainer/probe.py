@@ -64,7 +64,8 @@ class Probe:
                 raise UserError(
                     f"{url} does not serve the same model: with the trainer's weights, its "
                     f"logprobs are off by {gap:.2f} on average. Start it from model.path. If it "
-                    "was, it leaves out something that the model's config.json asks for"
+                    "was, it leaves out something that the model's config.json asks for, or "
+                    "ties an output layer that the weights do not"
                 )
 
     def _gaps(self, trainer: Sequence[RankValues]) -> list[float]:

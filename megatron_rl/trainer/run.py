@@ -13,13 +13,12 @@ from torch import Tensor
 
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch
-from megatron_rl.checkpoint import atomic
+from megatron_rl.checkpoint.exports import FINAL, Exports
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.checkpoint.store import CheckpointStore, protect_finished_run
+from megatron_rl.checkpoint.store import CheckpointStore
 from megatron_rl.config import Config
-from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.layout import check_fit, describe
 from megatron_rl.model.transformer_config import transformer_config
@@ -27,13 +26,16 @@ from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.parallel.control import Control, OnRankZero
+from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.runtime import launcher
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, forget_warnings
+from megatron_rl.trainer.changes import describe_changes, settings_in_folder, settings_of
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
+from megatron_rl.trainer.run_folder import check_output_dir, claimed
 from megatron_rl.trainer.stopping import StopRequests
 
 log = logging.getLogger(__name__)
@@ -42,11 +44,13 @@ log = logging.getLogger(__name__)
 class Run:
     """Every method is a collective."""
 
-    def __init__(self, config: Config, control: Control, stack: contextlib.ExitStack) -> None:
-        self.config, self.control = config, control
+    def __init__(
+        self, config: Config, control: Control, watchdog: Watchdog, stack: contextlib.ExitStack
+    ) -> None:
+        self.config, self.control, self.watchdog = config, control, watchdog
         control.on_rank_zero(lambda: check_trackers(config.trackers))
         self._source = find_model(config.model.path, control)
-        model = control.on_all_ranks(lambda: Architecture.read(self._source.hf_assets))
+        model = control.on_all_ranks(self._source.architecture)
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = Kernels.choose(config, model)
         control.on_all_ranks(lambda: transformer_config(config, model, kernels))
@@ -57,26 +61,29 @@ class Run:
                 contextlib.closing(Loader(config, model, self._source.hf_assets, rules))
             ),
         )
+        control.on_rank_zero(lambda: check_output_dir(config))
+        control.on_rank_zero(lambda: stack.enter_context(claimed(config.output_dir)))
         folder = config.output_dir / "checkpoints"
-        self._checkpoints = CheckpointStore(
-            folder, config.checkpoint.keep, self._source.hf_assets, control
-        )
+        self._checkpoints = CheckpointStore(folder, config.checkpoint.keep, self._source, control)
+        self._exports = Exports(config.output_dir, self._source.folder)
         newest = self._checkpoints.newest()
-        control.on_rank_zero(lambda: protect_finished_run(config.output_dir))
 
         stack.enter_context(model_parallel(config.parallel, control))
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
         self._engine = connect_engine(parts, stack)
-        self.steps = self.loader.call(Loader.planned_steps)
         weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))
-        self.learner = Learner(config, model, kernels, weights, control, self.steps)
-        self.step = self._saved_step = 0
+        self.learner = Learner(config, model, kernels, weights, control)
+        self.step = self._saved_step = self._position = 0
         """Steps completed."""
+        self._unreported: dict[str, float] = {}
+        """The last step's metrics, until they are written."""
         self._published: int | None = None
         self._sync_seconds = 0.0
         if newest is not None:
             self._resume(newest)
-        self.finished = self.step >= self.steps or self.loader.call(Loader.exhausted)
+        self._data = self.loader.call(Loader.describe_data)
+        self.steps = self.loader.call(Loader.planned_steps, self.step, self._position)
+        self._first_step, self._updates_at_step = self.step, self.learner.updates_made()
         if not self.finished:
             self._engine.check(self.learner, self.step)
 
@@ -98,6 +105,10 @@ class Run:
             StopRequests(config.output_dir, config.train.max_minutes, control)
         )
 
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.steps
+
     def publish(self) -> None:
         """Send the present weights out, and start every step that they are new enough for."""
         if self._published != self.step and not self.finished:
@@ -108,11 +119,15 @@ class Run:
 
     def next_batch(self) -> ReplicaBatch:
         """Wait for the next step's rollouts, and take this replica's part."""
-        with self.saving_on_failure():
-            self.publish()
-            self._engine.wait(self.learner, self.step)
-            self._engine.rest()
-            return self.loader.scatter(Loader.next_step)
+        self.publish()
+        self._engine.wait(self.learner, self.step)
+        self._engine.rest()
+        return self.loader.scatter(Loader.next_step)
+
+    def complete_step(self, metrics: dict[str, float], position: int, planned_steps: int) -> None:
+        """From here until the next update, the run can be saved."""
+        self.step, self._position, self.steps = self.step + 1, position, planned_steps
+        self._unreported, self._updates_at_step = metrics, self.learner.updates_made()
 
     def take_sync_seconds(self) -> float:
         """What sending weights has cost the trainer since this was last called."""
@@ -121,50 +136,61 @@ class Run:
 
     def evaluate(self) -> dict[str, float]:
         self._sync_engine()
-        self.loader.call(Loader.order_evaluation, self.step)
+        self.loader.call(Loader.order_evaluation, self.step, self._position)
         self._engine.wait(self.learner, self.step)
         metrics = self.loader.call(Loader.evaluation)
         self.progress.say(f"held-out reward after {self.step} steps: {metrics['reward_mean']:.3f}")
         return metrics
 
     @contextlib.contextmanager
-    def saving_on_failure(self, unreported: dict[str, float] | None = None) -> Iterator[None]:
-        """For work between steps. The ranks can still save, if all of them know of the error."""
+    def saving_on_failure(self) -> Iterator[None]:
+        """The ranks can still save if all know of the error, and no step is half applied."""
         try:
             yield
         except Exception as error:
-            if error is self.control.shared_failure:
-                if unreported:
-                    self.report(unreported)
-                self.save()
+            in_step = self.control.size == 1 or error is self.control.shared_failure
+            if in_step and self.learner.updates_made() == self._updates_at_step:
+                with _failing_with_a_warning():
+                    if self._unreported:
+                        self.report(self._unreported)
+                with _failing_with_a_warning():
+                    self.save()
+                self.control.shared_failure = error
             raise
 
     def report(self, metrics: dict[str, float]) -> None:
+        self._unreported = {}
         self._record.call(RunRecord.append, metrics)
-        self.progress.show(metrics)
+        self.progress.show(metrics, self.steps)
 
     def save(self) -> None:
+        """A step is tried once."""
         if not self.config.checkpoint.every or self.step == self._saved_step:
             return
+        self._saved_step, trainables = self.step, self.learner.trainables()
         progress = {
             "step": self.step,
-            "data_position": self.loader.call(Loader.position),
-            "updates": {prefix: each.updates for prefix, each in self.learner.trainables().items()},
-            "settings": _identity(self.config),
+            "data_position": self._position,
+            "data": self._data,
+            "updates": {prefix: each.updates for prefix, each in trainables.items()},
+            "scheduled": {prefix: each.scheduled for prefix, each in trainables.items()},
+            "settings": settings_of(self.config),
         }
         self._checkpoints.save(self.step, self.learner.state_blocks(main_only=True), progress)
-        self._saved_step = self.step
         self.progress.say(f"saved step {self.step}")
 
-    def export(self, name: str = "hf") -> None:
-        folder = self.config.output_dir / name
+    def export(self, name: str) -> None:
+        exports, step = self._exports, self.step
+        if step == self._first_step and self.control.on_rank_zero(lambda: exports.has_final(step)):
+            self.progress.say(f"{self.config.output_dir / FINAL} stays as it is")
+            return
 
         def write(_: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
-            with atomic.new_folder(folder) as partial:
-                write_model(partial, tensors, self._source.hf_assets)
+            assets = self._source.hf_assets
+            folder = exports.write(name, step, lambda new: write_model(new, tensors, assets))
+            self.progress.say(f"the trained model is in {folder}")
 
         self._record.consume(write, self.learner.policy.hf_weights())
-        self.progress.say(f"the trained model is in {folder}")
 
     def _sync_engine(self) -> None:
         started = time.perf_counter()
@@ -176,20 +202,52 @@ class Run:
         trainables = self.learner.trainables()
         if set(trainables) - set(progress["updates"]):
             raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
-        for key, value in _identity(self.config).items():
-            if (before := progress["settings"].get(key, value)) != value:
-                log.warning(f"{key} was {before} and is now {value}, and yet the run resumes")
         self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
-        for prefix, trainable in trainables.items():
-            trainable.resume_at(progress["updates"][prefix])
-        self.loader.call(Loader.seek, progress["step"], progress["data_position"])
         self.step = self._saved_step = progress["step"]
+        self._position, saved_data = progress["data_position"], progress.get("data", {})
+        self.loader.call(Loader.seek, self.step, self._position, saved_data)
+
+        before = progress["settings"]
+        if "train.minibatches" not in before:
+            output_dir = self.config.output_dir
+            before = self.control.on_rank_zero(lambda: settings_in_folder(output_dir)) | before
+        # The schedule keeps its place among the steps, however many updates one now has.
+        minibatches = self.config.train.minibatches
+        for prefix, trainable in trainables.items():
+            scheduled = progress.get("scheduled", progress["updates"])[prefix] * minibatches
+            scheduled /= before.get("train.minibatches", minibatches)
+            trainable.resume_at(
+                progress["updates"][prefix], min(scheduled, self.step * minibatches)
+            )
+
+        changes = list(describe_changes(before, settings_of(self.config)))
+        if saved_data and saved_data != (data := self.loader.call(Loader.describe_data)):
+            changes.append(
+                f"the data, as the model sees it, has changed: it had {saved_data['groups']:,} "
+                f"groups and has {data['groups']:,}, of which {self._position:,} count as used"
+            )
+        if changes and self.control.rank == 0:
+            log.warning("\n  ".join(["resuming with these changes:", *changes]))
+
+
+@contextlib.contextmanager
+def _failing_with_a_warning() -> Iterator[None]:
+    """So that a rescue which fails does not hide what it was to rescue from."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(f"after the error below, this failed too: {error}")
 
 
 @contextlib.contextmanager
 def open_run(config: Config) -> Iterator[Run]:
-    with contextlib.ExitStack() as stack:
-        yield Run(config, stack.enter_context(joined_job()), stack)
+    forget_warnings()
+    with (
+        joined_job() as control,
+        contextlib.ExitStack() as stack,
+        Watchdog(control, config.train.stall_timeout) as watchdog,
+    ):
+        yield Run(config, control, watchdog, stack)
 
 
 def find_model(name: str, control: Control, weights: bool = True) -> ModelSource:
@@ -201,14 +259,3 @@ def find_model(name: str, control: Control, weights: bool = True) -> ModelSource
     return control.on_all_ranks(
         lambda: source or ModelSource.find(name, download=False, weights=weights)
     )
-
-
-def _identity(config: Config) -> dict[str, Any]:
-    """What gives a checkpoint its meaning."""
-    return {
-        "model.path": config.model.path,
-        "seed": config.seed,
-        "data.path": config.data.path,
-        "data.shuffle": config.data.shuffle,
-        "rollout.path": config.rollout.path,
-    }

@@ -14,7 +14,7 @@ from megatron_rl.inference.servers.placement import place_servers
 from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import weight_sync
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, read_settings
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.probe import Probe, probe_requests
@@ -34,8 +34,10 @@ class Servers:
                     "pass it through `megatron-rl convert --to hf` first"
                 )
             placement = place_servers(config, parts.model, parts.control.size, parts.dtype)
+            written = read_settings(parts.source.folder / "config.json")
+            untie = bool(written.get("tie_word_embeddings")) and not parts.model.tied
             own = stack.enter_context(
-                OwnServers(config, parts.source.folder, parts.dtype, placement)
+                OwnServers(config, parts.source.folder, parts.dtype, placement, untie)
             )
             stack.callback(loader.close)  # first, or its requests would report the servers' end
             self._own, self._sleeps, urls, secrets = own, placement.sleeps, own.urls, own.secrets

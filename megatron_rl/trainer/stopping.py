@@ -1,5 +1,6 @@
 """Requests to stop: a signal, a stop file or the time limit. All ranks agree between steps."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -27,7 +28,9 @@ class StopRequests:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            ignores_hang_up = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
+            hang_up = [] if ignores_hang_up else [signal.SIGHUP]
+            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *hang_up):
                 self._handlers[number] = signal.signal(number, self._on_signal)
         return self
 
@@ -35,9 +38,11 @@ class StopRequests:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
 
-    def agreed(self) -> str | None:
+    def agreed(self, output_is_closed: bool) -> str | None:
         """The reason to stop, the same on every rank. Ask once before each step."""
         reason = self._signal or (self._loader_reason() if self._control.rank == 0 else None)
+        if output_is_closed:
+            reason = reason or "the closing of its output"
         return next(filter(None, self._control.all_gather(reason)), None)
 
     def acknowledge(self) -> None:
@@ -57,7 +62,8 @@ class StopRequests:
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         self._signal = signal.Signals(number).name
         if self._control.rank == 0 and number == signal.SIGINT:
-            os.write(2, b"stopping after this step\n")
+            with contextlib.suppress(OSError):
+                os.write(2, b"stopping after this step\n")
         # A second Ctrl-C does not wait. Under torchrun, one Ctrl-C can arrive twice.
         if number == signal.SIGINT and self._control.size == 1:
             signal.signal(number, signal.default_int_handler)

@@ -74,7 +74,7 @@ def test_the_rules_are_kept(batch, rules):
         for pack in share:
             assert pack.size % rules.length_multiple == 0
             assert pack.size >= max(len(pack.tokens), 1)
-            assert len(pack.tokens) <= rules.token_budget or len(pack.lengths) == 1
+            assert len(pack.tokens) <= max(rules.token_budget, pack.lengths.max(initial=0))
             assert rules.share_prefixes or not pack.shared.any()
 
 
@@ -110,6 +110,19 @@ def test_ranks_agree_on_the_number_of_micro_batches():
         [1],
         [0],
     ]
+
+
+@pytest.mark.parametrize("turns", [20, 200])
+def test_an_episode_beyond_the_budget_is_computed_once(turns):
+    rng = np.random.default_rng(0)
+    episodes = [np.append([7] * 10, rng.integers(1000, size=100 * turns)) for _ in range(2)]
+    ends = range(110, 100 * turns + 11, 100)
+    batch = [Sample(ids[: end - 50], ids[end - 50 : end]) for ids in episodes for end in ends]
+    short = [Sample([first] * 300, [1]) for first in range(8)]
+    (share,) = plan(batch + short, PackingRules(token_budget=1000))
+    sizes = sorted(pack.size for pack in share)
+    assert sizes[-2:] == [100 * turns + 9] * 2
+    assert (max(sizes[:-2]) <= 1000, sum(sizes[:-2])) == (True, 2400)
 
 
 def test_a_cut_falls_between_groups_when_it_can():

@@ -73,7 +73,7 @@ def test_a_terminal_gets_a_live_display():
         Console(file=screen, force_terminal=True, force_interactive=True, width=120, _environ={}),
     ) as progress:
         for step in (1, 2):
-            progress.show(metrics | {"step": step})
+            progress.show(metrics | {"step": step}, 4)
     assert "step 2/4  reward 0.250  kept 1,200/1,250  99 tok/s" in screen.getvalue()
     assert " left" in screen.getvalue()
     assert "\x1b[2K" in screen.getvalue(), "each step is drawn over the last"

@@ -30,6 +30,26 @@ def no_weights(tiny_model, tmp_path):
     )
 
 
+def test_what_the_budget_costs_is_what_training_computes(tiny_model, tmp_path):
+    long = {"group_id": 1, "prompt_ids": [9] * 40}
+    rows = [
+        ROW | {"group_id": 0, "prompt_ids": [5] * 12, "response_ids": [n] * 7} for n in range(3)
+    ]
+    path = write(tmp_path / "a.jsonl", [*rows, ROW | long])
+    config = file_config(
+        tiny_model(),
+        path,
+        tmp_path / "run",
+        train={"micro_batch_tokens": 20},
+        off_policy_correction={},
+    )
+    found = inspect_rollouts(str(path), config)
+    run_ranks(1, megatron_rl.train, config)
+    assert found["tokens"]["computed"] == read_metrics(config.output_dir)[0]["computed_tokens"]
+    assert (found["tokens"]["with_sharing"], found["tokens"]["computed"]) == (71, 95)
+    assert list(describe(found))[-1].endswith("the largest grow to 41")
+
+
 def test_every_problem_is_listed_by_line_and_the_rest_is_described(tmp_path):
     rows = [
         ROW,
@@ -55,7 +75,7 @@ def test_every_problem_is_listed_by_line_and_the_rest_is_described(tmp_path):
         "drop_truncated": {"trajectories": 2, "tokens": 5},
         "drop_zero_advantage": {"trajectories": 0, "tokens": 0},
     }
-    assert found["tokens"] == {"all": 11, "needed": 9, "with_sharing": 6}
+    assert found["tokens"] == {"all": 11, "needed": 9, "with_sharing": 6, "computed": 6}
     assert "6 are computed (45% saved)" in "\n".join(describe(found))
 
 

@@ -51,6 +51,12 @@ def test_overrides_numbers_and_hooks(tmp_path):
         (["server.retries=1"], "used only with"),
         (["optimizer.lr"], "must have the form key=value"),
         (["optimizer.lr=.nan"], "optimizer.lr: should be a finite number"),
+        (
+            ["rollout.hook_timeout=1e300"],
+            "hook_timeout: should be less than or equal to 1000000000",
+        ),
+        (["rollout.episode_timeout=0"], "episode_timeout: should be greater than 0"),
+        (["rollout.stop=['']"], "rollout.stop.0: String should have at least 1"),
         (["optimizer.min_lr=1e-6"], "this is `constant`"),
         (["optimizer.min_lr=1", "optimizer.schedule=cosine"], "min_lr, 1, is above lr"),
         (["train.profile_steps=[0]"], "greater than 0"),

@@ -1,18 +1,24 @@
-"""Any input gives samples or our own error, in bounded memory."""
+"""Good input is read exactly, any other gives our own error, and both in bounded memory."""
 
-import contextlib
+import csv
+import functools
 import io
 import json
 import tracemalloc
 from unittest import mock
 
 import pytest
+import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_rl import AdvantageConfig, RolloutFiles, RolloutLoader, UserError, load_config
-from megatron_rl.data import json_values
-from megatron_rl.data.prompts import load_prompts
+from megatron_rl.config import DataConfig
+from megatron_rl.data import json_rows
+from megatron_rl.data import text as text_module
+from megatron_rl.data.json_rows import read_json
+from megatron_rl.data.prompts import Prompts
+from megatron_rl.data.tables import read_rows
 from megatron_rl.data.tokenizer import Tokenizer
 from tests.data.test_foreign import SKYRL, SLIME
 from tests.support.commands import ROOT
@@ -64,6 +70,78 @@ def tokenizer(tiny_model):
     return Tokenizer(tiny_model())
 
 
+def result_or_refusal(read):
+    """Any other error fails the test."""
+    try:
+        return read(), None
+    except UserError as refusal:
+        return None, str(refusal)
+
+
+def rows_in(path):
+    rows = []
+    read_rows(path, lambda row: rows.append(row.fields), "prompt")
+    return rows
+
+
+ids = st.lists(st.integers(0, 100), min_size=1, max_size=5)
+good_rollouts = st.fixed_dictionaries(
+    {"prompt_ids": ids, "response_ids": ids, "reward": st.floats(-9, 9), "note": values}
+)
+# Line breaks within a cell are read as \n, and the mark at a line's start as a seam.
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), max_size=12)
+JSON_FORMS = [
+    json.dumps,
+    lambda rows: json.dumps(rows, indent=2, ensure_ascii=False),
+    lambda rows: "\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+    lambda rows: "\n".join(json.dumps(row, indent=2) for row in rows),
+]
+encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
+
+
+@given(st.lists(good_rollouts, min_size=1, max_size=4), st.sampled_from(JSON_FORMS), encodings)
+def test_good_rollouts_are_all_read(scratch, rows, form, encoding):
+    rows = [row | {"group_id": number} for number, row in enumerate(rows)]
+    (scratch / "good.json").write_bytes(form(rows).encode(encoding))
+    assert json.dumps(rows_in(scratch / "good.json")) == json.dumps(rows)
+    assert [
+        (each.prompt_ids.tolist(), each.response_ids.tolist(), each.reward)
+        for (each,) in RolloutFiles(scratch / "good.json")
+    ] == [(row["prompt_ids"], row["response_ids"], row["reward"]) for row in rows]
+
+
+@given(
+    st.lists(st.tuples(cells.filter(str.strip), cells), min_size=1, max_size=4),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encodings,
+)
+def test_good_tables_are_read_cell_for_cell(scratch, rows, delimiter, quoting, encoding):
+    with (scratch / "good.csv").open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("prompt", "a"), *rows])
+    assert rows_in(scratch / "good.csv") == [{"prompt": prompt, "a": a} for prompt, a in rows]
+
+
+@given(st.text(st.characters(min_codepoint=33, max_codepoint=126), min_size=1, max_size=20), values)
+def test_good_prompts_are_read_whatever_stands_beside_them(scratch, tokenizer, text, beside):
+    rows = [
+        {"prompt": each, "note": beside} for each in (text, [{"role": "user", "content": text}])
+    ]
+    (scratch / "good.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    prompts = Prompts(str(scratch / "good.jsonl"), "train", DataConfig(), tokenizer, 99)
+    assert ["".join(tokenizer.spell(each.ids)) for each in prompts] == [
+        text,
+        f"<s>u:{text}</s><s>a:",
+    ]
+
+
+@given(st.integers(0, 2**31), st.floats(1e-9, 1), st.lists(cells.filter(bool), max_size=3))
+def test_good_settings_are_taken(seed, lr, stop):
+    overrides = f"seed={seed}", f"optimizer.lr={lr}", f"rollout.stop={yaml.dump(stop)}"
+    config = load_config(ROOT / "configs" / "dapo.yaml", overrides)
+    assert (config.seed, config.optimizer.lr, config.rollout.stop) == (seed, lr, stop)
+
+
 rollout_files = st.lists(spoiled_rows(), max_size=3).map(lambda rows: json.dumps(rows).encode())
 
 
@@ -73,18 +151,20 @@ rollout_files = st.lists(spoiled_rows(), max_size=3).map(lambda rows: json.dumps
 @example(b"\x1f\x8b")
 @example(b"\xff\xfe{")
 @example(json.dumps(TEXT | {"response": "\ud83d"}).encode())
-def test_rollouts(scratch, tokenizer, data):
-    (scratch / "rollouts.jsonl").write_bytes(data)
-    with contextlib.suppress(UserError):
-        groups = RolloutFiles(scratch / "rollouts.jsonl", tokenizer)
-        options = {
-            "filters": ["mask_token_truncated"],
-            "advantage": AdvantageConfig(normalize_std=False),
-        }
-        for step in RolloutLoader(groups, vocab_size=101, **options):
-            assert all(
-                0 <= batch.tokens.min() <= batch.tokens.max() < 101 for batch in step.micro_batches
-            )
+def test_spoiled_rollouts(scratch, tokenizer, data):
+    (path := scratch / "rollouts.jsonl").write_bytes(data)
+    options = {
+        "filters": ["mask_token_truncated"],
+        "advantage": AdvantageConfig(normalize_std=False),
+    }
+    steps, refusal = result_or_refusal(
+        lambda: list(RolloutLoader(RolloutFiles(path, tokenizer), vocab_size=101, **options))
+    )
+    if refusal:
+        assert path.name in refusal
+    else:
+        batches = [batch for step in steps for batch in step.micro_batches]
+        assert all(0 <= batch.tokens.min() <= batch.tokens.max() < 101 for batch in batches)
 
 
 @given(
@@ -98,12 +178,15 @@ def test_rollouts(scratch, tokenizer, data):
         values.map(lambda v: json.dumps({"prompt": [{"role": v, "content": v}]}).encode()),
     )
 )
-def test_prompts(scratch, tokenizer, file):
+def test_spoiled_prompts(scratch, tokenizer, file):
     (path := scratch / f"prompts.{file[0]}").write_bytes(file[1])
-    with contextlib.suppress(UserError):
-        assert all(
-            len(prompt.ids) for prompt in load_prompts(str(path), "prompt", tokenizer, 99, "train")
-        )
+    prompts, refusal = result_or_refusal(
+        lambda: list(Prompts(str(path), "train", DataConfig(), tokenizer, 99))
+    )
+    if refusal:
+        assert path.name in refusal
+    else:
+        assert min(len(prompt.ids) for prompt in prompts) > 0
 
 
 @given(
@@ -113,42 +196,50 @@ def test_prompts(scratch, tokenizer, file):
 )
 @example(b"a: 2026-13-45", "seed", 0)
 @example(b"a: " + b"[" * 5000, "seed", 0)
-def test_configs(scratch, data, key, value):
+def test_spoiled_configs(scratch, data, key, value):
     (scratch / "config.yaml").write_bytes(data)
     for path, overrides in (
         (scratch / "config.yaml", []),
         (ROOT / "configs" / "dapo.yaml", [f"{key}={json.dumps(value)}"]),
     ):
-        with contextlib.suppress(UserError):
-            assert load_config(path, overrides).rollout.temperature > 0
+        config, refusal = result_or_refusal(functools.partial(load_config, path, overrides))
+        if refusal:
+            assert path.name in refusal or key in refusal
+        else:
+            assert config.rollout.temperature > 0
 
 
-@given(
-    st.lists(st.dictionaries(st.text(max_size=3), values, max_size=3), max_size=5),
-    st.integers(1, 9),
-    st.sampled_from([None, 2]),
-)
-def test_json_reads_the_same_wherever_the_buffer_ends(rows, size, indent):
-    for text in (
-        json.dumps(rows, indent=indent),
-        "\n".join(json.dumps(row, indent=indent) for row in rows),
-    ):
-        with mock.patch.object(json_values, "READ_CHARACTERS", size):
-            found = [value for value, _ in json_values.JsonValues(io.StringIO(text), "file")]
-        assert json.dumps(found) == json.dumps(rows)
+@given(st.lists(good_rollouts, min_size=1, max_size=5), st.integers(1, 300), st.integers(0, 5))
+def test_lines_keep_their_numbers_wherever_a_block_ends(rows, size, blank):
+    lines, found = list(map(json.dumps, rows)), []
+    lines.insert(blank, "")
+    with mock.patch.object(json_rows, "BLOCK_CHARACTERS", size):
+        read_json(io.StringIO("\n".join(lines)), "file", found.append, None)
+    assert [(json.dumps(fields), origin) for fields, origin in found] == [
+        (line, f"file:{number}") for number, line in enumerate(lines, 1) if line
+    ]
 
 
-def test_an_array_that_was_cut_short_is_no_smaller_file():
-    with pytest.raises(UserError, match="cut short"):
-        list(json_values.JsonValues(io.StringIO('[{"a": 1}, {"a": 2}'), "file"))
+@pytest.mark.parametrize("start", ['{"a": 1}\n{"a": "', '[{"a": 1}, {"a": "'])
+def test_an_oversized_row_is_refused_without_reading_on(start):
+    text = io.StringIO(start + "x" * 10_000_000)
+    limit = mock.patch.object(text_module, "MAX_ROW_CHARACTERS", 100_000)
+    with limit, pytest.raises(UserError, match="2: the row has over 100,000 characters"):
+        read_json(text, "file", lambda row: None, None)
+    assert text.tell() < 300_000
 
 
-def test_an_oversized_row_is_refused_without_reading_on():
-    text = io.StringIO('{"a": 1}\n{"a": "' + "x" * 100_000)
-    limits = mock.patch.multiple(json_values, MAX_ROW_CHARACTERS=1000, READ_CHARACTERS=100)
-    with limits, pytest.raises(UserError, match="file:2: the row has over 1,000 characters"):
-        list(json_values.JsonValues(text, "file"))
-    assert text.tell() < 2000
+@pytest.mark.parametrize("form", JSON_FORMS[:3])
+def test_nesting_is_read_up_to_its_limit(form, tmp_path):
+    def nested(levels):
+        row = {"a": json.loads("[" * (levels - 1) + "]" * (levels - 1))}
+        (tmp_path / "a.json").write_text(form([row]))
+        return row
+
+    assert [nested(100)] == rows_in(tmp_path / "a.json")
+    nested(101)
+    with pytest.raises(UserError, match="1: the row is nested over 100 levels"):
+        rows_in(tmp_path / "a.json")
 
 
 @pytest.mark.parametrize("as_array", [False, True])

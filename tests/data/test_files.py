@@ -5,9 +5,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megatron_rl import RolloutFiles, UserError
-from megatron_rl.data.rows import sample_to_line
+from megatron_rl import RolloutFiles, Sample, UserError
+from megatron_rl.data.rows import STORED
 from megatron_rl.data.sample import trajectories
+from megatron_rl.data.saved_rows import lines_of_group
 from megatron_rl.data.tokenizer import Tokenizer
 from tests.support.models import EOS
 from tests.support.rollouts import write
@@ -22,9 +23,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 def contents(path):
-    return [
-        [json.loads(sample_to_line(sample)) for sample in group] for group in RolloutFiles(path)
-    ]
+    return [list(map(json.loads, lines_of_group(group, 1))) for group in RolloutFiles(path)]
 
 
 @pytest.mark.parametrize(
@@ -35,9 +34,10 @@ def contents(path):
         gzip.compress("\n".join(LINES).encode()),
         ("\n" + json.dumps(ROWS, indent=2)).encode(),
         "\n".join(LINES).replace('"reward": 1.0', '"reward": "1"').encode(),
+        json.dumps(ROWS).replace("null", "NaN").encode(),
         "parquet",
     ],
-    ids=["windows", "utf-16", "gzip", "array", "quoted numbers", "parquet"],
+    ids=["windows", "utf-16", "gzip", "array", "quoted numbers", "NaN", "parquet"],
 )
 def test_every_form_gives_the_same_groups(data, tmp_path):
     path = tmp_path / "rollouts"
@@ -61,6 +61,62 @@ def test_saved_rollouts_read_back_whole(tmp_path):
     first = contents(write(tmp_path / "a.jsonl", [ROWS[0] | extra]))
     assert first[0][0]["metadata"] == {"tag": "x"}
     assert contents(write(tmp_path / "b.jsonl", first[0])) == first
+
+
+def episode(turns, trajectory=0, version=0):
+    history = [5, 6]
+    for turn in range(turns):
+        reward = 1.0 if turn == turns - 1 else None
+        names = {"group_id": "q", "trajectory_id": trajectory, "weights_version": version}
+        yield Sample(history, [7, 8, 9], reward, **names)
+        history = [*history, 7, 8, 9, 10 + turn % 50]
+
+
+def test_a_saved_episode_grows_with_its_length_and_reads_back_whole(tmp_path):
+    def size(turns):
+        samples = [*episode(turns), Sample([5, 6, 3], [4], 0.0, group_id="q", trajectory_id=0)]
+        (path := tmp_path / "a.jsonl").write_text("".join(lines_of_group(samples, 1)))
+        (group,) = RolloutFiles(path)
+        assert [each.prompt_ids.tolist() for each in group] == [
+            each.prompt_ids.tolist() for each in samples
+        ]
+        return path.stat().st_size
+
+    assert size(400) < 10.2 * size(40)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_saved_turn_is_refused_without_the_one_before(lost, tmp_path):
+    lines = list(lines_of_group(list(episode(3)), 1))
+    (tmp_path / "a.jsonl").write_text("".join(lines[:lost] + lines[lost + 1 :]))
+    with pytest.raises(UserError, match=f"a.jsonl:{lost + 1}: the turn before"):
+        RolloutFiles(tmp_path / "a.jsonl")
+
+
+def _as_released(group, _):
+    for sample in group:
+        row = {"format_version": 1} | {name: getattr(sample, name) for name in STORED}
+        yield json.dumps(row, default=lambda array: array.tolist()) + "\n"
+
+
+@pytest.mark.parametrize("lines", [lines_of_group, _as_released])
+@pytest.mark.parametrize("steps", [(1, 2), (1, 1)], ids=["one run", "two runs"])
+def test_saved_files_joined_with_cat_are_the_folder(lines, steps, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for number, step in enumerate(steps):
+        group = [*episode(1 + number, 0, step), *episode(3, 1, step)]
+        (tmp_path / "folder" / f"{number}.jsonl").write_text("".join(lines(group, step)))
+    texts = [path.read_text() for path in sorted((tmp_path / "folder").iterdir())]
+    (tmp_path / "all.jsonl").write_text("".join(texts))
+    assert contents(tmp_path / "all.jsonl") == contents(tmp_path / "folder")
+    groups = RolloutFiles(tmp_path / "all.jsonl")
+    assert [[each.reward for each in trajectories(group)] for group in groups] == [[1, 1], [1, 1]]
+
+
+def test_a_users_own_step_and_turn_columns_stay_metadata(tmp_path):
+    rows = [ROW | {"format_version": 1, "step": step, "turn": 4} for step in (1, 2)]
+    (group,) = RolloutFiles(write(tmp_path / "a.jsonl", rows))
+    assert [each.metadata for each in group] == [{"step": step, "turn": 4} for step in (1, 2)]
 
 
 def test_rows_group_by_prompt_and_never_across_files(tmp_path):
@@ -111,9 +167,9 @@ def test_text_is_tokenised_apart_and_ends_in_one_eos(tiny_model, tmp_path):
         ),
         (b'{"prompt": "a", "response": 4, "reward": 1}', "must be a string"),
         (json.dumps(ROW | {"remove_sample": "maybe"}).encode(), "true or false"),
-        (json.dumps(ROW | {"format_version": 2}).encode(), "newer megatron_rl"),
+        (json.dumps(ROW | {"format_version": 3}).encode(), "newer megatron_rl"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"a":' * 100_000, "cannot be parsed"),
+        (b'{"a":' * 100_000, "nested over 100 levels"),
     ],
     ids=range(9),
 )

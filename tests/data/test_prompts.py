@@ -1,21 +1,26 @@
+import functools
+import gzip
 import json
+from unittest import mock
 
 import datasets
 import pytest
 
-from megatron_rl import UserError
-from megatron_rl.data.prompts import load_prompts
+from megatron_rl import RunError, UserError
+from megatron_rl.config import DataConfig
+from megatron_rl.data import prompts as prompts_module
+from megatron_rl.data.prompts import Prompts
 from megatron_rl.data.tokenizer import Tokenizer
 from tests.support.rollouts import write
 
-ROWS = [{"prompt": 'say "1,2";\nok', "answer": "4"}, {"prompt": "two", "answer": "007"}]
+ROWS = [{"prompt": 'say "1,2";\nok', "answer": "4"}, {"prompt": "    two", "answer": "007"}]
 
 
 @pytest.fixture
 def load(tiny_model):
     tokenizer = Tokenizer(tiny_model())
-    return lambda path, limit=100, split="train": load_prompts(
-        str(path), "prompt", tokenizer, limit, split
+    return lambda path, limit=100, split="train": list(
+        Prompts(str(path), split, DataConfig(), tokenizer, limit)
     )
 
 
@@ -23,8 +28,14 @@ def test_every_form_gives_the_same_prompts(load, tmp_path):
     dataset = datasets.Dataset.from_list(ROWS)
     (tmp_path / "array.json").write_text(json.dumps(ROWS))
     dataset.to_parquet(tmp_path / "table.parquet")
+    dataset.to_pandas().astype("category").to_parquet(tmp_path / "pandas.parquet", row_group_size=1)
     dataset.to_csv(tmp_path / "comma.csv")
     dataset.to_csv(tmp_path / "excel.csv", sep=";", lineterminator="\r\n")
+    dataset.to_csv(tmp_path / "tabs.tsv", sep="\t")
+    dataset.to_csv(tmp_path / "unicode.csv", sep="\t")
+    (tmp_path / "unicode.csv").write_text((tmp_path / "unicode.csv").read_text(), "utf-16")
+    (tmp_path / "jq.json").write_text("".join(json.dumps(row, indent=2) + "\n" for row in ROWS))
+    (tmp_path / "cat.jsonl").write_text("".join(map(json.dumps, ROWS)))
     dataset.save_to_disk(tmp_path / "saved")
     datasets.DatasetDict(train=dataset, test=dataset.take(1)).save_to_disk(tmp_path / "splits")
     expected = [(p.ids.tolist(), p.columns) for p in load(write(tmp_path / "lines.jsonl", ROWS))]
@@ -38,6 +49,16 @@ def test_a_spreadsheet_with_a_title_and_capitals(load, tmp_path):
     (tmp_path / "a.csv").write_text("My prompts, 2026;\n;\nPROMPT;Answer\nq, r;4\n")
     (prompt,) = load(tmp_path / "a.csv")
     assert (prompt.content, prompt.columns["answer"], prompt.origin[-2:]) == ("q, r", "4", ":4")
+
+
+def test_a_space_after_each_comma_is_no_part_of_a_cell(load, tmp_path):
+    (tmp_path / "a.csv").write_text('answer, prompt\n4, "q, r"\n')
+    assert [each.content for each in load(tmp_path / "a.csv")] == ["q, r"]
+
+
+def test_a_single_column_keeps_what_might_be_a_delimiter(load, tmp_path):
+    (tmp_path / "a.tsv").write_text("prompt\na, b; c | d\n")
+    assert [each.content for each in load(tmp_path / "a.tsv")] == ["a, b; c | d"]
 
 
 def test_evaluation_never_falls_back_to_the_training_split(load, tmp_path):
@@ -68,6 +89,7 @@ def test_long_prompts_are_settled_at_load(load, tmp_path, caplog):
     [
         ({"question": "x"}, "no `prompt` among question; data.prompt_key"),
         ({"prompt": ""}, "the prompt is empty"),
+        ({"prompt": " \n"}, "the prompt is empty"),
         ({"prompt": [{"from": "human", "value": "x"}]}, "`role` and `content`"),
         ({"prompt": None}, "must be a string"),
     ],
@@ -96,7 +118,72 @@ def test_verls_parquet_and_chat_in_a_csv_cell(load, tmp_path):
     assert (verl.columns["answer"], verl.columns["data_source"]) == ("4", "gsm8k")
 
 
-def test_a_system_prompt_makes_strings_into_chats(tiny_model, tmp_path):
-    path, tokenizer = write(tmp_path / "a.jsonl", ROWS[1:]), Tokenizer(tiny_model())
-    (prompt,) = load_prompts(str(path), "prompt", tokenizer, 100, "train", system_prompt="Hi")
-    assert prompt.ids.tolist() == tokenizer.encode_prompt("<s>s:Hi</s><s>u:two</s><s>a:", "")
+def test_a_huge_prompt_is_left_out_without_being_tokenised(tiny_model, tmp_path, caplog):
+    path = write(tmp_path / "a.jsonl", [*ROWS, {"prompt": "word " * 4_000_000}])
+    tokenizer = Tokenizer(tiny_model())
+    core = tokenizer._tokenizer
+    with mock.patch.object(core, "encode", wraps=core.encode) as encode:
+        assert len(Prompts(str(path), "train", DataConfig(), tokenizer, 100)) == 2
+    assert max(len(call.args[0]) for call in encode.call_args_list) < 10_000
+    assert "left out 1 of 3 prompts for having over 100 tokens" in caplog.text
+
+
+def test_a_long_text_of_long_tokens_still_fits(tiny_model, tmp_path):
+    core = Tokenizer(tiny_model())._tokenizer
+    core.add_tokens(["x" * 500])
+    core.save_pretrained(tmp_path)
+    assert Tokenizer(tmp_path).encode_prompt("x" * 50_000, "", limit=100) == [101] * 100
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_of_many_rows_few_are_tokenised_and_no_other_ends_the_run(
+    kind, tiny_model, tmp_path, caplog
+):
+    rows = [{"prompt": f"q{number}", "answer": "1"} for number in range(100)]
+    rows[1]["prompt"], rows[2]["prompt"], rows[3]["answer"] = "q" * 50, "", ""
+    path = write(tmp_path / "a.jsonl", rows)
+    if kind == "parquet":
+        datasets.Dataset.from_list(rows).to_parquet(path)
+    tokenizer = Tokenizer(tiny_model())
+    with (
+        mock.patch.multiple(prompts_module, MOST_ROWS_TRIED_IN_FULL=10, ROWS_SAMPLED=10),
+        mock.patch.object(tokenizer, "encode_prompt", wraps=tokenizer.encode_prompt) as encode,
+    ):
+        prompts = Prompts(str(path), "train", DataConfig(), tokenizer, 20)
+    assert (len(prompts), encode.call_count) == (100, 10)
+    assert prompts.rows.gold["answer"].kinds == {"plain": 99, "empty": 1}
+    assert [each.content for each in prompts] == [f"q{n}" for n in range(100) if n not in (1, 2)]
+    assert "leaving a prompt out" in caplog.text
+
+
+def test_a_column_that_only_late_rows_have_is_none_in_the_others(load, tmp_path):
+    first, second = load(write(tmp_path / "a.jsonl", [{"prompt": "a"}, ROWS[0]]))
+    assert (first.columns, second.columns) == ({"answer": None}, {"answer": "4"})
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.jsonl.gz"])
+def test_a_file_that_was_cut_short_is_no_smaller_file(name, load, tmp_path):
+    path, rows = tmp_path / name, [ROWS[0] | {"answer": "a,b" * 9}] * 3
+    dataset = datasets.Dataset.from_list(rows)
+    if name == "a.json":
+        path.write_text(json.dumps(rows))
+    elif name == "a.jsonl.gz":
+        path.write_bytes(gzip.compress(write(path, rows).read_bytes()))
+    else:
+        {".jsonl": dataset.to_json, ".csv": dataset.to_csv, ".parquet": dataset.to_parquet}[
+            path.suffix
+        ](path)
+    assert len(load(path)) == 3
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(UserError, match=f"{name}.*(cut short|end of data|ended before)"):
+        load(path)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_full_temporary_folder_is_named(kind, load, tmp_path):
+    path = write(tmp_path / "a.jsonl", ROWS)
+    if kind == "parquet":
+        datasets.Dataset.from_list(ROWS).to_parquet(path)
+    full = mock.patch("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
+    with full, pytest.raises(RunError, match=r"temporary folder: No space left.*TMPDIR"):
+        load(path)

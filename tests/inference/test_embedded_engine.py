@@ -5,12 +5,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import megatron_rl
 from megatron_rl import Sample, UserError
 from megatron_rl.commands.verify.reference import load_reference, score
 from megatron_rl.inference.embedded import decoder as decoding
 from megatron_rl.inference.embedded.replicas import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
+from tests.support.ranks import run_ranks
+from tests.support.runs import assert_responses_end_in_place, sampling_config, saved_rows
 
 CPU = torch.device("cpu")
 PROMPTS = [np.array([9, 8, 7, 2, 5, 11, 12, 13]), np.array([9]), np.array([9, 8, 40])]
@@ -131,3 +134,15 @@ def test_a_model_that_cannot_fit_is_refused(tiny_model):
     huge = replace(Architecture.read(tiny_model()), vocab=10**12)
     with pytest.raises(UserError, match="holds the whole model"):
         check_room(huge, torch.float32, CPU)
+
+
+def test_each_replica_ends_a_response_with_its_stop_string(tiny_model, prompts, tmp_path):
+    rollout = {
+        "stop": ["<s>", "ab", "7", "\n"],
+        "save": True,
+        "max_new_tokens": 40,
+        "group_size": 16,
+    }
+    config = sampling_config(tiny_model(), prompts, tmp_path, rollout=rollout, train={"steps": 1})
+    run_ranks(2, megatron_rl.train, config)
+    assert_responses_end_in_place(saved_rows(config, 1), config)

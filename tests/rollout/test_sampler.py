@@ -1,28 +1,20 @@
 """Rewards and environments, around an engine that says what it is told to."""
 
-import asyncio
-import contextlib
-import math
-import traceback
-from types import SimpleNamespace
-
 import pytest
 
 from megatron_rl import RunError, UserError
 from megatron_rl.data.sample import trajectories
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.inference.engine import Completion
-from megatron_rl.rollout.sampler import Sampler, reward_metrics
+from megatron_rl.rollout.sampler import reward_metrics
 from megatron_rl.runtime.hooks import Failures
 from tests.support.models import EOS, OTHER_EOS
-from tests.support.rollouts import write
-from tests.support.runs import sampling_config
+from tests.support.scripted import CHAT, A, B, Scripted, X, rewards_of, sampling
 
-A, B, X = (5 + ord(letter) - 32 for letter in "abx")
-CHAT = [{"role": "user", "content": "q"}]
-STATE = SimpleNamespace(global_step=7)
 HOOKS = """
-import asyncio, os, pathlib, random, re, signal, time
+import asyncio, os, pathlib, random, re, signal, sys, time
+from random import choice
+
+import numpy
 
 def spy(prompts, completions, completion_ids, trainer_state, log_extra, log_metric, **columns):
     seen = zip(prompts, completions, completion_ids, columns["answer"], columns["level"])
@@ -100,67 +92,44 @@ class WaitsForTheOthers(Echo):
         return result
 
 class Dice:
-    async def reset(self, prompt):
-        return str(random.random())
+    def __init__(self):
+        self.first = random.randrange(10)
+
+    def reset(self, prompt):
+        for _ in range(3):  # while the others draw too
+            time.sleep(0.02)
+            prompt += choice("cdefgh") + str(numpy.random.randint(10))
+        return prompt + str(self.first)
 
     async def step(self, response):
         return None, random.random(), True
+
+class Unseeded(Echo):
+    def reset(self, prompt):
+        return os.urandom(4).hex()
+
+class Breaks(Echo):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def step(self, response):
+        return eval(self.how) if response == "xx" else super().step(response)
+
+class BreaksTheLoop(Breaks):
+    async def step(self, response):
+        await asyncio.sleep(0.1)
+        result = super().step(response)
+        return await result if asyncio.isfuture(result) else result
+
+def cancelled():
+    raise asyncio.CancelledError
 """
-
-
-class Scripted:
-    """A group's episodes get these responses in turn, each the same one on all its turns."""
-
-    context = None
-
-    def __init__(self, responses=([X, EOS], [X, OTHER_EOS], [X, X], [EOS])):
-        self.responses, self.seeds = responses, []
-
-    async def generate(self, request, affinity):
-        self.seeds.append(request.seed)
-        ids = self.responses[_episode_number()]
-        return Completion(ids, [-1.0] * len(ids))
-
-
-def _episode_number():
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next(f.f_locals["self"].number for f in frames if f.f_code.co_name == "_take_turn")
 
 
 @pytest.fixture
 def sample(tiny_model, tmp_path):
-    """One group of four."""
-    (tmp_path / "own.py").write_text(HOOKS)
-
-    def hooks(named):
-        return [
-            {name.replace("own:", f"{tmp_path}/own.py:"): options}
-            for name, options in named.items()
-        ]
-
-    def run(rewards, prompt="q", engine=Scripted, environment=None, context=100, **rollout):
-        rows = [{"prompt": prompt, "answer": " x"}, {"prompt": prompt, "level": 2}]
-        rollout |= {"max_new_tokens": 3, "environment": environment and hooks(environment)[0]}
-        config = sampling_config(
-            tiny_model(),
-            write(tmp_path / "p.jsonl", rows),
-            tmp_path,
-            rewards=hooks(rewards),
-            rollout=rollout,
-            data={"shuffle": False},
-        )
-        with contextlib.closing(Sampler(config, Tokenizer(tiny_model()), context)) as sampler:
-            sampler.use(engine())
-            return asyncio.run(sampler.groups(range(1), STATE))[0]
-
-    return run
-
-
-def rewards_of(group):
-    return [
-        None if math.isnan(reward) else reward
-        for reward in (each.reward for each in trajectories(group))
-    ]
+    return sampling(tiny_model(), tmp_path, HOOKS)
 
 
 def test_every_eos_id_finishes_a_response_even_at_the_limit(sample):
@@ -179,7 +148,8 @@ def test_weighted_scores_are_summed_leaving_out_none(sample):
         "reward/spy": 1,
         "reward/spy/step": 7,
         "reward/waits": 1 / 3,
-        "reward_failures": 0,
+        **dict.fromkeys(["reward_failures", "reward_retries", "reward_not_finite"], 0),
+        **dict.fromkeys(["episode_failures", "episode_retries"], 0),
     }
 
 
@@ -223,7 +193,7 @@ def test_a_failure_leaves_one_trajectory_unscored(how, sample, caplog):
     ("how", "words"),
     [
         ("raises", r"(?s)own.py.*ZeroDivisionError: the reward's own words$"),
-        ("hangs", "ended after 0.5 s$"),
+        ("hangs", r"(?s)own.py.* in breaks.*`breaks` was ended after 0.5 s$"),
     ],
 )
 def test_a_function_that_always_fails_stops_the_run(how, words, sample):
@@ -287,6 +257,32 @@ def test_a_broken_episode_is_unscored_and_every_one_is_closed(how, limit, status
     assert len(list(tmp_path.glob("closed_*"))) == 4
 
 
+@pytest.mark.parametrize(
+    ("environment", "how", "words", "replayed"),
+    [
+        ("Breaks", "sys.exit(0)", "SystemExit: 0", False),
+        ("Breaks", "cancelled()", "CancelledError", False),
+        ("Breaks", "None, 0, False", "must be a string, as the prompt was, not None", False),
+        ("Breaks", "'', float('nan'), False", "returned the reward nan", False),
+        ("Breaks", "'', 0, False, {}", "must return (observation, reward, done)", False),
+        ("Breaks", "time.sleep(600)", "in step", False),
+        ("Breaks", "os._exit(3)", "died, with status 3", True),
+        ("BreaksTheLoop", "sys.exit(0)", "SystemExit: 0", False),
+        ("BreaksTheLoop", "cancelled()", "CancelledError", False),
+        ("BreaksTheLoop", "asyncio.Future()", "in step", False),
+        ("BreaksTheLoop", "time.sleep(600)", "blocked its process", True),
+    ],
+)
+def test_whatever_one_episode_does_costs_only_itself(
+    environment, how, words, replayed, sample, caplog
+):
+    group = sample({}, environment={f"own:{environment}": {"how": how}}, hook_timeout=1)
+    assert rewards_of(group) == [0.5, 0.5, None, 0.5]
+    metrics = reward_metrics([group])
+    assert (metrics["episode_failures"], metrics["episode_retries"] > 0) == (1, replayed)
+    assert words in caplog.text
+
+
 def test_an_environment_that_always_hangs_stops_the_run(sample, tmp_path):
     troubled = {"own:Troubled": {"folder": str(tmp_path), "how": "hangs", "on": "all"}}
     with pytest.raises(RunError, match=r"(?s)every episode.*ended after 1 s"):
@@ -313,8 +309,14 @@ def test_each_turn_and_each_environment_has_a_seed_that_no_timing_changes(sample
         return sorted(engine.seeds), [each.prompt_ids.tolist() for each in group], rewards_of(group)
 
     seeds, prompts, rewards = play(4)
-    assert len(set(seeds)) == len(set(map(tuple, prompts))) == len(set(rewards)) == 4
+    assert len(set(seeds)) == len(set(rewards)) == 4
+    assert prompts == prompts[:1] * 4, "a group's episodes draw one task"
     assert play(1) == (seeds, prompts, rewards)
+
+
+def test_a_group_with_several_tasks_gets_a_warning(sample, caplog):
+    sample({}, environment={"own:Unseeded": {}})
+    assert "gave one group's episodes different prompts" in caplog.text
 
 
 def test_a_hook_that_has_worked_outlives_a_few_bad_prompts():

@@ -37,7 +37,7 @@ def own_command(kind, cache_tokens=LONGEST):
         ]
     return [
         *(f"{ROOT}/.venv-vllm/bin/python", "-m", "vllm.entrypoints.cli.main", "serve"),
-        *("--enforce-eager", f"--max-model-len={LONGEST}"),
+        *("--enforce-eager", f"--max-model-len={cache_tokens}"),
         "--worker-extension-cls=vllm_over_gloo.Extension",
     ]
 
@@ -87,8 +87,9 @@ def serving(kind, model, port, log, cache_tokens=LONGEST):
 class Server(contextlib.ExitStack):
     """A real server or its stand-in, which can be killed and started again at the same address."""
 
-    def __init__(self, name, model, log):
+    def __init__(self, name, model, log, longest=LONGEST):
         super().__init__()
+        self.longest = longest
         self.kind, self.is_real = name.removesuffix("_stand_in"), not name.endswith("_stand_in")
         self.model, self.log, self.port = model, log, free_port()
         self.restart()
@@ -96,7 +97,7 @@ class Server(contextlib.ExitStack):
     def restart(self):
         self.close()
         self.url = self.enter_context(
-            serving(self.kind, self.model, self.port, self.log)
+            serving(self.kind, self.model, self.port, self.log, self.longest)
             if self.is_real
             else stand_in.serving(self.kind, self.model, self.port, KEYS)
         )

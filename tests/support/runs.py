@@ -12,6 +12,7 @@ import megatron_rl
 from megatron_rl.config import Config
 from megatron_rl.model.trainable import Trainable
 from megatron_rl.parallel.world import joined_job
+from tests.support import models
 from tests.support.rollouts import TEMPERATURE
 
 TOKEN_MASK = {"token_mask_eps_low": 0.2, "token_mask_eps_high": 0.28}
@@ -78,6 +79,19 @@ def read_metrics(output_dir):
 def saved_rows(config, step):
     lines = (config.output_dir / "rollouts" / f"step_{step}.jsonl").read_text().splitlines()
     return list(map(json.loads, lines))
+
+
+def assert_responses_end_in_place(rows, config):
+    """For a tiny model: at an EOS, at the token that completes a stop string, or at the limit."""
+    rollout, decode, endings = config.rollout, models.tokenizer().decode, set()
+    for ids, reason in ((row["response_ids"], row["finish_reason"]) for row in rows):
+        assert not any(stop in decode(ids[:-1]) for stop in rollout.stop), decode(ids)
+        stops = {stop for stop in rollout.stop if stop in decode(ids)}
+        has_ended = bool(stops) or ids[-1] in (models.EOS, models.OTHER_EOS)
+        assert reason == ("stop" if has_ended else "length")
+        assert has_ended or len(ids) == rollout.max_new_tokens
+        endings |= stops
+    assert len(endings) > 1
 
 
 def read_weights(output_dir):

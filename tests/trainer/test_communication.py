@@ -147,10 +147,10 @@ def test_our_collectives_are_these_and_no_more(
     micro_batches = many["logprobs"]
     assert micro_batches > 10, many
     # The hidden states, the logprobs' statistics, the samples' sums and, once, the count.
-    assert one == {"gpt": 1, "logprobs": 1, "sharding": sample_sums + 1, "control": 14}
+    assert one == {"gpt": 1, "logprobs": 1, "sharding": sample_sums + 1, "control": 16}
     assert many == {
         "gpt": micro_batches,
         "logprobs": micro_batches,
         "sharding": sample_sums * micro_batches + 1,
-        "control": 14,
+        "control": 16,
     }

@@ -29,6 +29,8 @@ def crash():
 def filter_(group):
     if armed("raising filter"):
         raise KeyError("the filter's own words")
+    if armed("resetting filter"):
+        raise ConnectionResetError("Connection reset by peer, in the filter")
     if armed("crashing thread"):
         threading.Thread(target=crash).start()
         time.sleep(600)
@@ -56,6 +58,7 @@ def workers_of(job):
 
 FAULTS = [
     ("raising filter", 1, "the filter's own words"),
+    ("resetting filter", 0, "Connection reset by peer, in the filter"),
     ("crashing thread", 0, "the thread's own words"),
     ("raising rank", 0, "rank 2's own words"),
     ("killed rank", 0, "rank 3 was killed by SIGKILL"),

@@ -67,6 +67,18 @@ def run(name: str, contender: Callable[..., Measured], *arguments: Any) -> Resul
     return result
 
 
+def run_parts(
+    options: argparse.ArgumentParser, parts: dict[Callable[..., Measured], tuple[int, ...]]
+) -> None:
+    """Each at each of its sizes, or just what the command line names."""
+    options.add_argument("part", nargs="?", choices=[part.__name__ for part in parts])
+    options.add_argument("--sizes", type=int, nargs="+")
+    chosen = options.parse_args()
+    for part, sizes in parts.items():
+        for size in (chosen.sizes or sizes) if chosen.part in (None, part.__name__) else ():
+            print("   ", run(f"{part.__name__}, {size:,}", part, size).details, flush=True)
+
+
 def attribute(ours: Result, untuned: Result, peer: Result) -> None:
     """Less work carries over to GPUs. Tuning for CPUs does not."""
     less_work, tuning = peer.median / untuned.median, untuned.median / ours.median

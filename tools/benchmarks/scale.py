@@ -185,10 +185,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=[part.__name__ for part in PARTS])
-    parser.add_argument("--sizes", type=int, nargs="+")
-    options = parser.parse_args()
-    for part, sizes in PARTS.items():
-        for size in (options.sizes or sizes) if options.part in (None, part.__name__) else ():
-            print("   ", harness.run(f"{part.__name__}, {size:,}", part, size).details, flush=True)
+    harness.run_parts(argparse.ArgumentParser(description=__doc__), PARTS)

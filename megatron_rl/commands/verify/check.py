@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from megatron_rl.checkpoint.hf import Safetensors
+from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.commands.verify import routes, synthetic
 from megatron_rl.commands.verify.judge import Judge
 from megatron_rl.config import AdvantageConfig, Config, CriticConfig, OffPolicyCorrection
@@ -36,10 +36,7 @@ def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None
     with contextlib.ExitStack() as stack:
         control = stack.enter_context(joined_job())
         source = find_model(config.model.path, control, weights=not shrink)
-        model, folder = (
-            control.on_all_ranks(lambda: Architecture.read(source.hf_assets)),
-            source.folder,
-        )
+        model, folder = control.on_all_ranks(source.architecture), source.folder
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         if shrink:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -60,7 +57,7 @@ def _check(
     config: Config, model: Architecture, folder: Path, control: Control, tolerance: float
 ) -> None:
     kernels = Kernels.choose(config, model)
-    learner = Learner(config, model, kernels, Safetensors(folder), control, steps=1)
+    learner = Learner(config, model, kernels, Safetensors(folder), control)
     judge = OnRankZero(control, lambda: Judge(config, model, folder, control.size, tolerance))
     (update,) = to_device(judge.scatter(Judge.replica_batches))
     with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:

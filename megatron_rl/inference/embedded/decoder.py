@@ -1,6 +1,5 @@
 """A Transformers model that samples many requests at once, which come and go as they please."""
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
+from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass, Piece
 from megatron_rl.inference.embedded.kv_cache import KVCache
 from megatron_rl.inference.engine import Completion, Request
@@ -29,21 +29,31 @@ class _Sequence:
         self.random = np.random.default_rng(request.seed)
         self.slots, self.cached = np.zeros(0, np.int64), 0
 
-    def is_finished(self) -> bool:
-        is_full = len(self.logprobs) == self.request.max_new_tokens
-        return is_full or self.tokens[-1] in self.request.stop_ids
+    def is_finished(self, tokenizer: Tokenizer | None) -> bool:
+        request, length = self.request, len(self.logprobs)
+        if length == request.max_new_tokens or self.tokens[-1] in request.stop_ids:
+            return True
+        if not request.stop:
+            return False
+        assert tokenizer is not None
+        return tokenizer.ends_with_stop(self.tokens[-length:], request.stop)
 
 
 class Decoder:
-    """Starts without weights: the trainer sends its own."""
+    """Starts without weights: the trainer sends its own. Only stop strings need the tokenizer."""
 
     def __init__(
-        self, model: Architecture, dtype: torch.dtype, device: torch.device, cache_bytes: float
+        self,
+        model: Architecture,
+        dtype: torch.dtype,
+        device: torch.device,
+        cache_bytes: float,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        self._architecture, self._cache_bytes = model, cache_bytes
+        self._architecture, self._cache_bytes, self._tokenizer = model, cache_bytes, tokenizer
         with no_init_weights(), device:
             self.model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(model.hf_config), dtype=dtype, attn_implementation=IMPLEMENTATION
+                model.config_for_logits(), dtype=dtype, attn_implementation=IMPLEMENTATION
             )
         self.model.tie_weights()
         self.model.eval()
@@ -117,7 +127,7 @@ class Decoder:
         for sequence, token, logprob in zip(sequences, *drawn, strict=True):
             sequence.tokens.append(token)
             sequence.logprobs.append(logprob)
-        return [sequence for sequence in sequences if sequence.is_finished()]
+        return [sequence for sequence in sequences if sequence.is_finished(self._tokenizer)]
 
     def _finish(self, sequence: _Sequence) -> Completion:
         self._running.remove(sequence)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.data.sample import common_length
 from megatron_rl.model.architecture import Architecture
 
 
@@ -69,7 +70,9 @@ class KVCache:
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
         if not neighbours:
             return np.zeros(0, np.int64)
-        length, key = max((_common_length(tokens, key), key) for key in neighbours)
+        length, key = max(
+            (common_length(tokens, np.frombuffer(key, np.int32)), key) for key in neighbours
+        )
         self._remembered[key] = self._remembered.pop(key)
         return self._remembered[key][:length]
 
@@ -89,9 +92,3 @@ class KVCache:
 
 def _key(tokens: np.ndarray) -> bytes:
     return tokens.astype(np.int32).tobytes()
-
-
-def _common_length(tokens: np.ndarray, key: bytes) -> int:
-    other = np.frombuffer(key, np.int32)[: len(tokens)]
-    differs = tokens[: len(other)] != other
-    return int(differs.argmax()) if differs.any() else len(other)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.embedded.engine import Advance, EmbeddedEngine
 from megatron_rl.inference.engine import Completion, Request
@@ -40,7 +41,12 @@ class Replicas:
     """Every rank builds it and calls `load`. `engine` is for rank 0."""
 
     def __init__(
-        self, model: Architecture, dtype: torch.dtype, device: torch.device, control: Control
+        self,
+        model: Architecture,
+        dtype: torch.dtype,
+        device: torch.device,
+        control: Control,
+        tokenizer: Tokenizer,
     ) -> None:
         self._control, self._is_sampling = control, False
         memory: float = _memory_of(device)
@@ -53,7 +59,9 @@ class Replicas:
         )
         ranks = [rank for rank, does in enumerate(control.all_gather(samples)) if does]
         self._group = dist.new_group(ranks, LONGEST_WAIT) if len(ranks) > 1 else None
-        self._decoder = Decoder(model, dtype, device, CACHE_SHARE * memory) if samples else None
+        self._decoder = (
+            Decoder(model, dtype, device, CACHE_SHARE * memory, tokenizer) if samples else None
+        )
         # A thread for each other rank, so that its messages stay in order and hold nobody up.
         self._lines = {rank: ThreadPoolExecutor(1) for rank in ranks[1:] if control.rank == 0}
         others: list[Advance] = [functools.partial(self._advance_on, rank) for rank in self._lines]

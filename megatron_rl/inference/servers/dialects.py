@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from http import HTTPStatus
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -237,7 +238,26 @@ class Sglang:
         return await server.ask(self.KEY, "/server_info", read=read)
 
     async def complete(self, server: Server, request: Request) -> Sampled:
-        def read(reply: Any) -> Sampled:
+        """SGLang also stops at the EOS of config.json, even a stale one. It is asked to go on."""
+        ids, logprobs, labels = list[int](), list[float](), set[str]()
+        rest = request
+        while True:
+            part, ended_on = await self._complete(server, rest)
+            ids, logprobs, labels = ids + part.ids, logprobs + part.logprobs, labels | part.labels
+            is_early = isinstance(ended_on, int) and ended_on not in request.stop_ids
+            if not (is_early and request.stop_ids) or len(ids) == request.max_new_tokens:
+                return Sampled(ids, logprobs, labels)
+            rest = replace(
+                request,
+                ids=np.concatenate([request.ids, ids]),
+                max_new_tokens=request.max_new_tokens - len(ids),
+                seed=(request.seed + len(ids)) % 2**31,
+            )
+
+    async def _complete(self, server: Server, request: Request) -> tuple[Sampled, Any]:
+        """With the token or the string that ended it."""
+
+        def read(reply: Any) -> tuple[Sampled, Any]:
             details = reply["meta_info"]
             ending = details["finish_reason"]
             if ending["type"] not in ("stop", "length"):
@@ -245,7 +265,8 @@ class Sglang:
                     f"the request ended with `{ending['type']}`: {ending.get('message')}"
                 )
             rows = details["output_token_logprobs"]
-            return _sampled([row[1] for row in rows], [row[0] for row in rows], details)
+            sampled = _sampled([row[1] for row in rows], [row[0] for row in rows], details)
+            return sampled, ending.get("matched")
 
         settings = _plain(request) | {
             "max_new_tokens": request.max_new_tokens,
@@ -338,11 +359,11 @@ def _plain(request: Request) -> dict[str, Any]:
     """Everything is spelt out, since a server takes its defaults from the model's own files."""
     neutral = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
     penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
-    return (
-        neutral
-        | penalties
-        | {"temperature": request.temperature, "stop_token_ids": list(request.stop_ids)}
-    )
+    ends: dict[str, Any] = {"stop_token_ids": list(request.stop_ids)}
+    if request.stop:  # which may be a special token, such as </tool_call>
+        ends |= {"stop": list(request.stop), "skip_special_tokens": False}
+        ends |= {"spaces_between_special_tokens": False}
+    return neutral | penalties | ends | {"temperature": request.temperature}
 
 
 def _sampled(ids: list[int], logprobs: list[float | None], reply: Any) -> Sampled:

@@ -22,6 +22,7 @@ from megatron_rl.inference.servers.placement import Placement
 from megatron_rl.runtime.errors import RunError, writing
 
 SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
+UNTIED = '{"tie_word_embeddings": false}'
 # Ends the server's whole process group when our end of its input closes, even if we are killed.
 WITH_WATCHDOG = 'exec 3<&0 </dev/null; (trap "" TERM; read -r _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 
@@ -36,9 +37,16 @@ class OwnServers(contextlib.ExitStack):
     """Building it starts the servers and waits for them. `close` ends them."""
 
     def __init__(
-        self, config: Config, model: Path, dtype: torch.dtype, placement: Placement
+        self,
+        config: Config,
+        model: Path,
+        dtype: torch.dtype,
+        placement: Placement,
+        untie: bool = False,
     ) -> None:
+        """`untie`: the model has an output layer of its own, whatever its config says."""
         super().__init__()
+        self._untie = untie
         self._config, self._placement = config, placement
         self._model, self._dtype = model.resolve(), str(dtype).removeprefix("torch.")
         self._keys = DIALECTS[config.rollout.source].keys
@@ -92,12 +100,14 @@ class OwnServers(contextlib.ExitStack):
                 options += ['--weight-transfer-config={"backend": "nccl"}']
             if share:
                 options += ["--enable-sleep-mode", f"--gpu-memory-utilization={share}"]
+            options += [f"--hf-overrides={UNTIED}"] * self._untie
             fixed += [str(self._model)]
         else:
             command = settings.command or [sys.executable, "-m", "sglang.launch_server"]
             options += [f"--tp-size={settings.tensor_parallel}"]
             if share:
                 options += ["--enable-memory-saver", f"--mem-fraction-static={share}"]
+            options += [f"--json-model-override-args={UNTIED}"] * self._untie
             # SGLang reads this key from no variable, and `ps` shows a command line to everyone.
             file = private / "key.yaml"
             file.write_text(json.dumps({"api-key": self.secrets[Sglang.KEY.variable]}))

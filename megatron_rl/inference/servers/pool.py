@@ -1,6 +1,5 @@
 """vLLM or SGLang servers as one engine, which outlives any but the last of them."""
 
-import asyncio
 import gc
 import os
 import resource
@@ -13,7 +12,7 @@ from megatron_rl.inference.routing import Affinity, Router
 from megatron_rl.inference.servers.dialects import DIALECTS
 from megatron_rl.inference.servers.http import Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Secrets
-from megatron_rl.inference.servers.roster import Member, Roster, State, pause_before
+from megatron_rl.inference.servers.roster import Member, Roster, State, backing_off
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
@@ -110,14 +109,14 @@ class ServerPool:
 
     async def _meet(self, member: Member, max_new_tokens: int) -> int | TryAgain:
         """The server's context, or why it does not answer."""
-        for retry in range(1 + self._retries):
-            await asyncio.sleep(retry and pause_before(retry))
-            try:
-                await self._dialect.check(member.server)
-                return await self._dialect.context_length(member.server, max_new_tokens)
-            except TryAgain as error:
-                failure = error
-        return failure
+        try:
+            async for attempt in backing_off(1 + self._retries, TryAgain):
+                with attempt:
+                    await self._dialect.check(member.server)
+                    context = await self._dialect.context_length(member.server, max_new_tokens)
+        except TryAgain as error:
+            return error
+        return context
 
 
 def _allow_sockets(count: int) -> None:

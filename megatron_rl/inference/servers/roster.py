@@ -2,12 +2,12 @@
 
 import asyncio
 import enum
-import itertools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import tenacity
 
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.dialects import Dialect
@@ -97,17 +97,28 @@ class Roster:
             await member.server.hang_up()
 
     async def _watch(self, member: Member) -> None:
-        for attempt in itertools.count(1):
-            is_gone = member.state is State.GONE
-            await asyncio.sleep(POLL_SECONDS if is_gone else pause_before(attempt))
+        failures = ServerError, UserError
+
+        async def examine() -> None:
             try:
                 await self._examine(member)
-                break
-            except (ServerError, UserError) as error:
+            except failures as error:
                 member.last_failure = str(error)
-                if attempt >= self._retries and not is_gone:
-                    self.set_state(member, State.GONE)
+                raise
+
+        await asyncio.sleep(FIRST_PAUSE_SECONDS)
+        if member.state is not State.GONE:
+            try:
+                await backing_off(self._retries, *failures, first_pause=2 * FIRST_PAUSE_SECONDS)(
+                    examine
+                )
+            except failures:
+                self.set_state(member, State.GONE)
         if member.state is State.GONE:
+            await tenacity.AsyncRetrying(
+                wait=tenacity.wait_fixed(POLL_SECONDS),
+                retry=tenacity.retry_if_exception_type(failures),
+            )(examine)
             log.warning(f"{member.server.url} answers again")
         self.set_state(member, State.READY if member.label == self.label else State.STALE)
 
@@ -120,6 +131,13 @@ class Roster:
         await self._dialect.complete(member.server, SIGN_OF_LIFE)
 
 
-def pause_before(retry: int) -> float:
-    """In seconds, for the first retry and on."""
-    return FIRST_PAUSE_SECONDS * 2 ** (retry - 1)
+def backing_off(
+    attempts: int, *failures: type[Exception], first_pause: float = FIRST_PAUSE_SECONDS
+) -> tenacity.AsyncRetrying:
+    """Each pause is twice the last. The last failure is raised."""
+    return tenacity.AsyncRetrying(
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=tenacity.wait_exponential(multiplier=first_pause),
+        retry=tenacity.retry_if_exception_type(failures),
+        reraise=True,
+    )

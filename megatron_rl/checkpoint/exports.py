@@ -1,0 +1,66 @@
+"""A run's Hugging Face exports. One replaces only an older one that is still as we wrote it."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.checkpoint import atomic
+from megatron_rl.runtime.errors import read_settings, writing
+
+log = logging.getLogger(__name__)
+
+FINAL = "hf"
+
+
+def name_for_step(step: int) -> str:
+    return f"hf_steps/step_{step}"
+
+
+class Exports:
+    """`model` is the folder that the run starts from, which a resume needs again."""
+
+    def __init__(self, output_dir: Path, model: Path) -> None:
+        self._output_dir, self._model = output_dir, model.resolve()
+        self._ledger = output_dir / ".exports.json"
+
+    def has_final(self, step: int) -> bool:
+        """Whether a run that has nothing left to train must leave its export alone."""
+        written = self._written()
+        is_there = (self._output_dir / FINAL).exists()
+        in_final = is_there and written.get(FINAL, {"step": step})["step"] >= step
+        return in_final or (self._holds_model(FINAL) and name_for_step(step) in written)
+
+    def write(self, name: str, step: int, fill: Callable[[Path], None]) -> Path:
+        """Returns the folder, which has another name if that one must stay."""
+        written = self._written()
+        is_newer = written.get(name, {"step": step})["step"] > step
+        if self._holds_model(name) or (is_newer and (self._output_dir / name).exists()):
+            why = "has a later step's weights" if is_newer else "is model.path"
+            log.warning(f"{self._output_dir / name} {why}, and stays as it is")
+            return self.write(name_for_step(step) if name == FINAL else f"{name}.new", step, fill)
+        folder = self._output_dir / name
+        with atomic.new_folder(folder) as partial:
+            fill(partial)
+            if folder.exists() and _files(folder) != written.get(name, {}).get("files"):
+                kept = folder.rename(
+                    folder.with_name(f"{folder.name}.kept-{time.time_ns() // 10**6}")
+                )
+                log.warning(f"{folder} may hold work of yours, and is now {kept.name}")
+        with writing(self._ledger):
+            entry = {"step": step, "files": _files(folder)}
+        atomic.replace_file(self._ledger, json.dumps(written | {name: entry}))
+        return folder
+
+    def _holds_model(self, name: str) -> bool:
+        return self._model.is_relative_to((self._output_dir / name).resolve())
+
+    def _written(self) -> dict[str, Any]:
+        return read_settings(self._ledger) if self._ledger.exists() else {}
+
+
+def _files(folder: Path) -> dict[str, list[int]]:
+    stats = {path: path.lstat() for path in folder.rglob("*") if not path.is_dir()}
+    return {str(p.relative_to(folder)): [s.st_size, s.st_mtime_ns] for p, s in stats.items()}

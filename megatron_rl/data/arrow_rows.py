@@ -1,0 +1,85 @@
+"""The rows of Parquet files and Hugging Face datasets, as they were before Arrow stored them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.data.chat import CHAT_COLUMNS
+from megatron_rl.data.text import Row, TakeRow
+from megatron_rl.runtime.errors import UserError, import_extra
+
+MOST_ROWS_A_BATCH, BYTES_A_BATCH = 256, 2**20
+
+
+def read_parquet(path: Path, take: TakeRow) -> None:
+    rows = (fields for batch in parquet_batches(path) for fields in rows_of(batch, "prompt"))
+    for number, fields in enumerate(rows, 1):
+        take(Row(fields, f"{path}, row {number}"))
+
+
+def parquet_batches(path: Path) -> Iterator[Any]:
+    """Small enough to be read again for one row's sake."""
+    parquet = import_extra("pyarrow.parquet", "data", "reading Parquet")
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            widest = max([0, *(each.total_byte_size // (each.num_rows or 1) for each in groups)])
+            rows = min(BYTES_A_BATCH // (widest + 1) + 1, MOST_ROWS_A_BATCH)
+            yield from file.iter_batches(rows, use_threads=False)
+    except (ValueError, OSError) as error:
+        raise UserError(f"cannot read {path} as Parquet; is it cut short? {error}") from error
+
+
+def dataset_batches(name: str, split: str) -> list[Any]:
+    """Of a folder, or `owner/name` or `owner/name:subset` on the hub. They are mapped from disk."""
+    datasets, path = (
+        import_extra("datasets", "data", f"the dataset {name}"),
+        Path(name).expanduser(),
+    )
+    try:
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            dataset = datasets.load_from_disk(str(path))
+        else:
+            dataset = datasets.load_dataset(*([str(path)] if path.is_dir() else name.split(":")))
+    except Exception as error:  # the library's errors have no common base
+        raise UserError(f"cannot load the dataset {name}: {error.__cause__ or error}") from error
+    if isinstance(dataset, dict):
+        wanted = ["train"] if split == "train" else ["validation", "test"]
+        found = [each for each in wanted if each in dataset]
+        if not found and (split != "train" or len(dataset) > 1):
+            raise UserError(
+                f"{name} has no split `{wanted[-1]}`, only {', '.join(dataset)}: name a file"
+            )
+        dataset = dataset[found[0] if found else next(iter(dataset))]
+    return dataset.data.table.to_batches(MOST_ROWS_A_BATCH)
+
+
+def rows_of(batch: Any, prompt_key: str) -> list[dict[str, Any]]:
+    rows = batch.to_pylist()
+    for field in batch.schema:
+        is_chat = field.name.lower() in (prompt_key.lower(), *CHAT_COLUMNS)
+        if is_chat or "arrow.json" in str(field.type):
+            for row in rows:
+                row[field.name] = _as_written(row[field.name], field.type, is_chat)
+    return rows
+
+
+def _as_written(value: Any, kind: Any, drop_nulls: bool) -> Any:
+    """Arrow keeps free-form values as JSON text, and gives each object the keys of all others.
+
+    Those are null, and a template would print them. Rewards get them, as they do in TRL.
+    """
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {
+            name: _as_written(inner, kind.field(name).type, drop_nulls)
+            for name, inner in value.items()
+            if inner is not None or not drop_nulls
+        }
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(inner, kind.value_type, drop_nulls) for inner in value]
+    return value

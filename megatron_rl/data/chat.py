@@ -1,0 +1,111 @@
+"""Chat messages and tools, from the forms that files hold to the one that templates take."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from megatron_rl.runtime.errors import UserError, warn_once
+
+CHAT_COLUMNS = ("tools", "chat_template_kwargs")
+
+Messages = list[dict[str, Any]]
+
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?=.*\brole["']\s*:)""", re.DOTALL)
+
+
+class ChatOptions(NamedTuple):
+    """What a row gives the template besides its messages."""
+
+    tools: list[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = {}
+    """Its `chat_template_kwargs`."""
+
+
+def chat_options(fields: Mapping[str, Any], origin: str) -> ChatOptions:
+    tools, variables = (_from_cell(fields.get(name), name, origin) for name in CHAT_COLUMNS)
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        warn_once("`tools` is not a list of JSON schemas, so the template does not get it", origin)
+        tools = None
+    if variables and not isinstance(variables, dict):
+        raise UserError(
+            f"{origin}: `chat_template_kwargs` must be an object, not {variables!r:.80}"
+        )
+    # Llama's template takes an empty list for a reason to explain how tools are called.
+    return ChatOptions(tools or None, _without_nulls(variables or {}))
+
+
+def prompt_from_cell(prompt: Any, origin: str) -> Any:
+    """Undo what tables do to chat messages: CSV makes them text, and others add null fields."""
+    if isinstance(prompt, str) and _WRITTEN_MESSAGES.match(prompt) and prompt.rstrip()[-1] == "]":
+        prompt = _from_cell(prompt, "the prompt", origin)
+    if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
+        return list(map(_without_nulls, prompt))
+    return prompt
+
+
+def is_chat(value: Any) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and {"content", "tool_calls"} & set(message)
+        for message in value
+    )
+
+
+def for_template(message: dict[str, Any], keep_parts: bool, origin: str) -> dict[str, Any]:
+    """As a server's chat route prepares it. Parts are joined unless the template reads them."""
+    message = {"content": ""} | _without_nulls(message)
+    content = message["content"]
+    if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
+        texts = [_text_of(part, origin) for part in content]
+        parts = [{"type": "text", "text": text} for text in texts]
+        message["content"] = parts if keep_parts and len(parts) > 1 else "\n".join(texts)
+    elif isinstance(content, int | float):
+        message["content"] = str(content)
+    elif not isinstance(content, str) and message["role"] not in ("tool", "ipython"):
+        raise UserError(
+            f"{origin}: a message's content must be a string or text parts, not {content!r:.80}"
+        )
+    calls = message.pop("tool_calls", None)
+    if calls:
+        calls = _from_cell(calls, "tool_calls", origin)
+        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+            raise UserError(f"{origin}: `tool_calls` must be a list of objects, not {calls!r:.80}")
+        message["tool_calls"] = [_with_parsed_arguments(call, origin) for call in calls]
+    return message
+
+
+def _text_of(part: dict[str, Any], origin: str) -> str:
+    if part["type"] not in ("text", "input_text") or not isinstance(part.get("text"), str):
+        raise UserError(
+            f"{origin}: a message has a part of type `{part['type']}`; only text is read"
+        )
+    return part["text"]
+
+
+def _with_parsed_arguments(call: dict[str, Any], origin: str) -> dict[str, Any]:
+    """OpenAI's clients hold them as JSON text, which a template would quote a second time."""
+    function = call.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
+        return call
+    arguments = _from_cell(function["arguments"] or "{}", "a tool call's arguments", origin)
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _from_cell(cell: Any, what: str, origin: str) -> Any:
+    """A list or an object, written as JSON or, by pandas, as Python prints it."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell.strip())
+    raise UserError(f"{origin}: cannot read {what}, {cell!r:.80}: write it as JSON")
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

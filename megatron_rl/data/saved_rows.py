@@ -1,0 +1,99 @@
+"""The rows that `rollout.save` writes: a later turn holds only what it adds to the one before."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.data.rows import FORMAT_VERSION, STORED, group_key, label
+from megatron_rl.data.sample import Group, Sample, common_length, trajectories
+from megatron_rl.data.text import Row
+from megatron_rl.runtime.errors import UserError
+
+_RELEASED_FIELDS = ["format_version", *STORED]
+
+
+def lines_of_group(group: Group, step: int) -> Iterator[str]:
+    """Lines of strict JSON, in the group's order."""
+    earlier: dict[Sample, tuple[int, Sample | None]] = {
+        turn: (number, each.turns[number - 1] if number else None)
+        for each in trajectories(group)
+        for number, turn in enumerate(each.turns)
+    }
+    for sample in group:
+        turn, before = earlier[sample]
+        row: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "turn": turn}
+        row |= {name: getattr(sample, name) for name in STORED}
+        if before is not None:
+            shared = common_length(_tokens(before), sample.prompt_ids)
+            row |= {"shared_tokens": shared, "new_prompt_ids": row.pop("prompt_ids")[shared:]}
+        lenient = json.dumps(row, default=_plain)
+        yield json.dumps(json.loads(lenient, parse_constant=lambda _: None)) + "\n"
+
+
+def restore_history(sample: Sample, row: Row, before: Sample | None) -> None:
+    """`before` is the trajectory's last turn that was read."""
+    shared = row.fields.get("shared_tokens")
+    if not is_saved(row) or shared is None:
+        return
+    if before is None or not isinstance(shared, int) or not 0 <= shared <= len(_tokens(before)):
+        raise UserError(
+            f"{row.origin}: `shared_tokens` refers to the trajectory's turn before, which is "
+            "missing or too short: keep a trajectory's rows whole and in order"
+        )
+    if isinstance(sample.prompt_ids, np.ndarray):  # anything else is left to validation
+        sample.prompt_ids = np.concatenate([_tokens(before)[:shared], sample.prompt_ids])
+
+
+def is_saved(row: Row) -> bool:
+    return label(row.fields.get("format_version")) == str(FORMAT_VERSION)
+
+
+class GroupKeys:
+    """Tells one file's groups apart, also where `cat` has joined steps that share a prompt.
+
+    A saved trajectory that starts a second time belongs to a new group.
+    """
+
+    def __init__(self) -> None:
+        self._restarts: Counter[tuple[str, Any]] = Counter()
+        self._lengths: dict[tuple[str, Any], dict[str, int]] = {}
+        """For each saved group: its trajectories' tokens, or turns, so far."""
+
+    def of(self, row: Row) -> object:
+        fields = row.fields
+        if is_saved(row):
+            step, turn = label(fields.get("step")), fields.get("turn")
+            start, end = (turn, turn + 1) if isinstance(turn, int) else (0, 0)
+        elif list(fields) == _RELEASED_FIELDS and _was_sampled(fields):
+            step, start = None, len(fields["prompt_ids"])
+            end = start + len(fields["response_ids"])
+        else:
+            return group_key(row)
+        key, trajectory = (group_key(row), step), label(fields.get("trajectory_id"))
+        if trajectory is not None:
+            lengths = self._lengths.setdefault(key, {})
+            if start < lengths.get(trajectory, 0):
+                self._restarts[key] += 1
+                lengths.clear()
+            elif step is not None and start != lengths.get(trajectory, 0):
+                raise UserError(f"{row.origin}: the turn before turn {start} is missing")
+            lengths[trajectory] = end
+        return key, self._restarts[key]
+
+
+def _was_sampled(fields: dict[str, Any]) -> bool:
+    """Such a row of version 1 names no turn, but each turn's prompt holds the whole last one."""
+    has_ids = all(isinstance(fields[name], list) for name in ("prompt_ids", "response_ids"))
+    return has_ids and fields["weights_version"] is not None
+
+
+def _tokens(sample: Sample) -> np.ndarray:
+    parts = (sample.prompt_ids, sample.response_ids)
+    return np.concatenate([np.zeros(0, np.int32), *(p for p in parts if isinstance(p, np.ndarray))])
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

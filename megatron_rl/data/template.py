@@ -1,0 +1,108 @@
+"""A model's chat template: the one renderer of prompts, later turns and text rollouts."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from megatron_rl.data.chat import ChatOptions, Messages, for_template
+from megatron_rl.runtime.errors import UserError, warn_once
+
+# Stands for a message's text, to see what the template makes of it.
+_MARK = "MEGATRONRLMARK"
+_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+_USUAL_ROLES = ("system", "user", "assistant")
+
+
+class ChatTemplate:
+    """`variables` are the run's `chat_template_kwargs`, which a row's own overrule."""
+
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
+        self._tokenizer, self._variables = tokenizer, variables
+
+    def render(self, messages: Messages, options: ChatOptions, origin: str) -> str:
+        """Up to where the model writes: in a new turn, or in a last one that is the assistant's."""
+        messages = self._prepared(messages, origin)
+        text = self._apply(messages, options, origin)
+        self._refuse_dropped_messages(messages, text, options, origin)
+        self._warn_of_ignored(options, origin)
+        return text
+
+    def sanitized_ids(self, messages: Messages, options: ChatOptions, origin: str) -> list[int]:
+        """For a tokenizer that takes control tokens within messages as plain text."""
+        return self._apply(self._prepared(messages, origin), options, origin, tokenize=True)
+
+    def render_after_response(self, messages: Messages, options: ChatOptions, origin: str) -> str:
+        """What closes a response, then these messages, and what opens the next."""
+        return self.render([*_EXCHANGE, *messages], options, origin).partition(_MARK)[2]
+
+    def closing(self) -> str:
+        """What follows the text of an assistant's last message. Nothing, with no template."""
+        return self._probe(_EXCHANGE).partition(_MARK)[2]
+
+    def _prepared(self, messages: Messages, origin: str) -> Messages:
+        return [for_template(message, self._reads_parts, origin) for message in messages]
+
+    def _apply(
+        self, messages: Messages, options: ChatOptions, origin: str, tokenize: bool = False
+    ) -> Any:
+        continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        variables = {**self._variables, **options.variables}
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=options.tools,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                tokenize=tokenize,
+                return_dict=False,
+                **{name: _flag_or_same(value) for name, value in variables.items()},
+            )
+        except Exception as error:  # a template can raise whatever Python can
+            raise UserError(f"{origin}: the model's chat template failed: {error}") from error
+
+    @cached_property
+    def _reads_parts(self) -> bool:
+        parts, plain = (
+            self._probe([{"role": "user", "content": content}])
+            for content in ([{"type": "text", "text": _MARK}], _MARK)
+        )
+        return parts == plain
+
+    @cached_property
+    def _words(self) -> set[str]:
+        """Those of its code, of all its variants if it has several."""
+        source = str(self._tokenizer.chat_template)
+        return set(re.findall(r"\w+", re.sub(r"</?\w+>", "", source)))
+
+    def _probe(self, messages: Messages) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:
+            return ""
+
+    def _refuse_dropped_messages(
+        self, messages: Messages, text: str, options: ChatOptions, origin: str
+    ) -> None:
+        """Many templates pass over a role that they do not know."""
+        for index, message in enumerate(messages):
+            role, content = message["role"], message["content"]
+            if not isinstance(content, str) or (role in _USUAL_ROLES and content.strip() in text):
+                continue
+            marked = [*messages[:index], message | {"content": _MARK * 2}, *messages[index + 1 :]]
+            if _MARK * 2 not in self._apply(marked, options, origin):
+                raise UserError(
+                    f"{origin}: the model's chat template leaves out the `{role}` message "
+                    f"{content!r:.60}, so the model would never see it"
+                )
+
+    def _warn_of_ignored(self, options: ChatOptions, origin: str) -> None:
+        names = [*self._variables, *options.variables, *["tools"] * bool(options.tools)]
+        for name in names:
+            if name not in self._words and name != "chat_template":
+                warn_once(f"the model's chat template does not use `{name}`", origin)
+
+
+def _flag_or_same(value: Any) -> Any:
+    """Templates test `enable_thinking is false`, which the word "false" is not."""
+    return {"true": True, "false": False}.get(value.lower(), value) if type(value) is str else value

@@ -1,0 +1,46 @@
+"""What a checkpoint keeps of a run's settings, and what has changed when it resumes."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_rl.config import Config
+from megatron_rl.monitor.record import saved_config
+
+_DIGEST = "digest:"
+# Mappings that are one setting, and not a section of them.
+_WHOLE = ("environment", "megatron", "chat_template_kwargs")
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    return dict(_flat(config.model_dump(mode="json", exclude={"output_dir"})))
+
+
+def settings_in_folder(output_dir: Path) -> dict[str, Any]:
+    """Those of the last start, for a checkpoint that holds few of its own."""
+    path = saved_config(output_dir)
+    return dict(_flat(yaml.safe_load(path.read_bytes()))) if path else {}
+
+
+def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in now.items():
+        if (earlier := before.get(key, value)) == value:
+            continue
+        is_hidden = any(str(each).startswith(_DIGEST) for each in (earlier, value))
+        yield f"{key} has changed" if is_hidden else f"{key} was {earlier} and is now {value}"
+
+
+def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Lists and hooks are kept as digests, since their options and URLs may hold secrets."""
+    for name, value in section.items():
+        if isinstance(value, dict) and name not in _WHOLE:
+            yield from _flat(value, f"{prefix}{name}.")
+        elif isinstance(value, dict | list):
+            text = json.dumps(value, sort_keys=True)
+            yield prefix + name, _DIGEST + hashlib.sha256(text.encode()).hexdigest()[:16]
+        else:
+            yield prefix + name, value

@@ -1,0 +1,66 @@
+"""Making `output_dir` this run's alone, without harm to what it already holds."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from megatron_rl.checkpoint.exports import FINAL
+from megatron_rl.checkpoint.store import saved_steps
+from megatron_rl.config import Config
+from megatron_rl.monitor.record import saved_config
+from megatron_rl.runtime.errors import UserError, writing
+
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
+
+
+def check_output_dir(config: Config) -> None:
+    """Refuse a folder in which a fresh run would write over something."""
+    folder = config.output_dir
+    if saved_steps(folder / "checkpoints"):
+        return
+    if (folder / FINAL).exists():
+        raise UserError(
+            f"{folder} holds a trained model and no checkpoint to resume from: "
+            "choose another output_dir, or remove it"
+        )
+    if (folder / LOCK).exists() or saved_config(folder):
+        return
+    names = ["metrics.jsonl", "traces/step_*.json", "server_weights"]
+    for name in names + ["rollouts/step_*.jsonl"] * config.rollout.save:
+        for path in folder.glob(name):
+            raise UserError(
+                f"{path} is not from a run in this folder, and this one would write over it: "
+                "choose another output_dir"
+            )
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """The system frees the lock when its holder dies, so none is ever stale."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(descriptor, 200).decode(errors="replace").strip()
+            raise UserError(
+                f"another run is using {folder} ({holder}): end it, or choose another output_dir"
+            ) from None
+        except OSError as error:
+            log.warning(f"cannot lock {folder} ({error.strerror}): start no second run in it")
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # which a fork of ours would keep otherwise
+        os.close(descriptor)

@@ -1,0 +1,256 @@
+"""Folders as people have them give Transformers' logprobs, or are refused by name."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import megatron_rl
+from megatron_rl import UserError
+from megatron_rl.checkpoint.convert import convert
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.commands.dry_run import dry_run
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.parallel.world import joined_job
+from tests.support import models
+from tests.support.ranks import run_ranks
+from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+ABSENT = object()
+
+
+def edit(name="config.json", **fields):
+    def apply(folder):
+        edited = json.loads((folder / name).read_text()) | fields
+        (folder / name).write_text(json.dumps({k: v for k, v in edited.items() if v is not ABSENT}))
+
+    return apply
+
+
+def with_weights(change):
+    def apply(folder):
+        path = folder / "model.safetensors"
+        changed = {name: tensor.clone() for name, tensor in change(load_file(path)).items()}
+        save_file(changed, path, {"format": "pt"})
+
+    return apply
+
+
+def fused(folder):
+    state = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    assert any(name.endswith("gate_up_proj") for name in state)
+    with_weights(lambda _: state)(folder)
+
+
+def sharded(folder):
+    AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder, max_shard_size=20_000)
+    (folder / "model.safetensors").unlink(missing_ok=True)
+
+
+def named_weights(folder):
+    (folder / "model.safetensors").rename(folder / "merged.safetensors")
+    edit(transformers_weights="merged.safetensors")(folder)
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-30])
+
+
+own_head = with_weights(lambda w: w | {HEAD: w[EMBEDDING].flip(0)})
+AS_TRANSFORMERS_4 = {"rope_parameters": ABSENT, "dtype": ABSENT, "torch_dtype": "float32"}
+OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+FOLDERS = {
+    "tied, with another head": ("llama", own_head),
+    "tied, with the same head": ("llama", with_weights(lambda w: w | {HEAD: w[EMBEDDING]})),
+    "tied, with only the head": (
+        "llama",
+        with_weights(lambda w: {HEAD if n == EMBEDDING else n: t for n, t in w.items()}),
+    ),
+    "saved without its head": (
+        "mistral",
+        with_weights(lambda w: {name.removeprefix("model."): t for name, t in w.items()}),
+    ),
+    "fused experts": ("qwen3_moe", fused),
+    "fused and renamed experts": ("mixtral", fused),
+    "shards": ("qwen3", sharded),
+    "named weights": ("llama", named_weights),
+    "fewer layers than tensors": ("llama", edit(num_hidden_layers=1)),
+    "other outputs": (
+        "qwen3_moe",
+        edit(output_router_logits=True, output_hidden_states=True, pad_token_id=-1),
+    ),
+    "Transformers 4": (
+        "qwen2",
+        edit(**AS_TRANSFORMERS_4, layer_types=ABSENT, rope_theta=900.0, rope_scaling=OLD_YARN),
+    ),
+    "Transformers 4's experts": (
+        "qwen3_moe",
+        edit(**AS_TRANSFORMERS_4, num_local_experts=ABSENT, num_experts=4, rope_theta=50),
+    ),
+    "YaRN added by hand": ("qwen3", edit(rope_scaling=OLD_YARN | {"attention_factor": 1.3})),
+    "a window that is off": ("qwen2", edit(use_sliding_window=False, layer_types=ABSENT)),
+    "defaults": (
+        "mixtral",
+        edit(**dict.fromkeys(["rope_parameters", "rms_norm_eps", "sliding_window"], ABSENT)),
+    ),
+    "swish": ("llama", edit(hidden_act="swish")),
+}
+
+
+@pytest.fixture
+def folder_of(tiny_model, tmp_path):
+    def make(design, *changes, name="model"):
+        folder = shutil.copytree(tiny_model(design), tmp_path / name)
+        for change in changes:
+            change(folder)
+        return folder
+
+    return make
+
+
+def logprobs_in_transformers(folder, rows):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for row in rows:
+        ids = torch.tensor(row["prompt_ids"] + row["response_ids"])
+        with torch.no_grad():
+            scores = model(ids[None]).logits[0, :-1].log_softmax(1)
+        yield from scores.gather(1, ids[1:, None])[-len(row["response_ids"]) :, 0].tolist()
+
+
+def _train_each(configs):
+    with joined_job():
+        for config in configs:
+            megatron_rl.train(config)
+
+
+def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
+    folder_of, prompts, tmp_path
+):
+    settings = {
+        "rollout": {"save": True, "temperature": 1.0},
+        "optimizer": {"lr": 0},
+        "parallel": {"tensor": 2},
+        "train": {"steps": 1},
+        "checkpoint": {"every": 1},
+    }
+    configs = {
+        name: sampling_config(
+            folder_of(*case, name=name), prompts, tmp_path / "run" / name, **settings
+        )
+        for name, case in FOLDERS.items()
+    }
+    run_ranks(2, _train_each, list(configs.values()))
+    for name, config in configs.items():
+        rows, (step,) = saved_rows(config, 1), read_metrics(config.output_dir)
+        sampled = [each for row in rows for each in row["rollout_logprobs"]]
+        convert(str(config.output_dir), config.output_dir / "converted", "hf")
+        for folder in (
+            config.model.path,
+            config.output_dir / "hf",
+            config.output_dir / "converted",
+        ):
+            expected = list(logprobs_in_transformers(folder, rows))
+            assert sampled == pytest.approx(expected, abs=1e-4), (name, folder)
+        assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4), name
+
+    for name, is_tied in (("tied, with another head", False), ("tied, with the same head", True)):
+        exported = json.loads((tmp_path / "run" / name / "hf" / "config.json").read_text())
+        assert exported["tie_word_embeddings"] == is_tied
+
+
+def test_a_run_that_tied_such_a_head_still_resumes(folder_of, prompts, tmp_path):
+    """As the first release did, whatever the weights held."""
+
+    def run(steps, lr):
+        settings = {"train": {"steps": steps}, "optimizer": {"lr": lr}, "checkpoint": {"every": 1}}
+        run_ranks(
+            1, megatron_rl.train, sampling_config(folder, prompts, tmp_path / "run", **settings)
+        )
+        return read_weights(tmp_path / "run")
+
+    folder = folder_of("llama")
+    tied = run(1, 0.01)
+    own_head(folder)
+    assert run(2, 0)[HEAD].equal(tied[EMBEDDING])
+
+
+def adapter(folder):
+    (folder / "adapter_config.json").write_text("{}")
+
+
+def a_lost_shard(folder):
+    sharded(folder)
+    next(folder.glob("model-00002-*")).unlink()
+
+
+def an_added_token(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["qqq"])
+    tokenizer.save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("design", "change", "words"),
+    [
+        ("llama", adapter, "PEFT adapter"),
+        ("llama", an_added_token, r"jsonl:3: the token 'qqq' has the id 101.* only 101 rows"),
+        ("llama", edit(tie_word_embeddings=False), "no tensor lm_head.weight"),
+        ("llama", edit(vocab_size=120), r"embed_tokens.weight has the shape \[101, 24\]"),
+        ("mistral", edit(layer_types=["full_attention"] * 2), "`ministral` is not supported"),
+        ("llama", edit(per_layer_config={"1": {"rms_norm_eps": 1.0}}), "per_layer_config"),
+        (
+            "llama",
+            with_weights(lambda w: {f"_orig_mod.{name}": t for name, t in w.items()}),
+            "it has _orig_mod.model.embed_tokens",
+        ),
+        (
+            "llama",
+            with_weights(lambda w: {name: t.to(torch.int8) for name, t in w.items()}),
+            "is quantised, as I8",
+        ),
+        ("llama", a_lost_shard, "model-00002.*missing or cut short"),
+        *(
+            ("llama", cut(name), f"{name}.*cut short")
+            for name in (
+                *("config.json", "generation_config.json", "model.safetensors"),
+                *("tokenizer.json", "tokenizer_config.json"),
+            )
+        ),
+    ],
+)
+def test_what_we_cannot_compute_is_refused_by_name(
+    design, change, words, folder_of, prompts, tmp_path
+):
+    config = sampling_config(folder_of(design, change), prompts, tmp_path / "run")
+    with pytest.raises(UserError, match=words):
+        list(dry_run(config, 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (own_head, "the two are not tied"),
+        (edit(attention_bias=False), "8 tensors that its config has no place for"),
+        (edit(rope_scaling=OLD_YARN), "rope_theta: 300.0, and yet Transformers takes 10000"),
+        (edit(rope_theta=5e6), "rope_theta: 5000000.0, and yet Transformers takes 300"),
+        (edit(auto_map={"AutoModelForCausalLM": "own.Model"}), "code of its own"),
+    ],
+)
+def test_what_transformers_overrules_gets_a_warning(change, words, folder_of, caplog):
+    ModelSource(folder_of("llama", name="clean")).architecture()
+    assert not caplog.text
+    ModelSource(folder_of("llama", change)).architecture()
+    assert words in caplog.text
+
+
+def test_the_eos_of_config_json_counts_only_without_a_generation_config(folder_of):
+    folder = folder_of(
+        "llama", edit(eos_token_id=50), edit("generation_config.json", eos_token_id=2)
+    )
+    assert Tokenizer(folder).eos_ids == [models.EOS]
+    (folder / "generation_config.json").unlink()
+    assert Tokenizer(folder).eos_ids == [models.EOS, 50]

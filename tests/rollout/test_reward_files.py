@@ -1,0 +1,211 @@
+"""Reward files as people write them for TRL, and gold answers as data sets hold them."""
+
+import pytest
+import trl.rewards
+
+from megatron_rl import RunError, UserError
+from megatron_rl.rollout.sampler import reward_metrics
+from megatron_rl.runtime import worker
+from tests.support import models
+from tests.support.models import EOS
+from tests.support.scripted import CHAT, Scripted, X, rewards_of, sampling
+
+HOOKS = """
+import concurrent.futures, functools, multiprocessing, sys
+
+calls = 0
+
+def ranks(completions, failures):
+    global calls
+    calls += 1
+    if calls <= failures:
+        raise ConnectionResetError("the service's own words")
+    return [sum(len(other) < len(text) for other in completions) for text in completions]
+
+def returns(completions, value):
+    return eval(value)
+
+def exits(completions):
+    return [sys.exit(0) if text == "xx" else 1 for text in completions]
+
+def length(text):
+    return len(text)
+
+def pooled(completions, start):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
+        return list(pool.map(length, completions))
+
+def scaled(by=2):
+    return lambda completions, **kwargs: [by * len(text) for text in completions]
+
+class Judge:
+    def __init__(self, by):
+        self.by = by
+
+    async def __call__(self, completions, log_metric):
+        log_metric("calls", 1), log_metric("calls", 3)
+        return [self.by * len(text) for text in completions]
+
+    def lengths(self, completions):
+        return [len(text) for text in completions]
+
+judge = Judge(1)
+bound = functools.partial(returns, value="[1, 1, 2, 0]")
+
+def reads_solution(completions, solution):
+    return [1] * len(completions)
+"""
+LENGTHS = [1, 1, 2, 0]
+
+
+@pytest.fixture
+def sample(tiny_model, tmp_path):
+    return sampling(tiny_model(), tmp_path, HOOKS)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "factor"),
+    [
+        ("pooled", {"start": "fork"}, 1),
+        ("pooled", {"start": "spawn"}, 1),
+        ("scaled", {}, 2),
+        ("scaled", {"by": 3, "weight": 2}, 6),
+        ("Judge", {"by": 5}, 5),
+        ("judge.lengths", {}, 1),
+        ("bound", {}, 1),
+    ],
+)
+def test_each_way_to_write_a_reward(name, options, factor, sample):
+    assert rewards_of(sample({f"own:{name}": options})) == [factor * each for each in LENGTHS]
+
+
+def test_a_metric_that_is_logged_twice_is_the_mean(sample):
+    assert reward_metrics([sample({"own:judge": {}})])["reward/judge/calls"] == 2
+
+
+def test_a_file_in_a_package_has_its_relative_imports_and_its_own_neighbours(sample, tmp_path):
+    files = {
+        "project/__init__.py": "",
+        "project/utils/__init__.py": "BONUS = 2",
+        "project/rewards.py": "from .utils import BONUS\nf = lambda completions: [BONUS] * 4",
+        # One neighbour is named like an installed package, and one file like a standard module.
+        "loose/tqdm.py": "BONUS = 30",
+        "loose/rewards.py": "from tqdm import BONUS\nf = lambda completions: [BONUS] * 4",
+        "other/rewards.py": "f = lambda completions: [400] * 4",
+        "other/math.py": "import math\nf = lambda completions: [math.sqrt(25e6)] * 4",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    named = {f"{tmp_path}/{name}:f": {} for name in files if "lambda" in files[name]}
+    assert rewards_of(sample(named)) == [5432] * 4
+
+
+def test_trls_own_rewards_give_trls_numbers(sample):
+    texts = ["<think>a</think> $\\boxed{0.5}$", "\\boxed{3}", "x x x x x x", "<think>"]
+    ids = [[*models.tokenizer().encode(text), EOS] for text in texts]
+    options = {
+        "accuracy_reward": None,
+        "think_format_reward": None,
+        "get_repetition_penalty_reward": {"ngram_size": 2},
+        "get_soft_overlong_punishment": {"max_completion_len": 20, "soft_punish_cache": 10},
+        "get_cosine_scaled_reward": {"max_len": 40},
+    }
+    group = sample(
+        {f"trl.rewards:{name}": options[name] for name in options},
+        engine=lambda: Scripted(ids),
+        rows=[{"prompt": CHAT, "solution": "$\\frac{1}{2}$"}],
+    )
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    for name, given in options.items():
+        function = getattr(trl.rewards, name)(**given) if given else getattr(trl.rewards, name)
+        expected = function(completions=completions, completion_ids=ids, solution=["$1/2$"] * 4)
+        assert len(set(expected)) > 1
+        assert [each.metadata["rewards"][name] for each in group] == expected
+
+
+def test_a_call_that_fails_once_is_repeated_whole(sample, caplog):
+    group = sample({"own:ranks": {"failures": 1}})
+    assert rewards_of(group) == [1, 1, 3, 0]
+    assert reward_metrics([group])["reward_retries"] == 4
+    assert "is called again with all of them" in caplog.text
+    assert 'own.py", line 10, in ranks' in caplog.text
+
+
+def test_scoring_one_at_a_time_is_said(sample, caplog):
+    assert rewards_of(sample({"own:ranks": {"failures": 2}})) == [0] * 4
+    assert "one at a time, which changes scores that depend on the batch" in caplog.text
+
+
+def test_sys_exit_costs_one_response(sample):
+    assert rewards_of(sample({"own:exits": {}})) == [1, 1, None, 1]
+
+
+@pytest.mark.parametrize(
+    "value", ["dict.fromkeys(range(4), 1)", "{1, 2, 3, 4}", "'1234'", "[{'score': 1}] * 4", "1.0"]
+)
+def test_what_is_no_list_of_scores_is_refused(value, sample):
+    with pytest.raises(UserError, match="must return a list with a number or None"):
+        sample({"own:returns": {"value": value}})
+
+
+def test_what_stays_unscored_is_said_and_counted(sample, caplog):
+    group = sample({"own:returns": {"value": "[1, float('nan'), float('inf'), None]"}})
+    assert rewards_of(group) == [1, None, None, None]
+    assert reward_metrics([group])["reward_not_finite"] == 2
+    assert "gave NaN or infinity to 2 of 4" in caplog.text
+    assert "1 of 4 episodes got no reward but None" in caplog.text
+
+
+def rows_with(column, *answers):
+    return [{"prompt": "q", column: answer} for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("reward", "rows", "words"),
+    [
+        ({"regex": {"pattern": "(x)"}}, rows_with("solution", "y"), "`answer`.*no such column"),
+        ({"exact_match": {}}, rows_with("answer", "", None), "only empty ones"),
+        ({"math": {}}, rows_with("answer", "1", ["1", "2"]), "jsonl:2: `answer` is a list"),
+        ({"own:Judge": {}}, None, "cannot take its options.*'by'"),
+    ],
+)
+def test_answers_that_cannot_be_graded_are_refused_at_the_start(reward, rows, words, sample):
+    with pytest.raises(UserError, match=words):
+        sample(reward, rows=rows, engine=pytest.fail)
+
+
+def test_an_empty_answer_is_named_at_the_start_and_pays_no_empty_response(sample, caplog):
+    rows = [
+        {"prompt": "q", "answer": " "},
+        {"prompt": "q"},
+        {"prompt": "q", "answer": "x", "solution": 1},
+    ]
+    group = sample({"exact_match": {}, "own:reads_solution": {"weight": 0}}, rows=rows)
+    assert rewards_of(group) == [0] * 4
+    assert "2 of 3 rows have an empty `answer`, so the reward `exact_match` does not" in caplog.text
+    assert "2 of 3 rows have an empty `solution`, which the reward" in caplog.text
+
+
+def test_an_answer_that_is_no_mathematics_is_named_at_the_start(sample, caplog):
+    sample({"math": {}}, rows=rows_with("answer", "\\frac{1}{2}", "3 +* {"))
+    assert "cannot read 1 of 2 answers as mathematics" in caplog.text
+
+
+def test_a_stop_string_ends_a_response_and_stays_in_it(sample):
+    group = sample(
+        {"exact_match": {}},
+        engine=lambda: Scripted([[X, X], [X, 10, X], [10, X, X], [X, EOS]]),
+        rows=rows_with("answer", "xx"),
+        stop="xx",
+    )
+    assert [each.finish_reason for each in group] == ["stop", "length", "stop", "stop"]
+    assert rewards_of(group) == [1, 0, 0, 0]
+
+
+def test_a_hook_that_hangs_on_import_is_ended_with_its_stack(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "LEAST_SECONDS_TO_START", 4)
+    monkeypatch.setattr("megatron_rl.rollout.rewards.LEAST_SECONDS_TO_START", 4)
+    sample = sampling(tiny_model(), tmp_path, "import time\ntime.sleep(600)")
+    with pytest.raises(RunError, match=r'(?s)own.py", line 2.*still being imported after 4 s$'):
+        sample({"own:f": {}}, hook_timeout=1)

@@ -1,0 +1,337 @@
+"""Finished steps are saved whenever the ranks can, and nothing of the user's is written over."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+from unittest import mock
+
+import pytest
+import yaml
+from safetensors.torch import load_file
+
+import megatron_rl
+from megatron_rl import UserError
+from megatron_rl.data import prompts as prompts_module
+from megatron_rl.model.network import Network
+from megatron_rl.monitor.report import write_report
+from megatron_rl.trainer.run import Run
+from megatron_rl.trainer.run_folder import claimed
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.rollouts import write
+from tests.support.runs import (
+    file_config,
+    merge,
+    read_metrics,
+    read_weights,
+    sampling_config,
+    saved_rows,
+)
+
+HOOKS = """
+import sys, time
+
+def reward(completions, trainer_state, until=99):
+    if trainer_state.global_step >= until:
+        raise ConnectionResetError("the service is down")
+    return [len(set(str(text))) for text in completions]
+
+groups = 0
+
+def fails_at_step_4(group, how):
+    global groups
+    groups += 1
+    while groups > 5:
+        if how == "exits":
+            sys.exit(0)
+        try:
+            time.sleep(600)
+        except Exception:
+            pass
+    return group
+
+def drops_odd_rows(group):
+    return [] if int(group[0].group_id.rpartition(":")[2]) % 2 else group
+"""
+
+
+@pytest.fixture
+def settings(tiny_model, rollout_file, tmp_path):
+    def make(**changes):
+        base = {"checkpoint": {"every": 50}, "train": {"steps": 2}}
+        inputs = tiny_model(), rollout_file("single_turn"), tmp_path / "run"
+        return file_config(*inputs, **merge(base, changes))
+
+    return make
+
+
+@pytest.fixture
+def sampled(tiny_model, prompts, tmp_path):
+    (tmp_path / "own.py").write_text(HOOKS)
+
+    def make(path=prompts, name="run", **changes):
+        named = json.loads(json.dumps(changes).replace("own:", f"{tmp_path}/own.py:"))
+        base = {"checkpoint": {"every": 50}}
+        return sampling_config(tiny_model(), path, tmp_path / name, **merge(base, named))
+
+    return make
+
+
+def _train(config, after_step=None, action=None):
+    """Returns our warnings."""
+    warnings, report = [], Run.report
+    handler = logging.Handler()
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("megatron_rl").addHandler(handler)
+
+    def report_and_act(run, metrics):
+        report(run, metrics)
+        if run.step == after_step:
+            action(run)
+
+    with mock.patch.object(Run, "report", report_and_act):
+        megatron_rl.train(config)
+    return "\n".join(warnings)
+
+
+def train(config, *arguments):
+    return run_ranks(1, _train, config, *arguments)[0]
+
+
+def saved(config):
+    return sorted(path.name for path in (config.output_dir / "checkpoints").iterdir())
+
+
+def _hang_up(run):
+    os.kill(os.getpid(), signal.SIGHUP)
+
+
+def _stop(run):
+    (run.config.output_dir / "STOP").touch()
+
+
+def _close_the_output(run):
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    run.progress.say("to nobody")
+
+
+def _block_the_export(run):
+    (run.config.output_dir / "hf_steps").touch()
+
+
+def _run_out_of_memory(run):
+    Network.run_schedule = mock.Mock(side_effect=MemoryError("its own words"))
+
+
+def filtered(how):
+    return {"rollout": {"filters": [{"own:fails_at_step_4": {"how": how}}], "hook_timeout": 2}}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes", "action", "words"),
+    [
+        (2, {}, _hang_up, None),
+        (2, {}, _close_the_output, None),
+        (2, filtered("exits"), None, "SystemExit: 0"),
+        (2, filtered("hangs"), None, r"time.sleep(600)" "\nthe filter `fails_at_step_4` was ended"),
+        (2, {"checkpoint": {"hf_every": 3}}, _block_the_export, "cannot write"),
+        (1, {}, _run_out_of_memory, "its own words"),
+        (
+            2,
+            {"rewards": [{"own:reward": {"until": 3}}], "rollout": {"groups_per_step": 5}},
+            None,
+            "the service is down",
+        ),
+    ],
+)
+def test_healthy_ranks_save_the_finished_steps(ranks, changes, action, words, sampled):
+    config = sampled(**changes, train={"steps": 9})
+    for error in rank_errors(ranks, _train, config, action and 3, action):
+        assert error is None if words is None else words in str(error)
+    assert saved(config) == ["step_3"]
+    assert [step["step"] for step in read_metrics(config.output_dir)] == [1, 2, 3]
+
+
+def test_a_step_that_is_half_applied_is_never_saved(settings):
+    config = settings(train={"steps": 3, "minibatches": 2})
+    (error,) = rank_errors(1, _train, config, 1, _fail_in_the_second_update)
+    assert isinstance(error, MemoryError)
+    assert not (config.output_dir / "checkpoints").exists()
+
+
+def _fail_in_the_second_update(run):
+    gradient, results = run.learner.policy_gradient, iter([True, False])
+
+    def once(update):
+        if next(results):
+            return gradient(update)
+        raise MemoryError
+
+    run.learner.policy_gradient = once
+
+
+def _die(run):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_second_run_is_refused_and_a_dead_runs_lock_is_not(settings):
+    config = settings(checkpoint={"every": 1}, train={"steps": 3})
+    with claimed(config.output_dir):
+        (error,) = rank_errors(1, _train, config)
+    assert isinstance(error, UserError)
+    assert f"another run is using {config.output_dir} (process {os.getpid()} on" in str(error)
+    assert rank_errors(1, _train, config, 2, _die) == [None]
+    train(config)
+    assert len(read_metrics(config.output_dir)) == 3
+
+
+def test_an_export_is_replaced_only_by_a_later_one_and_only_if_it_is_ours(settings, tmp_path):
+    run, norm = tmp_path / "run", "model.norm.weight"
+    train(settings())
+    train(settings(train={"steps": 4}, checkpoint={"every": 0}))
+    newest = read_weights(run)[norm].clone()
+    assert not list(run.glob("hf.*"))
+
+    train(settings())  # finished at its checkpoint, which is older
+    assert "has a later step's weights" in train(settings(train={"steps": 3}))
+    assert read_weights(run)[norm].equal(newest)
+    assert (run / "hf_steps" / "step_3" / "model.safetensors").exists()
+
+    (run / "hf" / "README.md").write_text("my model card")
+    assert "may hold work of yours" in train(settings(train={"steps": 5}))
+    (kept,) = run.glob("hf.kept-*")
+    assert (kept / "README.md").read_text() == "my model card"
+
+    shutil.copy(run / "hf" / "model.safetensors", tmp_path / "step_5.safetensors")
+    (run / "hf" / "model.safetensors").write_text("tuned further")
+    train(settings(train={"steps": 5}))
+    assert (run / "hf" / "model.safetensors").read_text() == "tuned further"
+    shutil.rmtree(run / "hf")
+    train(settings(train={"steps": 5}))
+    assert read_weights(run)[norm].equal(load_file(tmp_path / "step_5.safetensors")[norm])
+    assert len(read_metrics(run)) == 5
+
+
+@pytest.mark.parametrize("inside", ["checkpoints/step_2", "hf"])
+def test_the_model_that_a_run_needs_stays_in_its_folder(inside, settings, tmp_path):
+    train(settings())
+    model = tmp_path / "run" / inside
+    before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
+    (mine := tmp_path / "run" / "checkpoints" / "step_1").mkdir()
+    for steps in (4, 5):
+        changes = {"checkpoint": {"every": 1, "keep": 1}, "train": {"steps": steps}}
+        train(settings(model={"path": str(model)}, **changes))
+    assert {path: path.read_bytes() for path in before} == before
+    assert mine.exists()
+    assert not (mine.parent / "step_4").exists()
+
+
+def test_the_users_own_config_stays(settings, tmp_path):
+    config = settings()
+    config.output_dir.mkdir()
+    text = "# my notes\n" + yaml.safe_dump({"output_dir": "."})
+    (config.output_dir / "config.yaml").write_text(text)
+    train(config)
+    assert (config.output_dir / "config.yaml").read_text() == text
+    assert megatron_rl.load_config(config.output_dir / "config.resolved.yaml") == config
+    assert write_report(config.output_dir).exists()
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts/step_1.jsonl"])
+def test_files_of_the_users_with_our_names_stay(name, settings):
+    config = settings(rollout={"save": True})
+    (path := config.output_dir / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    for _ in range(2):
+        (error,) = rank_errors(1, _train, config)
+        assert f"{path} is not from a run in this folder" in str(error)
+    assert path.read_text() == "mine"
+
+
+def test_rollouts_are_not_saved_over_those_being_read(settings, tmp_path):
+    train(settings(rollout={"save": True}))
+    config = settings(rollout={"save": True, "path": str(tmp_path / "run" / "rollouts")})
+    assert "would write over rollout.path" in str(*rank_errors(1, _train, config))
+
+
+def rates(config):
+    return [step["lr"] / config.optimizer.lr for step in read_metrics(config.output_dir)]
+
+
+@pytest.mark.parametrize("as_released", [False, True])
+def test_the_schedule_holds_with_fewer_minibatches(as_released, settings):
+    def config(minibatches, **changes):
+        train = {"steps": 4, "minibatches": minibatches}
+        return settings(optimizer={"schedule": "linear"}, train=train, **changes)
+
+    train(config(4), 2, _stop)
+    if as_released:
+        path = config(4).output_dir / "checkpoints" / "step_2" / "megatron_rl.json"
+        manifest = json.loads(path.read_text())
+        kept = {key: manifest["progress"][key] for key in ("step", "data_position", "updates")}
+        path.write_text(json.dumps(manifest | {"progress": kept | {"settings": {"seed": 0}}}))
+    warnings = train(config(1, loss={"clip_high": 0.3}, rollout={"filters": []}))
+    assert rates(config(1))[2:] == pytest.approx([0.5, 0.25])
+    assert "train.minibatches was 4 and is now 1" in warnings
+    assert "loss.clip_high was 0.2 and is now 0.3" in warnings
+    assert "rollout.filters has changed" in warnings
+    assert warnings.count("\n  ") == 3
+
+
+def numbered(path, count, too_long=()):
+    rows = [{"prompt": "q" * 600 if n in too_long else f"q{n}"} for n in range(count)]
+    return str(write(path, rows))
+
+
+def test_the_schedule_ends_with_the_data_that_refills_use_up(sampled, tmp_path):
+    rollout = {"filters": ["own:drops_odd_rows"], "refill_rounds": 9}
+    config = sampled(
+        numbered(tmp_path / "a.jsonl", 16),
+        rollout=rollout,
+        rewards=["tests.support.hooks:noisy"],
+        data={"shuffle": False},
+        optimizer={"schedule": "linear"},
+    )
+    train(config)
+    assert rates(config) == pytest.approx([1, 1 - 1 / 6, 1 - 2 / 5, 1 - 3 / 4])
+
+
+def test_data_that_has_changed_under_its_name_is_listed(sampled, tmp_path):
+    config = sampled(numbered(tmp_path / "a.jsonl", 6), optimizer={"schedule": "linear"})
+    train(config, 1, _stop)
+    assert "changes" not in train(config, 2, _stop)
+    numbered(tmp_path / "a.jsonl", 8)
+    assert "it had 6 groups and has 8" in train(config)
+    assert rates(config) == pytest.approx([1, 2 / 3, 2 / 4, 1 / 4])
+
+
+def _train_trying_few(*arguments):
+    with mock.patch.multiple(prompts_module, MOST_ROWS_TRIED_IN_FULL=3, ROWS_SAMPLED=3):
+        _train(*arguments)
+
+
+def prompts_by_step(config):
+    steps = range(1, len(read_metrics(config.output_dir)) + 1)
+    return [list(dict.fromkeys(row["group_id"] for row in saved_rows(config, n))) for n in steps]
+
+
+def test_steps_pass_over_long_prompts_that_the_start_did_not_try(sampled, tmp_path):
+    path = numbered(tmp_path / "a.jsonl", 9, too_long=(1, 2, 5, 8))
+    config = sampled(path, rollout={"save": True}, data={"shuffle": False})
+    run_ranks(1, _train_trying_few, config, 1, _stop)
+    run_ranks(1, _train_trying_few, config)
+    lines = [[f"{path}:{number}" for number in step] for step in ([1, 4], [5, 7], [8])]
+    assert prompts_by_step(config) == lines
+    assert [step["prompts_left_out"] for step in read_metrics(config.output_dir)] == [2, 1, 1]
+
+
+def test_a_run_that_tried_all_prompts_keeps_their_order(sampled, tmp_path):
+    path = numbered(tmp_path / "a.jsonl", 9, too_long=(1, 2))
+    unbroken, resumed = (sampled(path, name, rollout={"save": True}) for name in "ab")
+    train(unbroken)
+    train(resumed, 1, _stop)
+    run_ranks(1, _train_trying_few, resumed)
+    assert prompts_by_step(resumed) == prompts_by_step(unbroken)

@@ -144,7 +144,7 @@ def _check_lengths(samples: Group, name: str) -> None:
 
 
 def _resolve(hook: Hook) -> Filter:
-    function = find_function(hook.name, BUILT_IN, "filter")
+    function = find_function(hook.name, BUILT_IN, "filter", own_process=False)
     signature = inspect.signature(function)
     try:
         signature.bind([], **hook.options)

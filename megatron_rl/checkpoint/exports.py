@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.checkpoint import atomic
+from megatron_rl.checkpoint.manifest import MANIFEST
 from megatron_rl.runtime.errors import read_settings, writing
 
 log = logging.getLogger(__name__)
@@ -26,12 +27,16 @@ class Exports:
         self._output_dir, self._model = output_dir, model.resolve()
         self._ledger = output_dir / ".exports.json"
 
-    def has_final(self, step: int) -> bool:
+    def has_final(self, step: int, checkpoint: Path) -> bool:
         """Whether a run that has nothing left to train must leave its export alone."""
-        written = self._written()
-        is_there = (self._output_dir / FINAL).exists()
-        in_final = is_there and written.get(FINAL, {"step": step})["step"] >= step
-        return in_final or (self._holds_model(FINAL) and name_for_step(step) in written)
+        written, final = self._written(), self._output_dir / FINAL
+        if self._holds_model(FINAL):
+            return name_for_step(step) in written
+        if FINAL in written:
+            return final.exists() and written[FINAL]["step"] >= step
+        # The first release kept no ledger, and exported after it had saved.
+        saved_at = (checkpoint / MANIFEST).stat().st_mtime_ns
+        return any(changed_at >= saved_at for _, changed_at in _files(final).values())
 
     def write(self, name: str, step: int, fill: Callable[[Path], None]) -> Path:
         """Returns the folder, which has another name if that one must stay."""

@@ -1,6 +1,7 @@
 """From a YAML file and `key=value` overrides to a `Config`, or to one clear message."""
 
 import difflib
+import os
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -63,7 +64,11 @@ def _parse(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}") from error
+        has_no_break_space = "\xa0".encode() in (
+            text if isinstance(text, bytes) else os.fsencode(text)
+        )
+        hint = "; YAML does not take its no-break spaces for spaces" * has_no_break_space
+        raise UserError(f"{origin}{line}: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not UTF-8 text: save it as UTF-8") from error
     except (ValueError, RecursionError) as error:

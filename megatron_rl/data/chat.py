@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from megatron_rl.runtime.errors import UserError, warn_once
 
 CHAT_COLUMNS = ("tools", "chat_template_kwargs")
+ROLES = ("system", "user", "assistant", "developer", "tool", "ipython")
 
 Messages = list[dict[str, Any]]
 
@@ -60,7 +61,9 @@ def is_chat(value: Any) -> bool:
 def for_template(message: dict[str, Any], keep_parts: bool, origin: str) -> dict[str, Any]:
     """As a server's chat route prepares it. Parts are joined unless the template reads them."""
     message = {"content": ""} | _without_nulls(message)
-    content = message["content"]
+    content, role = message["content"], message["role"].strip().lower()
+    if role in ROLES:
+        message["role"] = role
     if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
         texts = [_text_of(part, origin) for part in content]
         parts = [{"type": "text", "text": text} for text in texts]
@@ -76,7 +79,7 @@ def for_template(message: dict[str, Any], keep_parts: bool, origin: str) -> dict
         calls = _from_cell(calls, "tool_calls", origin)
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise UserError(f"{origin}: `tool_calls` must be a list of objects, not {calls!r:.80}")
-        message["tool_calls"] = [_with_parsed_arguments(call, origin) for call in calls]
+        message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     return message
 
 
@@ -88,12 +91,15 @@ def _text_of(part: dict[str, Any], origin: str) -> str:
     return part["text"]
 
 
-def _with_parsed_arguments(call: dict[str, Any], origin: str) -> dict[str, Any]:
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's clients hold them as JSON text, which a template would quote a second time."""
     function = call.get("function")
     if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
         return call
-    arguments = _from_cell(function["arguments"] or "{}", "a tool call's arguments", origin)
+    try:
+        arguments = json.loads(function["arguments"] or "{}")
+    except (ValueError, RecursionError):  # a model once wrote it so
+        return call
     return call | {"function": function | {"arguments": arguments}}
 
 
@@ -104,6 +110,8 @@ def _from_cell(cell: Any, what: str, origin: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell.strip())
+    if "{" not in cell:  # such as "[calculator, search]", which is the user's own text
+        return cell
     raise UserError(f"{origin}: cannot read {what}, {cell!r:.80}: write it as JSON")
 
 

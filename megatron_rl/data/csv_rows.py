@@ -16,7 +16,8 @@ from megatron_rl.data.text import (
 )
 from megatron_rl.runtime.errors import UserError
 
-DELIMITERS, MOST_LINES_ABOVE_HEADER = ",;\t|", 20
+# A comma is the likeliest to be part of a heading, so it loses a tie.
+DELIMITERS, MOST_LINES_ABOVE_HEADER = "\t;|,", 20
 
 
 def read_csv(text: TextIO, name: str, take: TakeRow, column: str, delimiter: str) -> None:
@@ -57,7 +58,9 @@ def _dialect(header: str, delimiter: str) -> dict[str, Any]:
     So a cell's leading spaces count, unless the header too has a space after each delimiter.
     """
     with contextlib.suppress(csv.Error):  # a single column
-        found = csv.Sniffer().sniff(header[:4096], DELIMITERS)
+        sniffer = csv.Sniffer()
+        sniffer.preferred = sorted(DELIMITERS, key=header.count, reverse=True)
+        found = sniffer.sniff(header[:4096], DELIMITERS)
         return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
     return {"delimiter": delimiter}
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -78,16 +79,32 @@ def _read_with_care(
 
 
 def _whole_objects(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[str, str]]:
-    """An indented object, as `jq` prints it, counts as one line."""
+    """An object that its line leaves open goes on until a line starts with another."""
+    held, origin = "", ""
     for number, line in lines:
-        origin = f"{name}:{number}"
-        if line == "{\n":
-            for _, inner in lines:
-                line += inner
-                check_size(len(line), origin)
-                if inner.startswith("}"):
-                    break
-        yield line, origin
+        if held and not line.removeprefix(BYTE_ORDER_MARK).startswith("{"):
+            held += line
+            check_size(len(held), origin)
+            continue
+        if held:
+            yield held, origin
+        held, origin = "", f"{name}:{number}"
+        if line.lstrip().startswith("{") and line.count("{") > line.count("}") and _is_open(line):
+            held = line
+        else:
+            yield line, origin
+    if held:
+        yield held, origin
+
+
+def _is_open(line: str) -> bool:
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return error.pos >= len(line.rstrip())
+    except (ValueError, RecursionError):
+        pass
+    return False
 
 
 def _decode(line: str, origin: str) -> tuple[Any, int]:
@@ -111,24 +128,43 @@ class _Array(rapidjson.Decoder):
 
     def __init__(self, text: TextIO, name: str, take: TakeRow) -> None:
         self._text, self._name, self._take = text, name, take
-        self._rows = self._depth = self._characters = self._containers = 0
+        self._rows = self._depth = self._characters = self._containers = self._bytes = 0
+        self._chunk, self._unread = b"", ""
 
     def parse(self) -> None:
+        while self._parse_one():
+            pass
+
+    def _parse_one(self) -> bool:
+        """Whether another array follows, as it does where `cat` has joined files."""
+        self._bytes = 0
         try:
             others = [item for item in self(self) if item is not Row]  # type: ignore[arg-type]
         except rapidjson.JSONDecodeError as error:
-            hint = "" if self._text.read(1) else " Is the file cut short?"
+            if found := re.search(r"offset (\d+): The document root must not be", str(error)):
+                rest = self._chunk[int(found[1]) - self._bytes :]
+                self._unread = rest.decode().lstrip(_BETWEEN_ROWS)
+                if self._unread.startswith("["):
+                    return True
+            is_cut = not (found or "surrogate" in str(error) or self._text.read(1))
+            hint = " Is the file cut short?" * is_cut
             raise UserError(f"{self._origin()}: not valid JSON: {error}{hint}") from error
         except RecursionError:
             raise _too_deep(self._origin()) from None
         if others:
             raise _no_object(others[0], self._name)
+        return False
 
-    def read(self, size: int) -> str:
+    def read(self, size: int) -> bytes:
         check_size(self._characters, self._origin())
-        self._characters += len(chunk := self._text.read(size))
+        chunk, self._unread = self._unread or self._text.read(size), ""
         check_text(chunk, f"{self._origin()} or soon after")
-        return chunk
+        self._chunk = chunk.encode()
+        self._characters, self._bytes = (
+            self._characters + len(chunk),
+            self._bytes + len(self._chunk),
+        )
+        return self._chunk
 
     def start_object(self) -> dict[str, Any]:
         self._depth, self._containers = self._depth + 1, self._containers + 1

@@ -14,7 +14,7 @@ from megatron_rl.data.chat import ChatOptions, chat_options, is_chat, prompt_fro
 from megatron_rl.data.prompt_rows import PromptRows
 from megatron_rl.data.sample import Text
 from megatron_rl.data.tokenizer import Tokenizer, TooLong
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, warn_once
 
 log = logging.getLogger(__name__)
 
@@ -115,8 +115,10 @@ class Prompts:
     def _render(self, index: int) -> Prompt:
         fields, origin = self.rows[index]
         content = prompt_from_cell(fields.pop(self._config.prompt_key), origin)
-        if not (content.strip() if isinstance(content, str) else content != []):
+        if content in ("", []):
             raise UserError(f"{origin}: the prompt is empty")
+        if _is_blank(content):
+            warn_once("a prompt, or its last message, is blank", origin)
         if self._config.system_prompt is not None:
             content = _with_system_prompt(content, self._config.system_prompt)
         options = chat_options(fields, origin)
@@ -124,6 +126,12 @@ class Prompts:
         if not ids:
             raise UserError(f"{origin}: the prompt is empty")
         return Prompt(content, np.array(ids, np.int32), options, fields, origin)
+
+
+def _is_blank(content: Any) -> bool:
+    if is_chat(content) and content[-1]["role"] == "user":
+        content = content[-1].get("content")
+    return isinstance(content, str) and not content.strip()
 
 
 def _with_system_prompt(content: Any, system_prompt: str) -> Any:

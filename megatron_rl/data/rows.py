@@ -9,7 +9,7 @@ from megatron_rl.data.chat import CHAT_COLUMNS, chat_options, prompt_from_cell
 from megatron_rl.data.sample import Sample
 from megatron_rl.data.text import Row
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, warn_once
 
 FORMAT_VERSION = 2
 
@@ -39,7 +39,7 @@ def as_version_1(row: Row) -> Row:
     if version != str(FORMAT_VERSION):
         raise UserError(f"{row.origin}: format_version {version} needs a newer megatron_rl")
     fields = {name: value for name, value in row.fields.items() if name not in _SINCE_VERSION_2}
-    if row.fields.get("shared_tokens") is not None:
+    if label(row.fields.get("shared_tokens")) is not None:
         fields["prompt_ids"] = row.fields.get("new_prompt_ids")
     return Row(fields, row.origin)
 
@@ -86,6 +86,8 @@ def group_key(row: Row) -> str:
 def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
     fields = row.fields
     finish_reason = str(fields.get("finish_reason") or "stop").strip().lower()
+    if finish_reason not in ("stop", "length", "tool_calls"):
+        warn_once(f"finish_reason `{finish_reason}` counts as `stop`, and not `length`", row.origin)
     prompt_ids: Any = fields.get("prompt_ids")
     response_ids: Any = fields.get("response_ids")
     if prompt_ids is None or response_ids is None:

@@ -35,10 +35,10 @@ def lines_of_group(group: Group, step: int) -> Iterator[str]:
 
 def restore_history(sample: Sample, row: Row, before: Sample | None) -> None:
     """`before` is the trajectory's last turn that was read."""
-    shared = row.fields.get("shared_tokens")
-    if not is_saved(row) or shared is None:
+    if not is_saved(row) or label(row.fields.get("shared_tokens")) is None:
         return
-    if before is None or not isinstance(shared, int) or not 0 <= shared <= len(_tokens(before)):
+    shared = _count(row.fields["shared_tokens"])
+    if before is None or shared is None or shared > len(_tokens(before)):
         raise UserError(
             f"{row.origin}: `shared_tokens` refers to the trajectory's turn before, which is "
             "missing or too short: keep a trajectory's rows whole and in order"
@@ -64,14 +64,16 @@ class GroupKeys:
 
     def of(self, row: Row) -> object:
         fields = row.fields
+        key: tuple[str, str | None]
         if is_saved(row):
-            step, turn = label(fields.get("step")), fields.get("turn")
-            start, end = (turn, turn + 1) if isinstance(turn, int) else (0, 0)
+            step, turn = label(fields.get("step")), _count(fields.get("turn"))
+            start, end = (0, 0) if turn is None else (turn, turn + 1)
         elif list(fields) == _RELEASED_FIELDS and _was_sampled(fields):
             step, start = None, len(fields["prompt_ids"])
             end = start + len(fields["response_ids"])
         else:
-            return group_key(row)
+            key = group_key(row), None
+            return key, self._restarts[key]
         key, trajectory = (group_key(row), step), label(fields.get("trajectory_id"))
         if trajectory is not None:
             lengths = self._lengths.setdefault(key, {})
@@ -88,6 +90,12 @@ def _was_sampled(fields: dict[str, Any]) -> bool:
     """Such a row of version 1 names no turn, but each turn's prompt holds the whole last one."""
     has_ids = all(isinstance(fields[name], list) for name in ("prompt_ids", "response_ids"))
     return has_ids and fields["weights_version"] is not None
+
+
+def _count(value: Any) -> int | None:
+    """pandas turns a column with gaps into floats."""
+    text = label(value) or ""
+    return int(text) if text.isdecimal() else None
 
 
 def _tokens(sample: Sample) -> np.ndarray:

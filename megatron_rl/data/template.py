@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from megatron_rl.data.chat import ChatOptions, Messages, for_template
+from megatron_rl.data.chat import ROLES, ChatOptions, Messages, for_template
 from megatron_rl.runtime.errors import UserError, warn_once
 
 # Stands for a message's text, to see what the template makes of it.
@@ -26,6 +26,8 @@ class ChatTemplate:
         text = self._apply(messages, options, origin)
         self._refuse_dropped_messages(messages, text, options, origin)
         self._warn_of_ignored(options, origin)
+        for role in {message["role"] for message in messages}.difference(ROLES):
+            warn_once(f"a message has the role `{role}`, and not one of {', '.join(ROLES)}", origin)
         return text
 
     def sanitized_ids(self, messages: Messages, options: ChatOptions, origin: str) -> list[int]:

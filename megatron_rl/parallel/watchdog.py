@@ -6,6 +6,7 @@ The ranks talk through the job's store, since a collective is just what they wou
 import contextlib
 import json
 import math
+import os
 import sys
 import threading
 import traceback
@@ -45,7 +46,7 @@ class Watchdog:
         self._thread, self._in_lockstep = threading.get_ident(), False
         self._beats = dict.fromkeys(range(control.size), _Beat(0, 0, ""))
         self._failure: tuple[str, int] | None = None
-        self._has_left = threading.Event()
+        self._has_left, self._exchanges = threading.Event(), 0
 
     def __enter__(self) -> Self:
         if self._control.size > 1:
@@ -100,11 +101,17 @@ class Watchdog:
                 for each, beat in zip(self._watched, found, strict=True):
                     self._beats[each] = _Beat(*json.loads(beat))
                 self._read_failure(store)
+                self._exchanges += 1
 
     def _judge(self) -> None:
         limit, before = math.ceil(self._seconds / self._tick), dict(self._beats)
         silent, still, failed = Counter[int](), 0, 0
+        # torchrun hosts the store itself, and Ctrl-Z stops only it. Otherwise rank 0 is the host.
+        host_is_no_rank, exchanges = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True", 0
         while not self._has_left.wait(self._tick):
+            if host_is_no_rank and exchanges == self._exchanges:
+                continue
+            exchanges = self._exchanges
             now = dict(self._beats)
             for rank in self._watched:
                 is_silent = now[rank].count == before[rank].count and not now[rank].has_left

@@ -10,7 +10,10 @@ from megatron_rl.data.prompt_rows import kind_of_answer
 from megatron_rl.runtime.errors import import_extra
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
-_STATED_ANSWER = re.compile(r"<answer>(.*?)</answer>|^\W*(?:Answer:|####)([^\n]*)", re.S | re.M)
+_TAGGED_ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
+_ANSWER_LINE = re.compile(r"^[^\w\n]*(?:Answer:|####)(.*)", re.MULTILINE)
+_PROSE = re.compile(r"\$|(?<![\\\w{])[a-zA-Z]{2,}")
+_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(\.\d+)?[eE][-+]?\d{1,3}(?![\w.])")
 # math-verify reads letters as a product, which would make `east` equal to `seat`.
 _WORDS = re.compile(r"no|[a-z][a-z ]{2,}", re.IGNORECASE)
 # math-verify's own. It counts from the point, so a small number needs more.
@@ -39,6 +42,7 @@ def regex(
 
 def math(completions: list[Any], answer: list[Any]) -> list[float | None]:
     """1 if the response's final answer equals `answer`, or what follows its `####` as in GSM8K."""
+    math_verify()
     return _graded(completions, answer, _is_equal)
 
 
@@ -81,14 +85,17 @@ def _is_equal(response: str, answer: str) -> bool | None:
     library, right = math_verify(), _gold_text(answer)
     if not (gold := _parse_gold(right)):
         return None
-    final = _final_answer(response)
+    final, decimals = _final_answer(response), _DECIMALS_COMPARED
+    if _NUMBER.fullmatch(right):
+        final = _SCIENTIFIC.sub(lambda number: _in_full(number[0]), final)
+        zeros, written = -Decimal(right).adjusted() - 1, len(right.partition(".")[2])
+        decimals = max(decimals, min(decimals + zeros, written))
     boxed_first = [library.LatexExtractionConfig(boxed_match_priority=0)]
     given = library.parse(final, [*boxed_first, library.ExprExtractionConfig()])
     if _WORDS.fullmatch(right):
         said = given[-1] if given and isinstance(given[-1], str) else final
         return _letters(said) == _letters(right)
-    zeros = max(-Decimal(right).adjusted() - 1, 0) if _NUMBER.fullmatch(right) else 0
-    return library.verify(gold, given, float_rounding=_DECIMALS_COMPARED + zeros)
+    return library.verify(gold, given, float_rounding=decimals)
 
 
 def _gold_text(answer: str) -> str:
@@ -105,12 +112,14 @@ def _parse_gold(right: str) -> list[Any]:
 def _final_answer(response: str) -> str:
     """Reasoning is no answer. One that is stated as such is read whole, with or without `$`."""
     response = response.rpartition("</think>")[2].partition("<think>")[0]
-    stated = [tagged or line for tagged, line in _STATED_ANSWER.findall(response)]
-    if "\\boxed" in response or not stated or not stated[-1].strip():
+    if "\\boxed" in response:
         return response
-    last = stated[-1].strip(" \n*.")
-    is_prose = "$" in last or re.search(r"(?<![\\\w{])[a-zA-Z]{2,}", last)
-    return last if is_prose else _boxed(last)
+    if tagged := _TAGGED_ANSWER.findall(response):
+        last = tagged[-1].strip()
+        return last if _PROSE.search(last) else _boxed(last)
+    # A line of words may be a heading, or only the start of the reasoning.
+    last = "".join(_ANSWER_LINE.findall(response)[-1:]).strip(" *.")
+    return _boxed(last) if last and not _PROSE.search(last) else response
 
 
 def _boxed(formula: str) -> str:

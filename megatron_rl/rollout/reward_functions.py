@@ -3,8 +3,10 @@
 import asyncio
 import functools
 import inspect
+import itertools
 import logging
 import re
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -23,6 +25,7 @@ from megatron_rl.runtime.randomness import seed_hooks
 
 log = logging.getLogger(__name__)
 
+SECONDS_TO_TRY_ANSWERS = 5
 OWN_ARGUMENTS = (
     "prompts",
     "completions",
@@ -153,9 +156,12 @@ def _check_built_in(
     _warn_of_empty(answers, f"`answer`, so the reward `{name}` does not grade them")
     if function.func is builtin_rewards.math:
         builtin_rewards.math_verify()
-        if odd := [each for each in answers.examples if not builtin_rewards.is_formula(each)]:
+        give_up = time.monotonic() + SECONDS_TO_TRY_ANSWERS
+        in_time = itertools.takewhile(lambda _: time.monotonic() < give_up, answers.examples)
+        tried = {each: builtin_rewards.is_formula(each) for each in in_time}
+        if odd := [each for each, is_formula in tried.items() if not is_formula]:
             log.warning(
-                f"the reward `{name}` cannot read {len(odd)} of {len(answers.examples)} answers "
+                f"the reward `{name}` cannot read {len(odd)} of {len(tried)} answers "
                 f"as mathematics, so at most that very spelling is paid "
                 f"(first: {odd[0]!r:.80} in {answers.examples[odd[0]]})"
             )

@@ -25,9 +25,12 @@ _INSTALLED = sysconfig.get_path("purelib")
 
 
 def find_function(
-    name: str, built_in: Mapping[str, Callable[..., Any]], kind: str
+    name: str, built_in: Mapping[str, Callable[..., Any]], kind: str, own_process: bool = True
 ) -> Callable[..., Any]:
-    """A built-in name, `package.module:function` or `file.py:function`."""
+    """A built-in name, `package.module:function` or `file.py:function`.
+
+    Only in a process of its own may a file's neighbours hide installed packages, as a script's do.
+    """
     if name in built_in:
         return built_in[name]
     place, _, attribute = name.rpartition(":")
@@ -40,7 +43,7 @@ def find_function(
         if place.endswith(".py"):
             if not (path := Path(place).expanduser()).is_file():
                 raise UserError(f"the {kind} `{name}`: there is no file {place}")
-            module = _import_file(path.resolve())
+            module = _import_file(path.resolve(), own_process)
         else:
             module = _import_module(place, f"the {kind} `{name}`")
     with contextlib.suppress(AttributeError):
@@ -51,10 +54,10 @@ def find_function(
 
 @contextlib.contextmanager
 def no_exit() -> Iterator[None]:
-    """`sys.exit` and a stray cancellation are no `Exception`, and would end more than the call."""
+    """For what would end more than the call, or could not be passed on to whoever awaits it."""
     try:
         yield
-    except (SystemExit, asyncio.CancelledError):
+    except (SystemExit, asyncio.CancelledError, StopIteration):
         raise CallFailed(traceback.format_exc().rstrip()) from None
 
 
@@ -102,17 +105,17 @@ def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict
 
 
 @functools.cache
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, own_process: bool) -> ModuleType:
     """Under the name that Python would give it, so that relative imports and pickling work."""
     root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, names = root.parent, [root.name, *names]
     if names and _is_free(names[0], root) and not any("." in name for name in names):
-        _make_importable(root, before_installed=True)
+        _make_importable(root, before_installed=own_process)
         _make_importable(path.parent)
         return importlib.import_module(".".join(names))
     # Such as a `math.py`, or the second of two `reward.py`.
-    _make_importable(path.parent, before_installed=not _is_installed(path.stem))
+    _make_importable(path.parent, before_installed=own_process and not _is_installed(path.stem))
     name = f"megatron_rl_hook_{_import_file.cache_info().misses}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

@@ -35,7 +35,7 @@ def start_call(loop: EventLoop, method: Callable[..., Any], *arguments: Any) -> 
 
 def serve(descriptor: int, stack_descriptor: int, only_async: bool) -> None:
     """The first call builds the object."""
-    faulthandler.register(TELL_STACK, stack_descriptor, all_threads=False)
+    faulthandler.register(TELL_STACK, stack_descriptor)
     _end_with_the_owner()
     exit_when_a_thread_crashes()
     os.set_inheritable(descriptor, False)

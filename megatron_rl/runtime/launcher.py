@@ -62,8 +62,11 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    parsed = torchrun.parse_args([*options, "-m", "megatron_rl", *arguments])
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup
+        parsed.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     try:
-        torchrun.run(torchrun.parse_args([*options, "-m", "megatron_rl", *arguments]))
+        torchrun.run(parsed)
     except ChildFailedError as error:
         # torchrun itself ends the survivors with SIGTERM, so those are no cause.
         rank, first = min(

@@ -4,19 +4,21 @@ import contextvars
 import functools
 import random
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-_own: contextvars.ContextVar[dict[ModuleType, Any]] = contextvars.ContextVar("generators")
+_own: contextvars.ContextVar[Callable[[ModuleType], Any]] = contextvars.ContextVar("generators")
 
 
 def seed_hooks(seed: int) -> None:
     """Seed the process's generators, so that a resumed run repeats itself."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    _seed_torch(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def draw_by_context() -> None:
@@ -31,8 +33,10 @@ def draw_by_context() -> None:
 
 def seed_this_context(seed: int) -> None:
     """For this task or thread alone, whatever others draw meanwhile. Only torch's stays shared."""
-    _own.set({random: random.Random(seed), np.random: np.random.RandomState(seed % 2**32)})
-    _seed_torch(seed)
+    contextvars.Context().run(seed_hooks, seed)  # for threads that users' code starts itself
+    kinds = {random: random.Random, np.random: np.random.RandomState}
+    # Made on first use, since most calls draw nothing.
+    _own.set(functools.cache(lambda module: kinds[module](seed % 2**32)))
 
 
 class _Draw:
@@ -42,13 +46,8 @@ class _Draw:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         own = _own.get(None)
-        draw = self._shared if own is None else getattr(own[self._module], self._name)
+        draw = self._shared if own is None else getattr(own(self._module), self._name)
         return draw(*arguments, **keywords)
 
     def __reduce__(self) -> Any:
         return self._shared.__reduce__()
-
-
-def _seed_torch(seed: int) -> None:
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)

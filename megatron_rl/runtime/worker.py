@@ -139,15 +139,18 @@ class Worker:
 
     def _stack(self) -> str:
         """Where its main thread is. A signal handler in C answers, whatever holds Python up."""
+        dump = b""
         with contextlib.suppress(OSError, ValueError):
             self._process.send_signal(hosting.TELL_STACK)
             self._process.send_signal(signal.SIGCONT)
-            if select.select([self._stacks], [], [], 1)[0]:
-                time.sleep(0.1)  # it comes a few bytes at a time
-                _, *frames = self._stacks.recv(2**16).decode(errors="replace").splitlines()
-                shown = [frame for frame in frames if "<frozen" not in frame][:STACK_LINES]
-                return "\n".join(["it was at (most recent call last):", *reversed(shown), ""])
-        return ""
+            while select.select([self._stacks], [], [], 0.1 if dump else 1)[0]:
+                if not (more := self._stacks.recv(2**16)):
+                    break
+                dump += more
+        # The main thread comes last, unless there are too many threads to list.
+        _, *frames = dump.decode(errors="replace").rpartition("\n\n")[2].splitlines() or [""]
+        shown = [frame for frame in frames if "<frozen" not in frame][:STACK_LINES]
+        return "\n".join(["it was at (most recent call last):", *shown[::-1], ""]) if shown else ""
 
 
 class InProcess:

@@ -66,7 +66,7 @@ class Run:
         folder = config.output_dir / "checkpoints"
         self._checkpoints = CheckpointStore(folder, config.checkpoint.keep, self._source, control)
         self._exports = Exports(config.output_dir, self._source.folder)
-        newest = self._checkpoints.newest()
+        newest = self._resumed_from = self._checkpoints.newest()
 
         stack.enter_context(model_parallel(config.parallel, control))
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
@@ -181,7 +181,8 @@ class Run:
 
     def export(self, name: str) -> None:
         exports, step = self._exports, self.step
-        if step == self._first_step and self.control.on_rank_zero(lambda: exports.has_final(step)):
+        resumed = self._resumed_from if step == self._first_step else None
+        if resumed and self.control.on_rank_zero(lambda: exports.has_final(step, resumed)):
             self.progress.say(f"{self.config.output_dir / FINAL} stays as it is")
             return
 

@@ -103,7 +103,11 @@ def test_what_a_servers_clients_send_is_read_as_a_server_reads_it(template, save
     sent, meant = zip(*AS_SENT.values(), strict=True)
     assert ours(template, list(sent)) == ours(template, list(meant))
     two_parts = [user([{"type": "text", "text": text} for text in "ab"])]
-    nulls = [user("Hi"), assistant("Yes", tool_calls=[]), user("Hm") | {"tool_calls": None}]
+    nulls = [
+        user("Hi") | {"role": "User "},
+        assistant("Yes", tool_calls=[]),
+        user("Hm") | {"tool_calls": None},
+    ]
     reads_parts = "mistral" in template
     meant = [
         two_parts if reads_parts else [user("a\nb")],
@@ -112,6 +116,11 @@ def test_what_a_servers_clients_send_is_read_as_a_server_reads_it(template, save
     assert ours(template, [{"prompt": two_parts}, {"prompt": nulls}]) == [
         in_trl(saved(template)[0], {"prompt": prompt}) for prompt in meant
     ]
+
+
+def test_a_malformed_call_in_a_history_stays_as_it_was_written(saved, ours):
+    row = {"prompt": chats.calling("{a: 1")}
+    assert ours("qwen3", [row]) == [in_trl(saved("qwen3")[0], row)]
 
 
 def test_no_content_is_an_empty_string(ours):
@@ -161,11 +170,14 @@ def test_what_the_model_would_not_see_is_refused(row, words, ours):
         ("smollm2", ROWS["a tool"], "does not use `tools`"),
         ("qwen3", {"prompt": [user("a")], "chat_template_kwargs": {"think": 0}}, "use `think`"),
         ("qwen3", {"prompt": [user("a")], "tools": ["add"]}, "not a list of JSON schemas"),
+        ("qwen3", {"prompt": "a", "tools": "[add, find]"}, "not a list of JSON schemas"),
         ("qwen3", {"prompt": "a", "tools": [ADD]}, "nothing for a string prompt"),
+        ("smollm2", {"prompt": [{"role": "human", "content": "a"}]}, "has the role `human`"),
+        ("smollm2", {"prompt": [user(" ")]}, "is blank"),
         ("llama3_1", {"prompt": "<|begin_of_text|>Hi"}, "adds a second"),
     ],
 )
-def test_what_has_no_effect_gets_one_warning(template, row, words, ours, caplog):
+def test_what_looks_like_a_mistake_gets_one_warning(template, row, words, ours, caplog):
     with caplog.at_level(logging.WARNING, "megatron_rl"):
         ours(template, [row, row])
     assert caplog.text.count(words) == 1

@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -85,6 +86,13 @@ def test_a_saved_episode_grows_with_its_length_and_reads_back_whole(tmp_path):
     assert size(400) < 10.2 * size(40)
 
 
+def test_saved_turns_survive_pandas(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(lines_of_group(list(episode(3)), 1)))
+    table = pandas.read_json(tmp_path / "a.jsonl", lines=True)
+    table.to_json(tmp_path / "b.jsonl", lines=True, orient="records")
+    assert contents(tmp_path / "b.jsonl") == contents(tmp_path / "a.jsonl")
+
+
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_saved_turn_is_refused_without_the_one_before(lost, tmp_path):
     lines = list(lines_of_group(list(episode(3)), 1))
@@ -111,6 +119,12 @@ def test_saved_files_joined_with_cat_are_the_folder(lines, steps, tmp_path):
     assert contents(tmp_path / "all.jsonl") == contents(tmp_path / "folder")
     groups = RolloutFiles(tmp_path / "all.jsonl")
     assert [[each.reward for each in trajectories(group)] for group in groups] == [[1, 1], [1, 1]]
+
+
+def test_a_released_episode_that_failed_at_its_start_stays_in_its_group(tmp_path):
+    group = [*episode(2), Sample([5, 6], [], group_id="q"), *episode(1, 2)]
+    (tmp_path / "a.jsonl").write_text("".join(_as_released(group, 1)))
+    assert [len(each) for each in RolloutFiles(tmp_path / "a.jsonl")] == [4]
 
 
 def test_a_users_own_step_and_turn_columns_stay_metadata(tmp_path):

@@ -35,6 +35,10 @@ def test_every_form_gives_the_same_prompts(load, tmp_path):
     dataset.to_csv(tmp_path / "unicode.csv", sep="\t")
     (tmp_path / "unicode.csv").write_text((tmp_path / "unicode.csv").read_text(), "utf-16")
     (tmp_path / "jq.json").write_text("".join(json.dumps(row, indent=2) + "\n" for row in ROWS))
+    (tmp_path / "cat.json").write_text("".join(json.dumps([row]) for row in ROWS))
+    (tmp_path / "typed.jsonl").write_text(
+        "\n".join(map(json.dumps, ROWS)).replace(', "a', ',\n "a')
+    )
     (tmp_path / "cat.jsonl").write_text("".join(map(json.dumps, ROWS)))
     dataset.save_to_disk(tmp_path / "saved")
     datasets.DatasetDict(train=dataset, test=dataset.take(1)).save_to_disk(tmp_path / "splits")
@@ -54,6 +58,13 @@ def test_a_spreadsheet_with_a_title_and_capitals(load, tmp_path):
 def test_a_space_after_each_comma_is_no_part_of_a_cell(load, tmp_path):
     (tmp_path / "a.csv").write_text('answer, prompt\n4, "q, r"\n')
     assert [each.content for each in load(tmp_path / "a.csv")] == ["q, r"]
+
+
+@pytest.mark.parametrize("delimiter", "\t;")
+def test_a_heading_may_hold_a_comma(delimiter, load, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt|answer|Preis, EUR\n q|4|1,5\n".replace("|", delimiter))
+    (prompt,) = load(tmp_path / "a.csv")
+    assert (prompt.content, prompt.columns) == (" q", {"answer": "4", "Preis, EUR": "1,5"})
 
 
 def test_a_single_column_keeps_what_might_be_a_delimiter(load, tmp_path):
@@ -89,7 +100,6 @@ def test_long_prompts_are_settled_at_load(load, tmp_path, caplog):
     [
         ({"question": "x"}, "no `prompt` among question; data.prompt_key"),
         ({"prompt": ""}, "the prompt is empty"),
-        ({"prompt": " \n"}, "the prompt is empty"),
         ({"prompt": [{"from": "human", "value": "x"}]}, "`role` and `content`"),
         ({"prompt": None}, "must be a string"),
     ],

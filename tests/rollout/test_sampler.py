@@ -11,7 +11,7 @@ from tests.support.models import EOS, OTHER_EOS
 from tests.support.scripted import CHAT, A, B, Scripted, X, rewards_of, sampling
 
 HOOKS = """
-import asyncio, os, pathlib, random, re, signal, sys, time
+import asyncio, concurrent.futures, os, pathlib, random, re, signal, sys, time
 from random import choice
 
 import numpy
@@ -103,6 +103,11 @@ class Dice:
 
     async def step(self, response):
         return None, random.random(), True
+
+class DrawsOnAThread(Echo):
+    def reset(self, prompt):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return str(pool.submit(random.randrange, 10**6).result())
 
 class Unseeded(Echo):
     def reset(self, prompt):
@@ -261,6 +266,7 @@ def test_a_broken_episode_is_unscored_and_every_one_is_closed(how, limit, status
     ("environment", "how", "words", "replayed"),
     [
         ("Breaks", "sys.exit(0)", "SystemExit: 0", False),
+        ("Breaks", "next(iter([]))", "StopIteration", False),
         ("Breaks", "cancelled()", "CancelledError", False),
         ("Breaks", "None, 0, False", "must be a string, as the prompt was, not None", False),
         ("Breaks", "'', float('nan'), False", "returned the reward nan", False),
@@ -312,6 +318,11 @@ def test_each_turn_and_each_environment_has_a_seed_that_no_timing_changes(sample
     assert len(set(seeds)) == len(set(rewards)) == 4
     assert prompts == prompts[:1] * 4, "a group's episodes draw one task"
     assert play(1) == (seeds, prompts, rewards)
+
+
+def test_an_environments_own_thread_is_seeded_too(sample):
+    group = sample({}, environment={"own:DrawsOnAThread": {}}, max_concurrent_episodes=1)
+    assert len({tuple(each.turns[0].prompt_ids) for each in trajectories(group)}) == 1
 
 
 def test_a_group_with_several_tasks_gets_a_warning(sample, caplog):

@@ -1,5 +1,6 @@
 """A run starts two real servers itself, and loses one of them while it samples."""
 
+import json
 import os
 import signal
 from unittest import mock
@@ -46,8 +47,14 @@ def _train_and_kill_a_server(config):
 @pytest.mark.parametrize("kind", REAL)
 def test_the_other_takes_its_requests_and_neither_outlives_the_run(kind, prompts, tmp_path):
     assert_isolated()
+    # Its config calls a head tied that is not, which the servers must be told.
+    model = models.save(
+        "llama", tmp_path / "model", **SIZES, mlp_bias=False, tie_word_embeddings=False
+    )
+    written = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(written | {"tie_word_embeddings": True}))
     config = sampling_config(
-        models.save("llama", tmp_path / "model", **SIZES, mlp_bias=False),
+        model,
         prompts,
         tmp_path / "run",
         rollout={"source": kind, "max_new_tokens": 100},

@@ -215,6 +215,18 @@ def test_an_export_is_replaced_only_by_a_later_one_and_only_if_it_is_ours(settin
     assert len(read_metrics(run)) == 5
 
 
+def test_an_export_of_the_first_release_stays_unless_a_later_step_is_saved(settings, tmp_path):
+    train(settings())
+    (tmp_path / "run" / ".exports.json").unlink()
+    train(settings())
+    assert not list((tmp_path / "run").glob("hf.*"))
+    first = read_weights(tmp_path / "run")["model.norm.weight"].clone()
+    train(settings(train={"steps": 9}), 4, _stop)
+    train(settings(train={"steps": 4}))
+    assert not read_weights(tmp_path / "run")["model.norm.weight"].equal(first)
+    assert len(list((tmp_path / "run").glob("hf.kept-*"))) == 1
+
+
 @pytest.mark.parametrize("inside", ["checkpoints/step_2", "hf"])
 def test_the_model_that_a_run_needs_stays_in_its_folder(inside, settings, tmp_path):
     train(settings())

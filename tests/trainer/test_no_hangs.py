@@ -62,6 +62,7 @@ FAULTS = [
     ("crashing thread", 0, "the thread's own words"),
     ("raising rank", 0, "rank 2's own words"),
     ("killed rank", 0, "rank 3 was killed by SIGKILL"),
+    ("frozen rank", 0, "rank 3 has given no sign of life for 15 s"),
     ("stuck reward", 0, "was ended after 2 s"),
     ("dead server", 1, "no server is left"),
     ("silent server", 0, "no answer in 5 s"),
@@ -83,7 +84,7 @@ def test_each_fault_ends_the_job_with_its_cause_and_the_next_start_resumes(
         parallel={"pipeline": 2},
         rewards=[f"{tmp_path}/own.py:reward"],
         rollout={"filters": [f"{tmp_path}/own.py:filter_"], "hook_timeout": 2},
-        train={"steps": 10_000},
+        train={"steps": 10_000, "stall_timeout": 15},
         checkpoint={"every": 1},
     )
     path = write_config(config, tmp_path / "config.yaml")
@@ -116,6 +117,8 @@ def test_each_fault_ends_the_job_with_its_cause_and_the_next_start_resumes(
                 (tmp_path / fault).touch()
                 if fault == "killed rank":
                     workers_of(job)[3].kill()
+                elif fault == "frozen rank":
+                    workers_of(job)[3].suspend()
                 elif fault == "Ctrl-C":
                     os.killpg(job.pid, signal.SIGINT)
                 elif fault.endswith("server"):

@@ -92,7 +92,9 @@ def test_a_worker_that_stops_reading_is_ended_with_its_stack():
     worker.end_if_silent_for(1, "its limit")
     assert worker.call(len) == 0
     worker._process.send_signal(signal.SIGSTOP)
-    with pytest.raises(RunError, match=r"(?s)it was at.*the loader gave no sign of life for 1 s"):
+    with pytest.raises(
+        RunError, match=r"(?s)it was at.* in serve.*the loader gave no sign of life for 1 s"
+    ):
         worker.call(dict.get, b"x" * 10**7)
 
 
@@ -126,6 +128,30 @@ def test_nothing_outlives_a_launcher_that_is_killed(tiny_model, prompts, tmp_pat
         for each in left:
             each.kill()
         assert not left
+
+
+@pytest.mark.slow
+def test_neither_a_suspended_launcher_nor_a_hang_up_under_nohup_ends_a_job(
+    tiny_model, prompts, tmp_path
+):
+    changes = {
+        "train": {"steps": 10_000, "stall_timeout": 4},
+        "rewards": ["tests.support.hooks:noisy"],
+    }
+    config = sampling_config(tiny_model(), prompts, tmp_path / "run", **changes)
+    path, metrics = (
+        write_config(config, tmp_path / "config.yaml"),
+        tmp_path / "run" / "metrics.jsonl",
+    )
+    with commands.started("nohup", *MEGATRON_RL, "train", path, "--nproc=2") as job:
+        commands.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+        job.send_signal(signal.SIGHUP)
+        job.send_signal(signal.SIGSTOP)
+        time.sleep(7)
+        job.send_signal(signal.SIGCONT)
+        time.sleep(2)
+        (tmp_path / "run" / "STOP").touch()
+        assert "by the stop file" in commands.finish(job).stdout
 
 
 @pytest.mark.slow

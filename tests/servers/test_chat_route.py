@@ -18,6 +18,19 @@ ROWS = chats.ROWS | {name: sent for name, (sent, _) in chats.AS_SENT.items()}
 del ROWS["a call"]  # the protocol takes its arguments only as text
 
 
+# Each server writes a tool's keys in an order of its own. We keep the row's, as TRL does.
+TOOL_KEYS = {
+    "sglang": ("description", "name", "parameters", "strict"),
+    "vllm": ("name", "description", "parameters"),
+}
+
+
+def in_order_of(kind, row):
+    functions = (tool["function"] for tool in row.get("tools", ()))
+    ordered = ({key: function[key] for key in TOOL_KEYS[kind]} for function in functions)
+    return row | {"tools": [{"type": "function", "function": each} for each in ordered]}
+
+
 def prompt_ids_at(server, row):
     body = {"messages": row["prompt"], "max_tokens": 1, "model": str(server.model)}
     body |= {name: value for name, value in row.items() if name != "prompt" and value}
@@ -40,12 +53,12 @@ def test_each_row_gives_the_servers_ids(kind, template, tmp_path):
     theirs = chats.tokenizer(template)
     model = models.save("llama", tmp_path / "model", **SIZES, mlp_bias=False, vocab_size=49_216)
     theirs.save_pretrained(model)
-    ours = Tokenizer(model)
+    ours, rows = Tokenizer(model), {name: in_order_of(kind, row) for name, row in ROWS.items()}
     with Server(kind, model, tmp_path / "server.log", longest=512) as server:
-        served = {name: prompt_ids_at(server, row) for name, row in ROWS.items()}
+        served = {name: prompt_ids_at(server, row) for name, row in rows.items()}
     rendered = {
         name: ours.encode_prompt(row["prompt"], name, chat_options(row, name))
-        for name, row in ROWS.items()
+        for name, row in rows.items()
     }
     if kind == "sglang":  # which appends the text to a new turn. vLLM and TRL ask the template
         *before, last = ROWS["continued"]["prompt"]

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 from unittest import mock
 
 import psutil
@@ -20,17 +21,19 @@ def _train_and_kill_a_server(config):
     """In step 2, once that server has a request."""
     publish, family = Run.publish, []
 
+    def kill_when_asked(server):
+        port = int(next(w for w in server.cmdline() if w.startswith("--port="))[7:])
+        own = psutil.Process().net_connections
+        commands.wait_until(lambda: any(each.raddr and each.raddr.port == port for each in own()))
+        os.killpg(os.getpgid(server.pid), signal.SIGKILL)
+
     def publish_then_kill(run):
         publish(run)
         if run.step == 1 and run.control.rank == 0:
             family.extend(psutil.Process().children(recursive=True))
             server = next(each for each in family if "--host=127.0.0.1" in each.cmdline())
-            port = int(next(w for w in server.cmdline() if w.startswith("--port="))[7:])
-            own = psutil.Process().net_connections
-            commands.wait_until(
-                lambda: any(each.raddr and each.raddr.port == port for each in own())
-            )
-            os.killpg(os.getpgid(server.pid), signal.SIGKILL)
+            # The step's prompts are rendered on this thread, so it must not be held up.
+            threading.Thread(target=kill_when_asked, args=[server], daemon=True).start()
 
     with (
         mock.patch.object(Run, "publish", publish_then_kill),

@@ -11,7 +11,8 @@ from megatron_rl.runtime.errors import UserError
 
 MANIFEST = "megatron_rl.json"
 HF_ASSETS = "huggingface"
-FORMAT_VERSION = 1
+# Version 2 adds to a run's progress, whose data position may count prompts that do not fit.
+FORMAT_VERSION = 2
 
 
 class DamagedCheckpoint(UserError):
@@ -26,14 +27,15 @@ class Manifest:
     """Empty for a converted model."""
 
     def write(self, folder: Path) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        version = FORMAT_VERSION if self.progress else 1
+        text = json.dumps({"format_version": version, **asdict(self)}, indent=2)
         (folder / MANIFEST).write_text(text + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
-            if (version := fields["format_version"]) == FORMAT_VERSION:
+            if (version := fields["format_version"]) in (1, FORMAT_VERSION):
                 return cls(fields["checksums"], fields["progress"])
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged") from error

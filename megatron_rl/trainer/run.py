@@ -209,7 +209,7 @@ class Run:
         self.loader.call(Loader.seek, self.step, self._position, saved_data)
 
         before = progress["settings"]
-        if "train.minibatches" not in before:
+        if "train.minibatches" not in before:  # version 1
             output_dir = self.config.output_dir
             before = self.control.on_rank_zero(lambda: settings_in_folder(output_dir)) | before
         # The schedule keeps its place among the steps, however many updates one now has.

@@ -284,7 +284,8 @@ def test_the_schedule_holds_with_fewer_minibatches(as_released, settings):
         path = config(4).output_dir / "checkpoints" / "step_2" / "megatron_rl.json"
         manifest = json.loads(path.read_text())
         kept = {key: manifest["progress"][key] for key in ("step", "data_position", "updates")}
-        path.write_text(json.dumps(manifest | {"progress": kept | {"settings": {"seed": 0}}}))
+        released = {"format_version": 1, "progress": kept | {"settings": {"seed": 0}}}
+        path.write_text(json.dumps(manifest | released))
     warnings = train(config(1, loss={"clip_high": 0.3}, rollout={"filters": []}))
     assert rates(config(1))[2:] == pytest.approx([0.5, 0.25])
     assert "train.minibatches was 4 and is now 1" in warnings

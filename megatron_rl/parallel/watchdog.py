@@ -71,8 +71,7 @@ class Watchdog:
             if is_echo:
                 self._read_failure(self._store)
             elif isinstance(error, Exception) and error is not self._control.shared_failure:
-                report = json.dumps(describe_failure(error, self._control.rank))
-                self._store.compare_set(self._prefix + "failure", "", report)
+                self._leave_word(describe_failure(error, self._control.rank))
         if is_echo and self._failure:
             raise PeerError(*self._failure) from error
 
@@ -109,6 +108,10 @@ class Watchdog:
         # torchrun hosts the store itself, and Ctrl-Z stops only it. Otherwise rank 0 is the host.
         host_is_no_rank, exchanges = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True", 0
         while not self._has_left.wait(self._tick):
+            if self._failure:
+                if (failed := failed + 1) > TICKS_AFTER_A_FAILURE:
+                    end_process(f"error: {self._failure[0]}", self._failure[1], is_echo=True)
+                continue
             if host_is_no_rank and exchanges == self._exchanges:
                 continue
             exchanges = self._exchanges
@@ -125,9 +128,7 @@ class Watchdog:
                 for rank, beat in now.items():
                     places.setdefault(beat.stack, []).append(rank)
                 self._end("no rank has moved", places)
-            before, failed = now, failed + bool(self._failure)
-            if self._failure and failed > TICKS_AFTER_A_FAILURE:
-                end_process(f"error: {self._failure[0]}", self._failure[1])
+            before = now
 
     def _end(self, what: str, places: dict[str, list[int]]) -> None:
         """The places with the fewest ranks come last: those are the ones that are waited for."""
@@ -136,9 +137,17 @@ class Watchdog:
             f"was last at:\n{stack}"
             for stack, ranks in sorted(places.items(), key=lambda each: -len(each[1]))
         ]
-        end_process(
-            f"{''.join(stacks)}error: {what} for {self._seconds:g} s (train.stall_timeout)", 1
-        )
+        cause = f"{what} for {self._seconds:g} s (train.stall_timeout)"
+        # Or the others would next blame this rank. On a thread, since the store may be frozen too.
+        telling = threading.Thread(target=self._leave_word, args=[(cause, 1)], daemon=True)
+        telling.start()
+        telling.join(self._tick)
+        end_process(f"{''.join(stacks)}error: {cause}", 1)
+
+    def _leave_word(self, failure: tuple[str, int]) -> None:
+        """The first stands."""
+        with contextlib.suppress(RuntimeError):
+            self._store.compare_set(self._prefix + "failure", "", json.dumps(failure))
 
     def _publish(self, store: Any, beat: _Beat) -> None:
         store.set(f"{self._prefix}{self._control.rank}", json.dumps(beat))

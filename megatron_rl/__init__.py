@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         mask_token_truncated,
         mask_truncated,
     )
+    from megatron_rl.commands.from_python import train
     from megatron_rl.config import (
         AdvantageConfig,
         Config,
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
     from megatron_rl.rollout.environments import Environment
     from megatron_rl.runtime.errors import RunError, UserError
-    from megatron_rl.trainer.loop import train
 
 __version__ = "0.1.0"
 
@@ -75,7 +75,7 @@ _HOMES = {
     "data.rollout_files": "RolloutFiles",
     "data.sample": "Sample",
     "data.validation": "validate_rollout_for_grpo_training_step",
-    "trainer.loop": "train",
+    "commands.from_python": "train",
 }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.data.sample import Group, Trajectory, trajectories
 from megatron_rl.data.validation import validate_rollout_for_grpo_training_step
+from megatron_rl.rollout.metrics import episode_metrics
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,6 @@ class FilteredRollouts:
     ) -> None:
         self._filters, self._vocab_size, self._max_length = filters, vocab_size, max_length
         self._seen: list[Trajectory] = []
-        self._rewards: list[float] = []
         self.survivors: list[Group] = []
         self.counts = filters.new_counts()
         self._masked_in_data = 0
@@ -40,7 +40,6 @@ class FilteredRollouts:
                 "if that is the outcome, give it on the last turn only"
             )
         self._seen += episodes
-        self._rewards += [trajectory.reward for trajectory in episodes]
 
     def filter(self, groups: Sequence[Group]) -> None:
         self._masked_in_data += sum(int(np.count_nonzero(~s.trainable)) for g in groups for s in g)
@@ -52,20 +51,15 @@ class FilteredRollouts:
 
     def metrics(self) -> dict[str, float]:
         """Over the rollouts as they were before the filters."""
-        rewards = np.array(self._rewards)
+        rewards = np.array([each.reward for each in self._seen])
         scored = rewards[~np.isnan(rewards)]
-        lengths = [len(turn.response_ids) for each in self._seen for turn in each.turns]
-        truncated = [any(turn.truncated for turn in each.turns) for each in self._seen]
         left = (each for group in self.survivors for each in trajectories(group))
         unscored = [turn for each in left if np.isnan(each.reward) for turn in each.turns]
         return {
-            "reward_mean": float(scored.mean()) if len(scored) else np.nan,
+            **episode_metrics(self._seen),
             "reward_std": float(scored.std()) if len(scored) else np.nan,
-            "response_length_mean": sum(lengths) / max(len(lengths), 1),
-            "truncated_ratio": sum(truncated) / max(len(truncated), 1),
-            "unscored_trajectories": len(rewards) - len(scored),
             **{f"filter/{name}": count for name, count in self.counts.trajectories.items()},
-            "tokens/sampled": sum(lengths),
+            "tokens/sampled": sum(len(s.response_ids) for t in self._seen for s in t.turns),
             "tokens/loss_mask": self._masked_in_data,
             **{f"tokens/filter/{name}": count for name, count in self.counts.tokens.items()},
             "tokens/unscored": sum(int(np.count_nonzero(s.trainable)) for s in unscored),

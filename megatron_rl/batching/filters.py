@@ -15,7 +15,7 @@ import numpy as np
 from megatron_rl.config import Hook
 from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.hooks import find_function, metric_names, no_exit
+from megatron_rl.runtime.hooks import metric_names, name_of, no_exit
 from megatron_rl.runtime.time_limit import time_limit
 from megatron_rl.runtime.worker import LEAST_SECONDS_TO_START
 
@@ -84,7 +84,7 @@ class FilterChain:
         self._timeout = timeout
         hooks = [Hook(name=each) if isinstance(each, str) else each for each in filters]
         names = metric_names(
-            [hook.name if isinstance(hook, Hook) else _name_of(hook) for hook in hooks]
+            [hook.name if isinstance(hook, Hook) else name_of(hook) for hook in hooks]
         )
         self._filters: dict[str, Filter] = {}
         to_import = timeout and max(timeout, LEAST_SECONDS_TO_START)
@@ -144,7 +144,7 @@ def _check_lengths(samples: Group, name: str) -> None:
 
 
 def _resolve(hook: Hook) -> Filter:
-    function = find_function(hook.name, BUILT_IN, "filter", own_process=False)
+    function = hook.find(BUILT_IN, "filter", own_process=False)
     signature = inspect.signature(function)
     try:
         signature.bind([], **hook.options)
@@ -161,7 +161,3 @@ def _resolve(hook: Hook) -> Filter:
                 f"the filter `{hook.name}`: {name} must be like {default}, not {value!r}"
             )
     return functools.partial(function, **hook.options)
-
-
-def _name_of(function: Filter) -> str:
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)

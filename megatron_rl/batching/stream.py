@@ -23,14 +23,17 @@ from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
 from megatron_rl.batching.trace import Trace
+from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.rollout_files import RolloutFiles
-from megatron_rl.data.sample import Group, Trajectory
+from megatron_rl.data.sample import Group
 from megatron_rl.data.saved_rows import lines_of_group
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
-from megatron_rl.rollout.sampler import Sampler, finite_mean, reward_metrics
+from megatron_rl.rollout.evaluation import Scores
+from megatron_rl.rollout.metrics import reward_metrics
+from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.runtime.errors import UserError, writing
 from megatron_rl.runtime.event_loop import on_main_thread
 from megatron_rl.runtime.randomness import seed_hooks
@@ -89,14 +92,15 @@ class Stream:
         self._close_with_the_stream()
         rollout, rollouts = self._config.rollout, FilteredRollouts(self._filters, *self._limits)
         taken: list[Group] = []
-        places = 0
+        places, reward_seconds = 0, 0.0
         async with self._turn:
             for refill in range(1 + rollout.refill_rounds):
                 missing = rollout.groups_per_step - len(rollouts.survivors)
                 positions, prompts = await on_main_thread(self._take, missing)
                 if not positions:
                     return None
-                groups = await self._groups(positions, prompts, step)
+                groups, seconds = await self._groups(positions, prompts, step)
+                reward_seconds += seconds
                 await on_main_thread(self.admit, groups, rollouts, positions, step, refill > 0)
                 taken, places = taken + groups, places + len(positions)
                 # A step ends with its pass over the data, so it never holds one prompt twice.
@@ -106,14 +110,16 @@ class Stream:
         prepared = await on_main_thread(self.pack, step, taken, rollouts, positions.stop)
         if isinstance(self._source, Sampler):
             prepared.metrics["prompts_left_out"] = places - len(taken)
+            prepared.metrics["time_reward"] = reward_seconds
         return prepared
 
-    async def evaluate(self, step: int, position: int) -> dict[str, float]:
+    async def evaluate(self, step: int, position: int, save_to: Path | None) -> Scores:
         """On the held-out prompts, with the weights that the engine has."""
         self._close_with_the_stream()
-        groups = await self._sampler.held_out_groups(self._state(step, range(position, position)))
-        mean = finite_mean([Trajectory(group).reward for group in groups])
-        return {"reward_mean": mean} | reward_metrics(groups)
+        evaluation = await self._sampler.evaluate(self._state(step, range(position, position)))
+        if save_to is not None:
+            await on_main_thread(lambda: replace_file(save_to, "".join(evaluation.lines())))
+        return evaluation.scores()
 
     async def ask_engine(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         """How the trainer reaches an engine that lives in the stream's process."""
@@ -129,7 +135,7 @@ class Stream:
         self.end_hooks()
 
     def end_hooks(self) -> None:
-        """End the processes of the rewards and the environment."""
+        """End the processes of the rewards, the environment and the agent."""
         if isinstance(self._source, Sampler):
             self._source.close()
 
@@ -177,11 +183,15 @@ class Stream:
             self._position += min(count, self.size() - start % self.size())
         return range(start, self._position), prompts
 
-    async def _groups(self, positions: range, prompts: dict[int, Prompt], step: int) -> list[Group]:
+    async def _groups(
+        self, positions: range, prompts: dict[int, Prompt], step: int
+    ) -> tuple[list[Group], float]:
+        """With the seconds that scoring them took."""
         source = self._source
         if isinstance(source, Sampler):
-            return await source.groups(prompts, self._state(step - 1, positions))
-        return await on_main_thread(lambda: [source[place % len(source)] for place in positions])
+            rollouts = await source.sample(prompts, self._state(step - 1, positions))
+            return rollouts.groups, rollouts.reward_seconds
+        return await on_main_thread(lambda: [source[at % len(source)] for at in positions]), 0.0
 
     def admit(
         self,
@@ -199,7 +209,7 @@ class Stream:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a" if is_refill else "w") as file:
                     for group in groups:
-                        file.writelines(lines_of_group(group, step))
+                        file.writelines(lines_of_group(group, step, self._tokenizer))
         seeds = np.random.SeedSequence(self._config.seed, spawn_key=(0, positions.start))
         seed_hooks(int(seeds.generate_state(1)[0]))
         rollouts.filter(groups)

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,10 +10,17 @@ import torch
 
 from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
-from megatron_rl.checkpoint.source import ModelSource, RankFile, Weights, complete_checkpoint
+from megatron_rl.checkpoint.source import (
+    ModelSource,
+    RankFile,
+    Weights,
+    complete_checkpoint,
+    hf_tensors,
+    whole_blocks,
+)
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import Block, Weight, stored_views, weight_table
+from megatron_rl.model.weights import Block, Weight, stored_views
 from megatron_rl.runtime.errors import UserError, import_extra, read_settings
 
 Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
@@ -45,19 +52,12 @@ def convert(
         else Architecture.read(hf_assets)
     )
     weights = _open(folder, kind, model)
-
-    def blocks() -> Iterator[Block]:
-        for weight in weight_table(model):
-            block = Block.whole(weight, weights.dtype_of(weight))
-            weights.read([block])
-            yield block
-
     with atomic.new_folder(destination) as partial:
         if to == "hf":
-            tensors = (part for block in blocks() for part in block.weight.split(block.data))
-            write_model(partial, tensors, hf_assets, shard_bytes)
+            write_model(partial, hf_tensors(weights, model), hf_assets, shard_bytes)
         else:
-            complete_checkpoint(partial, [RankFile.write(partial, 0, blocks())], hf_assets, {})
+            written = RankFile.write(partial, 0, whole_blocks(weights, model))
+            complete_checkpoint(partial, [written], hf_assets, {})
 
 
 def _newest_checkpoint(folder: Path) -> Path:

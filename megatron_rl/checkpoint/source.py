@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -26,6 +26,20 @@ class Weights(Protocol):
 
     def read(self, blocks: Iterable[Block]) -> None:
         """Fill each block's data, reading no more than that."""
+
+
+def whole_blocks(weights: Weights, model: Architecture) -> Iterator[Block]:
+    """One weight at a time, as it is stored."""
+    for weight in weight_table(model):
+        block = Block.whole(weight, weights.dtype_of(weight))
+        weights.read([block])
+        yield block
+
+
+def hf_tensors(weights: Weights, model: Architecture) -> Iterator[tuple[str, torch.Tensor]]:
+    """The same under Hugging Face's names."""
+    for block in whole_blocks(weights, model):
+        yield from block.weight.split(block.data)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import errno
 import json
 import logging
 import os
+import pickle
 import re
 import sys
 import traceback
@@ -15,7 +16,8 @@ from typing import Annotated
 
 import typer
 
-from megatron_rl.config import load_config
+from megatron_rl.config.loading import load_config, read_config, validated
+from megatron_rl.config.schema import ONLY_EVALUATING
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.ending import (
     end_process,
@@ -45,6 +47,7 @@ Overrides = Annotated[
 Processes = Annotated[
     int, typer.Option(min=1, help="Start this many local ranks, through torchrun.")
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.command()
@@ -75,6 +78,42 @@ def train(
         from megatron_rl.trainer.loop import train as run
 
     run(settings)
+
+
+@app.command(name="train-given", hidden=True)
+def train_given(settings: Path, nproc: Processes = 1) -> None:
+    """For `megatron_rl.train` with `nproc`, which has just written that file."""
+    if nproc > 1:
+        _relaunch(nproc, ["train-given", str(settings)])
+    with without_collection():
+        from megatron_rl.trainer.loop import train as run
+
+    run(pickle.loads(settings.read_bytes()))
+
+
+@app.command(name="eval")
+def evaluate(
+    config: ConfigPath,
+    overrides: Overrides = None,
+    nproc: Processes = 1,
+    as_json: AsJson = False,
+    save: Annotated[Path | None, typer.Option(help="A new file, for an episode a line.")] = None,
+) -> None:
+    """Evaluate model.path on data.eval_path, with no training."""
+    values = {"output_dir": "."} | read_config(config, overrides or ())
+    settings = validated(values, str(config), ONLY_EVALUATING)
+    if save is not None and save.exists():
+        raise UserError(f"{save} already exists: give --save a new name")
+    if nproc > 1:
+        options = ["--json"] * as_json + [f"--save={save}"] * (save is not None)
+        _relaunch(nproc, ["eval", str(config), *(overrides or ()), *options])
+    with without_collection():
+        from megatron_rl.commands.evaluate import evaluate as run
+        from megatron_rl.commands.evaluate import show
+
+    scores = run(settings, save)
+    if launcher.placement().rank == 0:
+        show(scores, as_json)
 
 
 @app.command()
@@ -133,7 +172,7 @@ def inspect(
     config: Annotated[
         Path | None, typer.Option(help="For its filters, its tokenizer and its model's limits.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Validate rollouts, and show what the filters would remove and what sharing would save."""
     settings = None if config is None else load_config(config)
@@ -148,12 +187,17 @@ def inspect(
 
 @app.command()
 def report(
-    run_dir: Annotated[Path, typer.Argument(help="The output_dir of a run, finished or not.")],
+    run_dirs: Annotated[
+        list[Path], typer.Argument(help="The output_dir of one or more runs, finished or not.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option(help="By default report.html or comparison.html, in the first.")
+    ] = None,
 ) -> None:
-    """Write RUN_DIR/report.html: curves, the fate of the tokens, and samples token by token."""
+    """Write one HTML page: curves, time, the fate of the tokens, and whole conversations."""
     from megatron_rl.monitor.report import write_report
 
-    print(f"wrote {write_report(run_dir)}")
+    print(f"wrote {write_report(*run_dirs, output=output)}")
 
 
 def _relaunch(processes: int, arguments: list[str]) -> None:

@@ -60,8 +60,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
 
 
 def longest_sample(config: Config, context: int, longest_prompt: int) -> int:
-    """That sampling may give. An environment's turns can fill the context."""
-    if config.rollout.environment:
+    """That sampling may give. An episode's turns can fill the context."""
+    if config.rollout.has_turns:
         return context
     prompt = config.data.max_prompt_tokens or longest_prompt
     return min(prompt + config.rollout.max_new_tokens, context)

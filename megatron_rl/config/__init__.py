@@ -1,8 +1,10 @@
 """The run's settings. Importable without torch."""
 
+from megatron_rl.config.hooks import Hook, Reward
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
-from megatron_rl.config.rollouts import DataConfig, Hook, Reward, RolloutConfig, ServerConfig
+from megatron_rl.config.prompts import DataConfig, EvalConfig
+from megatron_rl.config.rollouts import RolloutConfig, ServerConfig
 from megatron_rl.config.schema import Config
 from megatron_rl.config.training import CriticConfig, OptimizerConfig, ParallelConfig, TrainConfig
 
@@ -11,6 +13,7 @@ __all__ = [
     "Config",
     "CriticConfig",
     "DataConfig",
+    "EvalConfig",
     "Hook",
     "LossConfig",
     "OffPolicyCorrection",

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,11 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
     `quickstart` names the recipe that comes with the package.
     """
+    return validated(read_config(path, overrides), str(path))
+
+
+def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """Its settings, not yet validated."""
     is_quickstart = str(path) == "quickstart" and not Path(path).is_file()
     try:
         values = _parse((QUICKSTART if is_quickstart else Path(path)).read_bytes(), str(path))
@@ -51,12 +56,17 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise UserError(f"{path} must hold `key: value` settings")
     for override in overrides:
         _apply(override, values)
+    return values
+
+
+def validated(values: Mapping[str, Any], origin: str, context: str | None = None) -> Config:
+    """Or one message that names every problem."""
     try:
-        return Config.model_validate(values)
+        return Config.model_validate(values, context=context)
     except ValidationError as error:
         problems = [_describe(problem) for problem in error.errors()]
         separator = "\n  " if len(problems) > 1 else " "
-        raise UserError(separator.join([f"{path}:", *problems])) from error
+        raise UserError(separator.join([f"{origin}:", *problems])) from error
 
 
 def _parse(text: str | bytes, origin: str) -> Any:

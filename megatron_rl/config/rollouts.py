@@ -1,4 +1,4 @@
-"""The settings that decide what is trained on: data, sampling, servers and users' hooks."""
+"""The settings that decide where rollouts come from: sampling, files and servers."""
 
 import re
 import shlex
@@ -9,80 +9,12 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
-    model_serializer,
-    model_validator,
 )
 
+from megatron_rl.config.hooks import Hook
 from megatron_rl.config.section import Seconds, Section
-
-
-class Hook(Section):
-    """A function by name: `name`, or `{name: {option: value}}`."""
-
-    name: str
-    options: dict[str, Any] = Field(default_factory=dict)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_yaml(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return {"name": value}
-        if not isinstance(value, dict) or not (len(value) == 1 or "name" in value):
-            raise ValueError("write `name`, or `{name: {option: value}}`")
-        if "name" in value:
-            return value
-        ((name, options),) = value.items()
-        return {"name": name, **cls._fields_from(options or {})}
-
-    @classmethod
-    def _fields_from(cls, options: Any) -> dict[str, Any]:
-        return {"options": options}
-
-    @model_serializer
-    def _to_yaml(self) -> Any:
-        options = {**self.options, **{key: getattr(self, key) for key in self._own_keys()}}
-        return {self.name: options} if options else self.name
-
-    def _own_keys(self) -> list[str]:
-        return []
-
-
-class Reward(Hook):
-    """A hook whose option `weight` scales its score."""
-
-    weight: float = 1.0
-
-    @classmethod
-    def _fields_from(cls, options: Any) -> dict[str, Any]:
-        if not isinstance(options, dict):
-            raise ValueError("write a reward's weight as `{name: {weight: 0.5}}`")
-        others = {key: value for key, value in options.items() if key != "weight"}
-        return {"weight": options.get("weight", 1.0), "options": others}
-
-    def _own_keys(self) -> list[str]:
-        return self.changed("weight")
-
-
-class DataConfig(Section):
-    """Prompts, for every rollout source but `file`."""
-
-    path: str | None = None
-    """JSONL, JSON, Parquet, CSV, a `save_to_disk` folder or a Hugging Face dataset."""
-    eval_path: str | None = None
-    """Held-out prompts, in the same forms."""
-    prompt_key: str = "prompt"
-    """The column with a string or chat messages. The others reach the reward functions."""
-    system_prompt: str | None = None
-    """Goes before each chat that has no system message. A string prompt becomes such a chat."""
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`. A row's own overrule them."""
-    shuffle: bool = True
-    """Take the prompts in a new random order on each pass."""
-    max_prompt_tokens: PositiveInt | None = None
-    """Longer prompts are left out. At most, and by default, the context less max_new_tokens."""
 
 
 def _refuse_greedy(temperature: float) -> float:
@@ -142,8 +74,12 @@ class RolloutConfig(Section):
     """A class with `reset` and `step`, as `module:Class` or `file.py:Class`."""
     max_turns: PositiveInt = 8
     """The longest episode in an environment."""
+    agent: Hook | None = None
+    """A function that calls an OpenAI client, as `module:function` or `file.py:function`."""
+    agent_host: str = "127.0.0.1"
+    """The address on which agents' calls are served. Open it for agents that run elsewhere."""
     hook_timeout: Seconds = 300.0
-    """Seconds for a call of a reward, a filter or an environment's method, and for its import."""
+    """Seconds for a call of a reward, a filter or an environment's method, and for an import."""
     episode_timeout: Seconds = 3600.0
     """Seconds for one episode. It is then unscored, with the exit_status `Timeout`."""
     max_concurrent_episodes: PositiveInt = 1024
@@ -158,6 +94,11 @@ class RolloutConfig(Section):
     """Steps by which rollouts may trail the trainer. Above 0, they are made while it trains."""
     save: bool = False
     """Write each step's rollouts, before filters, to `rollouts/`."""
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether users' code plays the episodes, and may reward them itself."""
+        return self.environment is not None or self.agent is not None
 
 
 def _words(command: Any) -> Any:
@@ -181,10 +122,3 @@ class ServerConfig(Section):
     """Own servers: their GPUs, numbered as the trainer sees them. By default, the trainer's."""
     tensor_parallel: PositiveInt = 1
     """Own servers: how many of those devices each one takes."""
-
-
-class EvalConfig(Section):
-    every: NonNegativeInt = 0
-    """Steps between evaluations. 0: only before the first step and after the last."""
-    temperature: NonNegativeFloat = 0.0
-    """0 is greedy."""

@@ -8,18 +8,14 @@ from pydantic import (
     AfterValidator,
     Field,
     NonNegativeInt,
+    ValidationInfo,
     model_validator,
 )
 
+from megatron_rl.config.hooks import Hook, Reward
 from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
-from megatron_rl.config.rollouts import (
-    DataConfig,
-    EvalConfig,
-    Hook,
-    Reward,
-    RolloutConfig,
-    ServerConfig,
-)
+from megatron_rl.config.prompts import DataConfig, EvalConfig
+from megatron_rl.config.rollouts import RolloutConfig, ServerConfig
 from megatron_rl.config.section import Section
 from megatron_rl.config.training import (
     CheckpointConfig,
@@ -30,6 +26,9 @@ from megatron_rl.config.training import (
     ReportConfig,
     TrainConfig,
 )
+
+ONLY_EVALUATING = "only evaluating"
+"""As the context of a validation: what training alone needs may be missing."""
 
 
 class Config(Section):
@@ -69,10 +68,18 @@ class Config(Section):
         return self.uses_servers and not self.rollout.urls
 
     @model_validator(mode="after")
-    def _refuse_conflicts(self) -> Self:
+    def _refuse_conflicts(self, info: ValidationInfo) -> Self:
         from_file = self.rollout.source == "file"
-        of_source = self._file_conflicts() if from_file else self._engine_conflicts()
-        if conflicts := [*of_source, *self._server_conflicts(), *self._training_conflicts()]:
+        conflicts = [
+            *(self._file_conflicts() if from_file else self._engine_conflicts()),
+            *self._server_conflicts(),
+            *self._unused_settings(),
+        ]
+        if info.context != ONLY_EVALUATING:
+            conflicts += self._training_conflicts()
+        elif self.data.eval_path is None:
+            conflicts.append("data.eval_path must name the prompts to evaluate on")
+        if conflicts:
             raise ValueError("; ".join(conflicts))
         return self
 
@@ -81,8 +88,8 @@ class Config(Section):
             yield "`rollout.source: file` needs rollout.path"
         if self.rewards:
             yield "a rollout file carries its own rewards, so `rewards` would never run"
-        if self.rollout.environment:
-            yield "`rollout.source: file` samples nothing, so rollout.environment would never run"
+        for name in self.rollout.changed("environment", "agent"):
+            yield f"`rollout.source: file` samples nothing, so rollout.{name} would never run"
         if self.rollout.stop:
             yield "`rollout.source: file` samples nothing, so rollout.stop would never end anything"
         if given := self.data.changed(
@@ -94,10 +101,14 @@ class Config(Section):
         if self.rollout.path is not None:
             yield "rollout.path is read only with `rollout.source: file`"
             return
+        if not self.rewards and not self.rollout.has_turns:
+            yield "`rewards` must name at least one reward function"
+        if self.rollout.environment and self.rollout.agent:
+            yield "rollout.environment and rollout.agent would both play the episodes: set one"
+
+    def _online_conflicts(self) -> Iterator[str]:
         if self.data.path is None:
             yield "data.path must name the prompts to sample from"
-        if not self.rewards and self.rollout.environment is None:
-            yield "`rewards` must name at least one reward function"
         if self.rollout.max_staleness and self.rollout.source == "embedded":
             yield "rollout.max_staleness needs servers: the embedded engine cannot overlap"
         comparers = [
@@ -122,18 +133,25 @@ class Config(Section):
         if len(set(urls)) < len(urls):
             yield "rollout.urls names a server twice"
 
+    def _unused_settings(self) -> Iterator[str]:
+        if self.critic != CriticConfig() and not self.has_critic:
+            yield "`critic` is used only with `advantage.estimator: gae`"
+        given = self.eval.changed(*EvalConfig.model_fields)
+        if given and self.data.eval_path is None:
+            yield f"eval.{given[0]} needs data.eval_path"
+        if self.rollout.changed("max_turns") and self.rollout.environment is None:
+            yield "rollout.max_turns needs rollout.environment"
+        if self.rollout.changed("agent_host") and self.rollout.agent is None:
+            yield "rollout.agent_host needs rollout.agent"
+
     def _training_conflicts(self) -> Iterator[str]:
+        if self.rollout.source != "file" and self.rollout.path is None:
+            yield from self._online_conflicts()
         train = self.train
         if train.minibatches > self.rollout.groups_per_step:
             yield (
                 f"train.minibatches is {train.minibatches}, but an update takes whole groups "
                 f"and rollout.groups_per_step is {self.rollout.groups_per_step}"
             )
-        if self.critic != CriticConfig() and not self.has_critic:
-            yield "`critic` is used only with `advantage.estimator: gae`"
-        if (given := self.eval.changed("every", "temperature")) and self.data.eval_path is None:
-            yield f"eval.{given[0]} needs data.eval_path"
-        if self.rollout.changed("max_turns") and self.rollout.environment is None:
-            yield "rollout.max_turns needs rollout.environment"
         if train.max_minutes and not self.checkpoint.every:
             yield "train.max_minutes would lose the run's work, since checkpoint.every is 0"

@@ -1,8 +1,9 @@
 """What every section of the config has in common."""
 
+import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
 """A time limit. Thirty years serve for none, and the system's timers can still hold them."""
@@ -21,6 +22,11 @@ class Section(BaseModel):
     @classmethod
     def _heading_alone_means_defaults(cls, value: Any) -> Any:
         return {} if value is None else value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _a_path_is_its_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     def changed(self, *names: str) -> list[str]:
         """Those of `names` whose value is not the default."""

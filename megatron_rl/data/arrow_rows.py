@@ -1,6 +1,7 @@
 """The rows of Parquet files and Hugging Face datasets, as they were before Arrow stored them."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,17 @@ def dataset_batches(name: str, split: str) -> list[Any]:
             dataset = datasets.load_dataset(*([str(path)] if path.is_dir() else name.split(":")))
     except Exception as error:  # the library's errors have no common base
         raise UserError(f"cannot load the dataset {name}: {error.__cause__ or error}") from error
+    return batches_of(split_of(dataset, name, split))
+
+
+def is_dataset(rows: Any) -> bool:
+    """Whoever has one has imported the library."""
+    datasets = sys.modules.get("datasets")
+    return datasets is not None and isinstance(rows, datasets.Dataset | datasets.DatasetDict)
+
+
+def split_of(dataset: Any, name: str, split: str) -> Any:
+    """A `Dataset` itself, or the one that a `DatasetDict` has for this purpose."""
     if isinstance(dataset, dict):
         wanted = ["train"] if split == "train" else ["validation", "test"]
         found = [each for each in wanted if each in dataset]
@@ -52,7 +64,12 @@ def dataset_batches(name: str, split: str) -> list[Any]:
                 f"{name} has no split `{wanted[-1]}`, only {', '.join(dataset)}: name a file"
             )
         dataset = dataset[found[0] if found else next(iter(dataset))]
-    return dataset.data.table.to_batches(MOST_ROWS_A_BATCH)
+    return dataset
+
+
+def batches_of(dataset: Any) -> list[Any]:
+    """Not from its table, which knows nothing of `select`, `shuffle` and `filter`."""
+    return list(dataset.with_format("arrow").iter(MOST_ROWS_A_BATCH))
 
 
 def rows_of(batch: Any, prompt_key: str) -> list[dict[str, Any]]:

@@ -23,6 +23,8 @@ class ChatOptions(NamedTuple):
     tools: list[dict[str, Any]] | None = None
     variables: Mapping[str, Any] = {}
     """Its `chat_template_kwargs`."""
+    may_continue: bool = True
+    """Whether a last message that is the assistant's is written on, or followed by a new one."""
 
 
 def chat_options(fields: Mapping[str, Any], origin: str) -> ChatOptions:
@@ -56,6 +58,11 @@ def is_chat(value: Any) -> bool:
         and {"content", "tool_calls"} & set(message)
         for message in value
     )
+
+
+def as_messages(text: str | Messages) -> Messages:
+    """A new list. A string is the user's."""
+    return [{"role": "user", "content": text}] if isinstance(text, str) else list(text)
 
 
 def for_template(message: dict[str, Any], keep_parts: bool, origin: str) -> dict[str, Any]:

@@ -4,13 +4,23 @@ import bisect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
+from megatron_rl.config.prompts import GivenRows, Source
 from megatron_rl.data import destinations
-from megatron_rl.data.arrow_rows import dataset_batches, parquet_batches, rows_of
+from megatron_rl.data.arrow_rows import (
+    batches_of,
+    dataset_batches,
+    is_dataset,
+    parquet_batches,
+    rows_of,
+    split_of,
+)
 from megatron_rl.data.spool import Spool
 from megatron_rl.data.tables import PARQUET, read_rows, starts_with
 from megatron_rl.data.text import Row
@@ -66,30 +76,19 @@ def kind_of_answer(value: Any) -> str:
 class PromptRows:
     """Every row has every column, with None where the file has none."""
 
-    def __init__(self, name: str, split: str, key: str) -> None:
-        self._name, self._key = name, key
+    def __init__(self, source: Source, split: str, key: str) -> None:
+        self._name, self._key = str(source), key
         self.columns: dict[str, None] = {}
         """All but the prompt's, in order."""
         self.gold: dict[str, GoldAnswers] = {}
-        self._batches: Any = Spool(name)
+        self._batches: Any = Spool(self._name)
         """Each is Arrow's, or a list of rows."""
         self._starts = [0]
         self._pending, self._batch_rows = list[tuple[dict[str, Any], str]](), 1
-        path = Path(name).expanduser()
-        if name == destinations.NAME:
-            for row in destinations.rows(held_out=split != "train"):
-                self._add_row(row)
-        elif not path.is_file():
-            _refuse_missing_file(name, path)
-            self._batches = dataset_batches(name, split)
-            for batch in self._batches:
-                self._add_arrow_batch(batch)
-        elif starts_with(path, PARQUET):
-            for batch in parquet_batches(path):
-                self._batches.append(batch)
-                self._add_arrow_batch(batch)
+        if isinstance(source, GivenRows):
+            self._take_given(source.rows, split)
         else:
-            read_rows(path, self._add_row, key)
+            self._read(source, split)
         self._store_pending()
         self.columns.pop(key, None)
 
@@ -105,6 +104,44 @@ class PromptRows:
             origin = f"{self._name}, row {index + 1}"
             fields = self._with_key(rows_of(batch.slice(within, 1), self._key)[0], origin)
         return Row(self.columns | _with_verls_answer(fields), origin)
+
+    def _read(self, name: str, split: str) -> None:
+        path = Path(name).expanduser()
+        if name == destinations.NAME:
+            for row in destinations.rows(held_out=split != "train"):
+                self._add_row(row)
+        elif not path.is_file():
+            _refuse_missing_file(name, path)
+            self._take_dataset(dataset_batches(name, split))
+        elif starts_with(path, PARQUET):
+            for batch in parquet_batches(path):
+                self._batches.append(batch)
+                self._add_arrow_batch(batch)
+        else:
+            read_rows(path, self._add_row, self._key)
+
+    def _take_given(self, rows: Any, split: str) -> None:
+        if is_dataset(rows):
+            rows = split_of(rows, self._name, split)
+            if rows.format["type"] != "custom":  # a transform runs only as rows are read
+                self._take_dataset(batches_of(rows))
+                return
+        elif isinstance(rows, str | Mapping) or not isinstance(rows, Sequence):
+            raise UserError(
+                f"{self._name} must be a list of dicts or a `datasets.Dataset`, "
+                f"and is a {type(rows).__name__}"
+            )
+        self._batches = Spool(self._name, cloudpickle.dumps)  # a cell may hold a function
+        for number, fields in enumerate(rows, 1):
+            origin = f"{self._name}, row {number}"
+            if not isinstance(fields, Mapping):
+                raise UserError(f"{origin} must be a dict with `{self._key}`, not {fields!r:.80}")
+            self._add_row(Row(dict(fields), origin))
+
+    def _take_dataset(self, batches: list[Any]) -> None:
+        self._batches = batches
+        for batch in batches:
+            self._add_arrow_batch(batch)
 
     def _add_row(self, row: Row) -> None:
         fields, origin = row

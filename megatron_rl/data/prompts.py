@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import DataConfig
-from megatron_rl.data.chat import ChatOptions, chat_options, is_chat, prompt_from_cell
+from megatron_rl.config.prompts import Source
+from megatron_rl.data.chat import ChatOptions, as_messages, chat_options, is_chat, prompt_from_cell
 from megatron_rl.data.prompt_rows import PromptRows
 from megatron_rl.data.sample import Text
 from megatron_rl.data.tokenizer import Tokenizer, TooLong
@@ -38,12 +39,20 @@ class Prompts:
     """Rows that were tried at the start raise their errors then. No other can end the run."""
 
     def __init__(
-        self, name: str, split: str, config: DataConfig, tokenizer: Tokenizer, max_tokens: int
+        self,
+        source: Source,
+        split: str,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        max_tokens: int,
+        as_chats: bool = False,
     ) -> None:
-        self._name, self._config, self._tokenizer = name, config, tokenizer
-        self.rows, self._max_tokens = PromptRows(name, split, config.prompt_key), max_tokens
+        """With `as_chats`, a string's ids are those of a user's message, as an agent sends it."""
+        self._as_chats = as_chats
+        self._name, self._config, self._tokenizer = str(source), config, tokenizer
+        self.rows, self._max_tokens = PromptRows(source, split, config.prompt_key), max_tokens
         if not len(self.rows):
-            raise UserError(f"{name} has no usable prompt: it is empty")
+            raise UserError(f"{source} has no usable prompt: it is empty")
         is_large = len(self.rows) > MOST_ROWS_TRIED_IN_FULL
         self._try_rows(stride=math.ceil(len(self.rows) / ROWS_SAMPLED) if is_large else 1)
 
@@ -122,7 +131,8 @@ class Prompts:
         if self._config.system_prompt is not None:
             content = _with_system_prompt(content, self._config.system_prompt)
         options = chat_options(fields, origin)
-        ids = self._tokenizer.encode_prompt(content, origin, options, self._max_tokens)
+        shown = as_messages(content) if self._as_chats and isinstance(content, str) else content
+        ids = self._tokenizer.encode_prompt(shown, origin, options, self._max_tokens)
         if not ids:
             raise UserError(f"{origin}: the prompt is empty")
         return Prompt(content, np.array(ids, np.int32), options, fields, origin)
@@ -137,7 +147,7 @@ def _is_blank(content: Any) -> bool:
 def _with_system_prompt(content: Any, system_prompt: str) -> Any:
     """A chat's own system message stands."""
     if isinstance(content, str):
-        content = [{"role": "user", "content": content}]
+        content = as_messages(content)
     if not is_chat(content) or any(each["role"] in ("system", "developer") for each in content):
         return content
     return [{"role": "system", "content": system_prompt}, *content]

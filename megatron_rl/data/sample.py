@@ -70,10 +70,20 @@ class Trajectory:
     turns: list[Sample] = field(default_factory=list)
     prompt: Text | None = None
     """What the first turn was shown, if this run played the episode."""
+    transcript: list[dict[str, Any]] = field(default_factory=list)
+    """The whole conversation as messages, likewise."""
+    response: str = ""
+    """The text of its last turn, likewise."""
     error: str | None = None
     """Why the episode broke off. Its last turn then has no reward."""
     replayed_after: str | None = None
     """Why the episode was played a second time, if it was."""
+
+    @property
+    def exit_status(self) -> str | None:
+        """Why it ended, unless it simply finished."""
+        given = [turn.metadata.get("exit_status") for turn in self.turns]
+        return next((each for each in reversed(given) if each and isinstance(each, str)), None)
 
     @property
     def turn_rewards(self) -> list[float]:

@@ -10,13 +10,14 @@ import numpy as np
 from megatron_rl.data.rows import FORMAT_VERSION, STORED, group_key, label
 from megatron_rl.data.sample import Group, Sample, common_length, trajectories
 from megatron_rl.data.text import Row
+from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import UserError
 
 _RELEASED_FIELDS = ["format_version", *STORED]
 
 
-def lines_of_group(group: Group, step: int) -> Iterator[str]:
-    """Lines of strict JSON, in the group's order."""
+def lines_of_group(group: Group, step: int, tokenizer: Tokenizer | None = None) -> Iterator[str]:
+    """In the group's order. With a tokenizer, the ids have their text beside them, for people."""
     earlier: dict[Sample, tuple[int, Sample | None]] = {
         turn: (number, each.turns[number - 1] if number else None)
         for each in trajectories(group)
@@ -25,12 +26,20 @@ def lines_of_group(group: Group, step: int) -> Iterator[str]:
     for sample in group:
         turn, before = earlier[sample]
         row: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "turn": turn}
+        shared = 0 if before is None else common_length(_tokens(before), sample.prompt_ids)
+        if tokenizer is not None and tokenizer.has_files:
+            row["prompt"] = tokenizer.decode(sample.prompt_ids[shared:])
+            row["response"] = tokenizer.decode(sample.response_ids)
         row |= {name: getattr(sample, name) for name in STORED}
         if before is not None:
-            shared = common_length(_tokens(before), sample.prompt_ids)
             row |= {"shared_tokens": shared, "new_prompt_ids": row.pop("prompt_ids")[shared:]}
-        lenient = json.dumps(row, default=_plain)
-        yield json.dumps(json.loads(lenient, parse_constant=lambda _: None)) + "\n"
+        yield as_line(row)
+
+
+def as_line(row: dict[str, Any]) -> str:
+    """Strict JSON, in which NaN is null."""
+    lenient = json.dumps(row, default=_plain)
+    return json.dumps(json.loads(lenient, parse_constant=lambda _: None)) + "\n"
 
 
 def restore_history(sample: Sample, row: Row, before: Sample | None) -> None:

@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import IO, Any
 
 from megatron_rl.runtime.errors import RunError
@@ -14,9 +15,9 @@ from megatron_rl.runtime.errors import RunError
 class Spool:
     """A list that can only grow. The file has no name, so nothing is left behind."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, dumps: Callable[[Any], bytes] = pickle.dumps) -> None:
         """`name` is that of the user's file, for messages."""
-        self._name, self._ends = name, array.array("q", [0])
+        self._name, self._dumps, self._ends = name, dumps, array.array("q", [0])
         try:
             self._file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115
         except OSError as error:
@@ -29,7 +30,7 @@ class Spool:
     def append(self, item: Any) -> int:
         """Returns its size in bytes."""
         try:
-            size = self._file.write(pickle.dumps(item))
+            size = self._file.write(self._dumps(item))
         except OSError as error:
             raise self._no_room(error) from error
         self._ends.append(self._ends[-1] + size)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_rl.data.chat import ROLES, ChatOptions, Messages, for_template
+from megatron_rl.data.replies import REASONING_MARKS, ReplyFormat, ToolCall, syntax_of
 from megatron_rl.runtime.errors import UserError, warn_once
 
 # Stands for a message's text, to see what the template makes of it.
@@ -42,13 +43,37 @@ class ChatTemplate:
         """What follows the text of an assistant's last message. Nothing, with no template."""
         return self._probe(_EXCHANGE).partition(_MARK)[2]
 
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        """Found by having the template write a tool call, and reading that back."""
+        call = ToolCall("probe", {"text": "a"})
+        schema = {"type": "object", "properties": {"text": {"type": "string", "description": ""}}}
+        tool = {"name": call.name, "description": "", "parameters": schema}
+        calls = [{"id": "call00001", "type": "function", "function": call._asdict()}]
+        written = self._probe(
+            [
+                {"role": "user", "content": _MARK},
+                {"role": "assistant", "content": "", "tool_calls": calls},
+            ],
+            tools=[{"type": "function", "function": tool}],
+        )
+        marks = [pair for pair in REASONING_MARKS if any(map(self._source.__contains__, pair))]
+        return ReplyFormat(
+            marks[0] if marks else None, syntax_of(written.partition(_MARK)[2], call)
+        )
+
+    def mentions(self, word: str) -> bool:
+        """Whether its code has that variable or role."""
+        return word in self._words
+
     def _prepared(self, messages: Messages, origin: str) -> Messages:
         return [for_template(message, self._reads_parts, origin) for message in messages]
 
     def _apply(
         self, messages: Messages, options: ChatOptions, origin: str, tokenize: bool = False
     ) -> Any:
-        continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        continues = is_open and options.may_continue
         variables = {**self._variables, **options.variables}
         try:
             return self._tokenizer.apply_chat_template(
@@ -72,14 +97,20 @@ class ChatTemplate:
         return parts == plain
 
     @cached_property
-    def _words(self) -> set[str]:
-        """Those of its code, of all its variants if it has several."""
-        source = str(self._tokenizer.chat_template)
-        return set(re.findall(r"\w+", re.sub(r"</?\w+>", "", source)))
+    def _source(self) -> str:
+        """Its code, of all its variants if it has several."""
+        return str(self._variables.get("chat_template") or self._tokenizer.chat_template)
 
-    def _probe(self, messages: Messages) -> str:
+    @cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", re.sub(r"</?\w+>", "", self._source)))
+
+    def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None = None) -> str:
+        chosen = self._variables.get("chat_template")
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False)
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=chosen, tokenize=False
+            )
         except Exception:
             return ""
 
@@ -87,12 +118,22 @@ class ChatTemplate:
         self, messages: Messages, text: str, options: ChatOptions, origin: str
     ) -> None:
         """Many templates pass over a role that they do not know."""
-        for index, message in enumerate(messages):
-            role, content = message["role"], message["content"]
-            if not isinstance(content, str) or (role in _USUAL_ROLES and content.strip() in text):
-                continue
-            marked = [*messages[:index], message | {"content": _MARK * 2}, *messages[index + 1 :]]
-            if _MARK * 2 not in self._apply(marked, options, origin):
+        marks = {
+            index: f"{_MARK}{index}{_MARK}"
+            for index, message in enumerate(messages)
+            if isinstance(message["content"], str)
+            and not (message["role"] in _USUAL_ROLES and message["content"].strip() in text)
+        }
+        if not marks:
+            return
+        marked = [
+            message | {"content": marks[index]} if index in marks else message
+            for index, message in enumerate(messages)
+        ]
+        marked_text = self._apply(marked, options, origin)
+        for index, mark in marks.items():
+            if mark not in marked_text:
+                role, content = messages[index]["role"], messages[index]["content"]
                 raise UserError(
                     f"{origin}: the model's chat template leaves out the `{role}` message "
                     f"{content!r:.60}, so the model would never see it"
@@ -101,7 +142,7 @@ class ChatTemplate:
     def _warn_of_ignored(self, options: ChatOptions, origin: str) -> None:
         names = [*self._variables, *options.variables, *["tools"] * bool(options.tools)]
         for name in names:
-            if name not in self._words and name != "chat_template":
+            if not self.mentions(name) and name != "chat_template":
                 warn_once(f"the model's chat template does not use `{name}`", origin)
 
 

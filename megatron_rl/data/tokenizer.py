@@ -5,7 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.data.chat import ChatOptions, is_chat
+import numpy as np
+
+from megatron_rl.data.chat import ChatOptions, as_messages, is_chat
 from megatron_rl.data.template import ChatTemplate
 from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
@@ -49,10 +51,10 @@ class Tokenizer:
                 f"{origin}: the prompt must be a string or a list of messages "
                 f"with `role` and `content`, not {prompt!r:.80}"
             )
-        ids = self._encode(self._template.render(prompt, options, origin), origin, limit)
+        ids = self._encode(self.template.render(prompt, options, origin), origin, limit)
         if getattr(self._tokenizer, "sanitize_control_tokens", False):
             return self._checked(
-                self._template.sanitized_ids(prompt, options, origin), origin, limit
+                self.template.sanitized_ids(prompt, options, origin), origin, limit
             )
         return ids
 
@@ -77,10 +79,10 @@ class Tokenizer:
                 )
             return self._encode(observation, origin, limit)
         if isinstance(observation, str):
-            observation = [{"role": "user", "content": observation}]
+            observation = as_messages(observation)
         if not is_chat(observation):
             raise UserError(f"{origin} must be a string or chat messages, not {observation!r:.80}")
-        text = self._template.render_after_response(observation, chat, origin)
+        text = self.template.render_after_response(observation, chat, origin)
         ids = self._encode(text, origin, limit + _TOKENS_AT_A_CUT)
         ends = [index for index, token in enumerate(ids[:2]) if token in self.eos_ids]
         return self._checked(ids[ends[0] + 1 :] if after_eos and ends else ids, origin, limit)
@@ -88,6 +90,12 @@ class Tokenizer:
     def decode_response(self, ids: Sequence[int]) -> str:
         """Only the closing EOS is left out: `<think>` and `<tool_call>` may be special too."""
         return self._tokenizer.decode(ids[:-1] if self.ends_with_eos(ids) else ids)
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        """All of them, control tokens too, to show. Without a tokenizer, the ids."""
+        if not self.has_files:
+            return " ".join(map(str, ids))
+        return self._tokenizer.decode(np.asarray(ids).tolist())
 
     def ends_with_eos(self, ids: Sequence[int]) -> bool:
         return len(ids) > 0 and ids[-1] in self.eos_ids
@@ -102,7 +110,7 @@ class Tokenizer:
 
     def spell(self, ids: Iterable[int]) -> list[str]:
         """Each token's text, to show. Without a tokenizer, its id."""
-        if not self._has_files():
+        if not self.has_files:
             return [f"{token} " for token in ids]
         # Decoded after another token, since some tokenizers drop a text's first space.
         decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
@@ -113,7 +121,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         # Without its files, AutoTokenizer can return an empty tokenizer rather than fail.
-        if not self._has_files():
+        if not self.has_files:
             raise UserError(f"text needs a tokenizer, and {self._folder} has none")
         try:
             tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
@@ -124,13 +132,13 @@ class Tokenizer:
         return tokenizer
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._variables)
 
     @cached_property
     def _end_of_turn(self) -> list[int]:
         """The control token that the template closes a turn with. A base model's EOS is another."""
-        ids = self._tokenizer.encode(self._template.closing().strip(), add_special_tokens=False)
+        ids = self._tokenizer.encode(self.template.closing().strip(), add_special_tokens=False)
         added = self._tokenizer.added_tokens_decoder
         return [token for token in ids[:1] if token in added and token < self._vocab]
 
@@ -146,7 +154,9 @@ class Tokenizer:
     def _settings(self, name: str) -> dict[str, Any]:
         return read_settings(self._folder / name) if (self._folder / name).exists() else {}
 
-    def _has_files(self) -> bool:
+    @cached_property
+    def has_files(self) -> bool:
+        """A model may come without a tokenizer, for rollouts that are given as ids."""
         names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
         return any((self._folder / name).exists() for name in names)
 

@@ -4,50 +4,48 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from megatron_rl.algorithms.corrections import HISTOGRAM_BIN_WIDTH, HISTOGRAM_BINS
 
 WIDTH, HEIGHT, MOST_POINTS = 300, 120, 300
-Rows = Sequence[Mapping[str, float | None]]
+Points = list[tuple[float, float]]
+
+
+class Line(NamedTuple):
+    label: str
+    colour: int
+    """Its place among the lines that were asked for, so that a run keeps one colour."""
+    points: Points
+    """In the chart's coordinates."""
+    last: float
 
 
 @dataclass(frozen=True)
 class Curve:
     title: str
-    lines: dict[str, list[tuple[float, float]]]
-    """By label, in the chart's coordinates."""
+    lines: list[Line]
     steps: tuple[float, float]
     values: tuple[float, float]
-    last: dict[str, float]
 
 
-def curve(title: str, rows: Rows, metrics: Mapping[str, str]) -> Curve | None:
-    """`metrics` maps labels to names. A long run's steps are averaged in equal runs."""
-    series = {
-        label: points
-        for label, name in metrics.items()
-        if (
-            points := [
-                (row["step"] or 0, value) for row in rows if (value := row.get(name)) is not None
-            ]
-        )
-    }
+def curve(title: str, wanted: Mapping[str, Points]) -> Curve | None:
+    """From steps and values, by label. A long run's steps are averaged in equal runs."""
+    series = {label: points for label, points in wanted.items() if points}
     if not series:
         return None
     thinned = {label: _thinned(points) for label, points in series.items()}
     steps = [step for points in series.values() for step, _ in points]
     values = [value for points in thinned.values() for _, value in points]
     across, up = (min(steps), max(steps)), (min(values), max(values))
-    lines = {
-        label: [
+    lines = []
+    for label, points in thinned.items():
+        drawn = [
             (_scaled(step, across, WIDTH), round(HEIGHT - _scaled(value, up, HEIGHT), 1))
             for step, value in points
         ]
-        for label, points in thinned.items()
-    }
-    return Curve(
-        title, lines, across, up, {label: points[-1][1] for label, points in series.items()}
-    )
+        lines.append(Line(label, list(wanted).index(label), drawn, series[label][-1][1]))
+    return Curve(title, lines, across, up)
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def histogram(counts: Sequence[int], bounds: Mapping[str, Sequence[float]]) -> H
     return Histogram(bars, bar_width, drawn, ticks, sum(counts))
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+def _thinned(points: Points) -> Points:
     size = math.ceil(len(points) / MOST_POINTS)
     runs = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(step for step, _ in run), fmean(value for _, value in run)) for run in runs]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -24,6 +25,16 @@ def saved_config(run_dir: Path) -> Path | None:
         if path.is_file() and path.read_bytes().startswith(_HEADER.encode()):
             return path
     return None
+
+
+def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
+    """A row for each step so far, with None for what was not a number."""
+    rows = []
+    with contextlib.suppress(FileNotFoundError), (run_dir / "metrics.jsonl").open() as file:
+        for line in file:
+            with contextlib.suppress(ValueError):  # the line that a live run is writing
+                rows.append(json.loads(line))
+    return rows
 
 
 def _as_text(settings: object) -> str:

@@ -1,88 +1,91 @@
 """`megatron-rl report`: one HTML file, with no script and nothing to fetch."""
 
-import contextlib
-import json
-import math
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
 from megatron_rl.algorithms.corrections import MASKS
-from megatron_rl.algorithms.losses import MAX_LOG_RATIO
-from megatron_rl.batching.trace import FORMAT_VERSION
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config, load_config
-from megatron_rl.monitor import charts
-from megatron_rl.monitor.record import saved_config
+from megatron_rl.monitor import charts, curves
+from megatron_rl.monitor.conversations import FATES, fate_name, look, read_traces
+from megatron_rl.monitor.record import read_metrics, saved_config
 from megatron_rl.runtime.errors import UserError
 
-MOST_TRACES, MOST_TOKENS = 8, 40_000
-CURVES = {
-    "Reward": {"mean": "reward_mean"},
-    "Held-out reward": {"mean": "eval/reward_mean"},
-    "Loss": {"policy": "loss", "critic": "critic/loss"},
-    "Gradient norm": {"policy": "grad_norm", "critic": "critic/grad_norm"},
-    "Entropy": {"mean": "entropy"},
-    "KL to the start": {"mean": "kl"},
-    "Response length": {"mean": "response_length_mean"},
-    "Share of tokens": {"token mask": "token_mask_ratio", "clipped": "clip_ratio"},
-    "Seconds a step": {"rollout": "time_rollout", "train": "time_train"},
+MOST_TOKENS = 40_000
+_TIMES = {
+    "waiting for rollouts": "time_rollout",
+    "training": "time_train",
+    "evaluating": "time_eval",
 }
-FATES = {
-    "loss_mask": "masked in the data",
-    "unscored": "unscored",
-    "critic_warm_up": "not trained during the critic's warm-up",
-    "outlier_mask": "outlier mask",
-    "token_mask": "token mask",
-    "sequence_mask": "sequence mask",
-    "kept": "kept",
-}
+# These lie within the others, or run beside them.
+_TIMES_WITHIN = {"reward functions": "time_reward", "sending weights": "time_weight_sync"}
 
 
-def write_report(run_dir: Path) -> Path:
-    rows = _metrics(run_dir / "metrics.jsonl")
-    config = load_config(saved_config(run_dir) or run_dir / "config.yaml")
-    with_start = [
-        {"step": 0, "eval/reward_mean": row.get("eval/initial_reward_mean")} for row in rows[:1]
-    ] + rows
-    traces = list(_traces(run_dir / "traces", rows[-1]["step"] if rows else 0))
+class _Run(NamedTuple):
+    """All that the page shows of one."""
+
+    name: str
+    config: Config
+    rows: list[dict[str, Any]]
+    times: list[tuple[str, float, float]]
+    funnel: list[tuple[str, int, int]]
+    traces: list[dict[str, Any]]
+    histogram: charts.Histogram | None
+
+
+def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
+    """Several runs share their axes."""
+    folders = list(dict.fromkeys(folder.resolve() for folder in run_dirs))
+    runs = [
+        _read_run(folder, name, MOST_TOKENS // len(folders))
+        for folder, name in zip(folders, _names(folders), strict=True)
+    ]
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["look"] = _look
+    environment.filters["look"] = look
     page = environment.from_string(
         Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     ).render(
-        name=run_dir.resolve().name,
-        config=config,
-        steps=len(rows),
-        curves=[
-            curve
-            for title, names in CURVES.items()
-            if (curve := charts.curve(title, with_start, names))
-        ],
-        funnel=_funnel(rows),
-        histogram=_histogram(traces, config),
-        traces=traces,
+        runs=runs,
+        sections=curves.sections({run.name: run.rows for run in runs}),
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
-    replace_file(run_dir / "report.html", page)
-    return run_dir / "report.html"
+    output = output or run_dirs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
+    replace_file(output, page)
+    return output
 
 
-def _metrics(path: Path) -> list[dict[str, Any]]:
-    if not path.is_file():
-        raise UserError(f"{path.parent} is not a run's folder: it has no {path.name}")
-    rows = []
-    with path.open() as file:
-        for line in file:
-            with contextlib.suppress(ValueError):  # the line that a live run is writing
-                rows.append(json.loads(line))
-    return rows
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As much of each path as tells them apart."""
+    root = os.path.commonpath([folder.parent for folder in folders])
+    return [str(folder.relative_to(root)) for folder in folders]
+
+
+def _read_run(folder: Path, name: str, most_tokens: int) -> _Run:
+    if not (folder / "metrics.jsonl").is_file():
+        raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl")
+    rows = read_metrics(folder)
+    config = load_config(saved_config(folder) or folder / "config.yaml")
+    traces = list(read_traces(folder / "traces", rows[-1]["step"] if rows else 0, most_tokens))
+    return _Run(name, config, rows, _times(rows), _funnel(rows), traces, _histogram(traces, config))
+
+
+def _times(rows: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
+    """Each part, its mean seconds a step, and its share of a step."""
+    seconds = {
+        part: sum(row.get(name, 0) for row in rows) / len(rows)
+        for part, name in (_TIMES | _TIMES_WITHIN).items()
+        if any(name in row for row in rows)
+    }
+    whole = sum(seconds.get(part, 0) for part in _TIMES)
+    return [(part, mean, mean / (whole or 1)) for part, mean in seconds.items()]
 
 
 def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
@@ -95,7 +98,7 @@ def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
         name for row in rows for name in row if name.startswith("tokens/filter/")
     )
     removed = {FATES["loss_mask"]: total("tokens/loss_mask")}
-    removed |= {_fate(name.removeprefix("tokens/filter/")): total(name) for name in filters}
+    removed |= {fate_name(name.removeprefix("tokens/filter/")): total(name) for name in filters}
     removed[FATES["unscored"]] = total("tokens/unscored")
     left = total("tokens/sampled")
     if idle := left - sum(removed.values()) - total("trainable_tokens"):
@@ -111,35 +114,6 @@ def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
     return [*stages, ("kept", 0, total("kept_tokens"))]
 
 
-def _traces(folder: Path, last_step: int) -> Iterator[dict[str, Any]]:
-    """Spread over the run, newest first, within a budget of tokens."""
-    saved = sorted(int(path.stem.removeprefix("step_")) for path in folder.glob("step_*.json"))
-    steps = [step for step in saved if step <= last_step]  # later ones are an abandoned run's
-    chosen = {
-        steps[round(index)]
-        for index in np.linspace(len(steps) - 1, 0, min(len(steps), MOST_TRACES))
-    }
-    for step in sorted(chosen, reverse=True):
-        path = folder / f"step_{step}.json"
-        try:
-            trace = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{path} is damaged: remove it") from error
-        if trace["format_version"] != FORMAT_VERSION:
-            raise UserError(f"{path} needs a newer megatron_rl")
-        budget = MOST_TOKENS // len(chosen)
-        for group in trace["groups"]:
-            # A sample costs about 50 tokens' space for its heading and its prompt.
-            fitting = [
-                s for s in group["samples"] if (budget := budget - len(s["tokens"]) - 50) >= 0
-            ]
-            group |= {"samples": fitting, "left_out": len(group["samples"]) - len(fitting)}
-        yield trace | {
-            "step": step,
-            "groups": [group for group in trace["groups"] if group["samples"]],
-        }
-
-
 def _histogram(traces: list[dict[str, Any]], config: Config) -> charts.Histogram | None:
     counts = [trace["histogram"] for trace in traces if trace["histogram"]]
     correction = config.off_policy_correction
@@ -150,26 +124,3 @@ def _histogram(traces: list[dict[str, Any]], config: Config) -> charts.Histogram
     if correction.tis_ratio_type == "token":
         bounds["weight cap"] = (correction.token_tis_ratio_clip_high,)  # type: ignore[assignment]
     return charts.histogram(np.sum(counts, axis=0).tolist(), bounds) if counts else None
-
-
-def _fate(name: str) -> str:
-    return FATES.get(name, f"filter {name}")
-
-
-def _look(token: dict[str, Any]) -> tuple[str, str]:
-    """A token's CSS classes, and what hovering over it shows."""
-    classes, lines = ["masked"] * (token["fate"] != "kept"), [_fate(token["fate"])]
-    old, rollout = token.get("old_logprob"), token["rollout_logprob"]
-    if old is not None and rollout is not None:
-        log_ratio = min(max(old - rollout, -MAX_LOG_RATIO), MAX_LOG_RATIO)
-        lines.append(f"ratio {math.exp(log_ratio):.3f}")
-        if shade := min(int(abs(log_ratio) / 0.05), 5):
-            classes.append(f"{'high' if log_ratio > 0 else 'low'}{shade}")
-    numbers = {
-        "trainer logprob": old,
-        "at its update": token.get("logprob") if token.get("logprob") != old else None,
-        "sampler logprob": rollout,
-        "advantage": token.get("advantage"),
-    }
-    lines += [f"{name} {value:.3f}" for name, value in numbers.items() if value is not None]
-    return " ".join(classes), "\n".join(lines)

@@ -4,7 +4,8 @@ import importlib.util
 import logging
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from megatron_rl.config import Config, Hook
 from megatron_rl.runtime.errors import CallFailed, UserError, import_extra
@@ -15,12 +16,23 @@ log = logging.getLogger(__name__)
 LONGEST_WAIT_SECONDS = 120
 
 
+class _Start(NamedTuple):
+    """What a tracker is told of the run."""
+
+    output_dir: Path
+    settings: dict[str, Any]
+    completed_steps: int
+
+
 class _TensorBoard:
-    def start(self, config: Config, completed_steps: int, options: dict[str, Any]) -> None:
+    def start(self, run: _Start, options: dict[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides the steps that a resume runs again.
-        own = {"log_dir": str(config.output_dir / "tensorboard"), "purge_step": completed_steps + 1}
+        own = {
+            "log_dir": str(run.output_dir / "tensorboard"),
+            "purge_step": run.completed_steps + 1,
+        }
         self._writer = SummaryWriter(**own | options)
 
     def log(self, metrics: dict[str, float]) -> None:
@@ -34,19 +46,19 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    def start(self, config: Config, completed_steps: int, options: dict[str, Any]) -> None:
+    def start(self, run: _Start, options: dict[str, Any]) -> None:
         import wandb
 
-        kept_id = config.output_dir / "wandb_id"
-        if not completed_steps or not kept_id.exists():
+        kept_id = run.output_dir / "wandb_id"
+        if not run.completed_steps or not kept_id.exists():
             kept_id.write_text(uuid.uuid4().hex)
         own: dict[str, Any] = {
             "project": "megatron_rl",
-            "name": config.output_dir.name,
-            "dir": str(config.output_dir),
+            "name": run.output_dir.name,
+            "dir": str(run.output_dir),
             "id": kept_id.read_text(),
             "resume": "allow",
-            "config": config.model_dump(mode="json"),
+            "config": run.settings,
         }
         self._run = wandb.init(**own | options)
         # Its own step may never go back, and ours does after a resume.
@@ -73,8 +85,9 @@ def check_trackers(trackers: Sequence[Hook]) -> None:
 class Trackers:
     def __init__(self, config: Config, completed_steps: int) -> None:
         self._workers: dict[str, Worker] = {}
+        run = _Start(config.output_dir, config.model_dump(mode="json"), completed_steps)
         for tracker in config.trackers:
-            self._call(tracker.name, "start", config, completed_steps, tracker.options)
+            self._call(tracker.name, "start", run, tracker.options)
 
     def log(self, metrics: dict[str, float]) -> None:
         for name in list(self._workers):

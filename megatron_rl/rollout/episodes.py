@@ -1,33 +1,57 @@
-"""An episode is one coroutine, which goes at its own pace and returns a `Trajectory`."""
+"""An episode is one coroutine, which goes at its own pace and returns a `Trajectory`.
+
+There are three kinds: a single turn, a conversation with an environment, and an agent's run.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from megatron_rl.config import RolloutConfig
+from megatron_rl.data.chat import as_messages
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.sample import Sample, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer, TooLong
 from megatron_rl.inference.engine import Engine, Request
 from megatron_rl.inference.routing import Affinity
-from megatron_rl.rollout.environments import Environments
-from megatron_rl.runtime.errors import CallFailed, ProcessLost, UserError
+from megatron_rl.rollout.agents.calls import Calls, Policy
+from megatron_rl.rollout.agents.endpoint import Endpoint
+from megatron_rl.rollout.agents.host import AgentHost
+from megatron_rl.rollout.agents.requests import MODEL
+from megatron_rl.rollout.environments import EnvironmentHost
+from megatron_rl.rollout.hosts import Hosts
+from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost, UserError
+from megatron_rl.runtime.event_loop import task_group
 from megatron_rl.runtime.seeds import Seeds
+
+CONTEXT_IS_FULL = "ContextWindowExceededError"
+# A crashed agent may leave threads and processes behind. Its process is replaced, but not for
+# each crash of a step, since a new one has to import the agent again.
+SECONDS_OF_USE_AFTER_A_CRASH = 60
+
+
+class NoModelCall(CallFailed):
+    """An agent has ended, and left nothing to train on."""
+
+    kind = "NoModelCall"
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What all episodes of a run have in common."""
+    """What all episodes of a step have in common."""
 
     config: RolloutConfig
     engine: Engine
     tokenizer: Tokenizer
-    environments: Environments | None
     max_prompt_tokens: int
+    hosts: Hosts | None
+    """With an environment or an agent."""
+    endpoint: Endpoint | None = None
+    """With an agent."""
 
 
 @dataclass
@@ -44,95 +68,139 @@ class Episode:
 
     async def play(self) -> Trajectory:
         """An episode that breaks off is unscored, and keeps the turns that it had."""
-        trajectory = Trajectory(prompt=self.prompt.content)
-        limit, status = self.setup.config.episode_timeout, {}
+        config, trajectory = self.setup.config, Trajectory(prompt=self.prompt.content)
+        in_process = self._run_agent if config.agent else self._converse
         try:
-            async with asyncio.timeout(limit):
-                if self.setup.environments is None:
-                    await self._take_turn(trajectory, self.prompt.ids)
-                    return trajectory
+            if not config.has_turns:
+                await self._respond(trajectory)
+            else:
                 try:
-                    await self._converse(trajectory, self.setup.environments, alone=False)
+                    await in_process(trajectory, alone=False)
                 except ProcessLost as lost:  # most likely to another episode's fault
                     trajectory = Trajectory(prompt=self.prompt.content, replayed_after=str(lost))
-                    await self._converse(trajectory, self.setup.environments, alone=True)
-            return trajectory
+                    await in_process(trajectory, alone=True)
         except CallFailed as failure:
             trajectory.error = str(failure)
-        except TimeoutError:
-            trajectory.error = f"it was ended after {limit:g} s (rollout.episode_timeout)"
-            status = {"exit_status": "Timeout"}
-        if not trajectory.turns:  # an empty turn stands for it, so that it is counted
-            names: dict[str, Any] = {"group_id": self.prompt.origin, "trajectory_id": self.number}
-            trajectory.turns.append(Sample(self.prompt.ids, np.zeros(0), **names))
-        trajectory.turns[-1].reward = None
-        trajectory.turns[-1].metadata |= status
+            if not trajectory.turns:  # an empty turn stands for it, so that it is counted
+                trajectory.turns.append(Sample(self.prompt.ids, np.zeros(0)))
+            trajectory.turns[-1].reward = None
+            trajectory.turns[-1].metadata["exit_status"] = failure.kind
+        for number, turn in enumerate(trajectory.turns):
+            turn.group_id, turn.trajectory_id = self.prompt.origin, self.number
+            turn.origin = self._origin_of_turn(number)
+        last_ids = trajectory.turns[-1].response_ids.tolist()
+        trajectory.response = self.setup.tokenizer.decode_response(last_ids)
         return trajectory
 
-    async def _converse(
-        self, trajectory: Trajectory, environments: Environments, alone: bool
-    ) -> None:
+    async def _respond(self, trajectory: Trajectory) -> None:
+        trajectory.transcript += as_messages(self.prompt.content)
+        async with self._time_limit():
+            await self._take_turn(trajectory, self.prompt.ids)
+
+    async def _converse(self, trajectory: Trajectory, alone: bool) -> None:
         """A turn's prompt is the last turn's ids and the observation's. None is encoded twice."""
-        tokenizer, room = self.setup.tokenizer, self.setup.max_prompt_tokens
-        async with environments.open(alone) as environment:
+        setup, seeds = self.setup, self.group_seeds
+        tokenizer, room = setup.tokenizer, setup.max_prompt_tokens
+        assert setup.hosts is not None
+        async with setup.hosts.open(alone) as environment, self._time_limit():
             # A group's episodes are compared with one another, so they must draw the same task.
-            row = self.prompt.columns | {"prompt": self.prompt.content}
-            trajectory.prompt = await environment.reset(row, self.group_seeds.of("reset"))
+            prompt = await environment.ask(EnvironmentHost.reset, self._row(), seeds.of("reset"))
             origin = f"the environment's reset for {self.prompt.origin}"
             with _costing_one_episode():
-                first = tokenizer.encode_prompt(
-                    trajectory.prompt, origin, self.prompt.options, room
-                )
+                first = tokenizer.encode_prompt(prompt, origin, self.prompt.options, room)
                 if not first:
                     raise UserError(f"{origin} is empty")
+            trajectory.prompt, trajectory.transcript = prompt, as_messages(prompt)
             context = np.array(first, np.int32)
-            chat = None if isinstance(trajectory.prompt, str) else self.prompt.options
+            chat = None if isinstance(prompt, str) else self.prompt.options
 
-            for number in range(self.setup.config.max_turns):
+            for number in range(setup.config.max_turns):
                 turn = await self._take_turn(trajectory, context)
-                ids = turn.response_ids.tolist()
-                seed = self.group_seeds.of(self.number, "step", number)
-                reply = await environment.step(tokenizer.decode_response(ids), seed)
-                turn.reward = reply.reward
-                if reply.done:
+                response, seed = trajectory.transcript[-1], seeds.of(self.number, "step", number)
+                step = await environment.ask(EnvironmentHost.step, response["content"], seed)
+                turn.reward = step.reward
+                if step.done:
                     return
                 with _costing_one_episode():
                     try:
                         seen = tokenizer.encode_observation(
-                            reply.observation,
+                            step.observation,
                             chat,
-                            after_eos=tokenizer.ends_with_eos(ids),
-                            origin=f"the environment's reply to {turn.origin}",
-                            limit=room - len(context) - len(ids),
+                            after_eos=tokenizer.ends_with_eos(turn.response_ids.tolist()),
+                            origin=f"the environment's reply to {self._origin_of_turn(number)}",
+                            limit=room - len(context) - len(turn.response_ids),
                         )
                     except TooLong:
-                        turn.metadata["exit_status"] = "ContextWindowExceededError"
+                        turn.metadata["exit_status"] = CONTEXT_IS_FULL
                         return
+                trajectory.transcript += as_messages(step.observation)
                 context = np.concatenate([context, turn.response_ids, np.array(seen, np.int32)])
             turn.metadata["exit_status"] = "MaxTurnsReached"
 
+    async def _run_agent(self, trajectory: Trajectory, alone: bool) -> None:
+        """The agent decides what each call sees. What it returns is its last call's reward."""
+        setup, config = self.setup, self.setup.config
+        assert setup.hosts is not None
+        assert setup.endpoint is not None
+        context = setup.max_prompt_tokens + config.max_new_tokens
+        policy = Policy(self._generate, setup.tokenizer, context, config.max_new_tokens)
+        async with setup.hosts.open(alone) as agent, task_group() as tasks:
+            calls = Calls(policy, self.group_seeds.within(self.number, "call"), trajectory, tasks)
+            with setup.endpoint.base_url_for(calls) as base_url:
+                arguments = self._row() | {"base_url": base_url, "model": MODEL}
+                seed = self.group_seeds.of("agent")  # the group's, as for a reset
+                try:
+                    reward = await agent.ask(
+                        AgentHost.run, arguments, seed, timeout=config.episode_timeout
+                    )
+                except CallFailed as failure:
+                    agent.retire_within(SECONDS_OF_USE_AFTER_A_CRASH)
+                    if calls.context_is_full and type(failure) is CallFailed:
+                        failure.kind = CONTEXT_IS_FULL
+                    raise
+        if not trajectory.turns:
+            raise NoModelCall("the agent ended before any call to its `base_url` was answered")
+        trajectory.turns[-1].reward = reward
+
     async def _take_turn(self, trajectory: Trajectory, context: np.ndarray) -> Sample:
-        setup, number = self.setup, len(trajectory.turns)
-        tokenizer, config = setup.tokenizer, setup.config
-        seed = self.group_seeds.of(self.number, "turn", number)
-        request = Request(
-            context, config.max_new_tokens, self.temperature, tokenizer.eos_ids, seed, config.stop
-        )
-        completion = await setup.engine.generate(request, self.affinity)
+        seed = self.group_seeds.of(self.number, "turn", len(trajectory.turns))
+        turn = await self._generate(context, seed, self.setup.config.max_new_tokens, ())
+        text = self.setup.tokenizer.decode_response(turn.response_ids.tolist())
+        trajectory.turns.append(turn)
+        trajectory.transcript.append({"role": "assistant", "content": text})
+        return turn
+
+    async def _generate(
+        self, context: np.ndarray, seed: int, max_new_tokens: int, more_stops: Sequence[str]
+    ) -> Sample:
+        tokenizer, stop = self.setup.tokenizer, [*self.setup.config.stop, *more_stops]
+        request = Request(context, max_new_tokens, self.temperature, tokenizer.eos_ids, seed, stop)
+        completion = await self.setup.engine.generate(request, self.affinity)
         ids = completion.ids
-        has_ended = tokenizer.ends_with_eos(ids) or tokenizer.ends_with_stop(ids, config.stop)
-        turn = Sample(
+        has_ended = tokenizer.ends_with_eos(ids) or tokenizer.ends_with_stop(ids, stop)
+        return Sample(
             prompt_ids=context,
             response_ids=np.array(ids),
             rollout_logprobs=np.array(completion.logprobs, dtype=np.float32),
             finish_reason="stop" if has_ended else "length",
-            group_id=self.prompt.origin,
-            trajectory_id=self.number,
             weights_version=completion.weights_version,
-            origin=f"{self.prompt.origin}, response {self.number + 1}, turn {number + 1}",
         )
-        trajectory.turns.append(turn)
-        return turn
+
+    @contextlib.asynccontextmanager
+    async def _time_limit(self) -> AsyncIterator[None]:
+        limit = self.setup.config.episode_timeout
+        try:
+            async with asyncio.timeout(limit):
+                yield
+        except TimeoutError:
+            message = f"it was ended after {limit:g} s (rollout.episode_timeout)"
+            raise CallTimedOut(message) from None
+
+    def _row(self) -> dict[str, Any]:
+        return self.prompt.columns | {"prompt": self.prompt.content}
+
+    def _origin_of_turn(self, number: int) -> str:
+        return f"{self.prompt.origin}, response {self.number + 1}, turn {number + 1}"
 
 
 @contextlib.contextmanager

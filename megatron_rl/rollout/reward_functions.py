@@ -20,7 +20,7 @@ from megatron_rl.config import Reward
 from megatron_rl.data.prompt_rows import GoldAnswers
 from megatron_rl.rollout import builtin_rewards
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.hooks import accepted, find_function, no_exit
+from megatron_rl.runtime.hooks import accepted, no_exit
 from megatron_rl.runtime.randomness import seed_hooks
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ OWN_ARGUMENTS = (
     "log_extra",
     "log_metric",
 )
+# Also ours, unless the data has a column of that name.
+TRANSCRIPTS = "transcripts"
 
 
 @dataclass
@@ -62,7 +64,7 @@ class RewardFunctions:
         self._loop = asyncio.Runner()
 
     def check(self, columns: Sequence[str], gold: Mapping[str, GoldAnswers], origin: str) -> None:
-        offered = [*OWN_ARGUMENTS, *columns]
+        offered = list(dict.fromkeys([*OWN_ARGUMENTS, TRANSCRIPTS, *columns]))
         for name, function in self._functions.items():
             try:
                 signature = inspect.signature(function)
@@ -109,7 +111,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 
 def _resolve(reward: Reward) -> functools.partial[Any]:
-    function = find_function(reward.name, builtin_rewards.BUILT_IN, "reward")
+    function = reward.find(builtin_rewards.BUILT_IN, "reward")
     if not _is_factory(function, reward.options):
         return functools.partial(function, **reward.options)
     try:
@@ -130,7 +132,7 @@ def _is_factory(function: Callable[..., Any], options: Mapping[str, Any]) -> boo
     """A class, or a function that asks for nothing but options, as those in `trl.rewards` do."""
     if inspect.isclass(function):
         return True
-    if accepted(function, dict.fromkeys(OWN_ARGUMENTS)):
+    if accepted(function, dict.fromkeys([*OWN_ARGUMENTS, TRANSCRIPTS])):
         return False
     parameters = inspect.signature(function).parameters.values()
     return all(each.name in options or each.default is not each.empty for each in parameters)

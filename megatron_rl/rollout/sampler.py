@@ -1,21 +1,31 @@
 """Live rollouts: prompts become episodes, and a step's trajectories are scored together."""
 
 import asyncio
+import contextlib
 import functools
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
-from megatron_rl.config import Config
+from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config.prompts import Source
 from megatron_rl.data.prompts import Prompt, Prompts
-from megatron_rl.data.sample import Group, Trajectory
+from megatron_rl.data.sample import Group, Text, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
 from megatron_rl.inference.routing import Affinity
-from megatron_rl.rollout.environments import Environments
+from megatron_rl.rollout.agents.endpoint import Endpoint, prepare_to_serve
+from megatron_rl.rollout.agents.host import AgentHost
+from megatron_rl.rollout.environments import EnvironmentHost
 from megatron_rl.rollout.episodes import Episode, Setup
+from megatron_rl.rollout.evaluation import Evaluation
+from megatron_rl.rollout.hosts import Hosts
+from megatron_rl.rollout.reward_functions import TRANSCRIPTS
 from megatron_rl.rollout.rewards import Rewards
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import on_main_thread, together
@@ -24,14 +34,16 @@ from megatron_rl.runtime.seeds import Seeds
 
 log = logging.getLogger(__name__)
 
-# Metrics that count the samples with this flag in their metadata.
-_COUNTED = {
-    "reward_failures": "reward_failed",
-    "reward_retries": "reward_retried",
-    "reward_not_finite": "reward_not_finite",
-    "episode_failures": "episode_failed",
-    "episode_retries": "episode_retried",
-}
+
+class Rollouts(NamedTuple):
+    """Scored episodes, by prompt."""
+
+    episodes: list[list[Trajectory]]
+    reward_seconds: float
+
+    @property
+    def groups(self) -> list[Group]:
+        return [[turn for each in group for turn in each.turns] for group in self.episodes]
 
 
 class Sampler:
@@ -39,27 +51,26 @@ class Sampler:
 
     def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
         self._config, self._tokenizer, rollout = config, tokenizer, config.rollout
-        self._rewards = Rewards(config.rewards, rollout.hook_timeout)
-        self._environments: Environments | None = None
-        if rollout.environment:
-            self._environments = Environments(
-                rollout.environment, rollout.hook_timeout, rollout.max_concurrent_episodes
-            )
-        self._failures = Failures(
-            "the environment" if rollout.environment else "sampling", "episode"
-        )
-        self._open_episodes = asyncio.Semaphore(rollout.max_concurrent_episodes)
         self._room = self._room_in(context)
-        try:
+        self._open_episodes = asyncio.Semaphore(rollout.max_concurrent_episodes)
+        with contextlib.ExitStack() as stack:
+            self._rewards = Rewards(config.rewards, rollout.hook_timeout)
+            stack.callback(self._rewards.close)
+            self._hosts = _start_hosts(rollout)
+            if self._hosts:
+                stack.callback(self._hosts.close)
+            self._failures = Failures(self._hosts.name if self._hosts else "sampling", "episode")
             assert config.data.path is not None
             self.prompts = self._load(config.data.path, "train")
             if not tokenizer.eos_ids and not rollout.stop:
                 log.warning("the model has no EOS, so every response runs to its limit")
-            eval_path = config.data.eval_path
-            self._held_out = None if eval_path is None else self._load(eval_path, "eval")
-        except BaseException:
-            self.close()
-            raise
+            if config.eval.samples > 1 and not config.eval.temperature:
+                log.warning("eval.temperature is 0, so a prompt's eval.samples will all be alike")
+            self._held_out = {
+                name: self._load(source, "eval") for name, source in config.data.eval_sets.items()
+            }
+            self.close = stack.pop_all().close
+            """End the processes of users' code."""
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -68,10 +79,9 @@ class Sampler:
         """Sample from this engine, within its context."""
         if engine.context is not None:
             self._room = min(self._room, self._room_in(engine.context))
-            for prompts in filter(None, (self.prompts, self._held_out)):
+            for prompts in (self.prompts, *self._held_out.values()):
                 prompts.shorten_to(self._room)
-        rollout = self._config.rollout
-        self._setup = Setup(rollout, engine, self._tokenizer, self._environments, self._room)
+        self._setup = Setup(self._config.rollout, engine, self._tokenizer, self._room, self._hosts)
 
     def take(self, start: int, count: int) -> tuple[dict[int, Prompt], int]:
         """The next prompts by their place in the endless passes, and the place after them.
@@ -88,20 +98,24 @@ class Sampler:
                 taken[place] = prompt
         return taken, (epoch + 1) * len(self)
 
-    async def groups(self, prompts: dict[int, Prompt], state: SimpleNamespace) -> list[Group]:
+    async def sample(self, prompts: dict[int, Prompt], state: SimpleNamespace) -> Rollouts:
         """For what `take` gave. `state` is for the rewards."""
         rollout, seeds = self._config.rollout, Seeds(self._config.seed, "train")
         return await self.roll_out(prompts, rollout.group_size, rollout.temperature, seeds, state)
 
-    async def held_out_groups(self, state: SimpleNamespace) -> list[Group]:
-        seeds = Seeds(self._config.seed, "eval", state.global_step)
-        prompts = await on_main_thread(lambda: dict(enumerate(self._held_out or ())))
-        return await self.roll_out(prompts, 1, self._config.eval.temperature, seeds, state)
+    async def evaluate(self, state: SimpleNamespace) -> Evaluation:
+        """All held-out sets at once."""
+        settings, seeds = self._config.eval, Seeds(self._config.seed, "eval", state.global_step)
 
-    def close(self) -> None:
-        self._rewards.close()
-        if self._environments:
-            self._environments.close()
+        async def on_set(name: str) -> tuple[str, list[list[Trajectory]]]:
+            prompts = await on_main_thread(lambda: dict(enumerate(self._held_out[name])))
+            own_seeds = seeds.within(name) if name else seeds
+            rollouts = await self.roll_out(
+                prompts, settings.samples, settings.temperature, own_seeds, state
+            )
+            return name, rollouts.episodes
+
+        return Evaluation(settings, dict(await together(map(on_set, self._held_out))))
 
     async def roll_out(
         self,
@@ -110,7 +124,7 @@ class Sampler:
         temperature: float,
         seeds: Seeds,
         state: SimpleNamespace,
-    ) -> list[Group]:
+    ) -> Rollouts:
         """`size` episodes for each prompt, by its place."""
 
         async def play(episode: Episode) -> Trajectory:
@@ -118,20 +132,20 @@ class Sampler:
                 return await episode.play()
 
         homes = {place: Affinity() for place in prompts}
-        episodes = [
-            Episode(
-                self._setup, prompt, n, temperature, seeds.within(place), Affinity(homes[place])
-            )
-            for place, prompt in prompts.items()
-            for n in range(size)
-        ]
-        played = await together(map(play, episodes))
+        async with self._serving_agents() as setup:
+            episodes = [
+                Episode(setup, prompt, n, temperature, seeds.within(place), Affinity(homes[place]))
+                for place, prompt in prompts.items()
+                for n in range(size)
+            ]
+            played = await together(map(play, episodes))
         groups = [played[first : first + size] for first in range(0, len(played), size)]
         self._note_trouble(groups)
 
         whole = [
             (e.prompt, each) for e, each in zip(episodes, played, strict=True) if not each.error
         ]
+        started = time.perf_counter()
         if whole:
             await self._score(whole, state, seeds.of(min(prompts), "rewards"))
         if unscored := [each for _, each in whole if _has_no_reward(each)]:
@@ -139,7 +153,16 @@ class Sampler:
                 f"{len(unscored)} of {len(played)} episodes got no reward but None, and stay "
                 f"unscored (first: {unscored[0].turns[-1].origin})"
             )
-        return [[turn for each in group for turn in each.turns] for group in groups]
+        return Rollouts(groups, time.perf_counter() - started)
+
+    @contextlib.asynccontextmanager
+    async def _serving_agents(self) -> AsyncIterator[Setup]:
+        """A port is open only while agents run."""
+        if self._config.rollout.agent is None:
+            yield self._setup
+        else:
+            async with Endpoint.serving(self._config.rollout.agent_host) as endpoint:
+                yield replace(self._setup, endpoint=endpoint)
 
     def _note_trouble(self, groups: Sequence[Sequence[Trajectory]]) -> None:
         played = [each for group in groups for each in group]
@@ -164,17 +187,13 @@ class Sampler:
     async def _score(
         self, played: Sequence[tuple[Prompt, Trajectory]], state: SimpleNamespace, seed: int
     ) -> None:
-        """The functions judge an episode's last response, and add to what the environment gave."""
+        """The functions judge an episode's last response, and add to the reward that it has."""
         prompts, trajectories = zip(*played, strict=True)
-        ids = [trajectory.turns[-1].response_ids.tolist() for trajectory in trajectories]
-        texts = map(self._tokenizer.decode_response, ids)
         columns = {
-            "prompts": [trajectory.prompt for trajectory in trajectories],
-            "completions": [
-                text if isinstance(each.prompt, str) else [{"role": "assistant", "content": text}]
-                for each, text in zip(trajectories, texts, strict=True)
-            ],
-            "completion_ids": ids,
+            "prompts": [each.prompt for each in trajectories],
+            "completions": [_completion(each) for each in trajectories],
+            "completion_ids": [each.turns[-1].response_ids.tolist() for each in trajectories],
+            TRANSCRIPTS: [each.transcript for each in trajectories],
             **{name: [each.columns[name] for each in prompts] for name in prompts[0].columns},
         }
         scores = await self._rewards.score(columns, state, seed)
@@ -196,14 +215,29 @@ class Sampler:
             )
         return context - new_tokens
 
-    def _load(self, name: str, split: str) -> Prompts:
+    def _load(self, source: Source, split: str) -> Prompts:
         data = self._config.data
         limit = min(data.max_prompt_tokens or self._room, self._room)
-        prompts = Prompts(name, split, data, self._tokenizer, limit)
-        self._rewards.check(prompts.rows, name)
-        if self._environments:
-            self._environments.check(list(prompts.rows.columns), name)
+        has_agent = self._config.rollout.agent is not None
+        prompts = Prompts(source, split, data, self._tokenizer, limit, as_chats=has_agent)
+        self._rewards.check(prompts.rows, str(source))
+        if self._hosts:
+            self._hosts.check(list(prompts.rows.columns), str(source))
         return prompts
+
+
+def _start_hosts(rollout: RolloutConfig) -> Hosts | None:
+    if rollout.agent:
+        prepare_to_serve(rollout.agent_host)
+        return Hosts(AgentHost, rollout.agent, rollout)
+    return Hosts(EnvironmentHost, rollout.environment, rollout) if rollout.environment else None
+
+
+def _completion(episode: Trajectory) -> Text:
+    """In the prompt's form, as TRL gives it."""
+    if isinstance(episode.prompt, str):
+        return episode.response
+    return [{"role": "assistant", "content": episode.response}]
 
 
 def _has_no_reward(trajectory: Trajectory) -> bool:
@@ -219,24 +253,3 @@ def _order(size: int, seed: int | None, epoch: int) -> np.ndarray:
     if seed is not None:
         np.random.default_rng([seed, epoch]).shuffle(order)
     return order
-
-
-def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Each function's mean, unweighted, over the responses that it scored."""
-    scores: dict[str, list[float]] = {}
-    samples = [sample for group in groups for sample in group]
-    for sample in samples:
-        for name, score in sample.metadata.get("rewards", {}).items():
-            scores.setdefault(name, []).append(score)
-    means = {f"reward/{name}": finite_mean(values) for name, values in scores.items()}
-    counts = {
-        metric: sum(sample.metadata.get(flag, False) for sample in samples)
-        for metric, flag in _COUNTED.items()
-    }
-    return means | counts
-
-
-def finite_mean(values: Sequence[float]) -> float:
-    """NaN if there is no finite value."""
-    finite = [value for value in values if np.isfinite(value)]
-    return sum(finite) / len(finite) if finite else np.nan

@@ -1,12 +1,13 @@
 """Numbered messages between two processes, for which neither side ever waits."""
 
 import contextlib
-import pickle
 import queue
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
+
+import cloudpickle
 
 
 class Channel:
@@ -18,7 +19,7 @@ class Channel:
         threading.Thread(target=self._write, daemon=True).start()
 
     def send(self, number: int, message: Any) -> None:
-        self._outbox.put((number, pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+        self._outbox.put((number, cloudpickle.dumps(message)))
 
     def receive(self) -> tuple[int, bytes]:
         return int.from_bytes(self._connection.recv_bytes()), self._connection.recv_bytes()

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import json
 import logging
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -37,13 +38,27 @@ class PeerError(RunError):
 class CallFailed(RunError):
     """A call of users' code, or of a worker, has failed. The message ends with the cause."""
 
+    kind = "CallFailed"
+    """One word for the cause, under which it is counted."""
+
+    @classmethod
+    def by(cls, error: BaseException) -> "CallFailed":
+        """With the error's traceback as text, since the error itself may not travel."""
+        failure = cls("".join(traceback.format_exception(error)).rstrip())
+        failure.kind = type(error).__name__
+        return failure
+
 
 class CallTimedOut(CallFailed):
     """The call may still be running."""
 
+    kind = "Timeout"
+
 
 class ProcessLost(CallFailed):
     """The call's process died or was ended, perhaps for what another call did."""
+
+    kind = "ProcessLost"
 
 
 OnProblem = Callable[[UserError], None] | None

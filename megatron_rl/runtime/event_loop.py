@@ -5,10 +5,11 @@ A notebook's main thread also runs a loop already, so ours cannot run there.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -73,12 +74,20 @@ async def on_main_thread(function: Callable[..., Result], *arguments: Any) -> Re
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """Run them all at once. The first failure cancels the rest, and is raised as it is."""
+    """Run them all at once, in a `task_group`."""
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    return [task.result() for task in tasks]
+
+
+@contextlib.asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """The first failure cancels the rest, and is raised as it is."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            yield group
     except ExceptionGroup as failures:
         first = failures.exceptions[0]
     else:
-        return [task.result() for task in tasks]
+        return
     raise first

@@ -9,19 +9,55 @@ import importlib.util
 import inspect
 import logging
 import operator
+import pickle
 import sys
 import sysconfig
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import cloudpickle
 
 from megatron_rl.runtime.errors import CallFailed, RunError, UserError
 
 log = logging.getLogger(__name__)
 
 _INSTALLED = sysconfig.get_path("purelib")
+
+
+class GivenFunction:
+    """A function or a class that a script passed in place of a name.
+
+    It reaches other processes pickled, and stays so in those that only pass it on.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function: Callable[..., Any] | bytes = function
+        inner = getattr(function, "func", function)  # that of a `partial`
+        self.name = f"{getattr(inner, '__module__', None)}:{name_of(function)}"
+
+    def load(self) -> Callable[..., Any]:
+        if isinstance(self._function, bytes):
+            return pickle.loads(self._function)
+        return self._function
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._function, bytes):
+            return vars(self)
+        try:
+            return vars(self) | {"_function": cloudpickle.dumps(self._function)}
+        except Exception as error:  # an object's own `__reduce__` can raise anything
+            raise UserError(
+                f"`{self.name}` runs in a process of its own, and refers to something that "
+                f"cannot be sent there ({error}): create that within the function, or put the "
+                "function in a file and name it as file.py:function"
+            ) from error
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Also of a `partial`, or of an object that can be called."""
+    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
 def find_function(
@@ -57,8 +93,8 @@ def no_exit() -> Iterator[None]:
     """For what would end more than the call, or could not be passed on to whoever awaits it."""
     try:
         yield
-    except (SystemExit, asyncio.CancelledError, StopIteration):
-        raise CallFailed(traceback.format_exc().rstrip()) from None
+    except (SystemExit, asyncio.CancelledError, StopIteration) as error:
+        raise CallFailed.by(error) from None
 
 
 class Failures:

@@ -10,7 +10,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from logging.handlers import QueueHandler
@@ -53,8 +52,8 @@ def serve(descriptor: int, stack_descriptor: int, only_async: bool) -> None:
             channel.send(number, (result(), None))
         except (UserError, RunError) as error:
             channel.send(number, (None, error))
-        except (Exception, SystemExit):
-            channel.send(number, (None, CallFailed(traceback.format_exc().rstrip())))
+        except (Exception, SystemExit) as error:
+            channel.send(number, (None, CallFailed.by(error)))
 
     def build(request: bytes) -> None:
         with without_collection():

@@ -10,7 +10,6 @@ import itertools
 import logging
 import os
 import pickle
-import select
 import signal
 import socket
 import subprocess
@@ -22,6 +21,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
+
+import psutil
 
 from megatron_rl.runtime import hosting
 from megatron_rl.runtime.channel import Channel
@@ -63,7 +64,11 @@ class Worker:
         self._calls = _OpenCalls(name, process, self._kill)
         self._channel = Channel(Connection(ours.detach()))
         self._channel.listen(self._calls.answer, self._calls.fail_all)
-        self._built = self.submit(build)
+        try:
+            self._built = self.submit(build)
+        except BaseException:  # it cannot be pickled
+            self.close()
+            raise
 
     @property
     def alive(self) -> bool:
@@ -143,10 +148,10 @@ class Worker:
         with contextlib.suppress(OSError, ValueError):
             self._process.send_signal(hosting.TELL_STACK)
             self._process.send_signal(signal.SIGCONT)
-            while select.select([self._stacks], [], [], 0.1 if dump else 1)[0]:
-                if not (more := self._stacks.recv(2**16)):
-                    break
+            self._stacks.settimeout(1)
+            while more := self._stacks.recv(2**16):  # until the time-out, which is an OSError
                 dump += more
+                self._stacks.settimeout(0.1)
         # The main thread comes last, unless there are too many threads to list.
         _, *frames = dump.decode(errors="replace").rpartition("\n\n")[2].splitlines() or [""]
         shown = [frame for frame in frames if "<frozen" not in frame][:STACK_LINES]
@@ -226,7 +231,15 @@ class _OpenCalls:
 
 
 def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket) -> None:
+    """Also what has left its process group, as tool servers and browsers do."""
+    descendants = []
+    if process.returncode is None:  # or its id may be another process's by now
+        with contextlib.suppress(psutil.Error):
+            descendants = psutil.Process(process.pid).children(recursive=True)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
+    for descendant in descendants:
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
     process.communicate()
     stacks.close()

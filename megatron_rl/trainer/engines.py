@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.replicas import Replicas, check_room
@@ -16,6 +19,16 @@ from megatron_rl.trainer.probe import Probe, probe_temperature
 from megatron_rl.trainer.servers import Servers
 
 
+class Policy(Protocol):
+    """Weights to sample with: those in training, or those of a folder."""
+
+    updates: int
+    """The same number means the same weights."""
+
+    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """A collective, which yields on rank 0 alone."""
+
+
 class EngineLink:
     """Every method is a collective. By itself, it is for rollout files, which need no engine."""
 
@@ -25,10 +38,10 @@ class EngineLink:
     def check(self, learner: Learner, version: int) -> None:
         """Refuse an engine whose logprobs are not the trainer's."""
 
-    def sync(self, learner: Learner, version: int) -> None:
+    def sync(self, policy: Policy, version: int) -> None:
         """Later requests get these weights. Those that the engine has are not sent again."""
 
-    def wait(self, learner: Learner, version: int) -> None:
+    def wait(self, policy: Policy, version: int) -> None:
         """Until the loader has what it ordered."""
         self._parts.loader.call(Loader.wait)
 
@@ -58,13 +71,13 @@ class _ToEmbedded(EngineLink):
 
         parts.loader.call(Loader.connect, engine)
 
-    def sync(self, learner: Learner, version: int) -> None:
-        if self._updates_sent != learner.policy.updates:
-            self._replicas.load(learner.policy.hf_weights())
-            self._updates_sent = learner.policy.updates
+    def sync(self, policy: Policy, version: int) -> None:
+        if self._updates_sent != policy.updates:
+            self._replicas.load(policy.hf_weights())
+            self._updates_sent = policy.updates
         self._replicas.engine.weights_version = version
 
-    def wait(self, learner: Learner, version: int) -> None:
+    def wait(self, policy: Policy, version: int) -> None:
         self._replicas.serve()
 
         def wait_while_sampling(loader: Loader) -> None:
@@ -85,7 +98,7 @@ class _ToServers(EngineLink):
         self.rest()
 
     def check(self, learner: Learner, version: int) -> None:
-        self._send(learner, version)
+        self._send(learner.policy, version)
         probe = self._servers.derive(Servers.probe)
         self.rest()
         updates = to_device(probe.scatter(Probe.replica_batches))
@@ -95,25 +108,23 @@ class _ToServers(EngineLink):
         )
         probe.call(Probe.judge, tempered, untempered)
 
-    def sync(self, learner: Learner, version: int) -> None:
-        if self._updates_sent == learner.policy.updates:
+    def sync(self, policy: Policy, version: int) -> None:
+        if self._updates_sent == policy.updates:
             self._servers.call(Servers.relabel, version)
         else:
-            self._send(learner, version)
+            self._send(policy, version)
 
-    def wait(self, learner: Learner, version: int) -> None:
+    def wait(self, policy: Policy, version: int) -> None:
         while not self._servers.call(Servers.wait):
-            self._send(learner, version)
+            self._send(policy, version)
 
     def rest(self) -> None:
         if self._sleep:
             self._servers.call(Servers.sleep)
             self._updates_sent = None
 
-    def _send(self, learner: Learner, version: int) -> None:
+    def _send(self, policy: Policy, version: int) -> None:
         if self._sleep and torch.cuda.is_available():
             torch.cuda.empty_cache()  # on every rank, before the servers wake
-        self._servers.consume(
-            functools.partial(Servers.send, version=version), learner.policy.hf_weights()
-        )
-        self._updates_sent = learner.policy.updates
+        self._servers.consume(functools.partial(Servers.send, version=version), policy.hf_weights())
+        self._updates_sent = policy.updates

@@ -21,6 +21,7 @@ from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.inference.engine import Engine
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.runtime.errors import CallFailed, RunError
 from megatron_rl.runtime.worker import InProcess, Worker
 
@@ -85,8 +86,8 @@ class Loader:
             self._last_ordered += 1
             self._ordered.append(self._stream.submit(Stream.prepare, self._last_ordered))
 
-    def order_evaluation(self, step: int, position: int) -> None:
-        self._ordered.appendleft(self._stream.submit(Stream.evaluate, step, position))
+    def order_evaluation(self, step: int, position: int, save_to: Path | None) -> None:
+        self._ordered.appendleft(self._stream.submit(Stream.evaluate, step, position, save_to))
 
     def wait(self, *interruptions: Future[Any]) -> bool:
         """For the next order to be collected. False if one of these came first."""
@@ -96,7 +97,7 @@ class Loader:
         self._ordered[0].result()  # raises what went wrong
         return True
 
-    def evaluation(self) -> dict[str, float]:
+    def evaluation(self) -> Scores:
         return self._ordered.popleft().result()
 
     def next_step(self) -> list[ReplicaBatch]:

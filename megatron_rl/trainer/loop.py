@@ -5,48 +5,58 @@ import time
 from megatron_rl.checkpoint.exports import FINAL, name_for_step
 from megatron_rl.config import Config
 from megatron_rl.monitor.profiling import profiled
+from megatron_rl.monitor.record import read_metrics
 from megatron_rl.monitor.throughput import throughput
+from megatron_rl.rollout.evaluation import as_metrics
 from megatron_rl.trainer.learner import Trained, to_device
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.run import Run, open_run
 
 
-def train(config: Config) -> None:
-    """Train, or resume if `config.output_dir` holds a checkpoint. Call it on every rank."""
+def train(config: Config) -> list[dict[str, float | None]]:
+    """Train, or resume if `config.output_dir` holds a checkpoint. Returns each step's metrics."""
     with open_run(config) as run, run.saving_on_failure():
-        evaluates = config.data.eval_path is not None
+        take_steps(run)
+        return run.control.on_rank_zero(lambda: read_metrics(config.output_dir))
+
+
+def take_steps(run: Run) -> None:
+    """Until the run is finished, or is asked to stop."""
+    config, before = run.config, {}
+    evaluates = config.data.eval_path is not None
+    if evaluates and run.step == 0:
+        before = as_metrics(run.evaluate(), "initial_")
+    run.progress.restart_clock()
+
+    while not run.finished:
+        if reason := run.stop.agreed(run.progress.is_closed):
+            run.save()
+            run.stop.acknowledge()
+            unsaved = "" if config.checkpoint.every else ", unsaved since checkpoint.every is 0"
+            run.progress.say(f"stopped after step {run.step} by {reason}{unsaved}")
+            return
+
+        updates_before = run.learner.updates_made()
+        with profiled(config, run.step + 1, run.control.rank):
+            metrics = train_step(run)
+        metrics |= before
         before = {}
-        if evaluates and run.step == 0:
-            before = _prefixed("eval/initial_", run.evaluate())
-        run.progress.restart_clock()
+        if config.rollout.max_staleness:
+            run.publish()  # at once, so that sampling goes on through all that follows
+        if evaluates and (run.finished or _due(run.step, config.eval.every)):
+            started = time.perf_counter()
+            metrics |= as_metrics(run.evaluate())
+            metrics["time_eval"] = time.perf_counter() - started
+        run.report(metrics)
+        run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
+        # Before the checkpoint, so that a resumed run cannot have skipped an export.
+        if _due(run.step, config.checkpoint.hf_every):
+            run.export(name_for_step(run.step))
+        if _due(run.step, config.checkpoint.every):
+            run.save()
 
-        while not run.finished:
-            if reason := run.stop.agreed(run.progress.is_closed):
-                run.save()
-                run.stop.acknowledge()
-                unsaved = "" if config.checkpoint.every else ", unsaved since checkpoint.every is 0"
-                run.progress.say(f"stopped after step {run.step} by {reason}{unsaved}")
-                return
-
-            updates_before = run.learner.updates_made()
-            with profiled(config, run.step + 1, run.control.rank):
-                metrics = train_step(run)
-            metrics |= before
-            before = {}
-            if config.rollout.max_staleness:
-                run.publish()  # at once, so that sampling goes on through all that follows
-            if evaluates and (run.finished or _due(run.step, config.eval.every)):
-                metrics |= _prefixed("eval/", run.evaluate())
-            run.report(metrics)
-            run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
-            # Before the checkpoint, so that a resumed run cannot have skipped an export.
-            if _due(run.step, config.checkpoint.hf_every):
-                run.export(name_for_step(run.step))
-            if _due(run.step, config.checkpoint.every):
-                run.save()
-
-        run.save()
-        run.export(FINAL)
+    run.save()
+    run.export(FINAL)
 
 
 def train_step(run: Run) -> dict[str, float]:
@@ -87,7 +97,3 @@ def train_step(run: Run) -> dict[str, float]:
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
-    return {prefix + name: value for name, value in metrics.items()}

@@ -28,6 +28,7 @@ from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
+from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError, forget_warnings
 from megatron_rl.trainer.changes import describe_changes, settings_in_folder, settings_of
@@ -36,7 +37,7 @@ from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.run_folder import check_output_dir, claimed
-from megatron_rl.trainer.stopping import StopRequests
+from megatron_rl.trainer.stopping import StopRequests, start_of_job
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Run:
         self, config: Config, control: Control, watchdog: Watchdog, stack: contextlib.ExitStack
     ) -> None:
         self.config, self.control, self.watchdog = config, control, watchdog
+        started = start_of_job()
         control.on_rank_zero(lambda: check_trackers(config.trackers))
         self._source = find_model(config.model.path, control)
         model = control.on_all_ranks(self._source.architecture)
@@ -102,7 +104,7 @@ class Run:
         if self.finished:
             self.progress.say("this run is finished: raise train.steps, or change output_dir")
         self.stop = stack.enter_context(
-            StopRequests(config.output_dir, config.train.max_minutes, control)
+            StopRequests(config.output_dir, config.train.max_minutes, started, control)
         )
 
     @property
@@ -120,7 +122,7 @@ class Run:
     def next_batch(self) -> ReplicaBatch:
         """Wait for the next step's rollouts, and take this replica's part."""
         self.publish()
-        self._engine.wait(self.learner, self.step)
+        self._engine.wait(self.learner.policy, self.step)
         self._engine.rest()
         return self.loader.scatter(Loader.next_step)
 
@@ -134,13 +136,16 @@ class Run:
         seconds, self._sync_seconds = self._sync_seconds, 0.0
         return seconds
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self) -> Scores:
+        """The episodes go to `evals/`."""
         self._sync_engine()
-        self.loader.call(Loader.order_evaluation, self.step, self._position)
-        self._engine.wait(self.learner, self.step)
-        metrics = self.loader.call(Loader.evaluation)
-        self.progress.say(f"held-out reward after {self.step} steps: {metrics['reward_mean']:.3f}")
-        return metrics
+        path = self.config.output_dir / "evals" / f"step_{self.step}.jsonl"
+        self.loader.call(Loader.order_evaluation, self.step, self._position, path)
+        self._engine.wait(self.learner.policy, self.step)
+        scores = self.loader.call(Loader.evaluation)
+        means = [f"{name} {each['reward_mean']:.3f}".strip() for name, each in scores.items()]
+        self.progress.say(f"held-out reward after {self.step} steps: {', '.join(means)}")
+        return scores
 
     @contextlib.contextmanager
     def saving_on_failure(self) -> Iterator[None]:
@@ -195,7 +200,7 @@ class Run:
 
     def _sync_engine(self) -> None:
         started = time.perf_counter()
-        self._engine.sync(self.learner, self.step)
+        self._engine.sync(self.learner.policy, self.step)
         self._sync_seconds += time.perf_counter() - started
 
     def _resume(self, folder: Path) -> None:

@@ -32,7 +32,9 @@ def check_output_dir(config: Config) -> None:
     if (folder / LOCK).exists() or saved_config(folder):
         return
     names = ["metrics.jsonl", "traces/step_*.json", "server_weights"]
-    for name in names + ["rollouts/step_*.jsonl"] * config.rollout.save:
+    names += ["rollouts/step_*.jsonl"] * config.rollout.save
+    names += ["evals/step_*.jsonl"] * bool(config.data.eval_sets)
+    for name in names:
         for path in folder.glob(name):
             raise UserError(
                 f"{path} is not from a run in this folder, and this one would write over it: "

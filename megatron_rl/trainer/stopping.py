@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -16,10 +17,17 @@ from megatron_rl.parallel.control import Control
 STOP_FILE = "STOP"
 
 
+def start_of_job() -> float:
+    """A scheduler's limit counts from the start of the process. A notebook may be days old."""
+    is_interactive = not hasattr(sys.modules["__main__"], "__file__")
+    return time.time() if is_interactive else psutil.Process().create_time()
+
+
 class StopRequests:
-    def __init__(self, output_dir: Path, max_minutes: float | None, control: Control) -> None:
+    def __init__(
+        self, output_dir: Path, max_minutes: float | None, started: float, control: Control
+    ) -> None:
         self._file, self._control = output_dir / STOP_FILE, control
-        started = psutil.Process().create_time()
         self._deadline = None if max_minutes is None else started + 60 * max_minutes
         self._signal: str | None = None
         self._handlers: dict[int, Any] = {}

@@ -4,7 +4,7 @@ import pytest
 import trl.rewards
 
 from megatron_rl import RunError, UserError
-from megatron_rl.rollout.sampler import reward_metrics
+from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.runtime import worker
 from tests.support import models
 from tests.support.models import EOS

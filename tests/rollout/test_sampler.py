@@ -5,7 +5,7 @@ import pytest
 from megatron_rl import RunError, UserError
 from megatron_rl.data.sample import trajectories
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.rollout.sampler import reward_metrics
+from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.runtime.hooks import Failures
 from tests.support.models import EOS, OTHER_EOS
 from tests.support.scripted import CHAT, A, B, Scripted, X, rewards_of, sampling
@@ -249,8 +249,8 @@ def test_an_environments_failure_costs_one_episode_unless_all_fail(sample):
 @pytest.mark.parametrize(
     ("how", "limit", "status"),
     [
-        ("raises", {}, None),
-        ("hangs", {"hook_timeout": 2}, None),
+        ("raises", {}, "KeyError"),
+        ("hangs", {"hook_timeout": 2}, "Timeout"),
         ("hangs", {"episode_timeout": 2}, "Timeout"),
     ],
 )

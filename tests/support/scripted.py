@@ -36,7 +36,7 @@ class Scripted:
 
 def _episode_number():
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next(f.f_locals["self"].number for f in frames if f.f_code.co_name == "_take_turn")
+    return next(f.f_locals["self"].number for f in frames if f.f_code.co_name == "_generate")
 
 
 def sampling(model, folder, code):
@@ -63,7 +63,7 @@ def sampling(model, folder, code):
         with contextlib.closing(Sampler(config, Tokenizer(model), context)) as sampler:
             sampler.use(engine())
             prompts, _ = sampler.take(0, 1)
-            return asyncio.run(sampler.groups(prompts, STATE))[0]
+            return asyncio.run(sampler.sample(prompts, STATE)).groups[0]
 
     return sample
 

@@ -1,0 +1,27 @@
+"""An agent on the `openai` SDK alone.
+
+megatron-rl train configs/agent.yaml
+"""
+
+import json
+
+from arithmetic import calculate
+from openai import OpenAI
+
+PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}}
+FUNCTION = {"name": "calculate", "description": calculate.__doc__, "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+def solve(base_url: str, model: str, prompt: str) -> None:
+    messages = [{"role": "user", "content": prompt}]
+    with OpenAI(base_url=base_url, api_key="unused") as client:
+        for _ in range(3):
+            completion = client.chat.completions.create(model=model, messages=messages, tools=TOOLS)
+            reply = completion.choices[0].message
+            if not reply.tool_calls:
+                return
+            messages.append(reply)
+            for call in reply.tool_calls:
+                result = calculate(json.loads(call.function.arguments).get("expression"))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})

@@ -1,0 +1,82 @@
+"""How a config names users' code: by a name, or from Python as the function itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import Field, InstanceOf, SerializationInfo, model_serializer, model_validator
+from pydantic_core import to_jsonable_python
+
+from megatron_rl.config.section import Section
+from megatron_rl.runtime.hooks import GivenFunction, find_function
+
+
+class Hook(Section):
+    """A function by name: `name`, or `{name: {option: value}}`."""
+
+    name: str
+    options: dict[str, Any] = Field(default_factory=dict)
+    given: InstanceOf[GivenFunction] | None = None
+    """The function itself, if it stood in place of the name."""
+
+    def find(
+        self, built_in: Mapping[str, Callable[..., Any]], kind: str, own_process: bool = True
+    ) -> Callable[..., Any]:
+        """Import it. `kind` is what messages call it."""
+        if self.given is not None:
+            return self.given.load()
+        return find_function(self.name, built_in, kind, own_process)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_yaml(cls, value: Any) -> Any:
+        if isinstance(value, str) or callable(value):
+            fields = {"name": value}
+        elif isinstance(value, dict) and "name" in value:
+            fields = value
+        elif isinstance(value, dict) and len(value) == 1:
+            ((name, options),) = value.items()
+            fields = {"name": name, **cls._fields_from(options or {})}
+        else:
+            raise ValueError("write `name`, or `{name: {option: value}}`")
+        if not callable(fields["name"]):
+            return fields
+        given = GivenFunction(fields["name"])
+        return fields | {"name": given.name, "given": given}
+
+    @classmethod
+    def _fields_from(cls, options: Any) -> dict[str, Any]:
+        return {"options": options}
+
+    @model_serializer
+    def _to_yaml(self, info: SerializationInfo) -> Any:
+        options = {**self.options, **{key: getattr(self, key) for key in self._own_keys()}}
+        name: str | Callable[..., Any] = self.name
+        if info.mode_is_json():
+            options = _printable(options)
+        elif self.given is not None:
+            name = self.given.load()
+        return {name: options} if options else name
+
+    def _own_keys(self) -> list[str]:
+        return []
+
+
+class Reward(Hook):
+    """A hook whose option `weight` scales its score."""
+
+    weight: float = 1.0
+
+    @classmethod
+    def _fields_from(cls, options: Any) -> dict[str, Any]:
+        if not isinstance(options, dict):
+            raise ValueError("write a reward's weight as `{name: {weight: 0.5}}`")
+        others = {key: value for key, value in options.items() if key != "weight"}
+        return {"weight": options.get("weight", 1.0), "options": others}
+
+    def _own_keys(self) -> list[str]:
+        return self.changed("weight")
+
+
+def _printable(options: dict[str, Any]) -> Any:
+    """From Python, an option may be any object. Its `repr` could hold a key, so it is left out."""
+    return to_jsonable_python(options, fallback=lambda value: f"<{type(value).__name__}>")

@@ -1,0 +1,1 @@
+"""Users' own agents, which reach the policy through an OpenAI client."""

@@ -1,0 +1,163 @@
+"""`megatron_rl.train` from a script and a notebook, with dicts, datasets and closures."""
+
+import json
+import re
+import signal
+import sys
+import threading
+
+import datasets
+import pytest
+
+import megatron_rl
+from megatron_rl.monitor.report import write_report
+from tests.support import commands
+from tests.support.rollouts import write
+from tests.support.runs import read_metrics, sampling_config
+
+ROWS = [{"prompt": "q" * length, "letter": letter} for length, letter in enumerate("abcd", 1)]
+
+# With no `if __name__ == "__main__"`, which nothing should need.
+PROGRAM = """
+import json, megatron_rl
+from datasets import Dataset
+
+def closeness(weight):
+    def reward(completions, letter):
+        return [weight * sum(c > l for c in text) for text, l in zip(completions, letter)]
+    return reward
+
+print("started")
+steps = megatron_rl.train(
+    {settings}, data=Dataset.from_list({rows}), rewards=[closeness(2)], nproc={nproc}
+)
+print("returned " + json.dumps([step["reward_mean"] for step in steps]), flush=True)
+"""
+
+
+def settings_for(model, folder):
+    rollout = {"groups_per_step": 2, "group_size": 4, "max_new_tokens": 6}
+    return {"output_dir": str(folder), "model": {"path": str(model)}, "rollout": rollout}
+
+
+@pytest.fixture(scope="module")
+def from_files(tiny_model, tmp_path_factory):
+    """Each step's reward, in the run that all of these must repeat."""
+    folder = tmp_path_factory.mktemp("files")
+    (folder / "reward.py").write_text(
+        "def f(completions, letter):\n"
+        "    return [2 * sum(c > own for c in text) for text, own in zip(completions, letter)]"
+    )
+    settings = settings_for(tiny_model(), folder / "run") | {"rewards": [f"{folder}/reward.py:f"]}
+    settings["data"] = {"path": str(write(folder / "rows.jsonl", ROWS))}
+    (folder / "config.yaml").write_text(json.dumps(settings))
+    steps = megatron_rl.train(folder / "config.yaml")
+    assert steps == read_metrics(folder / "run")
+    assert len({step["reward_mean"] for step in steps}) == 2
+    return [step["reward_mean"] for step in steps]
+
+
+def test_a_dict_a_dataset_and_closures_give_the_run_that_files_give(
+    from_files, tiny_model, tmp_path
+):
+    factor = 2
+
+    def reward(completions, letter):
+        pairs = zip(completions, letter, strict=True)
+        return [factor * sum(c > own for c in text) for text, own in pairs]
+
+    data = datasets.Dataset.from_list([{"prompt": "no", "letter": "z"}, *ROWS[::-1]])
+    arguments = {
+        "data": data.select([4, 3, 2, 1]),
+        "eval_data": {"a": ROWS[:1], "b": data},
+        "rewards": [reward, {lambda completions: [1] * len(completions): {"weight": 0}}],
+    }
+    settings = settings_for(tiny_model(), tmp_path)
+    settings["rollout"] |= {"filters": [lambda group: group]}
+    first = megatron_rl.train(settings | {"train": {"steps": 1}}, **arguments)
+    both = megatron_rl.train(settings | {"train": {"steps": 2}}, **arguments)
+    assert both[:1] == first, "a resumed run returns its earlier steps too"
+    assert first[0]["reward_mean"] == first[0]["reward/reward"] == from_files[0]
+    assert both[1]["reward_mean"] == from_files[1]
+    assert (both[1]["eval/a/prompts"], both[1]["eval/b/prompts"]) == (1, 5)
+    assert "Reward: &lt;lambda&gt;" in write_report(tmp_path).read_text()
+
+
+def test_a_class_stands_for_its_name_and_arguments_replace_a_configs(tiny_model, prompts, tmp_path):
+    class TwoTurns:
+        def reset(self, prompt):
+            self.turns = 0
+            return prompt
+
+        def step(self, response):
+            self.turns += 1
+            return "more", None, self.turns == 2
+
+    config = sampling_config(tiny_model(), prompts, tmp_path, rollout={"environment": TwoTurns})
+    (step,) = megatron_rl.train(
+        config, data=ROWS[:2], rewards=lambda transcripts: list(map(len, transcripts))
+    )
+    assert (step["turns_mean"], step["reward_mean"]) == (2, 4)
+
+
+def test_mistakes_are_named(tiny_model, tmp_path):
+    lock, settings = threading.Lock(), settings_for(tiny_model(), tmp_path)
+    good = {"data": ROWS, "rewards": lambda completions: [0] * len(completions)}
+    for arguments, words in [
+        ({"data": None}, "data.path must name"),
+        ({"data": ["a question"]}, "<data>, row 1 must be a dict with `prompt`"),
+        ({"data": {"prompt": ["a"]}}, "list of dicts or a `datasets.Dataset`"),
+        ({"data": [{"question": "a"}]}, "prompt"),
+        ({"eval_data": {"a/b": ROWS}}, "cannot be called `a/b`"),
+        ({"rewards": [lambda completions, solution: []]}, "'solution'"),
+        ({"rewards": [lambda completions: [lock.locked()]]}, "cannot be sent there.*lock"),
+        ({"nproc": 0}, "nproc"),
+    ]:
+        with pytest.raises(megatron_rl.UserError, match=words):
+            megatron_rl.train(settings, **good | arguments)
+
+
+def returned_in(output):
+    return list(map(json.loads, re.findall(r"returned (\[.*?\])", output)))
+
+
+def test_a_script_under_torchrun_gets_the_metrics_on_every_rank(from_files, tiny_model, tmp_path):
+    settings = settings_for(tiny_model(), tmp_path / "run") | {"parallel": {"tensor": 2}}
+    program = PROGRAM.format(settings=settings, rows=ROWS, nproc=1)
+    (tmp_path / "script.py").write_text(program)
+    launch = *commands.TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    assert returned_in(commands.run(*launch, tmp_path / "script.py").stdout) == [from_files] * 2
+
+
+@pytest.mark.slow
+def test_in_a_notebook_on_one_rank_and_on_two(from_files, tiny_model, tmp_path):
+    import nbclient
+    import nbformat
+
+    cells = [
+        PROGRAM.format(settings=settings_for(tiny_model(), tmp_path / name), rows=ROWS, nproc=nproc)
+        for name, nproc in {"one": 1, "two": 2, "again": 1}.items()
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.NotebookClient(notebook, timeout=300).execute(env=commands.environment())
+    for cell in notebook.cells:
+        shown = "".join(
+            each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.outputs
+        )
+        assert returned_in(shown) == [from_files]
+        assert (shown.count("started"), "step 2/2" in shown) == (1, True)
+
+
+@pytest.mark.slow
+def test_local_ranks_stop_on_ctrl_c_and_raise_their_own_error(tiny_model, tmp_path):
+    settings = settings_for(tiny_model(), tmp_path) | {"train": {"steps": 10_000}}
+    program = PROGRAM.format(settings=settings, rows=ROWS, nproc=2)
+    with commands.started(sys.executable, "-c", program) as script:
+        metrics = tmp_path / "metrics.jsonl"
+        commands.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+        script.send_signal(signal.SIGINT)
+        (steps,) = returned_in(commands.finish(script).stdout)
+    assert (tmp_path / "checkpoints" / f"step_{len(steps)}").is_dir()
+
+    with pytest.raises(megatron_rl.UserError, match="'solution'"):
+        megatron_rl.train(settings, data=ROWS, rewards=lambda completions, solution: [], nproc=2)

@@ -1,5 +1,6 @@
 """The model that `model.path` names: on the hub, in a folder, or converted."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Protocol, Self
 
 import huggingface_hub
+import huggingface_hub.errors
 import torch
 
 from megatron_rl.checkpoint import torch_dist
@@ -42,28 +44,48 @@ def hf_tensors(weights: Weights, model: Architecture) -> Iterator[tuple[str, tor
         yield from block.weight.split(block.data)
 
 
+def commit_of(name: str) -> str | None:
+    """That of a hub model's `config.json`. None for a folder, or if it has no such file."""
+    if not Path(name).expanduser().is_dir():
+        with _asking_the_hub(name), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
+    return None
+
+
+@contextlib.contextmanager
+def _asking_the_hub(name: str) -> Iterator[None]:
+    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or name.startswith("."):
+        raise UserError(f"there is no folder {name}")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # the hub's errors have no common base
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"the model `{name}` is not a folder, and the hub did not give it: {reason}"
+        ) from error
+
+
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
 
     @classmethod
-    def find(cls, name: str, download: bool = True, weights: bool = True) -> Self:
+    def find(
+        cls, name: str, download: bool = True, weights: bool = True, commit: str | None = None
+    ) -> Self:
+        """`commit` is what `commit_of` gave, for ranks that must all load the same."""
         if (path := Path(name).expanduser()).is_dir():
             return cls(path)
-        if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or name.startswith("."):
-            raise UserError(f"there is no folder {name}")
         skipped = [f"*{suffix}" for suffix in OTHER_WEIGHTS] + ["consolidated*", "onnx/*", "runs/*"]
-        try:
+        with _asking_the_hub(name):
             folder = huggingface_hub.snapshot_download(
                 name,
+                revision=commit or (commit_of(name) if download else None),
                 ignore_patterns=skipped if weights else [*skipped, "*.safetensors"],
                 local_files_only=not download,
             )
-        except Exception as error:  # the hub's errors have no common base
-            reason = str(error).strip().splitlines()[0]
-            raise UserError(
-                f"the model `{name}` is not a folder, and the hub did not give it: {reason}"
-            ) from error
         return cls(Path(folder))
 
     @property

@@ -1,6 +1,7 @@
 """A run's parts: put together in the order that finds mistakes soonest, saved, and resumed."""
 
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from megatron_rl.batching.step_plan import ReplicaBatch
 from megatron_rl.checkpoint.exports import FINAL, Exports
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
-from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.checkpoint.source import ModelSource, commit_of
 from megatron_rl.checkpoint.store import CheckpointStore
 from megatron_rl.config import Config
 from megatron_rl.model.layers import Kernels
@@ -257,11 +258,9 @@ def open_run(config: Config) -> Iterator[Run]:
 
 
 def find_model(name: str, control: Control, weights: bool = True) -> ModelSource:
-    """One rank on each node downloads, while the others wait."""
+    """One rank on each node downloads, while the others wait. All take the same commit."""
+    commit = control.on_rank_zero(lambda: commit_of(name))
+    find = functools.partial(ModelSource.find, name, weights=weights, commit=commit)
     downloads = launcher.placement().local_rank == 0
-    source = control.on_all_ranks(
-        lambda: ModelSource.find(name, weights=weights) if downloads else None
-    )
-    return control.on_all_ranks(
-        lambda: source or ModelSource.find(name, download=False, weights=weights)
-    )
+    source = control.on_all_ranks(lambda: find() if downloads else None)
+    return control.on_all_ranks(lambda: source or find(download=False))

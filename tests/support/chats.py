@@ -1,10 +1,12 @@
 """Published chat templates, as TRL ships them, on a real tokenizer that adds a BOS of its own."""
 
+import functools
 from importlib.resources import files
 
 import transformers
 from tokenizers import processors
 
+from megatron_rl.checkpoint.source import ModelSource
 from tests.support import models
 
 # Each template's BOS, and the token that ends its turns.
@@ -63,9 +65,14 @@ AS_SENT = {
 }
 
 
+@functools.cache
+def _smollm():
+    return ModelSource.find(models.SMOLLM, weights=False).folder
+
+
 def tokenizer(template, eos=None):
     bos, end_of_turn = TEMPLATES[template]
-    core = transformers.AutoTokenizer.from_pretrained(models.SMOLLM).backend_tokenizer
+    core = transformers.AutoTokenizer.from_pretrained(_smollm()).backend_tokenizer
     core.add_special_tokens([bos, end_of_turn, *CONTROL_TOKENS])
     core.post_processor = processors.TemplateProcessing(
         single=f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))]

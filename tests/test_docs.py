@@ -84,10 +84,13 @@ def test_commands_and_snippets_run(tiny_model, tmp_path):
         elif language == "sh":
             commands.run("bash", "-ec", f"cd {tmp_path}\n{text}")
         elif language == "python" and not attributes:
-            commands.run(sys.executable, "-c", text)
+            commands.run(sys.executable, "-c", f"import os; os.chdir({str(tmp_path)!r})\n{text}")
     for made in (
         "runs/mine/report.html",
-        "runs/guess/hf",
+        "runs/mine/comparison.html",
+        "runs/python/hf",
+        "runs/twice/hf",
+        "episodes.jsonl",
         "exported/tokenizer.json",
         "back/config.json",
     ):

@@ -1,4 +1,6 @@
-"""SmolLM2 learns the quick start's task from a real server's samples, with two ranks training."""
+"""SmolLM2 learns the quick start's task, and trains as an agent, on a real server's samples."""
+
+import json
 
 import pytest
 
@@ -33,3 +35,34 @@ def test_held_out_reward_rises(kind, tmp_path):
     assert after > 0.7
     for step in steps:
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("kind", REAL)
+def test_an_agent_trains_and_is_then_evaluated_by_itself(kind, tmp_path):
+    model, log = ModelSource.find(SMOLLM).folder, tmp_path / "server.log"
+    questions = (commands.ROOT / "examples/agent/held_out.jsonl").read_text().splitlines(True)
+    (tmp_path / "held_out.jsonl").write_text("".join(questions[:8]))
+    with serving(kind, model, free_port(), log, cache_tokens=8192) as url:
+        settings = (
+            *("configs/agent.yaml", f"rollout.source={kind}", f"rollout.urls=[{url}]"),
+            *(f"output_dir={tmp_path}/run", f"data.eval_path={tmp_path}/held_out.jsonl"),
+        )
+        train = (
+            *commands.MEGATRON_RL,
+            "train",
+            *settings,
+            "train.steps=2",
+            "rollout.max_staleness=1",
+        )
+        commands.run(*train, "rollout.group_size=4", deadline=1000, **KEYS)
+        untrained = commands.run(*commands.MEGATRON_RL, "eval", *settings, "--json", **KEYS)
+    steps, found = read_metrics(tmp_path / "run"), json.loads(untrained.stdout)
+    assert (steps[0]["is_ratio_min"], steps[0]["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
+    for step in steps:
+        assert (step["turns_mean"] > 1, step["grad_norm"] > 0) == (True, True)
+        assert step["episode_failures"] == 0
+    length = "response_length_mean"  # the server had the trained weights, and got the first again
+    assert (
+        found[f"eval/{length}"] == steps[0][f"eval/initial_{length}"] != steps[1][f"eval/{length}"]
+    )

@@ -1,4 +1,4 @@
-"""A real model learns the quick start's task."""
+"""A real model learns the recipes' tasks."""
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -24,6 +24,28 @@ def learn(recipe, folder, *overrides):
 def test_held_out_reward_rises(recipe, tmp_path):
     learn(recipe, tmp_path)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").num_parameters() == 134_515_008
+
+
+def test_an_agent_learns_to_call_its_tool(tmp_path):
+    learn("agent", tmp_path, "train.steps=4")
+
+
+@pytest.mark.parametrize("framework", ["agents_sdk", "langgraph"])
+def test_the_same_recipe_trains_an_agent_of_another_framework(framework, tmp_path):
+    agent = f"rollout.agent=examples/agent/with_{framework}.py:solve"
+    short = "data.eval_path=null", "train.steps=1", "rollout.group_size=4"
+    commands.run(
+        *commands.MEGATRON_RL,
+        "train",
+        "configs/agent.yaml",
+        f"output_dir={tmp_path}",
+        agent,
+        *short,
+    )
+    (step,) = read_metrics(tmp_path)
+    assert (step["turns_mean"] > 1, step["grad_norm"] > 0) == (True, True)
+    assert step["episode_failures"] == 0
+    assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
 
 
 def test_the_tool_use_example_calls_its_tool(tmp_path):

@@ -1,13 +1,15 @@
 """Text to token ids and back, by the model's own tokenizer and chat template."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_rl.data.chat import ChatOptions, as_messages, is_chat
+from megatron_rl.data.chat import ChatOptions, Messages, as_messages, is_chat
 from megatron_rl.data.template import ChatTemplate
 from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
@@ -18,6 +20,13 @@ _TOKENS_AT_A_CUT = 1024
 
 class TooLong(UserError):
     """A text has more tokens than the limit that it was encoded with."""
+
+
+class EncodedChat(NamedTuple):
+    """A rendered chat and its ids, which a later one that starts alike can take over."""
+
+    text: str = ""
+    ids: np.ndarray = np.zeros(0, np.int32)
 
 
 class Tokenizer:
@@ -57,6 +66,18 @@ class Tokenizer:
                 self.template.sanitized_ids(prompt, options, origin), origin, limit
             )
         return ids
+
+    def encode_next_chat(
+        self, messages: Messages, origin: str, options: ChatOptions, limit: int, last: EncodedChat
+    ) -> EncodedChat:
+        """`encode_prompt`'s ids. The turns that it shares with `last` are not tokenised again."""
+        if not is_chat(messages) or getattr(self._tokenizer, "sanitize_control_tokens", False):
+            ids = self.encode_prompt(messages, origin, options, limit)
+            return EncodedChat("", np.array(ids, np.int32))
+        text = self.template.render(messages, options, origin)
+        characters, tokens = self._shared_turns(text, last)
+        rest = self._encode(text[characters:], origin, limit - tokens)
+        return EncodedChat(text, np.concatenate([last.ids[:tokens], np.array(rest, np.int32)]))
 
     def encode_response(self, response: str, chat: bool, finished: bool, origin: str) -> list[int]:
         """A finished one gets the token that the model would have ended it with."""
@@ -115,6 +136,19 @@ class Tokenizer:
         # Decoded after another token, since some tokenizers drop a text's first space.
         decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
         return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
+
+    def _shared_turns(self, text: str, last: EncodedChat) -> tuple[int, int]:
+        """Characters and tokens, up to an end of a turn: no token can span that control token."""
+        if not self._end_of_turn:
+            return 0, 0
+        (token,) = self._end_of_turn
+        mark = self._tokenizer.convert_ids_to_tokens(token)
+        places = np.flatnonzero(last.ids == token)
+        earlier, turns = last.text.split(mark)[:-1], text.split(mark)[:-1]
+        shared = sum(takewhile(bool, map(operator.eq, earlier, turns)))
+        if not shared or len(places) != len(earlier):
+            return 0, 0
+        return len(mark.join(turns[:shared])), int(places[shared - 1])
 
     @cached_property
     def _tokenizer(self) -> Any:

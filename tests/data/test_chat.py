@@ -11,12 +11,13 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import trl
+from tokenizers.pre_tokenizers import Metaspace
 
 from megatron_rl import RolloutFiles, UserError
 from megatron_rl.config import DataConfig
 from megatron_rl.data.chat import ChatOptions
 from megatron_rl.data.prompts import Prompts
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.runtime.errors import forget_warnings
 from tests.support import chats
 from tests.support.chats import ADD, AS_SENT, ROWS, SYSTEM, assistant, user
@@ -224,3 +225,32 @@ def test_only_the_closing_eos_is_left_out_of_a_response(saved):
     text = "<think>a</think> <tool_call>{}</tool_call>"
     ids = theirs.encode(text + "<|im_end|>", add_special_tokens=False)
     assert Tokenizer(folder).decode_response(ids) == text
+
+
+@pytest.mark.parametrize("marks_the_start", [False, True])
+@each_template
+def test_taking_over_an_earlier_chats_ids_changes_none(template, marks_the_start, saved, tmp_path):
+    """SentencePiece's kind of tokenizer treats the start of a text apart."""
+    folder = saved(template)[1]
+    if marks_the_start:
+        theirs = chats.tokenizer(template)
+        theirs.backend_tokenizer.pre_tokenizer = Metaspace("Ġ", prepend_scheme="first")
+        theirs.save_pretrained(folder := tmp_path)
+    tokenizer, last, taken_over = Tokenizer(folder), EncodedChat(), []
+    start = [user("Hi "), assistant("<think>\nHm\n</think>\n\n Hello")]
+    spoken = f"and {chats.TEMPLATES[template][1]} in a message"
+    for messages in [
+        start[:1],
+        [*start, user("Again")],
+        [*start, user("Again"), assistant(spoken), user("More")],
+        [*start, user("Again"), assistant(spoken), user("More")],
+        [*start, user("Again?")],
+        [SYSTEM, user("A summary")],
+    ]:
+        whole, before = tokenizer.encode_prompt(messages, ""), last
+        last = tokenizer.encode_next_chat(messages, "", ChatOptions(), len(whole), before)
+        assert last.ids.tolist() == whole
+        taken_over.append(tokenizer._shared_turns(last.text, before)[1])
+        with pytest.raises(TooLong):
+            tokenizer.encode_next_chat(messages, "", ChatOptions(), len(whole) - 1, before)
+    assert all(taken_over[2:5])

@@ -7,45 +7,71 @@ import functools
 import json
 import random
 import ssl
+import statistics
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import aiohttp
 import harness
 import numpy as np
 import openai
+from aiohttp import web
 
 CALLS, TOKEN_SECONDS, MEDIAN_TOKENS, MOST_TOKENS = 8, 0.04, 100, 400
 OBSERVATION = "The tool found nothing of note, so look once more, and say what you see. " * 4
 SSL = ssl.create_default_context()  # which each client would spend 20 ms on
 
 
+Ask = Callable[[str, dict[str, Any]], Awaitable[str]]
+"""From a base URL and a request, to the reply's text."""
+
+
+@contextlib.asynccontextmanager
+async def openai_client() -> AsyncIterator[Ask]:
+    """A thousand of these nearly fill a core, so their own queue is part of what they measure."""
+    http = openai.DefaultAsyncHttpxClient(verify=SSL)
+    async with openai.AsyncOpenAI(api_key="unused", max_retries=0, http_client=http) as client:
+
+        async def ask(url: str, request: dict[str, Any]) -> str:
+            client.base_url = url
+            return (await client.chat.completions.create(**request)).choices[0].message.content
+
+        yield ask
+
+
+@contextlib.asynccontextmanager
+async def aiohttp_client() -> AsyncIterator[Ask]:
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+
+        async def ask(url: str, request: dict[str, Any]) -> str:
+            async with session.post(f"{url}/chat/completions", json=request) as response:
+                return (await response.json())["choices"][0]["message"]["content"]
+
+        yield ask
+
+
+CLIENTS = {"openai": openai_client, "aiohttp": aiohttp_client}
+
+
 async def timed_agent(
-    base_url: str, model: str, prompt: str, folder: str, peer: str | None
+    base_url: str, model: str, prompt: str, folder: str, client: str, peer: str | None
 ) -> float:
     """Notes by how much each call outlasts its tokens. With `peer`, it calls that server."""
     messages, extra = [{"role": "user", "content": prompt}], []
-    lengths = random.Random(base_url)
-    http = openai.DefaultAsyncHttpxClient(verify=SSL)
-    client = openai.AsyncOpenAI(
-        base_url=peer or base_url, api_key="unused", max_retries=0, http_client=http
-    )
-    async with client:
+    lengths, request = random.Random(base_url), {"model": model, "messages": messages}
+    async with CLIENTS[client]() as ask:
         for _ in range(CALLS):
             tokens = min(round(MEDIAN_TOKENS * lengths.lognormvariate(0, 0.5)), MOST_TOKENS)
             started = time.perf_counter()
-            reply = await client.chat.completions.create(
-                model=model, messages=messages, max_tokens=tokens
-            )
+            reply = await ask(peer or base_url, request | {"max_tokens": tokens})
             extra.append(time.perf_counter() - started - tokens * TOKEN_SECONDS)
-            said = {"role": "assistant", "content": reply.choices[0].message.content}
+            said = {"role": "assistant", "content": reply}
             messages += [said, {"role": "user", "content": OBSERVATION}]
         if peer:  # an episode needs one call of ours
-            await client.with_options(base_url=base_url).chat.completions.create(
-                model=model, messages=messages[:1], max_tokens=1
-            )
+            await ask(base_url, request | {"messages": messages[:1], "max_tokens": 1})
     with Path(folder, "extra.jsonl").open("a") as file:
         file.write(json.dumps(extra) + "\n")
     return 0.0
@@ -66,7 +92,6 @@ class TimedEngine:
 @contextlib.asynccontextmanager
 async def bare_server() -> AsyncIterator[str]:
     """The least that any server must do: read the request, wait for the tokens, and reply."""
-    from aiohttp import web
 
     async def complete(request: web.Request) -> web.Response:
         tokens = (await request.json())["max_tokens"]
@@ -83,7 +108,7 @@ async def bare_server() -> AsyncIterator[str]:
 
 
 def endpoint(folder: Path, agents: int) -> harness.Measured:
-    """Real `openai` clients, against our endpoint and then against a bare server."""
+    """Each kind of client, against our endpoint and then against a bare server."""
     from megatron_rl import Config
     from megatron_rl.checkpoint.source import ModelSource
     from megatron_rl.data.tokenizer import Tokenizer
@@ -91,17 +116,17 @@ def endpoint(folder: Path, agents: int) -> harness.Measured:
 
     tokenizer = Tokenizer(ModelSource.find(harness.MODEL, weights=False).folder)
     (folder / "prompts.jsonl").write_text(json.dumps({"prompt": OBSERVATION}))
-    tokenising, encode = list[float](), tokenizer.encode_prompt
+    tokenising, encode = list[float](), tokenizer.encode_next_chat
 
     @functools.wraps(encode)
-    def timed_encode(*arguments: Any) -> list[int]:
+    def timed_encode(*arguments: Any) -> Any:
         started = time.perf_counter()
         ids = encode(*arguments)
         tokenising.append(time.perf_counter() - started)
         return ids
 
-    async def play(peer: str | None) -> tuple[np.ndarray, int]:
-        agent = {f"{__file__}:timed_agent": {"folder": str(folder), "peer": peer}}
+    async def play(client: str, peer: str | None) -> tuple[np.ndarray, int]:
+        agent = {f"{__file__}:timed_agent": {"folder": str(folder), "client": client, "peer": peer}}
         rollout = {"agent": agent, "group_size": agents, "max_new_tokens": MOST_TOKENS}
         config = Config(
             output_dir=folder,
@@ -117,20 +142,22 @@ def endpoint(folder: Path, agents: int) -> harness.Measured:
         assert len(extra) == agents, "an agent has failed"
         return 1000 * np.array(extra), len(group)
 
-    async def both() -> harness.Measured:
-        started = time.perf_counter()
-        ours, trained = await play(None)
-        seconds, ms_tokenising = time.perf_counter() - started, 1000 * np.median(tokenising)
-        async with bare_server() as url:
-            bare, _ = await play(url)
+    async def compare(client: str) -> dict[str, Any]:
+        tokenising.clear()
+        ours, trained = await play(client, None)
         details = {"calls": ours.size, "lost": ours.size - trained}
+        details["median ms tokenising"] = round(1000 * statistics.median(tokenising), 1)
+        async with bare_server() as url:
+            bare, _ = await play(client, url)
         for name, extra in {"ours": ours, "a bare server": bare}.items():
             percentiles = np.percentile(extra, [50, 90, 99]).round(1).tolist()
             details[f"ms beyond the tokens' time, p50, p90, p99, {name}"] = percentiles
-        return [seconds], details | {"median ms tokenising": round(float(ms_tokenising), 1)}
+        return details
 
-    tokenizer.encode_prompt = timed_encode
-    return asyncio.run(both())
+    tokenizer.encode_next_chat = timed_encode
+    started = time.perf_counter()
+    details = {client: asyncio.run(compare(client)) for client in CLIENTS}
+    return [time.perf_counter() - started], details
 
 
 def long_episodes(folder: Path, turns: int) -> harness.Measured:

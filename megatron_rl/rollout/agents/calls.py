@@ -13,7 +13,7 @@ import numpy as np
 
 from megatron_rl.data.chat import Messages, for_template
 from megatron_rl.data.sample import Sample, Trajectory
-from megatron_rl.data.tokenizer import Tokenizer, TooLong
+from megatron_rl.data.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, Refusal
 from megatron_rl.rollout.agents.responses import ChatResponse, choice_of
 from megatron_rl.runtime.errors import UserError, warn_once
@@ -58,6 +58,7 @@ class Calls:
         self._by_body: dict[bytes, list[_Call]] = defaultdict(list)
         self._times_sampled: Counter[int] = Counter()
         self._transcribed: Counter[Hashable] = Counter()
+        self._last_chat = EncodedChat()
         self.context_is_full = False
         """Whether the last request was refused for its length."""
 
@@ -104,8 +105,8 @@ class Calls:
         messages = request.messages_for(template.mentions("developer"))
         self.context_is_full = False
         try:
-            ids = policy.tokenizer.encode_prompt(
-                messages, _ORIGIN, request.options, policy.context - budget
+            self._last_chat = policy.tokenizer.encode_next_chat(
+                messages, _ORIGIN, request.options, policy.context - budget, self._last_chat
             )
         except TooLong:
             self.context_is_full = True
@@ -127,7 +128,7 @@ class Calls:
                 "so no response will have `tool_calls`",
                 _ORIGIN,
             )
-        return np.array(ids, np.int32)
+        return self._last_chat.ids
 
     async def _sample(
         self, request: ChatRequest, ids: np.ndarray, seeds: list[int]

@@ -7,7 +7,6 @@ import agents
 from arithmetic import calculate
 from openai import AsyncOpenAI
 
-agents.set_tracing_disabled(True)  # or it sends every conversation to OpenAI
 TOOLS = [agents.function_tool(calculate)]
 
 

@@ -1,6 +1,7 @@
 """`megatron-rl eval`: a run's evaluation by itself, with no trainer and no optimizer."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,13 +15,14 @@ from torch import Tensor
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.checkpoint.source import Weights, hf_tensors
 from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.config.prompts import UNNAMED_SET
 from megatron_rl.data.saved_rows import as_line
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.parallel.control import OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device
 from megatron_rl.rollout.evaluation import Scores, as_metrics
-from megatron_rl.runtime.errors import writing
+from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
@@ -68,7 +70,10 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         engine.sync(policy, 0)
         loader.call(Loader.order_evaluation, 0, 0, save_to)
         engine.wait(policy, 0)
-        return loader.call(Loader.evaluation)
+        scores = loader.call(Loader.evaluation)
+        if math.isnan(scores[UNNAMED_SET]["reward_mean"]):
+            raise RunError("no episode got a reward, for the reasons in the warnings above")
+        return scores
 
 
 def show(scores: Scores, as_json: bool) -> None:

@@ -1,6 +1,8 @@
 """How a config names users' code: by a name, or from Python as the function itself."""
 
 from collections.abc import Callable, Mapping
+from datetime import date
+from pathlib import PurePath
 from typing import Any
 
 from pydantic import Field, InstanceOf, SerializationInfo, model_serializer, model_validator
@@ -77,6 +79,11 @@ class Reward(Hook):
         return self.changed("weight")
 
 
-def _printable(options: dict[str, Any]) -> Any:
-    """From Python, an option may be any object. Its `repr` could hold a key, so it is left out."""
-    return to_jsonable_python(options, fallback=lambda value: f"<{type(value).__name__}>")
+def _printable(value: Any) -> Any:
+    """From Python, an option may be any object. It could hold a key, so only its type is told."""
+    if type(value) is dict:
+        return {str(_printable(key)): _printable(each) for key, each in value.items()}
+    if type(value) in (list, tuple, set):
+        return list(map(_printable, value))
+    is_plain = isinstance(value, str | int | float | date | PurePath | None)
+    return to_jsonable_python(value) if is_plain else f"<{type(value).__name__}>"

@@ -117,11 +117,15 @@ class ChatTemplate:
     def _refuse_dropped_messages(
         self, messages: Messages, text: str, options: ChatOptions, origin: str
     ) -> None:
-        """Many templates pass over a role that they do not know."""
+        """Many templates pass over a role that they do not know.
+
+        Llama 3's leaves out what the model says beside a tool call, which is no mistake.
+        """
         marks = {
             index: f"{_MARK}{index}{_MARK}"
             for index, message in enumerate(messages)
             if isinstance(message["content"], str)
+            and "tool_calls" not in message
             and not (message["role"] in _USUAL_ROLES and message["content"].strip() in text)
         }
         if not marks:

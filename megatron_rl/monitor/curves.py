@@ -51,9 +51,9 @@ def _reward_specs(names: Sequence[str]) -> Iterator[Spec]:
     for held_out in filter(None, map(_HELD_OUT.fullmatch, names)):
         title = f"Held out: {held_out[1]}" if held_out[1] else "Held-out reward"
         yield title, {"": held_out[0]}
-        prefix = held_out[0].removesuffix("reward_mean") + "pass"
+        prefix = held_out[0].removesuffix("reward_mean") + "pass@"
         if len(passes := _under(prefix, names)) > 1:
-            yield f"{title}, pass", passes
+            yield f"{title}, pass", {f"@{k}": name for k, name in passes.items()}
 
 
 def _episode_specs(names: Sequence[str]) -> Iterator[Spec]:

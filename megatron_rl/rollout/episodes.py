@@ -142,8 +142,8 @@ class Episode:
         setup, config = self.setup, self.setup.config
         assert setup.hosts is not None
         assert setup.endpoint is not None
-        context = setup.max_prompt_tokens + config.max_new_tokens
-        policy = Policy(self._generate, setup.tokenizer, context, config.max_new_tokens)
+        limits = setup.max_prompt_tokens + config.max_new_tokens, config.max_new_tokens
+        policy = Policy(self._generate, setup.tokenizer, *limits, self.prompt.options.variables)
         async with setup.hosts.open(alone) as agent, task_group() as tasks:
             calls = Calls(policy, self.group_seeds.within(self.number, "call"), trajectory, tasks)
             with setup.endpoint.base_url_for(calls) as base_url:

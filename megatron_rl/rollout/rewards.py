@@ -49,14 +49,15 @@ class Rewards:
         self._worker.call(RewardFunctions.check, *arguments, timeout=timeout)
 
     async def score(
-        self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int
+        self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int, held_out: bool
     ) -> list[Score]:
         scores = [Score() for _ in columns["completions"]]
         for name in self._weights:
             call = functools.partial(self._call, name, columns, state, seed, scores)
             async with self._turn:  # so that waiting for another step does not count as time
                 errors = await _score_all(name, call, scores)
-            self._failures[name].note(errors, len(scores), len(set(map(str, columns["prompts"]))))
+            prompts = len(set(map(str, columns["prompts"])))
+            self._failures[name].note(errors, len(scores), prompts, held_out)
         for score in scores:
             given = [
                 weight * score.parts[name]

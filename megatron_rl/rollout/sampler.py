@@ -111,7 +111,7 @@ class Sampler:
             prompts = await on_main_thread(lambda: dict(enumerate(self._held_out[name])))
             own_seeds = seeds.within(name) if name else seeds
             rollouts = await self.roll_out(
-                prompts, settings.samples, settings.temperature, own_seeds, state
+                prompts, settings.samples, settings.temperature, own_seeds, state, held_out=True
             )
             return name, rollouts.episodes
 
@@ -124,6 +124,7 @@ class Sampler:
         temperature: float,
         seeds: Seeds,
         state: SimpleNamespace,
+        held_out: bool = False,
     ) -> Rollouts:
         """`size` episodes for each prompt, by its place."""
 
@@ -140,14 +141,14 @@ class Sampler:
             ]
             played = await together(map(play, episodes))
         groups = [played[first : first + size] for first in range(0, len(played), size)]
-        self._note_trouble(groups)
+        self._note_trouble(groups, held_out)
 
         whole = [
             (e.prompt, each) for e, each in zip(episodes, played, strict=True) if not each.error
         ]
         started = time.perf_counter()
         if whole:
-            await self._score(whole, state, seeds.of(min(prompts), "rewards"))
+            await self._score(whole, state, seeds.of(min(prompts), "rewards"), held_out)
         if unscored := [each for _, each in whole if _has_no_reward(each)]:
             log.warning(
                 f"{len(unscored)} of {len(played)} episodes got no reward but None, and stay "
@@ -164,7 +165,7 @@ class Sampler:
             async with Endpoint.serving(self._config.rollout.agent_host) as endpoint:
                 yield replace(self._setup, endpoint=endpoint)
 
-    def _note_trouble(self, groups: Sequence[Sequence[Trajectory]]) -> None:
+    def _note_trouble(self, groups: Sequence[Sequence[Trajectory]], held_out: bool) -> None:
         played = [each for group in groups for each in group]
         if replayed := [each for each in played if each.replayed_after]:
             log.warning(
@@ -174,7 +175,8 @@ class Sampler:
         for each in played:
             flags = {"episode_failed": each.error, "episode_retried": each.replayed_after}
             each.turns[-1].metadata |= {name: True for name in flags if flags[name]}
-        self._failures.note([each.error for each in played if each.error], len(played), len(groups))
+        errors = [each.error for each in played if each.error]
+        self._failures.note(errors, len(played), len(groups), held_out)
         for group in groups:
             whole = [each for each in group if not each.error]
             if any(each.prompt != whole[0].prompt for each in whole):
@@ -185,7 +187,11 @@ class Sampler:
                 )
 
     async def _score(
-        self, played: Sequence[tuple[Prompt, Trajectory]], state: SimpleNamespace, seed: int
+        self,
+        played: Sequence[tuple[Prompt, Trajectory]],
+        state: SimpleNamespace,
+        seed: int,
+        held_out: bool,
     ) -> None:
         """The functions judge an episode's last response, and add to the reward that it has."""
         prompts, trajectories = zip(*played, strict=True)
@@ -196,7 +202,7 @@ class Sampler:
             TRANSCRIPTS: [each.transcript for each in trajectories],
             **{name: [each.columns[name] for each in prompts] for name in prompts[0].columns},
         }
-        scores = await self._rewards.score(columns, state, seed)
+        scores = await self._rewards.score(columns, state, seed, held_out)
         for trajectory, score in zip(trajectories, scores, strict=True):
             last = trajectory.turns[-1]
             last.metadata |= score.extra | {"rewards": score.parts, "reward_failed": score.failed}

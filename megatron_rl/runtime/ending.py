@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from types import TracebackType
 from typing import NoReturn
 
 from megatron_rl.runtime.errors import RunError
@@ -25,8 +26,7 @@ def is_lost_peer(error: BaseException) -> bool:
     """Whether a collective raised it because another rank has gone. Users' code loses peers too."""
     if not isinstance(error, RuntimeError) or isinstance(error, RunError):
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    package = frames[-1].f_globals.get("__name__", "").partition(".")[0] if frames else ""
+    *_, package = "", *_packages_in(error.__traceback__)
     return package in ("torch", "megatron", "megatron_rl") and bool(_LOST_PEER.search(str(error)))
 
 
@@ -43,11 +43,14 @@ def exit_with_the_launcher() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def exit_when_a_thread_crashes() -> None:
+def exit_when_a_thread_crashes(only_ours: bool = False) -> None:
     """By default the process would go on, and wait for ever for that thread's work."""
 
     def report_and_exit(crash: threading.ExceptHookArgs) -> None:
-        if crash.exc_type is not SystemExit:
+        callers = (name for name in _packages_in(crash.exc_traceback) if name != "threading")
+        if only_ours and next(callers, None) != "megatron_rl":
+            threading.__excepthook__(crash)
+        elif crash.exc_type is not SystemExit:
             end_process("".join(traceback.format_exception(crash.exc_value)).rstrip(), 1)
 
     threading.excepthook = report_and_exit
@@ -71,3 +74,9 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
         if not (is_echo and path):
             print(cause, file=sys.stderr, flush=True)
     os._exit(status)
+
+
+def _packages_in(trace: TracebackType | None) -> list[str]:
+    """That of each frame, from the outermost on."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace))
+    return [module.partition(".")[0] for module in modules]

@@ -1,6 +1,5 @@
 """Finding and calling the users' code that a config names."""
 
-import asyncio
 import contextlib
 import functools
 import importlib
@@ -93,7 +92,10 @@ def no_exit() -> Iterator[None]:
     """For what would end more than the call, or could not be passed on to whoever awaits it."""
     try:
         yield
-    except (SystemExit, asyncio.CancelledError, StopIteration) as error:
+    except BaseException as error:  # such as `sys.exit`, a cancellation or `pytest.fail`
+        passes_on = isinstance(error, Exception | KeyboardInterrupt | GeneratorExit)
+        if passes_on and not isinstance(error, StopIteration):
+            raise
         raise CallFailed.by(error) from None
 
 
@@ -106,13 +108,19 @@ class Failures:
         self._hook, self._unit = hook, unit
         self._has_worked, self._prompts_in_a_row = False, 0
 
-    def note(self, errors: Sequence[str], attempts: int, prompts: int) -> None:
-        """Warn of one call's errors, or end the run with the first."""
-        all_failed = len(errors) == attempts
-        self._has_worked |= not all_failed
-        self._prompts_in_a_row = self._prompts_in_a_row + prompts if all_failed else 0
-        if not self._has_worked or self._prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
-            raise RunError(f"{self._hook} failed on every {self._unit}:\n{errors[0]}")
+    def note(
+        self, errors: Sequence[str], attempts: int, prompts: int, held_out: bool = False
+    ) -> None:
+        """Warn of one call's errors, or end the run with the first.
+
+        A held-out set may just be too hard, so it never ends the run.
+        """
+        if not held_out:
+            all_failed = len(errors) == attempts
+            self._has_worked |= not all_failed
+            self._prompts_in_a_row = self._prompts_in_a_row + prompts if all_failed else 0
+            if not self._has_worked or self._prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
+                raise RunError(f"{self._hook} failed on every {self._unit}:\n{errors[0]}")
         if errors:
             log.warning(
                 f"{self._hook} failed on {len(errors)} of {attempts} {self._unit}s, which stay "

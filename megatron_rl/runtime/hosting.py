@@ -36,7 +36,7 @@ def serve(descriptor: int, stack_descriptor: int, only_async: bool) -> None:
     """The first call builds the object."""
     faulthandler.register(TELL_STACK, stack_descriptor)
     _end_with_the_owner()
-    exit_when_a_thread_crashes()
+    exit_when_a_thread_crashes(only_ours=True)  # users' calls have time limits
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     os.register_at_fork(after_in_child=connection.close)  # or a fork would hide our death
@@ -52,7 +52,7 @@ def serve(descriptor: int, stack_descriptor: int, only_async: bool) -> None:
             channel.send(number, (result(), None))
         except (UserError, RunError) as error:
             channel.send(number, (None, error))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             channel.send(number, (None, CallFailed.by(error)))
 
     def build(request: bytes) -> None:

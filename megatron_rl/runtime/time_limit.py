@@ -12,8 +12,8 @@ from megatron_rl.runtime.errors import RunError
 _SIGNAL = signal.SIGVTALRM
 
 
-class _Overdue(BaseException):
-    """No `except Exception` in a retry loop catches it."""
+class _Overdue(KeyboardInterrupt):
+    """No `except Exception` in a retry loop catches it, nor does `no_exit`."""
 
 
 @contextlib.contextmanager

@@ -16,8 +16,9 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
@@ -46,6 +47,7 @@ class Worker:
         self._name, self._numbers = name, itertools.count(hosting.LOG_RECORD + 1)
         ours, theirs = socket.socketpair()
         stacks, their_stacks = socket.socketpair()
+        marker = f"MEGATRON_RL_WORKER_{uuid.uuid4().hex}"
         with theirs, their_stacks:
             descriptors = theirs.fileno(), their_stacks.fileno()
             program = (
@@ -56,11 +58,12 @@ class Worker:
             process = subprocess.Popen(
                 [sys.executable, "-c", program],
                 stdin=subprocess.PIPE,
+                env=os.environ | {marker: "1"},
                 pass_fds=descriptors,
                 start_new_session=True,
             )
         self._process, self._stacks = process, stacks
-        self._kill = weakref.finalize(self, _kill_session, process, stacks)
+        self._kill = weakref.finalize(self, _kill_session, process, stacks, marker)
         self._calls = _OpenCalls(name, process, self._kill)
         self._channel = Channel(Connection(ours.detach()))
         self._channel.listen(self._calls.answer, self._calls.fail_all)
@@ -230,7 +233,7 @@ class _OpenCalls:
         return ProcessLost(self.cause or f"the process of {self._name} died, with status {status}")
 
 
-def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket) -> None:
+def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket, marker: str) -> None:
     """Also what has left its process group, as tool servers and browsers do."""
     descendants = []
     if process.returncode is None:  # or its id may be another process's by now
@@ -238,8 +241,18 @@ def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket) -> No
             descendants = psutil.Process(process.pid).children(recursive=True)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    for descendant in descendants:
+    for descendant in [*descendants, *_processes_with(marker)]:
         with contextlib.suppress(psutil.Error):
             descendant.kill()
     process.communicate()
     stacks.close()
+
+
+def _processes_with(variable: str) -> Iterator[psutil.Process]:
+    """A daemon, or the child of a process that has died, is known only by what it has inherited."""
+    our_start = psutil.Process().create_time()
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.create_time() >= our_start and variable in process.environ():
+                yield process

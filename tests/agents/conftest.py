@@ -57,9 +57,10 @@ def agent_sampler(tmp_path_factory):
         text = (files("trl") / "chat_templates" / f"{template}.jinja").read_text("utf-8")
         return Tokenizer(folder, {"chat_template": text})
 
-    def make(agent, template="qwen3", rewards=(), **rollout):
+    def make(agent, template="qwen3", rewards=(), data=None, **rollout):
         rollout = {"agent": agent, "group_size": 2, "max_new_tokens": NEW_TOKENS} | rollout
-        config = sampling_config(folder, prompts, folder, rewards=list(rewards), rollout=rollout)
+        settings = {"rewards": list(rewards), "rollout": rollout, "data": data or {}}
+        config = sampling_config(folder, prompts, folder, **settings)
         tokenizer = tokenizer_with(template)
         return contextlib.closing(Sampler(config, tokenizer, CONTEXT)), tokenizer
 

@@ -1,16 +1,22 @@
 """How agents are called and scored, and what one that fails can cost."""
 
+import contextlib
+
 import psutil
 import pytest
 
 from megatron_rl import RunError, UserError
 from megatron_rl.rollout.metrics import episode_metrics
+from megatron_rl.runtime.event_loop import EventLoop
+from tests.agents.conftest import Speaker
 from tests.support import commands
+from tests.support.rollouts import write
+from tests.support.scripted import STATE
 
 CALL = '<tool_call>{"name": "calculate", "arguments": {"expression": "6 * 7"}}</tool_call>'
 
 AGENTS = """
-import asyncio, json, os, subprocess, sys, time, urllib.request
+import asyncio, json, os, subprocess, sys, threading, time, urllib.request
 
 def ask(base_url, text="Hi"):
     body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
@@ -20,7 +26,7 @@ def ask(base_url, text="Hi"):
 def troubled(base_url, folder, how):
     if ask(base_url) != "trouble":
         return 1.0
-    child = subprocess.Popen(["sleep", "600"], start_new_session="_exit" not in how)
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     open(f"{folder}/{child.pid}.pid", "w").close()
     return eval(how)
 
@@ -44,6 +50,19 @@ def turns(transcripts):
     expected = ["What is 6 times 7?", "42", "42", "42"]
     assert [message["content"] for message in transcripts[0]] == expected
     return [len(each) for each in transcripts]
+
+def starts_a_thread_that_crashes(base_url):
+    (thread := threading.Thread(target=crashes, args=[base_url])).start()
+    thread.join()
+    return float(ask(base_url))
+
+def traces(base_url):
+    import agents
+    ask(base_url)
+    return float(type(agents.trace("name")).__name__ != "NoOpTrace")
+
+def asks_the_prompt(base_url, prompt):
+    return float(ask(base_url, "word " * 2000 if prompt == "hard" else prompt))
 
 def no_url(prompt): ...
 def needs_more(base_url, solution): ...
@@ -94,6 +113,7 @@ def test_reward_functions_add_to_what_the_agent_returns(play, own, monkeypatch):
     [
         ("troubled", "1 / 0", "ZeroDivisionError", "division by zero"),
         ("troubled", "sys.exit(0)", "SystemExit", "SystemExit: 0"),
+        ("troubled", "__import__('pytest').fail('not so')", "Failed", "not so"),
         ("troubled", "'42'", "InvalidReward", "its reward or None, not '42'"),
         ("troubled", "float('nan')", "InvalidReward", "not nan"),
         ("troubled", "ask(base_url, 'word ' * 2000)", "ContextWindowExceededError", "400"),
@@ -121,6 +141,34 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_thread_of_the_agents_own_may_crash(play, own):
+    episodes = play(own + "starts_a_thread_that_crashes", "42")
+    assert [(each.reward, each.replayed_after) for each in episodes] == [(42, None)] * 2
+
+
+def test_the_agents_sdk_traces_only_when_told_to(play, own, monkeypatch):
+    assert play(own + "traces", "42")[0].reward == 0
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "0")  # the trace is never started
+    assert play(own + "traces", "42")[0].reward == 1
+
+
+def test_held_out_rows_reach_the_template_and_a_hard_set_ends_no_run(agent_sampler, own, tmp_path):
+    sets = {
+        "hard": [{"prompt": "hard"}] * 4,
+        "easy": [{"prompt": "easy", "chat_template_kwargs": {"enable_thinking": False}}],
+    }
+    files = {name: write(tmp_path / f"{name}.jsonl", rows) for name, rows in sets.items()}
+    opened, tokenizer = agent_sampler(own + "asks_the_prompt", data={"eval_path": files})
+    with opened as sampler:
+        sampler.use(engine := Speaker(tokenizer, ["1"]))
+        with contextlib.closing(EventLoop()) as loop:
+            loop.wait(evaluation := loop.start(sampler.evaluate, STATE))
+    scores = evaluation.result().scores()
+    assert (scores["easy"]["pass@1"], scores["hard"]["pass@1"]) == (1, 0)
+    assert scores["hard"]["exit_status/ContextWindowExceededError"] == 4
+    assert tokenizer.decode(engine.requests[0].ids).endswith("</think>\n\n")
 
 
 def test_an_agent_that_calls_no_model_is_unscored(play, own, tmp_path):

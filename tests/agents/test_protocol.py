@@ -82,6 +82,19 @@ def test_what_is_no_call_stays_text(text, request_, expected, episode):
     assert (reply.content, len(reply.tool_calls or ())) == (expected or (text, 0))
 
 
+def test_an_agent_may_send_back_its_last_exchange_alone_with_words_beside_the_call(episode):
+    """Llama 3's template leaves those words out."""
+    with episode(f"Let me look. {REPLIES['llama3_1'][0]}", template="llama3_1") as e:
+        exchange = []
+        for _ in range(3):
+            reply = e.ask(tools=[FIND], messages=[user("Hi"), *exchange]).choices[0].message
+            assert reply.content == "Let me look."
+            result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "ok"}
+            exchange = [reply, result]
+    roles = [message["role"] for message in e.trajectory.transcript]
+    assert roles == ["user", "assistant", "tool", "assistant", "tool", "assistant"]
+
+
 def test_the_sampled_ids_are_trained_and_not_their_text_encoded_again(episode):
     with episode("") as e:
         spelt = [id_ for letter in "hello" for id_ in e.tokenizer.encode_response(letter, 0, 0, "")]

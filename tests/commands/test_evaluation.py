@@ -93,3 +93,9 @@ def test_a_config_for_evaluation_alone_gets_a_table(run, tiny_model, tmp_path):
     assert head == ["all", "[odd]"]
     assert ["prompts", "3", "3"] in rows
     assert ["pass@1", "1.000", "1.000"] in rows
+
+    (tmp_path / "broken.py").write_text("def score(completions): raise KeyError('its own words')")
+    broken = f"rewards=[{tmp_path}/broken.py:score]"
+    errors = commands.run(*MEGATRON_RL, "eval", tmp_path / "eval.yaml", broken, status=1).stderr
+    assert "its own words" in errors
+    assert "no episode got a reward" in errors

@@ -1,5 +1,6 @@
 """`megatron_rl.train` from a script and a notebook, with dicts, datasets and closures."""
 
+import dataclasses
 import json
 import re
 import signal
@@ -10,6 +11,7 @@ import datasets
 import pytest
 
 import megatron_rl
+from megatron_rl.config import Hook
 from megatron_rl.monitor.report import write_report
 from tests.support import commands
 from tests.support.rollouts import write
@@ -115,6 +117,15 @@ def test_mistakes_are_named(tiny_model, tmp_path):
     ]:
         with pytest.raises(megatron_rl.UserError, match=words):
             megatron_rl.train(settings, **good | arguments)
+
+
+def test_of_an_option_that_is_an_object_only_the_type_is_saved():
+    judge, urls = dataclasses.make_dataclass("Judge", ["key"])("secret"), iter(["a"])
+    options = {"judges": [judge], "urls": urls, "bytes": b"\xff", "plain": {"a": (1, None)}}
+    saved = {"judges": ["<Judge>"], "urls": "<list_iterator>", "bytes": "<bytes>"}
+    dumped = Hook.model_validate({"score": options}).model_dump(mode="json")
+    assert dumped == {"score": saved | {"plain": {"a": [1, None]}}}
+    assert list(urls) == ["a"]
 
 
 def returned_in(output):

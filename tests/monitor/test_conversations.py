@@ -109,6 +109,8 @@ def test_each_function_set_and_status_gets_a_curve_and_runs_share_axes():
         "Held out: aime, pass": ((0, 2), (0.25, 0.75)),
         "Exit statuses": ((1, 2), (0, 3)),
     }
+    totals = {"step": 1, "eval/reward_mean": 0, "eval/pass@1": 0, "eval/passkey/prompts": 500}
+    assert list(drawn(a=[totals])) == ["Held-out reward"]
     both = drawn(other=[{"step": 9, "reward/judge": -1}], a=rows)
     assert (both["Reward: judge"].steps, both["Reward: judge"].values) == ((1, 9), (-1, 4))
     assert [(line.label, line.colour) for line in both["Held out: aime"].lines] == [("a", 1)]

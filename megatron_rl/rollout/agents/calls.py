@@ -5,7 +5,7 @@ import hashlib
 import json
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,8 @@ class Policy:
     tokenizer: Tokenizer
     context: int
     max_new_tokens: int
+    variables: Mapping[str, Any]
+    """The row's `chat_template_kwargs`, which a request's overrule."""
 
 
 @dataclass
@@ -103,10 +105,11 @@ class Calls:
         policy, template = self.policy, self.policy.tokenizer.template
         budget = request.budget(policy.max_new_tokens)
         messages = request.messages_for(template.mentions("developer"))
+        options = request.options_over(policy.variables)
         self.context_is_full = False
         try:
             self._last_chat = policy.tokenizer.encode_next_chat(
-                messages, _ORIGIN, request.options, policy.context - budget, self._last_chat
+                messages, _ORIGIN, options, policy.context - budget, self._last_chat
             )
         except TooLong:
             self.context_is_full = True
@@ -161,4 +164,5 @@ def _identity(message: dict[str, Any]) -> Hashable:
     """Clients drop a reply's reasoning, and write its arguments anew, when they send it back."""
     plain = for_template(message, False, _ORIGIN)
     functions = [call.get("function") for call in plain.get("tool_calls", ())]
-    return plain["role"], str(plain["content"]).strip(), json.dumps(functions, sort_keys=True)
+    said = str(plain["content"]).strip(), json.dumps(functions, sort_keys=True)
+    return plain["role"], str(plain.get("tool_call_id")), *said

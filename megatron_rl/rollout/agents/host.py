@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, SupportsFloat
 from urllib.parse import urlsplit
 
+from megatron_rl.config import Hook
 from megatron_rl.rollout.episode_host import EpisodeHost
 from megatron_rl.runtime.errors import CallFailed, UserError
 from megatron_rl.runtime.hooks import accepted
@@ -26,6 +27,11 @@ class AgentHost(EpisodeHost):
     """One call of the function is one episode."""
 
     kind = "agent"
+
+    def __init__(self, hook: Hook, most_episodes: int) -> None:
+        # The Agents SDK uploads every conversation, and a script that forbids that is not run here.
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        super().__init__(hook, most_episodes)
 
     async def check(self, columns: Sequence[str], origin: str) -> None:
         offered = dict.fromkeys([*OWN_ARGUMENTS, *columns])

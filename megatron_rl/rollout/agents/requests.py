@@ -1,6 +1,7 @@
 """A request for a chat completion: what we honour, what we overrule, and what we refuse."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
@@ -98,10 +99,9 @@ class ChatRequest(BaseModel):
     def stop_strings(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
-    @property
-    def options(self) -> ChatOptions:
+    def options_over(self, defaults: Mapping[str, Any]) -> ChatOptions:
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        variables = effort | self.chat_template_kwargs
+        variables = {**defaults, **effort, **self.chat_template_kwargs}
         return ChatOptions(self.tools or None, variables, self.continue_final_message)
 
     def budget(self, most: int) -> int:

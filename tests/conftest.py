@@ -2,6 +2,7 @@ import atexit
 import functools
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import settings
 from tests.support import models, rollouts
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that we start would ignore it
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=200, database=None

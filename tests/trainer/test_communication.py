@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_rl
-from megatron_rl import train as train_function
 from megatron_rl.model.network import Network
+from megatron_rl.trainer import loop
 from tests.support.ranks import run_ranks
 from tests.support.runs import TOKEN_MASK, file_config
 
@@ -92,7 +92,7 @@ def test_our_code_never_makes_the_host_wait(tiny_model, rollout_file, tmp_path):
 
 def _collectives_of_a_step(config):
     """Those that our own code starts, by module. Backward's mirror forward's gathers."""
-    counts, loop = Counter(), sys.modules[train_function.__module__]
+    counts = Counter()
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):

@@ -37,6 +37,11 @@ def rollout_file(tmp_path_factory, tiny_model):
     return make
 
 
+def pytest_collection_modifyitems(items):
+    """Those with a time limit of their own go first, so that none runs alone at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection scans all that was imported
     atexit.register(gc.unfreeze)

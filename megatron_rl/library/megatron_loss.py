@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -48,7 +49,7 @@ class ShardedLoss(LossBase):
         def select(tensor: Tensor) -> Tensor:
             return batch.scored_by_outputs(tensor)[:, held[owned]].flatten()
 
-        logprobs, entropy = (each[:, owned].flatten() for each in scores)
+        logprobs, entropy, _ = (each[:, owned].flatten() for each in scores)
         shard = sequence_shard(select(batch.trainable), select(batch.sample_ids), batch.num_samples)
         return self._objective.policy(batch.policy_tokens(select, logprobs, entropy), shard)
 
@@ -81,7 +82,7 @@ class ShardedLoss(LossBase):
                 f"{len(held)}, a vocabulary of {self._vocab_size} over {ranks} ranks]"
             )
         tokens = batch.scored_by_outputs(batch.tokens)[:, held].flatten()
-        targets = Targets(torch.arange(len(tokens), device=tokens.device), tokens)
+        targets = Targets(np.arange(len(tokens)), tokens.cpu().numpy(), tokens.device)
         scores = vocab_parallel_scores(
             logits.flatten(0, 1), None, targets, self._vocab_size, self._temperature
         )

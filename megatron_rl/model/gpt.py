@@ -93,7 +93,7 @@ class TreeGPTModel(GPTModel):
         scores = vocab_parallel_scores(
             rows, weight, batch.targets, self.real_vocab_size, temperature
         )
-        return Scores(scores.logprobs[batch.owned], scores.entropy[batch.owned])
+        return Scores(*(each[batch.owned] for each in scores))
 
     def values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """The critic's value for each owned target, read at the position that scores it."""

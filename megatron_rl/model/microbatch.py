@@ -42,9 +42,7 @@ class MicroBatch:
         position = tree.target_position[scored] // ranks
         positions, row = np.unique(position, return_inverse=True)
         self.scored_positions = _to_device(positions)
-        self.targets = Targets(
-            _to_device(row), _to_device(pack.target_token[scored].astype(np.int64))
-        )
+        self.targets = Targets(row, pack.target_token[scored], local_device())
         owned = np.flatnonzero((span.start <= position) & (position < span.stop))
         self.owned = _to_device(owned)
         """Indices into `targets`."""

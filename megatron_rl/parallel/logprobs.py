@@ -1,15 +1,20 @@
 """Logprobs and entropy from a vocabulary that is split over ranks, without the full logits.
 
 Each rank reduces its slice of the vocabulary, a tile at a time, to a log-sum-exp and an
-entropy per position. Slices merge by the same rule as tiles. Backward recomputes the tiles.
+entropy per position, and picks out the logits that are asked for. Slices merge by the same rule
+as tiles. Backward recomputes the tiles.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
+
+from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.parallel.gpu_tuning import fused_on_gpus
 
 # Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
 TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**21}
@@ -17,16 +22,42 @@ TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**21}
 EMPTY = -1e30
 
 
-class Targets(NamedTuple):
-    """Tokens to score. Several may share a row."""
+class Targets:
+    """Tokens to score, of which several may share a row, and the logits that this takes."""
 
-    row: Tensor
-    token: Tensor
+    def __init__(
+        self,
+        row: np.ndarray,
+        token: np.ndarray,
+        device: torch.device,
+        sampling_mask: SamplingMask | None = None,
+    ) -> None:
+        def on_device(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        mask = sampling_mask or SamplingMask.unrestricted(0)
+        owners, rows = mask.owners(), int(row.max(initial=0)) + 1
+        wanted = np.concatenate([token, mask.ids], dtype=np.int64) * rows
+        wanted += np.concatenate([row, row[owners]])
+        # Each logit is picked once, and those of a tile lie together.
+        distinct, pick = np.unique(wanted, return_inverse=True)
+        self.pick_token_on_host, pick_row = np.divmod(distinct, rows)
+        self.pick_token, self.pick_row = on_device(self.pick_token_on_host), on_device(pick_row)
+
+        self.row = on_device(row)
+        self.sampled, self.allowed = on_device(pick).split([len(token), len(owners)])
+        """Indices into the picks: of each target, and of each id in the sampling mask."""
+        self.allowed_owner = on_device(owners)
+        self.is_restricted = None if sampling_mask is None else on_device(mask.sizes > 0)
 
 
 class Scores(NamedTuple):
+    """Each is [targets]."""
+
     logprobs: Tensor
     entropy: Tensor
+    as_sampled: Tensor
+    """The logprobs among the ids of the sampling mask. With no mask, `logprobs`."""
 
 
 def vocab_parallel_scores(
@@ -40,18 +71,24 @@ def vocab_parallel_scores(
     """
     width = inputs.shape[1] if weight is None else len(weight)
     first = parallel_state.get_tensor_model_parallel_rank() * width
-    real = min(max(vocab_size - first, 0), width)
-    local = _SliceStatistics.apply(
-        inputs, weight, targets.row, targets.token - first, real, temperature
-    )
+    ids = range(first, max(min(first + width, vocab_size), first))
+    log_sum, entropy, picked = _SliceStatistics.apply(inputs, weight, targets, ids, temperature)
+    local = [log_sum, entropy, picked[targets.sampled]]
+    if targets.is_restricted is not None:
+        local.append(_log_sums_of_sets(picked, targets))
+
     # The backward of this gather sums over TP. It must: each rank holds the loss of its own
     # tokens only, and every slice of the vocabulary needs the gradient of all of them.
     slices = tensor_parallel.gather_from_sequence_parallel_region(
         torch.cat(local)[None], tensor_parallel_output_grad=True
     )
-    log_sums, entropies, target_logits = slices.split([len(part) for part in local], dim=1)
+    log_sums, entropies, logits, *of_sets = slices.split([len(part) for part in local], dim=1)
     log_sum, entropy = _merge(log_sums, entropies)
-    return Scores(target_logits.sum(dim=0) - log_sum[targets.row], entropy[targets.row])
+    logit = logits.amax(dim=0)  # all slices but one hold EMPTY
+    logprobs = as_sampled = logit - log_sum[targets.row]
+    if targets.is_restricted is not None:
+        as_sampled = torch.where(targets.is_restricted, logit - of_sets[0].logsumexp(0), logprobs)
+    return Scores(logprobs, entropy[targets.row], as_sampled)
 
 
 def _merge(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,80 +97,113 @@ def _merge(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
     return log_sums.logsumexp(dim=0), (log_share.exp() * (entropies - log_share)).sum(dim=0)
 
 
+def _log_sums_of_sets(picked: Tensor, targets: Targets) -> Tensor:
+    """[targets]: the log-sum-exp over this slice's part of each target's sampling mask."""
+    logits, owner = picked.index_select(0, targets.allowed), targets.allowed_owner
+    top = picked.new_full(targets.row.shape, EMPTY)
+    top.scatter_reduce_(0, owner, logits.detach(), "amax")
+    # In float64, since thousands of terms are added one after another.
+    terms = (logits - top[owner]).exp().double()
+    total = terms.new_zeros(top.shape).index_add(0, owner, terms)
+    return top + total.where(total > 0, 1).log().float()
+
+
 class _SliceStatistics(torch.autograd.Function):
-    """The slice's log-sum-exp and entropy per row, and each target's logit if it is here."""
+    """The slice's log-sum-exp and entropy per row, and each pick's logit, or else EMPTY."""
 
     @staticmethod
     def forward(
         ctx: Any,
         inputs: Tensor,
         weight: Tensor | None,
-        row: Tensor,
-        column: Tensor,
-        real: int,
+        targets: Targets,
+        ids: range,
         temperature: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         log_sum = inputs.new_full((len(inputs),), EMPTY, dtype=torch.float64)
         entropy = torch.zeros_like(log_sum)
-        target_logit = inputs.new_zeros(len(row), dtype=torch.float32)
-        for span, logits in _tiles(inputs, weight, real, temperature):
-            here, index = _locate(column, span)
-            target_logit += logits[row, index].where(here, 0)
-            top = logits.amax(dim=1)
-            exp = logits.sub_(top[:, None]).exp()
-            total = exp.sum(dim=1)
-            tile_entropy = total.log() - exp.mul_(logits).sum(dim=1) / total
-            log_sum, entropy = _merge(
-                torch.stack([log_sum, top.double() + total.log()]),
-                torch.stack([entropy, tile_entropy.double()]),
-            )
+        picked = inputs.new_full(targets.pick_row.shape, EMPTY, dtype=torch.float32)
+        for tile in _tiles(inputs, weight, targets, ids):
+            picked[tile.picks] = tile.logits[tile.places].float() / temperature
+            log_sum, entropy = _with_tile(tile.logits, temperature, log_sum, entropy)
         log_sum, entropy = log_sum.float(), entropy.float()
-        ctx.save_for_backward(inputs, weight, row, column, log_sum, entropy)
-        ctx.real, ctx.temperature = real, temperature
-        return log_sum, entropy, target_logit
+        ctx.save_for_backward(inputs, weight, log_sum, entropy, picked)
+        ctx.targets, ctx.ids, ctx.temperature = targets, ids, temperature
+        return log_sum, entropy, picked
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, row, column, log_sum, entropy = ctx.saved_tensors
-        d_log_sum, d_entropy, d_target = (gradient / ctx.temperature for gradient in gradients)
+        inputs, weight, log_sum, entropy, picked = ctx.saved_tensors
+        d_log_sum, d_entropy, d_picked = (gradient / ctx.temperature for gradient in gradients)
         d_inputs = torch.zeros_like(inputs, dtype=None if weight is None else torch.float32)
         d_weight = None
         if weight is not None:
             d_weight = torch.empty_like(weight)
-            d_weight[ctx.real :] = 0  # the tiles write every other row
+            d_weight[len(ctx.ids) :] = 0  # the tiles write every other row
         # d log_sum / d logit = p, and d entropy / d logit = -p (log p + entropy).
-        offset, slope = (d_log_sum - d_entropy * entropy)[:, None], -d_entropy[:, None]
-        for span, logits in _tiles(inputs, weight, ctx.real, ctx.temperature):
-            log_p = logits.sub_(log_sum[:, None])
-            d_logits = torch.addcmul(offset, slope, log_p).mul_(log_p.exp_())
-            here, index = _locate(column, span)
-            d_logits.index_put_((row, index), d_target.where(here, 0), accumulate=True)
-            d_logits = d_logits.to(inputs.dtype)
+        offset, slope = d_log_sum - d_entropy * entropy, -d_entropy
+        # A pick's two parts nearly cancel if it is likely, so they are added before any rounding.
+        row = ctx.targets.pick_row
+        log_p = picked - log_sum[row]
+        d_picks = (d_picked + (offset[row] + slope[row] * log_p) * log_p.exp()).to(inputs.dtype)
+        for tile in _tiles(inputs, weight, ctx.targets, ctx.ids):
+            d_logits = _tile_gradient(tile.logits, ctx.temperature, log_sum, offset, slope)
+            d_logits[tile.places] = d_picks[tile.picks]
             if d_weight is None:
-                d_inputs[:, span] = d_logits
+                d_inputs[:, tile.columns] = d_logits
             else:
-                d_inputs += d_logits @ weight[span]
-                torch.mm(d_logits.t(), inputs, out=d_weight[span])
-        return d_inputs.to(inputs.dtype), d_weight, None, None, None, None
+                d_inputs += d_logits @ weight[tile.columns]
+                torch.mm(d_logits.t(), inputs, out=d_weight[tile.columns])
+        return d_inputs.to(inputs.dtype), d_weight, None, None, None
 
 
-def _tiles(
-    inputs: Tensor, weight: Tensor | None, real: int, temperature: float
-) -> Iterator[tuple[slice, Tensor]]:
-    """Tempered float32 logits, a run of the vocabulary at a time, free to be overwritten."""
+class _Tile(NamedTuple):
+    columns: slice
+    """Of this rank's slice of the vocabulary."""
+    logits: Tensor
+    """[rows, columns], not tempered, and free to be overwritten."""
+    picks: slice
+    places: tuple[Tensor, Tensor]
+    """Those picks' rows and columns within `logits`."""
+
+
+def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) -> Iterator[_Tile]:
     width = max(TILE_ELEMENTS[inputs.device.type] // max(len(inputs), 1), 1)
     if width > 64:
         width -= width % 64
-    for start in range(0, real, width):
-        span = slice(start, min(start + width, real))
-        if weight is None:
-            logits = inputs[:, span].to(torch.float32, copy=True)
-        else:
-            logits = (inputs @ weight[span].t()).float()
-        yield span, logits if temperature == 1 else logits.div_(temperature)
+    for start in range(0, len(ids), width):
+        columns = slice(start, min(start + width, len(ids)))
+        logits = inputs[:, columns].clone() if weight is None else inputs @ weight[columns].t()
+        own = ids[columns]
+        picks = slice(*targets.pick_token_on_host.searchsorted([own.start, own.stop]).tolist())
+        places = targets.pick_row[picks], targets.pick_token[picks] - own.start
+        yield _Tile(columns, logits, picks, places)
 
 
-def _locate(column: Tensor, span: slice) -> tuple[Tensor, Tensor]:
-    """Whether each column is in the tile, and an index that is valid either way."""
-    index = column.clamp(span.start, span.stop - 1)
-    return index == column, index - span.start
+@fused_on_gpus
+def _with_tile(
+    logits: Tensor, temperature: float, log_sum: Tensor, entropy: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp and entropy so far, with these logits too."""
+    logits = _tempered(logits, temperature)
+    top = logits.amax(dim=1)
+    exp = logits.sub_(top[:, None]).exp()
+    total = exp.sum(dim=1)
+    tile_entropy = total.log() - exp.mul_(logits).sum(dim=1) / total
+    return _merge(
+        torch.stack([log_sum, top.double() + total.log()]),
+        torch.stack([entropy, tile_entropy.double()]),
+    )
+
+
+@fused_on_gpus
+def _tile_gradient(
+    logits: Tensor, temperature: float, log_sum: Tensor, offset: Tensor, slope: Tensor
+) -> Tensor:
+    log_p = _tempered(logits, temperature).sub_(log_sum[:, None])
+    gradient = torch.addcmul(offset[:, None], slope[:, None], log_p).mul_(log_p.exp_())
+    return gradient.to(logits.dtype)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float().div_(temperature)

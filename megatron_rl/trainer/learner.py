@@ -197,7 +197,7 @@ class Learner:
         return stage.scores(hidden, batch, self._config.rollout.temperature).logprobs
 
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
-        logprobs, entropy = stage.scores(hidden, batch, self._config.rollout.temperature)
+        logprobs, entropy, _ = stage.scores(hidden, batch, self._config.rollout.temperature)
         columns = batch.columns
         tokens = PolicyTokens(
             logprobs=logprobs,

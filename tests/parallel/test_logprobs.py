@@ -2,19 +2,22 @@ import math
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.parallel import logprobs
 from megatron_rl.parallel.logprobs import Targets, vocab_parallel_scores
 from tests.support.memory import largest_tensor
 from tests.support.ranks import megatron_groups, run_ranks
+from tests.support.scores import plain_scores
 
 
 def _padded_vocabulary():
     with megatron_groups(tensor=dist_size()):
-        targets = Targets(torch.tensor([0]), torch.tensor([4]))
+        targets = Targets(np.array([0]), np.array([4]), "cpu")
         return [
             each.item()
             for each in vocab_parallel_scores(
@@ -30,22 +33,20 @@ def dist_size():
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_padding_rows_are_no_part_of_the_distribution(ranks):
     """On four ranks, the last holds only padding."""
-    assert (
-        run_ranks(ranks, _padded_vocabulary) == [pytest.approx([-math.log(5), math.log(5)])] * ranks
-    )
+    expected = pytest.approx([-math.log(5), math.log(5), -math.log(5)])
+    assert run_ranks(ranks, _padded_vocabulary) == [expected] * ranks
 
 
 def _owner_only_loss():
     torch.manual_seed(0)
     hidden, weight = torch.randn(6, 5) * 3, torch.randn(52, 5)
-    targets = Targets(torch.tensor([0, 0, 0, 2, 3, 5, 5]), torch.tensor([1, 49, 1, 25, 26, 0, 30]))
-    mix = torch.randn(2, 7)
+    row, token = np.array([0, 0, 0, 2, 3, 5, 5]), np.array([1, 49, 1, 25, 26, 0, 30])
+    # On one rank, on both, alone, everything, and with an id twice.
+    sets = [[1, 2], [49, 3, 26], [1], None, list(range(50)), [0, 40, 40], [30, 31]]
+    targets, mix = Targets(row, token, "cpu", SamplingMask.of(sets)), torch.randn(3, 7)
 
     exact_hidden, exact_weight = (each.double().requires_grad_() for each in (hidden, weight))
-    log_p = (exact_hidden @ exact_weight[:50].T / 0.5).log_softmax(dim=1)
-    exact = torch.stack(
-        [log_p[targets.row, targets.token], -(log_p.exp() * log_p).sum(dim=1)[targets.row]]
-    )
+    exact = plain_scores(exact_hidden @ exact_weight[:50].T / 0.5, row, token, sets)
     (exact * mix).sum().backward()
 
     with megatron_groups(tensor=2) as control, mock.patch.dict(logprobs.TILE_ELEMENTS, cpu=42):
@@ -65,7 +66,8 @@ def test_each_rank_may_take_its_loss_from_its_own_targets():
 
 def _largest_with_a_qwen_vocabulary(rows):
     hidden, weight = (torch.randn(size, 8, requires_grad=True) for size in (rows, 151_936))
-    targets, saved = Targets(torch.arange(rows), torch.arange(rows)), []
+    mask = SamplingMask.of([[row, 100_000, 151_935] for row in range(rows)])
+    targets, saved = Targets(np.arange(rows), np.arange(rows), "cpu", mask), []
 
     def work():
         with torch.autograd.graph.saved_tensors_hooks(

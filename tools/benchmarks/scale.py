@@ -135,9 +135,9 @@ def output_layer(_: Path, targets: int) -> harness.Measured:
     )
     with joined_job() as control, model_parallel(ParallelConfig(), control):
         before, started = peak_gib(), time.perf_counter()
-        index = torch.arange(targets)
+        index = np.arange(targets)
         vocab_parallel_scores(
-            hidden, weight, Targets(index, index), 151_936, 1.0
+            hidden, weight, Targets(index, index, hidden.device), 151_936, 1.0
         ).logprobs.sum().backward()
     added = {
         "GiB added": round(peak_gib() - before, 2),

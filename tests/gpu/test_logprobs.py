@@ -1,0 +1,60 @@
+"""The output layer's fused tiles, which tiny models are too small to reach."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.parallel import logprobs
+from tests.support.compare import TOLERANCE, relative_error
+from tests.support.ranks import megatron_groups, run_ranks
+from tests.support.scores import plain_scores
+
+pytestmark = pytest.mark.gpu
+
+VOCAB, TEMPERATURE = 5003, 0.7
+
+
+def _errors_and_limits(dtype, rows):
+    torch.manual_seed(rows)
+    hidden, weight = (torch.randn(size, 64, device="cuda").to(dtype) / 2 for size in (rows, VOCAB))
+    row, mix = np.arange(rows).repeat(2), torch.randn(3, 2 * rows, device="cuda")
+    likeliest = (hidden @ weight.T).topk(20).indices[row].tolist()
+    token = np.array([ids[number % 3] for number, ids in enumerate(likeliest)])
+    sets = [ids if number % 5 else None for number, ids in enumerate(likeliest)]
+    targets = logprobs.Targets(row, token, "cuda", SamplingMask.of(sets))
+
+    def ours(hidden, weight):
+        scores = logprobs.vocab_parallel_scores(hidden, weight, targets, VOCAB, TEMPERATURE)
+        return torch.stack(scores)
+
+    def plain(hidden, weight):
+        return plain_scores((hidden @ weight.T).double() / TEMPERATURE, row, token, sets)
+
+    def results(score, dtype):
+        inputs = [each.to(dtype, copy=True).requires_grad_() for each in (hidden, weight)]
+        scores = score(*inputs)
+        return *scores, *torch.autograd.grad((scores * mix).sum(), inputs)
+
+    found = results(ours, dtype), results(plain, dtype), results(plain, torch.float64)
+    for own, peer, exact in zip(*found, strict=True):
+        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, exact)
+        yield relative_error(own, exact), limit
+
+
+def _on_two_sizes(dtype):
+    with megatron_groups(), mock.patch.dict(logprobs.TILE_ELEMENTS, cuda=2**19):
+        found = [pair for rows in (300, 433) for pair in _errors_and_limits(dtype, rows)]
+    return found, counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_scores_and_gradients_match_float64(dtype):
+    """In bfloat16, within twice the error of whole logits."""
+    ((found, compiled),) = run_ranks(1, _on_two_sizes, dtype, gpu=True)
+    print(*(f"{error:.1e} of {limit:.1e} allowed" for error, limit in found), sep="\n")
+    assert all(error <= limit for error, limit in found)
+    assert compiled == 2

@@ -1,17 +1,17 @@
-"""The five advantage estimators, on whole trajectories, in float64."""
+"""Advantages of whole trajectories, in float64."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from megatron_rl.algorithms.group_estimators import EPSILON, GroupEstimator
 from megatron_rl.config.objective import AdvantageConfig, Estimator
-from megatron_rl.data.sample import total_reward
+from megatron_rl.data.sample import Sample, total_reward
 from megatron_rl.runtime.errors import UserError
 
-GROUP_EPSILON = 1e-6
 WHITEN_EPSILON = 1e-8
 
 
@@ -28,42 +28,34 @@ class TokenRewards:
     reward_parts: np.ndarray
     values: np.ndarray | None = None
     """The critic's value of each trainable token."""
+    turns: list[Sample] = field(default_factory=list)
 
 
 Estimate = tuple[np.ndarray, np.ndarray]
 """An episode's advantages and returns, for every token and before any mask."""
 
 
-def estimate(episodes: Sequence[TokenRewards], config: AdvantageConfig) -> list[Estimate]:
+def estimate(
+    episodes: Sequence[TokenRewards],
+    config: AdvantageConfig,
+    estimator: GroupEstimator | None = None,
+) -> list[Estimate]:
     """The one implementation behind the trainer and `compute_advantages`."""
-    if not config.compares_within_group:
+    if config.discounts:
         return _discounted_estimates(episodes, config)
     members: dict[Hashable, list[int]] = {}
     for index, episode in enumerate(episodes):
         if not np.isnan(episode.reward):
             members.setdefault(episode.group, []).append(index)
-    scores = np.zeros(len(episodes))
+    estimator, scores = estimator or GroupEstimator(config), np.zeros(len(episodes))
     for indices in members.values():
-        scores[indices] = _group_scores(np.array([episodes[i].reward for i in indices]), config)
+        rewards = np.array([episodes[index].reward for index in indices])
+        scores[indices] = estimator(rewards, [episodes[index].turns for index in indices])
+    scored = [index for indices in members.values() for index in indices]
+    if config.normalize_std == "batch" and len(scored) > 1:
+        scores /= scores[scored].std(ddof=1) + EPSILON
     spread = (np.broadcast_to(s, e.trainable.shape) for s, e in zip(scores, episodes, strict=True))
     return [(advantages, advantages) for advantages in spread]
-
-
-def _group_scores(rewards: np.ndarray, config: AdvantageConfig) -> np.ndarray:
-    if config.estimator == "maxrl" and rewards.min() < 0:
-        raise UserError(
-            f"maxrl divides by the mean reward, so a negative reward ({rewards.min():g}) "
-            "could flip the advantages' sign: shift the rewards, or use grpo or rloo"
-        )
-    # Tested exactly: the mean of equal numbers can round, and that is not variance.
-    if rewards.min() == rewards.max():
-        return np.zeros_like(rewards)
-    centred = rewards - rewards.mean()
-    if config.estimator == "rloo":
-        return centred * len(rewards) / (len(rewards) - 1)
-    if config.estimator == "maxrl":
-        return centred / (rewards.mean() + GROUP_EPSILON)
-    return centred / (rewards.std(ddof=1) + GROUP_EPSILON) if config.normalize_std else centred
 
 
 def _discounted_estimates(
@@ -119,7 +111,7 @@ def compute_advantages(
     gamma: float = 1.0,
     lambd: float = 1.0,
     return_raw_scores: bool = False,
-    normalize_std: bool = True,
+    normalize_std: bool | Literal["batch"] = True,
     trajectory_ids: Sequence[Hashable] | np.ndarray | torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advantages and returns, each [N, seqlen], for N samples whose groups are `index`.
@@ -129,6 +121,8 @@ def compute_advantages(
     With `return_raw_scores`, the results are not multiplied by `response_mask`.
     An estimator ignores the arguments that are not its own.
     """
+    if estimator == "given":
+        raise UserError("`given` advantages come with the rollouts, and are not computed")
     like = torch.as_tensor(token_level_rewards)
     rewards, mask = _array(like), _array(response_mask) != 0
     critic = None if values is None or estimator != "gae" else _array(values)
@@ -144,7 +138,7 @@ def compute_advantages(
         )
     config = AdvantageConfig(
         estimator=estimator,
-        normalize_std=normalize_std,
+        normalize_std=normalize_std if estimator == "grpo" else True,
         gamma=gamma if estimator in ("gae", "reinforce++") else 1.0,
         lambd=lambd if estimator == "gae" else 1.0,
     )

@@ -1,42 +1,103 @@
-"""Per-token loss terms."""
+"""Per-token loss terms. The policy terms have the signature that users' own have."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.shard import SampleSums
-from megatron_rl.config.objective import KlEstimator, LossConfig
+from megatron_rl.config.objective import KlEstimator
 
 MAX_LOG_RATIO = 20.0
 MAX_SEQUENCE_LOG_RATIO = 10.0
 MAX_K3 = 10.0
 
+Term = tuple[Tensor, dict[str, Tensor]]
+"""Each token's loss, and values for each token whose means are logged."""
+
+
+def ppo(
+    logprobs: Tensor,
+    anchor_logprobs: Tensor,
+    advantages: Tensor,
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> Term:
+    return _clipped(_ratio(logprobs, anchor_logprobs), advantages, clip_low, clip_high, dual_clip)
+
+
+def gspo(
+    logprobs: Tensor,
+    anchor_logprobs: Tensor,
+    advantages: Tensor,
+    sample_mean: Callable[[Tensor], Tensor],
+    clip_low: float,
+    clip_high: float,
+    dual_clip: float | None,
+) -> Term:
+    """The sample's geometric mean ratio as the value, with each token's own gradient."""
+    drift = sample_mean(logprobs.detach() - anchor_logprobs)
+    ratio = (logprobs - logprobs.detach() + drift).clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
+    return _clipped(ratio, advantages, clip_low, clip_high, dual_clip)
+
+
+def cispo(
+    logprobs: Tensor, anchor_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> Term:
+    ratio = _ratio(logprobs, anchor_logprobs).detach()
+    weight = ratio.clamp(1 - clip_low, 1 + clip_high)
+    return -weight * advantages * logprobs, {"clip_ratio": weight != ratio}
+
+
+def dppo(
+    logprobs: Tensor, anchor_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
+) -> Term:
+    """A trust region on the change of the probability itself, which spares rare tokens."""
+    change = logprobs.exp() - anchor_logprobs.exp()
+    too_far = ((advantages > 0) & (change > clip_high)) | ((advantages < 0) & (change < -clip_low))
+    return -advantages * _ratio(logprobs, anchor_logprobs) * ~too_far, {"clip_ratio": too_far}
+
+
+def sapo(
+    logprobs: Tensor,
+    anchor_logprobs: Tensor,
+    advantages: Tensor,
+    sapo_tau_positive: float,
+    sapo_tau_negative: float,
+) -> Term:
+    """A smooth gate in place of the clip."""
+    tau = torch.full_like(logprobs, sapo_tau_negative).masked_fill(
+        advantages > 0, sapo_tau_positive
+    )
+    gate = torch.sigmoid(tau * (_ratio(logprobs, anchor_logprobs) - 1))
+    return -advantages * 4 / tau * gate, {}
+
+
+def sft(logprobs: Tensor) -> Term:
+    return -logprobs, {}
+
+
+POLICY_TERMS: dict[str, Callable[..., Term]] = {
+    function.__name__: function for function in (ppo, gspo, cispo, dppo, sapo, sft)
+}
+
+
+def _ratio(logprobs: Tensor, anchor: Tensor) -> Tensor:
+    return (logprobs - anchor).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def _clipped(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None
+) -> Term:
+    loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
+    if dual_clip is not None:
+        loss = torch.where(advantages < 0, loss.minimum(-dual_clip * advantages), loss)
+    return loss, {"clip_ratio": loss != -(ratio * advantages)}
+
 
 def log_ratio(logprobs: Tensor, baseline: Tensor, mask: Tensor) -> Tensor:
     """0 outside `mask`. Selected before any exp, since inf * 0 is NaN."""
     return torch.where(mask, logprobs - baseline, 0).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-
-
-def policy_term(
-    logprobs: Tensor, old: Tensor, advantages: Tensor, sums: SampleSums, config: LossConfig
-) -> tuple[Tensor, Tensor]:
-    """Each token's policy loss, and whether clipping changed it. GSPO reads `sums["drift"]`."""
-    if config.policy == "gspo":
-        ratio = _sequence_ratio(logprobs, sums)
-    else:
-        ratio = log_ratio(logprobs, old, sums.shard.trainable).exp()
-    clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    if config.policy == "cispo":
-        return -clipped.detach() * advantages * logprobs, clipped != ratio
-    loss = -torch.minimum(ratio * advantages, clipped * advantages)
-    if config.dual_clip is not None:
-        loss = torch.where(advantages < 0, loss.minimum(-config.dual_clip * advantages), loss)
-    return loss, loss != -(ratio * advantages)
-
-
-def _sequence_ratio(logprobs: Tensor, sums: SampleSums) -> Tensor:
-    """The sample's geometric mean ratio as the value, with each token's own gradient."""
-    mean = (sums["drift"] / sums["trainable"].clamp(min=1)).to(logprobs.dtype)[sums.shard.sample]
-    return (logprobs - logprobs.detach() + mean).clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
 
 
 def kl_term(logprobs: Tensor, reference: Tensor, mask: Tensor, estimator: KlEstimator) -> Tensor:

@@ -46,6 +46,10 @@ class MetricSums:
         counts = self.entries.get((name, "histogram"))
         return None if counts is None else counts.long().tolist()
 
+    def take(self, name: str) -> float:
+        """A total, which is then no metric."""
+        return float(self.entries.pop((name, "sum"), 0))
+
     def _record(self, name: str, part: str, value: Tensor) -> None:
         if (earlier := self.entries.get((name, part))) is not None:
             value = {"min": torch.minimum, "max": torch.maximum}.get(part, torch.add)(

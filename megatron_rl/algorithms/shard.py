@@ -2,9 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Prompts(NamedTuple):
+    """What `prompt_mean` must know of groups, whose tokens may lie on any rank."""
+
+    tokens: Tensor
+    """[tokens]: how many of each one's group count, in the whole update."""
+    count: Tensor  # type: ignore[assignment]
+    """The groups that have any, on one shard of the update. 0 on the others."""
 
 
 @dataclass(frozen=True)
@@ -16,9 +26,39 @@ class Shard:
     sample: Tensor
     """[tokens]: each token's sample, numbered alike on every shard."""
     num_samples: int
-    sum_over_shards: Callable[[Tensor], Tensor] = lambda sums: sums
+    all_reduce: Callable[[Tensor], Any] | None = None
+    """Sums in place over the shards, if there are several."""
     counts_samples: bool = True
     """True on exactly one of the shards, so that a sample is counted once."""
+    all_trainable: bool = False
+    """Known without a look at `trainable`, for which the host would have to wait."""
+    prompts: Prompts | None = None
+
+    def sum_over_shards(self, sums: Tensor) -> Tensor:
+        if self.all_reduce is not None:
+            self.all_reduce(sums)
+        return sums
+
+    def sample_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum over its whole sample. A collective, in backward too."""
+        if not values.is_floating_point():
+            values = values.float()
+        return _SampleSum.apply(values, self)
+
+
+class _SampleSum(torch.autograd.Function):
+    """A symmetric linear map, and so its own backward."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, shard: Shard) -> Tensor:
+        ctx.shard = shard
+        sums = values.new_zeros(shard.num_samples, dtype=torch.float64)
+        sums.index_add_(0, shard.sample, values.double().where(shard.trainable, 0))
+        return shard.sum_over_shards(sums).to(values.dtype)[shard.sample].where(shard.trainable, 0)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _SampleSum.apply(gradients[0], ctx.shard), None
 
 
 class SampleSums:

@@ -5,36 +5,53 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_rl.algorithms.advantages import TokenRewards, estimate
+from megatron_rl.algorithms.group_estimators import GroupEstimator
+from megatron_rl.batching.routes import settle_routes
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.config import AdvantageConfig
+from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Group, Sample, Trajectory, trajectories
+from megatron_rl.data.validation import advantage_problems, refuse
 
 
 class Batch:
     """Only what can reach the loss becomes a sequence. The rest still counts in the baseline."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self._groups = groups
+    def __init__(
+        self, groups: Sequence[Group], needs_rewards: bool = True, routes: RouteShape | None = None
+    ) -> None:
+        """Without `needs_rewards`, unscored trajectories are trained on too."""
+        self._groups, self.needs_rewards = groups, needs_rewards
         self._trajectories = [
             (number, each) for number, group in enumerate(groups) for each in trajectories(group)
         ]
         self.sequences: dict[Sample, TrainingSequence] = {
-            turn: TrainingSequence.from_sample(turn)
-            for _, trajectory in self._trajectories
-            if not np.isnan(trajectory.reward)
+            turn: TrainingSequence.from_sample(turn, group)
+            for group, trajectory in self._trajectories
+            if trajectory.is_usable(needs_rewards)
             for turn in trajectory.turns
             if turn.trainable.any()
         }
+        if routes is not None:
+            self._take_routes(routes)
         self.has_logprobs = any(map(_has_logprobs, self.sequences))
         for sample, sequence in self.sequences.items() if self.has_logprobs else ():
             missing = np.broadcast_to(np.float32(np.nan), len(sample.response_ids))
             logprobs = missing if sample.rollout_logprobs is None else sample.rollout_logprobs
             sequence.per_target["rollout_logprobs"] = _at_targets(logprobs, sample, sequence)
 
-    def add_advantages(self, config: AdvantageConfig) -> None:
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def add_advantages(
+        self, config: AdvantageConfig, estimator: GroupEstimator | None = None
+    ) -> None:
         """For GAE, each sequence must already have its `values`, and also gets `returns`."""
+        if config.estimator == "given":
+            self._take_given_advantages()
+            return
         rewards = [self._rewards(group, each, config) for group, each in self._trajectories]
-        estimates = zip(self._trajectories, estimate(rewards, config), strict=True)
+        estimates = zip(self._trajectories, estimate(rewards, config, estimator), strict=True)
         for (_, trajectory), (advantages, returns) in estimates:
             start = 0
             for turn in trajectory.turns:
@@ -60,6 +77,20 @@ class Batch:
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([[], *(s.per_target[name] for s in self.sequences.values())])
 
+    def _take_routes(self, shape: RouteShape) -> None:
+        refuse([f"{s.origin}: {each}" for s in self.sequences for each in shape.problems_of(s)])
+        for sample, sequence in self.sequences.items():
+            assert sample.routed_experts is not None
+            routes = sample.routed_experts[: len(sequence.inputs)]
+            sequence.routes = routes.astype(shape.dtype, copy=False)
+        settle_routes(self.sequences.values())
+
+    def _take_given_advantages(self) -> None:
+        refuse([f"{s.origin}: {each}" for s in self.sequences for each in advantage_problems(s)])
+        for sample, sequence in self.sequences.items():
+            given = np.broadcast_to(np.asarray(sample.advantages, float), len(sample.response_ids))
+            sequence.per_target["advantages"] = _at_targets(given, sample, sequence)
+
     def _rewards(self, group: int, trajectory: Trajectory, config: AdvantageConfig) -> TokenRewards:
         turns, values = trajectory.turns, None
         if config.estimator == "gae":
@@ -72,6 +103,7 @@ class Batch:
             reward_positions=np.cumsum([len(turn.response_ids) for turn in turns]) - 1,
             reward_parts=np.array(trajectory.turn_rewards),
             values=values,
+            turns=turns,
         )
 
 

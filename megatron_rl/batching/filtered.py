@@ -49,12 +49,14 @@ class FilteredRollouts:
         """What a trainer with no sharing and no skipping would compute."""
         return sum(len(s.prompt_ids) + len(s.response_ids) for t in self._seen for s in t.turns)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, needs_rewards: bool = True) -> dict[str, float]:
         """Over the rollouts as they were before the filters."""
         rewards = np.array([each.reward for each in self._seen])
         scored = rewards[~np.isnan(rewards)]
         left = (each for group in self.survivors for each in trajectories(group))
-        unscored = [turn for each in left if np.isnan(each.reward) for turn in each.turns]
+        unscored = [
+            turn for each in left if not each.is_usable(needs_rewards) for turn in each.turns
+        ]
         return {
             **episode_metrics(self._seen),
             "reward_std": float(scored.std()) if len(scored) else np.nan,

@@ -141,6 +141,9 @@ def _check_lengths(samples: Group, name: str) -> None:
     for sample in samples:
         if sample.loss_mask is not None and len(sample.loss_mask) != len(sample.response_ids):
             raise UserError(f"the filter `{name}` changed the length of a loss_mask or a response")
+        mask = sample.sampling_mask
+        if mask is not None and len(mask) != len(sample.response_ids):
+            raise UserError(f"the filter `{name}` left a response and its sampling_mask unequal")
 
 
 def _resolve(hook: Hook) -> Filter:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron_rl.config import Config
 from megatron_rl.data.pack import GPU_BLOCK
+from megatron_rl.data.routes import RouteShape
 
 if TYPE_CHECKING:
     from megatron_rl.model.architecture import Architecture
@@ -26,6 +27,8 @@ class PackingRules:
     """The work of the output layer for one target, likewise."""
     flops_per_token: float = 0.0
     """What that unit of work is, forward and backward."""
+    routes: RouteShape | None = None
+    """If they are replayed."""
 
 
 def packing_rules(
@@ -47,4 +50,5 @@ def packing_rules(
         attention_cost=2 * attention_width / layer,
         flops_per_token=6 * layer * model.layers,
         target_cost=model.hidden * model.vocab / (layer * model.layers),
+        routes=model.route_shape if config.rollout.replay_routing else None,
     )

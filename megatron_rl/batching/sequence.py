@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from megatron_rl.data.sample import Sample
+from megatron_rl.data.sampling_mask import SamplingMask
 
 Indices = TypeVar("Indices", int, np.ndarray)
 
@@ -27,13 +28,20 @@ class TrainingSequence:
     """Values for each trainable token: `advantages`, `rollout_logprobs` and the like."""
     trace_slot: int = -1
     """If the report shows it: where its targets start among the traced ones."""
+    group: int = 0
+    """Numbered within the step."""
+    sampling_mask: SamplingMask | None = None
+    """Of the trainable tokens."""
+    routes: np.ndarray | None = None
+    """[inputs, MoE layers, choices], if they are replayed."""
 
     @classmethod
-    def from_sample(cls, sample: Sample) -> Self:
+    def from_sample(cls, sample: Sample, group: int = 0) -> Self:
         positions = np.flatnonzero(sample.trainable).astype(np.int32)
         response = sample.response_ids[: positions[-1] + 1]
         tokens = np.concatenate([sample.prompt_ids, response], dtype=np.int32, casting="unsafe")
-        return cls(tokens, positions + len(sample.prompt_ids), {})
+        mask = None if sample.sampling_mask is None else sample.sampling_mask.at(positions)
+        return cls(tokens, positions + len(sample.prompt_ids), {}, group=group, sampling_mask=mask)
 
     @property
     def inputs(self) -> np.ndarray:

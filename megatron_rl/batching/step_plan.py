@@ -18,6 +18,8 @@ class Update(NamedTuple):
     packs: list[Pack]
     count_per_token: float
     """The whole update's denominator before any off-policy mask, over its packed tokens."""
+    groups: int
+    """The step's."""
 
 
 ReplicaBatch = list[Update]
@@ -36,7 +38,7 @@ class RankValues(NamedTuple):
 
 class StepPlan:
     def __init__(self, batch: Batch, updates: int, rules: PackingRules, reduction: str) -> None:
-        self.batch, self._ranks, self._counts_tokens = batch, rules.ranks, reduction == "token_mean"
+        self.batch, self._ranks, self._reduction = batch, rules.ranks, reduction
         self._rules = rules
         self._updates = [plan_update(sequences, rules) for sequences in batch.updates(updates)]
 
@@ -45,10 +47,10 @@ class StepPlan:
         for update in self._updates:
             packs = [[pack for pack, _ in planned] for planned in update]
             everyone = [pack for own in packs for pack in own]
-            count = sum(len(p.target_token if self._counts_tokens else p.lengths) for p in everyone)
+            count = _denominator(everyone, self._reduction)
             tokens = sum(len(pack.tokens) for pack in everyone)
             for share, own in zip(shares, packs, strict=True):
-                share.append(Update(own, count / max(tokens, 1)))
+                share.append(Update(own, count / max(tokens, 1), len(self.batch)))
         return shares
 
     def cost(self) -> tuple[int, float]:
@@ -81,3 +83,9 @@ class StepPlan:
 
     def packs_of(self, rank: int) -> list[PlannedPack]:
         return [planned for update in self._updates for planned in update[rank]]
+
+
+def _denominator(packs: Sequence[Pack], reduction: str) -> int:
+    if reduction == "prompt_mean":
+        return len({group for pack in packs for group in pack.groups.tolist()})
+    return sum(len(p.target_token if reduction == "token_mean" else p.lengths) for p in packs)

@@ -17,11 +17,13 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
+from megatron_rl.algorithms.group_estimators import group_estimator
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
+from megatron_rl.batching.teaching import add_teacher_logprobs
 from megatron_rl.batching.trace import Trace
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
@@ -30,11 +32,13 @@ from megatron_rl.data.rollout_files import RolloutFiles
 from megatron_rl.data.sample import Group
 from megatron_rl.data.saved_rows import lines_of_group
 from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.validation import NO_MASK, refuse
 from megatron_rl.inference.engine import Engine
+from megatron_rl.inference.servers.teacher import TeacherServer
 from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.rollout.sampler import Sampler
-from megatron_rl.runtime.errors import UserError, writing
+from megatron_rl.runtime.errors import UserError, warn_once, writing
 from megatron_rl.runtime.event_loop import on_main_thread
 from megatron_rl.runtime.randomness import seed_hooks
 
@@ -70,10 +74,18 @@ class Stream:
         self._config, self._limits, self._rules = config, (vocab_size, context), rules
         rollout = config.rollout
         self._filters = FilterChain(rollout.filters, rollout.hook_timeout)
+        self._estimator = group_estimator(config.advantage, rollout.hook_timeout)
+        url = config.distillation.teacher_url
+        self._teacher = TeacherServer(url, config.server) if url else None
         self._tokenizer = Tokenizer(hf_assets, config.data.chat_template_kwargs)
         self._source: RolloutFiles | Sampler
         if rollout.path is not None:
-            self._source = RolloutFiles(rollout.path, self._tokenizer, rollout.reward_key)
+            self._source = RolloutFiles(
+                rollout.path,
+                self._tokenizer,
+                rollout.reward_key,
+                needs_rewards=config.needs_rewards,
+            )
             _refuse_saving_over(self._source.paths, config)
         else:
             self._source = Sampler(config, self._tokenizer, context)
@@ -83,9 +95,18 @@ class Stream:
         self._turn: Any = asyncio.Lock() if rollout.refill_rounds else contextlib.nullcontext()
         self._under_way: set[asyncio.Task[Any]] = set()
 
+    async def meet_teacher(self) -> None:
+        """If it is a server. Before `connect`."""
+        if self._teacher is None:
+            return
+        context = await self._teacher.check(self._tokenizer)
+        self._limits = self._limits[0], min(self._limits[1], context or self._limits[1])
+        if isinstance(self._source, Sampler):
+            await on_main_thread(self._source.keep_within, context)
+
     async def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._engine = await start_engine()
-        await on_main_thread(self._sampler.use, self._engine)
+        await on_main_thread(self._sampler.use, self._engine, self._rules.routes)
 
     async def prepare(self, step: int) -> PreparedStep | None:
         """Start the steps in order. None if the data is used up."""
@@ -107,7 +128,10 @@ class Stream:
                 is_full = len(rollouts.survivors) == rollout.groups_per_step
                 if is_full or positions.stop % self.size() == 0:
                     break
-        prepared = await on_main_thread(self.pack, step, taken, rollouts, positions.stop)
+        batch = await on_main_thread(self._batch_of, taken, rollouts)
+        if self._teacher is not None:
+            await add_teacher_logprobs(self._teacher, batch.sequences.values())
+        prepared = await on_main_thread(self.pack, step, taken, rollouts, batch, positions.stop)
         if isinstance(self._source, Sampler):
             prepared.metrics["prompts_left_out"] = places - len(taken)
             prepared.metrics["time_reward"] = reward_seconds
@@ -132,6 +156,8 @@ class Stream:
             await asyncio.wait(self._under_way, timeout=SECONDS_TO_CLOSE)
         if self._engine is not None:
             await self._engine.close()
+        if self._teacher is not None:
+            await self._teacher.close()
         self.end_hooks()
 
     def end_hooks(self) -> None:
@@ -191,7 +217,8 @@ class Stream:
         if isinstance(source, Sampler):
             rollouts = await source.sample(prompts, self._state(step - 1, positions))
             return rollouts.groups, rollouts.reward_seconds
-        return await on_main_thread(lambda: [source[at % len(source)] for at in positions]), 0.0
+        seed = self._config.seed if self._config.rollout.shuffle else None
+        return await on_main_thread(lambda: [source.at(each, seed) for each in positions]), 0.0
 
     def admit(
         self,
@@ -215,14 +242,12 @@ class Stream:
         rollouts.filter(groups)
 
     def pack(
-        self, step: int, taken: list[Group], rollouts: FilteredRollouts, position: int
+        self, step: int, taken: list[Group], rollouts: FilteredRollouts, batch: Batch, position: int
     ) -> PreparedStep:
         """Take the advantages, and deal the survivors out to the replicas as prefix trees."""
-        config, batch = self._config, Batch(rollouts.survivors)
-        if config.off_policy_correction.enabled and batch.sequences and not batch.has_logprobs:
-            raise UserError(f"{NO_LOGPROBS} (first: {next(iter(batch.sequences)).origin})")
+        config = self._config
         if not config.has_critic:
-            batch.add_advantages(config.advantage)
+            batch.add_advantages(config.advantage, self._estimator)
         trace, every = None, config.report.every
         planned_steps = self.planned_steps(step, position)
         if every and (step == 1 or step % every == 0 or step == planned_steps):
@@ -231,7 +256,8 @@ class Stream:
 
         computed, flops = plan.cost() if step > config.critic.warmup_steps else (0, 0.0)
         saved = 1 - computed / rollouts.all_tokens()
-        metrics = rollouts.metrics() | {"computed_tokens": computed, "tokens_saved_ratio": saved}
+        metrics = rollouts.metrics(batch.needs_rewards)
+        metrics |= {"computed_tokens": computed, "tokens_saved_ratio": saved}
         if isinstance(self._source, Sampler):
             versions = (sample.weights_version for group in taken for sample in group)
             oldest = min((each for each in versions if each is not None), default=step - 1)
@@ -244,9 +270,27 @@ class Stream:
             trace=trace,
             flops=flops,
             planned_steps=planned_steps,
-            has_signal=batch.has_signal(),
+            has_signal=batch.has_signal() or not config.learns_from_advantages_alone,
             position=position,
         )
+
+    def _batch_of(self, taken: list[Group], rollouts: FilteredRollouts) -> Batch:
+        """Refuses rollouts that lack what the config needs of the sampler."""
+        config = self._config
+        # Beside a teacher, rewards are optional. Where there are some, a missing one is a failure.
+        is_rewarded = config.rewards or any(s.reward is not None for each in taken for s in each)
+        needs_rewards = config.needs_rewards or bool(config.distillation.teacher and is_rewarded)
+        needs_rewards &= config.advantage.estimator != "given"
+        batch = Batch(rollouts.survivors, needs_rewards, self._rules.routes)
+        if batch.sequences and not batch.has_logprobs:
+            origin = next(iter(batch.sequences)).origin
+            if config.off_policy_correction.enabled:
+                raise UserError(f"{NO_LOGPROBS} (first: {origin})")
+            if config.loss.anchors_on_rollout:
+                warn_once("there are no rollout_logprobs, so the ratio is to the old ones", origin)
+        if config.rollout.truncates:
+            refuse([f"{s.origin}: {NO_MASK}" for s in batch.sequences if s.sampling_mask is None])
+        return batch
 
     @property
     def _sampler(self) -> Sampler:

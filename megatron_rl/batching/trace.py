@@ -9,7 +9,14 @@ import numpy as np
 from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import FilterCounts
-from megatron_rl.data.sample import Group, Sample, Trajectory, common_length, trajectories
+from megatron_rl.data.sample import (
+    Group,
+    Sample,
+    Trajectory,
+    common_length,
+    reward_scores,
+    trajectories,
+)
 from megatron_rl.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2
@@ -68,7 +75,9 @@ class Trace:
         reward = episode.reward
         outcome = {
             "reward": _plain(reward),
-            "rewards": _scores(episode.turns[-1]),
+            "rewards": {
+                name: _plain(score) for name, score in reward_scores(episode.turns[-1]).items()
+            },
             "exit_status": episode.exit_status,
         }
         described = []
@@ -78,7 +87,9 @@ class Trace:
                 {"turn": number, "parent": parent, "finish_reason": turn.finish_reason}
                 | outcome
                 | _prompt(turn.prompt_ids[shared:], tokenizer)
-                | self._response(turn, room, _fates(turn, reward, counts), batch, tokenizer)
+                | self._response(
+                    turn, room, _fates(turn, turn in batch.sequences, counts), batch, tokenizer
+                )
             )
         return described
 
@@ -137,16 +148,9 @@ def _prompt(ids: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _scores(last_turn: Sample) -> dict[str, float | None]:
-    """By reward function. In a rollout file, `rewards` may hold anything."""
-    given = last_turn.metadata.get("rewards")
-    items = given.items() if isinstance(given, dict) else ()
-    return {str(name): _plain(score) for name, score in items if type(score) in (int, float)}
-
-
-def _fates(sample: Sample, reward: float, counts: FilterCounts) -> np.ndarray:
+def _fates(sample: Sample, is_trained: bool, counts: FilterCounts) -> np.ndarray:
     """Each token's. The trainer reports on the trainable ones, except in the critic's warm-up."""
-    untrained = "unscored" if math.isnan(reward) else "critic_warm_up"
+    untrained = "critic_warm_up" if is_trained else "unscored"
     fates = np.where(sample.trainable, untrained, "loss_mask").astype(object)
     for name, tokens in counts.by_sample.get(sample, {}).items():
         fates[tokens] = name

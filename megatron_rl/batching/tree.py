@@ -12,6 +12,7 @@ import numpy as np
 from megatron_rl.batching.sequence import TrainingSequence, scoring_position
 from megatron_rl.data.pack import Pack
 from megatron_rl.data.sample import common_length
+from megatron_rl.data.sampling_mask import SamplingMask
 
 
 def in_tree_order(sequences: Sequence[TrainingSequence]) -> list[TrainingSequence]:
@@ -31,6 +32,9 @@ def pack_of(
 ) -> Pack:
     """`sequences` are in tree order, and `shared` is their `shared_lengths`."""
     tokens = _join([s.inputs[skip:] for s, skip in zip(sequences, shared, strict=True)])
+    routes = [
+        s.routes[skip:] for s, skip in zip(sequences, shared, strict=True) if s.routes is not None
+    ]
     return Pack(
         size=len(tokens),
         tokens=tokens,
@@ -41,12 +45,23 @@ def pack_of(
         target_depth=scoring_position(_join([s.trainable_positions for s in sequences])),
         target_token=_join([s.tokens[s.trainable_positions] for s in sequences]),
         per_target={name: join_column(sequences, name) for name in columns},
+        groups=np.array([s.group for s in sequences], dtype=np.int64),
+        sampling_mask=_join_masks(sequences),
+        routes=np.concatenate(routes) if routes else None,
     )
 
 
 def join_column(sequences: Sequence[TrainingSequence], name: str) -> np.ndarray:
     """One per-target column of a pack, in the order of its targets."""
     return _join([sequence.per_target[name] for sequence in sequences], np.float32)
+
+
+def _join_masks(sequences: Sequence[TrainingSequence]) -> SamplingMask | None:
+    if all(sequence.sampling_mask is None for sequence in sequences):
+        return None
+    return SamplingMask.joined(
+        s.sampling_mask or SamplingMask.unrestricted(len(s.trainable_positions)) for s in sequences
+    )
 
 
 def _join(arrays: list[np.ndarray], dtype: type = np.int32) -> np.ndarray:

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
+from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
 from megatron_rl.checkpoint.source import ModelSource
@@ -15,6 +18,7 @@ from megatron_rl.model.memory import estimate_memory
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.run_folder import check_output_dir
+from megatron_rl.trainer.teacher import LocalTeacher
 
 
 def dry_run(config: Config, world_size: int) -> Iterator[str]:
@@ -26,10 +30,17 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     check_fit(config, model, world_size)
     if config.model.megatron:
         _check_megatron_fields(config, model)
+    objective_of(config, torch.device("cpu"))
+    teacher, (vocab, context) = None, (model.vocab, model.context)
+    if name := config.distillation.teacher_model:
+        local = LocalTeacher.check(
+            ModelSource.find(name, weights=False), config, source, world_size
+        )
+        teacher, (vocab, context) = local.model, local.limits(model)
     yield describe(config, model, world_size)
 
     rules = packing_rules(config, model, world_size, gpu=True)
-    stream = Stream(config, hf_assets, model.vocab, model.context, rules)
+    stream = Stream(config, hf_assets, vocab, context, rules)
     stream.end_hooks()
     if config.rollout.path is not None:
         found = inspect_rollouts(config.rollout.path, config)
@@ -38,7 +49,7 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
             raise UserError(NO_LOGPROBS)
         longest = found["longest_sample"]
     else:
-        longest = longest_sample(config, model.context, stream.longest_prompt())
+        longest = longest_sample(config, context, stream.longest_prompt())
     yield f"{stream.size():,} groups, {stream.planned_steps(0, 0):,} steps"
 
     tokens = max(longest, config.train.micro_batch_tokens)
@@ -47,7 +58,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     if config.model.dtype != "auto":
         dtypes = {config.model.dtype: dtypes[config.model.dtype]}
     estimates = [
-        estimate_memory(config, model, world_size, size, tokens) for size in dtypes.values()
+        estimate_memory(config, model, world_size, size, tokens, teacher)
+        for size in dtypes.values()
     ]
     yield f"{'estimated GB on the fullest rank':38}" + "".join(f"{name:>10}" for name in dtypes)
     for parts in estimates:

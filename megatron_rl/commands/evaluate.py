@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.checkpoint.source import Weights, hf_tensors
-from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.config import AdvantageConfig, Config, ParallelConfig
 from megatron_rl.config.prompts import UNNAMED_SET
 from megatron_rl.data.saved_rows import as_line
 from megatron_rl.model.architecture import Architecture
@@ -61,7 +61,9 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         loader = OnRankZero(
             control,
             lambda: stack.enter_context(
-                contextlib.closing(Loader(config, model, source.hf_assets, rules))
+                contextlib.closing(
+                    Loader(config, (model.vocab, model.context), source.hf_assets, rules)
+                )
             ),
         )
         parts = RunParts(config, control, loader, source, model, dtype, rules)
@@ -98,6 +100,7 @@ def _without_training(config: Config, output_dir: Path) -> Config:
         "data": config.data.model_copy(update={"path": stand_in}),
         "rollout": config.rollout.model_copy(update={"max_staleness": 0, "filters": []}),
         "parallel": ParallelConfig(),
+        "advantage": AdvantageConfig(),
     }
     return config.model_copy(update=changes)
 

@@ -15,6 +15,7 @@ import cloudpickle
 from megatron_rl.config import Config
 from megatron_rl.config.loading import read_config, validated
 from megatron_rl.config.prompts import GivenRows
+from megatron_rl.config.section import Section
 from megatron_rl.data.arrow_rows import is_dataset
 from megatron_rl.monitor.record import read_metrics
 from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
@@ -38,7 +39,8 @@ def train(
 
     `config` is a `Config`, a dict or a YAML file. A function or a class may stand wherever it
     names one. `data` and `eval_data` are lists of dicts or `datasets.Dataset`s, and `eval_data`
-    may be a dict of several by name. They and `rewards` replace what the config has.
+    may be a dict of several by name. They and `rewards` replace what the config has. For SFT,
+    `data` holds the examples.
 
     Under a launcher such as torchrun, call it on every rank. Without one, `nproc` starts that
     many ranks on this machine.
@@ -64,7 +66,10 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
     else:
         raise UserError(f"the config must be a dict, a `Config` or a path, not {config!r:.80}")
     sources = {}
-    if data is not None:
+    if data is not None and _reads_rows(values, rewards):
+        rows = {"source": "file", "path": _source(data, "data")}
+        values["rollout"] = dict(values.get("rollout") or {}) | rows
+    elif data is not None:
         sources["path"] = _source(data, "data")
     if eval_data is not None:
         sources["eval_path"] = _held_out(eval_data)
@@ -73,6 +78,18 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
     if rewards is not None:
         values["rewards"] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
     return validated(values, origin)
+
+
+def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
+    """Whether the data is examples or finished rollouts, and not prompts to sample from."""
+    sections = [values.get(name) or {} for name in ("loss", "rollout")]
+    if not all(isinstance(each, Mapping | Section) for each in sections):  # validation refuses it
+        return False
+    loss, rollout = map(dict, sections)
+    is_rewarded = (
+        rewards or values.get("rewards") or rollout.get("environment") or rollout.get("agent")
+    )
+    return rollout.get("source") == "file" or (loss.get("policy") == "sft" and not is_rewarded)
 
 
 def _held_out(eval_data: Any) -> Any:

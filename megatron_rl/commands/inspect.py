@@ -15,17 +15,18 @@ from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.tree import in_tree_order, shared_lengths
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config, TrainConfig
+from megatron_rl.config.prompts import Source
 from megatron_rl.data.rollout_files import RolloutFiles
-from megatron_rl.data.sample import Group, trajectories
+from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.data.validation import PROBLEMS_SHOWN, problems_of
+from megatron_rl.data.validation import NO_MASK, PROBLEMS_SHOWN, advantage_problems, problems_of
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
 
 FORMAT_VERSION = 1
 
 
-def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
+def inspect_rollouts(pattern: Source, config: Config | None) -> dict[str, Any]:
     """With a config, its filters run in order. Without, each built-in one runs by itself."""
     problems: dict[str, None] = {}
     chains = (
@@ -33,6 +34,7 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
         if config
         else [FilterChain([name]) for name in BUILT_IN]
     )
+    needs_rewards = config is None or config.needs_rewards
     train = config.train if config else TrainConfig()
     rules = PackingRules(train.micro_batch_tokens, train.share_prefixes)
     removals = [chain.new_counts() for chain in chains]
@@ -47,7 +49,9 @@ def inspect_rollouts(pattern: str, config: Config | None) -> dict[str, Any]:
         for chain, removed in zip(chains, removals, strict=True):
             left = chain.apply([[copy.copy(sample) for sample in group]], removed)
             removed.by_sample.clear()
-        sequences = in_tree_order(list(Batch(left if config else [group]).sequences.values()))
+        sequences = in_tree_order(
+            list(Batch(left if config else [group], needs_rewards).sequences.values())
+        )
         counts["unshared"] += sum(len(sequence.inputs) for sequence in sequences)
         counts["repeated"] += int(shared_lengths(sequences).sum())
         for pack, _ in plan_update(sequences, rules)[0]:
@@ -115,7 +119,7 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _valid_groups(
-    pattern: str, config: Config | None, problems: dict[str, None]
+    pattern: Source, config: Config | None, problems: dict[str, None]
 ) -> Iterator[Group]:
     tokenizer = vocab_size = context = reward_key = None
     if config:
@@ -127,8 +131,20 @@ def _valid_groups(
     def note(error: UserError) -> None:
         problems[str(error)] = None
 
-    for group in RolloutFiles(pattern, tokenizer, reward_key, note):
-        found = {sample: list(problems_of(sample, vocab_size, context)) for sample in group}
+    def problems_in(sample: Sample) -> list[str]:
+        found = list(problems_of(sample, vocab_size, context))
+        if config and not found and sample.trainable.any():
+            if config.advantage.estimator == "given":
+                found += advantage_problems(sample)
+            if config.rollout.replay_routing:
+                found += model.route_shape.problems_of(sample)
+            if config.rollout.truncates and sample.sampling_mask is None:
+                found.append(NO_MASK)
+        return found
+
+    needs_rewards = config is None or config.needs_rewards
+    for group in RolloutFiles(pattern, tokenizer, reward_key, note, needs_rewards=needs_rewards):
+        found = {sample: problems_in(sample) for sample in group}
         problems.update({f"{s.origin}: {problem}": None for s in group for problem in found[s]})
         if valid := [sample for sample in group if not found[sample]]:
             yield valid

@@ -2,7 +2,12 @@
 
 from megatron_rl.config.hooks import Hook, Reward
 from megatron_rl.config.loading import load_config
-from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
+from megatron_rl.config.objective import (
+    AdvantageConfig,
+    DistillationConfig,
+    LossConfig,
+    OffPolicyCorrection,
+)
 from megatron_rl.config.prompts import DataConfig, EvalConfig
 from megatron_rl.config.rollouts import RolloutConfig, ServerConfig
 from megatron_rl.config.schema import Config
@@ -13,6 +18,7 @@ __all__ = [
     "Config",
     "CriticConfig",
     "DataConfig",
+    "DistillationConfig",
     "EvalConfig",
     "Hook",
     "LossConfig",

@@ -1,11 +1,20 @@
 """How a config names users' code: by a name, or from Python as the function itself."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import PurePath
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import Field, InstanceOf, SerializationInfo, model_serializer, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    SerializationInfo,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
 from megatron_rl.config.section import Section
@@ -77,6 +86,23 @@ class Reward(Hook):
 
     def _own_keys(self) -> list[str]:
         return self.changed("weight")
+
+
+def or_own_function(names: Any) -> BeforeValidator:
+    """For a setting that is one of a `Literal`'s names, or else a `Hook`."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, Hook) or value in get_args(names):
+            return value
+        with contextlib.suppress(ValidationError):
+            if ":" in (hook := Hook.model_validate(value)).name:
+                return hook
+        raise ValueError(
+            f"must be one of {', '.join(get_args(names))}, or your own function as "
+            f"`file.py:function` or `{{file.py:function: {{option: value}}}}`, not {value!r:.80}"
+        )
+
+    return BeforeValidator(check)
 
 
 def _printable(value: Any) -> Any:

@@ -1,22 +1,25 @@
 """The settings that decide the gradient: advantages, the loss and off-policy correction."""
 
 import math
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from megatron_rl.config.hooks import Hook, or_own_function
+from megatron_rl.config.rollouts import server_root
 from megatron_rl.config.section import Section
 
 Bounds = tuple[float, float]
-Estimator = Literal["grpo", "rloo", "maxrl", "reinforce++", "gae"]
+Estimator = Literal["grpo", "rloo", "maxrl", "reinforce++", "gae", "given"]
+Policy = Literal["ppo", "gspo", "cispo", "dppo", "sapo", "sft"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
 
 class AdvantageConfig(Section):
-    estimator: Estimator = "grpo"
-    """How rewards become advantages. `gae` also trains a critic."""
-    normalize_std: bool = True
-    """`grpo`: divide by the group's standard deviation."""
+    estimator: Annotated[Estimator | Hook, or_own_function(Estimator)] = "grpo"
+    """How rewards become advantages, or your own function. `gae` also trains a critic."""
+    normalize_std: bool | Literal["batch"] = True
+    """`grpo`: divide by the group's standard deviation. `batch`: by the step's."""
     gamma: float = Field(default=1.0, ge=0, le=1)
     """`reinforce++`, `gae`: the discount from one trainable token to the next."""
     lambd: float = Field(default=1.0, ge=0, le=1)
@@ -26,25 +29,38 @@ class AdvantageConfig(Section):
     def compares_within_group(self) -> bool:
         return self.estimator in ("grpo", "rloo", "maxrl")
 
+    @property
+    def discounts(self) -> bool:
+        return self.estimator in ("reinforce++", "gae")
+
     @model_validator(mode="after")
     def _refuse_settings_without_effect(self) -> Self:
-        if self.changed("gamma") and self.compares_within_group:
-            raise ValueError(f"{self.estimator} does not discount, so gamma would have no effect")
+        name = getattr(self.estimator, "name", self.estimator)
+        if self.changed("gamma") and not self.discounts:
+            raise ValueError(f"{name} does not discount, so gamma would have no effect")
+        if self.normalize_std == "batch" and name != "grpo" and isinstance(self.estimator, str):
+            raise ValueError(f"`normalize_std: batch` is for grpo or your own function, not {name}")
         if self.changed("lambd") and self.estimator != "gae":
-            raise ValueError(f"lambd belongs to gae, and the estimator is {self.estimator}")
+            raise ValueError(f"lambd belongs to gae, and the estimator is {name}")
         return self
 
 
 class LossConfig(Section):
-    policy: Literal["ppo", "gspo", "cispo"] = "ppo"
-    """The policy term."""
+    policy: Annotated[Policy | Hook, or_own_function(Policy)] = "ppo"
+    """The policy term, or your own function."""
+    anchor: Literal["old", "rollout"] | None = None
+    """The ratio is to the step's starting weights, or to the sampler, which is `dppo`'s default."""
     clip_low: float = Field(default=0.2, ge=0, le=1)
-    """The ratio to the step's starting weights is clipped below at 1 - clip_low."""
+    """The ratio is clipped below at 1 - clip_low. `dppo`: the most that a probability may fall."""
     clip_high: NonNegativeFloat = 0.2
-    """It is clipped above at 1 + clip_high."""
+    """It is clipped above at 1 + clip_high. `dppo`: the most that a probability may rise."""
     dual_clip: float | None = Field(default=None, gt=1)
     """`ppo`, `gspo`: caps the loss of a negative advantage A at -dual_clip * A."""
-    reduction: Literal["token_mean", "sequence_mean", "sequence_sum"] = "token_mean"
+    sapo_tau_positive: PositiveFloat = 1.0
+    """`sapo`: how sharply the gate closes, for a positive advantage."""
+    sapo_tau_negative: PositiveFloat = 1.05
+    """`sapo`: likewise, for the others."""
+    reduction: Literal["token_mean", "sequence_mean", "sequence_sum", "prompt_mean"] = "token_mean"
     """How token losses become the update's loss."""
     denominator: Literal["kept", "trainable"] = "kept"
     """Count tokens after the off-policy masks (`kept`) or before them."""
@@ -57,10 +73,57 @@ class LossConfig(Section):
     moe_aux_coef: NonNegativeFloat = 0.0
     """The weight of each MoE layer's load-balancing loss."""
 
+    @property
+    def anchors_on_rollout(self) -> bool:
+        return self.anchor == "rollout" or (self.anchor is None and self.policy == "dppo")
+
+    @property
+    def own_function(self) -> Hook | None:
+        return self.policy if isinstance(self.policy, Hook) else None
+
     @model_validator(mode="after")
-    def _refuse_dual_clip_with_cispo(self) -> Self:
+    def _refuse_settings_without_effect(self) -> Self:
         if self.dual_clip is not None and self.policy == "cispo":
             raise ValueError("cispo already bounds its weight, so dual_clip does not apply to it")
+        name = getattr(self.policy, "name", self.policy)
+        for setting, readers in _READERS.items():
+            if self.changed(setting) and name not in readers:
+                raise ValueError(
+                    f"{setting} belongs to {', '.join(readers)}, and the policy is {name}"
+                    + ": give your function its options as `{name: {option: value}}`"
+                    * bool(self.own_function)
+                )
+        if self.anchor and self.policy == "sft":
+            raise ValueError("sft has no ratio, so anchor would have no effect")
+        return self
+
+
+_READERS = {
+    "dual_clip": ("ppo", "gspo"),
+    "sapo_tau_positive": ("sapo",),
+    "sapo_tau_negative": ("sapo",),
+}
+
+
+class DistillationConfig(Section):
+    teacher: str | None = None
+    """A model as in `model.path`, or the URL of a vLLM or SGLang server. It needs our tokens."""
+    coef: PositiveFloat = 1.0
+    """Each token's advantage gains this times the teacher's logprob less the policy's."""
+
+    @property
+    def teacher_url(self) -> str | None:
+        is_url = self.teacher is not None and self.teacher.startswith(("http://", "https://"))
+        return server_root(self.teacher) if self.teacher and is_url else None
+
+    @property
+    def teacher_model(self) -> str | None:
+        return None if self.teacher_url else self.teacher
+
+    @model_validator(mode="after")
+    def _refuse_no_teacher(self) -> Self:
+        if not (self.teacher_url or self.teacher_model) and self.changed("teacher", "coef"):
+            raise ValueError("teacher must name a model or a server")
         return self
 
 
@@ -122,8 +185,12 @@ class OffPolicyCorrection(Section):
         return bool(masks_samples) or self.tis_ratio_type == "sequence"
 
     @property
+    def has_masks(self) -> bool:
+        return bool(self.outlier_bounds or self.token_bounds or self.sequence_bounds)
+
+    @property
     def enabled(self) -> bool:
-        return bool(self.needs_whole_samples or self.token_bounds or self.tis_ratio_type)
+        return self.has_masks or self.tis_ratio_type is not None
 
     @model_validator(mode="after")
     def _refuse_two_spellings(self) -> Self:
@@ -165,3 +232,13 @@ def _bounds(low: float | None, high: float | None) -> Bounds | None:
     if low is None and high is None:
         return None
     return low or 0.0, math.inf if high is None else high
+
+
+def anchor_conflict(loss: LossConfig, correction: OffPolicyCorrection) -> str | None:
+    """Between the two sections."""
+    if not (loss.anchors_on_rollout and correction.tis_ratio_type):
+        return None
+    return (
+        "the ratio is already to the sampler (`loss.anchor: rollout`, which is dppo's default), so "
+        "off_policy_correction.tis_ratio_type would count the gap twice. The masks are allowed"
+    )

@@ -62,10 +62,13 @@ def _to_yaml(value: Any, info: SerializationInfo) -> Any:
     return str(value) if value is not None and info.mode_is_json() else value
 
 
+SourceSetting = Annotated[Source | None, PlainValidator(_one_source), PlainSerializer(_to_yaml)]
+
+
 class DataConfig(Section):
     """Prompts, for every rollout source but `file`."""
 
-    path: Annotated[Source | None, PlainValidator(_one_source), PlainSerializer(_to_yaml)] = None
+    path: SourceSetting = None
     """JSONL, JSON, Parquet, CSV, a `save_to_disk` folder or a Hugging Face dataset."""
     eval_path: Annotated[
         Source | dict[str, Source] | None, PlainValidator(_named_sources), PlainSerializer(_to_yaml)

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -14,6 +13,7 @@ from pydantic import (
 )
 
 from megatron_rl.config.hooks import Hook
+from megatron_rl.config.prompts import SourceSetting
 from megatron_rl.config.section import Seconds, Section
 
 
@@ -23,23 +23,16 @@ def _refuse_greedy(temperature: float) -> float:
     return temperature
 
 
-def _refuse_truncation(*neutral: float | None) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if value not in neutral:
-            raise ValueError(
-                "is refused: the sampler's probabilities would be renormalised and the trainer's "
-                "not, which biases every ratio. Lower rollout.temperature instead"
-            )
-        return value
-
-    return check
+def _off_as_none(top_k: Any) -> Any:
+    """Other libraries spell it so."""
+    return None if top_k in (0, -1, "0", "-1") else top_k
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _server_root(url: str) -> str:
+def server_root(url: str) -> str:
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url):
         raise ValueError(f"`{url}` must look like http://host:port")
     return url.rstrip("/").removesuffix("/v1")
@@ -48,10 +41,12 @@ def _server_root(url: str) -> str:
 class RolloutConfig(Section):
     source: Literal["embedded", "vllm", "sglang", "file"] = "embedded"
     """Sample within the trainer or on servers, or read finished rollouts."""
-    urls: list[Annotated[str, AfterValidator(_server_root)]] = Field(default_factory=list)
+    urls: list[Annotated[str, AfterValidator(server_root)]] = Field(default_factory=list)
     """`vllm`, `sglang`: servers, such as http://node7:8000. With none, the run starts its own."""
-    path: str | None = None
-    """`file`: a rollout file, folder or glob, read in order."""
+    path: SourceSetting = None
+    """`file`: a rollout file, folder or glob, or a Hugging Face dataset."""
+    shuffle: bool = False
+    """`file`: take each file's groups in a new random order on each pass."""
     reward_key: str | None = None
     """`file`: which entry counts, where a reward is a dictionary."""
     groups_per_step: PositiveInt = 8
@@ -66,10 +61,12 @@ class RolloutConfig(Section):
     """Strings that end a response. They stay in it, with the rest of their last token."""
     temperature: Annotated[float, AfterValidator(_refuse_greedy)] = 1.0
     """Divides the logits, in sampling and in training alike."""
-    top_p: Annotated[float, AfterValidator(_refuse_truncation(1))] = 1.0
-    """Only 1: sampling from part of the distribution is refused."""
-    top_k: Annotated[int | None, AfterValidator(_refuse_truncation(None, 0, -1))] = None
-    """Only off, likewise."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest ids that add up to this. Training replays each token's set."""
+    top_k: Annotated[PositiveInt | None, BeforeValidator(_off_as_none)] = None
+    """Sample among this many ids at most, likewise."""
+    replay_routing: bool = False
+    """Send each position to the experts that it had in the sampler."""
     environment: Hook | None = None
     """A class with `reset` and `step`, as `module:Class` or `file.py:Class`."""
     max_turns: PositiveInt = 8
@@ -99,6 +96,11 @@ class RolloutConfig(Section):
     def has_turns(self) -> bool:
         """Whether users' code plays the episodes, and may reward them itself."""
         return self.environment is not None or self.agent is not None
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the sampler draws from part of the vocabulary."""
+        return self.top_p < 1 or self.top_k is not None
 
 
 def _words(command: Any) -> Any:

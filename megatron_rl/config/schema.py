@@ -13,7 +13,13 @@ from pydantic import (
 )
 
 from megatron_rl.config.hooks import Hook, Reward
-from megatron_rl.config.objective import AdvantageConfig, LossConfig, OffPolicyCorrection
+from megatron_rl.config.objective import (
+    AdvantageConfig,
+    DistillationConfig,
+    LossConfig,
+    OffPolicyCorrection,
+    anchor_conflict,
+)
 from megatron_rl.config.prompts import DataConfig, EvalConfig
 from megatron_rl.config.rollouts import RolloutConfig, ServerConfig
 from megatron_rl.config.section import Section
@@ -47,6 +53,7 @@ class Config(Section):
     advantage: AdvantageConfig = AdvantageConfig()
     loss: LossConfig = LossConfig()
     off_policy_correction: OffPolicyCorrection = OffPolicyCorrection()
+    distillation: DistillationConfig = DistillationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     critic: CriticConfig = CriticConfig()
     train: TrainConfig = TrainConfig()
@@ -58,6 +65,19 @@ class Config(Section):
     @property
     def has_critic(self) -> bool:
         return self.advantage.estimator == "gae"
+
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether nothing else could say what to learn."""
+        ignores_them = self.loss.policy == "sft" or self.advantage.estimator == "given"
+        return not (ignores_them or self.distillation.teacher)
+
+    @property
+    def learns_from_advantages_alone(self) -> bool:
+        """Whether the policy term is 0 wherever the estimator's advantages are."""
+        return not (
+            self.loss.policy == "sft" or self.loss.own_function or self.distillation.teacher
+        )
 
     @property
     def uses_servers(self) -> bool:
@@ -101,8 +121,14 @@ class Config(Section):
         if self.rollout.path is not None:
             yield "rollout.path is read only with `rollout.source: file`"
             return
-        if not self.rewards and not self.rollout.has_turns:
-            yield "`rewards` must name at least one reward function"
+        if not (self.rewards or self.rollout.has_turns or self.distillation.teacher):
+            yield (
+                "`rewards` must name at least one reward function"
+                + ". For sft on your own examples, set `rollout: {source: file, path: ...}`"
+                * (self.loss.policy == "sft")
+            )
+        if self.rollout.shuffle:
+            yield "rollout.shuffle is for `rollout.source: file`; prompts have data.shuffle"
         if self.rollout.environment and self.rollout.agent:
             yield "rollout.environment and rollout.agent would both play the episodes: set one"
 
@@ -114,10 +140,24 @@ class Config(Section):
         comparers = [
             hook.name for hook in self.rollout.filters if hook.name == "drop_zero_advantage"
         ]
-        if self.advantage.compares_within_group:
-            comparers.append(self.advantage.estimator)
+        if self.advantage.compares_within_group and self.needs_rewards:
+            comparers.append(str(self.advantage.estimator))
         if self.rollout.group_size == 1 and comparers:
             yield f"{comparers[0]} compares a prompt's responses, and rollout.group_size is 1"
+        if self.advantage.estimator == "given" and not self.rollout.filters:
+            yield "`advantage.estimator: given` needs a rollout file, or a filter that sets them"
+
+    def _objective_conflicts(self) -> Iterator[str]:
+        if conflict := anchor_conflict(self.loss, self.off_policy_correction):
+            yield conflict
+        if self.loss.policy == "sft":
+            for name in self.changed("advantage", "distillation"):
+                yield f"sft reads no advantages, so `{name}` would have no effect"
+        if self.distillation.teacher_url and self.rollout.temperature != 1:
+            yield (
+                "a server scores given tokens only at a temperature of 1: set rollout.temperature "
+                "to 1, or give distillation.teacher as a model"
+            )
 
     def _server_conflicts(self) -> Iterator[str]:
         urls = self.rollout.urls
@@ -128,10 +168,15 @@ class Config(Section):
                 yield "server.devices names a device twice"
             if len(devices) % self.server.tensor_parallel:
                 yield f"server.tensor_parallel does not divide the {len(devices)} server.devices"
-        if not self.uses_servers and (urls or self.server != ServerConfig()):
+        # A teacher's server has the same limits on requests.
+        limits = ("concurrency", "timeout", "retries") if self.distillation.teacher_url else ()
+        unused = set(self.server.changed(*ServerConfig.model_fields)).difference(limits)
+        if not self.uses_servers and (urls or unused):
             yield "rollout.urls and `server` are used only with `rollout.source: vllm` or `sglang`"
         if len(set(urls)) < len(urls):
             yield "rollout.urls names a server twice"
+        if self.distillation.teacher_url in urls:
+            yield "distillation.teacher is among rollout.urls, whose weights the run replaces"
 
     def _unused_settings(self) -> Iterator[str]:
         if self.critic != CriticConfig() and not self.has_critic:
@@ -147,6 +192,7 @@ class Config(Section):
     def _training_conflicts(self) -> Iterator[str]:
         if self.rollout.source != "file" and self.rollout.path is None:
             yield from self._online_conflicts()
+        yield from self._objective_conflicts()
         train = self.train
         if train.minibatches > self.rollout.groups_per_step:
             yield (

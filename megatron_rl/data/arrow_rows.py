@@ -1,8 +1,9 @@
 """The rows of Parquet files and Hugging Face datasets, as they were before Arrow stored them."""
 
 import json
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,24 @@ from megatron_rl.runtime.errors import UserError, import_extra
 
 MOST_ROWS_A_BATCH, BYTES_A_BATCH = 256, 2**20
 
+_FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pt"}
 
-def read_parquet(path: Path, take: TakeRow) -> None:
-    rows = (fields for batch in parquet_batches(path) for fields in rows_of(batch, "prompt"))
-    for number, fields in enumerate(rows, 1):
-        take(Row(fields, f"{path}, row {number}"))
+
+def read_batches(batches: Iterable[Any], name: str, take: TakeRow) -> None:
+    """Of rollouts or examples."""
+    for number, fields in enumerate(
+        (row for batch in batches for row in rows_of(batch, "prompt", "messages", "completion")), 1
+    ):
+        take(Row(fields, f"{name}, row {number}"))
+
+
+def is_dataset_name(name: str) -> bool:
+    """A folder that `save_to_disk` wrote, or what could be a dataset on the hub."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+    is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+(:[\w.-]+)?", name) and not path.parent.exists()
+    return bool(is_hub_name) and not _FILE_SUFFIXES & set(path.suffixes)
 
 
 def parquet_batches(path: Path) -> Iterator[Any]:
@@ -39,7 +53,7 @@ def dataset_batches(name: str, split: str) -> list[Any]:
         Path(name).expanduser(),
     )
     try:
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        if path.is_dir() and is_dataset_name(name):
             dataset = datasets.load_from_disk(str(path))
         else:
             dataset = datasets.load_dataset(*([str(path)] if path.is_dir() else name.split(":")))
@@ -72,10 +86,10 @@ def batches_of(dataset: Any) -> list[Any]:
     return list(dataset.with_format("arrow").iter(MOST_ROWS_A_BATCH))
 
 
-def rows_of(batch: Any, prompt_key: str) -> list[dict[str, Any]]:
+def rows_of(batch: Any, *chat_keys: str) -> list[dict[str, Any]]:
     rows = batch.to_pylist()
     for field in batch.schema:
-        is_chat = field.name.lower() in (prompt_key.lower(), *CHAT_COLUMNS)
+        is_chat = field.name.lower() in (*map(str.lower, chat_keys), *CHAT_COLUMNS)
         if is_chat or "arrow.json" in str(field.type):
             for row in rows:
                 row[field.name] = _as_written(row[field.name], field.type, is_chat)

@@ -3,7 +3,7 @@
 import contextlib
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from megatron_rl.data.text import (
@@ -20,12 +20,14 @@ from megatron_rl.runtime.errors import UserError
 DELIMITERS, MOST_LINES_ABOVE_HEADER = "\t;|,", 20
 
 
-def read_csv(text: TextIO, name: str, take: TakeRow, column: str, delimiter: str) -> None:
-    """The header is the first line that names `column`. `delimiter` serves if it has no other."""
+def read_csv(
+    text: TextIO, name: str, take: TakeRow, columns: Sequence[str], delimiter: str
+) -> None:
+    """The header is the first line with one of `columns`. `delimiter` serves if it has no other."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(text, name)
     head = list(itertools.islice(lines, MOST_LINES_ABOVE_HEADER + 1))
-    start = next((n for n, line in enumerate(head) if _names(line, column, delimiter)), 0)
+    start = next((n for n, line in enumerate(head) if _names(line, columns, delimiter)), 0)
     head[:start] = ["\n"] * start
     dialect = _dialect("".join(head[start : start + 1]), delimiter)
     reader = csv.reader(itertools.chain(head, lines), strict=True, **dialect)
@@ -65,9 +67,9 @@ def _dialect(header: str, delimiter: str) -> dict[str, Any]:
     return {"delimiter": delimiter}
 
 
-def _names(line: str, column: str, delimiter: str) -> bool:
+def _names(line: str, columns: Sequence[str], delimiter: str) -> bool:
     (cells,) = csv.reader([line], **_dialect(line, delimiter))
-    return column.lower() in (cell.strip().lower() for cell in cells)
+    return not {cell.strip().lower() for cell in cells}.isdisjoint(map(str.lower, columns))
 
 
 def _header(cells: list[str], origin: str) -> list[str]:

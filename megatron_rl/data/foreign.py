@@ -26,6 +26,7 @@ def standard_rows(row: Row, reward_key: str | None) -> list[Row]:
         rows = [_from_slime(row)]
     for each in rows:
         if isinstance(each.fields.get("reward"), dict):
+            each.fields.setdefault("rewards", each.fields["reward"])
             each.fields["reward"] = _chosen_reward(each, reward_key)
     return rows
 
@@ -50,6 +51,8 @@ def _from_slime(row: Row) -> Row:
         "finish_reason": "length" if status == "truncated" else "stop",
         "group_id": fields.get("group_index"),
     }
+    if fields.get("rollout_routed_experts") is not None:
+        converted["routed_experts"] = fields["rollout_routed_experts"]
     same = {name: fields.get(name) for name in ("loss_mask", "remove_sample", "metadata")}
     return Row(converted | same, row.origin)
 

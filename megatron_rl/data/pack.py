@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_rl.data.sampling_mask import SamplingMask
+
 # FlexAttention's block, to which each rank's tokens are padded on a GPU.
 GPU_BLOCK = 128
 
@@ -19,6 +21,12 @@ class Tree(NamedTuple):
     target_position: np.ndarray
     """For each target, the position whose output scores it. Targets may share one."""
     target_sample: np.ndarray
+
+    def samples_through(self) -> np.ndarray:
+        """For each position, how many samples have it. A sample ends at its last target."""
+        is_last = np.diff(self.target_sample, append=-1) != 0
+        ends = np.sort(self.target_position[is_last])
+        return ends.searchsorted(self.subtree_end) - ends.searchsorted(np.arange(len(self.depth)))
 
 
 @dataclass
@@ -41,6 +49,12 @@ class Pack:
     """[targets], sample by sample."""
     target_token: np.ndarray
     per_target: dict[str, np.ndarray]
+    groups: np.ndarray
+    """[samples]: each one's group, numbered within the step."""
+    sampling_mask: SamplingMask | None
+    """Of the targets."""
+    routes: np.ndarray | None
+    """[tokens, MoE layers, choices]."""
 
     def tree(self) -> Tree:
         """Spell the tree out. Done by the rank that trains on it, to spare the loader."""

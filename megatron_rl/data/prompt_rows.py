@@ -2,9 +2,8 @@
 
 import bisect
 import itertools
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,13 @@ from megatron_rl.data.arrow_rows import (
     batches_of,
     dataset_batches,
     is_dataset,
+    is_dataset_name,
     parquet_batches,
     rows_of,
     split_of,
 )
 from megatron_rl.data.spool import Spool
-from megatron_rl.data.tables import PARQUET, read_rows, starts_with
+from megatron_rl.data.tables import PARQUET, read_list, read_rows, starts_with
 from megatron_rl.data.text import Row
 from megatron_rl.runtime.errors import UserError
 
@@ -31,8 +31,6 @@ GOLD_COLUMNS = ("answer", "solution", "ground_truth")
 GOLD_EXAMPLES = 1000
 # Rows are stored and looked at in batches, each small enough to be read for one row's sake.
 BYTES_A_BATCH = 2**16
-
-_FILE_SUFFIXES = {".jsonl", ".json", ".csv", ".tsv", ".parquet"}
 
 
 @dataclass
@@ -111,14 +109,15 @@ class PromptRows:
             for row in destinations.rows(held_out=split != "train"):
                 self._add_row(row)
         elif not path.is_file():
-            _refuse_missing_file(name, path)
+            if not (path.is_dir() or is_dataset_name(name)):
+                raise UserError(f"there is no prompt file {name}")
             self._take_dataset(dataset_batches(name, split))
         elif starts_with(path, PARQUET):
             for batch in parquet_batches(path):
                 self._batches.append(batch)
                 self._add_arrow_batch(batch)
         else:
-            read_rows(path, self._add_row, self._key)
+            read_rows(path, self._add_row, [self._key])
 
     def _take_given(self, rows: Any, split: str) -> None:
         if is_dataset(rows):
@@ -126,17 +125,8 @@ class PromptRows:
             if rows.format["type"] != "custom":  # a transform runs only as rows are read
                 self._take_dataset(batches_of(rows))
                 return
-        elif isinstance(rows, str | Mapping) or not isinstance(rows, Sequence):
-            raise UserError(
-                f"{self._name} must be a list of dicts or a `datasets.Dataset`, "
-                f"and is a {type(rows).__name__}"
-            )
         self._batches = Spool(self._name, cloudpickle.dumps)  # a cell may hold a function
-        for number, fields in enumerate(rows, 1):
-            origin = f"{self._name}, row {number}"
-            if not isinstance(fields, Mapping):
-                raise UserError(f"{origin} must be a dict with `{self._key}`, not {fields!r:.80}")
-            self._add_row(Row(dict(fields), origin))
+        read_list(rows, self._name, self._add_row)
 
     def _take_dataset(self, batches: list[Any]) -> None:
         self._batches = batches
@@ -195,9 +185,3 @@ def _with_verls_answer(fields: dict[str, Any]) -> dict[str, Any]:
     if isinstance(verl := fields.get("reward_model"), dict) and "ground_truth" in verl:
         return {"answer": verl["ground_truth"], "ground_truth": verl["ground_truth"], **fields}
     return fields
-
-
-def _refuse_missing_file(name: str, path: Path) -> None:
-    is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+(:[\w.-]+)?", name) and not path.parent.exists()
-    if not path.is_dir() and (_FILE_SUFFIXES & set(path.suffixes) or not is_hub_name):
-        raise UserError(f"there is no prompt file {name}")

@@ -1,47 +1,82 @@
 """Rollout files as a sequence of groups."""
 
 import bisect
+import functools
 import glob
 import itertools
 import logging
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from megatron_rl.config.prompts import GivenRows
+from megatron_rl.data.arrow_rows import (
+    batches_of,
+    dataset_batches,
+    is_dataset,
+    is_dataset_name,
+    read_batches,
+    split_of,
+)
+from megatron_rl.data.examples import as_own_group, is_example, samples_of_example
 from megatron_rl.data.foreign import standard_rows
 from megatron_rl.data.rows import as_version_1, check_row, near_misses, sample_from_row
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.saved_rows import GroupKeys, restore_history
 from megatron_rl.data.spool import Spool
-from megatron_rl.data.tables import read_rows
-from megatron_rl.data.text import Row
+from megatron_rl.data.tables import read_list, read_rows
+from megatron_rl.data.text import Row, TakeRow
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import OnProblem, UserError, reported
 
 log = logging.getLogger(__name__)
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".pt"}
+_COLUMNS_WITHOUT_REWARD = ("messages", "completion", "response", "response_ids")
+
+
+@dataclass(frozen=True)
+class _Dataset:
+    name: str
+    read: Callable[[TakeRow], None]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Table = Path | _Dataset
 
 
 class RolloutFiles:
-    """The groups of a rollout file, folder or glob, in order of first appearance.
+    """The groups of a rollout file, folder, glob or dataset, in order of first appearance.
 
     Every row is checked once at the start. `tokenizer` is the folder of one, for rows with text.
+    Without `needs_rewards`, a row may lack its reward, and may be an example as SFT takes them.
     """
 
     def __init__(
         self,
-        pattern: str | Path,
+        pattern: str | Path | GivenRows,
         tokenizer: Tokenizer | str | Path | None = None,
         reward_key: str | None = None,
         on_problem: OnProblem = None,
+        *,
+        needs_rewards: bool = True,
     ) -> None:
-        self.paths = _expand(Path(pattern).expanduser())
+        self._tables: Sequence[Table]
+        if isinstance(pattern, GivenRows) or is_dataset_name(str(pattern)):
+            self.paths, self._tables = [], [_dataset(pattern)]
+        else:
+            self.paths = self._tables = _expand(Path(pattern).expanduser())
         self._tokenizer = (
             Tokenizer(Path(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
         )
         self._reward_key, self._on_problem = reward_key, on_problem
-        self._starts = [0, *itertools.accumulate(map(self._count_groups, self.paths))]
+        self._needs_rewards = needs_rewards
+        self._starts = [0, *itertools.accumulate(map(self._count_groups, self._tables))]
         self._indexed: int | None = None
         with reported(on_problem):
             if not len(self):
@@ -62,13 +97,28 @@ class RolloutFiles:
         for number in self._groups[index - self._starts[file]]:
             row = self._spool[number]
             with reported(self._on_problem):
+                if self._is_example(row):
+                    group += samples_of_example(row, self._tokenizer)
+                    continue
                 sample = sample_from_row(as_version_1(row), self._tokenizer)
                 restore_history(sample, row, last_turns.get(sample.trajectory_id))
                 last_turns[sample.trajectory_id] = sample
                 group.append(sample)
         return group
 
-    def _count_groups(self, path: Path) -> int:
+    def at(self, position: int, seed: int | None) -> Group:
+        """In endless passes. With a seed, each file is shuffled, and by itself to keep one open."""
+        epoch, index = divmod(position, len(self))
+        if seed is not None:
+            file = bisect.bisect_right(self._starts, index) - 1
+            start, stop = self._starts[file : file + 2]
+            index = start + int(_permutation(stop - start, seed, epoch, file)[index - start])
+        return self[index]
+
+    def _is_example(self, row: Row) -> bool:
+        return not self._needs_rewards and is_example(row)
+
+    def _count_groups(self, path: Table) -> int:
         keys, columns = set[object](), set[str]()
 
         def note(row: Row, key: object) -> None:
@@ -81,7 +131,7 @@ class RolloutFiles:
         return len(keys)
 
     def _index(self, file: int) -> None:
-        path, groups = self.paths[file], dict[object, list[int]]()
+        path, groups = self._tables[file], dict[object, list[int]]()
         spool = Spool(str(path))
 
         def keep(row: Row, key: object) -> None:
@@ -93,17 +143,40 @@ class RolloutFiles:
             raise UserError(f"{path} has lost rows since it was first read")
         self._spool, self._groups, self._indexed = spool, list(groups.values()), file
 
-    def _read(self, path: Path, take: Callable[[Row, object], None]) -> None:
+    def _read(self, path: Table, take: Callable[[Row, object], None]) -> None:
         """Each row, with what tells its group from the file's others."""
         keys = GroupKeys()
 
         def check_and_take(found: Row) -> None:
             with reported(self._on_problem):
                 for row in standard_rows(found, self._reward_key):
-                    check_row(as_version_1(row))
+                    if self._is_example(row):
+                        row = as_own_group(row)
+                    else:
+                        check_row(as_version_1(row), self._needs_rewards)
                     take(row, keys.of(row))
 
-        read_rows(path, check_and_take, "reward", self._on_problem)
+        if isinstance(path, _Dataset):
+            path.read(check_and_take)
+        else:
+            columns = ("reward",) if self._needs_rewards else _COLUMNS_WITHOUT_REWARD
+            read_rows(path, check_and_take, columns, self._on_problem)
+
+
+def _dataset(source: str | Path | GivenRows) -> _Dataset:
+    name = str(source)
+    if not isinstance(source, GivenRows):
+        batches = dataset_batches(name, "train")
+    elif is_dataset(source.rows):
+        batches = batches_of(split_of(source.rows, name, "train"))
+    else:
+        return _Dataset(name, functools.partial(read_list, source.rows, name))
+    return _Dataset(name, functools.partial(read_batches, batches, name))
+
+
+@functools.lru_cache(maxsize=1)
+def _permutation(size: int, *seeds: int) -> np.ndarray:
+    return np.random.default_rng(seeds).permutation(size)
 
 
 def _expand(pattern: Path) -> list[Path]:

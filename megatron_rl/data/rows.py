@@ -14,6 +14,8 @@ from megatron_rl.runtime.errors import UserError, warn_once
 FORMAT_VERSION = 2
 
 _REQUIRED = (("prompt_ids", "prompt"), ("response_ids", "response"), ("reward",))
+OPTIONAL = ("advantages", "sampling_mask", "routed_experts")
+"""Saved only where a sample has them. They also stay in `metadata`, where filters may look."""
 _COLUMNS = {name for names in _REQUIRED for name in names} | {
     "loss_mask",
     "rollout_logprobs",
@@ -44,15 +46,17 @@ def as_version_1(row: Row) -> Row:
     return Row(fields, row.origin)
 
 
-def check_row(row: Row) -> None:
+def check_row(row: Row, needs_reward: bool = True) -> None:
     """Refuse a row that lacks what a sample needs. Values are left to validation."""
     fields = row.fields
-    for names in _REQUIRED:
+    for names in _REQUIRED if needs_reward else _REQUIRED[:-1]:
         given = [name for name in names if name in fields]
         if not any(fields[name] is not None or name == "reward" for name in given):
             raise UserError(
                 f"{row.origin}: the row needs `{'` or `'.join(names)}`; "
                 f"it has {', '.join(name for name in fields if name not in given) or 'nothing'}"
+                + ". `messages` and `completion` are read with `loss.policy: sft`"
+                * bool({"messages", "completion"} & set(fields) and needs_reward)
             )
     if fields.get("response_ids") is None and not isinstance(fields["response"], str):
         raise UserError(
@@ -65,9 +69,10 @@ def check_row(row: Row) -> None:
 
 def near_misses(columns: set[str]) -> dict[str, str]:
     """Columns that will join `metadata` but look like a misspelt column of the format."""
-    absent = _COLUMNS - columns
+    known = {*_COLUMNS, *OPTIONAL}
+    absent = known - columns
     matches = {name: difflib.get_close_matches(name.lower(), absent, 1, 0.85) for name in columns}
-    return {name: found[0] for name, found in matches.items() if found and name not in _COLUMNS}
+    return {name: found[0] for name, found in matches.items() if found and name not in known}
 
 
 def group_key(row: Row) -> str:
@@ -103,7 +108,7 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
     return Sample(
         prompt_ids=prompt_ids,
         response_ids=response_ids,
-        reward=fields["reward"],
+        reward=fields.get("reward"),
         loss_mask=fields.get("loss_mask"),
         rollout_logprobs=fields.get("rollout_logprobs"),
         finish_reason=finish_reason,
@@ -113,6 +118,7 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         metadata=others | (fields.get("metadata") or {}),
         weights_version=fields.get("weights_version"),
         origin=row.origin,
+        **{name: fields.get(name) for name in OPTIONAL},
     )
 
 

@@ -1,11 +1,15 @@
 """One model turn, and how turns form trajectories."""
 
+import contextlib
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from megatron_rl.data.routes import narrowest
+from megatron_rl.data.sampling_mask import SamplingMask
 
 
 @dataclass(eq=False)
@@ -34,6 +38,12 @@ class Sample:
     """How many steps the weights that sampled it had been trained for."""
     origin: str = ""
     """Where it came from, for messages: a file and a line."""
+    advantages: float | np.ndarray | None = None
+    """For `advantage.estimator: given`: a number, or one for each response token."""
+    sampling_mask: SamplingMask | None = None
+    """Given as a list for each response token: the ids that could be drawn, or None for all."""
+    routed_experts: np.ndarray | None = None
+    """[position, MoE layer, choice], of the prompt and the response. The last may be left out."""
 
     def __post_init__(self) -> None:
         self.prompt_ids = _integers(self.prompt_ids)
@@ -43,6 +53,14 @@ class Sample:
             self.loss_mask = _numbers(self.loss_mask)
         if self.rollout_logprobs is not None:
             self.rollout_logprobs = _numbers(self.rollout_logprobs)
+        if self.advantages is not None:
+            is_one = isinstance(self.advantages, str) or not hasattr(self.advantages, "__len__")
+            self.advantages = (_number if is_one else _numbers)(self.advantages)
+        if self.sampling_mask is not None and not isinstance(self.sampling_mask, SamplingMask):
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                self.sampling_mask = SamplingMask.of(self.sampling_mask)
+        if self.routed_experts is not None:
+            self.routed_experts = _small_integers(self.routed_experts)
 
     @property
     def trainable(self) -> np.ndarray:
@@ -94,6 +112,12 @@ class Trajectory:
         """NaN if it is unscored."""
         return total_reward(self.turn_rewards)
 
+    def is_usable(self, needs_reward: bool) -> bool:
+        """An episode that broke off is never trained on."""
+        if needs_reward:
+            return not math.isnan(self.reward)
+        return not self.turns[-1].metadata.get("episode_failed")
+
 
 def trajectories(group: Iterable[Sample]) -> list[Trajectory]:
     """Split a group into its trajectories. A sample with no `trajectory_id` is one by itself."""
@@ -112,6 +136,17 @@ def total_reward(rewards: Iterable[float]) -> float:
     *earlier, last = rewards
     total = sum(reward for reward in earlier if not math.isnan(reward)) + last
     return total if math.isfinite(total) else math.nan
+
+
+def reward_scores(last_turn: Sample) -> dict[str, float]:
+    """By reward function. In a rollout file, `rewards` may hold anything."""
+    given = last_turn.metadata.get("rewards")
+    items = given.items() if isinstance(given, dict) else ()
+    return {
+        str(name): math.nan if score is None else float(score)
+        for name, score in items
+        if isinstance(score, int | float | None)
+    }
 
 
 def common_length(tokens: np.ndarray, others: np.ndarray) -> int:
@@ -151,3 +186,15 @@ def _integers(values: Any) -> Any:
     with np.errstate(invalid="ignore"):
         ids = array.astype(np.int32)
     return ids if np.array_equal(ids, array) else array
+
+
+def _small_integers(values: Any) -> Any:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        return values
+    if array.dtype.kind not in "iuf" or not array.size:
+        return array
+    with np.errstate(invalid="ignore"):
+        small: np.ndarray = array.astype(narrowest(array.max().item() + 1), copy=False)
+    return small if np.array_equal(small, array) else array

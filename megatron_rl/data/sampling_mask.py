@@ -23,7 +23,7 @@ class SamplingMask:
     def of(cls, sets: Sequence[Sequence[int] | np.ndarray | None]) -> Self:
         """Raises `ValueError` or `TypeError` unless each is None, or holds ids."""
         sizes = [0 if each is None else len(each) or -1 for each in sets]
-        given = np.concatenate([np.zeros(0, np.int64), *itertools.compress(sets, sizes)])  # type: ignore[arg-type]
+        given = np.concatenate([np.zeros(0, np.int64), *itertools.compress(sets, sizes)])
         if given.ndim != 1 or given.dtype.kind not in "if" or -1 in sizes:
             raise ValueError("not sets of ids")
         if not ((given >= 0) & (given < _ID_LIMIT) & (given == np.floor(given))).all():
@@ -40,7 +40,7 @@ class SamplingMask:
 
     @classmethod
     def joined(cls, masks: Iterable["SamplingMask"]) -> Self:
-        parts = [cls.unrestricted(0), *masks]
+        parts: list[SamplingMask] = [cls.unrestricted(0), *masks]
         return cls(np.concatenate([m.ids for m in parts]), np.concatenate([m.sizes for m in parts]))
 
     def __len__(self) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.rows import FORMAT_VERSION, STORED, group_key, label
+from megatron_rl.data.rows import FORMAT_VERSION, OPTIONAL, STORED, group_key, label
 from megatron_rl.data.sample import Group, Sample, common_length, trajectories
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.data.text import Row
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import UserError
@@ -31,6 +32,9 @@ def lines_of_group(group: Group, step: int, tokenizer: Tokenizer | None = None) 
             row["prompt"] = tokenizer.decode(sample.prompt_ids[shared:])
             row["response"] = tokenizer.decode(sample.response_ids)
         row |= {name: getattr(sample, name) for name in STORED}
+        own = {name: getattr(sample, name) for name in OPTIONAL}
+        own = {name: value for name, value in own.items() if value is not None}
+        row |= own | {"metadata": {k: v for k, v in sample.metadata.items() if k not in own}}
         if before is not None:
             row |= {"shared_tokens": shared, "new_prompt_ids": row.pop("prompt_ids")[shared:]}
         yield as_line(row)
@@ -113,4 +117,6 @@ def _tokens(sample: Sample) -> np.ndarray:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+    return (
+        value.tolist() if isinstance(value, np.ndarray | np.generic | SamplingMask) else str(value)
+    )

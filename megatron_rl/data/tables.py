@@ -4,10 +4,11 @@ import contextlib
 import pickle
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from megatron_rl.data.arrow_rows import read_parquet
+from megatron_rl.data.arrow_rows import is_dataset, parquet_batches, read_batches
 from megatron_rl.data.csv_rows import read_csv
 from megatron_rl.data.json_rows import read_json
 from megatron_rl.data.text import Row, TakeRow, open_text
@@ -16,22 +17,37 @@ from megatron_rl.runtime.errors import OnProblem, UserError
 PARQUET, ZIP, GZIP = b"PAR1", b"PK\x03\x04", b"\x1f\x8b"
 
 
-def read_rows(path: Path, take: TakeRow, column: str, on_problem: OnProblem = None) -> None:
+def read_rows(
+    path: Path, take: TakeRow, columns: Sequence[str], on_problem: OnProblem = None
+) -> None:
     """The file's content decides the format; only CSV goes by the name.
 
-    `column` is one that a CSV header must have, which tells it from any title above.
+    A CSV header must have one of `columns`, which tells it from any title above.
     """
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if starts_with(path, PARQUET):
-        read_parquet(path, take)
+        read_batches(parquet_batches(path), str(path), take)
     elif starts_with(path, ZIP):
         _read_torch_dump(path, take)
     else:
         with _reading(path), open_text(path, starts_with(path, GZIP)) as text:
             if suffixes & {".csv", ".tsv"}:
-                read_csv(text, str(path), take, column, "\t" if ".tsv" in suffixes else ",")
+                read_csv(text, str(path), take, columns, "\t" if ".tsv" in suffixes else ",")
             else:
                 read_json(text, str(path), take, on_problem)
+
+
+def read_list(rows: Any, name: str, take: TakeRow) -> None:
+    """Rows that a script passed."""
+    if isinstance(rows, str) or not (isinstance(rows, Sequence) or is_dataset(rows)):
+        raise UserError(
+            f"{name} must be a list of dicts or a `datasets.Dataset`, "
+            f"and is a {type(rows).__name__}"
+        )
+    for number, fields in enumerate(rows, 1):
+        if not isinstance(fields, Mapping):
+            raise UserError(f"{name}, row {number} must be a dict, not {fields!r:.80}")
+        take(Row(dict(fields), f"{name}, row {number}"))
 
 
 def starts_with(path: Path, magic: bytes) -> bool:

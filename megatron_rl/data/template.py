@@ -39,6 +39,27 @@ class ChatTemplate:
         """What closes a response, then these messages, and what opens the next."""
         return self.render([*_EXCHANGE, *messages], options, origin).partition(_MARK)[2]
 
+    def render_last_message(
+        self, messages: Messages, options: ChatOptions, origin: str
+    ) -> tuple[str, str]:
+        """The end of the prompt for the assistant's turn, and what the model had to write."""
+        *before, last = messages = self._prepared(messages, origin)
+        prompt = self._apply(before, options, origin)
+        whole = self._apply(messages, options, origin, is_over=True)
+        if not whole.startswith(prompt):
+            # Some move a system message as the chat grows. Only what follows the mark matters.
+            before[-1] = before[-1] | {"content": _MARK}
+            prompt = self._apply(before, options, origin).partition(_MARK)[2]
+            whole = self._apply([*before, last], options, origin, is_over=True).partition(_MARK)[2]
+            if not (whole and whole.startswith(prompt)):
+                raise UserError(
+                    f"{origin}: the model's chat template opens a response with {prompt[-60:]!r}, "
+                    f"and writes message {len(messages)} as {whole[:80]!r}, so the model could not "
+                    "have written it: give it the reasoning that the template expects, or set "
+                    "data.chat_template_kwargs"
+                )
+        return prompt, whole[len(prompt) :]
+
     def closing(self) -> str:
         """What follows the text of an assistant's last message. Nothing, with no template."""
         return self._probe(_EXCHANGE).partition(_MARK)[2]
@@ -70,16 +91,21 @@ class ChatTemplate:
         return [for_template(message, self._reads_parts, origin) for message in messages]
 
     def _apply(
-        self, messages: Messages, options: ChatOptions, origin: str, tokenize: bool = False
+        self,
+        messages: Messages,
+        options: ChatOptions,
+        origin: str,
+        tokenize: bool = False,
+        is_over: bool = False,
     ) -> Any:
         is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        continues = is_open and options.may_continue
+        continues = is_open and options.may_continue and not is_over
         variables = {**self._variables, **options.variables}
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=options.tools,
-                add_generation_prompt=not continues,
+                add_generation_prompt=not (continues or is_over),
                 continue_final_message=continues,
                 tokenize=tokenize,
                 return_dict=False,

@@ -16,6 +16,7 @@ from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 NO_OPTIONS = ChatOptions()
 # Cutting a text short changes its last few tokens, and never this many.
 _TOKENS_AT_A_CUT = 1024
+_CHARACTERS_OF_CONTEXT = 64
 
 
 class TooLong(UserError):
@@ -68,7 +69,12 @@ class Tokenizer:
         return ids
 
     def encode_next_chat(
-        self, messages: Messages, origin: str, options: ChatOptions, limit: int, last: EncodedChat
+        self,
+        messages: Messages,
+        origin: str,
+        options: ChatOptions,
+        limit: int | None,
+        last: EncodedChat,
     ) -> EncodedChat:
         """`encode_prompt`'s ids. The turns that it shares with `last` are not tokenised again."""
         if not is_chat(messages) or getattr(self._tokenizer, "sanitize_control_tokens", False):
@@ -76,7 +82,7 @@ class Tokenizer:
             return EncodedChat("", np.array(ids, np.int32))
         text = self.template.render(messages, options, origin)
         characters, tokens = self._shared_turns(text, last)
-        rest = self._encode(text[characters:], origin, limit - tokens)
+        rest = self._encode(text[characters:], origin, None if limit is None else limit - tokens)
         return EncodedChat(text, np.concatenate([last.ids[:tokens], np.array(rest, np.int32)]))
 
     def encode_response(self, response: str, chat: bool, finished: bool, origin: str) -> list[int]:
@@ -85,6 +91,20 @@ class Tokenizer:
         if not finished or self.ends_with_eos(ids):
             return ids
         return ids + ((chat and self._end_of_turn) or self.eos_ids[:1])
+
+    def encode_completion(self, prompt: str, completion: str, origin: str) -> list[int]:
+        """The response to a string prompt, with an EOS."""
+        ids = self._encode_after(prompt, completion, origin)
+        return ids if self.ends_with_eos(ids) else ids + self.eos_ids[:1]
+
+    def encode_last_message(
+        self, messages: Messages, origin: str, options: ChatOptions
+    ) -> list[int]:
+        """What the template adds for the assistant's message, through the token that ends it."""
+        opening, text = self.template.render_last_message(messages, options, origin)
+        ids = self._encode_after(opening, text, origin)
+        ends = [index for index, token in enumerate(ids) if token in self.eos_ids]
+        return ids[: ends[-1] + 1] if ends else ids + self.eos_ids[:1]
 
     def encode_observation(
         self, observation: Any, chat: ChatOptions | None, after_eos: bool, origin: str, limit: int
@@ -137,6 +157,12 @@ class Tokenizer:
         decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
         return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
 
+    def _encode_after(self, before: str, text: str, origin: str) -> list[int]:
+        """By itself, a text may get a leading space. A token that spans the two is split."""
+        before = before[-_CHARACTERS_OF_CONTEXT:]
+        start, both = self._encode(before, origin), self._encode(before + text, origin)
+        return both[len(start) :] if both[: len(start)] == start else self._encode(text, origin)
+
     def _shared_turns(self, text: str, last: EncodedChat) -> tuple[int, int]:
         """Characters and tokens, up to an end of a turn: no token can span that control token."""
         if not self._end_of_turn:
@@ -149,6 +175,10 @@ class Tokenizer:
         if not shared or len(places) != len(earlier):
             return 0, 0
         return len(mark.join(turns[:shared])), int(places[shared - 1])
+
+    def vocabulary(self) -> dict[int, str]:
+        """Each token by its id."""
+        return {number: token for token, number in self._tokenizer.get_vocab().items()}
 
     @cached_property
     def _tokenizer(self) -> Any:

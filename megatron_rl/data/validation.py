@@ -1,6 +1,7 @@
 """The checks that every step's rollouts pass before anything trains on them."""
 
 import logging
+import numbers
 import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.data.sample import Sample
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 # Low-precision samplers round the logprob of a certain token to slightly above 0.
 LOGPROB_SLACK = 1e-3
 PROBLEMS_SHOWN = 100
+NO_MASK = "rollout.top_p and top_k need a sampling_mask, or every ratio would be biased"
 
 
 def validate_rollout_for_grpo_training_step(
@@ -64,6 +67,33 @@ def problems_of(sample: Sample, vocab_size: int | None, max_length: int | None) 
         if wrong.any():
             at = wrong.argmax()
             yield f"{name}[{at}] is {array[at]}, not {rule}"
+    if sample.sampling_mask is not None and "response_ids" in arrays:
+        yield from _mask_problems(sample.sampling_mask, arrays["response_ids"], vocab_size)
+
+
+def advantage_problems(sample: Sample) -> Iterator[str]:
+    """Apart from the others, since only `advantage.estimator: given` reads that column."""
+    given, tokens = sample.advantages, len(sample.response_ids)
+    if given is None:
+        yield "`advantage.estimator: given` needs `advantages`, and the sample has none"
+    elif not (isinstance(given, numbers.Real) or _is_list_of_numbers(given)):
+        yield f"advantages is {reprlib.repr(given)}, not a number or a list of numbers"
+    elif np.shape(given) not in ((), (tokens,)):
+        yield f"advantages has {np.size(given)} entries for {tokens} response tokens"
+    elif (is_wrong := ~np.isfinite(given) & sample.trainable).any():
+        yield f"the advantage of response token {is_wrong.argmax()} is not a finite number"
+
+
+def _mask_problems(mask: Any, response: np.ndarray, vocab_size: int | None) -> Iterator[str]:
+    if not isinstance(mask, SamplingMask):
+        yield f"sampling_mask is {reprlib.repr(mask)}, not a list of ids or null for each token"
+    elif len(mask) != len(response):
+        yield f"sampling_mask has {len(mask)} entries for {len(response)} response tokens"
+    elif vocab_size and (largest := mask.ids.max(initial=0)) >= vocab_size:
+        yield f"sampling_mask holds {largest}, not an integer in [0, {vocab_size})"
+    elif (excluded := mask.excludes(response)).any():
+        at = excluded.argmax()
+        yield f"response_ids[{at}] is {response[at]}, which sampling_mask[{at}] does not allow"
 
 
 def _is_list_of_numbers(values: Any) -> bool:

@@ -6,6 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from megatron_rl.data.routes import RouteShape
+from megatron_rl.data.sample import Sample
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.routing import Affinity
 
 
@@ -21,6 +24,20 @@ class Request:
     seed: int
     stop: Sequence[str] = ()
     """The response ends with the token that completes one of these."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    is_replayed: bool = False
+    """Whether it will be trained on, so that the completion needs its sampling mask."""
+    routes: RouteShape | None = None
+    """If the completion needs its routes."""
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
+
+    @property
+    def wants_mask(self) -> bool:
+        return self.is_replayed and self.truncates
 
 
 @dataclass(frozen=True)
@@ -30,8 +47,23 @@ class Completion:
     ids: list[int]
     """With the EOS, if one was sampled."""
     logprobs: list[float]
+    """Among the ids of the sampling mask, if there is one."""
     weights_version: int = 0
     """The oldest that it was sampled with."""
+    sampling_mask: SamplingMask | None = None
+    routed_experts: np.ndarray | None = None
+    """[positions of the prompt and the response but the last, MoE layers, choices]."""
+
+    def as_sample(self, prompt: np.ndarray, finish_reason: str = "stop") -> Sample:
+        return Sample(
+            prompt_ids=prompt,
+            response_ids=np.array(self.ids),
+            rollout_logprobs=np.array(self.logprobs, dtype=np.float32),
+            finish_reason=finish_reason,
+            weights_version=self.weights_version,
+            sampling_mask=self.sampling_mask,
+            routed_experts=self.routed_experts,
+        )
 
 
 class Engine(Protocol):

@@ -19,7 +19,7 @@ from megatron_rl.config import AdvantageConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.library.tokens import TokenBatch
 from megatron_rl.parallel.control import Control
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, warn_once
 
 
 class Step(NamedTuple):
@@ -99,13 +99,15 @@ class RolloutLoader:
         rollouts = FilteredRollouts(filters, *self._limits)
         rollouts.validate(groups)
         rollouts.filter(groups)
-        batch = Batch(rollouts.survivors)
+        batch = Batch(rollouts.survivors, needs_rewards=self._advantage.estimator != "given")
+        if masked := [each.origin for each in batch.sequences if each.sampling_mask is not None]:
+            warn_once("only our trainer replays a sampling_mask, so ratios are biased", masked[0])
         batch.add_advantages(self._advantage)
 
         samples = sorted(batch.sequences, key=lambda each: -len(batch.sequences[each].tokens))
         # An empty step has nothing to correct, and must not fail for want of logprobs.
         columns = ["advantages"] + ["rollout_logprobs"] * (batch.has_logprobs or not samples)
-        steps = [Step([], rollouts.metrics()) for _ in range(ranks)]
+        steps = [Step([], rollouts.metrics(batch.needs_rewards)) for _ in range(ranks)]
         lengths = [len(batch.sequences[sample].tokens) for sample in samples]
         for start, rows, length in self._shapes(lengths, ranks):
             for rank, step in enumerate(steps):

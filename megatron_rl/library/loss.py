@@ -26,6 +26,8 @@ class LossBase:
         """`temperature` is the sampler's. `max_new_tokens` is needed by `sequence_sum`."""
         if loss and loss.moe_aux_coef:
             raise UserError("loss.moe_aux_coef acts inside our trainer's model, not in your own")
+        if loss and loss.reduction == "prompt_mean":
+            raise UserError("prompt_mean needs whole groups' counts, which only our trainer has")
         if temperature <= 0:
             raise UserError(f"temperature must be above 0, not {temperature}")
         correction = off_policy_correction or OffPolicyCorrection()
@@ -62,9 +64,8 @@ class PolicyLoss(LossBase):
         )
         zeros = rows.new_zeros(trainable.shape)
         logprobs = distribution.log_prob(batch.tokens[trainable])
-        with torch.set_grad_enabled(
-            torch.is_grad_enabled() and self._objective.loss.entropy_coef != 0
-        ):
+        needs_gradient = self._objective.loss.entropy_coef or self._objective.term.reads("entropy")
+        with torch.set_grad_enabled(torch.is_grad_enabled() and bool(needs_gradient)):
             entropy = distribution.entropy()
         return zeros.masked_scatter(trainable, logprobs), zeros.masked_scatter(trainable, entropy)
 

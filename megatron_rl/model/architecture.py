@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from megatron_rl.data.routes import RouteShape
 from megatron_rl.model import families
 from megatron_rl.runtime.errors import UserError, read_settings
 
@@ -98,6 +99,10 @@ class Architecture:
         return max(
             stated, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1))
         )
+
+    @property
+    def route_shape(self) -> RouteShape:
+        return RouteShape(self.layers, self.experts_per_token, self.experts)
 
     def window_of(self, layer: int) -> int | None:
         slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"

@@ -13,6 +13,10 @@ def check_fit(config: Config, model: Architecture, world_size: int) -> None:
     check_layout(config.parallel, model, world_size)
     if config.loss.moe_aux_coef and not model.experts:
         raise UserError(f"loss.moe_aux_coef balances experts, and {config.model.path} has none")
+    if config.rollout.replay_routing and not model.experts:
+        raise UserError(f"rollout.replay_routing needs experts, and {config.model.path} has none")
+    if config.rollout.replay_routing and config.model.megatron.get("moe_router_fusion"):
+        raise UserError("model.megatron.moe_router_fusion cannot follow rollout.replay_routing")
 
 
 def describe(config: Config, model: Architecture, world_size: int) -> str:

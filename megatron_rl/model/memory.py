@@ -5,25 +5,33 @@ context, NCCL's buffers and the allocator's gaps come on top. `make rehearse` ch
 """
 
 import math
+from typing import NamedTuple
 
+from megatron_rl.algorithms.policy_term import needs_reference
 from megatron_rl.config import Config, OptimizerConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import layers_per_stage
 from megatron_rl.model.weights import parameter_count, weight_table
 
-# The output layer has a tile of 2**26 logits alive, in about three float32 copies.
-TILE_BYTES = 12 * 2**26
+# The output layer has a tile of 2**26 logits alive, its gradient, and the next tile.
+TILE_ELEMENTS = 3 * 2**26
 # Copies of its routed tokens that a MoE layer holds while it sends them back.
 ROUTED_COPIES = 4
 
 
 def estimate_memory(
-    config: Config, model: Architecture, world_size: int, itemsize: int, tokens: int
+    config: Config,
+    model: Architecture,
+    world_size: int,
+    itemsize: int,
+    tokens: int,
+    teacher: Architecture | None = None,
 ) -> dict[str, float]:
     """Bytes, for weights of `itemsize` bytes and micro-batches of `tokens` positions."""
     stages = (
         _parameters(config, model, world_size, itemsize, stage)
         | {"activations": _activations(config, model, itemsize, tokens, stage)}
+        | ({"teacher": _weights(config, teacher, stage).whole * itemsize} if teacher else {})
         for stage in range(config.parallel.pipeline)
     )
     return max(stages, key=lambda parts: sum(parts.values()))
@@ -35,9 +43,15 @@ def _layers_on(config: Config, model: Architecture, stage: int) -> int:
     return sum(chunks[stage :: layout.pipeline])
 
 
-def _parameters(
-    config: Config, model: Architecture, world_size: int, itemsize: int, stage: int
-) -> dict[str, float]:
+class _Held(NamedTuple):
+    """Counts of parameters on one rank."""
+
+    whole: float
+    experts: float
+    without_head: float
+
+
+def _weights(config: Config, model: Architecture, stage: int) -> _Held:
     layout, share = config.parallel, _layers_on(config, model, stage) / model.layers
     dense = experts = 0.0
     for weight in weight_table(model):
@@ -46,26 +60,31 @@ def _parameters(
             experts += size * share / layout.expert
         elif weight.index:
             dense += size * share
-    sharers = world_size // (layout.tensor * layout.pipeline)
     embedding = model.vocab * model.hidden / layout.tensor
     first, last = stage == 0, stage == layout.pipeline - 1
     tables = (first or last) if model.tied else first + last
-    policy = dense + experts + embedding * tables
+    return _Held(dense + experts + embedding * tables, experts, dense + experts + embedding * first)
+
+
+def _parameters(
+    config: Config, model: Architecture, world_size: int, itemsize: int, stage: int
+) -> dict[str, float]:
+    layout, (policy, experts, critic) = config.parallel, _weights(config, model, stage)
+    sharers = world_size // (layout.tensor * layout.pipeline)
 
     def optimizer(held: float, settings: OptimizerConfig) -> float:
         if layout.distributed_optimizer:
             held = (held + experts * (layout.expert - 1)) / sharers
         return 0 if settings.offload else held * (8 if itemsize == 4 else 12)
 
-    critic = dense + experts + embedding * first
     parts = {
         "weights and gradients": (policy + critic * config.has_critic) * (itemsize + 4),
         "optimizer": optimizer(policy, config.optimizer)
         + optimizer(critic, config.critic.optimizer) * config.has_critic,
     }
-    if config.loss.kl_coef:
+    if needs_reference(config.loss):
         parts["reference model"] = policy * itemsize
-    if config.rollout.source == "embedded" and first:
+    if config.rollout.source == "embedded" and stage == 0:
         parts["embedded engine's weights"] = parameter_count(model) * itemsize
     return parts
 
@@ -86,7 +105,8 @@ def _activations(
     scratch = in_a_layer * position_bytes
     if stage == layout.pipeline - 1:
         weight_gradient = model.vocab * model.hidden / layout.tensor * itemsize
-        scratch = max(scratch, 4 * model.hidden * position_bytes + weight_gradient + TILE_BYTES)
+        tiles = TILE_ELEMENTS * itemsize
+        scratch = max(scratch, 4 * model.hidden * position_bytes + weight_gradient + tiles)
     return (kept + model.hidden) * position_bytes + scratch
 
 

@@ -1,5 +1,6 @@
 """One rank's view of a pack, on its device."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.data.pack import Pack
 from megatron_rl.model.attention import TreeMask
 from megatron_rl.parallel.logprobs import Targets
@@ -31,6 +33,13 @@ class MicroBatch:
         self.shard_positions = np.arange(rank, pack.size, ranks)[span]
         self.padding = _to_device(self.shard_positions[None] >= len(pack.tokens))
         """[1, this rank's sequence shard], for the MoE routers."""
+        self.routes = None
+        """[that shard, MoE layers, choices], if they are replayed."""
+        if pack.routes is not None:
+            self.routes = _to_device(pack.routes.take(self.shard_positions, axis=0, mode="clip"))
+            self.sharers = _to_device(tree.samples_through()[self.shard_positions])
+        self.layer_metrics: dict[int, MetricSums] = {}
+        """What each layer found in its latest pass."""
         self.mask = TreeMask(
             range(rank, pack.size, ranks), _to_device(tree.depth), _to_device(tree.subtree_end)
         )
@@ -42,7 +51,8 @@ class MicroBatch:
         position = tree.target_position[scored] // ranks
         positions, row = np.unique(position, return_inverse=True)
         self.scored_positions = _to_device(positions)
-        self.targets = Targets(row, pack.target_token[scored], local_device())
+        mask = None if pack.sampling_mask is None else pack.sampling_mask.at(scored)
+        self.targets = Targets(row, pack.target_token[scored], local_device(), mask)
         owned = np.flatnonzero((span.start <= position) & (position < span.stop))
         self.owned = _to_device(owned)
         """Indices into `targets`."""
@@ -58,9 +68,10 @@ class MicroBatch:
         ]
 
         sample = _to_device(own_samples)
-        self.shard = sequence_shard(
-            torch.ones_like(sample, dtype=torch.bool), sample, len(pack.lengths)
-        )
+        shard = sequence_shard(torch.ones_like(sample, dtype=torch.bool), sample, len(pack.lengths))
+        self.shard = replace(shard, all_trainable=True)
+        self.group = _to_device(pack.groups[own_samples])
+        """Each owned target's, numbered within the step."""
         self.columns: dict[str, Tensor] = {}
         """Values for each owned target."""
         self.add_columns(pack.per_target)

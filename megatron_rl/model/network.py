@@ -95,7 +95,7 @@ class Network:
             yield from weight.split(whole)
 
     @torch.no_grad()
-    def predict(self, batches: Sequence[MicroBatch], head: Head) -> list[Tensor]:
+    def predict(self, batches: Sequence[MicroBatch], head: Head) -> list[Any]:
         """A forward pass. The last stage gets one result for each micro-batch, the others none."""
 
         def as_loss(stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Any:

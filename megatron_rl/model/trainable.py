@@ -81,6 +81,7 @@ class Trainable:
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
         parts = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
+        parts += [each for batch in batches for each in batch.layer_metrics.values()]
         norm = self.optimizer.gradient_norm()
         metric_sums = MetricSums.merged(self._control.all_gather(MetricSums.merged(parts)))
         metrics = metric_sums.metrics()

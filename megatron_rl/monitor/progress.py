@@ -1,6 +1,7 @@
 """A live display on a terminal, and one plain line a step anywhere else."""
 
 import contextlib
+import math
 import os
 import time
 from collections import deque
@@ -52,7 +53,7 @@ class Progress:
         line = "  ".join(
             [
                 f"step {self._completed}/{self._steps}",
-                f"reward {metrics['reward_mean']:.3f}",
+                _headline(metrics),
                 f"kept {metrics['kept_tokens']:,}/{metrics['trainable_tokens']:,}",
                 f"{metrics['tokens_per_second']:,.0f} tok/s",
                 f"{pace:.1f} s/step",
@@ -77,3 +78,11 @@ class Progress:
         except (OSError, SystemExit):  # rich exits on a broken pipe
             self.is_closed = self._console.quiet = True
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing at the exit would fail
+
+
+def _headline(metrics: dict[str, float]) -> str:
+    """The reward, or in a run with none, what should fall."""
+    for name in ("reward_mean", "distillation/kl"):
+        if math.isfinite(metrics.get(name, math.nan)):
+            return f"{name.removesuffix('_mean')} {metrics[name]:.3f}"
+    return f"loss {metrics['loss']:.3f}"

@@ -1,5 +1,6 @@
 """Who owns a token, and how the owners' sums become one gradient."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
-from megatron_rl.algorithms.shard import Shard
+from megatron_rl.algorithms.shard import Prompts, Shard
 
 
 def owned_span(length: int) -> slice:
@@ -25,13 +26,24 @@ def owned_span(length: int) -> slice:
 def sequence_shard(trainable: Tensor, sample: Tensor, num_samples: int) -> Shard:
     """A shard whose samples continue on the other TP x CP ranks."""
     group = parallel_state.get_tensor_and_context_parallel_group()
+    all_reduce = functools.partial(dist.all_reduce, group=group) if group.size() > 1 else None
+    return Shard(trainable, sample, num_samples, all_reduce, group.rank() == 0)
 
-    def sum_over_shards(sums: Tensor) -> Tensor:
-        if group.size() > 1:
-            dist.all_reduce(sums, group=group)
-        return sums
 
-    return Shard(trainable, sample, num_samples, sum_over_shards, group.rank() == 0)
+def count_by_prompt(
+    groups: Sequence[Tensor], counted: Sequence[Tensor], size: int
+) -> list[Prompts]:
+    """For each micro-batch of an update, from its owned tokens' groups and which of them count.
+
+    A group's tokens may lie on any rank, so all take part. Earlier stages count none.
+    """
+    tokens = groups[0].new_zeros(size)
+    for group, own in zip(groups, counted, strict=False):
+        tokens.index_add_(0, group, own.long())
+    dist.all_reduce(tokens)
+    # The world's last rank is on the last stage in every layout.
+    count = (tokens > 0).sum() * (dist.get_rank() == dist.get_world_size() - 1)
+    return [Prompts(tokens[group], count * (number == 0)) for number, group in enumerate(groups)]
 
 
 def finalize_gradients(chunks: Sequence[torch.nn.Module], count: Tensor, **kwargs: Any) -> None:

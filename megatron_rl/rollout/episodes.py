@@ -14,6 +14,7 @@ import numpy as np
 from megatron_rl.config import RolloutConfig
 from megatron_rl.data.chat import as_messages
 from megatron_rl.data.prompts import Prompt
+from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Sample, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer, TooLong
 from megatron_rl.inference.engine import Engine, Request
@@ -52,6 +53,8 @@ class Setup:
     """With an environment or an agent."""
     endpoint: Endpoint | None = None
     """With an agent."""
+    routes: RouteShape | None = None
+    """If they are replayed."""
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Episode:
     temperature: float
     group_seeds: Seeds
     affinity: Affinity
+    held_out: bool = False
 
     async def play(self) -> Trajectory:
         """An episode that breaks off is unscored, and keeps the turns that it had."""
@@ -173,18 +177,24 @@ class Episode:
     async def _generate(
         self, context: np.ndarray, seed: int, max_new_tokens: int, more_stops: Sequence[str]
     ) -> Sample:
-        tokenizer, stop = self.setup.tokenizer, [*self.setup.config.stop, *more_stops]
-        request = Request(context, max_new_tokens, self.temperature, tokenizer.eos_ids, seed, stop)
+        config, tokenizer = self.setup.config, self.setup.tokenizer
+        stop = [*config.stop, *more_stops]
+        request = Request(
+            context,
+            max_new_tokens,
+            self.temperature,
+            tokenizer.eos_ids,
+            seed,
+            stop,
+            top_p=config.top_p,
+            top_k=config.top_k,
+            is_replayed=not self.held_out,
+            routes=None if self.held_out else self.setup.routes,
+        )
         completion = await self.setup.engine.generate(request, self.affinity)
         ids = completion.ids
         has_ended = tokenizer.ends_with_eos(ids) or tokenizer.ends_with_stop(ids, stop)
-        return Sample(
-            prompt_ids=context,
-            response_ids=np.array(ids),
-            rollout_logprobs=np.array(completion.logprobs, dtype=np.float32),
-            finish_reason="stop" if has_ended else "length",
-            weights_version=completion.weights_version,
-        )
+        return completion.as_sample(context, "stop" if has_ended else "length")
 
     @contextlib.asynccontextmanager
     async def _time_limit(self) -> AsyncIterator[None]:

@@ -15,6 +15,7 @@ import numpy as np
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.prompts import Source
 from megatron_rl.data.prompts import Prompt, Prompts
+from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Group, Text, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
@@ -75,13 +76,19 @@ class Sampler:
     def __len__(self) -> int:
         return len(self.prompts)
 
-    def use(self, engine: Engine) -> None:
+    def use(self, engine: Engine, routes: RouteShape | None = None) -> None:
         """Sample from this engine, within its context."""
-        if engine.context is not None:
-            self._room = min(self._room, self._room_in(engine.context))
+        self.keep_within(engine.context)
+        self._setup = Setup(
+            self._config.rollout, engine, self._tokenizer, self._room, self._hosts, routes=routes
+        )
+
+    def keep_within(self, context: int | None) -> None:
+        """A server's limit on a sample's length. Call it before `use`."""
+        if context is not None:
+            self._room = min(self._room, self._room_in(context))
             for prompts in (self.prompts, *self._held_out.values()):
                 prompts.shorten_to(self._room)
-        self._setup = Setup(self._config.rollout, engine, self._tokenizer, self._room, self._hosts)
 
     def take(self, start: int, count: int) -> tuple[dict[int, Prompt], int]:
         """The next prompts by their place in the endless passes, and the place after them.
@@ -135,8 +142,10 @@ class Sampler:
         homes = {place: Affinity() for place in prompts}
         async with self._serving_agents() as setup:
             episodes = [
-                Episode(setup, prompt, n, temperature, seeds.within(place), Affinity(homes[place]))
-                for place, prompt in prompts.items()
+                Episode(
+                    setup, prompt, n, temperature, seeds.within(at), Affinity(homes[at]), held_out
+                )
+                for at, prompt in prompts.items()
                 for n in range(size)
             ]
             played = await together(map(play, episodes))
@@ -149,7 +158,8 @@ class Sampler:
         started = time.perf_counter()
         if whole:
             await self._score(whole, state, seeds.of(min(prompts), "rewards"), held_out)
-        if unscored := [each for _, each in whole if _has_no_reward(each)]:
+        unscored = [each for _, each in whole if _has_no_reward(each)]
+        if unscored and (self._config.needs_rewards or self._config.rewards or held_out):
             log.warning(
                 f"{len(unscored)} of {len(played)} episodes got no reward but None, and stay "
                 f"unscored (first: {unscored[0].turns[-1].origin})"

@@ -148,6 +148,55 @@ def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict
     }
 
 
+class KeywordFunction:
+    """A function with its options, which is called with whichever of the arguments it names."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        offered: Sequence[str],
+        what: str,
+    ) -> None:
+        """`what` is how messages call it. A class gets the options, and its instance is called."""
+        self.what = what
+        if inspect.isclass(function):
+            with self.failing_by_name():
+                instance: Any = function(**options)
+            function, options = getattr(instance, "forward", instance), {}
+        self._function = functools.partial(function, **options)
+        try:
+            self._taken = list(accepted(self._function, dict.fromkeys(offered)))
+            signature = inspect.signature(function)
+            signature.bind(**dict.fromkeys(self._taken), **options)
+        except (TypeError, ValueError) as error:
+            reason = error.__cause__ or error
+            raise UserError(
+                f"{what} cannot be called: {reason}. It may name its options, "
+                f"and {', '.join(offered)}"
+            ) from error
+        self.names = {name for name in self._taken if name in signature.parameters}
+        """What it asks for by name, and not by `**kwargs`."""
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._function(**{name: arguments[name] for name in self._taken})
+
+    def takes(self, *names: str) -> bool:
+        """Any of these."""
+        return not set(names).isdisjoint(self._taken)
+
+    @contextlib.contextmanager
+    def failing_by_name(self, circumstance: str = "") -> Iterator[None]:
+        try:
+            with no_exit():
+                yield
+        except UserError:
+            raise
+        except Exception as error:
+            trace = error if isinstance(error, CallFailed) else CallFailed.by(error)
+            raise RunError(f"{self.what} failed{circumstance}:\n{trace}") from None
+
+
 @functools.cache
 def _import_file(path: Path, own_process: bool) -> ModuleType:
     """Under the name that Python would give it, so that relative imports and pickling work."""

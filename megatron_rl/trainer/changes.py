@@ -13,7 +13,10 @@ from megatron_rl.monitor.record import saved_config
 
 _DIGEST = "digest:"
 # Mappings that are one setting, and not a section of them.
-_WHOLE = ("environment", "agent", "eval_path", "megatron", "chat_template_kwargs")
+_WHOLE = (
+    *("environment", "agent", "policy", "estimator"),
+    *("eval_path", "megatron", "chat_template_kwargs"),
+)
 
 
 def settings_of(config: Config) -> dict[str, Any]:

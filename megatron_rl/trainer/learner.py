@@ -1,16 +1,17 @@
 """The models of a run, and the passes that one step makes through them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import LossSum, Objective, PolicyTokens
+from megatron_rl.algorithms.policy_term import NOT_FINITE, needs_reference
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.source import Weights
@@ -22,9 +23,14 @@ from megatron_rl.model.layers import Kernels
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.network import Head, Network
 from megatron_rl.model.optimizer import learning_rate
+from megatron_rl.model.replay import replay_routes
 from megatron_rl.model.trainable import Gradient, Trainable
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.logprobs import Scores
+from megatron_rl.parallel.sharding import count_by_prompt
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.trainer.teacher import LocalTeacher
 
 # What a step reports when no pass was made.
 IDLE_METRICS: dict[str, float] = {
@@ -39,43 +45,51 @@ class Trained(NamedTuple):
     ratio_histogram: list[int] | None = None
 
 
-class LocalUpdate(NamedTuple):
+@dataclass
+class LocalUpdate:
+    """An `Update`, on the device."""
+
     batches: list[MicroBatch]
     count_per_token: float
+    groups: int
+    has_old_logprobs: bool = False
 
 
 def to_device(batch: ReplicaBatch) -> list[LocalUpdate]:
-    return [LocalUpdate(list(map(MicroBatch, packs)), ratio) for packs, ratio in batch]
+    return [
+        LocalUpdate(list(map(MicroBatch, packs)), ratio, groups) for packs, ratio, groups in batch
+    ]
 
 
 class Learner:
-    """The policy, and the reference and the critic if the config needs them."""
+    """The policy, and the reference, the teacher and the critic if the config needs them."""
 
     def __init__(
         self,
         config: Config,
+        objective: Objective,
         model: Architecture,
         kernels: Kernels,
         weights: Weights,
         control: Control,
+        teacher: LocalTeacher | None = None,
     ) -> None:
-        self._config, self._control = config, control
-        self._objective = Objective(
-            config.loss, config.off_policy_correction, config.rollout.max_new_tokens
-        )
+        self._config, self._objective, self._control = config, objective, control
 
         def load(architecture: Architecture) -> Network:
-            network = Network(config, architecture, kernels)
-            blocks = network.blocks()
-            if architecture.value_head:
-                blocks = [
-                    block for block in blocks if not block.weight.key.startswith("output_layer.")
-                ]
-            control.on_all_ranks(lambda: weights.read(blocks))
-            return network
+            return _filled(Network(config, architecture, kernels), weights, control)
 
         self.policy = Trainable(load(model), config.optimizer, config.parallel, control)
-        self.reference = load(model) if config.loss.kl_coef else None
+        if config.rollout.replay_routing:
+            replay_routes(self.policy.network.stages)
+        self._frozen: dict[str, Network] = {}
+        """By the column that their logprobs go to."""
+        if needs_reference(config.loss):
+            self._frozen["ref_logprobs"] = load(model)
+        if teacher is not None:
+            network = Network(teacher.config, teacher.model, Kernels.choose(config, teacher.model))
+            own = control.on_all_ranks(lambda: teacher.source.weights(control.rank, control.size))
+            self._frozen["teacher_logprobs"] = _filled(network, own, control)
         self.critic = None
         if config.has_critic:
             self.critic = Trainable(
@@ -92,7 +106,7 @@ class Learner:
 
     def logprobs(self, updates: Sequence[LocalUpdate], temperature: float) -> RankValues:
         def head(stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Tensor:
-            return stage.scores(hidden, batch, temperature).logprobs
+            return stage.scores(hidden, batch, temperature).as_sampled
 
         return self._report(self.policy.network, updates, head)
 
@@ -102,14 +116,9 @@ class Learner:
             batch.add_columns(own)
 
     def train_critic(self, updates: Sequence[LocalUpdate], steps: int) -> dict[str, float]:
-        critic = self.critic
-        assert critic is not None
+        assert self.critic is not None
         metrics, _ = self._train(
-            critic,
-            updates,
-            lambda update: critic.compute_gradient(update.batches, self._value_loss),
-            self._config.critic.optimizer,
-            steps,
+            self.critic, updates, self._value_gradient, self._config.critic.optimizer, steps
         )
         names = ("loss", "grad_norm", "lr", "clip_ratio", "skipped_updates")
         return {f"critic/{name}": metrics[name] for name in names}
@@ -117,9 +126,10 @@ class Learner:
     def train_policy(self, updates: Sequence[LocalUpdate], steps: int) -> Trained:
         """`steps` are the whole run's, over which the learning rate falls."""
         # The first update's own logprobs are the old ones, so it needs no pass for them.
-        self._predict(self.policy.network, updates[1:], "old_logprobs", self._logprobs)
-        if self.reference is not None:
-            self._predict(self.reference, updates, "ref_logprobs", self._logprobs)
+        self._add_old_logprobs(updates[1:])
+        for name, network in self._frozen.items():
+            for batch, scores in _predict(network, updates, self._scores):
+                batch.columns[name] = scores.logprobs
         steps -= self._config.critic.warmup_steps
         return self._train(
             self.policy, updates, self.policy_gradient, self._config.optimizer, steps
@@ -136,7 +146,14 @@ class Learner:
         if self._balancing is not None:
             # Cancels the division by the count that every gradient goes through.
             self._balancing.scale = self._config.loss.moe_aux_coef * update.count_per_token
-        return self.policy.compute_gradient(update.batches, self._policy_loss)
+        self._count_by_prompt(update, after_masks=self._objective.masks_change_the_count)
+        gradient = self.policy.compute_gradient(update.batches, self._policy_loss)
+        if tokens := gradient.metric_sums.take(NOT_FINITE):
+            cause = f"{self._objective.term.function.what} gave NaN or infinity"
+            self._control.share(
+                RunError(f"{cause}, as the loss or the gradient of {tokens:,.0f} tokens")
+            )
+        return gradient
 
     def trainables(self) -> dict[str, Trainable]:
         """By their prefix in a checkpoint."""
@@ -180,37 +197,79 @@ class Learner:
         )
         return Trained(metrics, metric_sums.counts_of("is_ratio"))
 
-    def _predict(
-        self, network: Network, updates: Sequence[LocalUpdate], name: str, head: Head
-    ) -> None:
-        for batches, _ in updates:
-            for batch, result in zip(batches, network.predict(batches, head), strict=False):
-                batch.columns[name] = result
+    def _count_by_prompt(self, update: LocalUpdate, after_masks: bool) -> None:
+        """`prompt_mean` weighs a token by its whole group's, so those are counted beforehand."""
+        batches = update.batches
+        if self._config.loss.reduction != "prompt_mean" or not batches:
+            return
+        if after_masks and not update.has_old_logprobs:
+            self._add_old_logprobs([update])
+        counted = []
+        for batch in batches if self.policy.network.stages[-1].post_process else ():
+            kept, columns = batch.shard.trainable, batch.columns
+            if after_masks:
+                logprobs = columns["old_logprobs"], columns.get("rollout_logprobs")
+                kept = self._objective.kept(*logprobs, batch.shard)
+            counted.append(kept)
+        counts = count_by_prompt([batch.group for batch in batches], counted, update.groups)
+        for batch, prompts in zip(batches, counts, strict=True):
+            batch.shard = replace(batch.shard, prompts=prompts)
+
+    def _add_old_logprobs(self, updates: Sequence[LocalUpdate]) -> None:
+        for batch, scores in _predict(self.policy.network, updates, self._scores):
+            batch.columns["old_logprobs"] = scores.as_sampled
+            batch.columns["old_whole_logprobs"] = scores.logprobs
+        for update in updates:
+            update.has_old_logprobs = True
 
     def _report(self, network: Network, updates: Sequence[LocalUpdate], head: Head) -> RankValues:
-        self._predict(network, updates, "values", head)
-        batches = (b for update in updates for b in update.batches if "values" in b.columns)
-        packs = [(batch.owned_in_pack, batch.columns["values"].cpu().numpy()) for batch in batches]
+        packs = []
+        for batch, values in _predict(network, updates, head):
+            batch.columns["values"] = values
+            packs.append((batch.owned_in_pack, values.cpu().numpy()))
         return RankValues(self._control.replica, packs)
 
-    def _logprobs(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        return stage.scores(hidden, batch, self._config.rollout.temperature).logprobs
+    def _scores(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Scores:
+        return stage.scores(hidden, batch, self._config.rollout.temperature)
 
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
-        logprobs, entropy, _ = stage.scores(hidden, batch, self._config.rollout.temperature)
-        columns = batch.columns
+        scores, columns = self._scores(stage, hidden, batch), batch.columns
         tokens = PolicyTokens(
-            logprobs=logprobs,
-            entropy=entropy,
+            logprobs=scores.as_sampled,
+            whole_logprobs=scores.logprobs,
+            entropy=scores.entropy,
             advantages=columns["advantages"],
-            old_logprobs=columns.get("old_logprobs"),
-            rollout_logprobs=columns.get("rollout_logprobs"),
-            ref_logprobs=columns.get("ref_logprobs"),
+            **{name: each for name, each in columns.items() if name.endswith("_logprobs")},
         )
         observe = partial(columns.__setitem__, "observed") if len(batch.traced) else None
         return self._objective.policy(tokens, batch.shard, observe)
+
+    def _value_gradient(self, update: LocalUpdate) -> Gradient:
+        assert self.critic is not None
+        self._count_by_prompt(update, after_masks=False)
+        return self.critic.compute_gradient(update.batches, self._value_loss)
 
     def _value_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
         old, returns = batch.columns["values"], batch.columns["returns"]
         clip = self._config.critic.value_clip
         return self._objective.value(stage.values(hidden, batch), old, returns, clip, batch.shard)
+
+
+def _filled(network: Network, weights: Weights, control: Control) -> Network:
+    """A value head stays at 0."""
+    blocks = network.blocks()
+    if network.architecture.value_head:
+        blocks = [block for block in blocks if not block.weight.key.startswith("output_layer.")]
+    control.on_all_ranks(lambda: weights.read(blocks))
+    return network
+
+
+def _predict(
+    network: Network, updates: Sequence[LocalUpdate], head: Head
+) -> list[tuple[MicroBatch, Any]]:
+    """Forward passes. Only the last stage has results."""
+    return [
+        pair
+        for update in updates
+        for pair in zip(update.batches, network.predict(update.batches, head), strict=False)
+    ]

@@ -20,7 +20,6 @@ from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.inference.engine import Engine
-from megatron_rl.model.architecture import Architecture
 from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.runtime.errors import CallFailed, RunError
 from megatron_rl.runtime.worker import InProcess, Worker
@@ -44,10 +43,11 @@ class Loader:
     """With staleness, the stream has a process of its own. Without, it runs while this waits."""
 
     def __init__(
-        self, config: Config, model: Architecture, hf_assets: Path, rules: PackingRules
+        self, config: Config, limits: tuple[int, int], hf_assets: Path, rules: PackingRules
     ) -> None:
+        """`limits` are the sizes of the vocabulary and of the context."""
         self._config = config
-        build = functools.partial(Stream, config, hf_assets, model.vocab, model.context, rules)
+        build = functools.partial(Stream, config, hf_assets, *limits, rules)
         self._stream: Worker | InProcess
         if config.rollout.max_staleness:
             self._stream = Worker("the loader", build)
@@ -60,6 +60,9 @@ class Loader:
         self._last_ordered = self._steps_without_signal = 0
         self._empty_steps: list[Counter[str]] = []
         self._is_closed = False
+
+    def meet_teacher(self) -> None:
+        self._stream.call(Stream.meet_teacher)
 
     def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._stream.call(Stream.connect, start_engine)
@@ -114,7 +117,8 @@ class Loader:
         assert plan is not None
         plan.take_values(values)
         plan.batch.add_advantages(self._config.advantage)
-        self._step = replace(self._step, has_signal=plan.batch.has_signal())
+        has_signal = plan.batch.has_signal() or not self._config.learns_from_advantages_alone
+        self._step = replace(self._step, has_signal=has_signal)
         returns = plan.batch.column("returns")
         if len(returns) and returns.var() > 0:
             unexplained = (returns - plan.batch.column("values")).var() / returns.var()

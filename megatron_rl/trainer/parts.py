@@ -22,3 +22,5 @@ class RunParts(NamedTuple):
     model: Architecture
     dtype: torch.dtype
     rules: PackingRules
+    teacher: Architecture | None = None
+    """If the ranks hold one."""

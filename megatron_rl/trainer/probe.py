@@ -1,6 +1,7 @@
 """Before training, hold a few tokens from each server to the trainer's own logprobs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import RankValues, ReplicaBatch, StepPlan
 from megatron_rl.config import RolloutConfig
-from megatron_rl.data.sample import Sample
+from megatron_rl.data.routes import RouteShape
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.runtime.errors import UserError
 
@@ -22,10 +23,13 @@ def probe_temperature(rollout: RolloutConfig) -> float:
     return 1.0 if rollout.temperature == 1 else 2.0
 
 
-def probe_requests(prompt: np.ndarray, rollout: RolloutConfig) -> list[Request]:
-    """For each server."""
+def probe_requests(
+    prompt: np.ndarray, rollout: RolloutConfig, routes: RouteShape | None
+) -> list[Request]:
+    """For each server. They ask for all that training will replay."""
     tokens, temperature = min(TOKENS, rollout.max_new_tokens), probe_temperature(rollout)
-    return [Request(prompt, tokens, temperature, (), seed) for seed in range(RESPONSES)]
+    plain = Request(prompt, tokens, temperature, (), 0, top_p=rollout.top_p, top_k=rollout.top_k)
+    return [replace(plain, seed=n, is_replayed=True, routes=routes) for n in range(RESPONSES)]
 
 
 class Probe:
@@ -39,14 +43,9 @@ class Probe:
         untempered_remedy: str,
     ) -> None:
         self._urls, self._untempered_remedy = list(by_url), untempered_remedy
-        self._by_server = [
-            [
-                Sample(prompt, np.array(c.ids), 0.0, rollout_logprobs=np.array(c.logprobs))
-                for c in own
-            ]
-            for own in by_url.values()
-        ]
-        self._plan = StepPlan(Batch(self._by_server), 1, rules, "token_mean")
+        self._by_server = [[each.as_sample(prompt) for each in own] for own in by_url.values()]
+        batch = Batch(self._by_server, needs_rewards=False, routes=rules.routes)
+        self._plan = StepPlan(batch, 1, rules, "token_mean")
 
     def replica_batches(self) -> list[ReplicaBatch]:
         return self._plan.replica_batches()

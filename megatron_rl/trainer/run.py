@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
+from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch
 from megatron_rl.checkpoint.exports import FINAL, Exports
@@ -39,6 +40,7 @@ from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.run_folder import check_output_dir, claimed
 from megatron_rl.trainer.stopping import StopRequests, start_of_job
+from megatron_rl.trainer.teacher import LocalTeacher
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +59,17 @@ class Run:
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = Kernels.choose(config, model)
         control.on_all_ranks(lambda: transformer_config(config, model, kernels))
+        objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
+        teacher = self._find_teacher()
+        limits = teacher.limits(model) if teacher else (model.vocab, model.context)
         rules = packing_rules(config, model, control.size, torch.cuda.is_available())
         self.loader = OnRankZero(
             control,
             lambda: stack.enter_context(
-                contextlib.closing(Loader(config, model, self._source.hf_assets, rules))
+                contextlib.closing(Loader(config, limits, self._source.hf_assets, rules))
             ),
         )
+        self.loader.call(Loader.meet_teacher)
         control.on_rank_zero(lambda: check_output_dir(config))
         control.on_rank_zero(lambda: stack.enter_context(claimed(config.output_dir)))
         folder = config.output_dir / "checkpoints"
@@ -73,9 +79,10 @@ class Run:
 
         stack.enter_context(model_parallel(config.parallel, control))
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
+        parts = parts._replace(teacher=teacher.model) if teacher else parts
         self._engine = connect_engine(parts, stack)
         weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))
-        self.learner = Learner(config, model, kernels, weights, control)
+        self.learner = Learner(config, objective, model, kernels, weights, control, teacher)
         self.step = self._saved_step = self._position = 0
         """Steps completed."""
         self._unreported: dict[str, float] = {}
@@ -198,6 +205,15 @@ class Run:
             self.progress.say(f"the trained model is in {folder}")
 
         self._record.consume(write, self.learner.policy.hf_weights())
+
+    def _find_teacher(self) -> LocalTeacher | None:
+        config, control = self.config, self.control
+        if config.distillation.teacher_model is None:
+            return None
+        source = find_model(config.distillation.teacher_model, control)
+        return control.on_all_ranks(
+            lambda: LocalTeacher.check(source, config, self._source, control.size)
+        )
 
     def _sync_engine(self) -> None:
         started = time.perf_counter()

@@ -33,7 +33,9 @@ class Servers:
                     f"a server cannot start from {config.model.path}, a Megatron checkpoint: "
                     "pass it through `megatron-rl convert --to hf` first"
                 )
-            placement = place_servers(config, parts.model, parts.control.size, parts.dtype)
+            placement = place_servers(
+                config, parts.model, parts.control.size, parts.dtype, parts.teacher
+            )
             written = read_settings(parts.source.folder / "config.json")
             untie = bool(written.get("tie_word_embeddings")) and not parts.model.tied
             own = stack.enter_context(
@@ -83,7 +85,7 @@ class Servers:
         rollout, prompt = self._parts.config.rollout, self._loader.first_prompt()
         with self._showing_logs():
             self._sync.finish()
-            requests = probe_requests(prompt, rollout)
+            requests = probe_requests(prompt, rollout, self._parts.rules.routes)
             by_url = self._loader.ask_engine(ServerPool.generate_on_each, requests).result()
         return Probe(prompt, by_url, self._parts.rules, DIALECTS[rollout.source].untempered_remedy)
 

@@ -80,7 +80,7 @@ def result_or_refusal(read):
 
 def rows_in(path):
     rows = []
-    read_rows(path, lambda row: rows.append(row.fields), "prompt")
+    read_rows(path, lambda row: rows.append(row.fields), ["prompt"])
     return rows
 
 

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import megatron_rl
 from megatron_rl import Sample, UserError
 from megatron_rl.commands.verify.reference import load_reference, score
 from megatron_rl.inference.embedded import decoder as decoding
+from megatron_rl.inference.embedded import sampling
 from megatron_rl.inference.embedded.replicas import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
@@ -118,16 +120,41 @@ def test_greedy_decoding_is_transformers(tiny_model):
         assert completion.ids == expected[0, len(prompt) :].tolist()
 
 
+def drawn(logits, uniforms, temperature=1.0, **limits):
+    request = Request(PROMPTS[0], 1, temperature, (), 0, **limits)
+    return sampling.sample(logits.expand(len(uniforms), -1), [request] * len(uniforms), uniforms)
+
+
 def test_the_temperature_is_in_the_logprob():
-    tokens, logprobs = decoding.sample(torch.tensor([[2.0, 0.0]] * 2), [0.5, 0], [0.5, 0.99])
-    assert (tokens, logprobs) == ([0, 0], pytest.approx([-0.01815, -0.12693], abs=1e-5))
+    found = [drawn(torch.tensor([2.0, 0.0]), [0.98], each)[0] for each in (0.5, 0)]
+    assert [each.token for each in found] == [0, 0]
+    assert [each.logprob for each in found] == pytest.approx([-0.01815, -0.12693], abs=1e-5)
 
 
-def test_sampling_follows_the_whole_distribution():
-    probabilities = torch.tensor([0.5, 0.25, 0.0, 0.15, 0.1])
-    uniforms = [(index + 0.5) / 1000 for index in range(1000)]
-    tokens, _ = decoding.sample(probabilities.log().expand(1000, 5), [1.0] * 1000, uniforms)
-    assert np.bincount(tokens).tolist() == [500, 250, 0, 150, 100]
+@pytest.mark.parametrize(
+    ("limits", "counts"),
+    [
+        ({}, [450, 225, 0, 135, 90]),
+        ({"top_p": 0.8}, [500, 250, 0, 150]),
+        ({"top_k": 2}, [600, 300]),
+        ({"top_k": 2, "top_p": 0.6}, [900]),
+    ],
+)
+def test_sampling_follows_the_distribution(limits, counts):
+    logits = torch.tensor([0.5, 0.25, 0.0, 0.15, 0.1]).log()
+    found = drawn(logits, [(index + 0.5) / 900 for index in range(900)], **limits)
+    assert np.bincount([each.token for each in found]).tolist() == counts
+    assert found[0].logprob == pytest.approx(np.log(counts[0] / 900), abs=1e-6)
+
+
+@pytest.mark.parametrize(("top_p", "top_k"), [(0.9, None), (0.3, None), (0.7, 50), (1.0, 9000)])
+def test_the_mask_is_what_transformers_would_keep(top_p, top_k):
+    logits = torch.randn(1, 5000, generator=torch.Generator().manual_seed(0))
+    kept = TopPLogitsWarper(top_p)(
+        None, TopKLogitsWarper(top_k or 5000)(None, logits.double() / 0.7)
+    )
+    (found,) = drawn(logits[0], [0.5], 0.7, top_p=top_p, top_k=top_k)
+    assert sorted(found.allowed) == kept[0].isfinite().nonzero()[:, 0].tolist()
 
 
 def test_a_model_that_cannot_fit_is_refused(tiny_model):

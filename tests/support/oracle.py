@@ -156,7 +156,10 @@ class _Oracle:
                 clipped = old + (values - old).clamp(-clip, clip)
                 errors.append(torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2)
             loss = reduce(
-                errors, [torch.ones(len(each), dtype=torch.bool) for each in errors], self.config
+                errors,
+                [torch.ones(len(each), dtype=torch.bool) for each in errors],
+                [turn.sample.group_id for turn in turns],
+                self.config,
             )
             self.critic.zero_grad()
             loss.backward()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.commands.verify import routes, synthetic
 from megatron_rl.commands.verify.judge import Judge
@@ -16,7 +17,7 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layers import Kernels
 from megatron_rl.model.layout import check_fit
 from megatron_rl.parallel.control import Control, OnRankZero
-from megatron_rl.parallel.world import joined_job, model_parallel
+from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.learner import Learner, to_device
 from megatron_rl.trainer.run import find_model
@@ -57,9 +58,11 @@ def _check(
     config: Config, model: Architecture, folder: Path, control: Control, tolerance: float
 ) -> None:
     kernels = Kernels.choose(config, model)
-    learner = Learner(config, model, kernels, Safetensors(folder), control)
+    objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
+    learner = Learner(config, objective, model, kernels, Safetensors(folder), control)
     judge = OnRankZero(control, lambda: Judge(config, model, folder, control.size, tolerance))
     (update,) = to_device(judge.scatter(Judge.replica_batches))
+    update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
     with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:
         gradient = learner.policy_gradient(update)
     judge.call(Judge.work_out_reference, control.gather(choices))
@@ -68,7 +71,7 @@ def _check(
 
 
 def _comparable(config: Config, dtype: str) -> Config:
-    """Several micro-batches, and no term from another model or from the packing."""
+    """Several micro-batches, and neither the KL nor a term that depends on the packing."""
     budget = min(config.train.micro_batch_tokens, MICRO_BATCH_TOKENS * config.parallel.tensor)
     changes = {
         "model": config.model.model_copy(update={"dtype": dtype}),

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +32,10 @@ from megatron_rl.runtime.errors import RunError
 # In bfloat16 an error may be this many times Transformers' own.
 ROUNDING_MARGIN = 3
 WHOLE = "whole gradient"
+OWN_LOSS_ADVICE = (
+    ". The reference calls the loss `{}` on one whole sample at a time: whatever spans tokens "
+    "must go through its `sample_mean` and `sample_sum`"
+)
 
 
 class Judge:
@@ -44,15 +49,20 @@ class Judge:
         rules = packing_rules(config, model, world_size, torch.cuda.is_available())
         reference = load_reference(folder, torch.bfloat16 if self._rounds else torch.float64)
         groups = rules.ranks + config.parallel.pipeline + 1
-        batch = Batch(synthetic.random_groups(reference, groups, config.rollout.temperature))
+        batch = Batch(synthetic.random_groups(model, groups, config.rollout), routes=rules.routes)
         batch.add_advantages(config.advantage)
-        self._plan = StepPlan(batch, 1, rules, config.loss.reduction)
         self._examples = [
             Example(sample, torch.tensor(sequence.per_target["advantages"]))
             for sample, sequence in batch.sequences.items()
         ]
+        self._routes = routes.settled(list(batch.sequences)) if rules.routes else {}
+        with self._replaying(reference):
+            # In bfloat16, rounding would carry tokens across the bounds of clips and masks.
+            synthetic.with_other_logprobs(reference, self._examples, config, not self._rounds)
+        for example in self._examples:
+            batch.sequences[example.sample].per_target |= _logprobs_of(example)
+        self._plan = StepPlan(batch, 1, rules, config.loss.reduction)
         self._reference, self._replicas = reference, rules.ranks
-        self._routes: routes.Routes = {}
         self._limits: dict[str, float] = {}
         self._errors: dict[str, float] = {}
         self._norm = math.nan
@@ -62,7 +72,7 @@ class Judge:
 
     def work_out_reference(self, choices_by_rank: list[list[routes.Choice]]) -> None:
         """In float32 the reference chooses its own experts, and so checks the ranks' choice."""
-        if self._rounds and self._model.experts:
+        if self._rounds and self._model.experts and not self._routes:
             packs = [self._plan.packs_of(replica) for replica in range(self._replicas)]
             ids_of = {
                 sequence: (*sample.prompt_ids, *sample.response_ids)
@@ -95,11 +105,19 @@ class Judge:
             raise RunError(
                 f"{len(failed)} of {len(errors)} errors are over {bound} ({kernels}); "
                 f"the first is that of {failed[0]}"
+                + (
+                    OWN_LOSS_ADVICE.format(own.name)
+                    if (own := self._config.loss.own_function)
+                    else ""
+                )
             )
         print(f"verified ({kernels}): the largest error is {max(errors.values()):.1e}")
 
+    def _replaying(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        return routes.Replayed(model, self._routes) if self._routes else contextlib.nullcontext()
+
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
-        with routes.Replayed(model, self._routes) if self._routes else contextlib.nullcontext():
+        with self._replaying(model):
             loss, outcomes = policy_backward(model, self._examples, self._config)
         gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
         kept = sum(int(outcome.kept.sum()) for outcome in outcomes)
@@ -129,3 +147,14 @@ class Judge:
         names = sorted(missed, key=WHOLE.__eq__)
         errors = {name: math.sqrt(missed[name] / max(wanted[name], 1e-24)) for name in names}
         return errors, math.sqrt(squares)
+
+
+def _logprobs_of(example: Example) -> dict[str, np.ndarray]:
+    """As the columns that the ranks read."""
+    sample = example.sample
+    given = {name: getattr(example, name) for name in ("old", "old_whole", "ref", "teacher")}
+    if sample.rollout_logprobs is not None:
+        given["rollout"] = sample.rollout_logprobs[sample.trainable]
+    return {
+        f"{name}_logprobs": np.asarray(each) for name, each in given.items() if each is not None
+    }

@@ -5,7 +5,7 @@ and none of the product's loss code.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from megatron_rl.config import Config, LossConfig, OffPolicyCorrection
+from megatron_rl.config import Config, Hook, LossConfig, OffPolicyCorrection
 from megatron_rl.data.sample import Sample
+from megatron_rl.runtime.hooks import KeywordFunction
 
 
 def load_plain(folder: Path, dtype: torch.dtype) -> Any:
@@ -39,13 +40,26 @@ def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any
 
 
 def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:
-    """The logprob and entropy at each trainable token."""
+    """The logprob and entropy at each trainable token, over the whole vocabulary."""
+    return score_fully(model, sample, temperature)[:2]
+
+
+def score_fully(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Also the logprob among the ids of the sampling mask."""
     ids = torch.tensor([*sample.prompt_ids, *sample.response_ids], dtype=torch.int64)
     prompt, trainable = len(sample.prompt_ids), torch.tensor(sample.trainable)
     logits = model(ids[None]).logits[0, prompt - 1 : -1].double()
     log_p = (logits / temperature).log_softmax(dim=-1)
-    logprobs = log_p.gather(1, ids[prompt:, None])[:, 0]
-    return logprobs[trainable], -(log_p.exp() * log_p).sum(dim=-1)[trainable]
+    excluded = torch.zeros_like(log_p, dtype=torch.bool)
+    for token, allowed in enumerate(sample.sampling_mask.tolist() if sample.sampling_mask else ()):
+        if allowed is not None:
+            excluded[token] = True
+            excluded[token, allowed] = False
+    restricted = log_p.masked_fill(excluded, -math.inf).log_softmax(dim=-1)
+    whole, as_sampled = (
+        each.gather(1, ids[prompt:, None])[trainable, 0] for each in (log_p, restricted)
+    )
+    return whole, -(log_p.exp() * log_p).sum(dim=-1)[trainable], as_sampled
 
 
 @dataclass
@@ -56,6 +70,9 @@ class Example:
     advantages: Tensor
     old: Tensor | None = None
     ref: Tensor | None = None
+    teacher: Tensor | None = None
+    old_whole: Tensor | None = None
+    """Over the whole vocabulary, where `old` is over the sampling mask."""
 
 
 @dataclass
@@ -69,6 +86,8 @@ class Outcome:
     clipped: Tensor
     entropy: Tensor
     kl: Tensor
+    logged: dict[str, Tensor]
+    """By a user's own loss."""
 
 
 def policy_backward(
@@ -76,20 +95,27 @@ def policy_backward(
 ) -> tuple[float, list[Outcome]]:
     """Leave one update's gradient in the model, and return its loss."""
     outcomes = [_outcome(model, example, config) for example in examples]
-    loss = reduce([each.loss for each in outcomes], [each.kept for each in outcomes], config)
+    groups = [example.sample.group_id for example in examples]
+    loss = reduce([o.loss for o in outcomes], [o.kept for o in outcomes], groups, config)
     model.zero_grad()
     if loss.requires_grad:
         loss.backward()
     return loss.item(), outcomes
 
 
-def reduce(losses: Sequence[Tensor], kept: Sequence[Tensor], config: Config) -> Tensor:
+def reduce(
+    losses: Sequence[Tensor], kept: Sequence[Tensor], groups: Sequence[Hashable], config: Config
+) -> Tensor:
     sums = [loss[mask].sum() for loss, mask in zip(losses, kept, strict=True)]
     counts = [int(mask.sum()) if config.loss.denominator == "kept" else len(mask) for mask in kept]
+    if config.loss.reduction == "prompt_mean":
+        members = [[n for n, each in enumerate(groups) if each == group] for group in set(groups)]
+        sums = [torch.stack([sums[n] for n in own]).sum() for own in members]
+        counts = [sum(counts[n] for n in own) for own in members]
     samples, zero = max(sum(count > 0 for count in counts), 1), torch.zeros((), dtype=torch.float64)
     if config.loss.reduction == "token_mean":
         return sum(sums, zero) / max(sum(counts), 1)
-    if config.loss.reduction == "sequence_mean":
+    if config.loss.reduction in ("sequence_mean", "prompt_mean"):
         return (
             sum((s / max(count, 1) for s, count in zip(sums, counts, strict=True)), zero) / samples
         )
@@ -97,19 +123,46 @@ def reduce(losses: Sequence[Tensor], kept: Sequence[Tensor], config: Config) -> 
 
 
 def _outcome(model: Any, example: Example, config: Config) -> Outcome:
-    sample, settings = example.sample, config.loss
-    logprobs, entropy = score(model, sample, config.rollout.temperature)
+    sample, settings, advantages = example.sample, config.loss, example.advantages
+    whole, entropy, logprobs = score_fully(model, sample, config.rollout.temperature)
     old = logprobs.detach() if example.old is None else example.old
-    rho = torch.ones_like(old)
+    if example.teacher is not None:
+        old_whole = whole.detach() if example.old_whole is None else example.old_whole
+        advantages = advantages + config.distillation.coef * (example.teacher - old_whole)
+    rollout = old
     if sample.rollout_logprobs is not None:
-        rollout = torch.tensor(sample.rollout_logprobs[sample.trainable], dtype=torch.float64)
-        known = rollout.isfinite()
-        rho[known] = (old - rollout)[known].clamp(-20, 20).exp()
+        given = torch.tensor(sample.rollout_logprobs[sample.trainable], dtype=torch.float64)
+        rollout = given.where(given.isfinite(), old)
+    rho = (old - rollout).clamp(-20, 20).exp()
     kept, token_masked, weight = _corrections(rho, config.off_policy_correction)
-    policy, clipped = _policy(logprobs, old, example.advantages, settings)
-    kl = torch.zeros_like(old) if example.ref is None else _kl(logprobs - example.ref, settings)
+
+    anchor, logged = rollout if settings.anchors_on_rollout else old, dict[str, Tensor]()
+    if isinstance(settings.policy, Hook):
+        policy, logged = _own_policy(
+            settings.policy,
+            logprobs=logprobs,
+            old_logprobs=old,
+            rollout_logprobs=rollout,
+            anchor_logprobs=anchor,
+            ref_logprobs=example.ref,
+            entropy=entropy,
+            advantages=advantages,
+            sample_mean=lambda values: values.double().mean().expand(len(values)),
+            sample_sum=lambda values: values.double().sum().expand(len(values)),
+        )
+        clipped = logged.get("clip_ratio", torch.zeros_like(kept))
+    else:
+        policy, clipped = _policy(logprobs, anchor, advantages, settings)
+    kl = torch.zeros_like(old) if example.ref is None else _kl(whole - example.ref, settings)
     loss = weight * policy + settings.kl_coef * kl - settings.entropy_coef * entropy
-    return Outcome(loss, rho, kept, token_masked, clipped, entropy.detach(), kl.detach())
+    return Outcome(loss, rho, kept, token_masked, clipped, entropy.detach(), kl.detach(), logged)
+
+
+def _own_policy(hook: Hook, **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    """A user's function, on one whole sample."""
+    function = hook.find({}, "loss", own_process=False)
+    result = KeywordFunction(function, hook.options, list(arguments), hook.name)(**arguments)
+    return result if isinstance(result, tuple) else (result, {})
 
 
 def _corrections(rho: Tensor, config: OffPolicyCorrection) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,6 +193,17 @@ def _policy(
             (logprobs - logprobs.detach() + (logprobs - old).mean().detach()).clamp(max=10).exp()
         )
     low, high = 1 - config.clip_low, 1 + config.clip_high
+    unclipped = torch.zeros_like(ratio, dtype=torch.bool)
+    if config.policy == "sft":
+        return -logprobs, unclipped
+    if config.policy == "sapo":
+        taus = config.sapo_tau_negative, config.sapo_tau_positive
+        tau = ratio.new_tensor(taus)[(advantages > 0).long()]
+        return -advantages * 4 / tau / (1 + (-tau * (ratio - 1)).exp()), unclipped
+    if config.policy == "dppo":
+        moved = (logprobs.exp() - old.exp()) * advantages.sign()
+        stopped = torch.where(advantages > 0, moved > config.clip_high, moved > config.clip_low)
+        return (-advantages * ratio).masked_fill(stopped, 0), stopped
     if config.policy == "cispo":
         return -ratio.clamp(low, high).detach() * advantages * logprobs, (ratio < low) | (
             ratio > high

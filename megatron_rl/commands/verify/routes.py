@@ -1,4 +1,4 @@
-"""Make the reference choose the experts that the ranks chose.
+"""Make the reference choose given experts: those that are replayed, or that the ranks chose.
 
 Rounding sends a token with a near tie to another expert. A few of those would outweigh every
 other error in bfloat16, and by how much is luck.
@@ -6,13 +6,14 @@ other error in bfloat16, and by how much is luck.
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from megatron_rl.batching.balance import PlannedPack
+from megatron_rl.data.sample import Sample
 from megatron_rl.model.microbatch import MicroBatch
 
 Routes = dict[tuple[int, ...], np.ndarray]
@@ -71,16 +72,42 @@ def by_sample(
     return routes
 
 
+def settled(samples: Sequence[Sample]) -> Routes:
+    """The samples' own `routed_experts`, of which the first to reach a prefix stand."""
+    by_prefix: dict[tuple[int, ...], np.ndarray] = {}
+    routes: Routes = {}
+    for sample in samples:
+        assert sample.routed_experts is not None
+        ids = (*sample.prompt_ids, *sample.response_ids)
+        inputs = len(sample.prompt_ids) + np.flatnonzero(sample.trainable)[-1]
+        own = [
+            by_prefix.setdefault(ids[: at + 1], sample.routed_experts[at]) for at in range(inputs)
+        ]
+        if ids not in routes or routes[ids].shape[1] < inputs:
+            routes[ids] = np.stack(own, axis=1).astype(np.int64)
+    return routes
+
+
 class Replayed(TorchFunctionMode):
     """Within it, each `topk` of a pass through the model is the next layer's router."""
 
     def __init__(self, model: Any, routes: Routes) -> None:
         super().__init__()
-        self._routes, self._layers = routes, iter(())
-        model.register_forward_pre_hook(self._begin)
+        self._model, self._routes, self._layers = model, routes, iter(())
+        self.differed: list[list[torch.Tensor]] = []
+        """For each pass and layer: the positions that would have had other experts."""
+
+    def __enter__(self) -> Self:
+        self._hook = self._model.register_forward_pre_hook(self._begin)
+        return super().__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._hook.remove()
+        super().__exit__(*failure)
 
     def _begin(self, _: Any, inputs: Any) -> None:
         self._layers = iter(self._routes[tuple(inputs[0][0].tolist())])
+        self.differed.append([])
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
@@ -88,4 +115,5 @@ class Replayed(TorchFunctionMode):
             return result
         given = torch.from_numpy(next(self._layers))
         experts = torch.cat([given, result.indices[len(given) :]])  # the rest reach no loss
+        self.differed[-1].append((experts.sort().values != result.indices.sort().values).any(dim=1))
         return args[0].gather(-1, experts), experts

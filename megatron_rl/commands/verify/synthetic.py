@@ -1,6 +1,7 @@
 """A small random model of the user's design, and a batch that tries every mask."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from megatron_rl.checkpoint.hf import SINGLE_FILE
-from megatron_rl.commands.verify.reference import score
-from megatron_rl.config import ParallelConfig
+from megatron_rl.commands.verify.reference import Example, score_fully
+from megatron_rl.config import Config, ParallelConfig, RolloutConfig
 from megatron_rl.data.sample import Group, Sample
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import stored_views
 
@@ -62,22 +64,45 @@ def save_random_model(config: Any, folder: Path) -> None:
     config.to_json_file(folder / "config.json")
 
 
-@torch.no_grad()
-def random_groups(reference: Any, count: int, temperature: float) -> list[Group]:
-    """Responses of all lengths with holes in their masks, sampled a little off-policy."""
-    rng, vocab = np.random.default_rng(0), reference.config.vocab_size
-    room = reference.config.max_position_embeddings // 2
+def random_groups(model: Architecture, count: int, rollout: RolloutConfig) -> list[Group]:
+    """Responses of all lengths with holes in their masks, and with what `rollout` replays."""
+    rng, room = np.random.default_rng(0), model.hf_config.max_position_embeddings // 2
     groups = []
-    for _ in range(count):
-        prompt = rng.integers(vocab, size=rng.integers(1, min(PROMPT_TOKENS, room)))
+    for number in range(count):
+        prompt = rng.integers(model.vocab, size=rng.integers(1, min(PROMPT_TOKENS, room)))
         group = []
-        for number in range(GROUP_SIZE):
-            response = rng.integers(vocab, size=rng.integers(1, min(RESPONSE_TOKENS, room)))
-            sample = Sample(prompt, response, reward=rng.random())
-            # Every other sample is close enough for a sequence mask to keep it.
-            noise = rng.normal(0, 0.2 if number % 2 else 1e-4, len(response))
-            sample.rollout_logprobs = score(reference, sample, temperature)[0].numpy() + noise
+        for _ in range(GROUP_SIZE):
+            response = rng.integers(model.vocab, size=rng.integers(1, min(RESPONSE_TOKENS, room)))
+            sample = Sample(prompt, response, reward=rng.random(), group_id=number)
             sample.loss_mask = (rng.random(len(response)) < 0.8) | (np.arange(len(response)) == 0)
+            if rollout.truncates:
+                others = (rng.integers(model.vocab, size=rng.integers(20)) for _ in response)
+                sample.sampling_mask = SamplingMask.of(list(map(np.append, others, response)))
+            if rollout.replay_routing:
+                scores = rng.random((len(prompt) + len(response), model.layers, model.experts))
+                sample.routed_experts = scores.argsort()[..., : model.experts_per_token]
             group.append(sample)
         groups.append(group)
     return groups
+
+
+@torch.no_grad()
+def with_other_logprobs(
+    reference: Any, examples: Sequence[Example], config: Config, off_policy: bool
+) -> None:
+    """Near the model's own: a reference's, a teacher's, and the old and the sampler's ones."""
+    rng = np.random.default_rng(1)
+
+    def near(logprobs: torch.Tensor, spread: float) -> torch.Tensor:
+        return (logprobs + torch.tensor(rng.normal(0, spread, len(logprobs)))).float().double()
+
+    for number, example in enumerate(examples):
+        sample = example.sample
+        whole, _, as_sampled = score_fully(reference, sample, config.rollout.temperature)
+        example.ref = near(whole, 0.2)
+        example.teacher = near(whole, 0.5) if config.distillation.teacher else None
+        if off_policy:
+            example.old, example.old_whole = near(as_sampled, 0.2), near(whole, 0.2)
+            # Every other sample is close enough for a sequence mask to keep it.
+            sample.rollout_logprobs = np.zeros(len(sample.response_ids))
+            sample.rollout_logprobs[sample.trainable] = near(example.old, (1e-4, 0.2)[number % 2])

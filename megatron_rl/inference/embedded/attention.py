@@ -40,7 +40,7 @@ class Pass:
 
     def __init__(self, pieces: Sequence[Piece], cache: KVCache, model: Architecture) -> None:
         self._cache, self._model, self._device = cache, model, cache.layers[0].device
-        self._written = self._tensor(np.concatenate([slots[-count:] for slots, count in pieces]))
+        self.written = self._tensor(np.concatenate([slots[-count:] for slots, count in pieces]))
         alike: dict[tuple[int, int], list[tuple[int, np.ndarray]]] = defaultdict(list)
         start = 0
         for slots, count in pieces:
@@ -52,7 +52,7 @@ class Pass:
         """Each is [tokens, heads, d]."""
         keys, values = self._cache.layers[layer]
         # All are written first, so a piece can read a prefix that this same pass computes.
-        keys[self._written], values[self._written] = key, value
+        keys[self.written], values[self.written] = key, value
         output, kv_heads = query.new_empty(query.shape), key.shape[1]
         for places, slots, masks in self._buckets:
             # The heads that share a KV head become further queries, so no key is repeated:

@@ -1,7 +1,7 @@
 """A Transformers model that samples many requests at once, which come and go as they please."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass, Piece
 from megatron_rl.inference.embedded.kv_cache import KVCache
+from megatron_rl.inference.embedded.sampling import sample
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import stored_views
@@ -26,6 +28,7 @@ class _Sequence:
         self.number, self.request = number, request
         self.tokens: list[int] = request.ids.tolist()
         self.logprobs: list[float] = []
+        self.allowed: list[np.ndarray | None] = []
         self.random = np.random.default_rng(request.seed)
         self.slots, self.cached = np.zeros(0, np.int64), 0
 
@@ -58,6 +61,10 @@ class Decoder:
         self.model.tie_weights()
         self.model.eval()
         self._weights = stored_views(self.model.state_dict(), model)
+        self._chosen: list[Tensor] = []
+        """For each MoE layer so far in this pass, [tokens, choices]."""
+        for layer in self.model.model.layers if model.experts else ():
+            layer.mlp.gate.register_forward_hook(lambda _, __, gated: self._chosen.append(gated[2]))
         self.clear()
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -112,44 +119,36 @@ class Decoder:
             if stop == len(sequence.tokens):
                 sampling[len(tokens) - 1] = sequence
 
-        device = self.model.device
+        device, this_pass = self.model.device, Pass(pieces, self._cache, self._architecture)
+        self._chosen.clear()
         logits = self.model(
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([depths], device=device),
             logits_to_keep=torch.tensor(list(sampling), dtype=torch.int64, device=device),
             use_cache=False,
-            cached_pass=Pass(pieces, self._cache, self._architecture),
+            cached_pass=this_pass,
         ).logits[0]
+        if self._chosen:
+            routes = self._cache.routes
+            routes[this_pass.written] = torch.stack(self._chosen, dim=1).to(routes.dtype)
 
         sequences = list(sampling.values())
-        temperatures = [sequence.request.temperature for sequence in sequences]
-        drawn = sample(logits, temperatures, [sequence.random.random() for sequence in sequences])
-        for sequence, token, logprob in zip(sequences, *drawn, strict=True):
-            sequence.tokens.append(token)
-            sequence.logprobs.append(logprob)
+        requests, uniforms = [s.request for s in sequences], [s.random.random() for s in sequences]
+        for sequence, drawn in zip(sequences, sample(logits, requests, uniforms), strict=True):
+            sequence.tokens.append(drawn.token)
+            sequence.logprobs.append(drawn.logprob)
+            if sequence.request.wants_mask:
+                sequence.allowed.append(drawn.allowed)
         return [sequence for sequence in sequences if sequence.is_finished(self._tokenizer)]
 
     def _finish(self, sequence: _Sequence) -> Completion:
         self._running.remove(sequence)
         self._cache.remember(np.array(sequence.tokens[:-1]), sequence.slots)
         self._cache.release(sequence.slots)
-        return Completion(sequence.tokens[len(sequence.request.ids) :], sequence.logprobs)
-
-
-def sample(
-    logits: Tensor, temperatures: Sequence[float], uniforms: Sequence[float]
-) -> tuple[list[int], list[float]]:
-    """A token for each row, with its logprob. A row's own random number alone decides it.
-
-    From the whole distribution: a model's own top-k or top-p would change the ratio.
-    """
-    settings = torch.tensor([temperatures, uniforms], dtype=torch.float64, device=logits.device)
-    temperature, uniform = settings[..., None]
-    is_greedy = temperature == 0
-    logprobs = (logits.float() / temperature.float().masked_fill(is_greedy, 1)).log_softmax(dim=1)
-    cumulative = logprobs.exp().cumsum(dim=1, dtype=torch.float64)
-    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-    if 0 in temperatures:
-        tokens = torch.where(is_greedy, logprobs.argmax(dim=1, keepdim=True), tokens)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+        request, computed = sequence.request, sequence.slots[: len(sequence.tokens) - 1]
+        return Completion(
+            sequence.tokens[len(request.ids) :],
+            sequence.logprobs,
+            sampling_mask=SamplingMask.of(sequence.allowed) if request.wants_mask else None,
+            routed_experts=self._cache.routes[computed].cpu().numpy() if request.routes else None,
+        )

@@ -4,6 +4,7 @@ import bisect
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.data.sample import common_length
@@ -22,6 +23,10 @@ class KVCache:
         empty = torch.empty(2, 0, model.kv_heads, model.head_dim, dtype=dtype, device=device)
         self.layers: list[Tensor] = [empty] * model.layers
         """Each is [keys and values, slots, heads, d]. They grow as they are needed."""
+        shape = model.route_shape
+        sizes = 0, shape.layers if shape.experts else 0, shape.choices
+        self.routes = torch.from_numpy(np.empty(sizes, shape.dtype)).to(device)
+        """[slots, MoE layers, choices]: a shared prefix keeps the experts that it had."""
         token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
         self._most_slots = int(most_bytes / token_bytes)
         self._references = np.zeros(0, np.int32)
@@ -86,6 +91,7 @@ class KVCache:
         for number, old in enumerate(self.layers):  # one at a time, to keep the peak low
             self.layers[number] = old.new_empty(2, slots, *old.shape[2:])
             self.layers[number][:, :before] = old
+        self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, slots - before))
         self._references = np.pad(self._references, (0, slots - before))
         self._free += reversed(range(before, slots))
 

@@ -1,6 +1,8 @@
 """What differs between vLLM (as of 0.35.0) and SGLang (as of 1.0.1): routes, fields and errors."""
 
+import base64
 import contextlib
+import io
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +17,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from megatron_rl.inference.engine import Request
+from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.runtime.errors import UserError
+
+# Both servers report masks only under a top-k. Half of SGLang's limit leaves room for ties.
+TOP_K_FOR_MASKS = 2048
+MASKS = "sampling masks, which rollout.top_p and top_k need"
+ROUTES = "experts' routes, which rollout.replay_routing needs"
+ROUTES_FLAG = "--enable-return-routed-experts"
 
 
 class Listed(NamedTuple):
@@ -54,8 +63,7 @@ class Rendezvous:
 class Sampled(NamedTuple):
     """A server's reply."""
 
-    ids: list[int]
-    logprobs: list[float]
+    completion: Completion
     labels: set[str]
     """Those of the weights that sampled it. Older servers name none."""
 
@@ -113,6 +121,7 @@ class Vllm:
     # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
     KEY = Key("VLLM_API_KEY", "--api-key")
     keys: tuple[Key, ...] = (KEY,)
+    MASK_FLAG = "--return-sampling-mask"
     # vLLM's stand-in for minus infinity.
     LOWEST_LOGPROB = -9999.0
 
@@ -135,19 +144,29 @@ class Vllm:
             choice = reply["choices"][0]
             if choice["finish_reason"] not in ("stop", "length"):
                 raise TryAgain(f"the request ended with `{choice['finish_reason']}`")
-            logprobs = choice["logprobs"]["token_logprobs"]
+            sets = routes = None
+            if request.wants_mask:
+                sets = _needed(choice, "sampling_mask", server, MASKS, self.MASK_FLAG)
+                logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            else:
+                logprobs = choice["logprobs"]["token_logprobs"]
+            if request.routes:
+                encoded = _needed(choice, "routed_experts", server, ROUTES, ROUTES_FLAG)
+                routes = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
             known = [None if each == self.LOWEST_LOGPROB else each for each in logprobs]
-            return _sampled(choice["token_ids"], known, choice)
+            return _sampled(request, choice["token_ids"], known, sets, routes, choice)
 
-        body = _plain(request) | {
-            "prompt": request.ids.tolist(),
-            "max_tokens": request.max_new_tokens,
-            "seed": request.seed,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_weight_versions": True,
-        }
-        return await server.ask(self.KEY, "/v1/completions", body, read)
+        settings = _plain(request) | {"max_tokens": request.max_new_tokens, "seed": request.seed}
+        if request.temperature == 0 and (request.top_p < 1 or request.top_k):
+            settings |= {"temperature": 1.0, "top_k": 1}  # a server that reports masks refuses 0
+        ids, settings["logprobs"] = request.ids.tolist(), 0
+        if request.wants_mask:  # which only this route reports
+            body = {"token_ids": ids, "sampling_params": settings}
+            return await server.ask(self.KEY, "/inference/v1/generate", body, read)
+        wanted = {"return_token_ids": True, "return_weight_versions": True}
+        return await server.ask(
+            self.KEY, "/v1/completions", settings | wanted | {"prompt": ids}, read
+        )
 
     async def label(self, server: Server) -> str:
         return await server.ask(self.KEY, "/weight_info", read=itemgetter("weight_version"))
@@ -239,14 +258,13 @@ class Sglang:
 
     async def complete(self, server: Server, request: Request) -> Sampled:
         """SGLang also stops at the EOS of config.json, even a stale one. It is asked to go on."""
-        ids, logprobs, labels = list[int](), list[float](), set[str]()
-        rest = request
+        parts, ids, rest = list[Sampled](), list[int](), request
         while True:
             part, ended_on = await self._complete(server, rest)
-            ids, logprobs, labels = ids + part.ids, logprobs + part.logprobs, labels | part.labels
+            parts, ids = [*parts, part], ids + part.completion.ids
             is_early = isinstance(ended_on, int) and ended_on not in request.stop_ids
             if not (is_early and request.stop_ids) or len(ids) == request.max_new_tokens:
-                return Sampled(ids, logprobs, labels)
+                return _joined(parts)
             rest = replace(
                 request,
                 ids=np.concatenate([request.ids, ids]),
@@ -265,8 +283,16 @@ class Sglang:
                     f"the request ended with `{ending['type']}`: {ending.get('message')}"
                 )
             rows = details["output_token_logprobs"]
-            sampled = _sampled([row[1] for row in rows], [row[0] for row in rows], details)
-            return sampled, ending.get("matched")
+            ids, logprobs = [row[1] for row in rows], [row[0] for row in rows]
+            sets = routes = None
+            if request.wants_mask:  # the plain logprobs are over the whole vocabulary
+                remedy = "a version that has `return_sampling_mask`"
+                sets = _needed(details, "output_token_sampling_mask", server, MASKS, remedy)
+                logprobs = details["output_token_sampling_logprobs"]
+            if request.routes:
+                encoded = _needed(details, "routed_experts", server, ROUTES, ROUTES_FLAG)
+                routes = np.frombuffer(base64.b64decode(encoded), np.int32)
+            return _sampled(request, ids, logprobs, sets, routes, details), ending.get("matched")
 
         settings = _plain(request) | {
             "max_new_tokens": request.max_new_tokens,
@@ -274,6 +300,11 @@ class Sglang:
         }
         ids = request.ids.tolist()
         body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
+        wanted = {
+            "return_sampling_mask": request.wants_mask,
+            "return_routed_experts": request.routes,
+        }
+        body |= {name: True for name in wanted if wanted[name]}
         return await server.ask(self.KEY, "/generate", body, read)
 
     async def label(self, server: Server) -> str:
@@ -357,20 +388,55 @@ DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
 
 def _plain(request: Request) -> dict[str, Any]:
     """Everything is spelt out, since a server takes its defaults from the model's own files."""
-    neutral = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+    top_k = request.top_k or (TOP_K_FOR_MASKS if request.top_p < 1 else -1)
+    limits = {"top_p": request.top_p, "top_k": top_k, "min_p": 0.0, "repetition_penalty": 1.0}
     penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
     ends: dict[str, Any] = {"stop_token_ids": list(request.stop_ids)}
     if request.stop:  # which may be a special token, such as </tool_call>
         ends |= {"stop": list(request.stop), "skip_special_tokens": False}
         ends |= {"spaces_between_special_tokens": False}
-    return neutral | penalties | ends | {"temperature": request.temperature}
+    return limits | penalties | ends | {"temperature": request.temperature}
 
 
-def _sampled(ids: list[int], logprobs: list[float | None], reply: Any) -> Sampled:
+def _needed(reply: Any, field: str, server: Server, what: str, remedy: str) -> Any:
+    if not reply.get(field):
+        raise UserError(f"{server.url} does not report {what}: start it with {remedy}")
+    return reply[field]
+
+
+def _sampled(
+    request: Request,
+    ids: list[int],
+    logprobs: list[float | None],
+    sets: list[list[int]] | None,
+    routes: np.ndarray | None,
+    reply: Any,
+) -> Sampled:
     if not ids or len(ids) != len(logprobs):
         raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
-    labels = {span["version"] for span in reply.get("weight_versions") or ()}
-    return Sampled(ids, [math.nan if each is None else each for each in logprobs], labels)
+    if routes is not None and (shape := request.routes):
+        positions = len(request.ids) + len(ids) - 1
+        routes = routes.reshape(-1, shape.layers, shape.choices)[:positions].astype(shape.dtype)
+    completion = Completion(
+        ids,
+        [math.nan if each is None else each for each in logprobs],
+        sampling_mask=None if sets is None else SamplingMask.of(sets),
+        routed_experts=routes,
+    )
+    return Sampled(completion, {span["version"] for span in reply.get("weight_versions") or ()})
+
+
+def _joined(parts: list[Sampled]) -> Sampled:
+    """Each continued the one before, so the last one's routes cover all."""
+    completions = [part.completion for part in parts]
+    masks = [each.sampling_mask for each in completions if each.sampling_mask is not None]
+    whole = replace(
+        completions[-1],
+        ids=[token for each in completions for token in each.ids],
+        logprobs=[logprob for each in completions for logprob in each.logprobs],
+        sampling_mask=SamplingMask.joined(masks) if masks else None,
+    )
+    return Sampled(whole, {label for part in parts for label in part.labels})
 
 
 def _listing(bucket: list[Listed], dtype_field: str) -> dict[str, Any]:

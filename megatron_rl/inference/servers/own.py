@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from megatron_rl.config import Config
-from megatron_rl.inference.servers.dialects import DIALECTS, Sglang
+from megatron_rl.inference.servers.dialects import DIALECTS, ROUTES_FLAG, Sglang, Vllm
 from megatron_rl.inference.servers.placement import Placement
 from megatron_rl.runtime.errors import RunError, writing
 
@@ -91,11 +91,13 @@ class OwnServers(contextlib.ExitStack):
         """The user's command, with the options that it has not set, and those that it may not."""
         settings, share = self._config.server, self._placement.memory_share
         options = [f"--dtype={self._dtype}"]
+        options += [ROUTES_FLAG] * self._config.rollout.replay_routing
         fixed = ["--host=127.0.0.1", f"--port={port}"]
         if self._config.rollout.source == "vllm":
             command = settings.command or ["vllm", "serve"]
             options += [f"--tensor-parallel-size={settings.tensor_parallel}"]
             options += ["--logprobs-mode=processed_logprobs"]
+            options += [Vllm.MASK_FLAG] * self._config.rollout.truncates
             if settings.weight_sync == "collective":
                 options += ['--weight-transfer-config={"backend": "nccl"}']
             if share:

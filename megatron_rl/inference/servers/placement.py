@@ -27,7 +27,11 @@ class Placement(NamedTuple):
 
 
 def place_servers(
-    config: Config, model: Architecture, world_size: int, dtype: torch.dtype
+    config: Config,
+    model: Architecture,
+    world_size: int,
+    dtype: torch.dtype,
+    teacher: Architecture | None = None,
 ) -> Placement:
     """Refuses what one node cannot run."""
     server, has_gpu = config.server, torch.cuda.is_available()
@@ -53,14 +57,18 @@ def place_servers(
             f"{setting} needs servers on GPUs of their own: the trainer has the first "
             f"{world_size}, so name others in server.devices"
         )
-    return Placement(by_server, True, _memory_share(config, model, world_size, dtype))
+    return Placement(by_server, True, _memory_share(config, model, world_size, dtype, teacher))
 
 
 def _memory_share(
-    config: Config, model: Architecture, world_size: int, dtype: torch.dtype
+    config: Config,
+    model: Architecture,
+    world_size: int,
+    dtype: torch.dtype,
+    teacher: Architecture | None,
 ) -> float:
     """A server is awake only while the trainer holds no activations."""
-    parts = estimate_memory(config, model, world_size, dtype.itemsize, tokens=0)
+    parts = estimate_memory(config, model, world_size, dtype.itemsize, tokens=0, teacher=teacher)
     resting = sum(parts.values()) - parts["activations"]
     total = torch.cuda.get_device_properties(0).total_memory
     left = USABLE_SHARE * total - resting

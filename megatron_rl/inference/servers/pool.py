@@ -4,6 +4,7 @@ import gc
 import os
 import resource
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from megatron_rl.config import Config
@@ -88,13 +89,14 @@ class ServerPool:
     async def _complete(self, member: Member, request: Request) -> Completion:
         versions, label_at_start = self._updates.versions, member.label
         assert label_at_start is not None
-        ids, logprobs, labels = await self._dialect.complete(member.server, request)
+        completion, labels = await self._dialect.complete(member.server, request)
         if not labels <= versions.keys():
             raise TryAgain(
                 f"{member.server.url} no longer has this run's weights: it has restarted, "
                 "or another run is using it"
             )
-        return Completion(ids, logprobs, min(versions[each] for each in labels or [label_at_start]))
+        oldest = min(versions[each] for each in labels or [label_at_start])
+        return replace(completion, weights_version=oldest)
 
     async def _meet_all(self, max_new_tokens: int) -> None:
         members = self._roster.members

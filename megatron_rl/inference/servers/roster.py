@@ -17,7 +17,9 @@ from megatron_rl.runtime.errors import UserError
 log = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS, POLL_SECONDS = 0.5, 2.0
-SIGN_OF_LIFE = Request(np.array([0]), max_new_tokens=1, temperature=0.0, stop_ids=(), seed=0)
+SIGN_OF_LIFE = Request(
+    np.array([0]), max_new_tokens=1, temperature=1.0, stop_ids=(), seed=0, top_k=1
+)
 
 
 class State(enum.Enum):

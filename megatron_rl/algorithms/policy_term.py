@@ -1,0 +1,175 @@
+"""Calling the loss that `loss.policy` names, and holding a user's own to the rules."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.algorithms.losses import POLICY_TERMS, Term
+from megatron_rl.algorithms.metric_sums import MetricSums
+from megatron_rl.algorithms.shard import SampleSums, Shard
+from megatron_rl.config import Hook, LossConfig
+from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.hooks import KeywordFunction, accepted
+
+log = logging.getLogger(__name__)
+
+TENSORS = (
+    *("logprobs", "old_logprobs", "rollout_logprobs", "anchor_logprobs", "ref_logprobs"),
+    *("entropy", "advantages"),
+)
+ARGUMENTS = (*TENSORS, "sample_mean", "sample_sum")
+NOT_FINITE = "non_finite_losses"
+
+Inputs = Mapping[str, Tensor | None]
+"""Each of `TENSORS`, as [tokens]."""
+
+
+def policy_term(config: LossConfig) -> "PolicyTerm":
+    if isinstance(config.policy, Hook):
+        return OwnPolicyTerm(config.policy)
+    settings = accepted(POLICY_TERMS[config.policy], dict(config))
+    return PolicyTerm(Hook(name=config.policy, options=settings))
+
+
+def needs_reference(config: LossConfig) -> bool:
+    return config.kl_coef > 0 or policy_term(config).reads("ref_logprobs")
+
+
+class PolicyTerm:
+    """One of ours, for which tokens that are not trainable may come along as zeros."""
+
+    def __init__(self, hook: Hook) -> None:
+        function = hook.find(POLICY_TERMS, "loss", own_process=False)
+        self.function = KeywordFunction(
+            function, hook.options, ARGUMENTS, f"the loss `{hook.name}`"
+        )
+
+    def __call__(self, inputs: Inputs, sums: SampleSums, metric_sums: MetricSums) -> Term:
+        """Each token's loss, and what to log by the metrics' names."""
+        return self._call(inputs, sums.shard.sample_sum, sums, sums.shard.sample)
+
+    def reads(self, name: str) -> bool:
+        return name in self.function.names
+
+    def try_out(self, device: torch.device) -> None:
+        """Find mistakes before any model loads."""
+
+    def _call(
+        self, inputs: Inputs, sum_of: Callable[[Tensor], Tensor], sums: SampleSums, sample: Tensor
+    ) -> Any:
+        def mean_of(values: Tensor) -> Tensor:
+            total = sum_of(values)
+            return total / sums["trainable"].clamp(min=1).to(total.dtype)[sample]
+
+        return self.function(**inputs, sample_sum=sum_of, sample_mean=mean_of)
+
+
+class OwnPolicyTerm(PolicyTerm):
+    """A user's, which sees trainable tokens alone, and whose every result is checked."""
+
+    def __call__(self, inputs: Inputs, sums: SampleSums, metric_sums: MetricSums) -> Term:
+        shard = sums.shard
+        if missing := [name for name in inputs if inputs[name] is None and self.reads(name)]:
+            raise UserError(f"{self.function.what} needs {missing[0]}")
+        own = slice(None) if shard.all_trainable else shard.trainable
+        trainable = replace(shard, trainable=shard.trainable[own], sample=shard.sample[own])
+        # Views, so that a hook sees only what this function sends back.
+        inputs = {name: None if each is None else each[own] for name, each in inputs.items()}
+        losses, extras = self._checked_call(inputs, trainable, sums)
+        _count_non_finite(losses, inputs, metric_sums)
+
+        def spread(values: Tensor) -> Tensor:
+            whole = values.new_zeros(shard.trainable.shape)
+            whole[own] = values
+            return whole
+
+        logged = {f"loss/{name}": spread(values.detach()) for name, values in extras.items()}
+        if "clip_ratio" in extras:
+            logged["clip_ratio"] = logged["loss/clip_ratio"]
+        return spread(losses), logged
+
+    def try_out(self, device: torch.device) -> None:
+        """On made-up tokens: all together, each sample alone, and none."""
+        sample = torch.arange(3, device=device).repeat_interleave(5)
+        values = torch.randn(len(TENSORS), len(sample), generator=torch.Generator().manual_seed(0))
+        given = dict(zip(TENSORS, values.to(device) / 4 - 1, strict=True))
+        given |= {"entropy": -given["entropy"], "advantages": 4 * given["advantages"] + 4}
+
+        def losses_of(tokens: Tensor) -> Tensor:
+            shard = Shard(tokens[tokens], sample[tokens], 3, all_trainable=True)
+            inputs = {name: each[tokens] for name, each in given.items()}
+            inputs |= {name: inputs[name].requires_grad_() for name in ("logprobs", "entropy")}
+            with torch.enable_grad():
+                return self(inputs, SampleSums(shard), MetricSums())[0].detach()
+
+        together = losses_of(sample >= 0)
+        apart = torch.cat([losses_of(sample == number) for number in range(4)])
+        if not torch.allclose(together, apart, rtol=1e-3, atol=1e-5, equal_nan=True):
+            log.warning(
+                f"{self.function.what} gives a token another loss when other samples are beside "
+                "it, so its gradient will change with the layout and the packing: take means and "
+                "sums with `sample_mean` and `sample_sum`"
+            )
+
+    def _checked_call(self, inputs: Inputs, shard: Shard, sums: SampleSums) -> Term:
+        what, tokens = self.function.what, len(shard.sample)
+
+        def sum_of(values: Any) -> Tensor:
+            self._check_shape(values, tokens, "pass to sample_sum and sample_mean")
+            self._keep_in_step(shard, wants_a_sum=True)
+            return shard.sample_sum(values)
+
+        sums["trainable"]  # its collective must not fall between the function's own
+        circumstance = f" on {tokens} tokens" + ", as a rank may have" * (tokens == 0)
+        with self.function.failing_by_name(circumstance):
+            result = self._call(inputs, sum_of, sums, shard.sample)
+        self._keep_in_step(shard, wants_a_sum=False)
+
+        losses, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        self._check_shape(losses, tokens, "return as its loss, which we then reduce,")
+        if not isinstance(extras, Mapping):
+            raise UserError(f"{what} must return a dict after its loss, not {extras!r:.80}")
+        for name, values in extras.items():
+            self._check_shape(values, tokens, f"return as `{name}`")
+        logprobs = inputs["logprobs"]
+        assert logprobs is not None
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise UserError(
+                f"{what} returned a loss with no gradient{circumstance}: compute it from "
+                "`logprobs` or `entropy`, in torch and without detaching them"
+            )
+        return losses, dict(extras)
+
+    def _check_shape(self, values: Any, tokens: int, role: str) -> None:
+        if not isinstance(values, Tensor) or values.shape != (tokens,):
+            found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else repr(values)
+            raise UserError(
+                f"{self.function.what} must {role} a tensor with an entry for each token, "
+                f"of shape [{tokens}], and gave {found:.80}"
+            )
+
+    def _keep_in_step(self, shard: Shard, wants_a_sum: bool) -> None:
+        """A rank that skipped a sum would leave the others waiting in its collective."""
+        if not (shard.all_reduce and self.function.takes("sample_mean", "sample_sum")):
+            return
+        votes = torch.tensor([wants_a_sum, not wants_a_sum], device=shard.sample.device).double()
+        if shard.sum_over_shards(votes).all():
+            raise UserError(
+                f"{self.function.what} called sample_mean or sample_sum more often on one rank "
+                "than on another: no call may depend on the tokens, or on there being any"
+            )
+
+
+def _count_non_finite(losses: Tensor, inputs: Inputs, metric_sums: MetricSums) -> None:
+    """In the value, and later in the gradient. What the model itself spoilt does not count."""
+    tensors = [each for each in inputs.values() if each is not None]
+    is_sound = torch.stack([each.isfinite() for each in tensors]).all()
+    metric_sums.total(NOT_FINITE, ~losses.isfinite() & is_sound)
+    was_finite = losses.isfinite() & is_sound
+    for each in tensors:
+        if each.requires_grad:
+            each.register_hook(lambda d: metric_sums.total(NOT_FINITE, ~d.isfinite() & was_finite))

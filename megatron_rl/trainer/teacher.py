@@ -1,0 +1,59 @@
+"""A teacher that the ranks hold themselves, in the policy's layout."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.config import Config
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.layout import check_layout
+from megatron_rl.runtime.errors import UserError
+
+
+@dataclass(frozen=True)
+class LocalTeacher:
+    source: ModelSource
+    model: Architecture
+    config: Config
+    """The run's, without what is particular to the policy's design."""
+
+    @classmethod
+    def check(
+        cls, source: ModelSource, config: Config, policy: ModelSource, world_size: int
+    ) -> Self:
+        """Refuses one with other tokens, or that the layout cannot split."""
+        try:
+            model = source.architecture()
+            layout = config.parallel
+            layout = layout if model.experts else layout.model_copy(update={"expert": 1})
+            check_layout(layout, model, world_size)
+            _refuse_other_tokens(source, policy)
+        except UserError as error:
+            raise UserError(f"the teacher {config.distillation.teacher}: {error}") from error
+        plain = config.model.model_copy(update={"megatron": {}})
+        return cls(source, model, config.model_copy(update={"parallel": layout, "model": plain}))
+
+    def limits(self, policy: Architecture) -> tuple[int, int]:
+        """The ids and the length that both models can take."""
+        return min(policy.vocab, self.model.vocab), min(policy.context, self.model.context)
+
+
+def _refuse_other_tokens(teacher: ModelSource, policy: ModelSource) -> None:
+    """Embeddings may be padded to other sizes, so those decide only if there is no tokenizer."""
+    tokenizers = [Tokenizer(each.hf_assets) for each in (teacher, policy)]
+    if not all(each.has_files for each in tokenizers):
+        sizes = [Architecture.read(each.hf_assets).vocab for each in (teacher, policy)]
+        if sizes[0] != sizes[1]:
+            raise UserError(
+                f"it must have the policy's tokens, and has a vocabulary of {sizes[0]:,} where "
+                f"the policy has {sizes[1]:,}"
+            )
+        return
+    theirs, ours = (each.vocabulary() for each in tokenizers)
+    if differing := sorted({number for number, _ in theirs.items() ^ ours.items()}):
+        first = differing[0]
+        raise UserError(
+            f"it must have the policy's tokens, and its tokenizer differs in {len(differing):,} "
+            f"ids: {first} is {theirs.get(first)!r} there and {ours.get(first)!r} here"
+        )

@@ -98,7 +98,10 @@ class LossConfig(Section):
         return self
 
 
+_CLIPPING = ("ppo", "gspo", "cispo", "dppo")
 _READERS = {
+    "clip_low": _CLIPPING,
+    "clip_high": _CLIPPING,
     "dual_clip": ("ppo", "gspo"),
     "sapo_tau_positive": ("sapo",),
     "sapo_tau_negative": ("sapo",),

@@ -177,8 +177,9 @@ class Tokenizer:
         return len(mark.join(turns[:shared])), int(places[shared - 1])
 
     def vocabulary(self) -> dict[int, str]:
-        """Each token by its id."""
-        return {number: token for token, number in self._tokenizer.get_vocab().items()}
+        """Each token that the model has a row for, by its id."""
+        numbered = self._tokenizer.get_vocab().items()
+        return {number: token for token, number in numbered if number < self._vocab}
 
     @cached_property
     def _tokenizer(self) -> Any:

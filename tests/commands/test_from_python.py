@@ -107,7 +107,7 @@ def test_mistakes_are_named(tiny_model, tmp_path):
     good = {"data": ROWS, "rewards": lambda completions: [0] * len(completions)}
     for arguments, words in [
         ({"data": None}, "data.path must name"),
-        ({"data": ["a question"]}, "<data>, row 1 must be a dict with `prompt`"),
+        ({"data": ["a question"]}, "<data>, row 1 must be a dict, not"),
         ({"data": {"prompt": ["a"]}}, "list of dicts or a `datasets.Dataset`"),
         ({"data": [{"question": "a"}]}, "prompt"),
         ({"eval_data": {"a/b": ROWS}}, "cannot be called `a/b`"),

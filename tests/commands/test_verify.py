@@ -6,8 +6,8 @@ import pytest
 from megatron_rl.commands.verify import check
 from megatron_rl.commands.verify.check import verify
 from megatron_rl.runtime.errors import RunError
-from tests.support import faults
-from tests.support.ranks import run_ranks
+from tests.support import algorithms, faults
+from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config
 
 
@@ -61,3 +61,25 @@ def test_each_planted_fault_fails_on_every_rank(model, dtype, bound, tiny_model)
     for messages in run_ranks(2, _failures, dtype, config):
         assert messages.keys() == {fault.__name__ for fault in faults.ALL}
         assert all(f"errors are over {bound}" in message for message in messages.values())
+
+
+def test_an_own_loss_is_checked_with_all_that_is_replayed(tiny_model):
+    config = file_config(
+        tiny_model("mixtral"),
+        "unused",
+        "unused",
+        parallel={"tensor": 2},
+        model={"dtype": "bfloat16"},
+        rollout={"top_p": 0.9, "replay_routing": True},
+        loss={"policy": algorithms.reads_everything, "reduction": "prompt_mean"},
+        distillation={"teacher": "unused"},
+    )
+    assert run_ranks(2, _printed, config, True)[0].count("verified (") == 2
+
+
+def test_an_own_loss_that_changes_with_the_layout_fails(tiny_model):
+    config = file_config(
+        tiny_model(), "unused", "unused", loss={"policy": algorithms.takes_a_plain_mean}
+    )
+    (error,) = rank_errors(1, verify, config)
+    assert "takes_a_plain_mean` on one whole sample" in str(error)

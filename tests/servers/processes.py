@@ -56,11 +56,11 @@ def assert_isolated():
 
 
 @contextlib.contextmanager
-def serving(kind, model, port, log, cache_tokens=LONGEST):
+def serving(kind, model, port, log, cache_tokens=LONGEST, flags=()):
     """Gives the server's URL."""
     assert_isolated()
     url = f"http://127.0.0.1:{port}"
-    options = "--dtype=float32", "--host=127.0.0.1", f"--port={port}"
+    options = "--dtype=float32", "--host=127.0.0.1", f"--port={port}", *flags
     with log.open("a") as output:
         process = subprocess.Popen(
             [*command(kind, model, cache_tokens), *options],
@@ -87,9 +87,9 @@ def serving(kind, model, port, log, cache_tokens=LONGEST):
 class Server(contextlib.ExitStack):
     """A real server or its stand-in, which can be killed and started again at the same address."""
 
-    def __init__(self, name, model, log, longest=LONGEST):
+    def __init__(self, name, model, log, longest=LONGEST, flags=()):
         super().__init__()
-        self.longest = longest
+        self.longest, self.flags = longest, flags
         self.kind, self.is_real = name.removesuffix("_stand_in"), not name.endswith("_stand_in")
         self.model, self.log, self.port = model, log, free_port()
         self.restart()
@@ -97,7 +97,7 @@ class Server(contextlib.ExitStack):
     def restart(self):
         self.close()
         self.url = self.enter_context(
-            serving(self.kind, self.model, self.port, self.log, self.longest)
+            serving(self.kind, self.model, self.port, self.log, self.longest, self.flags)
             if self.is_real
             else stand_in.serving(self.kind, self.model, self.port, KEYS)
         )

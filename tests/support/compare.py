@@ -36,7 +36,11 @@ def assert_matches_oracle(history, config):
             assert_tensors_match(actual, wanted, f"{kind} of update {update}")
     for actual, wanted in zip(history.metrics, expected.metrics, strict=True):
         for name, value in wanted.items():
-            close = value if name in COUNTS else pytest.approx(value, rel=TOLERANCE, abs=1e-6)
+            close = (
+                value
+                if name in COUNTS or value is None
+                else pytest.approx(value, rel=TOLERANCE, abs=1e-6)
+            )
             assert actual[name] == close, f"{name} at step {wanted['step']}"
     assert_tensors_match(history.weights, expected.weights, "weights")
     start = load_file(Path(config.model.path) / "model.safetensors")

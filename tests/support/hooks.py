@@ -29,3 +29,11 @@ def fails_on_second_group(group):
     if _groups_seen == 2:
         raise KeyError("the filter's own words")
     return group
+
+
+class Echo:
+    def reset(self, prompt, **_):
+        return prompt
+
+    def step(self, response):
+        return "Again.", 0.0, False

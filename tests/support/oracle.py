@@ -1,8 +1,10 @@
 """A whole run, the plain way: loops over Python lists, the float64 reference, torch's AdamW."""
 
+import contextlib
 import copy
 import functools
 import json
+import pkgutil
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +18,10 @@ from megatron_rl.commands.verify.reference import (
     policy_backward,
     reduce,
     score,
+    score_fully,
 )
-from megatron_rl.config import Config
+from megatron_rl.commands.verify.routes import Replayed, settled
+from megatron_rl.config import Config, Hook
 from megatron_rl.data.sample import Sample
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import stored_views
@@ -72,6 +76,8 @@ class _Oracle:
         self.architecture = Architecture.read(Path(config.model.path))
         self.policy = load_reference(config.model.path)
         self.start, self.critic = copy.deepcopy(self.policy), _Critic(self.policy)
+        teacher = config.distillation.teacher
+        self.teacher = load_reference(teacher) if teacher else None
         self.adam = {
             self.policy: _adam(self.policy, config.optimizer),
             self.critic: _adam(self.critic, config.critic.optimizer),
@@ -90,8 +96,8 @@ class _Oracle:
         truncated = sum(any(turn.sample.truncated for turn in episode) for episode in episodes)
         metrics = {
             "step": step,
-            "reward_mean": np.mean(scored),
-            "reward_std": np.std(scored),
+            "reward_mean": np.mean(scored) if scored else None,
+            "reward_std": np.std(scored) if scored else None,
             "response_length_mean": np.mean(
                 [len(t.sample.response_ids) for e in episodes for t in e]
             ),
@@ -99,11 +105,10 @@ class _Oracle:
             "filter/mask_truncated": truncated,
             "unscored_trajectories": len(episodes) - len(scored),
         }
-        if self.config.advantage.compares_within_group:
-            for group in groups:
-                _group_advantages(group, self.config.advantage)
-        else:
+        if self.config.advantage.discounts:
             self.discounted_advantages(episodes)
+        else:
+            _advantages_of_episodes(groups, self.config.advantage)
         count = self.config.train.minibatches
         sizes = [len(groups) // count + (index < len(groups) % count) for index in range(count)]
         runs = [groups[sum(sizes[:index]) :][:size] for index, size in enumerate(sizes)]
@@ -180,10 +185,14 @@ class _Oracle:
         }
 
     def train_policy(self, updates):
-        updates = [[self.example(turn) for turn in turns] for turns in updates]
+        replay = contextlib.nullcontext()
+        if self.config.rollout.replay_routing:
+            replay = Replayed(self.policy, settled([t.sample for own in updates for t in own]))
+        updates = [[self.example(turn, replay) for turn in turns] for turns in updates]
         losses, norms, outcomes = [], [], []
         for examples in updates:
-            loss, own = policy_backward(self.policy, examples, self.config)
+            with replay:
+                loss, own = policy_backward(self.policy, examples, self.config)
             kept = any(outcome.kept.any() for outcome in own)
             norms.append(
                 self.update(self.policy, self.config.optimizer, self.history.gradients)
@@ -198,17 +207,32 @@ class _Oracle:
             "skipped_updates": norms.count(0),
         }
         samples = [example.sample for examples in updates for example in examples]
-        missing = sum(np.isnan(each.rollout_logprobs[each.trainable]).sum() for each in samples)
-        return (
-            metrics | {"missing_rollout_logprobs": missing} | _token_metrics(outcomes, self.config)
-        )
+        logprobs = [
+            s.rollout_logprobs[s.trainable] for s in samples if s.rollout_logprobs is not None
+        ]
+        metrics["missing_rollout_logprobs"] = sum(np.isnan(each).sum() for each in logprobs)
+        if self.teacher:
+            gaps = [each.old_whole - each.teacher for examples in updates for each in examples]
+            metrics["distillation/kl"] = torch.cat(gaps).mean().item()
+        if self.config.rollout.replay_routing:
+            passes = zip(samples, replay.differed[-len(samples) :], strict=True)
+            differed = [
+                layer[: len(sample.prompt_ids) + np.flatnonzero(sample.trainable)[-1]]
+                for sample, layers in passes
+                for layer in layers
+            ]
+            metrics["routing_mismatch_ratio"] = torch.cat(differed).double().mean().item()
+        return metrics | _token_metrics(outcomes, self.config, bool(logprobs))
 
     @torch.no_grad()
-    def example(self, turn):
-        temperature = self.config.rollout.temperature
-        old = score(self.policy, turn.sample, temperature)[0]
-        ref = score(self.start, turn.sample, temperature)[0] if self.config.loss.kl_coef else None
-        return Example(turn.sample, _tensor(turn.advantages), old, ref)
+    def example(self, turn, replay):
+        arguments = turn.sample, self.config.rollout.temperature
+        with replay:
+            old_whole, _, old = score_fully(self.policy, *arguments)
+        has_reference = self.config.loss.kl_coef or self.config.loss.own_function
+        ref = score(self.start, *arguments)[0] if has_reference else None
+        teacher = score(self.teacher, *arguments)[0] if self.teacher else None
+        return Example(turn.sample, _tensor(turn.advantages), old, ref, teacher, old_whole)
 
     def update(self, model, settings, gradients):
         gradients.append(self.named(model, lambda parameter: parameter.grad.clone()))
@@ -231,11 +255,12 @@ def _read(config):
         episodes.setdefault(row.get("trajectory_id", f"row {number}"), []).append(
             _Turn(Sample(**row))
         )
-    for episode in (episode for episodes in groups.values() for episode in episodes.values()):
+    every = [episode for episodes in groups.values() for episode in episodes.values()]
+    has_rewards = any(_reward(episode) is not None for episode in every)
+    for episode in every:
         for turn in episode:
-            turn.sample.remove_sample = _reward(episode) is None or any(
-                t.sample.truncated for t in episode
-            )
+            is_unscored = has_rewards and _reward(episode) is None
+            turn.sample.remove_sample = is_unscored or any(t.sample.truncated for t in episode)
     return [list(episodes.values()) for episodes in groups.values()]
 
 
@@ -243,24 +268,41 @@ def _reward(episode):
     return None if episode[-1].sample.reward is None else sum(t.sample.reward or 0 for t in episode)
 
 
-def _group_advantages(group, config):
-    rewards = [reward for reward in map(_reward, group) if reward is not None]
-    for episode in group:
-        advantage = 0.0
-        if _reward(episode) is not None and len(set(rewards)) > 1:
-            centred, count = _reward(episode) - statistics.mean(rewards), len(rewards)
-            advantage = {
-                "grpo": centred / (statistics.stdev(rewards) + 1e-6)
-                if config.normalize_std
-                else centred,
-                "rloo": _reward(episode) - (sum(rewards) - _reward(episode)) / (count - 1),
-                "maxrl": centred / (statistics.mean(rewards) + 1e-6),
-            }[config.estimator]
+def _advantages_of_episodes(groups, config):
+    scored = [[episode for episode in group if _reward(episode) is not None] for group in groups]
+    found = [
+        pair for own in scored if own for pair in zip(own, _in_group(own, config), strict=True)
+    ]
+    scale = statistics.stdev(a for _, a in found) + 1e-6 if config.normalize_std == "batch" else 1
+    for turn in (turn for group in groups for episode in group for turn in episode):
+        given = turn.sample.advantages if config.estimator == "given" else 0.0
+        turn.advantages = (np.ones(len(turn.sample.response_ids)) * given)[turn.sample.trainable]
+    for episode, advantage in found:
         for turn in episode:
-            turn.advantages = [advantage] * turn.size
+            turn.advantages = [advantage / scale] * turn.size
 
 
-def _token_metrics(outcomes, config):
+def _in_group(episodes, config):
+    rewards = list(map(_reward, episodes))
+    if isinstance(config.estimator, Hook):
+        scores = {"style": [each[-1].sample.metadata["rewards"]["style"] for each in episodes]}
+        samples = [[turn.sample for turn in episode] for episode in episodes]
+        function = pkgutil.resolve_name(config.estimator.name)
+        return function(rewards, scores, samples, **config.estimator.options).tolist()
+    if len(set(rewards)) == 1:
+        return [0.0] * len(rewards)
+    mean, std = statistics.mean(rewards), statistics.stdev(rewards)
+    return [
+        {
+            "grpo": (reward - mean) / (std + 1e-6 if config.normalize_std is True else 1),
+            "rloo": reward - (sum(rewards) - reward) / (len(rewards) - 1),
+            "maxrl": (reward - mean) / (mean + 1e-6),
+        }[config.estimator]
+        for reward in rewards
+    ]
+
+
+def _token_metrics(outcomes, config, has_logprobs):
     if not outcomes:
         return {"trainable_tokens": 0, "kept_tokens": 0}
 
@@ -278,6 +320,14 @@ def _token_metrics(outcomes, config):
         **{
             f"is_ratio_{name}": getattr(rho.numpy(), name)()
             for name in ("mean", "std", "min", "max")
+            if has_logprobs
+        },
+        **{
+            f"loss/{name}": torch.cat([o.logged[name] for o in outcomes])[kept]
+            .double()
+            .mean()
+            .item()
+            for name in outcomes[0].logged
         },
         **{
             name: joined(of)[kept].sum().item() / max(int(kept.sum()), 1)

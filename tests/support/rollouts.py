@@ -5,7 +5,7 @@ import json
 import numpy as np
 import torch
 
-from megatron_rl.commands.verify.reference import load_reference, score
+from megatron_rl.commands.verify.reference import load_reference, score_fully
 from megatron_rl.data.sample import Sample
 from tests.support.models import VOCAB
 
@@ -21,13 +21,25 @@ def make(kind, model_folder):
     rng, model = np.random.default_rng(1), load_reference(model_folder)
     rows = list(KINDS[kind](rng))
     for number, row in enumerate(rows):
+        sample = Sample(
+            row["prompt_ids"], row["response_ids"], sampling_mask=row.get("sampling_mask")
+        )
         with torch.no_grad():
-            exact, _ = score(model, Sample(row["prompt_ids"], row["response_ids"]), TEMPERATURE)
+            *_, exact = score_fully(model, sample, TEMPERATURE)
         noise = rng.normal(row.pop("bias", 0), 0.2 if number % 3 else 0.02, len(exact))
         row["rollout_logprobs"] = np.minimum(exact.numpy() + noise, 0).tolist()
         if number % 7 == 3 and len(exact):
             row["rollout_logprobs"][-1] = None
+        if kind == "replayed" and hasattr(model.config, "num_experts_per_tok"):
+            row["routed_experts"] = _routes(rng, row, model.config, leaves_last_out=number % 2)
     return rows
+
+
+def _routes(rng, row, config, leaves_last_out):
+    """At random, so that samples disagree on every prefix that they share."""
+    positions = len(row["prompt_ids"]) + len(row["response_ids"]) - leaves_last_out
+    scores = rng.random((positions, config.num_hidden_layers, config.num_local_experts))
+    return scores.argsort()[..., : config.num_experts_per_tok].tolist()
 
 
 def _ids(rng, low, high):
@@ -96,4 +108,33 @@ def _multi_turn(rng):
                 prompt = prompt + response + _ids(rng, 1, 3)
 
 
-KINDS = {"single_turn": _single_turn, "sparse": _sparse, "multi_turn": _multi_turn}
+def _replayed(rng):
+    """Those turns after a common start, with sampling masks and each reward function's score."""
+    system = _ids(rng, 2, 2)
+    for number, row in enumerate(_multi_turn(rng)):
+        row["prompt_ids"] = system + row["prompt_ids"]
+        row["metadata"] = {"rewards": {"style": rng.random()}}
+        if number % 5:
+            row["sampling_mask"] = [
+                [*_ids(rng, 0, 6), token] if rng.random() < 0.8 else None
+                for token in row["response_ids"]
+            ]
+        yield row
+
+
+def _unrewarded(rng):
+    """Those turns with advantages, for each sample or for each token, in place of rewards."""
+    for number, row in enumerate(_multi_turn(rng)):
+        del row["reward"]
+        yield row | {
+            "advantages": rng.normal(size=len(row["response_ids"]) if number % 2 else ()).tolist()
+        }
+
+
+KINDS = {
+    "single_turn": _single_turn,
+    "sparse": _sparse,
+    "multi_turn": _multi_turn,
+    "replayed": _replayed,
+    "unrewarded": _unrewarded,
+}

@@ -57,7 +57,7 @@ class Model:
             raise Refusal(400, "the request exceeds the model's maximum context length")
         given = MODEL_DEFAULTS | settings
         assert given["top_p"] == given["repetition_penalty"] == 1
-        assert given["top_k"] in (-1, 0)
+        assert given["top_k"] in (-1, 0) or (given["top_k"], limit) == (1, 1)  # a sign of life
 
     def next_token(self, ids, temperature, seed, untempered):
         request = Request(np.array(ids), 1, temperature, (), seed * LONGEST + len(ids))

@@ -125,7 +125,7 @@ def _collectives_of_a_step(config):
 
 @pytest.mark.parametrize(
     ("changes", "sample_sums"),
-    [({}, 0), (EVERYTHING | {"loss": {"policy": "gspo", "reduction": "sequence_mean"}}, 1)],
+    [({}, 0), (EVERYTHING | {"loss": {"policy": "gspo", "reduction": "sequence_mean"}}, 2)],
 )
 def test_our_collectives_are_these_and_no_more(
     changes, sample_sums, tiny_model, rollout_file, tmp_path
@@ -147,10 +147,7 @@ def test_our_collectives_are_these_and_no_more(
     micro_batches = many["logprobs"]
     assert micro_batches > 10, many
     # The hidden states, the logprobs' statistics, the samples' sums and, once, the count.
-    assert one == {"gpt": 1, "logprobs": 1, "sharding": sample_sums + 1, "control": 16}
-    assert many == {
-        "gpt": micro_batches,
-        "logprobs": micro_batches,
-        "sharding": sample_sums * micro_batches + 1,
-        "control": 16,
-    }
+    for counts, times in ((one, 1), (many, micro_batches)):
+        assert counts == Counter(
+            gpt=times, logprobs=times, shard=sample_sums * times, sharding=1, control=16
+        )

@@ -1,5 +1,7 @@
 """A real model learns the recipes' tasks."""
 
+import json
+
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -11,19 +13,46 @@ from tests.support.runs import read_metrics
 pytestmark = pytest.mark.slow
 
 
-def learn(recipe, folder, *overrides):
+def train(recipe, folder, *overrides):
     settings = f"configs/{recipe}.yaml", f"output_dir={folder}", "checkpoint.every=0", *overrides
     commands.run(*commands.MEGATRON_RL, "train", *settings, deadline=550)
-    metrics = read_metrics(folder)
+    return read_metrics(folder)
+
+
+def learn(recipe, folder, *overrides):
+    metrics = train(recipe, folder, *overrides)
     before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
     print(f"{recipe} {' '.join(overrides)}: held-out reward {before:.3f} to {after:.3f}")
     assert after >= max(before + 0.3, 0.8)
 
 
-@pytest.mark.parametrize("recipe", ["quickstart", "ppo", "gspo"])
+@pytest.mark.parametrize("recipe", ["ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
     learn(recipe, tmp_path)
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "hf").num_parameters() == 134_515_008
+
+
+@pytest.mark.timeout(900)
+def test_the_quick_start_learns_and_then_teaches_with_no_reward(tmp_path):
+    teacher, student = tmp_path / "teacher" / "hf", tmp_path / "student" / "hf"
+    learn("quickstart", teacher.parent)
+    assert AutoModelForCausalLM.from_pretrained(teacher).num_parameters() == 134_515_008
+
+    steps = train("distillation", student.parent, f"distillation.teacher={teacher}")
+    assert all(step["reward_mean"] is None for step in steps)
+    judged = commands.run(
+        *commands.MEGATRON_RL, "eval", "quickstart", f"model.path={student}", "--json"
+    )
+    reward = json.loads(judged.stdout)["eval/reward_mean"]
+    print(f"distillation: held-out reward {reward:.3f}")
+    assert reward > 0.8
+
+
+def test_sft_then_rl(tmp_path):
+    warm_up = train("sft", tmp_path / "sft")
+    assert warm_up[-1]["loss"] < warm_up[0]["loss"] / 2
+    (step,) = train("quickstart", tmp_path / "rl", f"model.path={tmp_path}/sft/hf", "train.steps=1")
+    print(f"sft: held-out reward {step['eval/initial_reward_mean']:.3f}")
+    assert min(step["eval/initial_reward_mean"], step["eval/reward_mean"]) > 0.8
 
 
 def test_an_agent_learns_to_call_its_tool(tmp_path):

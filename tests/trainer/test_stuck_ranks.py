@@ -91,6 +91,7 @@ def test_a_worker_that_stops_reading_is_ended_with_its_stack():
     worker = Worker("the loader", dict)
     worker.end_if_silent_for(1, "its limit")
     assert worker.call(len) == 0
+    time.sleep(0.5)  # for it to get from sending that reply back to reading
     worker._process.send_signal(signal.SIGSTOP)
     with pytest.raises(
         RunError, match=r"(?s)it was at.* in serve.*the loader gave no sign of life for 1 s"

@@ -1,0 +1,17 @@
+# On-policy distillation, with no reward, from the model that the quick start leaves. To judge it:
+#   megatron-rl eval quickstart model.path=runs/distillation/hf
+output_dir: runs/distillation
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: builtin:destinations
+distillation:
+  teacher: runs/quickstart/hf
+rollout:
+  groups_per_step: 16
+  group_size: 1
+  max_new_tokens: 8
+optimizer:
+  lr: 1.0e-5
+train:
+  steps: 12

@@ -1,0 +1,20 @@
+# IcePop, as a loss of your own. The share of tokens that it drops is logged as loss/popped.
+# Set up for the quick start's task: override model.path, data and rewards for your own.
+output_dir: runs/icepop
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: builtin:destinations
+  eval_path: builtin:destinations
+rewards: [exact_match]
+rollout:
+  groups_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+loss:
+  policy:
+    examples/algorithms.py:icepop: {low: 0.5, high: 5.0}
+optimizer:
+  lr: 1.0e-5
+train:
+  steps: 12

@@ -1,0 +1,14 @@
+# A warm-up on 32 examples of the quick start's task. RL then goes on from it:
+#   megatron-rl train quickstart model.path=runs/sft/hf
+output_dir: runs/sft
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+rollout:
+  source: file
+  path: examples/destinations.jsonl
+  groups_per_step: 8
+  shuffle: true
+loss:
+  policy: sft
+optimizer:
+  lr: 2.0e-5

@@ -1,0 +1,136 @@
+"""What users' own losses and advantages are told when they are wrong, and our examples of them."""
+
+import logging
+import time
+
+import numpy as np
+import pytest
+import torch
+from trl.rewards import get_soft_overlong_punishment
+
+import megatron_rl as rl
+from megatron_rl.algorithms.group_estimators import GroupEstimator
+from megatron_rl.algorithms.policy_term import policy_term
+from megatron_rl.config import Hook
+from tests.support import algorithms
+from tests.support.commands import ROOT
+
+EXAMPLES = f"{ROOT}/examples/algorithms.py"
+
+
+def try_out(policy):
+    policy_term(rl.LossConfig(policy=policy)).try_out(torch.device("cpu"))
+
+
+def mine(function):
+    function.__name__ = "mine"
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda logprobs: logprobs.mean(), r"each token, of shape \[15\], and gave shape \[\]"),
+        (lambda logprobs: logprobs[:, None], r"gave shape \[15, 1\]"),
+        (lambda logprobs: None, "gave None"),
+        (lambda logprobs: (logprobs, {"kl": 0.5}), "return as `kl` a tensor"),
+        (lambda logprobs: (logprobs, [1]), "a dict after its loss"),
+        (lambda logprobs: logprobs.detach(), "no gradient"),
+        (lambda old_logprobs, advantages: old_logprobs * advantages, "no gradient"),
+        (lambda logprobs, sample_sum: sample_sum(logprobs[1:]), "pass to sample_sum"),
+        (lambda logprobs, mask: logprobs, "missing a required argument: 'mask'.*old_logprobs"),
+        (lambda logprobs: logprobs / logprobs.max(), "on 0 tokens, as a rank may have"),
+        (lambda logprobs: {}["own words"], "failed on 15 tokens.*own words"),
+    ],
+)
+def test_a_wrong_loss_is_named_before_any_model_loads(function, message):
+    with pytest.raises((rl.UserError, rl.RunError), match=f"(?s)the loss `.*:mine`.*{message}"):
+        try_out(mine(function))
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(rl.UserError, match=r"icepop` cannot be called.*'lowest'"):
+        try_out({f"{EXAMPLES}:icepop": {"lowest": 1}})
+
+
+@pytest.mark.parametrize(
+    ("function", "warns"),
+    [(algorithms.takes_a_plain_mean, True), (algorithms.reads_everything, False)],
+)
+def test_a_loss_that_would_change_with_the_layout_gets_a_warning(function, warns, caplog):
+    with caplog.at_level(logging.WARNING):
+        try_out(function)
+    assert ("will change with the layout" in caplog.text) == warns
+
+
+def test_a_class_gets_the_options_and_sees_only_trainable_tokens():
+    seen = []
+
+    class Scaled(torch.nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.scale = scale
+
+        def forward(self, logprobs, sample_sum):
+            seen.append(logprobs.tolist())
+            return self.scale * sample_sum(logprobs), {"one": torch.ones_like(logprobs)}
+
+    mask = torch.tensor([[0, 1, 0, 1], [0, 0, 1, 0]])
+    batch = rl.TokenBatch(torch.zeros_like(mask), mask, torch.zeros(2, 4))
+    logprobs = -torch.arange(8.0).view(2, 4).requires_grad_()
+    loss = rl.PolicyLoss(rl.LossConfig(policy={Scaled: {"scale": 2}}))
+    result = loss.from_logprobs(logprobs, batch=batch)
+    assert seen == [[-1, -3, -6]]
+    assert torch.autograd.grad(result.total, logprobs)[0].tolist() == [[0, 4, 0, 4], [0, 0, 2, 0]]
+    assert loss.metrics([result])["loss/one"] == 1
+
+
+def advantages_by(estimator, rewards=(1.0, 0.0), scores=({}, {})):
+    turns = [
+        [rl.Sample([1], [2], metadata={"rewards": each}, origin="rows.jsonl:7")] for each in scores
+    ]
+    return GroupEstimator(rl.AdvantageConfig(estimator=estimator), 0.5)(np.array(rewards), turns)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda rewards: rewards.mean(), "a number for each of the 2 .*rows.jsonl:7"),
+        (lambda rewards: [[1], [2, 3]], "a number for each of the 2"),
+        (lambda rewards: [None, 1], "NaN or infinity on the group of rows.jsonl:7"),
+        (lambda rewards, values: rewards, "'values'.*rewards, scores, trajectories"),
+        (lambda scores: scores["absent"], "failed on the group of rows.jsonl:7.*absent"),
+        (lambda: time.sleep(60), "ended after 0.5 s"),
+    ],
+)
+def test_a_wrong_advantage_is_named(function, message):
+    with pytest.raises((rl.UserError, rl.RunError), match=f"(?s)advantage `.*:mine`.*{message}"):
+        advantages_by(mine(function))
+
+
+def test_gdpo_lets_no_reward_drown_another():
+    scores = [
+        {"a": 100.0, "b": 0.0, "c": 1.0},
+        {"a": 0.0, "b": 0.1, "c": None},
+        {"a": 50, "b": 0.2},
+    ]
+    found = advantages_by(f"{EXAMPLES}:gdpo", [0.0] * 3, scores)
+    assert found.tolist() == pytest.approx([1 - 1, -1 + 0, 0 + 1], abs=1e-4)
+
+
+def test_icepop_weighs_by_rho_within_its_bounds():
+    ones, rho = torch.ones(1, 4), torch.tensor([[1.0, 0.4, 2.0, 6.0]])
+    batch = rl.TokenBatch(ones.long(), ones, ones, rollout_logprobs=-2 - rho.log())
+    logprobs = (-2 * ones).requires_grad_()
+    loss = rl.PolicyLoss(rl.LossConfig(policy=f"{EXAMPLES}:icepop"))
+    result = loss.from_logprobs(logprobs, batch=batch)
+    assert torch.autograd.grad(result.total, logprobs)[0][0].tolist() == pytest.approx(
+        [0, 0, -2, 0]
+    )
+    assert loss.metrics([result])["loss/popped"] == pytest.approx(2 / 3)
+
+
+def test_overlong_shaping_is_trls():
+    ids = [[0] * length for length in range(1, 11)]
+    ours = Hook(name=f"{EXAMPLES}:overlong").find({}, "reward")
+    assert ours(ids, limit=8, buffer=4) == get_soft_overlong_punishment(8, 4)(completion_ids=ids)

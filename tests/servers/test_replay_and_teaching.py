@@ -1,0 +1,97 @@
+"""Sampling masks, experts' routes and a teacher's logprobs, from real servers."""
+
+import os
+
+import pytest
+
+from megatron_rl.inference.servers.dialects import ROUTES_FLAG, Vllm
+from tests.servers.processes import Server
+from tests.servers.training import REAL, SIZES, assert_on_policy, config_for, train
+from tests.support import models
+from tests.support.compare import assert_tensors_match
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.replay import without_masks
+from tests.support.runs import file_config, read_metrics, train_watched
+from tests.support.stand_in import KEYS
+
+EXPERTS = {"moe_intermediate_size": 64, "num_hidden_layers": 2}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return models.save("qwen3_moe_normed", tmp_path_factory.mktemp("model"), **SIZES | EXPERTS)
+
+
+@pytest.fixture(scope="module", params=REAL)
+def plain(request, model, tmp_path_factory):
+    """Started with no flag for replay."""
+    with Server(request.param, model, tmp_path_factory.mktemp("plain") / "server.log") as server:
+        yield server
+
+
+def _with_the_teachers_key(kind, function, *arguments):
+    os.environ["TEACHER_API_KEY"] = KEYS[f"{kind.upper()}_API_KEY"]
+    return function(*arguments)
+
+
+def test_as_a_teacher_it_gives_what_its_model_does(plain, tiny_model, rollout_file, tmp_path):
+    """First, while it has that model's weights."""
+    configs = [
+        file_config(
+            tiny_model(),
+            rollout_file("unrewarded"),
+            tmp_path / name,
+            rollout={"temperature": 1.0},
+            off_policy_correction={},
+            distillation={"teacher": str(teacher)},
+        )
+        for name, teacher in (("server", plain.url), ("local", plain.model))
+    ]
+    served, local = run_ranks(1, _with_the_teachers_key, plain.kind, train_watched, *configs)[0]
+    for actual, expected in zip(served.gradients, local.gradients, strict=True):
+        assert_tensors_match(actual, expected, "gradients")
+
+
+def test_as_a_teacher_with_other_tokens_it_is_refused(plain, rollout_file, tmp_path):
+    student = models.save("llama", tmp_path / "student")
+    tokenizer = student / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"~"', '"é"'))
+    settings = {"rollout": {"temperature": 1.0}, "distillation": {"teacher": plain.url}}
+    config = file_config(student, rollout_file("unrewarded"), tmp_path / "run", **settings)
+    (error,) = rank_errors(1, _with_the_teachers_key, plain.kind, train, config)
+    assert "the same ids give '~ab' there and 'éab' here" in str(error)
+
+
+def test_what_it_cannot_report_is_refused_with_its_flag(plain, prompts, tmp_path):
+    needs = {ROUTES_FLAG: {"replay_routing": True}}
+    needs |= {Vllm.MASK_FLAG: {"top_p": 0.9}} if plain.kind == "vllm" else {}
+    for flag, rollout in needs.items():
+        (error,) = rank_errors(1, train, config_for(plain, prompts, tmp_path, rollout=rollout))
+        assert f"start it with {flag}" in str(error)
+
+
+def _train_without_masks(config):
+    with without_masks():
+        train(config)
+
+
+@pytest.mark.parametrize("kind", REAL)
+def test_with_top_p_and_routes_rho_is_1_and_without_masks_it_is_not(kind, model, prompts, tmp_path):
+    flags = [ROUTES_FLAG] + [Vllm.MASK_FLAG] * (kind == "vllm")
+    with Server(kind, model, tmp_path / "server.log", flags=flags) as server:
+        rollout = {"top_p": 0.9, "replay_routing": True}
+        config = config_for(
+            server,
+            prompts,
+            tmp_path / "run",
+            rollout=rollout,
+            parallel={"expert": 2},
+            data={"eval_path": str(prompts)},
+        )
+        run_ranks(2, train, config)
+        assert_on_policy(config.output_dir)
+        assert {step["routing_mismatch_ratio"] for step in read_metrics(config.output_dir)} == {0}
+
+        config = config_for(server, prompts, tmp_path / "biased", rollout={"top_p": 0.9})
+        run_ranks(1, _train_without_masks, config)
+        assert all(step["is_ratio_mean"] < 0.93 for step in read_metrics(config.output_dir))

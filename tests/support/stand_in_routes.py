@@ -1,5 +1,7 @@
 """What the stand-in servers do at each route, and the faults that they can play."""
 
+import base64
+import io
 import os
 import threading
 import time
@@ -66,6 +68,13 @@ class Model:
             ((_, completion),) = self.decoder.advance([(0, request)])
         (token,), (logprob,) = completion.ids, completion.logprobs
         return token, logits[0].flatten().log_softmax(0)[token].item() if untempered else logprob
+
+    def routes_as_npy(self, ids):
+        """As vLLM sends them, which it cannot on a CPU."""
+        request = Request(np.array(ids[:-1]), 1, 0.0, (), 0, routes=self.architecture.route_shape)
+        ((_, completion),) = self.decoder.advance([(0, request)])
+        np.save(file := io.BytesIO(), completion.routed_experts)
+        return base64.b64encode(file.getvalue()).decode()
 
 
 class Routes:
@@ -188,6 +197,9 @@ class Vllm(Routes):
             "token_ids": ids if return_token_ids else None,
             "weight_versions": spans if settings.get("return_weight_versions") else None,
         }
+        if self.model.architecture.experts:
+            with self.turn:
+                choice["routed_experts"] = self.model.routes_as_npy(prompt + ids)
         return {
             "choices": [
                 choice | {"logprobs": None if logprobs is None else {"token_logprobs": values}}

@@ -13,7 +13,7 @@ from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.config import Reward
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.worker import InProcess
-from tests.support import models, rollouts
+from tests.support import models, rollouts, stand_in
 from tests.support.commands import ROOT
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
@@ -206,3 +206,11 @@ def test_the_recipes_of_own_functions_train(tiny_model, tmp_path):
     ):
         assert metric in history.metrics[0]
         assert history.metrics[0]["grad_norm"] > 0
+
+
+def test_routes_in_vllms_encoding(tiny_model, prompts, tmp_path):
+    with stand_in.serving("vllm", tiny_model("mixtral")) as url:
+        rollout = {"source": "vllm", "urls": [url], "replay_routing": True}
+        config = sampling_config(tiny_model("mixtral"), prompts, tmp_path, rollout=rollout)
+        (steps,) = run_ranks(1, megatron_rl.train, config)
+    assert [step["routing_mismatch_ratio"] for step in steps] == [0] * 3

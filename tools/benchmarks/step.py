@@ -58,7 +58,12 @@ def rows_of_file(options: Namespace) -> Rows:
 
 
 def ours(
-    folder: Path, options: Namespace, rows: Rows, share: bool = True, tuned: bool = True
+    folder: Path,
+    options: Namespace,
+    rows: Rows,
+    share: bool = True,
+    tuned: bool = True,
+    policy: str = "ppo",
 ) -> harness.Measured:
     import megatron_rl
 
@@ -72,7 +77,8 @@ def ours(
             "groups_per_step": len(rows),
             "filters": ["mask_truncated"],
         },
-        "advantage": {"normalize_std": False},  # TRL's epsilon differs
+        "loss": {"policy": policy},
+        "advantage": {} if policy == "sft" else {"normalize_std": False},  # TRL's epsilon differs
         "optimizer": {"lr": LEARNING_RATE},
         "train": {
             "steps": options.repeats + 1,
@@ -99,19 +105,46 @@ def ours(
     return [step["time_rollout"] + step["time_train"] for step in steps[1:]], details
 
 
-def trl(folder: Path, options: Namespace, rows: Rows, micro_batch: int) -> harness.Measured:
-    import torch
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+def trl_settings(folder: Path, options: Namespace, rows: int, micro_batch: int) -> dict[str, Any]:
+    """Those that all its trainers have."""
+    return {
+        "output_dir": str(folder),
+        "model_init_kwargs": {"dtype": "float32"},
+        "use_cpu": not harness.has_gpu(),
+        "bf16": options.dtype == "bfloat16",
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": rows // micro_batch,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_steps": options.repeats + 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
 
-    marks, steps = [], options.repeats + 1
+
+def timed_steps(trainer: Any) -> harness.Measured:
+    from transformers import TrainerCallback
+
+    marks = []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             marks.append(harness.now())
 
         on_step_end = on_step_begin
+
+    trainer.add_callback(Clock())
+    trainer.train()
+    norms = [float(each["grad_norm"]) for each in trainer.state.log_history if "grad_norm" in each]
+    return np.diff(marks)[2::2].tolist(), {"norms": norms}
+
+
+def trl(folder: Path, options: Namespace, rows: Rows, micro_batch: int) -> harness.Measured:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
 
     def rewards(**_: Any) -> list[float]:
         return [row["reward"] for row in rows]
@@ -123,34 +156,16 @@ def trl(folder: Path, options: Namespace, rows: Rows, micro_batch: int) -> harne
         return {"prompt_ids": prompts, "completion_ids": responses, "logprobs": None}
 
     settings = GRPOConfig(
-        output_dir=str(folder),
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=not torch.cuda.is_available(),
-        bf16=options.dtype == "bfloat16",
-        activation_checkpointing=False,
+        **trl_settings(folder, options, len(rows), micro_batch),
         num_generations=options.responses,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=len(rows) // micro_batch,
         mask_truncated_completions=any(row.get("finish_reason") == "length" for row in rows),
         loss_type="dapo",
         scale_rewards="none",
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        max_steps=steps,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
-    prompts = Dataset.from_dict({"prompt": ["unused"] * steps * len(rows)})
-    trainer = GRPOTrainer(
-        options.model, rewards, settings, prompts, callbacks=[Clock()], rollout_func=rollouts
+    prompts = Dataset.from_dict({"prompt": ["unused"] * (options.repeats + 1) * len(rows)})
+    return timed_steps(
+        GRPOTrainer(options.model, rewards, settings, prompts, rollout_func=rollouts)
     )
-    trainer.train()
-    norms = [
-        float(entry["grad_norm"]) for entry in trainer.state.log_history if "grad_norm" in entry
-    ]
-    return np.diff(marks)[2::2].tolist(), {"norms": norms}
 
 
 def best_matrix_product(_: Path, options: Namespace) -> harness.Measured:
@@ -187,12 +202,16 @@ def peers_of(own: harness.Result, options: Namespace, rows: Rows) -> list[harnes
             others = [harness.run("without CPU tuning", ours, options, rows, True, False)]
             harness.attribute(own, others[0], min(peers, key=lambda peer: peer.median))
 
-    norms = [each.details["norms"] for each in (own, *peers, *others)]
+    check_same_steps([own, *peers, *others], options)
+    return peers
+
+
+def check_same_steps(results: list[harness.Result], options: Namespace) -> None:
+    norms = [each.details["norms"] for each in results]
     gap = np.abs(np.divide(norms, norms[0]) - 1).max()
     if not gap <= (2e-3 if options.dtype == "float32" else 5e-2):
         sys.exit(f"the gradient norms differ: {norms}")
     print(f"every step's gradient norm agrees, within {gap:.0e}")
-    return peers
 
 
 def main(options: Namespace) -> None:

@@ -3,10 +3,14 @@
 On a CPU, SGLang imports many of them and calls one: the source of its seeded random bits.
 """
 
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+# It also pins its buffer of experts' routes, which only CUDA can do, and a CPU does not need.
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())

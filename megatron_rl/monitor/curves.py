@@ -15,7 +15,9 @@ _TRAINING = {
     "Gradient norm": {"policy": "grad_norm", "critic": "critic/grad_norm"},
     "Entropy": {"": "entropy"},
     "KL to the start": {"": "kl"},
+    "KL to the teacher": {"": "distillation/kl"},
     "Share of tokens": {"token mask": "token_mask_ratio", "clipped": "clip_ratio"},
+    "Share of routes that would differ": {"": "routing_mismatch_ratio"},
     "Staleness, in steps": {"": "staleness"},
     "Seconds a step": {
         "rollout": "time_rollout",
@@ -35,7 +37,7 @@ def sections(runs: Mapping[str, Rows]) -> dict[str, list[charts.Curve]]:
     specs = {
         "Reward": _reward_specs(names),
         "Episodes": _episode_specs(names),
-        "Training": iter(_TRAINING.items()),
+        "Training": _training_specs(names),
     }
     drawn = {
         heading: [curve for spec in own for curve in _curves(spec, runs) if curve]
@@ -62,6 +64,12 @@ def _episode_specs(names: Sequence[str]) -> Iterator[Spec]:
     yield "Turns", {"": "turns_mean"}
     yield "Exit statuses", _under("exit_status/", names)
     yield "Left out", {"unscored": "unscored_trajectories", **_under("filter/", names)}
+
+
+def _training_specs(names: Sequence[str]) -> Iterator[Spec]:
+    yield from _TRAINING.items()
+    for value, name in _under("loss/", names).items():
+        yield f"Loss: {value}", {"": name}
 
 
 def _under(prefix: str, names: Sequence[str]) -> dict[str, str]:

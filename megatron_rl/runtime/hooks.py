@@ -44,6 +44,8 @@ class GivenFunction:
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self._function, bytes):
             return vars(self)
+        if script := sys.modules.get("__mp_main__"):  # its name under `multiprocessing.spawn`
+            cloudpickle.register_pickle_by_value(script)
         try:
             return vars(self) | {"_function": cloudpickle.dumps(self._function)}
         except Exception as error:  # an object's own `__reduce__` can raise anything

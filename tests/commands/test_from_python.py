@@ -119,6 +119,32 @@ def test_mistakes_are_named(tiny_model, tmp_path):
             megatron_rl.train(settings, **good | arguments)
 
 
+SPAWNED = """
+import multiprocessing
+from megatron_rl.config import Reward
+from megatron_rl.rollout.rewards import Rewards
+
+def reward(completions):
+    return [1] * len(completions)
+
+def rank():
+    rewards = Rewards([Reward.model_validate(reward)], 60)
+    assert rewards._worker.call(bool)
+    rewards.close()
+
+if __name__ == "__main__":
+    process = multiprocessing.get_context("spawn").Process(target=rank)
+    process.start()
+    process.join()
+    exit(process.exitcode)
+"""
+
+
+def test_a_function_of_a_script_that_spawns_its_ranks_reaches_its_process(tmp_path):
+    (tmp_path / "script.py").write_text(SPAWNED)
+    assert commands.run(sys.executable, tmp_path / "script.py").stderr == ""
+
+
 def test_of_an_option_that_is_an_object_only_the_type_is_saved():
     judge, urls = dataclasses.make_dataclass("Judge", ["key"])("secret"), iter(["a"])
     options = {"judges": [judge], "urls": urls, "bytes": b"\xff", "plain": {"a": (1, None)}}

@@ -3,10 +3,12 @@ import io
 
 import pytest
 
+from megatron_rl import Sample
 from megatron_rl.commands.verify import check
 from megatron_rl.commands.verify.check import verify
+from megatron_rl.commands.verify.reference import load_reference, score
 from megatron_rl.runtime.errors import RunError
-from tests.support import algorithms, faults
+from tests.support import algorithms, faults, models
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config
 
@@ -83,3 +85,9 @@ def test_an_own_loss_that_changes_with_the_layout_fails(tiny_model):
     )
     (error,) = rank_errors(1, verify, config)
     assert "takes_a_plain_mean` on one whole sample" in str(error)
+
+
+def test_the_reference_trains_the_embedding_of_the_padding_id(tmp_path):
+    model = load_reference(models.save("llama3", tmp_path, pad_token_id=5))
+    score(model, Sample([5], [6]), 1.0)[0].sum().backward()
+    assert model.get_input_embeddings().weight.grad[5].any()

@@ -45,7 +45,10 @@ def trl(folder: Path, options: Namespace, rows: step.Rows, micro_batch: int) -> 
         **step.trl_settings(folder, options, len(rows), micro_batch), max_length=None
     )
     dataset = Dataset.from_list(examples)
-    return step.timed_steps(SFTTrainer(options.model, settings, train_dataset=dataset))
+    trainer = SFTTrainer(options.model, settings, train_dataset=dataset)
+    # SmolLM2 pads with the id that ends its turns, whose gradient Transformers would withhold.
+    trainer.model.get_input_embeddings().padding_idx = None
+    return step.timed_steps(trainer)
 
 
 def main(options: Namespace) -> None:

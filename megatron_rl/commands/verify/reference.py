@@ -20,9 +20,12 @@ from megatron_rl.runtime.hooks import KeywordFunction
 
 
 def load_plain(folder: Path, dtype: torch.dtype) -> Any:
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, experts_implementation="eager", trust_remote_code=False
     )
+    # Transformers withholds this id's gradient as an input, though it may end every turn.
+    model.get_input_embeddings().padding_idx = None
+    return model
 
 
 def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any:

@@ -13,6 +13,7 @@ from megatron_rl.data.sample import Sample, total_reward
 from megatron_rl.runtime.errors import UserError
 
 WHITEN_EPSILON = 1e-8
+_WITHOUT_STD = ("rloo", "maxrl", "reinforce++", "gae")
 
 
 @dataclass
@@ -52,7 +53,7 @@ def estimate(
         rewards = np.array([episodes[index].reward for index in indices])
         scores[indices] = estimator(rewards, [episodes[index].turns for index in indices])
     scored = [index for indices in members.values() for index in indices]
-    if config.normalize_std == "batch" and len(scored) > 1:
+    if config.normalize_std == "batch" and len(set(scores[scored])) > 1:
         scores /= scores[scored].std(ddof=1) + EPSILON
     spread = (np.broadcast_to(s, e.trainable.shape) for s, e in zip(scores, episodes, strict=True))
     return [(advantages, advantages) for advantages in spread]
@@ -138,7 +139,7 @@ def compute_advantages(
         )
     config = AdvantageConfig(
         estimator=estimator,
-        normalize_std=normalize_std if estimator == "grpo" else True,
+        normalize_std=True if estimator in _WITHOUT_STD else normalize_std,
         gamma=gamma if estimator in ("gae", "reinforce++") else 1.0,
         lambd=lambd if estimator == "gae" else 1.0,
     )

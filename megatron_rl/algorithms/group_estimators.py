@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import AdvantageConfig, Hook
-from megatron_rl.data.sample import Sample, reward_scores
+from megatron_rl.data.sample import EPISODE_REWARD, Sample, reward_scores
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hooks import KeywordFunction
 from megatron_rl.runtime.time_limit import time_limit
@@ -65,6 +65,8 @@ class GroupEstimator:
         function, first = self._function, next(iter(trajectories[0]), None)
         where = f" on the group of {first.origin}" if first and first.origin else ""
         scores = _scores(trajectories) if self._is_own else {}
+        if "scores" in function.names and not scores:
+            where += ", whose rows have no `rewards` to fill `scores` from"
         with time_limit(self._timeout, function.what), function.failing_by_name(where):
             result = function(rewards=rewards, scores=scores, trajectories=list(trajectories))
         advantages = _as_numbers(result)
@@ -88,10 +90,17 @@ def group_estimator(config: AdvantageConfig, timeout: float | None) -> GroupEsti
 
 
 def _scores(trajectories: Sequence[list[Sample]]) -> dict[str, np.ndarray]:
-    """By reward function, with NaN where it gave None. A name with a slash is a logged metric."""
-    each = [reward_scores(turns[-1]) if turns else {} for turns in trajectories]
-    names = dict.fromkeys(name for scores in each for name in scores if "/" not in name)
-    return {name: np.array([scores.get(name, np.nan) for scores in each]) for name in names}
+    """By reward function, with NaN where it gave None."""
+    each = []
+    for last in (turns[-1] for turns in trajectories if turns):
+        own = last.metadata.get(EPISODE_REWARD)
+        each.append(reward_scores(last) | ({"episode": own} if isinstance(own, float) else {}))
+    names = dict.fromkeys(name for scores in each for name in scores)
+    return {
+        name: np.array([scores.get(name, np.nan) for scores in each])
+        for name in names
+        if "/" not in name or name.partition("/")[0] not in names  # or it is a function's metric
+    }
 
 
 def _as_numbers(result: Any) -> np.ndarray | None:

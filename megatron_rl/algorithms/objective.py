@@ -66,6 +66,10 @@ class Objective:
     def masks_change_the_count(self) -> bool:
         return self.correction.has_masks and self.loss.denominator == "kept"
 
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss.kl_coef > 0 or self.term.reads("ref_logprobs")
+
     def kept(self, old: Tensor, rollout: Tensor | None, shard: Shard) -> Tensor:
         """The tokens that `policy` will keep."""
         return correct(old, rollout, SampleSums(shard), self.correction, MetricSums()).kept
@@ -153,7 +157,8 @@ def objective_of(config: Config, device: torch.device) -> Objective:
     """A run's. A user's own loss is tried out on that device."""
     settings = config.loss, config.off_policy_correction, config.rollout.max_new_tokens
     objective = Objective(*settings, config.distillation.coef)
-    objective.term.try_out(device)
+    # On an instance of its own, since a class may keep state.
+    policy_term(config.loss).try_out(device, objective.needs_reference)
     return objective
 
 

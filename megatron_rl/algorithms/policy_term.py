@@ -12,7 +12,7 @@ from megatron_rl.algorithms.losses import POLICY_TERMS, Term
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.shard import SampleSums, Shard
 from megatron_rl.config import Hook, LossConfig
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.hooks import KeywordFunction, accepted
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,6 @@ def policy_term(config: LossConfig) -> "PolicyTerm":
     return PolicyTerm(Hook(name=config.policy, options=settings))
 
 
-def needs_reference(config: LossConfig) -> bool:
-    return config.kl_coef > 0 or policy_term(config).reads("ref_logprobs")
-
-
 class PolicyTerm:
     """One of ours, for which tokens that are not trainable may come along as zeros."""
 
@@ -55,8 +51,17 @@ class PolicyTerm:
     def reads(self, name: str) -> bool:
         return name in self.function.names
 
-    def try_out(self, device: torch.device) -> None:
+    def try_out(self, device: torch.device, has_reference: bool = True) -> None:
         """Find mistakes before any model loads."""
+
+    def non_finite_error(self, metric_sums: MetricSums) -> RunError | None:
+        """Given all ranks' sums, after backward."""
+        if not (tokens := metric_sums.take(NOT_FINITE)):
+            return None
+        return RunError(
+            f"{self.function.what} gave NaN or infinity, "
+            f"as the loss or the gradient of {tokens:,.0f} tokens"
+        )
 
     def _call(
         self, inputs: Inputs, sum_of: Callable[[Tensor], Tensor], sums: SampleSums, sample: Tensor
@@ -77,10 +82,11 @@ class OwnPolicyTerm(PolicyTerm):
             raise UserError(f"{self.function.what} needs {missing[0]}")
         own = slice(None) if shard.all_trainable else shard.trainable
         trainable = replace(shard, trainable=shard.trainable[own], sample=shard.sample[own])
-        # Views, so that a hook sees only what this function sends back.
-        inputs = {name: None if each is None else each[own] for name, each in inputs.items()}
+        # Copies, which it may edit, and whose hooks see only the gradient that it sends back.
+        inputs = {name: None if x is None else x[own].clone() for name, x in inputs.items()}
+        count_non_finite = _watch_for_non_finite(inputs, metric_sums)
         losses, extras = self._checked_call(inputs, trainable, sums)
-        _count_non_finite(losses, inputs, metric_sums)
+        count_non_finite(losses)
 
         def spread(values: Tensor) -> Tensor:
             whole = values.new_zeros(shard.trainable.shape)
@@ -92,7 +98,7 @@ class OwnPolicyTerm(PolicyTerm):
             logged["clip_ratio"] = logged["loss/clip_ratio"]
         return spread(losses), logged
 
-    def try_out(self, device: torch.device) -> None:
+    def try_out(self, device: torch.device, has_reference: bool = True) -> None:
         """On made-up tokens: all together, each sample alone, and none."""
         sample = torch.arange(3, device=device).repeat_interleave(5)
         values = torch.randn(len(TENSORS), len(sample), generator=torch.Generator().manual_seed(0))
@@ -103,8 +109,9 @@ class OwnPolicyTerm(PolicyTerm):
             shard = Shard(tokens[tokens], sample[tokens], 3, all_trainable=True)
             inputs = {name: each[tokens] for name, each in given.items()}
             inputs |= {name: inputs[name].requires_grad_() for name in ("logprobs", "entropy")}
+            absent = {} if has_reference else {"ref_logprobs": None}
             with torch.enable_grad():
-                return self(inputs, SampleSums(shard), MetricSums())[0].detach()
+                return self({**inputs, **absent}, SampleSums(shard), MetricSums())[0].detach()
 
         together = losses_of(sample >= 0)
         apart = torch.cat([losses_of(sample == number) for number in range(4)])
@@ -116,12 +123,18 @@ class OwnPolicyTerm(PolicyTerm):
             )
 
     def _checked_call(self, inputs: Inputs, shard: Shard, sums: SampleSums) -> Term:
-        what, tokens = self.function.what, len(shard.sample)
+        what, tokens, logprobs = self.function.what, len(shard.sample), inputs["logprobs"]
+        assert logprobs is not None
+        # Sums of nothing. Added to the loss, they take backward through every collective on every
+        # rank, also on one that has not used its result.
+        ties = [logprobs[:0].sum()]
 
         def sum_of(values: Any) -> Tensor:
             self._check_shape(values, tokens, "pass to sample_sum and sample_mean")
             self._keep_in_step(shard, wants_a_sum=True)
-            return shard.sample_sum(values)
+            total = shard.sample_sum(values)
+            ties.append(total[:0].sum())
+            return total
 
         sums["trainable"]  # its collective must not fall between the function's own
         circumstance = f" on {tokens} tokens" + ", as a rank may have" * (tokens == 0)
@@ -135,14 +148,12 @@ class OwnPolicyTerm(PolicyTerm):
             raise UserError(f"{what} must return a dict after its loss, not {extras!r:.80}")
         for name, values in extras.items():
             self._check_shape(values, tokens, f"return as `{name}`")
-        logprobs = inputs["logprobs"]
-        assert logprobs is not None
-        if logprobs.requires_grad and not losses.requires_grad:
+        if tokens and logprobs.requires_grad and not losses.requires_grad:
             raise UserError(
                 f"{what} returned a loss with no gradient{circumstance}: compute it from "
                 "`logprobs` or `entropy`, in torch and without detaching them"
             )
-        return losses, dict(extras)
+        return losses + sum(ties), dict(extras)
 
     def _check_shape(self, values: Any, tokens: int, role: str) -> None:
         if not isinstance(values, Tensor) or values.shape != (tokens,):
@@ -164,12 +175,18 @@ class OwnPolicyTerm(PolicyTerm):
             )
 
 
-def _count_non_finite(losses: Tensor, inputs: Inputs, metric_sums: MetricSums) -> None:
-    """In the value, and later in the gradient. What the model itself spoilt does not count."""
+def _watch_for_non_finite(inputs: Inputs, metric_sums: MetricSums) -> Callable[[Tensor], None]:
+    """Gives what counts the losses. Gradients follow later, and what the model spoilt never."""
     tensors = [each for each in inputs.values() if each is not None]
     is_sound = torch.stack([each.isfinite() for each in tensors]).all()
-    metric_sums.total(NOT_FINITE, ~losses.isfinite() & is_sound)
-    was_finite = losses.isfinite() & is_sound
+    uncounted = is_sound.expand(tensors[0].shape).clone()
+
+    def count(values: Tensor) -> None:
+        found = ~values.isfinite() & uncounted
+        metric_sums.total(NOT_FINITE, found)
+        uncounted.logical_and_(~found)
+
     for each in tensors:
         if each.requires_grad:
-            each.register_hook(lambda d: metric_sums.total(NOT_FINITE, ~d.isfinite() & was_finite))
+            each.register_hook(count)
+    return count

@@ -59,6 +59,7 @@ class FilteredRollouts:
         ]
         return {
             **episode_metrics(self._seen),
+            "unscored_trajectories": sum(not t.is_usable(needs_rewards) for t in self._seen),
             "reward_std": float(scored.std()) if len(scored) else np.nan,
             **{f"filter/{name}": count for name, count in self.counts.trajectories.items()},
             "tokens/sampled": sum(len(s.response_ids) for t in self._seen for s in t.turns),

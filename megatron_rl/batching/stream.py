@@ -23,7 +23,7 @@ from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
-from megatron_rl.batching.teaching import add_teacher_logprobs
+from megatron_rl.batching.teaching import add_teacher_logprobs, mask_what_the_teacher_cannot_read
 from megatron_rl.batching.trace import Trace
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
@@ -77,6 +77,7 @@ class Stream:
         self._estimator = group_estimator(config.advantage, rollout.hook_timeout)
         url = config.distillation.teacher_url
         self._teacher = TeacherServer(url, config.server) if url else None
+        self._teacher_vocab: int | None = None
         self._tokenizer = Tokenizer(hf_assets, config.data.chat_template_kwargs)
         self._source: RolloutFiles | Sampler
         if rollout.path is not None:
@@ -95,11 +96,16 @@ class Stream:
         self._turn: Any = asyncio.Lock() if rollout.refill_rounds else contextlib.nullcontext()
         self._under_way: set[asyncio.Task[Any]] = set()
 
-    async def meet_teacher(self) -> None:
-        """If it is a server. Before `connect`."""
-        if self._teacher is None:
+    async def meet_teacher(self, limits: tuple[int, int] | None) -> None:
+        """Before `connect`. `limits` are a local one's vocabulary and context."""
+        context: int | None
+        if self._teacher is not None:
+            context = await self._teacher.check(self._tokenizer)
+            self._teacher_vocab = max(self._tokenizer.vocabulary()) + 1
+        elif limits is not None:
+            self._teacher_vocab, context = limits
+        else:
             return
-        context = await self._teacher.check(self._tokenizer)
         self._limits = self._limits[0], min(self._limits[1], context or self._limits[1])
         if isinstance(self._source, Sampler):
             await on_main_thread(self._source.keep_within, context)
@@ -128,7 +134,7 @@ class Stream:
                 is_full = len(rollouts.survivors) == rollout.groups_per_step
                 if is_full or positions.stop % self.size() == 0:
                     break
-        batch = await on_main_thread(self._batch_of, taken, rollouts)
+        batch = await on_main_thread(self._batch_of, rollouts)
         if self._teacher is not None:
             await add_teacher_logprobs(self._teacher, batch.sequences.values())
         prepared = await on_main_thread(self.pack, step, taken, rollouts, batch, positions.stop)
@@ -274,14 +280,12 @@ class Stream:
             position=position,
         )
 
-    def _batch_of(self, taken: list[Group], rollouts: FilteredRollouts) -> Batch:
+    def _batch_of(self, rollouts: FilteredRollouts) -> Batch:
         """Refuses rollouts that lack what the config needs of the sampler."""
         config = self._config
-        # Beside a teacher, rewards are optional. Where there are some, a missing one is a failure.
-        is_rewarded = config.rewards or any(s.reward is not None for each in taken for s in each)
-        needs_rewards = config.needs_rewards or bool(config.distillation.teacher and is_rewarded)
-        needs_rewards &= config.advantage.estimator != "given"
-        batch = Batch(rollouts.survivors, needs_rewards, self._rules.routes)
+        if self._teacher_vocab is not None:
+            mask_what_the_teacher_cannot_read(rollouts.survivors, self._teacher_vocab)
+        batch = Batch(rollouts.survivors, self._needs_rewards(), self._rules.routes)
         if batch.sequences and not batch.has_logprobs:
             origin = next(iter(batch.sequences)).origin
             if config.off_policy_correction.enabled:
@@ -291,6 +295,13 @@ class Stream:
         if config.rollout.truncates:
             refuse([f"{s.origin}: {NO_MASK}" for s in batch.sequences if s.sampling_mask is None])
         return batch
+
+    def _needs_rewards(self) -> bool:
+        """Beside a teacher they are optional. Where there are some, a missing one is a failure."""
+        config, source = self._config, self._source
+        if not config.distillation.teacher or config.advantage.estimator == "given":
+            return config.needs_rewards
+        return source.has_rewards if isinstance(source, RolloutFiles) else bool(config.rewards)
 
     @property
     def _sampler(self) -> Sampler:

@@ -31,16 +31,16 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     if config.model.megatron:
         _check_megatron_fields(config, model)
     objective_of(config, torch.device("cpu"))
-    teacher, (vocab, context) = None, (model.vocab, model.context)
+    teacher, context = None, model.context
     if name := config.distillation.teacher_model:
         local = LocalTeacher.check(
             ModelSource.find(name, weights=False), config, source, world_size
         )
-        teacher, (vocab, context) = local.model, local.limits(model)
+        teacher, context = local.model, min(context, local.model.context)
     yield describe(config, model, world_size)
 
     rules = packing_rules(config, model, world_size, gpu=True)
-    stream = Stream(config, hf_assets, vocab, context, rules)
+    stream = Stream(config, hf_assets, model.vocab, context, rules)
     stream.end_hooks()
     if config.rollout.path is not None:
         found = inspect_rollouts(config.rollout.path, config)

@@ -61,9 +61,7 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         loader = OnRankZero(
             control,
             lambda: stack.enter_context(
-                contextlib.closing(
-                    Loader(config, (model.vocab, model.context), source.hf_assets, rules)
-                )
+                contextlib.closing(Loader(config, model, source.hf_assets, rules))
             ),
         )
         parts = RunParts(config, control, loader, source, model, dtype, rules)

@@ -134,7 +134,7 @@ def _valid_groups(
     def problems_in(sample: Sample) -> list[str]:
         found = list(problems_of(sample, vocab_size, context))
         if config and not found and sample.trainable.any():
-            if config.advantage.estimator == "given":
+            if config.advantage.estimator == "given" and not config.rollout.has_own_filters:
                 found += advantage_problems(sample)
             if config.rollout.replay_routing:
                 found += model.route_shape.problems_of(sample)

@@ -98,6 +98,10 @@ class RolloutConfig(Section):
         return self.environment is not None or self.agent is not None
 
     @property
+    def has_own_filters(self) -> bool:
+        return any(":" in hook.name for hook in self.filters)
+
+    @property
     def truncates(self) -> bool:
         """Whether the sampler draws from part of the vocabulary."""
         return self.top_p < 1 or self.top_k is not None

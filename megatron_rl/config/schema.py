@@ -140,11 +140,13 @@ class Config(Section):
         comparers = [
             hook.name for hook in self.rollout.filters if hook.name == "drop_zero_advantage"
         ]
-        if self.advantage.compares_within_group and self.needs_rewards:
+        # Beside a teacher, a reward with a weight of 0 is only watched.
+        is_rewarded = self.distillation.teacher and any(each.weight for each in self.rewards)
+        if self.advantage.compares_within_group and (self.needs_rewards or is_rewarded):
             comparers.append(str(self.advantage.estimator))
         if self.rollout.group_size == 1 and comparers:
             yield f"{comparers[0]} compares a prompt's responses, and rollout.group_size is 1"
-        if self.advantage.estimator == "given" and not self.rollout.filters:
+        if self.advantage.estimator == "given" and not self.rollout.has_own_filters:
             yield "`advantage.estimator: given` needs a rollout file, or a filter that sets them"
 
     def _objective_conflicts(self) -> Iterator[str]:

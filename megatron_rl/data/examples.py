@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatron_rl.data.chat import as_messages, chat_options, is_chat, prompt_from_cell
-from megatron_rl.data.rows import label, sample_from_row
+from megatron_rl.data.rows import check_annotations, group_key, label, sample_from_row
 from megatron_rl.data.sample import Sample
 from megatron_rl.data.text import Row
 from megatron_rl.data.tokenizer import EncodedChat, Tokenizer
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.errors import UserError, warn_once
 
 _TEXT_COLUMNS = ("messages", "prompt", "completion")
 
@@ -19,10 +19,18 @@ def is_example(row: Row) -> bool:
     return bool(given & {"messages", "completion"}) and not given & {"response", "response_ids"}
 
 
-def as_own_group(row: Row) -> Row:
-    """Two examples with one prompt are not compared, so nothing else makes them a group."""
-    group = label(row.fields.get("group_id")) or row.origin
-    return Row(row.fields | {"group_id": group}, row.origin)
+def as_trajectory(row: Row, number: int) -> Row:
+    """The file's `number`-th row, checked. It is a group too, unless it has a reward to compare."""
+    check_annotations(row)
+    fields, messages = row.fields | {"trajectory_id": number}, row.fields.get("messages")
+    if label(fields.get("group_id")) is None:
+        if label(fields.get("reward")) is None:
+            fields["group_id"] = f"example {number}"
+        elif isinstance(messages, list) and not fields.get("completion"):
+            fields["group_id"] = group_key(Row(fields | {"prompt": messages[:-1]}, row.origin))
+        else:
+            fields["group_id"] = group_key(row)
+    return Row(fields, row.origin)
 
 
 def samples_of_example(row: Row, tokenizer: Tokenizer | None) -> list[Sample]:
@@ -38,7 +46,6 @@ def samples_of_example(row: Row, tokenizer: Tokenizer | None) -> list[Sample]:
     samples = []
     for number, (prompt, response) in enumerate(turns, 1):
         fields = others | {"prompt_ids": prompt, "response_ids": response}
-        fields["trajectory_id"] = row.origin
         if number < len(turns):
             fields["reward"] = None
         origin = f"{row.origin}, turn {number}" if len(turns) > 1 else row.origin
@@ -49,14 +56,21 @@ def samples_of_example(row: Row, tokenizer: Tokenizer | None) -> list[Sample]:
 def _turns(row: Row, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, list[int]]]:
     """Each one's prompt, as inference would render it, and its response."""
     origin, options = row.origin, chat_options(*row)
-    messages, prompt, completion = (
-        prompt_from_cell(row.fields.get(name), origin) for name in _TEXT_COLUMNS
+    # A table's empty cell is an empty string.
+    messages, prompt = (
+        prompt_from_cell(row.fields.get(name) or None, origin) for name in ("messages", "prompt")
     )
-    first = 1
-    if prompt is not None and completion is not None:
-        if isinstance(prompt, str) and isinstance(completion, str):
+    completion, first = row.fields.get("completion"), 1
+    if not isinstance(prompt, str) and is_chat(parsed := prompt_from_cell(completion, origin)):
+        completion = parsed
+    if prompt is not None and completion is not None and (completion or messages is None):
+        if not completion:
+            warn_once("a completion is empty, so the model learns to say nothing", origin)
+        is_begun = is_chat(prompt) and prompt[-1]["role"] == "assistant"
+        if isinstance(completion, str) and (isinstance(prompt, str) or is_begun):
             ids = np.array(tokenizer.encode_prompt(prompt, origin, options), np.int32)
-            yield ids, tokenizer.encode_completion(prompt, completion, origin)
+            before = str(prompt[-1].get("content")) if is_begun else prompt
+            yield ids, tokenizer.encode_completion(before, completion, is_begun, origin)
             return
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]

@@ -21,9 +21,9 @@ from megatron_rl.data.arrow_rows import (
     read_batches,
     split_of,
 )
-from megatron_rl.data.examples import as_own_group, is_example, samples_of_example
+from megatron_rl.data.examples import as_trajectory, is_example, samples_of_example
 from megatron_rl.data.foreign import standard_rows
-from megatron_rl.data.rows import as_version_1, check_row, near_misses, sample_from_row
+from megatron_rl.data.rows import as_version_1, check_row, label, near_misses, sample_from_row
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.saved_rows import GroupKeys, restore_history
 from megatron_rl.data.spool import Spool
@@ -67,7 +67,7 @@ class RolloutFiles:
         needs_rewards: bool = True,
     ) -> None:
         self._tables: Sequence[Table]
-        if isinstance(pattern, GivenRows) or is_dataset_name(str(pattern)):
+        if isinstance(pattern, GivenRows) or _names_a_dataset(str(pattern), needs_rewards):
             self.paths, self._tables = [], [_dataset(pattern)]
         else:
             self.paths = self._tables = _expand(Path(pattern).expanduser())
@@ -75,7 +75,7 @@ class RolloutFiles:
             Tokenizer(Path(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
         )
         self._reward_key, self._on_problem = reward_key, on_problem
-        self._needs_rewards = needs_rewards
+        self._needs_rewards, self.has_rewards = needs_rewards, False
         self._starts = [0, *itertools.accumulate(map(self._count_groups, self._tables))]
         self._indexed: int | None = None
         with reported(on_problem):
@@ -124,6 +124,7 @@ class RolloutFiles:
         def note(row: Row, key: object) -> None:
             keys.add(key)
             columns.update(row.fields)
+            self.has_rewards |= label(row.fields.get("reward")) is not None
 
         self._read(path, note)
         for name, meant in near_misses(columns - {"new_prompt_ids"}).items():
@@ -145,13 +146,13 @@ class RolloutFiles:
 
     def _read(self, path: Table, take: Callable[[Row, object], None]) -> None:
         """Each row, with what tells its group from the file's others."""
-        keys = GroupKeys()
+        keys, numbers = GroupKeys(), itertools.count(1)
 
         def check_and_take(found: Row) -> None:
             with reported(self._on_problem):
                 for row in standard_rows(found, self._reward_key):
                     if self._is_example(row):
-                        row = as_own_group(row)
+                        row = as_trajectory(row, next(numbers))
                     else:
                         check_row(as_version_1(row), self._needs_rewards)
                     take(row, keys.of(row))
@@ -163,15 +164,28 @@ class RolloutFiles:
             read_rows(path, check_and_take, columns, self._on_problem)
 
 
+def _names_a_dataset(name: str, needs_rewards: bool) -> bool:
+    """A folder of examples may hold splits, of which only the training one is to be read."""
+    folder = Path(name).expanduser()
+    if needs_rewards or not folder.is_dir() or is_dataset_name(name):
+        return is_dataset_name(name)
+    names = [path.name.lower() for path in _files_in(folder)]
+    has_splits = any(re.match(r"(test|val|validation|dev|eval)\b", each) for each in names)
+    return has_splits or (not names and any(folder.iterdir()))
+
+
 def _dataset(source: str | Path | GivenRows) -> _Dataset:
     name = str(source)
     if not isinstance(source, GivenRows):
-        batches = dataset_batches(name, "train")
-    elif is_dataset(source.rows):
-        batches = batches_of(split_of(source.rows, name, "train"))
-    else:
-        return _Dataset(name, functools.partial(read_list, source.rows, name))
-    return _Dataset(name, functools.partial(read_batches, batches, name))
+        return _Dataset(name, functools.partial(read_batches, dataset_batches(name, "train"), name))
+    rows = split_of(source.rows, name, "train") if is_dataset(source.rows) else source.rows
+    if is_dataset(rows) and rows.format["type"] != "custom":  # a transform runs as rows are read
+        return _Dataset(name, functools.partial(read_batches, batches_of(rows), name))
+    return _Dataset(name, functools.partial(read_list, rows, name))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("[!.]*") if _SUFFIXES & set(path.suffixes)]
 
 
 @functools.lru_cache(maxsize=1)
@@ -181,7 +195,7 @@ def _permutation(size: int, *seeds: int) -> np.ndarray:
 
 def _expand(pattern: Path) -> list[Path]:
     if pattern.is_dir():
-        paths = [path for path in pattern.glob("[!.]*") if _SUFFIXES & set(path.suffixes)]
+        paths = _files_in(pattern)
     elif pattern.exists():
         paths = [pattern]
     else:

@@ -5,6 +5,8 @@ import hashlib
 import json
 from typing import Any
 
+import numpy as np
+
 from megatron_rl.data.chat import CHAT_COLUMNS, chat_options, prompt_from_cell
 from megatron_rl.data.sample import Sample
 from megatron_rl.data.text import Row
@@ -62,7 +64,12 @@ def check_row(row: Row, needs_reward: bool = True) -> None:
         raise UserError(
             f"{row.origin}: `response` must be a string, not {fields['response']!r:.80}"
         )
-    if not isinstance(fields.get("metadata") or {}, dict):
+    check_annotations(row)
+
+
+def check_annotations(row: Row) -> None:
+    """What any kind of row may have."""
+    if not isinstance(row.fields.get("metadata") or {}, dict):
         raise UserError(f"{row.origin}: `metadata` must be an object")
     _flag(row, "remove_sample")
 
@@ -118,8 +125,23 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         metadata=others | (fields.get("metadata") or {}),
         weights_version=fields.get("weights_version"),
         origin=row.origin,
-        **{name: fields.get(name) for name in OPTIONAL},
+        advantages=fields.get("advantages"),
+        sampling_mask=_sampling_mask(row),
+        routed_experts=fields.get("routed_experts"),
     )
+
+
+def _sampling_mask(row: Row) -> Any:
+    """Files from before the column had a meaning may use its name for something else."""
+    mask = row.fields.get("sampling_mask")
+    is_list = isinstance(mask, list | tuple | np.ndarray)
+    if mask is None or (is_list and not all(np.isscalar(each) for each in mask)):
+        return mask
+    if not is_list or len(mask):
+        warn_once(
+            "`sampling_mask` is not a list of ids for each token, so it is not replayed", row.origin
+        )
+    return None
 
 
 def label(value: Any) -> str | None:

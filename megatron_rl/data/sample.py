@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import numbers
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,9 @@ import numpy as np
 
 from megatron_rl.data.routes import narrowest
 from megatron_rl.data.sampling_mask import SamplingMask
+
+EPISODE_REWARD = "episode_reward"
+"""In a last turn's metadata: what an agent or an environment gave, before any reward function."""
 
 
 @dataclass(eq=False)
@@ -145,7 +149,7 @@ def reward_scores(last_turn: Sample) -> dict[str, float]:
     return {
         str(name): math.nan if score is None else float(score)
         for name, score in items
-        if isinstance(score, int | float | None)
+        if isinstance(score, numbers.Real | None)
     }
 
 

@@ -88,14 +88,11 @@ class Tokenizer:
     def encode_response(self, response: str, chat: bool, finished: bool, origin: str) -> list[int]:
         """A finished one gets the token that the model would have ended it with."""
         ids = self._encode(response, origin)
-        if not finished or self.ends_with_eos(ids):
-            return ids
-        return ids + ((chat and self._end_of_turn) or self.eos_ids[:1])
+        return self._ended(ids, chat) if finished else ids
 
-    def encode_completion(self, prompt: str, completion: str, origin: str) -> list[int]:
-        """The response to a string prompt, with an EOS."""
-        ids = self._encode_after(prompt, completion, origin)
-        return ids if self.ends_with_eos(ids) else ids + self.eos_ids[:1]
+    def encode_completion(self, prompt: str, completion: str, chat: bool, origin: str) -> list[int]:
+        """What goes on from a text, with the token that ends it."""
+        return self._ended(self._encode_after(prompt, completion, origin), chat)
 
     def encode_last_message(
         self, messages: Messages, origin: str, options: ChatOptions
@@ -157,11 +154,17 @@ class Tokenizer:
         decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
         return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
 
+    def _ended(self, ids: list[int], chat: bool) -> list[int]:
+        end = (chat and self._end_of_turn) or self.eos_ids[:1]
+        return ids if self.ends_with_eos(ids) else ids + end
+
     def _encode_after(self, before: str, text: str, origin: str) -> list[int]:
         """By itself, a text may get a leading space. A token that spans the two is split."""
-        before = before[-_CHARACTERS_OF_CONTEXT:]
-        start, both = self._encode(before, origin), self._encode(before + text, origin)
-        return both[len(start) :] if both[: len(start)] == start else self._encode(text, origin)
+        for context in (before[-_CHARACTERS_OF_CONTEXT:], "\n"):
+            start, both = self._encode(context, origin), self._encode(context + text, origin)
+            if both[: len(start)] == start:
+                return both[len(start) :]
+        return self._encode(text, origin)
 
     def _shared_turns(self, text: str, last: EncodedChat) -> tuple[int, int]:
         """Characters and tokens, up to an end of a turn: no token can span that control token."""

@@ -40,6 +40,8 @@ class RolloutLoader:
     Micro-batches have `micro_batch_size` rows and the step's longest length. With
     `micro_batch_tokens`, each instead has as many rows of its own length as fit in that many
     positions, padding included. A longer sample goes alone.
+
+    For SFT, pass `needs_rewards=False`: samples with no reward are then trained on too.
     """
 
     def __init__(
@@ -54,8 +56,10 @@ class RolloutLoader:
         vocab_size: int | None = None,
         max_length: int | None = None,
         pad_to_multiple: int = 1,
+        needs_rewards: bool = True,
     ) -> None:
         self._advantage = advantage or AdvantageConfig()
+        self._needs_rewards = needs_rewards and self._advantage.estimator != "given"
         if self._advantage.estimator == "gae":
             raise UserError("gae needs a critic's values: call compute_advantages with yours")
         if min(groups_per_step, micro_batch_size, pad_to_multiple) < 1:
@@ -99,7 +103,7 @@ class RolloutLoader:
         rollouts = FilteredRollouts(filters, *self._limits)
         rollouts.validate(groups)
         rollouts.filter(groups)
-        batch = Batch(rollouts.survivors, needs_rewards=self._advantage.estimator != "given")
+        batch = Batch(rollouts.survivors, self._needs_rewards)
         if masked := [each.origin for each in batch.sequences if each.sampling_mask is not None]:
             warn_once("only our trainer replays a sampling_mask, so ratios are biased", masked[0])
         batch.add_advantages(self._advantage)

@@ -34,13 +34,15 @@ class LossBase:
         self._objective = Objective(loss or LossConfig(), correction, max_new_tokens)
         self._temperature = temperature
 
-    @staticmethod
-    def _metrics(parts: Iterable[MetricSums]) -> dict[str, float]:
+    def _metrics(self, parts: Iterable[MetricSums]) -> dict[str, float]:
         everyone = [MetricSums.merged(parts)]
         if dist.is_initialized():
             own, everyone = everyone[0], everyone * dist.get_world_size()
             dist.all_gather_object(everyone, own)
-        return MetricSums.merged(everyone).metrics()
+        merged = MetricSums.merged(everyone)
+        if error := self._objective.term.non_finite_error(merged):
+            raise error
+        return merged.metrics()
 
 
 class PolicyLoss(LossBase):

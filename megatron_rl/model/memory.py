@@ -7,7 +7,7 @@ context, NCCL's buffers and the allocator's gaps come on top. `make rehearse` ch
 import math
 from typing import NamedTuple
 
-from megatron_rl.algorithms.policy_term import needs_reference
+from megatron_rl.algorithms.policy_term import policy_term
 from megatron_rl.config import Config, OptimizerConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import layers_per_stage
@@ -82,7 +82,7 @@ def _parameters(
         "optimizer": optimizer(policy, config.optimizer)
         + optimizer(critic, config.critic.optimizer) * config.has_critic,
     }
-    if needs_reference(config.loss):
+    if config.loss.kl_coef or policy_term(config.loss).reads("ref_logprobs"):
         parts["reference model"] = policy * itemsize
     if config.rollout.source == "embedded" and stage == 0:
         parts["embedded engine's weights"] = parameter_count(model) * itemsize

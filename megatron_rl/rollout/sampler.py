@@ -16,7 +16,7 @@ from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.prompts import Source
 from megatron_rl.data.prompts import Prompt, Prompts
 from megatron_rl.data.routes import RouteShape
-from megatron_rl.data.sample import Group, Text, Trajectory
+from megatron_rl.data.sample import EPISODE_REWARD, Group, Text, Trajectory
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
 from megatron_rl.inference.routing import Affinity
@@ -215,6 +215,8 @@ class Sampler:
         scores = await self._rewards.score(columns, state, seed, held_out)
         for trajectory, score in zip(trajectories, scores, strict=True):
             last = trajectory.turns[-1]
+            if not np.isnan(trajectory.reward):
+                last.metadata[EPISODE_REWARD] = trajectory.reward
             last.metadata |= score.extra | {"rewards": score.parts, "reward_failed": score.failed}
             flags = {"reward_retried": score.retried, "reward_not_finite": score.not_finite}
             last.metadata |= {name: True for name in flags if flags[name]}

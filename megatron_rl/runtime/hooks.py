@@ -14,7 +14,7 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -164,8 +164,8 @@ class KeywordFunction:
         self.what = what
         if inspect.isclass(function):
             with self.failing_by_name():
-                instance: Any = function(**options)
-            function, options = getattr(instance, "forward", instance), {}
+                function, options = cast(Any, function(**options)), {}
+        function = getattr(function, "forward", function)  # a torch module's call hides its names
         self._function = functools.partial(function, **options)
         try:
             self._taken = list(accepted(self._function, dict.fromkeys(offered)))

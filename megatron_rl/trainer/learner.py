@@ -11,7 +11,6 @@ from torch import Tensor
 
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import LossSum, Objective, PolicyTokens
-from megatron_rl.algorithms.policy_term import NOT_FINITE, needs_reference
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.source import Weights
@@ -29,7 +28,6 @@ from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.logprobs import Scores
 from megatron_rl.parallel.sharding import count_by_prompt
-from megatron_rl.runtime.errors import RunError
 from megatron_rl.trainer.teacher import LocalTeacher
 
 # What a step reports when no pass was made.
@@ -84,7 +82,7 @@ class Learner:
             replay_routes(self.policy.network.stages)
         self._frozen: dict[str, Network] = {}
         """By the column that their logprobs go to."""
-        if needs_reference(config.loss):
+        if objective.needs_reference:
             self._frozen["ref_logprobs"] = load(model)
         if teacher is not None:
             network = Network(teacher.config, teacher.model, Kernels.choose(config, teacher.model))
@@ -148,11 +146,8 @@ class Learner:
             self._balancing.scale = self._config.loss.moe_aux_coef * update.count_per_token
         self._count_by_prompt(update, after_masks=self._objective.masks_change_the_count)
         gradient = self.policy.compute_gradient(update.batches, self._policy_loss)
-        if tokens := gradient.metric_sums.take(NOT_FINITE):
-            cause = f"{self._objective.term.function.what} gave NaN or infinity"
-            self._control.share(
-                RunError(f"{cause}, as the loss or the gradient of {tokens:,.0f} tokens")
-            )
+        if error := self._objective.term.non_finite_error(gradient.metric_sums):
+            self._control.share(error)
         return gradient
 
     def trainables(self) -> dict[str, Trainable]:

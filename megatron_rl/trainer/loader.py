@@ -20,6 +20,7 @@ from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.inference.engine import Engine
+from megatron_rl.model.architecture import Architecture
 from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.runtime.errors import CallFailed, RunError
 from megatron_rl.runtime.worker import InProcess, Worker
@@ -43,11 +44,10 @@ class Loader:
     """With staleness, the stream has a process of its own. Without, it runs while this waits."""
 
     def __init__(
-        self, config: Config, limits: tuple[int, int], hf_assets: Path, rules: PackingRules
+        self, config: Config, model: Architecture, hf_assets: Path, rules: PackingRules
     ) -> None:
-        """`limits` are the sizes of the vocabulary and of the context."""
         self._config = config
-        build = functools.partial(Stream, config, hf_assets, *limits, rules)
+        build = functools.partial(Stream, config, hf_assets, model.vocab, model.context, rules)
         self._stream: Worker | InProcess
         if config.rollout.max_staleness:
             self._stream = Worker("the loader", build)
@@ -61,8 +61,8 @@ class Loader:
         self._empty_steps: list[Counter[str]] = []
         self._is_closed = False
 
-    def meet_teacher(self) -> None:
-        self._stream.call(Stream.meet_teacher)
+    def meet_teacher(self, local: Architecture | None) -> None:
+        self._stream.call(Stream.meet_teacher, local and (local.vocab, local.context))
 
     def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._stream.call(Stream.connect, start_engine)

@@ -61,15 +61,14 @@ class Run:
         control.on_all_ranks(lambda: transformer_config(config, model, kernels))
         objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
         teacher = self._find_teacher()
-        limits = teacher.limits(model) if teacher else (model.vocab, model.context)
         rules = packing_rules(config, model, control.size, torch.cuda.is_available())
         self.loader = OnRankZero(
             control,
             lambda: stack.enter_context(
-                contextlib.closing(Loader(config, limits, self._source.hf_assets, rules))
+                contextlib.closing(Loader(config, model, self._source.hf_assets, rules))
             ),
         )
-        self.loader.call(Loader.meet_teacher)
+        self.loader.call(Loader.meet_teacher, teacher.model if teacher else None)
         control.on_rank_zero(lambda: check_output_dir(config))
         control.on_rank_zero(lambda: stack.enter_context(claimed(config.output_dir)))
         folder = config.output_dir / "checkpoints"

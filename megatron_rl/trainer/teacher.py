@@ -34,10 +34,6 @@ class LocalTeacher:
         plain = config.model.model_copy(update={"megatron": {}})
         return cls(source, model, config.model_copy(update={"parallel": layout, "model": plain}))
 
-    def limits(self, policy: Architecture) -> tuple[int, int]:
-        """The ids and the length that both models can take."""
-        return min(policy.vocab, self.model.vocab), min(policy.context, self.model.context)
-
 
 def _refuse_other_tokens(teacher: ModelSource, policy: ModelSource) -> None:
     """Embeddings may be padded to other sizes, so those decide only if there is no tokenizer."""

@@ -10,10 +10,13 @@ from trl.rewards import get_soft_overlong_punishment
 
 import megatron_rl as rl
 from megatron_rl.algorithms.group_estimators import GroupEstimator
+from megatron_rl.algorithms.objective import PolicyTokens, objective_of
 from megatron_rl.algorithms.policy_term import policy_term
+from megatron_rl.algorithms.shard import Shard
 from megatron_rl.config import Hook
 from tests.support import algorithms
 from tests.support.commands import ROOT
+from tests.support.runs import file_config
 
 EXAMPLES = f"{ROOT}/examples/algorithms.py"
 
@@ -134,3 +137,54 @@ def test_overlong_shaping_is_trls():
     ids = [[0] * length for length in range(1, 11)]
     ours = Hook(name=f"{EXAMPLES}:overlong").find({}, "reward")
     assert ours(ids, limit=8, buffer=4) == get_soft_overlong_punishment(8, 4)(completion_ids=ids)
+
+
+def library_loss(policy, **settings):
+    ones = torch.ones(1, 3)
+    batch = rl.TokenBatch(ones.long(), ones, ones, ref_logprobs=-ones)
+    loss = rl.PolicyLoss(rl.LossConfig(policy=policy, **settings))
+    return loss.metrics([loss.from_logprobs((-ones).requires_grad_(), batch=batch)])
+
+
+def test_a_module_that_edits_its_arguments_changes_nothing_of_ours():
+    class Editing(torch.nn.Module):
+        def forward(self, logprobs, ref_logprobs):
+            ref_logprobs += 5
+            return logprobs.mul_(2)
+
+    metrics = library_loss(Editing(), kl_coef=1)
+    assert (metrics["kl"], metrics["loss"]) == (0, -2)
+    assert "non_finite_losses" not in metrics
+
+
+def test_the_library_names_a_nan_too():
+    with pytest.raises(rl.RunError, match=r"mine` gave NaN or infinity.* of 2 tokens"):
+        library_loss(mine(lambda logprobs: logprobs.log()))
+
+
+def test_the_trial_leaves_no_state_behind():
+    class Counting:
+        calls = 0
+
+        def __call__(self, logprobs):
+            self.calls += 1
+            return logprobs, {"calls": torch.full_like(logprobs, self.calls)}
+
+    config = file_config(
+        "unused", "unused", "unused", loss={"policy": Counting}, off_policy_correction={}
+    )
+    ones = torch.ones(2)
+    shard = Shard(ones.bool(), torch.arange(2), 2)
+    result = objective_of(config, torch.device("cpu")).policy(PolicyTokens(-ones, ones), shard)
+    assert result.metric_sums.metrics()["loss/calls"] == 1
+
+
+def test_equal_advantages_have_no_spread_to_divide_by():
+    found, _ = rl.compute_advantages(
+        torch.ones(2, 1),
+        torch.ones(2, 1),
+        [0, 0],
+        lambda rewards: rewards / 2,
+        normalize_std="batch",
+    )
+    assert found.tolist() == [[0.5], [0.5]]

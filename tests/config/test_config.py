@@ -49,6 +49,7 @@ def test_overrides_numbers_and_hooks(tmp_path):
         (["loss.policy=sft", "rewards=[]"], "For sft on your own examples"),
         (["advantage={estimator: rloo, normalize_std: batch}"], "for grpo or your own function"),
         (["advantage.estimator=given"], "needs a rollout file"),
+        (["distillation.teacher=t", "rollout.group_size=1"], "grpo compares"),
         (["distillation.coef=2"], "teacher must name"),
         (["distillation.teacher=http://a:1", "rollout.temperature=0.7"], "a temperature of 1"),
         (

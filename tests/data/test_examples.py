@@ -6,8 +6,9 @@ import json
 import datasets
 import pandas
 import pytest
+import tokenizers
 
-from megatron_rl import RolloutFiles, UserError
+from megatron_rl import RolloutFiles, RolloutLoader, UserError
 from megatron_rl.config.prompts import GivenRows
 from megatron_rl.data.tokenizer import Tokenizer
 from tests.support import chats, models
@@ -105,6 +106,15 @@ def test_a_message_that_the_model_could_not_have_written_is_refused(tmp_path):
             },
             [("<s>u:p</s><s>a:no</s><s>u:q</s><s>a:", "r</s>")],
         ),
+        (
+            {"prompt": [user("q"), assistant("be")], "completion": "gun"},
+            [("<s>u:q</s><s>a:be", "gun</s>")],
+        ),
+        ({"prompt": "p", "completion": '[{"role": "x"}]'}, [("p", '[{"role": "x"}]</s>')]),
+        (
+            {"messages": [user("q"), assistant("r")], "prompt": "", "completion": ""},
+            [("<s>u:q</s><s>a:", "r</s>")],
+        ),
         ({"prompt": "p", "response": "r", "messages": "the user's own"}, [("p", "r</s>")]),
     ],
 )
@@ -117,6 +127,7 @@ def test_each_form(row, expected, tiny_model):
     [
         ({"messages": [user("q")]}, "no message is the assistant's"),
         ({"messages": [{"from": "human", "value": "q"}]}, "`role` and `content`"),
+        ({"messages": CHAT, "metadata": "mine"}, "`metadata` must be an object"),
         ({"completion": "r"}, "needs a `prompt`"),
         ({"prompt": 3, "completion": [assistant("r")]}, "strings or messages"),
         ({"text": "q r"}, "needs `prompt_ids` or `prompt`; it has text"),
@@ -156,3 +167,37 @@ def test_each_pass_of_a_shuffle_has_every_group_once(tmp_path):
     taken = [int(files.at(position, seed=0)[0].prompt_ids[0]) for position in range(40)]
     assert sorted(taken[:20]) == sorted(taken[20:]) == list(range(20))
     assert taken[:20] not in (taken[20:], list(range(20)))
+
+
+def test_only_the_training_split_is_read_and_a_transform_is_applied(tiny_model, tmp_path):
+    tokenizer, row = Tokenizer(tiny_model()), {"prompt": "p", "completion": "r"}
+    write(tmp_path / "train.jsonl", [row])
+    write(tmp_path / "test.jsonl", [row | {"completion": "held out"}])
+    assert texts(tmp_path, tokenizer) == [[("p", "r</s>")]]
+    changed = datasets.Dataset.from_list([row]).with_transform(
+        lambda rows: rows | {"completion": ["t"] * len(rows["prompt"])}
+    )
+    assert texts(changed, tokenizer) == [[("p", "t</s>")]]
+
+
+def test_examples_with_rewards_are_grouped_by_their_prompts(tiny_model):
+    rows = [{"prompt": "p", "completion": text, "reward": 1} for text in "rs"]
+    rows += [{"messages": [user("p"), assistant(text)], "reward": 1} for text in "rst"]
+    assert list(map(len, texts(rows, Tokenizer(tiny_model())))) == [2, 3]
+
+
+def test_a_tokenizer_that_adds_a_leading_space_adds_none_to_a_completion(tmp_path):
+    tokens = {token: number for number, token in enumerate(["</s>", "▁", "\n", "q", "r", "▁r"])}
+    theirs = models.tokenizer()
+    theirs.backend_tokenizer.model = tokenizers.models.BPE(tokens, [("▁", "r")])
+    theirs.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    theirs.save_pretrained(tmp_path)
+    assert Tokenizer(tmp_path).encode_completion("q ", "r", False, "")[0] == tokens["r"]
+
+
+def test_the_librarys_loader_deals_examples_out(tiny_model):
+    groups = RolloutFiles(
+        GivenRows([{"prompt": "p", "completion": "r"}], "rows"), tiny_model(), needs_rewards=False
+    )
+    (step,) = RolloutLoader(groups, needs_rewards=False)
+    assert (step.micro_batches[0].loss_mask.sum(), step.metrics["unscored_trajectories"]) == (2, 0)

@@ -39,3 +39,8 @@ def by_rank_and_length(rewards, scores, trajectories, weight=1.0):
     lengths = [sum(len(turn.response_ids) for turn in turns) for turns in trajectories]
     ranks = torch.tensor(rewards).argsort(stable=True).argsort()
     return ranks - weight * torch.tensor(lengths) / 10 + torch.tensor(scores["style"])
+
+
+def leaves_a_sum_unused(logprobs, advantages, sample_mean):
+    mean = sample_mean(logprobs)
+    return -advantages * mean if len(logprobs) else torch.zeros(0)

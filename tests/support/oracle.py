@@ -103,7 +103,7 @@ class _Oracle:
             ),
             "truncated_ratio": truncated / len(episodes),
             "filter/mask_truncated": truncated,
-            "unscored_trajectories": len(episodes) - len(scored),
+            "unscored_trajectories": (len(episodes) - len(scored)) * bool(scored),
         }
         if self.config.advantage.discounts:
             self.discounted_advantages(episodes)

@@ -15,7 +15,7 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.worker import InProcess
 from tests.support import models, rollouts, stand_in
 from tests.support.commands import ROOT
-from tests.support.compare import assert_tensors_match
+from tests.support.compare import assert_tensors_match, check_runs
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.replay import without_masks
 from tests.support.runs import file_config, read_metrics, sampling_config, train_watched
@@ -85,7 +85,7 @@ ROUTES = [[[0, 1], [2, 3]]] * 2
         ({"sampling_mask": [[6], [8]]}, {}, r"response_ids\[1\] is 7, which sampling_mask\[1\]"),
         ({"sampling_mask": [[6]]}, {}, "1 entries for 2"),
         ({"sampling_mask": [[6], []]}, {}, "not a list of ids or null"),
-        ({"sampling_mask": [6, 7]}, {}, "not a list of ids or null"),
+        ({"sampling_mask": [6, 7]}, {"rollout": {"top_k": 5}}, "need a sampling_mask"),
         ({"sampling_mask": [[6, 101], None]}, {}, "holds 101"),
         ({}, {"rollout": {"top_p": 0.9}}, "need a sampling_mask"),
         ({}, {"rollout": {"replay_routing": True}}, "needs routed_experts"),
@@ -134,7 +134,7 @@ def test_a_bad_row_is_named_by_the_dry_run_and_by_the_step(
 
 
 def test_columns_of_these_names_that_nothing_reads_stay_the_users_own(tmp_path):
-    fields = {"advantages": "high", "routed_experts": [1, [2]]}
+    fields = {"advantages": "high", "routed_experts": [1, [2]], "sampling_mask": [1]}
     row = {"prompt_ids": [5], "response_ids": [6], "reward": 1} | fields
     (step,) = megatron_rl.RolloutLoader(
         megatron_rl.RolloutFiles(rollouts.write(tmp_path / "a.jsonl", [row]))
@@ -214,3 +214,53 @@ def test_routes_in_vllms_encoding(tiny_model, prompts, tmp_path):
         config = sampling_config(tiny_model("mixtral"), prompts, tmp_path, rollout=rollout)
         (steps,) = run_ranks(1, megatron_rl.train, config)
     assert [step["routing_mismatch_ratio"] for step in steps] == [0] * 3
+
+
+def test_a_sum_that_an_empty_rank_leaves_unused_hangs_nobody(tiny_model, rollout_file, tmp_path):
+    settings = {"loss": {"policy": f"{OWN}leaves_a_sum_unused"}, "parallel": {"tensor": 2}}
+    check_runs(
+        2, file_config(tiny_model(), rollout_file("sparse"), tmp_path, **settings), deadline=60
+    )
+
+
+def _trained_tokens(*configs):
+    return [[step["trainable_tokens"] for step in megatron_rl.train(each)] for each in configs]
+
+
+def test_what_a_teacher_trains_does_not_depend_on_the_step(tiny_model, tmp_path):
+    """Of a file with rewards, not what is unscored, and never an id that only pads the policy."""
+    student = models.save("llama", tmp_path / "student", vocab_size=128)
+    rows = [
+        {"group_id": group, "prompt_ids": [5], "response_ids": [token], "reward": reward}
+        for group, token, reward in [(0, 6, 1), (0, 7, 0), (0, 120, 0), (1, 6, None), (1, 7, None)]
+    ]
+    configs = [
+        file_config(
+            student,
+            rollouts.write(tmp_path / "rows.jsonl", rows),
+            tmp_path / str(size),
+            rollout={"groups_per_step": size},
+            off_policy_correction={},
+            distillation={"teacher": str(tiny_model())},
+        )
+        for size in (1, 2)
+    ]
+    assert run_ranks(1, _trained_tokens, *configs)[0] == [[2, 0], [2]]
+
+
+def test_an_own_advantage_sees_an_environments_reward(tiny_model, prompts, tmp_path):
+    def names(rewards, scores):
+        assert set(scores) == {"share_of_letters", "episode"}
+        assert (scores["episode"] + scores["share_of_letters"] == rewards).all()
+        return rewards
+
+    rollout = {"environment": "tests.support.hooks:Echo", "max_turns": 1}
+    config = sampling_config(
+        tiny_model(),
+        prompts,
+        tmp_path,
+        rollout=rollout,
+        advantage={"estimator": names},
+        train={"steps": 1},
+    )
+    assert run_ranks(1, megatron_rl.train, config)[0][0]["grad_norm"] > 0

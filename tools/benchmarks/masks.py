@@ -38,9 +38,8 @@ def by_place(completions: list[str]) -> list[int]:
 def main(options: Namespace) -> None:
     rows = harness.run("sampling", sampled, options).details["rows"]
     sizes = [len(ids) for row in rows for ids in row["sampling_mask"]]
-    print(
-        f"{len(sizes):,} sets: median {np.median(sizes):.0f}, mean {np.mean(sizes):.0f}, most {max(sizes):,}"
-    )
+    spread = f"median {np.median(sizes):.0f}, mean {np.mean(sizes):.0f}, most {max(sizes):,}"
+    print(f"{len(sizes):,} sets: {spread}")
     bare = [row | {"sampling_mask": None} for row in rows]
     rounds = [
         [

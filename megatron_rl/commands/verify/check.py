@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from megatron_rl.algorithms.group_estimators import group_estimator
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.commands.verify import routes, synthetic
@@ -39,6 +40,7 @@ def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None
         source = find_model(config.model.path, control, weights=not shrink)
         model, folder = control.on_all_ranks(source.architecture), source.folder
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
+        control.on_all_ranks(lambda: group_estimator(config.advantage, None))
         if shrink:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             model = Architecture.of(synthetic.shrunk_config(model, config.parallel))

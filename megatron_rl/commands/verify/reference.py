@@ -150,8 +150,6 @@ def _outcome(model: Any, example: Example, config: Config) -> Outcome:
             ref_logprobs=example.ref,
             entropy=entropy,
             advantages=advantages,
-            sample_mean=lambda values: values.double().mean().expand(len(values)),
-            sample_sum=lambda values: values.double().sum().expand(len(values)),
         )
         clipped = logged.get("clip_ratio", torch.zeros_like(kept))
     else:
@@ -161,11 +159,19 @@ def _outcome(model: Any, example: Example, config: Config) -> Outcome:
     return Outcome(loss, rho, kept, token_masked, clipped, entropy.detach(), kl.detach(), logged)
 
 
-def _own_policy(hook: Hook, **arguments: Any) -> tuple[Tensor, dict[str, Tensor]]:
-    """A user's function, on one whole sample."""
-    function = hook.find({}, "loss", own_process=False)
-    result = KeywordFunction(function, hook.options, list(arguments), hook.name)(**arguments)
-    return result if isinstance(result, tuple) else (result, {})
+def _own_policy(hook: Hook, **tensors: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+    """A user's function, on one whole sample, in the float32 that it was written for."""
+    arguments: dict[str, Any] = {
+        **{name: None if each is None else each.float() for name, each in tensors.items()},
+        "sample_mean": lambda values: values.float().mean().repeat(len(values)),
+        "sample_sum": lambda values: values.float().sum().repeat(len(values)),
+    }
+    found = hook.find({}, "loss", own_process=False)
+    function = KeywordFunction(found, hook.options, list(arguments), f"the loss `{hook.name}`")
+    with function.failing_by_name(" on one whole sample"):
+        result = function(**arguments)
+    losses, logged = result if isinstance(result, tuple) else (result, {})
+    return losses.double(), logged
 
 
 def _corrections(rho: Tensor, config: OffPolicyCorrection) -> tuple[Tensor, Tensor, Tensor]:

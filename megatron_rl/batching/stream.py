@@ -23,7 +23,7 @@ from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
-from megatron_rl.batching.teaching import add_teacher_logprobs, mask_what_the_teacher_cannot_read
+from megatron_rl.batching.teaching import Teaching
 from megatron_rl.batching.trace import Trace
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
@@ -34,7 +34,6 @@ from megatron_rl.data.saved_rows import lines_of_group
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.data.validation import NO_MASK, refuse
 from megatron_rl.inference.engine import Engine
-from megatron_rl.inference.servers.teacher import TeacherServer
 from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.rollout.sampler import Sampler
@@ -75,9 +74,7 @@ class Stream:
         rollout = config.rollout
         self._filters = FilterChain(rollout.filters, rollout.hook_timeout)
         self._estimator = group_estimator(config.advantage, rollout.hook_timeout)
-        url = config.distillation.teacher_url
-        self._teacher = TeacherServer(url, config.server) if url else None
-        self._teacher_vocab: int | None = None
+        self._teaching = Teaching(config)
         self._tokenizer = Tokenizer(hf_assets, config.data.chat_template_kwargs)
         self._source: RolloutFiles | Sampler
         if rollout.path is not None:
@@ -98,14 +95,7 @@ class Stream:
 
     async def meet_teacher(self, limits: tuple[int, int] | None) -> None:
         """Before `connect`. `limits` are a local one's vocabulary and context."""
-        context: int | None
-        if self._teacher is not None:
-            context = await self._teacher.check(self._tokenizer)
-            self._teacher_vocab = max(self._tokenizer.vocabulary()) + 1
-        elif limits is not None:
-            self._teacher_vocab, context = limits
-        else:
-            return
+        context = await self._teaching.meet(self._tokenizer, limits)
         self._limits = self._limits[0], min(self._limits[1], context or self._limits[1])
         if isinstance(self._source, Sampler):
             await on_main_thread(self._source.keep_within, context)
@@ -135,8 +125,7 @@ class Stream:
                 if is_full or positions.stop % self.size() == 0:
                     break
         batch = await on_main_thread(self._batch_of, rollouts)
-        if self._teacher is not None:
-            await add_teacher_logprobs(self._teacher, batch.sequences.values())
+        await self._teaching.add_logprobs(batch.sequences.values())
         prepared = await on_main_thread(self.pack, step, taken, rollouts, batch, positions.stop)
         if isinstance(self._source, Sampler):
             prepared.metrics["prompts_left_out"] = places - len(taken)
@@ -162,8 +151,7 @@ class Stream:
             await asyncio.wait(self._under_way, timeout=SECONDS_TO_CLOSE)
         if self._engine is not None:
             await self._engine.close()
-        if self._teacher is not None:
-            await self._teacher.close()
+        await self._teaching.close()
         self.end_hooks()
 
     def end_hooks(self) -> None:
@@ -283,8 +271,7 @@ class Stream:
     def _batch_of(self, rollouts: FilteredRollouts) -> Batch:
         """Refuses rollouts that lack what the config needs of the sampler."""
         config = self._config
-        if self._teacher_vocab is not None:
-            mask_what_the_teacher_cannot_read(rollouts.survivors, self._teacher_vocab)
+        self._teaching.mask_unreadable(rollouts.survivors)
         batch = Batch(rollouts.survivors, self._needs_rewards(), self._rules.routes)
         if batch.sequences and not batch.has_logprobs:
             origin = next(iter(batch.sequences)).origin

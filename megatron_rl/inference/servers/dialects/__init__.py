@@ -1,0 +1,24 @@
+"""What differs between vLLM and SGLang."""
+
+from megatron_rl.inference.servers.dialects.common import (
+    ROUTES_FLAG,
+    Dialect,
+    Listed,
+    Rendezvous,
+    WeightGroup,
+)
+from megatron_rl.inference.servers.dialects.sglang import Sglang
+from megatron_rl.inference.servers.dialects.vllm import Vllm
+
+__all__ = [
+    "DIALECTS",
+    "ROUTES_FLAG",
+    "Dialect",
+    "Listed",
+    "Rendezvous",
+    "Sglang",
+    "Vllm",
+    "WeightGroup",
+]
+
+DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}

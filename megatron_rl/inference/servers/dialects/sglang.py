@@ -1,0 +1,219 @@
+"""SGLang's routes, fields and errors, as of 1.0.1."""
+
+import base64
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from http import HTTPStatus
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.inference.engine import Request
+from megatron_rl.inference.servers.dialects.common import (
+    MASKS,
+    ROUTES,
+    ROUTES_FLAG,
+    Listed,
+    Rendezvous,
+    Sampled,
+    WeightGroup,
+    listing,
+    needed,
+    sampled_from,
+    sampling_settings,
+)
+from megatron_rl.inference.servers.http import Refused, Server, TryAgain
+from megatron_rl.inference.servers.keys import Key
+from megatron_rl.runtime.errors import UserError
+
+
+class Sglang:
+    """It flushes its prefix cache by itself after each update."""
+
+    untempered_remedy = "start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    KEY = Key("SGLANG_API_KEY", "--api-key")
+    ADMIN_KEY = Key("SGLANG_ADMIN_API_KEY", "--admin-api-key")
+    keys: tuple[Key, ...] = (KEY, ADMIN_KEY)
+
+    async def check(self, server: Server) -> None:
+        await self.label(server)
+        # SGLang judges the key before the method, so a GET tries the key and changes nothing.
+        try:
+            await server.ask(self.ADMIN_KEY, "/update_weights_from_disk")
+        except Refused as error:
+            if error.status != HTTPStatus.METHOD_NOT_ALLOWED:
+                raise
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        def read(info: Any) -> int:
+            return min(
+                info["max_req_len"],
+                info["max_req_input_len"] + max_new_tokens,
+                # Within the last two pages of its cache, it cuts a response short without a word.
+                info["max_total_num_tokens"] - 2 * info["page_size"],
+            )
+
+        return await server.ask(self.KEY, "/server_info", read=read)
+
+    async def complete(self, server: Server, request: Request) -> Sampled:
+        """SGLang also stops at the EOS of config.json, even a stale one. It is asked to go on."""
+        parts, ids, rest = list[Sampled](), list[int](), request
+        while True:
+            part, ended_on = await self._complete(server, rest)
+            parts, ids = [*parts, part], ids + part.completion.ids
+            is_early = isinstance(ended_on, int) and ended_on not in request.stop_ids
+            if not (is_early and request.stop_ids) or len(ids) == request.max_new_tokens:
+                return _joined(parts)
+            rest = replace(
+                request,
+                ids=np.concatenate([request.ids, ids]),
+                max_new_tokens=request.max_new_tokens - len(ids),
+                seed=(request.seed + len(ids)) % 2**31,
+            )
+
+    async def _complete(self, server: Server, request: Request) -> tuple[Sampled, Any]:
+        """With the token or the string that ended it."""
+
+        def read(reply: Any) -> tuple[Sampled, Any]:
+            details = reply["meta_info"]
+            ending = details["finish_reason"]
+            if ending["type"] not in ("stop", "length"):
+                raise TryAgain(
+                    f"the request ended with `{ending['type']}`: {ending.get('message')}"
+                )
+            rows = details["output_token_logprobs"]
+            ids, logprobs = [row[1] for row in rows], [row[0] for row in rows]
+            sets = routes = None
+            if request.wants_mask:  # the plain logprobs are over the whole vocabulary
+                remedy = "a version that has `return_sampling_mask`"
+                sets = needed(details, "output_token_sampling_mask", server, MASKS, remedy)
+                logprobs = details["output_token_sampling_logprobs"]
+            if request.routes:
+                encoded = needed(details, "routed_experts", server, ROUTES, ROUTES_FLAG)
+                routes = np.frombuffer(base64.b64decode(encoded), np.int32)
+            return sampled_from(request, ids, logprobs, sets, routes, details), ending.get(
+                "matched"
+            )
+
+        settings = sampling_settings(request) | {
+            "max_new_tokens": request.max_new_tokens,
+            "sampling_seed": request.seed,
+        }
+        ids = request.ids.tolist()
+        body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
+        wanted = {
+            "return_sampling_mask": request.wants_mask,
+            "return_routed_experts": request.routes,
+        }
+        body |= {name: True for name in wanted if wanted[name]}
+        return await server.ask(self.KEY, "/generate", body, read)
+
+    async def label(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/model_info", read=itemgetter("weight_version"))
+
+    async def pause(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/pause_generation", {"mode": "retract"})
+
+    async def resume(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/continue_generation", {})
+
+    async def sleep(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/release_memory_occupation", {})
+
+    async def wake(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/resume_memory_occupation", {})
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        with contextlib.suppress(Refused):  # none is open
+            await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        body = {"model_path": folder, "weight_version": label}
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_disk", body)
+
+    async def workers(self, server: Server) -> int:
+        info = await server.ask(self.KEY, "/server_info")
+        # A worker takes its rank in the group from its tensor-parallel rank alone.
+        if info["pp_size"] > 1 or info["dp_size"] > 1:
+            raise UserError(
+                f"{server.url} has pipeline or data parallelism: use server.weight_sync: disk"
+            )
+        return info["tp_size"]
+
+    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
+        """A second world, with the keys that SGLang's workers look for. torch has no public way."""
+        name: Any = rendezvous.name
+        size, timeout = rendezvous.world_size, timedelta(seconds=rendezvous.timeout)
+        store = dist.TCPStore(
+            rendezvous.master_address, rendezvous.master_port, size, True, timeout
+        )
+        group: Any
+        with _default_group_unbound():
+            group, _ = distributed_c10d._new_process_group_helper(
+                size,
+                0,
+                [],
+                dist.Backend(_backend()),
+                dist.PrefixStore(name, store),
+                name,
+                timeout=timeout,
+            )
+        distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+        return WeightGroup(
+            lambda tensor: dist.broadcast(tensor, 0, group),
+            lambda: dist.destroy_process_group(group),
+        )
+
+    async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
+        body = rendezvous.for_server(rank_offset) | {
+            "group_name": rendezvous.name,
+            "backend": _backend(),
+        }
+        await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body)
+
+    async def begin_update(self, server: Server) -> None:
+        await server.ask(self.ADMIN_KEY, "/begin_weight_update", {})
+
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
+    ) -> None:
+        body = listing(bucket, "dtypes") | {"group_name": rendezvous.name, "weight_version": label}
+        await server.ask(self.ADMIN_KEY, "/update_weights_from_distributed", body)
+
+    async def end_update(self, server: Server, label: str) -> None:
+        await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
+
+
+def _joined(parts: list[Sampled]) -> Sampled:
+    """Each continued the one before, so the last one's routes cover all."""
+    completions = [part.completion for part in parts]
+    masks = [each.sampling_mask for each in completions if each.sampling_mask is not None]
+    whole = replace(
+        completions[-1],
+        ids=[token for each in completions for token in each.ids],
+        logprobs=[logprob for each in completions for logprob in each.logprobs],
+        sampling_mask=SamplingMask.joined(masks) if masks else None,
+    )
+    return Sampled(whole, {label for part in parts for label in part.labels})
+
+
+@contextlib.contextmanager
+def _default_group_unbound() -> Iterator[None]:
+    """torch splits new groups off a default group that has a device, and servers are not in it."""
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
+
+
+def _backend() -> str:
+    return "nccl" if torch.cuda.is_available() else "gloo"

@@ -1,0 +1,142 @@
+"""vLLM's routes, fields and errors, as of 0.35.0."""
+
+import base64
+import contextlib
+import io
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.inference.engine import Request
+from megatron_rl.inference.servers.dialects.common import (
+    MASKS,
+    ROUTES,
+    ROUTES_FLAG,
+    Listed,
+    Rendezvous,
+    Sampled,
+    WeightGroup,
+    listing,
+    needed,
+    sampled_from,
+    sampling_settings,
+)
+from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
+from megatron_rl.inference.servers.keys import Key
+from megatron_rl.runtime.errors import UserError
+
+
+class Vllm:
+    untempered_remedy = "start vLLM with --logprobs-mode processed_logprobs"
+    # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
+    KEY = Key("VLLM_API_KEY", "--api-key")
+    keys: tuple[Key, ...] = (KEY,)
+    MASK_FLAG = "--return-sampling-mask"
+    # vLLM's stand-in for minus infinity.
+    LOWEST_LOGPROB = -9999.0
+
+    async def check(self, server: Server) -> None:
+        await server.ask(self.KEY, "/v1/models")
+        try:
+            await self.workers(server)
+        except Refused as error:
+            raise UserError(
+                f"{error}. To take weights, vLLM must run with VLLM_SERVER_DEV_MODE=1"
+            ) from error
+
+    async def context_length(self, server: Server, max_new_tokens: int) -> int:
+        return await server.ask(
+            self.KEY, "/v1/models", read=lambda reply: reply["data"][0]["max_model_len"]
+        )
+
+    async def complete(self, server: Server, request: Request) -> Sampled:
+        def read(reply: Any) -> Sampled:
+            choice = reply["choices"][0]
+            if choice["finish_reason"] not in ("stop", "length"):
+                raise TryAgain(f"the request ended with `{choice['finish_reason']}`")
+            sets = routes = None
+            if request.wants_mask:
+                sets = needed(choice, "sampling_mask", server, MASKS, self.MASK_FLAG)
+                logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            else:
+                logprobs = choice["logprobs"]["token_logprobs"]
+            if request.routes:
+                encoded = needed(choice, "routed_experts", server, ROUTES, ROUTES_FLAG)
+                routes = np.load(io.BytesIO(base64.b64decode(encoded)), allow_pickle=False)
+            known = [None if each == self.LOWEST_LOGPROB else each for each in logprobs]
+            return sampled_from(request, choice["token_ids"], known, sets, routes, choice)
+
+        settings = sampling_settings(request) | {
+            "max_tokens": request.max_new_tokens,
+            "seed": request.seed,
+        }
+        if request.temperature == 0 and (request.top_p < 1 or request.top_k):
+            settings |= {"temperature": 1.0, "top_k": 1}  # a server that reports masks refuses 0
+        ids, settings["logprobs"] = request.ids.tolist(), 0
+        if request.wants_mask:  # which only this route reports
+            body = {"token_ids": ids, "sampling_params": settings}
+            return await server.ask(self.KEY, "/inference/v1/generate", body, read)
+        wanted = {"return_token_ids": True, "return_weight_versions": True}
+        return await server.ask(
+            self.KEY, "/v1/completions", settings | wanted | {"prompt": ids}, read
+        )
+
+    async def label(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/weight_info", read=itemgetter("weight_version"))
+
+    async def pause(self, server: Server) -> None:
+        await server.ask(self.KEY, "/pause?mode=keep&clear_cache=true", {})
+
+    async def resume(self, server: Server) -> None:
+        await server.ask(self.KEY, "/resume", {})
+
+    async def sleep(self, server: Server) -> None:
+        await server.ask(self.KEY, "/sleep?level=2", {})
+
+    async def wake(self, server: Server) -> None:
+        await server.ask(self.KEY, "/wake_up", {})
+
+    async def close_abandoned_update(self, server: Server) -> None:
+        question = {"method": "has_incomplete_weight_update"}
+        if "True" in await server.ask(self.KEY, "/collective_rpc", question, itemgetter("results")):
+            # Either way it ends closed: vLLM closes an update that fails, even in finishing.
+            with contextlib.suppress(ServerError):
+                await server.ask(self.KEY, "/finish_weight_update", {})
+
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        # The label goes first, so that a restart between the two cannot leave it on old weights.
+        await server.ask(self.KEY, "/update_weight_version", {"new_version": label})
+        call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
+        await server.ask(self.KEY, "/collective_rpc", call)
+
+    async def workers(self, server: Server) -> int:
+        return await server.ask(self.KEY, "/get_world_size", read=itemgetter("world_size"))
+
+    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
+        """vLLM's workers speak NCCL through a wrapper of their own, so this side must too."""
+        try:
+            from vllm.distributed.weight_transfer.nccl_common import trainer_init
+        except ImportError as error:
+            raise UserError(
+                "server.weight_sync: collective needs the servers' vLLM installed beside the "
+                f"trainer ({error}); `disk` does not"
+            ) from error
+        communicator = trainer_init(rendezvous.for_server(0))
+        return WeightGroup(lambda tensor: communicator.broadcast(tensor, 0), communicator.destroy)
+
+    async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
+        body = {"init_info": rendezvous.for_server(rank_offset)}
+        await server.ask(self.KEY, "/init_weight_transfer_engine", body)
+
+    async def begin_update(self, server: Server) -> None:
+        await server.ask(self.KEY, "/start_weight_update", {})
+
+    async def receive(
+        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
+    ) -> None:
+        body = {"update_info": listing(bucket, "dtype_names")}
+        await server.ask(self.KEY, "/update_weights", body)
+
+    async def end_update(self, server: Server, label: str) -> None:
+        await server.ask(self.KEY, "/finish_weight_update", {"weight_version": label})

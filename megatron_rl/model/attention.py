@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatron_rl.data.pack import GPU_BLOCK
-from megatron_rl.parallel.gpu_tuning import compiling_freely
 
 CPU_BLOCK = 128
+RECOMPILE_LIMIT = 64
 
 
 @dataclass
@@ -84,7 +84,9 @@ def flex_tree_attention(
     head_dim = query.shape[-1]
     if head_dim < 16:  # the kernel's minimum; zeros change no score
         query, key, value = (F.pad(x, (0, 16 - head_dim)) for x in (query, key, value))
-    with compiling_freely():
+    # Past this limit torch gives up compiling. Each thread has its own, and recomputation runs on
+    # autograd's.
+    with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
         output = _compiled_flex_attention()(
             # The output takes the query's layout, so the next product needs no copy of it.
             *(_heads_first(x.contiguous()) for x in (query, key, value)),

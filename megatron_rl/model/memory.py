@@ -13,8 +13,8 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import layers_per_stage
 from megatron_rl.model.weights import parameter_count, weight_table
 
-# The output layer has a tile of 2**26 logits alive, its gradient, and the next tile.
-TILE_ELEMENTS = 3 * 2**26
+# The output layer has a tile of 2**26 logits alive, in about three float32 copies.
+TILE_BYTES = 12 * 2**26
 # Copies of its routed tokens that a MoE layer holds while it sends them back.
 ROUTED_COPIES = 4
 
@@ -105,8 +105,7 @@ def _activations(
     scratch = in_a_layer * position_bytes
     if stage == layout.pipeline - 1:
         weight_gradient = model.vocab * model.hidden / layout.tensor * itemsize
-        tiles = TILE_ELEMENTS * itemsize
-        scratch = max(scratch, 4 * model.hidden * position_bytes + weight_gradient + tiles)
+        scratch = max(scratch, 4 * model.hidden * position_bytes + weight_gradient + TILE_BYTES)
     return (kept + model.hidden) * position_bytes + scratch
 
 

@@ -14,7 +14,6 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.parallel.gpu_tuning import fused_on_gpus
 
 # Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
 TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**21}
@@ -180,7 +179,6 @@ def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) 
         yield _Tile(columns, logits, picks, places)
 
 
-@fused_on_gpus
 def _with_tile(
     logits: Tensor, temperature: float, log_sum: Tensor, entropy: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -196,7 +194,6 @@ def _with_tile(
     )
 
 
-@fused_on_gpus
 def _tile_gradient(
     logits: Tensor, temperature: float, log_sum: Tensor, offset: Tensor, slope: Tensor
 ) -> Tensor:

@@ -1,11 +1,10 @@
-"""The output layer's fused tiles, which tiny models are too small to reach."""
+"""The output layer over several tiles, which tiny models are too small to have."""
 
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.parallel import logprobs
@@ -47,14 +46,12 @@ def _errors_and_limits(dtype, rows):
 
 def _on_two_sizes(dtype):
     with megatron_groups(), mock.patch.dict(logprobs.TILE_ELEMENTS, cuda=2**19):
-        found = [pair for rows in (300, 433) for pair in _errors_and_limits(dtype, rows)]
-    return found, counters["stats"]["unique_graphs"]
+        return [pair for rows in (300, 433) for pair in _errors_and_limits(dtype, rows)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_scores_and_gradients_match_float64(dtype):
     """In bfloat16, within twice the error of whole logits."""
-    ((found, compiled),) = run_ranks(1, _on_two_sizes, dtype, gpu=True)
+    (found,) = run_ranks(1, _on_two_sizes, dtype, gpu=True)
     print(*(f"{error:.1e} of {limit:.1e} allowed" for error, limit in found), sep="\n")
     assert all(error <= limit for error, limit in found)
-    assert compiled == 2

@@ -1,5 +1,7 @@
 """Where TRL has the same loss, its trainers' steps are ours."""
 
+import os
+
 import numpy as np
 import pytest
 import trl
@@ -49,6 +51,8 @@ def _train_both(start_trl, settings, rows, model, folder):
     optimizer = {"lr": LR, "eps": EPSILON, "betas": [0.9, 0.999], "weight_decay": 0}
     config = {"output_dir": folder / "ours", "model": {"path": model}, "optimizer": optimizer}
     ours = megatron_rl.train(config | settings, data=rows)
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]  # or TRL would open a port, to be a job of one rank
     trainer = start_trl(rows, model, folder)
     trainer.train()
     theirs = [entry for entry in trainer.state.log_history if "grad_norm" in entry]

@@ -29,7 +29,7 @@ test-newest: $(NEWEST)/installed
 # On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
 test-gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rsfP -m gpu --numprocesses auto --maxprocesses 14 \
-		$(patsubst %,tests/gpu/test_%.py,attention logprobs verify layouts sampling commands)
+		$(patsubst %,tests/gpu/test_%.py,attention logprobs delta_rule verify layouts sampling commands)
 	@if $(PYTHON) -c 'import torch; exit(not torch.cuda.is_available())'; then \
 		$(PYTHON) tools/benchmarks/step.py --model tools/models/qwen3-1.7b --dtype bfloat16 \
 			--groups 8 --length 960 --token-budget 8192 --micro-batches 4; \

@@ -12,6 +12,7 @@ from tests.support import models, rollouts
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that we start would ignore it
+signal.signal(signal.SIGINT, signal.default_int_handler)  # likewise in the background of a script
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=200, database=None
@@ -33,6 +34,17 @@ def rollout_file(tmp_path_factory, tiny_model):
     def make(kind, model="llama"):
         rows = rollouts.make(kind, tiny_model(model))
         return rollouts.write(tmp_path_factory.mktemp(kind) / "rollouts.jsonl", rows)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tmp_path_factory, tiny_model):
+    """The folder of an adapter for a tiny model, on every matrix that can have one."""
+
+    @functools.cache
+    def make(name):
+        return models.save_adapter(tiny_model(name), tmp_path_factory.mktemp("adapter"), ".*")
 
     return make
 

@@ -36,9 +36,9 @@ def packing_rules(
 ) -> PackingRules:
     layout = config.parallel
     interleaved = layout.virtual_pipeline > 1
-    attention_width = model.heads * model.head_dim
-    projections = 2 * attention_width + 2 * model.kv_heads * model.head_dim
-    layer = model.hidden * (projections + 3 * model.ffn * model.experts_per_token)
+    layers, per_key = model.work()
+    # Under LoRA, a matrix needs no gradient of its own.
+    passes = 4 if config.model.lora else 6
     return PackingRules(
         token_budget=config.train.micro_batch_tokens,
         share_prefixes=config.train.share_prefixes,
@@ -47,8 +47,8 @@ def packing_rules(
         # For a single block, FlexAttention would be compiled again.
         shortest=2 * GPU_BLOCK * layout.context if gpu else 1,
         count_multiple=layout.pipeline if interleaved else 1,
-        attention_cost=2 * attention_width / layer,
-        flops_per_token=6 * layer * model.layers,
-        target_cost=model.hidden * model.vocab / (layer * model.layers),
+        attention_cost=per_key / layers * 6 / passes,
+        flops_per_token=passes * layers,
+        target_cost=model.hidden * model.vocab / layers,
         routes=model.route_shape if config.rollout.replay_routing else None,
     )

@@ -10,6 +10,7 @@ import torch
 
 from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
+from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.source import (
     ModelSource,
     RankFile,
@@ -20,7 +21,8 @@ from megatron_rl.checkpoint.source import (
 )
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import Block, Weight, stored_views
+from megatron_rl.model.lora import Lora, factor_weights, merged
+from megatron_rl.model.weights import Block, Named, Weight
 from megatron_rl.runtime.errors import UserError, import_extra, read_settings
 
 Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
@@ -51,13 +53,36 @@ def convert(
         if kind == "hf" and hf_config is None
         else Architecture.read(hf_assets)
     )
+    progress = Manifest.read(folder).progress if kind == "megatron" else {}
+    if to == "hf" and "lora" in progress:
+        tensors = _merged(folder, progress)
+        with atomic.new_folder(destination) as partial:
+            write_model(partial, tensors, hf_assets, shard_bytes)
+        return
     weights = _open(folder, kind, model)
+    whole = ModelSource(folder if kind in ("hf", "megatron") else hf_assets)
     with atomic.new_folder(destination) as partial:
         if to == "hf":
-            write_model(partial, hf_tensors(weights, model), hf_assets, shard_bytes)
+            tensors = whole.as_published(hf_tensors(weights, model), model)
+            write_model(partial, tensors, hf_assets, shard_bytes)
         else:
             written = RankFile.write(partial, 0, whole_blocks(weights, model))
-            complete_checkpoint(partial, [written], hf_assets, {})
+            complete_checkpoint(partial, [written], hf_assets, whole.untrained(model), {})
+
+
+def _merged(folder: Path, progress: dict[str, Any]) -> Named:
+    """A LoRA run's checkpoint names its model, and holds only the adapter."""
+    Manifest.read(folder).verify(folder)
+    base = ModelSource.find(progress["settings"]["model.path"])
+    model, checkpoint = base.architecture(), torch_dist.TorchDistCheckpoint(folder)
+    table = Lora(**progress["lora"]).table(model)
+    blocks = [Block.whole(weight, torch.float32) for weight in factor_weights(table)]
+    checkpoint.read(blocks)
+    factors = {name: part for block in blocks for name, part in block.weight.split(block.data)}
+    # In the run's dtype, since a coarser one on disk would round the adapter away.
+    dtype, stored = checkpoint.dtype_of(blocks[0].weight), hf_tensors(base.weights(model), model)
+    widened = ((name, each.to(torch.promote_types(each.dtype, dtype))) for name, each in stored)
+    return base.as_published(merged(widened, table, factors), model)
 
 
 def _newest_checkpoint(folder: Path) -> Path:
@@ -102,7 +127,7 @@ def _open(folder: Path, kind: Kind, model: Architecture) -> Weights:
         return _Zero(folder, model)
     if kind == "megatron-lm":
         return torch_dist.TorchDistCheckpoint(folder, trusted=True)
-    return ModelSource(folder).weights()
+    return ModelSource(folder).weights(model)
 
 
 class _Zero:
@@ -115,7 +140,7 @@ class _Zero:
                 (folder, None) if (folder / "latest").is_file() else (folder.parent, folder.name)
             )
             state = reader.get_fp32_state_dict_from_zero_checkpoint(str(root), tag, lazy_mode=True)
-        self._folder, self._tensors = folder, stored_views(state, model)
+        self._folder, self._tensors = folder, model.storage.views(state)
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
         return torch.float32
@@ -124,9 +149,8 @@ class _Zero:
         """Only whole weights."""
         for block in blocks:
             parts = {name: self._part(name, block.weight) for name in block.weight.parts}
-            for run in block.weight.runs():
-                rows = parts[run.hf_name][run.hf_row : run.hf_row + run.rows]
-                block.data[run.row : run.row + run.rows] = rows
+            for name, region, view in block.pieces():
+                view.copy_(parts[name][region])
 
     def _part(self, name: str, weight: Weight) -> Any:
         expected = (weight.parts[name], *weight.columns)

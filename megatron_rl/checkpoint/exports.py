@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +13,27 @@ from megatron_rl.runtime.errors import read_settings, writing
 
 log = logging.getLogger(__name__)
 
-FINAL = "hf"
+MODEL, ADAPTER = "hf", "adapter"
 
 
-def name_for_step(step: int) -> str:
-    return f"hf_steps/step_{step}"
+def name_for_step(kind: str, step: int) -> str:
+    return f"{kind}_steps/step_{step}"
 
 
 class Exports:
-    """`model` is the folder that the run starts from, which a resume needs again."""
+    """`starts` are the folders that the run starts from, which a resume needs again."""
 
-    def __init__(self, output_dir: Path, model: Path) -> None:
-        self._output_dir, self._model = output_dir, model.resolve()
+    def __init__(self, output_dir: Path, starts: Iterable[Path]) -> None:
+        self._output_dir, self._starts = output_dir, [each.resolve() for each in starts]
         self._ledger = output_dir / ".exports.json"
 
-    def has_final(self, step: int, checkpoint: Path) -> bool:
+    def has_final(self, kind: str, step: int, checkpoint: Path) -> bool:
         """Whether a run that has nothing left to train must leave its export alone."""
-        written, final = self._written(), self._output_dir / FINAL
-        if self._holds_model(FINAL):
-            return name_for_step(step) in written
-        if FINAL in written:
-            return final.exists() and written[FINAL]["step"] >= step
+        written, final = self._written(), self._output_dir / kind
+        if self._holds_model(kind):
+            return name_for_step(kind, step) in written
+        if kind in written:
+            return final.exists() and written[kind]["step"] >= step
         # The first release kept no ledger, and exported after it had saved.
         saved_at = (checkpoint / MANIFEST).stat().st_mtime_ns
         return any(changed_at >= saved_at for _, changed_at in _files(final).values())
@@ -43,9 +43,10 @@ class Exports:
         written = self._written()
         is_newer = written.get(name, {"step": step})["step"] > step
         if self._holds_model(name) or (is_newer and (self._output_dir / name).exists()):
-            why = "has a later step's weights" if is_newer else "is model.path"
+            why = "has a later step's weights" if is_newer else "is what the run starts from"
             log.warning(f"{self._output_dir / name} {why}, and stays as it is")
-            return self.write(name_for_step(step) if name == FINAL else f"{name}.new", step, fill)
+            other = name_for_step(name, step) if name in (MODEL, ADAPTER) else f"{name}.new"
+            return self.write(other, step, fill)
         folder = self._output_dir / name
         with atomic.new_folder(folder) as partial:
             fill(partial)
@@ -60,7 +61,8 @@ class Exports:
         return folder
 
     def _holds_model(self, name: str) -> bool:
-        return self._model.is_relative_to((self._output_dir / name).resolve())
+        folder = (self._output_dir / name).resolve()
+        return any(start.is_relative_to(folder) for start in self._starts)
 
     def _written(self) -> dict[str, Any]:
         return read_settings(self._ledger) if self._ledger.exists() else {}

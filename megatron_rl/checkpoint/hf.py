@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -23,15 +24,12 @@ def write_model(
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Write a model that `from_pretrained` loads, holding one shard at a time."""
-    shards, size, dtypes = [], 0, set()
-    for number, shard in enumerate(_shards(tensors, shard_bytes)):
-        try:
-            save_file(shard, folder / f"{number}.safetensors", metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+    shards, size, dtype = [], 0, None
+    for number, shard in enumerate(in_shards(tensors, shard_bytes)):
+        save_tensors(shard, folder / f"{number}.safetensors")
         shards.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
-        dtypes |= {str(tensor.dtype).removeprefix("torch.") for tensor in shard.values()}
+        dtype = dtype or next(iter(shard.values())).dtype  # the embedding's
         shard.clear()
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
@@ -44,10 +42,18 @@ def write_model(
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
     copy_hf_assets(hf_assets, folder)
-    describe_weights(folder, HF_HEAD in weight_map, dtypes.pop() if len(dtypes) == 1 else None)
+    has_head = any(name.endswith(HF_HEAD) for name in weight_map)
+    describe_weights(folder, has_head, str(dtype).removeprefix("torch."))
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
@@ -68,12 +74,20 @@ def describe_weights(folder: Path, has_head: bool, dtype: str | None = None) -> 
     ignore an output layer that the config calls tied.
     """
     copied = json.loads((folder / "config.json").read_bytes())
-    config = {key: value for key, value in copied.items() if key != "transformers_weights"}
-    if dtype is not None:
-        keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-        config |= dict.fromkeys(keys, dtype)
-    if has_head and config.get("tie_word_embeddings"):
-        config["tie_word_embeddings"] = False
+
+    def true_of_them(fields: dict[str, Any], is_whole: bool) -> dict[str, Any]:
+        stale = "transformers_weights", "quantization_config"
+        fields = {key: value for key, value in fields.items() if key not in stale}
+        if dtype is not None:
+            keys = [key for key in ("dtype", "torch_dtype") if key in fields]
+            fields |= dict.fromkeys(keys or ["dtype"] * is_whole, dtype)
+        if has_head and fields.get("tie_word_embeddings"):
+            fields["tie_word_embeddings"] = False
+        if fields.get("text_config"):
+            fields["text_config"] = true_of_them(fields["text_config"], False)
+        return fields
+
+    config = true_of_them(copied, True)
     if config != copied:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 

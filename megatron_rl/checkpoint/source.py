@@ -13,14 +13,24 @@ import huggingface_hub.errors
 import torch
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import OTHER_WEIGHTS, copy_hf_assets, describe_weights
+from megatron_rl.checkpoint.hf import (
+    OTHER_WEIGHTS,
+    SHARD_BYTES,
+    copy_hf_assets,
+    describe_weights,
+    in_shards,
+    save_tensors,
+)
 from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest, checksums
+from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import OUTPUT_LAYER, Block, Weight, weight_table
+from megatron_rl.model.weights import OUTPUT_LAYER, Block, Named, Weight
 from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
+
+UNTRAINED = "untrained"
 
 
 class Weights(Protocol):
@@ -32,13 +42,13 @@ class Weights(Protocol):
 
 def whole_blocks(weights: Weights, model: Architecture) -> Iterator[Block]:
     """One weight at a time, as it is stored."""
-    for weight in weight_table(model):
+    for weight in model.weights:
         block = Block.whole(weight, weights.dtype_of(weight))
         weights.read([block])
         yield block
 
 
-def hf_tensors(weights: Weights, model: Architecture) -> Iterator[tuple[str, torch.Tensor]]:
+def hf_tensors(weights: Weights, model: Architecture) -> Named:
     """The same under Hugging Face's names."""
     for block in whole_blocks(weights, model):
         yield from block.weight.split(block.data)
@@ -107,30 +117,49 @@ class ModelSource:
         folder = self.hf_assets
         if (folder / "adapter_config.json").exists():
             raise UserError(
-                f"{folder} holds a PEFT adapter (adapter_config.json), which we do not apply: "
-                "merge it with `merge_and_unload` and save the result in a folder of its own"
+                f"{folder} holds a PEFT adapter (adapter_config.json), and model.path must be "
+                "the model beneath it: name the adapter in model.lora.path"
             )
         for adapter in folder.glob("*/adapter_config.json"):
             log.warning(f"the adapter in {adapter.parent} is not applied")
         model = Architecture.read(folder)
         if not any(folder.glob("*.safetensors")):
             return model
-        stored = Safetensors(folder)
+        stored = Safetensors(folder, model.storage)
         if model.tied and stored.has_own_head():
             log.warning(
                 f"{folder} has tie_word_embeddings: true, and an lm_head.weight that differs from "
                 "the embedding: as in Transformers, the two are not tied"
             )
             model = model.untied()
-        stored.check(weight_table(model))
+        stored.check(model.weights)
         return model
 
-    def weights(self, rank: int = 0, ranks: int = 1) -> Weights:
+    def weights(self, model: Architecture, rank: int = 0, ranks: int = 1) -> Weights:
         """The ranks share the work of checking the checksums."""
         if not self.is_megatron:
-            return Safetensors(self.folder)
-        Manifest.read(self.folder).verify(self.folder, rank, ranks)
+            return Safetensors(self.folder, model.storage)
+        manifest = Manifest.read(self.folder)
+        if "lora" in manifest.progress:
+            raise UserError(
+                f"{self.folder} holds only an adapter: `megatron-rl convert --to hf` merges it "
+                "with its model"
+            )
+        manifest.verify(self.folder, rank, ranks)
         return torch_dist.TorchDistCheckpoint(self.folder)
+
+    def untrained(self, model: Architecture) -> Named:
+        """What only passes through, such as a vision tower."""
+        if self.is_megatron:
+            tensors = StoredTensors(sorted((self.folder / UNTRAINED).glob("*.safetensors")))
+            yield from ((name, tensors.whole(name)) for name in tensors.shapes)
+        elif any(self.folder.glob("*.safetensors")):
+            yield from Safetensors(self.folder, model.storage).untrained()
+
+    def as_published(self, tensors: Named, model: Architecture) -> Named:
+        """The whole of this model, with these in place of its language model's."""
+        yield from model.storage.published(tensors, model.route_shape.experts)
+        yield from self.untrained(model)
 
 
 @dataclass(frozen=True)
@@ -147,11 +176,19 @@ class RankFile:
 
 
 def complete_checkpoint(
-    folder: Path, files: Sequence[RankFile], hf_assets: Path, progress: dict[str, object]
+    folder: Path,
+    files: Sequence[RankFile],
+    hf_assets: Path,
+    untrained: Iterable[tuple[str, torch.Tensor]],
+    progress: dict[str, object],
 ) -> None:
     """Add all that makes the ranks' files a `ModelSource`."""
     torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
     copy_hf_assets(hf_assets, folder / HF_ASSETS)
+    for number, shard in enumerate(filter(None, in_shards(untrained, SHARD_BYTES))):
+        (folder / UNTRAINED).mkdir(exist_ok=True)
+        save_tensors(shard, folder / UNTRAINED / f"{number}.safetensors")
+        shard.clear()
     has_head = any(entry.name.fqn == OUTPUT_LAYER for file in files for entry in file.entries)
     describe_weights(folder / HF_ASSETS, has_head)
     sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))

@@ -66,7 +66,8 @@ def _write_block(file: BinaryIO, block: Block) -> Iterator[Entry]:
     module, _, kind = weight.key.rpartition(".")
     if kind == "weight" and ".linear_" in module and not block.prefix and not any(block.start):
         # A stock linear layer expects an `_extra_state` object, which only FP8 fills.
-        index, stack = (".".join(map(str, numbers)) for numbers in (weight.index, weight.stack))
+        place = weight.index or [0], weight.stack or [1]
+        index, stack = (".".join(map(str, numbers)) for numbers in place)
         key = f"{module}._extra_state/shard_{index}_{stack}"
         yield Entry(MetadataIndex(key), _append(file, [None]), BytesStorageMetadata())
 

@@ -8,6 +8,7 @@ from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
+from megatron_rl.checkpoint.peft import first_adapter
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.inspect import inspect_rollouts
 from megatron_rl.config import Config
@@ -18,6 +19,7 @@ from megatron_rl.model.memory import estimate_memory
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.run_folder import check_output_dir
+from megatron_rl.trainer.servers import check_servers_can_start
 from megatron_rl.trainer.teacher import LocalTeacher
 
 
@@ -28,6 +30,10 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     source = ModelSource.find(config.model.path, weights=False)
     hf_assets, model = source.hf_assets, source.architecture()
     check_fit(config, model, world_size)
+    check_servers_can_start(config, source, model)
+    path = config.model.lora.path if config.model.lora else None
+    adapter = first_adapter(config, model, ModelSource.find(path).folder if path else None)
+    lora = adapter.lora if adapter else None
     if config.model.megatron:
         _check_megatron_fields(config, model)
     objective_of(config, torch.device("cpu"))
@@ -37,7 +43,7 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
             ModelSource.find(name, weights=False), config, source, world_size
         )
         teacher, context = local.model, min(context, local.model.context)
-    yield describe(config, model, world_size)
+    yield describe(config, model, world_size, lora)
 
     rules = packing_rules(config, model, world_size, gpu=True)
     stream = Stream(config, hf_assets, model.vocab, context, rules)
@@ -58,7 +64,7 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     if config.model.dtype != "auto":
         dtypes = {config.model.dtype: dtypes[config.model.dtype]}
     estimates = [
-        estimate_memory(config, model, world_size, size, tokens, teacher)
+        estimate_memory(config, model, world_size, size, tokens, teacher, lora)
         for size in dtypes.values()
     ]
     yield f"{'estimated GB on the fullest rank':38}" + "".join(f"{name:>10}" for name in dtypes)

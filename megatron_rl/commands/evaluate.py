@@ -10,15 +10,16 @@ from pathlib import Path
 import torch
 from rich.console import Console
 from rich.table import Column, Table
-from torch import Tensor
 
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.checkpoint.source import Weights, hf_tensors
+from megatron_rl.checkpoint.source import Weights, whole_blocks
 from megatron_rl.config import AdvantageConfig, Config, ParallelConfig
 from megatron_rl.config.prompts import UNNAMED_SET
 from megatron_rl.data.saved_rows import as_line
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.layers import Kernels
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.lora import Adapter, merged
+from megatron_rl.model.weights import Named
 from megatron_rl.parallel.control import OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device
 from megatron_rl.rollout.evaluation import Scores, as_metrics
@@ -26,7 +27,7 @@ from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
-from megatron_rl.trainer.run import find_model
+from megatron_rl.trainer.run import find_adapter, find_model
 
 _ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/")
 
@@ -39,12 +40,21 @@ class _StoredPolicy:
     model: Architecture
     dtype: torch.dtype
     rank: int
+    adapter: Adapter | None
     updates: int = 0
 
-    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
-        if self.rank == 0:
-            for name, tensor in hf_tensors(self.weights, self.model):
-                yield name, tensor.to(local_device(), self.dtype)
+    def hf_weights(self) -> Named:
+        table = self.adapter.lora.table(self.model) if self.adapter else []
+        yield from merged(self._frozen(), table, dict(self.factors()))
+
+    def factors(self) -> Named:
+        if self.adapter and self.rank == 0:
+            yield from self.adapter.factors(self.model).items()
+
+    def _frozen(self) -> Named:
+        for block in whole_blocks(self.weights, self.model) if self.rank == 0 else ():
+            dtype = block.weight.dtype_in(self.dtype)
+            yield from block.weight.split(block.data.to(local_device(), dtype))
 
 
 def evaluate(config: Config, save_to: Path | None) -> Scores:
@@ -53,7 +63,8 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         control.find_replicas(control.rank)
         source = find_model(config.model.path, control)
         model = control.on_all_ranks(source.architecture)
-        weights = control.on_all_ranks(lambda: source.weights(control.rank, control.size))
+        weights = control.on_all_ranks(lambda: source.weights(model, control.rank, control.size))
+        adapter, _ = find_adapter(config, model, control)
         folder = control.on_rank_zero(lambda: stack.enter_context(_folder_for_servers(config)))
         config = _without_training(config, folder)
         dtype = Kernels.choose(config, model).dtype
@@ -65,8 +76,9 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
             ),
         )
         parts = RunParts(config, control, loader, source, model, dtype, rules)
+        parts = parts._replace(lora=adapter.lora if adapter else None)
         engine = connect_engine(parts, stack)
-        policy = _StoredPolicy(weights, model, dtype, control.rank)
+        policy = _StoredPolicy(weights, model, dtype, control.rank, adapter)
         engine.sync(policy, 0)
         loader.call(Loader.order_evaluation, 0, 0, save_to)
         engine.wait(policy, 0)

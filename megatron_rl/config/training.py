@@ -1,5 +1,6 @@
 """The settings of the model, its layout, its optimizer and its checkpoints."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -8,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -16,11 +18,41 @@ from megatron_rl.config.section import Seconds, Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+class LoraConfig(Section):
+    """Train an adapter, and leave the model frozen. `lora: {}` takes the defaults."""
+
+    rank: PositiveInt = 16
+    """Of each matrix's update, `(alpha / rank) B A`."""
+    alpha: PositiveFloat = 32
+    """Scales that update."""
+    targets: str | Annotated[list[str], Field(min_length=1)] = "all-linear"
+    """As in PEFT: the ends of modules' names, or a pattern. `all-linear` leaves routers out."""
+    path: str | None = None
+    """A PEFT adapter to start from, which sets the others."""
+
+    @field_validator("targets")
+    @classmethod
+    def _a_string_is_a_pattern(cls, targets: str | list[str]) -> str | list[str]:
+        try:
+            re.compile(targets if isinstance(targets, str) else "")
+        except re.error as error:
+            raise ValueError(f"a string is a regular expression, and this has {error}") from error
+        return targets
+
+    @model_validator(mode="after")
+    def _an_adapter_has_its_own_shape(self) -> Self:
+        if self.path and (given := self.changed("rank", "alpha", "targets")):
+            raise ValueError(f"the adapter in `path` sets `{given[0]}`: leave that out")
+        return self
+
+
 class ModelConfig(Section):
     path: str
     """A Hugging Face name or folder, or a folder written by `convert --to megatron`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+    lora: LoraConfig | None = None
+    """null trains all the weights."""
     megatron: dict[str, Any] = Field(default_factory=dict)
     """Further fields of Megatron's `TransformerConfig`, of those that cannot change the result."""
 

@@ -20,6 +20,8 @@ class RouteShape(NamedTuple):
     layers: int
     choices: int
     experts: int
+    dense_layers: int = 0
+    """Before the MoE layers. Servers report a row for each of those too."""
 
     @property
     def dtype(self) -> type:

@@ -212,7 +212,11 @@ class Tokenizer:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        return self._settings("config.json")
+        """A model with a vision tower has the language model's fields one level down."""
+        config = self._settings("config.json")
+        return (config.get("text_config") or {}) | {
+            k: v for k, v in config.items() if v is not None
+        }
 
     @cached_property
     def _vocab(self) -> int:

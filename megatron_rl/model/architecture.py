@@ -1,18 +1,28 @@
-"""A model's shape, read from its Hugging Face config."""
+"""A model's shape, read from its Hugging Face config, and the table of its weights."""
 
 import copy
+import functools
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from transformers import AutoConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_rl.data.routes import RouteShape
-from megatron_rl.model import families
+from megatron_rl.model.families import FAMILIES
+from megatron_rl.model.families.common import HARMLESS_FIELDS, REQUIRED, Family
+from megatron_rl.model.shapes import Attention, Experts, Layer, Mlp
+from megatron_rl.model.storage import Storage
+from megatron_rl.model.weights import (
+    EMBEDDING,
+    HF_EMBEDDING,
+    HF_HEAD,
+    HF_VALUE_HEAD,
+    OUTPUT_LAYER,
+    Weight,
+    linear,
+)
 from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
@@ -20,27 +30,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Architecture:
+    """Of the language model alone, where a folder also has a vision tower."""
+
     hf_config: Any
-    family: families.Family
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffn: int
-    """Of one expert, if there are experts."""
-    vocab: int
-    norm_epsilon: float
+    family: Family
+    storage: Storage
+    layers: tuple[Layer, ...]
     tied: bool
-    qkv_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    window: int | None = None
-    layer_types: Sequence[str] | None = None
-    experts: int = 0
-    experts_per_token: int = 1
-    renormalize_routing: bool = False
+    is_quantised: bool = False
+    """On disk. It is trained and exported in full."""
     value_head: bool = False
     """The output layer gives one value instead of logits."""
 
@@ -56,22 +54,22 @@ class Architecture:
         _refuse_other_families(
             config.model_type, f"{path}: as Transformers reads its fields, the model type"
         )
-        _warn_of_unknown_fields(config)
-        _warn_of_overruled_fields(written, config)
+        _warn_of_unknown_fields(config.get_text_config(), FAMILIES[config.model_type])
+        _warn_of_overruled_fields(written.get("text_config") or written, config.get_text_config())
         return cls.of(config)
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        family = families.FAMILIES[config.model_type]
-        _refuse_unsupported(config, family)
-        sources = {**families.COMMON_FIELDS, **family.from_config}
+        family, text = FAMILIES[config.model_type], copy.deepcopy(config.get_text_config())
+        text.tie_word_embeddings = bool(config.tie_word_embeddings or text.tie_word_embeddings)
+        _refuse_unsupported(text, family)
         return cls(
-            hf_config=config,
+            hf_config=text,
             family=family,
-            head_dim=getattr(config, "head_dim", None)
-            or config.hidden_size // config.num_attention_heads,
-            **family.fixed,
-            **{name: getattr(config, source) for name, source in sources.items()},
+            storage=family.storage(config),
+            layers=tuple(family.layer(text, number) for number in range(text.num_hidden_layers)),
+            tied=text.tie_word_embeddings,
+            is_quantised=_is_quantised(config),
         )
 
     def as_critic(self) -> Self:
@@ -87,70 +85,135 @@ class Architecture:
         config = copy.deepcopy(self.hf_config)
         config.output_router_logits = config.output_attentions = config.output_hidden_states = False
         config.return_dict, config.pad_token_id = True, None
+        vars(config).pop("quantization_config", None)
         return config
+
+    @property
+    def hidden(self) -> int:
+        return self.hf_config.hidden_size
+
+    @property
+    def vocab(self) -> int:
+        return self.hf_config.vocab_size
+
+    @property
+    def attentions(self) -> dict[int, Attention]:
+        """By their layer. They differ only in their windows and their RoPE."""
+        mixers = enumerate(layer.mixer for layer in self.layers)
+        return {number: mixer for number, mixer in mixers if isinstance(mixer, Attention)}
 
     @property
     def context(self) -> int:
         """The longest sample."""
-        rope, stated = self.hf_config.rope_parameters, self.hf_config.max_position_embeddings
-        if rope["rope_type"] != "yarn":
-            return stated
-        # Qwen's instructions for YaRN leave max_position_embeddings at the original length.
-        return max(
-            stated, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1))
-        )
+        return max(attention.rope.context for attention in self.attentions.values())
+
+    @property
+    def experts(self) -> Experts | None:
+        """All MoE layers are alike, and come after any dense ones."""
+        return mlp if isinstance(mlp := self.layers[-1].mlp, Experts) else None
+
+    @property
+    def mlp(self) -> Mlp:
+        """That of the last layer, or of one of its experts."""
+        return mlp.expert if isinstance(mlp := self.layers[-1].mlp, Experts) else mlp
 
     @property
     def route_shape(self) -> RouteShape:
-        return RouteShape(self.layers, self.experts_per_token, self.experts)
+        if not (experts := self.experts):
+            return RouteShape(0, 1, 0)
+        moe = sum(layer.mlp == experts for layer in self.layers)
+        return RouteShape(moe, experts.per_token, experts.count, len(self.layers) - moe)
 
-    def window_of(self, layer: int) -> int | None:
-        slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"
-        return self.window if slides else None
+    @functools.cached_property
+    def stacks_layers(self) -> bool:
+        """As in Megatron-LM's checkpoints, layers of several kinds each have keys of their own."""
+        return len({(type(layer.mixer), type(layer.mlp)) for layer in self.layers}) == 1
 
-    def rope(self) -> tuple[torch.Tensor, float]:
-        """The rotation frequencies, and the factor by which queries and keys are scaled."""
-        parameters = self.hf_config.rope_parameters
-        if parameters["rope_type"] != "default":
-            return ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self.hf_config)
-        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float32) / self.head_dim
-        return 1.0 / parameters["rope_theta"] ** exponents, 1.0
+    @functools.cached_property
+    def layer_weights(self) -> list[list[Weight]]:
+        def placed(weight: Weight, number: int) -> Weight:
+            name = f"model.layers.{number}"
+            if self.stacks_layers:
+                return weight.within("decoder.layers", name, (number, len(self.layers)))
+            return weight.within(f"decoder.layers.{number}", name)
+
+        return [
+            [placed(weight, number) for weight in layer.weights(self.hidden, self.storage.mlp_name)]
+            for number, layer in enumerate(self.layers)
+        ]
+
+    @functools.cached_property
+    def weights(self) -> list[Weight]:
+        """Loading, export, conversion, checkpoints and weight sync all read this one table."""
+        table = [Weight.of(EMBEDDING, {HF_EMBEDDING: self.vocab}, self.hidden)]
+        table += [weight for layer in self.layer_weights for weight in layer]
+        table += [Weight.of("decoder.final_layernorm.weight", {"model.norm.weight": self.hidden})]
+        if self.value_head:
+            table += linear("output_layer", {HF_VALUE_HEAD: 1}, self.hidden, bias=True)
+        elif not self.tied:
+            table += [Weight.of(OUTPUT_LAYER, {HF_HEAD: self.vocab}, self.hidden)]
+        return table
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(weight.size for weight in self.weights if not weight.is_fixed)
+
+    def work(self) -> tuple[float, float]:
+        """The layers' multiply-adds in a forward pass: for each position, and for each key seen."""
+        routed = self.experts.per_token / self.experts.count if self.experts else 1
+        matrices = sum(
+            weight.size * (routed if weight.is_expert else 1)
+            for layer in self.layer_weights
+            for weight in layer
+            if weight.columns
+        )
+        mixing, per_key = map(sum, zip(*(layer.mixer.work() for layer in self.layers), strict=True))
+        return matrices + mixing, per_key
 
 
 def _refuse_other_families(model_type: Any, subject: str) -> None:
-    if str(model_type) not in families.FAMILIES:
+    if str(model_type) not in FAMILIES:
         raise UserError(
-            f"{subject} `{model_type}` is not supported; these are: {', '.join(families.FAMILIES)}"
+            f"{subject} `{model_type}` is not supported; these are: {', '.join(FAMILIES)}"
         )
 
 
-def _refuse_unsupported(config: Any, family: families.Family) -> None:
+def _refuse_unsupported(config: Any, family: Family) -> None:
     if getattr(config, "is_heterogeneous", False):
         raise UserError("the model's config has per_layer_config, which is not supported")
     fields = config.to_dict() | config.rope_parameters
-    if fields["hidden_act"] == "swish":  # another name of the same function
+    if fields.get("hidden_act") == "swish":  # another name of the same function
         fields["hidden_act"] = "silu"
-    for name, supported in {**families.COMMON_REQUIRED, **family.required}.items():
-        if fields.get(name) not in (None, supported):
+    for name, supported in {**REQUIRED, **family.required}.items():
+        if supported is not ... and fields.get(name) not in (None, supported):
             raise UserError(
                 f"the model's config has {name}: {fields[name]}, which is not supported"
             )
-    if fields.get("rope_type") not in families.ROPE_TYPES:
-        raise UserError(
-            f"the model's config has rope_type: {fields.get('rope_type')}, which is not supported; "
-            f"these are: {', '.join(families.ROPE_TYPES)}"
-        )
     if fields.get("num_experts_per_tok") == 1 and fields.get("norm_topk_prob", True):
         raise UserError(
             "the model's config has num_experts_per_tok: 1 with a renormalised router, "
             "which is not supported: the router would get no gradient"
         )
-    if others := set(fields.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+    kinds = set(fields.get("layer_types") or ())
+    if others := kinds - set(family.layer_types):
         raise UserError(f"the model's config has layer_types: {others}, which is not supported")
+    if kinds == {"linear_attention"}:
+        raise UserError("the model's layer_types have no attention layer, which is not supported")
 
 
-def _warn_of_unknown_fields(config: Any) -> None:
-    known = {*type(config)().to_dict(), *families.HARMLESS_FIELDS, *families.COMMON_REQUIRED}
+def _is_quantised(config: Any) -> bool:
+    settings = getattr(config, "quantization_config", None) or {}
+    method = settings.get("quant_method")
+    if not settings or method == "mxfp4" or (method == "fp8" and settings.get("weight_block_size")):
+        return bool(settings)
+    raise UserError(
+        f"the model's config has a quantization_config with quant_method: {method}, which is not "
+        "supported; these are: fp8 with a weight_block_size, and mxfp4"
+    )
+
+
+def _warn_of_unknown_fields(config: Any, family: Family) -> None:
+    known = {*type(config)().to_dict(), *HARMLESS_FIELDS, *REQUIRED, *family.required}
     if unknown := sorted(set(config.to_dict()) - known):
         log.warning(
             f"ignoring fields of the model's config that we do not know: {', '.join(unknown)}"
@@ -159,7 +222,7 @@ def _warn_of_unknown_fields(config: Any) -> None:
 
 def _warn_of_overruled_fields(written: dict[str, Any], config: Any) -> None:
     """An edit in Transformers 4's spelling can lose to, or wipe out, one in Transformers 5's."""
-    theta = config.rope_parameters.get("rope_theta")
+    theta = config.rope_parameters.get("full_attention", config.rope_parameters).get("rope_theta")
     for section in (written, written.get("rope_parameters"), written.get("rope_scaling")):
         if (stated := (section or {}).get("rope_theta")) not in (None, theta):
             log.warning(

@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from megatron_rl.data.pack import GPU_BLOCK
 
 CPU_BLOCK = 128
+LEAST_WIDTH = 16  # of a head, for FlexAttention
 RECOMPILE_LIMIT = 64
 
 
@@ -70,31 +71,55 @@ def _block_lists(active: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, window: int | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """[queries, heads, d] over [tree, KV heads, d], giving [queries, heads, d]."""
+    """[queries, heads, d] over [tree, KV heads, d], giving [queries, heads, the values' d].
+
+    `sinks` is [heads]: a logit that takes its share of each softmax, and has no value.
+    """
     if query.is_cuda:
-        return flex_tree_attention(query, key, value, mask, window, scale)
-    return _BlockwiseAttention.apply(query, key, value, mask, window, scale)
+        return flex_tree_attention(query, key, value, mask, window, scale, sinks)
+    # The kernel takes one width. Zeros change no score.
+    width = max(key.shape[-1], value.shape[-1])
+    padded = (_widened(each, width) for each in (query, key, value))
+    return _BlockwiseAttention.apply(*padded, sinks, mask, window, scale)[..., : value.shape[-1]]
 
 
 def flex_tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, window: int | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    head_dim = query.shape[-1]
-    if head_dim < 16:  # the kernel's minimum; zeros change no score
-        query, key, value = (F.pad(x, (0, 16 - head_dim)) for x in (query, key, value))
+    # The output takes the query's layout, so the next product needs no copy of it.
+    inputs = (_heads_first(_widened(x, LEAST_WIDTH).contiguous()) for x in (query, key, value))
     # Past this limit torch gives up compiling. Each thread has its own, and recomputation runs on
     # autograd's.
     with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
         output = _compiled_flex_attention()(
-            # The output takes the query's layout, so the next product needs no copy of it.
-            *(_heads_first(x.contiguous()) for x in (query, key, value)),
+            *inputs,
             block_mask=mask.block_mask(window),
             scale=scale,
             enable_gqa=True,
+            return_lse=sinks is not None,
         )
-    return _tokens_first(output)[..., :head_dim]
+    if sinks is not None:
+        output, log_sum = output
+        output = output * (log_sum - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
+    return _tokens_first(output)[..., : value.shape[-1]]
+
+
+def _widened(heads: Tensor, width: int) -> Tensor:
+    return heads if heads.shape[-1] >= width else F.pad(heads, (0, width - heads.shape[-1]))
 
 
 @functools.cache
@@ -111,6 +136,7 @@ class _BlockwiseAttention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        sinks: Tensor | None,
         mask: TreeMask,
         window: int | None,
         scale: float,
@@ -122,15 +148,18 @@ class _BlockwiseAttention(torch.autograd.Function):
                 attn_mask=bias,
                 scale=scale,
             )
+            if sinks is not None:  # given these two, the kernel's backward is right as it is
+                result = result * (log_sum - sinks[:, None]).sigmoid()[..., None]
+                log_sum.copy_(log_sum.logaddexp(sinks[:, None].to(log_sum.dtype)))
             output[rows] = _tokens_first(result)
             log_sums.append(log_sum)
-        ctx.save_for_backward(query, key, value, output, *log_sums)
+        ctx.save_for_backward(query, key, value, sinks, output, *log_sums)
         ctx.mask, ctx.window, ctx.scale = mask, window, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, *log_sums = ctx.saved_tensors
+        query, key, value, sinks, output, *log_sums = ctx.saved_tensors
         d_query = torch.empty_like(output)
         d_key, d_value = torch.zeros(
             2, *key.shape, dtype=torch.promote_types(key.dtype, torch.float32)
@@ -144,7 +173,12 @@ class _BlockwiseAttention(torch.autograd.Function):
             d_query[rows], d_keys, d_values = map(_tokens_first, results)
             d_key.index_add_(0, keys, d_keys.to(d_key.dtype))
             d_value.index_add_(0, keys, d_values.to(d_value.dtype))
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None, None
+        d_sinks = None
+        if sinks is not None:
+            shares = (sinks[:, None] - torch.cat(log_sums, dim=-1)[0]).exp().t()
+            along = (gradients[0].to(shares.dtype) * output).sum(dim=-1)
+            d_sinks = -(shares * along).sum(dim=0).to(sinks.dtype)
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None, None
 
 
 def _blocks(

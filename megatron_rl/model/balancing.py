@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
+
+from megatron_rl.model.experts import SigmoidRouter
 
 
 class LoadBalancing:
@@ -33,7 +36,10 @@ class LoadBalancing:
         real = ~padding.reshape(-1, 1)
         choices = (chosen & real).sum(dim=0)
         dist.all_reduce(choices, group=parallel_state.get_tensor_and_context_parallel_group())
-        probabilities = router.gating(hidden).flatten(0, 1).softmax(dim=-1) * real
+        logits = router.gating(hidden).flatten(0, 1)
+        if isinstance(router, SigmoidRouter):  # each sigmoid's share of their sum
+            logits = F.logsigmoid(logits)
+        probabilities = logits.softmax(dim=-1) * real
         share = choices / choices.sum().clamp(min=1)
         loss: Tensor = self.scale * router.num_experts * (share * probabilities).sum()
         return MoEAuxLossAutoScaler.apply(weights, loss), chosen

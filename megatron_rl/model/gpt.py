@@ -11,18 +11,17 @@ from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
 )
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.layers import (
-    BatchParams,
-    Kernels,
-    layer_spec,
-    norm_class,
-    sum_over_sequence_shards,
-)
+from megatron_rl.model.experts import complete_experts
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.layers import BatchParams, layer_spec, norm_class
 from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.shapes import Experts
 from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
+from megatron_rl.parallel.sharding import sum_over_sequence_shards
 from megatron_rl.parallel.world import local_device
 
 
@@ -33,7 +32,9 @@ class TreeGPTModel(GPTModel):
         self, config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
     ) -> None:
         stage = {"ignore_virtual": False, "vp_stage": vp_stage}
-        layers = [layer_spec(model, kernels)] * get_num_layers_to_build(config, vp_stage)
+        first = get_transformer_layer_offset(config, vp_stage)
+        shapes = model.layers[first:][: get_num_layers_to_build(config, vp_stage)]
+        layers = [layer_spec(shape, config, kernels) for shape in shapes]
         ranks = config.tensor_model_parallel_size
         super().__init__(
             config,
@@ -46,13 +47,15 @@ class TreeGPTModel(GPTModel):
             position_embedding_type="none",
             vp_stage=vp_stage,
         )
-        self.real_vocab_size = model.vocab
+        self.real_vocab_size, self._scales_embedding = model.vocab, model.family.scales_embedding
+        for layer, shape in zip(self.decoder.layers, shapes, strict=True):
+            if isinstance(shape.mlp, Experts):
+                complete_experts(layer, shape.mlp)
         if model.value_head and self.post_process:
             self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
             for parameter in self.output_layer.parameters():
                 sum_over_sequence_shards(parameter, config)
         self.to(local_device())
-        self.frequencies = model.rope()[0].repeat(2).to(local_device())
         self._mark_split_parameters()
         for parameter in self.parameters():
             parameter.data.zero_()  # what the padding rows and the value head stay at
@@ -75,12 +78,9 @@ class TreeGPTModel(GPTModel):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The stage's hidden states, [this rank's tokens, 1, hidden]."""
-        hidden = self.embedding(batch.tokens[None], None) if self.pre_process else None
-        angles = batch.depth[:, None] * self.frequencies
         return self.decoder(
-            hidden_states=hidden,
+            hidden_states=self._embedded(batch) if self.pre_process else None,
             attention_mask=None,
-            rotary_pos_emb=angles[:, None, None],
             packed_seq_params=BatchParams(qkv_format="sbhd", batch=batch),
             padding_mask=batch.padding if self.config.num_moe_experts else None,
         )
@@ -100,6 +100,15 @@ class TreeGPTModel(GPTModel):
         head = self.output_layer
         values = F.linear(hidden.float(), head.weight.float(), head.bias.float())
         return self._scored_rows(values, batch)[batch.targets.row[batch.owned], 0]
+
+    def _embedded(self, batch: MicroBatch) -> Tensor:
+        hidden = self.embedding(batch.tokens[None], None)
+        if self._scales_embedding:  # by a factor that is itself rounded, as in Transformers
+            hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype)
+        if torch.is_grad_enabled() and not hidden.requires_grad:
+            # Or under LoRA, Megatron would neither recompute a layer nor run this stage's backward.
+            hidden = hidden.detach().requires_grad_().clone()
+        return hidden
 
     def _scored_rows(self, states: Tensor, batch: MicroBatch) -> Tensor:
         """The same rows on every TP rank. Either way, backward sums their gradient over TP."""

@@ -1,4 +1,4 @@
-"""The choice of layers: Transformer Engine's, else torch's with Apex's norm, else torch's."""
+"""Megatron's spec for a layer of a given shape, with attention that follows a prefix tree."""
 
 import functools
 import importlib
@@ -7,91 +7,54 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from megatron_rl.config import Config
-from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.attention import tree_attention
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.kit import Kit, OwnMixer, Placed, shards_of
 from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.norms import ApexRMSNorm, OutputNorm, RMSNorm
+from megatron_rl.model.shapes import Attention, Experts, Layer
 
 
-@dataclass(frozen=True)
-class Kernels:
-    dtype: torch.dtype
-    transformer_engine: bool
-    apex: bool
-    thd_attention: bool
-
-    @classmethod
-    def choose(cls, config: Config, model: Architecture) -> "Kernels":
-        gpu = torch.cuda.is_available()
-        dtype = {"auto": "bfloat16" if gpu else "float32"}.get(
-            config.model.dtype, config.model.dtype
-        )
-        engine = gpu and _importable("transformer_engine.pytorch")
-        # TE's fused THD kernels take only 16-bit inputs, and split a context in their own way.
-        plain = not config.train.share_prefixes and config.parallel.context == 1
-        return cls(
-            dtype=getattr(torch, dtype),
-            transformer_engine=engine,
-            # The compiled extension, which the unrelated `apex` on PyPI does not have.
-            apex=gpu and not engine and _importable("fused_layer_norm_cuda"),
-            thd_attention=engine and plain and dtype == "bfloat16" and model.window is None,
-        )
-
-    def __str__(self) -> str:
-        layers = "torch layers with Apex's norm" if self.apex else "torch layers"
-        attention = "FlexAttention" if torch.cuda.is_available() else "blockwise SDPA"
-        return ", ".join(
-            [
-                str(self.dtype).removeprefix("torch."),
-                "Transformer Engine layers" if self.transformer_engine else layers,
-                "Transformer Engine THD attention" if self.thd_attention else attention,
-            ]
-        )
-
-
-# megatron-core 0.16 reads this name in its router, and defines it only with Transformer Engine.
-vars(moe_utils).setdefault("te_general_gemm", None)
-
-
-def _importable(module: str) -> bool:
-    try:
-        importlib.import_module(module)
-    except ImportError:
-        return False
-    return True
-
-
-def layer_spec(model: Architecture, kernels: Kernels) -> ModuleSpec:
-    experts = model.experts or None
+def layer_spec(layer: Layer, config: TransformerConfig, kernels: Kernels) -> ModuleSpec:
+    experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
     if kernels.transformer_engine:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-            num_experts=experts, moe_grouped_gemm=bool(experts), qk_layernorm=model.qk_norm
+            num_experts=experts, moe_grouped_gemm=bool(experts), qk_layernorm=config.qk_layernorm
         )
     else:
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=experts)
+        spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=experts, moe_grouped_gemm=False)
         norm, parts = norm_class(kernels), spec.submodules
         parts.input_layernorm = parts.pre_mlp_layernorm = norm
         attention = parts.self_attention.submodules
-        attention.q_layernorm = attention.k_layernorm = norm if model.qk_norm else IdentityOp
+        attention.q_layernorm = attention.k_layernorm = norm if config.qk_layernorm else IdentityOp
         if experts:
             # Transformer Engine fuses this norm only into a dense MLP. Use its name for it.
             del parts.sharded_state_dict_keys_map["pre_mlp_layernorm."]
-    attention = spec.submodules.self_attention.submodules
-    if kernels.thd_attention:
-        attention.core_attention = functools.partial(ThdAttention, attention.core_attention)
+            parts.sharded_state_dict_keys_map["mlp.shared_experts.gate."] = (
+                "mlp.shared_experts.gate_"
+            )
+
+    parts = spec.submodules
+    if isinstance(layer.mixer, OwnMixer):
+        parts.self_attention = ModuleSpec(_FamilysMixer, {"shape": layer.mixer})
+        del parts.sharded_state_dict_keys_map["input_layernorm."]
     else:
-        attention.core_attention = functools.partial(TreeAttention, model)
-    attention.linear_qkv = _with_bias(attention.linear_qkv, model.qkv_bias)
-    attention.linear_proj = _with_bias(attention.linear_proj, model.attention_output_bias)
+        assert isinstance(layer.mixer, Attention)
+        _follow_trees(parts.self_attention, layer.mixer, kernels)
+    if layer.output_norm_names:
+        sizes = {"config": config, "hidden_size": config.hidden_size}
+        parts.self_attn_bda = parts.mlp_bda = ModuleSpec(
+            OutputNorm, sizes | {"eps": config.layernorm_epsilon}
+        )
     return spec
 
 
@@ -99,6 +62,20 @@ def norm_class(kernels: Kernels) -> type:
     if kernels.transformer_engine:
         return importlib.import_module("megatron.core.extensions.transformer_engine").TENorm
     return ApexRMSNorm if kernels.apex else RMSNorm
+
+
+def _follow_trees(spec: ModuleSpec, shape: Attention, kernels: Kernels) -> None:
+    spec.module, spec.params, parts = (
+        _SelfAttention,
+        spec.params | {"shape": shape},
+        spec.submodules,
+    )
+    if kernels.thd_attention:
+        parts.core_attention = functools.partial(ThdAttention, parts.core_attention)
+    else:
+        parts.core_attention = functools.partial(TreeAttention, shape)
+    parts.linear_qkv = _with_bias(parts.linear_qkv, shape.qkv_bias)
+    parts.linear_proj = _with_bias(parts.linear_proj, shape.output_bias)
 
 
 def _with_bias(linear: Any, bias: bool) -> type:
@@ -110,60 +87,52 @@ def _with_bias(linear: Any, bias: bool) -> type:
     return type(linear.__name__, (linear,), {"__init__": __init__})
 
 
-def sum_over_sequence_shards(parameter: Any, config: Any) -> None:
-    """Tell Megatron that each TP rank's copy of this parameter sees only that rank's tokens."""
-    parameter.sequence_parallel = config.sequence_parallel
-
-
-class RMSNorm(torch.nn.Module):
-    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
-        sum_over_sequence_shards(self.weight, config)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        if hidden.is_cuda:
-            return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
-        return _LeanRMSNorm.apply(hidden, self.weight, self.eps)
-
-
-class _LeanRMSNorm(torch.autograd.Function):
-    """Keeps only its input for backward. On a CPU, torch's also keeps the normalised copy."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = hidden.float().square().mean(dim=-1, keepdim=True).add_(eps).rsqrt_()
-        ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight).to(hidden.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, scale = ctx.saved_tensors
-        normed, d_output = hidden * scale, gradients[0].float()
-        products = (d_output * normed).flatten(0, -2)
-        along = (products @ weight.float()).view_as(scale) / len(weight)
-        d_hidden = (d_output * weight).addcmul_(normed, along, value=-1).mul_(scale)
-        return d_hidden.to(hidden.dtype), products.sum(dim=0).to(weight.dtype), None
-
-
-class ApexRMSNorm(RMSNorm):
-    def forward(self, hidden: Tensor) -> Tensor:
-        apex = importlib.import_module("apex.normalization.fused_layer_norm")
-        return apex.fused_rms_norm_affine(hidden, self.weight, self.weight.shape, self.eps)
-
-
 @dataclass
 class BatchParams(PackedSeqParams):
     """Carries the micro-batch through Megatron's layers to attention, in recomputation too."""
 
-    batch: MicroBatch | None = None
+    batch: Any = None
 
 
-class TreeAttention(torch.nn.Module):
-    def __init__(self, model: Architecture, *, config: Any, layer_number: int, **_: Any) -> None:
+class _FamilysMixer(torch.nn.Module):
+    """Stands where Megatron's layer expects its attention."""
+
+    def __init__(self, shape: OwnMixer, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
-        self.window, self.scale = model.window_of(layer_number - 1), config.softmax_scale
+        self.mixer = shape.build(Kit(config))
+
+    def forward(self, hidden: Tensor, packed_seq_params: BatchParams, **_: Any) -> Any:
+        return self.mixer(hidden, packed_seq_params.batch)
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
+        return shards_of(self.mixer, prefix, sharded_offsets, metadata)
+
+
+class _SelfAttention(SelfAttention):
+    """Megatron's, with this layer's own RoPE, at each position's depth."""
+
+    def __init__(self, *args: Any, shape: Attention, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._frequencies = Kit(self.config).constant(2 * shape.rope.frequencies)
+
+    def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
+        angles = kwargs["packed_seq_params"].batch.depth[:, None, None, None] * self._frequencies
+        return super().forward(hidden, **kwargs | {"rotary_pos_emb": angles})
+
+    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> Any:
+        """When ranks share a KV head, megatron-core 0.16 gives each the gates of all."""
+        query, key, value, *gates = super().get_query_key_value_tensors(*args, **kwargs)
+        for number, gate in enumerate(gates):
+            shares = gate.split(query.shape[2], dim=2)
+            gates[number] = shares[parallel_state.get_tensor_model_parallel_rank() % len(shares)]
+        return query, key, value, *gates
+
+
+class TreeAttention(Placed):
+    def __init__(self, shape: Attention, *, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self._shape, self._kit = shape, Kit(config)
+        self.softmax_offset = self._kit.split_by_head(shape.heads) if shape.sinks else None
 
     def forward(
         self,
@@ -175,19 +144,21 @@ class TreeAttention(torch.nn.Module):
         **__: Any,
     ) -> Tensor:
         """[tokens, 1, heads, d] to [tokens, 1, heads x d]."""
-        assert packed_seq_params.batch is not None
-        if parallel_state.get_context_parallel_world_size() > 1:
-            key, value = _gather_context(torch.cat([key, value], dim=1)).split(1, dim=1)
-        inputs = query.squeeze(1), key.squeeze(1), value.squeeze(1)
-        output = tree_attention(*inputs, packed_seq_params.batch.mask, self.window, self.scale)
+        shape, rope, batch = self._shape, self._shape.rope, packed_seq_params.batch
+        if rope.factor != 1 and rope.width < shape.head_dim:  # the scale has it for the whole head
+            query = torch.cat(
+                [query[..., : rope.width], query[..., rope.width :] / rope.factor**2], -1
+            )
+        context = self._kit.whole_context(key.squeeze(1), value.squeeze(1))
+        output = tree_attention(
+            query.squeeze(1),
+            *context,
+            batch.mask,
+            shape.window,
+            shape.whole_scale,
+            self.softmax_offset,
+        )
         return output.reshape(len(query), 1, -1)
-
-
-def _gather_context(local: Tensor) -> Tensor:
-    """Every CP rank's positions, back in tree order. Backward is a reduce-scatter."""
-    group = parallel_state.get_context_parallel_group()
-    by_rank = tensor_parallel.gather_from_sequence_parallel_region(local, group=group)
-    return by_rank.unflatten(0, (group.size(), -1)).transpose(0, 1).flatten(0, 1)
 
 
 class ThdAttention(torch.nn.Module):
@@ -206,8 +177,7 @@ class ThdAttention(torch.nn.Module):
         packed_seq_params: BatchParams,
         **kwargs: Any,
     ) -> Tensor:
-        batch = packed_seq_params.batch
-        assert batch is not None
+        batch: MicroBatch = packed_seq_params.batch
         params = PackedSeqParams(
             qkv_format="thd",
             cu_seqlens_q=batch.root_starts,

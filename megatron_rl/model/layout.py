@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import parameter_count
+from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import UserError
 
 
@@ -19,7 +19,7 @@ def check_fit(config: Config, model: Architecture, world_size: int) -> None:
         raise UserError("model.megatron.moe_router_fusion cannot follow rollout.replay_routing")
 
 
-def describe(config: Config, model: Architecture, world_size: int) -> str:
+def describe(config: Config, model: Architecture, world_size: int, lora: Lora | None) -> str:
     layout = config.parallel
     sizes = {
         "DP": world_size // layout.ranks_per_replica,
@@ -30,7 +30,8 @@ def describe(config: Config, model: Architecture, world_size: int) -> str:
         "EP": layout.expert,
     }
     ranks = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "one rank"
-    return f"{config.model.path} ({parameter_count(model):,} parameters) on {ranks}"
+    adapter = f", and {lora.parameter_count(model):,} in the adapter" if lora else ""
+    return f"{config.model.path} ({model.parameter_count:,} parameters{adapter}) on {ranks}"
 
 
 def check_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> None:
@@ -57,19 +58,13 @@ def _problems(layout: ParallelConfig, model: Architecture, world_size: int) -> I
         )
     elif (sharers := world_size // (tensor * layout.pipeline)) % layout.expert:
         yield f"expert {layout.expert} does not divide the {sharers} data x context ranks"
-    qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_dim
-    if model.heads % tensor:
-        yield f"tensor {tensor} does not divide the {model.heads} attention heads"
-    elif (model.kv_heads % tensor and tensor % model.kv_heads) or qkv_rows % tensor:
-        yield f"tensor {tensor} cannot share out the {model.kv_heads} KV heads evenly"
-    if model.ffn % tensor:
-        yield f"tensor {tensor} does not divide the MLP's width, {model.ffn}"
-    if stages > model.layers:
-        yield f"{stages} pipeline stages are more than the {model.layers} layers"
-    if max(model.experts, 1) % layout.expert:
-        yield f"expert {layout.expert} does not divide the model's {model.experts} experts"
-    if model.experts and tensor > 1 and not layout.sequence:
-        yield f"Megatron's MoE layer needs parallel.sequence with tensor {tensor}"
+    parts = {part: None for layer in model.layers for part in (layer.mixer, layer.mlp)}
+    yield from dict.fromkeys(problem for part in parts for problem in part.problems(layout))
+    if stages > len(model.layers):
+        yield f"{stages} pipeline stages are more than the {len(model.layers)} layers"
+    experts = model.experts.count if model.experts else 0
+    if max(experts, 1) % layout.expert:
+        yield f"expert {layout.expert} does not divide the model's {experts} experts"
 
 
 def _nearest_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> ParallelConfig:
@@ -82,9 +77,9 @@ def _nearest_layout(layout: ParallelConfig, model: Architecture, world_size: int
     candidates = []
     for sizes in itertools.product(*choices):
         update: dict[str, int] = dict(zip(names, sizes, strict=True))
-        most_virtual = model.layers // update["pipeline"] if update["pipeline"] > 1 else 1
+        most_virtual = len(model.layers) // update["pipeline"] if update["pipeline"] > 1 else 1
         update["virtual_pipeline"] = max(min(layout.virtual_pipeline, most_virtual), 1)
-        update["sequence"] = layout.sequence or model.experts > 0
+        update["sequence"] = layout.sequence or model.experts is not None
         candidates.append(layout.model_copy(update=update))
     working = (c for c in candidates if not any(_problems(c, model, world_size)))
     return max(working, key=lambda c: (c.ranks_per_replica * c.expert, c.tensor))

@@ -4,14 +4,18 @@ It counts tensors as torch's layers keep them on a GPU, with evenly loaded exper
 context, NCCL's buffers and the allocator's gaps come on top. `make rehearse` checks it.
 """
 
-import math
+import itertools
+from collections.abc import Iterable
+from statistics import fmean
 from typing import NamedTuple
 
 from megatron_rl.algorithms.policy_term import policy_term
-from megatron_rl.config import Config, OptimizerConfig
+from megatron_rl.config import Config, OptimizerConfig, ParallelConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import layers_per_stage
-from megatron_rl.model.weights import parameter_count, weight_table
+from megatron_rl.model.lora import Adapted, Lora
+from megatron_rl.model.shapes import Experts, Layer
+from megatron_rl.model.weights import Weight
 
 # The output layer has a tile of 2**26 logits alive, in about three float32 copies.
 TILE_BYTES = 12 * 2**26
@@ -26,21 +30,23 @@ def estimate_memory(
     itemsize: int,
     tokens: int,
     teacher: Architecture | None = None,
+    lora: Lora | None = None,
 ) -> dict[str, float]:
     """Bytes, for weights of `itemsize` bytes and micro-batches of `tokens` positions."""
+    layout, adapted = config.parallel, lora.table(model) if lora else None
     stages = (
-        _parameters(config, model, world_size, itemsize, stage)
+        _parameters(config, model, adapted, world_size, itemsize, stage)
         | {"activations": _activations(config, model, itemsize, tokens, stage)}
-        | ({"teacher": _weights(config, teacher, stage).whole * itemsize} if teacher else {})
-        for stage in range(config.parallel.pipeline)
+        | ({"teacher": _weights(layout, teacher, stage).whole * itemsize} if teacher else {})
+        for stage in range(layout.pipeline)
     )
     return max(stages, key=lambda parts: sum(parts.values()))
 
 
-def _layers_on(config: Config, model: Architecture, stage: int) -> int:
-    layout = config.parallel
-    chunks = layers_per_stage(model.layers, layout.pipeline * layout.virtual_pipeline)
-    return sum(chunks[stage :: layout.pipeline])
+def _layers_on(layout: ParallelConfig, model: Architecture, stage: int) -> list[int]:
+    counts = layers_per_stage(len(model.layers), layout.pipeline * layout.virtual_pipeline)
+    chunks = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [n for bounds in list(chunks)[stage :: layout.pipeline] for n in range(*bounds)]
 
 
 class _Held(NamedTuple):
@@ -50,26 +56,49 @@ class _Held(NamedTuple):
     experts: float
     without_head: float
 
+    @classmethod
+    def of(cls, sizes: Iterable[tuple[Weight, float]], layout: ParallelConfig) -> "_Held":
+        dense = experts = 0.0
+        for weight, size in sizes:
+            dense += size * (not weight.is_expert)
+            experts += size * weight.is_expert / layout.expert
+        return cls(dense + experts, experts, dense + experts)
 
-def _weights(config: Config, model: Architecture, stage: int) -> _Held:
-    layout, share = config.parallel, _layers_on(config, model, stage) / model.layers
-    dense = experts = 0.0
-    for weight in weight_table(model):
-        size = math.prod(weight.shape) / layout.tensor
-        if len(weight.index) == 2:
-            experts += size * share / layout.expert
-        elif weight.index:
-            dense += size * share
+
+def _weights(layout: ParallelConfig, model: Architecture, stage: int) -> _Held:
+    own = (w for number in _layers_on(layout, model, stage) for w in model.layer_weights[number])
+    layers, experts, _ = _Held.of(((weight, weight.size / layout.tensor) for weight in own), layout)
     embedding = model.vocab * model.hidden / layout.tensor
     first, last = stage == 0, stage == layout.pipeline - 1
     tables = (first or last) if model.tied else first + last
-    return _Held(dense + experts + embedding * tables, experts, dense + experts + embedding * first)
+    return _Held(layers + embedding * tables, experts, layers + embedding * first)
+
+
+def _factors(
+    layout: ParallelConfig, model: Architecture, adapted: list[Adapted], stage: int
+) -> _Held:
+    """TP leaves the factor on the hidden size's side whole."""
+    own = {w for number in _layers_on(layout, model, stage) for w in model.layer_weights[number]}
+    sizes = (
+        (factor, factor.size / (1 if model.hidden in factor.shape else layout.tensor))
+        for each in adapted
+        if each.base in own
+        for factor in (each.a, each.b)
+    )
+    return _Held.of(sizes, layout)
 
 
 def _parameters(
-    config: Config, model: Architecture, world_size: int, itemsize: int, stage: int
+    config: Config,
+    model: Architecture,
+    adapted: list[Adapted] | None,
+    world_size: int,
+    itemsize: int,
+    stage: int,
 ) -> dict[str, float]:
-    layout, (policy, experts, critic) = config.parallel, _weights(config, model, stage)
+    layout, has_critic = config.parallel, config.has_critic
+    weights = _weights(layout, model, stage)
+    policy, experts, critic = _factors(layout, model, adapted, stage) if adapted else weights
     sharers = world_size // (layout.tensor * layout.pipeline)
 
     def optimizer(held: float, settings: OptimizerConfig) -> float:
@@ -78,14 +107,16 @@ def _parameters(
         return 0 if settings.offload else held * (8 if itemsize == 4 else 12)
 
     parts = {
-        "weights and gradients": (policy + critic * config.has_critic) * (itemsize + 4),
+        "weights and gradients": (policy + critic * has_critic) * (itemsize + 4),
         "optimizer": optimizer(policy, config.optimizer)
-        + optimizer(critic, config.critic.optimizer) * config.has_critic,
+        + optimizer(critic, config.critic.optimizer) * has_critic,
     }
-    if config.loss.kl_coef or policy_term(config.loss).reads("ref_logprobs"):
+    if adapted:
+        parts["frozen weights"] = (weights.whole + weights.without_head * has_critic) * itemsize
+    elif config.loss.kl_coef or policy_term(config.loss).reads("ref_logprobs"):
         parts["reference model"] = policy * itemsize
     if config.rollout.source == "embedded" and stage == 0:
-        parts["embedded engine's weights"] = parameter_count(model) * itemsize
+        parts["embedded engine's weights"] = model.parameter_count * itemsize
     return parts
 
 
@@ -96,37 +127,33 @@ def _activations(
     layout = config.parallel
     position_bytes = tokens / layout.context * itemsize
     between_layers = model.hidden / (layout.tensor if layout.sequence_parallel else 1)
-    layer = 4 * between_layers + _attention(config, model) + _mlp(config, model)
+    layers = [model.layers[number] for number in _layers_on(layout, model, stage)]
+    whole = [
+        between_layers * (6 if layer.output_norm_names else 4)
+        + layer.mixer.kept_numbers(layout)
+        + _mlp(layer, model, layout)
+        for layer in layers
+    ]
     recomputes = layout.recompute == "full"
-    kept = (between_layers if recomputes else layer) * _layers_in_flight(config, model, stage)
+    kept = (between_layers if recomputes else fmean(whole)) * len(layers) * _passes(layout, stage)
 
-    routed = model.experts_per_token * model.hidden * bool(model.experts)
-    in_a_layer = layer * recomputes + max(ROUTED_COPIES * routed, _mlp(config, model))
-    scratch = in_a_layer * position_bytes
+    routed = model.experts.per_token * model.hidden if model.experts else 0
+    in_a_layer = max(ROUTED_COPIES * routed, _mlp(layers[-1], model, layout))
+    scratch = (max(whole) * recomputes + in_a_layer) * position_bytes
     if stage == layout.pipeline - 1:
-        weight_gradient = model.vocab * model.hidden / layout.tensor * itemsize
-        scratch = max(scratch, 4 * model.hidden * position_bytes + weight_gradient + TILE_BYTES)
+        head = 0 if config.model.lora else model.vocab * model.hidden / layout.tensor * itemsize
+        scratch = max(scratch, 4 * model.hidden * position_bytes + head + TILE_BYTES)
     return (kept + model.hidden) * position_bytes + scratch
 
 
-def _attention(config: Config, model: Architecture) -> float:
-    """Numbers a position: queries, outputs, every CP rank's keys and values, and the angles."""
-    layout = config.parallel
-    queries = model.heads * model.head_dim / layout.tensor
-    keys = max(model.kv_heads / layout.tensor, 1) * model.head_dim
-    before_norms = (2 * queries + 2 * keys) * model.qk_norm
-    return 2 * queries + 2 * keys * layout.context + before_norms + 2 * model.head_dim
-
-
-def _mlp(config: Config, model: Architecture) -> float:
+def _mlp(layer: Layer, model: Architecture, layout: ParallelConfig) -> float:
     """Numbers a position. Each expert that a token visits also keeps a whole copy of it."""
-    inner = 3 * model.ffn / config.parallel.tensor
-    return model.experts_per_token * (inner + model.hidden * bool(model.experts))
+    copies = layer.mlp.per_token if isinstance(layer.mlp, Experts) else 0
+    return layer.mlp.kept_numbers(layout) + copies * model.hidden
 
 
-def _layers_in_flight(config: Config, model: Architecture, stage: int) -> float:
-    """Layers that have run forward and not yet backward, at the height of Megatron's schedule."""
-    ranks, chunks = config.parallel.pipeline, config.parallel.virtual_pipeline
+def _passes(layout: ParallelConfig, stage: int) -> float:
+    """Through a rank's layers, that still await their backward at the schedule's height."""
+    ranks, chunks = layout.pipeline, layout.virtual_pipeline
     later = ranks - stage - 1
-    passes = later + 1 if chunks == 1 else 2 * later + (chunks - 1) * ranks + 1
-    return passes * _layers_on(config, model, stage) / chunks
+    return later + 1 if chunks == 1 else (2 * later + (chunks - 1) * ranks + 1) / chunks

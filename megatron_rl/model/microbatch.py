@@ -1,5 +1,6 @@
 """One rank's view of a pack, on its device."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.data.pack import Pack
 from megatron_rl.model.attention import TreeMask
+from megatron_rl.model.segments import Segments
 from megatron_rl.parallel.logprobs import Targets
 from megatron_rl.parallel.sharding import owned_span, sequence_shard
 from megatron_rl.parallel.world import local_device
@@ -26,7 +28,7 @@ class MicroBatch:
         tree = pack.tree()
         ranks = parallel_state.get_context_parallel_world_size()
         rank = parallel_state.get_context_parallel_rank()
-        self.size = pack.size
+        self.size, self._tree_depth = pack.size, tree.depth
         self.tokens = _to_device(tree.tokens[rank::ranks])
         self.depth = _to_device(tree.depth[rank::ranks])
         span = owned_span(pack.size // ranks)
@@ -75,6 +77,11 @@ class MicroBatch:
         self.columns: dict[str, Tensor] = {}
         """Values for each owned target."""
         self.add_columns(pack.per_target)
+
+    @functools.cached_property
+    def segments(self) -> Segments:
+        """Of the whole tree. Only recurrent layers ask."""
+        return Segments(self._tree_depth, local_device())
 
     def add_columns(self, per_target: dict[str, np.ndarray]) -> None:
         for name, values in per_target.items():

@@ -11,8 +11,8 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from megatron_rl.config import OptimizerConfig
-from megatron_rl.model.network import LocalBlock
 from megatron_rl.model.offload import MOMENTS, OffloadedAdam
+from megatron_rl.model.placement import Placement
 from megatron_rl.model.weights import Block
 
 
@@ -96,14 +96,14 @@ class Optimizer:
         self._chain.zero_grad()
 
     def state_blocks(
-        self, blocks: Sequence[LocalBlock], name: str, main_only: bool
+        self, placements: Sequence[Placement], name: str, main_only: bool
     ) -> Iterator[Block]:
         """This rank's `param` (the master weights), `grad` or a moment, as views.
 
         With `main_only`, the ranks' blocks together cover the model exactly once.
         """
         masters = {entry[0]: entry[1:] for entry in self._masters()}
-        for local in blocks:
+        for local in placements:
             copy = local.replica[:2] if self._distributed else local.replica
             if local.parameter not in masters or (main_only and any(copy)):
                 continue
@@ -113,9 +113,9 @@ class Optimizer:
             else:
                 flat = _state(adam, master, name).detach().view(-1)
             first = max(offset, local.first)
-            stop = min(offset + len(flat), local.first + local.block.data.numel())
+            stop = min(offset + len(flat), local.first + math.prod(local.shape))
             if first < stop:
-                block = replace(local.block, prefix=f"optimizer.state.{name}.")
+                block = replace(local.block(), prefix=f"optimizer.state.{name}.")
                 yield from block.cover(first - local.first, flat[first - offset : stop - offset])
 
     def set_step(self, updates: int) -> None:

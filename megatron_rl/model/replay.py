@@ -1,7 +1,8 @@
 """Send each position to the experts that the sampler chose."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,13 +11,26 @@ from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.model.microbatch import MicroBatch
 
 
-def replay_routes(stages: Sequence[Any]) -> None:
+def replay_routes(stages: Sequence[Any], dense_layers: int) -> None:
     """In every later pass through these stages."""
     for stage in stages:
-        for layer in stage.decoder.layers:
-            replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1)
+        for layer in (layer for layer in stage.decoder.layers if layer.is_moe_layer):
+            replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1 - dense_layers)
             layer.register_forward_pre_hook(replay.before_forward, with_kwargs=True)
             layer.register_forward_hook(replay.after_forward)
+
+
+@contextlib.contextmanager
+def routing_freely(batches: Iterable[MicroBatch]) -> Iterator[None]:
+    """For the reference, which under LoRA has the policy's own layers."""
+    routes = {batch: batch.routes for batch in batches}
+    for batch in routes:
+        batch.routes = None
+    try:
+        yield
+    finally:
+        for batch, own in routes.items():
+            batch.routes = own
 
 
 class _Replay:

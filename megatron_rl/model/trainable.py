@@ -3,22 +3,23 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from torch import Tensor
 
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.config import OptimizerConfig, ParallelConfig
+from megatron_rl.model.lora import factor_weights, merged
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.network import Head, LocalBlock, Network
+from megatron_rl.model.network import Head, Network
 from megatron_rl.model.offload import MOMENTS
 from megatron_rl.model.optimizer import Optimizer
-from megatron_rl.model.weights import Block
+from megatron_rl.model.placement import Placement
+from megatron_rl.model.weights import Block, Named, Weight
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import finalize_gradients
 from megatron_rl.runtime.errors import RunError
@@ -106,20 +107,28 @@ class Trainable:
                 cause = f"the gradient was not finite in {MAX_NON_FINITE_IN_A_ROW} updates in a row"
                 self._control.share(RunError(cause))
 
-    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The model under Hugging Face's names. See `Network.gather_blocks`."""
-        main = [local.block for local in self._current_blocks() if not any(local.replica)]
-        return self.network.gather_blocks(main, self.network.dtype, self._control)
+    def hf_weights(self) -> Named:
+        """The model under Hugging Face's names, with any adapter merged. See `Network.gather`."""
+        network, factors = self.network, dict(self.factors())
+        yield from merged(self._gathered(network.architecture.weights), network.adapted, factors)
 
-    def hf_gradients(self) -> Iterator[tuple[str, Tensor]]:
-        """The last gradient under Hugging Face's names. See `Network.gather_blocks`."""
-        blocks = self.optimizer.state_blocks(self.network.local_blocks(), "grad", main_only=True)
-        return self.network.gather_blocks(list(blocks), torch.float32, self._control)
+    def factors(self) -> Named:
+        """Those of the adapter, on the host. See `Network.gather`."""
+        table = factor_weights(self.network.adapted)
+        return ((name, each.cpu()) for name, each in (self._gathered(table) if table else ()))
+
+    def hf_gradients(self) -> Named:
+        """The last gradient of all that is trained. See `Network.gather`."""
+        network = self.network
+        blocks = self.optimizer.state_blocks(network.placements, "grad", main_only=True)
+        return network.gather(network.trained, list(blocks), torch.float32, self._control)
 
     def state_blocks(self, main_only: bool) -> list[Block]:
         """The weights and the optimizer's state, as views to save from or load into."""
-        local = self._current_blocks()
-        blocks = [each.block for each in local if not (main_only and any(each.replica))]
+        local = self._current_placements()
+        if self.network.adapted:  # `model.path` has the rest
+            local = [each for each in local if each.parameter.requires_grad]
+        blocks = [each.block() for each in local if not (main_only and any(each.replica))]
         has_masters = self.network.dtype != torch.float32
         for name in (*MOMENTS, "param") if has_masters else MOMENTS:
             blocks += self.optimizer.state_blocks(local, name, main_only)
@@ -129,10 +138,14 @@ class Trainable:
         self.updates, self.scheduled = updates, scheduled
         self.optimizer.set_step(updates)
 
-    def _current_blocks(self) -> list[LocalBlock]:
+    def _gathered(self, table: Sequence[Weight]) -> Named:
+        main = [each.block() for each in self._current_placements() if not any(each.replica)]
+        return self.network.gather(table, main, self.network.dtype, self._control)
+
+    def _current_placements(self) -> list[Placement]:
         for chunk in self._chunks:
             _finish_gathering(chunk)
-        return self.network.local_blocks()
+        return self.network.placements
 
 
 def _finish_gathering(chunk: Any) -> None:

@@ -1,24 +1,32 @@
 """Megatron's TransformerConfig for a model, a layout and a choice of kernels."""
 
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.layers import Kernels
+from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import layers_per_stage
+from megatron_rl.model.shapes import SWIGLU, Mlp
 from megatron_rl.model.users_fields import refuse_transformer_engines, users_fields
 from megatron_rl.parallel.world import virtual_stages
 from megatron_rl.runtime.errors import UserError
 
 
 def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:
-    ours = _our_fields(model, config.parallel, kernels)
+    built = _checked_by_megatron(config, model, kernels)
+    # Megatron refuses experts' biases under TP, which `complete_experts` makes right.
+    built.add_bias_linear = model.mlp.bias
+    return built
+
+
+def _checked_by_megatron(
+    config: Config, model: Architecture, kernels: Kernels
+) -> TransformerConfig:
+    ours = _shape_fields(model) | _run_fields(model, config.parallel, kernels)
     theirs = users_fields(config.model.megatron, model)
     if not theirs:
         return TransformerConfig(**ours)
@@ -32,34 +40,49 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
         ) from error
 
 
-def _our_fields(model: Architecture, layout: ParallelConfig, kernels: Kernels) -> dict[str, Any]:
+def _shape_fields(model: Architecture) -> dict[str, Any]:
+    attention, experts = next(iter(model.attentions.values())), model.experts
+    first, activation = model.layers[0].mlp, model.mlp.activation
+    fields = dict(  # noqa: C408
+        num_layers=len(model.layers),
+        hidden_size=model.hidden,
+        num_attention_heads=attention.heads,
+        num_query_groups=attention.kv_heads,
+        kv_channels=attention.head_dim,
+        qk_layernorm=attention.qk_norm,
+        attention_output_gate=attention.gated,
+        normalization="RMSNorm",
+        layernorm_epsilon=model.hf_config.rms_norm_eps,
+        layernorm_zero_centered_gamma=model.family.centred_norms,
+        ffn_hidden_size=(first if isinstance(first, Mlp) else model.mlp).width,
+        gated_linear_unit=True,
+        activation_func=activation.function,
+        activation_func_clamp_value=activation.limit,
+        glu_linear_offset=activation.offset,
+        bias_activation_fusion=activation == SWIGLU,
+        add_bias_linear=model.mlp.bias and not experts,
+        softmax_scale=attention.whole_scale,
+    )
+    if experts:
+        fields |= {
+            "num_moe_experts": experts.count,
+            "moe_ffn_hidden_size": experts.expert.width,
+            "moe_router_topk": experts.per_token,
+            "moe_router_pre_softmax": not experts.renormalize,
+            "moe_shared_expert_intermediate_size": experts.shared and experts.shared.width,
+        }
+    return fields
+
+
+def _run_fields(model: Architecture, layout: ParallelConfig, kernels: Kernels) -> dict[str, Any]:
     full_recompute = layout.recompute == "full"
     return dict(  # noqa: C408
-        num_layers=model.layers,
-        hidden_size=model.hidden,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
-        ffn_hidden_size=model.ffn,
-        normalization="RMSNorm",
-        layernorm_epsilon=model.norm_epsilon,
-        qk_layernorm=model.qk_norm,
-        # YaRN scales queries and keys alike, which is the same as scaling their product.
-        softmax_scale=model.rope()[1] ** 2 / math.sqrt(model.head_dim),
-        gated_linear_unit=True,
-        activation_func=F.silu,
-        bias_activation_fusion=True,
         apply_rope_fusion=kernels.transformer_engine,
-        add_bias_linear=model.mlp_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        num_moe_experts=model.experts or None,
-        moe_ffn_hidden_size=model.ffn if model.experts else None,
-        moe_router_topk=model.experts_per_token,
-        moe_router_pre_softmax=not model.renormalize_routing,
         moe_router_load_balancing_type="none",
         moe_router_dtype="fp32",
-        moe_grouped_gemm=kernels.transformer_engine and model.experts > 0,
+        moe_grouped_gemm=kernels.transformer_engine and model.experts is not None,
         moe_token_dispatcher_type="alltoall",
         bf16=kernels.dtype == torch.bfloat16,
         params_dtype=kernels.dtype,
@@ -72,7 +95,7 @@ def _our_fields(model: Architecture, layout: ParallelConfig, kernels: Kernels) -
         sequence_parallel=layout.sequence_parallel,
         pipeline_model_parallel_size=layout.pipeline,
         virtual_pipeline_model_parallel_size=virtual_stages(layout),
-        pipeline_model_parallel_layout=_pipeline_layout(model.layers, layout),
+        pipeline_model_parallel_layout=_pipeline_layout(len(model.layers), layout),
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
         variable_seq_lengths=True,

@@ -75,7 +75,7 @@ def users_fields(given: Mapping[str, Any], model: Architecture) -> dict[str, Any
                 f"These cannot: {', '.join(sorted(ALLOWED & types.keys()))}"
             )
     fields = {name: _converted(name, value, types[name]) for name, value in given.items()}
-    if model.mlp_bias and "mlp" in (fields.get("recompute_modules") or ()):
+    if model.mlp.bias and "mlp" in (fields.get("recompute_modules") or ()):
         raise UserError(
             "model.megatron.recompute_modules: Megatron's backward never ends "
             "when it recomputes an `mlp` that has biases"

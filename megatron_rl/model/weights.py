@@ -1,20 +1,20 @@
-"""Each weight under Megatron-LM's name and Hugging Face's, and pieces of it.
+"""A weight under Megatron-LM's name and Hugging Face's, and pieces of it."""
 
-Loading, export, conversion, checkpoints and weight sync all read this one table.
-"""
-
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from megatron_rl.model.architecture import Architecture
-
 EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
 HF_EMBEDDING, HF_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HF_VALUE_HEAD = "score"
+
+Named = Iterator[tuple[str, Tensor]]
+"""A stream of tensors, so that a model is never whole in one place."""
 
 
 class Run(NamedTuple):
@@ -22,7 +22,6 @@ class Run(NamedTuple):
 
     hf_name: str
     hf_row: int
-    row: int
     rows: int
 
 
@@ -31,35 +30,88 @@ class Weight:
     """One whole matrix or vector of the model."""
 
     key: str
-    """Megatron-LM's checkpoint key, under which layers and experts are stacked."""
-    parts: Mapping[str, int]
-    """The Hugging Face tensors that it joins, with their numbers of rows."""
+    """Megatron-LM's checkpoint key, under which experts, and layers that are alike, are stacked."""
+    runs: tuple[Run, ...]
+    """Its rows, in Megatron's order."""
     columns: tuple[int, ...] = ()
     index: tuple[int, ...] = ()
-    """Its layer and its expert."""
+    """Its place in that stack."""
     stack: tuple[int, ...] = ()
-    """How many of those there are."""
-    interleave: int = 1
-    """The parts take turns this many times: Q, K and V do once for each KV head."""
+    is_expert: bool = False
+    is_fixed: bool = False
+    """Never trained, and always in float32."""
+
+    @classmethod
+    def of(cls, key: str, parts: Mapping[str, int], *columns: int) -> Self:
+        """Hugging Face's tensors one below another, by their numbers of rows."""
+        return cls(key, tuple(Run(name, 0, rows) for name, rows in parts.items()), columns)
+
+    @functools.cached_property
+    def parts(self) -> dict[str, int]:
+        """The Hugging Face tensors that it joins, with their numbers of rows."""
+        parts: dict[str, int] = {}
+        for run in self.runs:
+            parts[run.hf_name] = parts.get(run.hf_name, 0) + run.rows
+        return parts
 
     @property
     def shape(self) -> tuple[int, ...]:
         return sum(self.parts.values()), *self.columns
 
-    def runs(self) -> Iterator[Run]:
-        row = 0
-        for turn in range(self.interleave):
-            for name, rows in self.parts.items():
-                count = rows // self.interleave
-                yield Run(name, turn * count, row, count)
-                row += count
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-    def split(self, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
+    @property
+    def is_value_head(self) -> bool:
+        return next(iter(self.parts)).startswith(f"{HF_VALUE_HEAD}.")
+
+    def dtype_in(self, model_dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.is_fixed else model_dtype
+
+    def in_turns(self, turns: int) -> Self:
+        """Each run gives an equal piece in each turn, as Q, K and V do for each KV head."""
+        runs = (
+            Run(name, first + turn * rows // turns, rows // turns)
+            for turn in range(turns)
+            for name, first, rows in self.runs
+        )
+        return replace(self, runs=tuple(runs))
+
+    def within(self, key: str, hf_name: str, index: tuple[int, int] | None = None) -> Self:
+        """As a part of a layer or of an expert. `index` is its place in a stack, and the size."""
+        return replace(
+            self,
+            key=f"{key}.{self.key}",
+            runs=tuple(Run(f"{hf_name}.{name}", first, rows) for name, first, rows in self.runs),
+            index=(index[0], *self.index) if index else self.index,
+            stack=(index[1], *self.stack) if index else self.stack,
+        )
+
+    def runs_in(self, rows: slice) -> Iterator[tuple[str, slice, slice]]:
+        """What these rows hold: a tensor's name, its rows, and their place among these."""
+        row = 0
+        for run in self.runs:
+            first, stop = max(row, rows.start), min(row + run.rows, rows.stop)
+            if first < stop:
+                shift = run.hf_row - row
+                place = slice(first - rows.start, stop - rows.start)
+                yield run.hf_name, slice(first + shift, stop + shift), place
+            row += run.rows
+
+    def split(self, whole: Tensor) -> Named:
         """The Hugging Face tensors."""
-        turns = whole.unflatten(0, (self.interleave, -1))
-        sizes = [rows // self.interleave for rows in self.parts.values()]
-        for name, part in zip(self.parts, turns.split(sizes, dim=1), strict=True):
-            yield name, part.flatten(0, 1)
+        pieces = dict(zip(self.runs, whole.split([run.rows for run in self.runs]), strict=True))
+        for name in self.parts:
+            own = [pieces[run] for run in sorted(self.runs) if run.hf_name == name]
+            yield name, own[0] if len(own) == 1 else torch.cat(own)
+
+
+def linear(key: str, parts: Mapping[str, int], inputs: int, bias: bool = False) -> list[Weight]:
+    """The matrix of a linear layer that joins these of Hugging Face's, and perhaps its bias."""
+    matrix = Weight.of(f"{key}.weight", {f"{name}.weight": n for name, n in parts.items()}, inputs)
+    vector = Weight.of(f"{key}.bias", {f"{name}.bias": n for name, n in parts.items()})
+    return [matrix, vector] if bias else [matrix]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +133,12 @@ class Block:
     def region(self) -> tuple[slice, ...]:
         return tuple(slice(s, s + n) for s, n in zip(self.start, self.data.shape, strict=True))
 
+    def pieces(self) -> Iterable[tuple[str, tuple[slice, ...], Tensor]]:
+        """Each Hugging Face tensor that it overlaps, the region there, and the view to fill."""
+        rows, *columns = self.region
+        for name, hf_rows, place in self.weight.runs_in(rows):
+            yield name, (hf_rows, *columns), self.data[place]
+
     def cover(self, first: int, flat: Tensor) -> Iterator[Self]:
         """The rectangles that hold elements `first` onward of this block, with `flat` as data.
 
@@ -90,98 +148,13 @@ class Block:
         width = math.prod(self.data.shape[1:])
         while len(flat):
             row, column = divmod(first, width)
-            if column or len(flat) < width:
-                shape = (1, min(width - column, len(flat)))
-            else:
-                shape = (len(flat) // width, width)
-            start = tuple(s + step for s, step in zip(self.start, (row, column), strict=False))
-            size = math.prod(shape)
-            yield replace(self, start=start, data=flat[:size].view(shape[: len(start)]))
+            rows, columns = len(flat) // width, width
+            if column or not rows:
+                rows, columns = 1, min(width - column, len(flat))
+            # A convolution's weight has a third dimension, of size 1, between the two.
+            start, shape = list(self.start), [1] * len(self.start)
+            start[-1], shape[-1] = start[-1] + column, columns
+            start[0], shape[0] = start[0] + row, rows
+            size = rows * columns
+            yield replace(self, start=tuple(start), data=flat[:size].view(shape))
             first, flat = first + size, flat[size:]
-
-
-def weight_table(model: Architecture) -> list[Weight]:
-    hidden = (model.hidden,)
-    table = [Weight(EMBEDDING, {HF_EMBEDDING: model.vocab}, hidden)]
-    for layer in range(model.layers):
-        table += [
-            replace(
-                weight,
-                key=f"decoder.layers.{weight.key}",
-                parts={f"model.layers.{layer}.{name}": n for name, n in weight.parts.items()},
-                index=(layer, *weight.index),
-                stack=(model.layers, *weight.stack),
-            )
-            for weight in (*_attention(model), *_mlp(model))
-        ]
-    table.append(Weight("decoder.final_layernorm.weight", {"model.norm.weight": model.hidden}))
-    if model.value_head:
-        table += _linear("output_layer", {"score": 1}, model.hidden, bias=True)
-    elif not model.tied:
-        table.append(Weight(OUTPUT_LAYER, {HF_HEAD: model.vocab}, hidden))
-    return table
-
-
-def parameter_count(model: Architecture) -> int:
-    return sum(math.prod(weight.shape) for weight in weight_table(model))
-
-
-def _attention(model: Architecture) -> Iterator[Weight]:
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-    yield Weight(
-        "self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": model.hidden}
-    )
-    for weight in _linear("self_attention.linear_qkv", qkv, model.hidden, model.qkv_bias):
-        yield replace(weight, interleave=model.kv_heads)
-    for name in "qk" if model.qk_norm else "":
-        parts = {f"self_attn.{name}_norm.weight": model.head_dim}
-        yield Weight(f"self_attention.{name}_layernorm.weight", parts)
-    output = {"self_attn.o_proj": model.hidden}
-    yield from _linear("self_attention.linear_proj", output, queries, model.attention_output_bias)
-
-
-def _mlp(model: Architecture) -> Iterator[Weight]:
-    name, norm = model.family.mlp_name, {"post_attention_layernorm.weight": model.hidden}
-    if not model.experts:
-        yield Weight("mlp.linear_fc1.layer_norm_weight", norm)
-        yield from _gated_mlp("mlp", name, model)
-        return
-    yield Weight("pre_mlp_layernorm.weight", norm)
-    yield Weight("mlp.router.weight", {f"{name}.gate.weight": model.experts}, (model.hidden,))
-    for expert in range(model.experts):
-        for weight in _gated_mlp("mlp.experts.experts", f"{name}.experts.{expert}", model):
-            yield replace(weight, index=(expert,), stack=(model.experts,))
-
-
-def _gated_mlp(key: str, hf_name: str, model: Architecture) -> Iterator[Weight]:
-    gate, up, down = (f"{hf_name}.{part}" for part in model.family.gate_up_down)
-    yield from _linear(
-        f"{key}.linear_fc1", {gate: model.ffn, up: model.ffn}, model.hidden, model.mlp_bias
-    )
-    yield from _linear(f"{key}.linear_fc2", {down: model.hidden}, model.ffn, model.mlp_bias)
-
-
-def _linear(key: str, parts: Mapping[str, int], inputs: int, bias: bool) -> Iterator[Weight]:
-    yield Weight(f"{key}.weight", {f"{name}.weight": n for name, n in parts.items()}, (inputs,))
-    if bias:
-        yield Weight(f"{key}.bias", {f"{name}.bias": n for name, n in parts.items()})
-
-
-def stored_views(state: Mapping[str, Tensor], model: Architecture) -> dict[str, Tensor]:
-    """A live Transformers model's tensors under their names on disk, as views.
-
-    In memory, Transformers stacks a layer's experts and joins gate and up.
-    """
-    views, (gate, up, down) = {}, model.family.gate_up_down
-    for name, tensor in state.items():
-        name = name.replace(".mlp.", f".{model.family.mlp_name}.")
-        owner, _, last = name.rpartition(".")
-        if not owner.endswith(".experts"):
-            views[name] = tensor
-            continue
-        parts = (gate, up) if last == "gate_up_proj" else (down,)
-        for expert, joined in enumerate(tensor.contiguous()):
-            for part, view in zip(parts, joined.chunk(len(parts)), strict=True):
-                views[f"{owner}.{expert}.{part}.weight"] = view
-    return views

@@ -136,7 +136,7 @@ class _SliceStatistics(torch.autograd.Function):
         d_log_sum, d_entropy, d_picked = (gradient / ctx.temperature for gradient in gradients)
         d_inputs = torch.zeros_like(inputs, dtype=None if weight is None else torch.float32)
         d_weight = None
-        if weight is not None:
+        if ctx.needs_input_grad[1]:
             d_weight = torch.empty_like(weight)
             d_weight[len(ctx.ids) :] = 0  # the tiles write every other row
         # d log_sum / d logit = p, and d entropy / d logit = -p (log p + entropy).
@@ -148,10 +148,11 @@ class _SliceStatistics(torch.autograd.Function):
         for tile in _tiles(inputs, weight, ctx.targets, ctx.ids):
             d_logits = _tile_gradient(tile.logits, ctx.temperature, log_sum, offset, slope)
             d_logits[tile.places] = d_picks[tile.picks]
-            if d_weight is None:
+            if weight is None:
                 d_inputs[:, tile.columns] = d_logits
             else:
                 d_inputs += d_logits @ weight[tile.columns]
+            if d_weight is not None:
                 torch.mm(d_logits.t(), inputs, out=d_weight[tile.columns])
         return d_inputs.to(inputs.dtype), d_weight, None, None, None
 

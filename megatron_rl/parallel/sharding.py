@@ -46,6 +46,17 @@ def count_by_prompt(
     return [Prompts(tokens[group], count * (number == 0)) for number, group in enumerate(groups)]
 
 
+def sum_over_sequence_shards(parameter: Any, config: Any) -> None:
+    """Tell Megatron that each TP rank's copy of this parameter sees only that rank's tokens."""
+    parameter.sequence_parallel = config.sequence_parallel
+
+
+def sum_over_tensor_ranks(parameter: Any) -> Any:
+    """Each TP rank's copy of this parameter serves only that rank's heads, with SP or without."""
+    parameter.serves_own_heads = True
+    return parameter
+
+
 def finalize_gradients(chunks: Sequence[torch.nn.Module], count: Tensor, **kwargs: Any) -> None:
     """Megatron's `finalize_model_grads_func`, for counts that were taken on sequence shards.
 
@@ -53,8 +64,23 @@ def finalize_gradients(chunks: Sequence[torch.nn.Module], count: Tensor, **kwarg
     rank, since each token has one owner and the other stages hold 0. The sum is clamped once.
     """
     finalize_model_grads(chunks, None, **kwargs)
+    _sum_over_heads(chunks)
     count = count.to(torch.int64, copy=True)
     dist.all_reduce(count)
     scale = 1.0 / count.clamp(min=1)
     for chunk in chunks:
         chunk.scale_gradients(scale)  # type: ignore[operator]
+
+
+def _sum_over_heads(chunks: Sequence[Any]) -> None:
+    """TP ranks have buffers of one layout, so their DP shards of a gradient match."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    parameters = (parameter for chunk in chunks for parameter in chunk.parameters())
+    gradients = [
+        each.main_grad.view(-1)
+        for each in (parameters if group.size() > 1 else ())
+        if each.requires_grad and hasattr(each, "serves_own_heads")
+    ]
+    if gradients:
+        dist.all_reduce(joined := torch.cat(gradients), group=group)
+        torch._foreach_copy_(gradients, joined.split([len(each) for each in gradients]))

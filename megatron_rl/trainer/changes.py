@@ -9,7 +9,9 @@ from typing import Any
 import yaml
 
 from megatron_rl.config import Config
+from megatron_rl.model.lora import Lora
 from megatron_rl.monitor.record import saved_config
+from megatron_rl.runtime.errors import UserError
 
 _DIGEST = "digest:"
 # Mappings that are one setting, and not a section of them.
@@ -35,6 +37,22 @@ def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Itera
             continue
         is_hidden = any(str(each).startswith(_DIGEST) for each in (earlier, value))
         yield f"{key} has changed" if is_hidden else f"{key} was {earlier} and is now {value}"
+
+
+def refuse_another_adapter(folder: Path, saved: Mapping[str, Any] | None, now: Lora | None) -> None:
+    """Its factors mean something only with the same matrices, ranks and scales."""
+
+    def modules(lora: Lora | None) -> dict[str, str]:
+        sizes = lora.modules.items() if lora else ()
+        return {name: f"rank {rank} and scale {scale:g}" for name, (rank, scale) in sizes}
+
+    before, after = modules(Lora(**saved) if saved else None), modules(now)
+    for name in (name for name in before | after if before.get(name) != after.get(name)):
+        raise UserError(
+            f"{folder} was trained with another model.lora: {name} had "
+            f"{before.get(name, 'no adapter')}, and would have {after.get(name, 'none')}. Restore "
+            "that setting, or start from the run's export in a new output_dir"
+        )
 
 
 def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

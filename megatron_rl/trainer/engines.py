@@ -26,11 +26,17 @@ class Policy(Protocol):
     """The same number means the same weights."""
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """A collective, which yields on rank 0 alone."""
+        """A collective, which yields on rank 0 alone. Any adapter is merged in."""
+
+    def factors(self) -> Iterator[tuple[str, Tensor]]:
+        """Likewise, those of the adapter."""
 
 
 class EngineLink:
     """Every method is a collective. By itself, it is for rollout files, which need no engine."""
+
+    summary: str | None = None
+    """How an adapter reaches the engine, where there are several ways."""
 
     def __init__(self, parts: RunParts) -> None:
         self._parts = parts
@@ -94,6 +100,10 @@ class _ToServers(EngineLink):
             lambda loader: stack.enter_context(Servers(parts, loader, stack))
         )
         self._sleep = self._servers.call(Servers.sleeps)
+        self._takes_adapter = self._servers.call(Servers.take_adapter)
+        self.summary = "the servers get " + (
+            "the adapter alone" if self._takes_adapter else "merged weights"
+        )
         self._updates_sent: int | None = None
         self.rest()
 
@@ -126,5 +136,6 @@ class _ToServers(EngineLink):
     def _send(self, policy: Policy, version: int) -> None:
         if self._sleep and torch.cuda.is_available():
             torch.cuda.empty_cache()  # on every rank, before the servers wake
-        self._servers.consume(functools.partial(Servers.send, version=version), policy.hf_weights())
+        weights = policy.factors() if self._takes_adapter else policy.hf_weights()
+        self._servers.consume(functools.partial(Servers.send, version=version), weights)
         self._updates_sent = policy.updates

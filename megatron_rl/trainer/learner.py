@@ -18,11 +18,12 @@ from megatron_rl.config import Config, OptimizerConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.balancing import LoadBalancing
 from megatron_rl.model.gpt import TreeGPTModel
-from megatron_rl.model.layers import Kernels
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.lora import Adapter
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.network import Head, Network
 from megatron_rl.model.optimizer import learning_rate
-from megatron_rl.model.replay import replay_routes
+from megatron_rl.model.replay import replay_routes, routing_freely
 from megatron_rl.model.trainable import Gradient, Trainable
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
@@ -71,22 +72,30 @@ class Learner:
         weights: Weights,
         control: Control,
         teacher: LocalTeacher | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self._config, self._objective, self._control = config, objective, control
 
         def load(architecture: Architecture) -> Network:
-            return _filled(Network(config, architecture, kernels), weights, control)
+            network = _filled(Network(config, architecture, kernels), weights, control)
+            if adapter:
+                network.adapt(adapter)
+            return network
 
         self.policy = Trainable(load(model), config.optimizer, config.parallel, control)
         if config.rollout.replay_routing:
-            replay_routes(self.policy.network.stages)
+            replay_routes(self.policy.network.stages, model.route_shape.dense_layers)
         self._frozen: dict[str, Network] = {}
         """By the column that their logprobs go to."""
         if objective.needs_reference:
-            self._frozen["ref_logprobs"] = load(model)
+            self._frozen["ref_logprobs"] = self.policy.network if adapter else load(model)
         if teacher is not None:
-            network = Network(teacher.config, teacher.model, Kernels.choose(config, teacher.model))
-            own = control.on_all_ranks(lambda: teacher.source.weights(control.rank, control.size))
+            network = Network(
+                teacher.config, teacher.model, Kernels.choose(teacher.config, teacher.model)
+            )
+            own = control.on_all_ranks(
+                lambda: teacher.source.weights(teacher.model, control.rank, control.size)
+            )
             self._frozen["teacher_logprobs"] = _filled(network, own, control)
         self.critic = None
         if config.has_critic:
@@ -126,8 +135,9 @@ class Learner:
         # The first update's own logprobs are the old ones, so it needs no pass for them.
         self._add_old_logprobs(updates[1:])
         for name, network in self._frozen.items():
-            for batch, scores in _predict(network, updates, self._scores):
-                batch.columns[name] = scores.logprobs
+            with network.as_at_the_start(), routing_freely(b for u in updates for b in u.batches):
+                for batch, scores in _predict(network, updates, self._scores):
+                    batch.columns[name] = scores.logprobs
         steps -= self._config.critic.warmup_steps
         return self._train(
             self.policy, updates, self.policy_gradient, self._config.optimizer, steps
@@ -252,9 +262,7 @@ class Learner:
 
 def _filled(network: Network, weights: Weights, control: Control) -> Network:
     """A value head stays at 0."""
-    blocks = network.blocks()
-    if network.architecture.value_head:
-        blocks = [block for block in blocks if not block.weight.key.startswith("output_layer.")]
+    blocks = [each.block() for each in network.placements if not each.weight.is_value_head]
     control.on_all_ranks(lambda: weights.read(blocks))
     return network
 

@@ -2,7 +2,6 @@
 
 import time
 
-from megatron_rl.checkpoint.exports import FINAL, name_for_step
 from megatron_rl.config import Config
 from megatron_rl.monitor.profiling import profiled
 from megatron_rl.monitor.record import read_metrics
@@ -51,12 +50,12 @@ def take_steps(run: Run) -> None:
         run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
         # Before the checkpoint, so that a resumed run cannot have skipped an export.
         if _due(run.step, config.checkpoint.hf_every):
-            run.export(name_for_step(run.step))
+            run.export(is_final=False)
         if _due(run.step, config.checkpoint.every):
             run.save()
 
     run.save()
-    run.export(FINAL)
+    run.export(is_final=True)
 
 
 def train_step(run: Run) -> dict[str, float]:

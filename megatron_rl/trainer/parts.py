@@ -8,6 +8,7 @@ from megatron_rl.batching.rules import PackingRules
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.lora import Lora
 from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.trainer.loader import Loader
 
@@ -24,3 +25,4 @@ class RunParts(NamedTuple):
     rules: PackingRules
     teacher: Architecture | None = None
     """If the ranks hold one."""
+    lora: Lora | None = None

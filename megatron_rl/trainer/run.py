@@ -4,26 +4,30 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
-from torch import Tensor
 
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch
-from megatron_rl.checkpoint.exports import FINAL, Exports
+from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
+from megatron_rl.checkpoint.peft import first_adapter, write_adapter
 from megatron_rl.checkpoint.source import ModelSource, commit_of
 from megatron_rl.checkpoint.store import CheckpointStore
 from megatron_rl.config import Config
-from megatron_rl.model.layers import Kernels
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import check_fit, describe
+from megatron_rl.model.lora import Adapter
 from megatron_rl.model.transformer_config import transformer_config
+from megatron_rl.model.weights import Named
 from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
 from megatron_rl.monitor.trackers import check_trackers
@@ -33,7 +37,12 @@ from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError, forget_warnings
-from megatron_rl.trainer.changes import describe_changes, settings_in_folder, settings_of
+from megatron_rl.trainer.changes import (
+    describe_changes,
+    refuse_another_adapter,
+    settings_in_folder,
+    settings_of,
+)
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
@@ -55,7 +64,9 @@ class Run:
         started = start_of_job()
         control.on_rank_zero(lambda: check_trackers(config.trackers))
         self._source = find_model(config.model.path, control)
-        model = control.on_all_ranks(self._source.architecture)
+        model = self._model = control.on_all_ranks(self._source.architecture)
+        adapter, adapter_folder = find_adapter(config, model, control)
+        self._lora = adapter.lora if adapter else None
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = Kernels.choose(config, model)
         control.on_all_ranks(lambda: transformer_config(config, model, kernels))
@@ -73,15 +84,21 @@ class Run:
         control.on_rank_zero(lambda: stack.enter_context(claimed(config.output_dir)))
         folder = config.output_dir / "checkpoints"
         self._checkpoints = CheckpointStore(folder, config.checkpoint.keep, self._source, control)
-        self._exports = Exports(config.output_dir, self._source.folder)
+        self._exports = Exports(
+            config.output_dir, filter(None, [self._source.folder, adapter_folder])
+        )
         newest = self._resumed_from = self._checkpoints.newest()
 
         stack.enter_context(model_parallel(config.parallel, control))
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
-        parts = parts._replace(teacher=teacher.model) if teacher else parts
+        parts = parts._replace(teacher=teacher.model if teacher else None, lora=self._lora)
         self._engine = connect_engine(parts, stack)
-        weights = control.on_all_ranks(lambda: self._source.weights(control.rank, control.size))
-        self.learner = Learner(config, objective, model, kernels, weights, control, teacher)
+        weights = control.on_all_ranks(
+            lambda: self._source.weights(model, control.rank, control.size)
+        )
+        self.learner = Learner(
+            config, objective, model, kernels, weights, control, teacher, adapter
+        )
         self.step = self._saved_step = self._position = 0
         """Steps completed."""
         self._unreported: dict[str, float] = {}
@@ -104,8 +121,10 @@ class Run:
         )
         console = None if control.rank == 0 else Console(quiet=True, force_terminal=False)
         self.progress = stack.enter_context(Progress(self.step, self.steps, console))
-        self.progress.say(describe(config, model, control.size))
+        self.progress.say(describe(config, model, control.size, self._lora))
         self.progress.say(f"{local_device().type}: {kernels}, {self.learner.policy.optimizer}")
+        if self._lora and self._engine.summary:
+            self.progress.say(self._engine.summary)
         if newest is not None:
             self.progress.say(f"resumed from {newest}")
         if self.finished:
@@ -188,22 +207,42 @@ class Run:
             "scheduled": {prefix: each.scheduled for prefix, each in trainables.items()},
             "settings": settings_of(self.config),
         }
-        self._checkpoints.save(self.step, self.learner.state_blocks(main_only=True), progress)
+        blocks, untrained = (
+            self.learner.state_blocks(main_only=True),
+            self._source.untrained(self._model),
+        )
+        if self._lora:
+            progress["lora"], untrained = asdict(self._lora), iter(())
+        self._checkpoints.save(self.step, blocks, untrained, progress)
         self.progress.say(f"saved step {self.step}")
 
-    def export(self, name: str) -> None:
+    def export(self, is_final: bool) -> None:
+        """The adapter first, since it is small, and all that was learnt."""
+        policy, source, model = self.learner.policy, self._source, self._model
+
+        def write_whole(folder: Path, tensors: Named) -> None:
+            write_model(folder, source.as_published(tensors, model), source.hf_assets)
+
+        if self._lora:
+            write_factors = functools.partial(write_adapter, lora=self._lora, model=model)
+            self._export(ADAPTER, is_final, write_factors, policy.factors)
+        self._export(MODEL, is_final, write_whole, policy.hf_weights)
+
+    def _export(
+        self, kind: str, is_final: bool, fill: Callable[..., None], gather: Callable[[], Named]
+    ) -> None:
         exports, step = self._exports, self.step
         resumed = self._resumed_from if step == self._first_step else None
-        if resumed and self.control.on_rank_zero(lambda: exports.has_final(step, resumed)):
-            self.progress.say(f"{self.config.output_dir / FINAL} stays as it is")
+        if resumed and self.control.on_rank_zero(lambda: exports.has_final(kind, step, resumed)):
+            self.progress.say(f"{self.config.output_dir / kind} stays as it is")
             return
 
-        def write(_: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
-            assets = self._source.hf_assets
-            folder = exports.write(name, step, lambda new: write_model(new, tensors, assets))
-            self.progress.say(f"the trained model is in {folder}")
+        def write(_: Any, tensors: Named) -> None:
+            name = kind if is_final else name_for_step(kind, step)
+            folder = exports.write(name, step, lambda new: fill(new, tensors))
+            self.progress.say(f"the trained {'model' if kind == MODEL else kind} is in {folder}")
 
-        self._record.consume(write, self.learner.policy.hf_weights())
+        self._record.consume(write, gather())
 
     def _find_teacher(self) -> LocalTeacher | None:
         config, control = self.config, self.control
@@ -224,6 +263,7 @@ class Run:
         trainables = self.learner.trainables()
         if set(trainables) - set(progress["updates"]):
             raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
+        refuse_another_adapter(folder, progress.get("lora"), self._lora)
         self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
         self.step = self._saved_step = progress["step"]
         self._position, saved_data = progress["data_position"], progress.get("data", {})
@@ -279,3 +319,12 @@ def find_model(name: str, control: Control, weights: bool = True) -> ModelSource
     downloads = launcher.placement().local_rank == 0
     source = control.on_all_ranks(lambda: find() if downloads else None)
     return control.on_all_ranks(lambda: source or find(download=False))
+
+
+def find_adapter(
+    config: Config, model: Architecture, control: Control
+) -> tuple[Adapter | None, Path | None]:
+    """The one that the run starts with, and its folder if it has one."""
+    path = config.model.lora.path if config.model.lora else None
+    folder = find_model(path, control).folder if path else None
+    return control.on_all_ranks(lambda: first_adapter(config, model, folder)), folder

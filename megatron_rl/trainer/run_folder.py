@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_rl.checkpoint.exports import FINAL
+from megatron_rl.checkpoint.exports import MODEL
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.config import Config
 from megatron_rl.monitor.record import saved_config
@@ -24,7 +24,7 @@ def check_output_dir(config: Config) -> None:
     folder = config.output_dir
     if saved_steps(folder / "checkpoints"):
         return
-    if (folder / FINAL).exists():
+    if (folder / MODEL).exists():
         raise UserError(
             f"{folder} holds a trained model and no checkpoint to resume from: "
             "choose another output_dir, or remove it"

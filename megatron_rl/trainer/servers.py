@@ -7,6 +7,8 @@ from typing import Self
 
 from torch import Tensor
 
+from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.config import Config
 from megatron_rl.inference.servers.dialects import DIALECTS
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.inference.servers.own import OwnServers
@@ -14,10 +16,21 @@ from megatron_rl.inference.servers.placement import place_servers
 from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import weight_sync
+from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError, read_settings
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.probe import Probe, probe_requests
+
+
+def check_servers_can_start(config: Config, source: ModelSource, model: Architecture) -> None:
+    """They start from `model.path`, and must then take weights as the trainer has them."""
+    if config.starts_servers and (source.is_megatron or model.is_quantised):
+        kind = "a Megatron checkpoint" if source.is_megatron else "whose weights are quantised"
+        raise UserError(
+            f"a server cannot start from {config.model.path}, {kind}: "
+            "pass it through `megatron-rl convert --to hf` first"
+        )
 
 
 class Servers:
@@ -27,26 +40,26 @@ class Servers:
         config, self._parts, self._loader = parts.config, parts, loader
         self._own, self._sleeps = None, False
         urls, secrets = config.rollout.urls, None
+        by_disk = config.server.weight_sync == "disk"
+        lora = parts.lora.for_servers(parts.model) if parts.lora and by_disk else None
         if config.starts_servers:
-            if parts.source.is_megatron:
-                raise UserError(
-                    f"a server cannot start from {config.model.path}, a Megatron checkpoint: "
-                    "pass it through `megatron-rl convert --to hf` first"
-                )
+            check_servers_can_start(config, parts.source, parts.model)
             placement = place_servers(
                 config, parts.model, parts.control.size, parts.dtype, parts.teacher
             )
             written = read_settings(parts.source.folder / "config.json")
             untie = bool(written.get("tie_word_embeddings")) and not parts.model.tied
+            lora = None if placement.sleeps else lora  # sleep drops the weights beneath it
             own = stack.enter_context(
-                OwnServers(config, parts.source.folder, parts.dtype, placement, untie)
+                OwnServers(config, parts.source.folder, parts.dtype, placement, untie, lora)
             )
             stack.callback(loader.close)  # first, or its requests would report the servers' end
             self._own, self._sleeps, urls, secrets = own, placement.sleeps, own.urls, own.secrets
         with self._showing_logs():
             loader.connect(functools.partial(ServerPool.connect, config, urls, secrets))
         self._ask = functools.partial(loader.ask_engine, ServerPool.update)
-        self._sync = weight_sync(config, parts.source.hf_assets, self._ask)
+        self._lora = lora if lora and self._ask(Updates.take_adapter, lora).result() else None
+        self._sync = weight_sync(config, parts.source, parts.model, self._lora, self._ask)
         self._wanted = self._ask(Updates.until_wanted)
 
     def __enter__(self) -> Self:
@@ -58,6 +71,10 @@ class Servers:
 
     def sleeps(self) -> bool:
         return self._sleeps
+
+    def take_adapter(self) -> bool:
+        """In place of the whole weights."""
+        return self._lora is not None
 
     def send(self, weights: Iterator[tuple[str, Tensor]], version: int) -> None:
         with self._showing_logs():

@@ -31,7 +31,7 @@ class LocalTeacher:
             _refuse_other_tokens(source, policy)
         except UserError as error:
             raise UserError(f"the teacher {config.distillation.teacher}: {error}") from error
-        plain = config.model.model_copy(update={"megatron": {}})
+        plain = config.model.model_copy(update={"megatron": {}, "lora": None})
         return cls(source, model, config.model_copy(update={"parallel": layout, "model": plain}))
 
 

@@ -79,17 +79,17 @@ def _through_stock_megatron(hf_folder, ours, theirs, tensor, per_layer_keys):
     """Load our checkpoint with none of our model code, and save it again as Megatron-LM would."""
     model = Architecture.read(hf_folder)
     config = TransformerConfig(
-        num_layers=model.layers,
+        num_layers=len(model.layers),
         hidden_size=model.hidden,
-        num_attention_heads=model.heads,
-        num_query_groups=model.kv_heads,
-        kv_channels=model.head_dim,
-        ffn_hidden_size=model.ffn,
+        num_attention_heads=model.attentions[0].heads,
+        num_query_groups=model.attentions[0].kv_heads,
+        kv_channels=model.attentions[0].head_dim,
+        ffn_hidden_size=model.mlp.width,
         normalization="RMSNorm",
-        layernorm_epsilon=model.norm_epsilon,
+        layernorm_epsilon=model.hf_config.rms_norm_eps,
         gated_linear_unit=True,
         activation_func=F.silu,
-        add_bias_linear=model.mlp_bias,
+        add_bias_linear=model.mlp.bias,
         tensor_model_parallel_size=tensor,
     )
     with megatron_groups(tensor=tensor):

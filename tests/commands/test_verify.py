@@ -7,6 +7,7 @@ from megatron_rl import Sample
 from megatron_rl.commands.verify import check
 from megatron_rl.commands.verify.check import verify
 from megatron_rl.commands.verify.reference import load_reference, score
+from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import RunError
 from tests.support import algorithms, faults, models
 from tests.support.ranks import rank_errors, run_ranks
@@ -63,6 +64,30 @@ def test_each_planted_fault_fails_on_every_rank(model, dtype, bound, tiny_model)
     for messages in run_ranks(2, _failures, dtype, config):
         assert messages.keys() == {fault.__name__ for fault in faults.ALL}
         assert all(f"errors are over {bound}" in message for message in messages.values())
+
+
+def _printed_for_each(configs):
+    with joined_job():
+        return [_printed(config, True) for config in configs]
+
+
+def test_each_new_kind_of_layer_passes_in_both_dtypes_in_full_or_with_lora(tiny_model):
+    cases = {"qwen3_5_moe": {}, "deepseek_v3": None, "gpt_oss": {}, "gemma3": None}
+    configs = [
+        file_config(
+            tiny_model(design),
+            "unused",
+            "unused",
+            parallel={"tensor": 2},
+            model={"dtype": "bfloat16", "lora": lora},
+        )
+        for design, lora in cases.items()
+    ]
+    for printed, lora in zip(
+        run_ranks(2, _printed_for_each, configs)[0], cases.values(), strict=True
+    ):
+        assert printed.count("verified (") == 2
+        assert ("lora_A" in printed) == (lora is not None)
 
 
 def test_an_own_loss_is_checked_with_all_that_is_replayed(tiny_model):

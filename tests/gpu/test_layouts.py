@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.compare import check_runs
-from tests.support.runs import OPTIMIZER, file_config
+from tests.support.runs import OPTIMIZER, file_config, merge
 
 pytestmark = pytest.mark.gpu
 
@@ -23,6 +23,10 @@ STARTS = {
     "CP": (2, [("mistral", {"parallel": {"context": 2}})]),
     "EP": (2, [("mixtral", {"parallel": {"expert": 2}})]),
     "VPP": (2, [("llama3", {"parallel": {"pipeline": 2, "virtual_pipeline": 2}})]),
+    "DeltaNet, CP": (2, [("qwen3_5_moe", {"parallel": {"context": 2, "expert": 2}})]),
+    "latent attention, TP": (2, [("deepseek_v3", {"parallel": {"tensor": 2}})]),
+    "sinks": (1, [("gpt_oss", {})]),
+    "LoRA, TP": (2, [("gemma3", {"parallel": {"tensor": 2}, "model": {"lora": {"rank": 3}}})]),
 }
 
 
@@ -36,9 +40,8 @@ def test_three_updates_match_the_reference(
             tiny_model(design),
             rollout_file("single_turn", design),
             tmp_path / str(number),
-            model={"dtype": "float32"},
             train={"micro_batch_tokens": 64},
-            **changes,
+            **merge(changes, {"model": {"dtype": "float32"}}),
         )
         for number, (design, changes) in enumerate(runs)
     ]

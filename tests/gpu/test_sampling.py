@@ -12,6 +12,7 @@ pytestmark = pytest.mark.gpu
     ("design", "ranks", "rollout"),
     [
         ("llama", 1, {}),
+        ("qwen3_5", 1, {}),
         ("qwen3_moe", 2, {"top_p": 0.9, "top_k": 40, "replay_routing": True}),
     ],
 )

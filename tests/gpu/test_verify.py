@@ -33,7 +33,8 @@ def verified(design, ranks, folder, **changes):
 
 
 @pytest.mark.parametrize(
-    ("design", "ranks", "layout"), [("llama", 1, {}), ("mixtral", 2, {"tensor": 2})]
+    ("design", "ranks", "layout"),
+    [("llama", 1, {}), ("mixtral", 2, {"tensor": 2}), ("qwen3_5", 1, {})],
 )
 def test_flex_attention(design, ranks, layout, tmp_path):
     line = verified(design, ranks, tmp_path, parallel=layout)

@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import megatron_rl
@@ -14,8 +13,14 @@ from megatron_rl.inference.embedded import sampling
 from megatron_rl.inference.embedded.replicas import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
+from tests.support import models
 from tests.support.ranks import run_ranks
-from tests.support.runs import assert_responses_end_in_place, sampling_config, saved_rows
+from tests.support.runs import (
+    assert_responses_end_in_place,
+    sampling_config,
+    saved_rows,
+    weights_in,
+)
 
 CPU = torch.device("cpu")
 PROMPTS = [np.array([9, 8, 7, 2, 5, 11, 12, 13]), np.array([9]), np.array([9, 8, 40])]
@@ -30,9 +35,11 @@ def requests(prompts, responses, **changes):
 
 def start(folder, cache_tokens=10_000):
     model = Architecture.read(folder)
-    token_bytes = 8 * model.layers * model.kv_heads * model.head_dim
+    token_bytes = sum(
+        4 * a.kv_heads * (a.head_dim + a.value_dim) for a in model.attentions.values()
+    )
     decoder = decoding.Decoder(model, torch.float32, CPU, cache_tokens * token_bytes)
-    decoder.load(load_file(folder / "model.safetensors").items())
+    decoder.load(weights_in(folder).items())
     return decoder
 
 
@@ -54,7 +61,7 @@ def count_tokens(decoder):
     return fed
 
 
-@pytest.mark.parametrize("design", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("design", models.DESIGNS)
 @pytest.mark.parametrize(
     "prompts", [PROMPTS, [np.append(PROMPTS[0], each) for each in PROMPTS]], ids=["apart", "alike"]
 )
@@ -76,18 +83,19 @@ def test_its_logprobs_are_the_models_own(design, prompts, tiny_model):
     ("at_a_time", "cache_tokens", "tokens_a_pass"),
     [(1, 10_000, 1024), (None, 45, 1024), (2, 5, 1024), (None, 10_000, 3), (3, 60, 5)],
 )
+@pytest.mark.parametrize("design", ["qwen2", "qwen3_5"])
 def test_neither_arrival_nor_room_changes_what_is_sampled(
-    at_a_time, cache_tokens, tokens_a_pass, tiny_model, monkeypatch
+    design, at_a_time, cache_tokens, tokens_a_pass, tiny_model, monkeypatch
 ):
     wanted = requests([*PROMPTS, *(np.append(PROMPTS[0], each) for each in PROMPTS)], 3)
-    expected = generate(start(tiny_model("qwen2")), wanted)
+    expected = generate(start(tiny_model(design)), wanted)
     monkeypatch.setattr(decoding, "MAX_TOKENS_A_PASS", tokens_a_pass)
-    decoder = start(tiny_model("qwen2"), cache_tokens)
+    decoder = start(tiny_model(design), cache_tokens)
     for actual, other in zip(generate(decoder, wanted, at_a_time), expected, strict=True):
         assert actual.ids == other.ids
         assert actual.logprobs == pytest.approx(other.logprobs, abs=2e-5)
     longest = max(len(request.ids) for request in wanted) + 11
-    assert decoder._cache.layers[0].shape[1] <= max(cache_tokens, longest)
+    assert len(decoder._cache.layers[1][0]) <= max(cache_tokens, longest)
 
 
 def test_a_short_request_passes_a_long_one(tiny_model):
@@ -98,15 +106,19 @@ def test_a_short_request_passes_a_long_one(tiny_model):
     assert number == 1
 
 
-def test_a_prefix_is_computed_once_within_a_group_and_across_turns(tiny_model):
-    decoder = start(tiny_model())
+@pytest.mark.parametrize("design", ["llama", "qwen3_5"])
+def test_a_prefix_is_computed_once_within_a_group_and_across_turns(design, tiny_model):
+    decoder = start(tiny_model(design))
     fed, prompts = count_tokens(decoder), [PROMPTS[0], np.append(PROMPTS[0][:-1], 50)]
     first, *_ = generate(decoder, requests(prompts, 5, stop_ids=[], max_new_tokens=3))
     # Each request computes its prompt's last token and two of its response.
     assert sum(fed) == 7 + 10 * 3
     fed.clear()
-    generate(decoder, requests([np.append(prompts[0], [*first.ids, 60, 61])], 1, max_new_tokens=1))
+    later = np.append(prompts[0], [*first.ids, 60, 61])
+    (turn,) = generate(decoder, requests([later], 1, max_new_tokens=1))
     assert sum(fed) == 1 + 2
+    expected, _ = score(load_reference(tiny_model(design)), Sample(later, turn.ids), TEMPERATURE)
+    assert turn.logprobs == pytest.approx(expected.tolist(), abs=2e-5)
 
 
 def test_greedy_decoding_is_transformers(tiny_model):
@@ -158,7 +170,7 @@ def test_the_mask_is_what_transformers_would_keep(top_p, top_k):
 
 
 def test_a_model_that_cannot_fit_is_refused(tiny_model):
-    huge = replace(Architecture.read(tiny_model()), vocab=10**12)
+    huge = Architecture.of(models.config("llama", vocab_size=10**12))
     with pytest.raises(UserError, match="holds the whole model"):
         check_room(huge, torch.float32, CPU)
 

@@ -5,7 +5,6 @@ import torch
 
 from megatron_rl.commands.verify.reference import load_reference
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import stored_views
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import write
@@ -25,9 +24,7 @@ def expected_gradient(folder):
             + COEFFICIENT * 4 * (choices / choices.sum() * logits.softmax(dim=1).mean(dim=0)).sum()
         )
     loss.backward()
-    return stored_views(
-        {name: p.grad for name, p in model.named_parameters()}, Architecture.read(folder)
-    )
+    return Architecture.read(folder).storage.views({n: p.grad for n, p in model.named_parameters()})
 
 
 @pytest.mark.parametrize(

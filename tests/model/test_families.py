@@ -6,7 +6,6 @@ import torch
 
 from megatron_rl.commands.verify.reference import load_reference
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import parameter_count
 from megatron_rl.runtime.errors import UserError
 from tests.support import models
 from tests.support.compare import check_runs
@@ -23,7 +22,7 @@ def test_logprobs_and_gradients_match_transformers(design, tiny_model, rollout_f
     exported = load_reference(tmp_path / "split" / "hf")
     assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
     assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
-    assert parameter_count(Architecture.read(inputs[0])) == exported.num_parameters()
+    assert Architecture.read(inputs[0]).parameter_count == exported.num_parameters()
 
 
 def _read_with(folder, design, **fields):

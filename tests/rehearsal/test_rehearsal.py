@@ -38,7 +38,7 @@ def assert_runs_freely(steps):
 def stock_traffic(config, positions):
     """With SP, a layer gathers or scatters its input 10 times, and each end of the model 2."""
     model = Architecture.read(Path(config.model.path))
-    return (10 * model.layers + 4) * positions * model.hidden * 2
+    return (10 * len(model.layers) + 4) * positions * model.hidden * 2
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
 from tests.support.oracle import expected_history
 from tests.support.ranks import run_ranks
-from tests.support.runs import train_watched
+from tests.support.runs import train_watched, weights_in
 
 TOLERANCE = 1e-5
 # An update is about a thousandth of its weight, and is stored in that weight's float32.
@@ -43,7 +42,7 @@ def assert_matches_oracle(history, config):
             )
             assert actual[name] == close, f"{name} at step {wanted['step']}"
     assert_tensors_match(history.weights, expected.weights, "weights")
-    start = load_file(Path(config.model.path) / "model.safetensors")
+    start = weights_in(Path(config.model.path))
     moved = [
         {name: each[name].double() - start[name] for name in each}
         for each in (history.weights, expected.weights)

@@ -2,8 +2,12 @@
 
 from unittest import mock
 
+import torch
+
 from megatron_rl.batching import tree
+from megatron_rl.model import delta_rule
 from megatron_rl.model.gpt import TreeGPTModel
+from megatron_rl.model.segments import Segments
 from megatron_rl.parallel import logprobs, sharding
 
 
@@ -29,4 +33,28 @@ def norm_of_one_tp_rank():
     return mock.patch.object(TreeGPTModel, "_mark_split_parameters", unmark)
 
 
+def state_leaks_between_siblings():
+    """A segment starts from its sibling's final state, as if the pack were one sequence."""
+    rule = delta_rule.delta_rule
+
+    def leaking(*inputs, sequences, states):
+        if states is not None:
+            ended = rule(*inputs, sequences=sequences, states=states)[1]
+            states = torch.cat([states[:1], ended[:-1]])
+        return rule(*inputs, sequences=sequences, states=states)
+
+    return mock.patch.object(delta_rule, "delta_rule", leaking)
+
+
+def convolution_reads_neighbours():
+    def neighbours(segments, taps):
+        size = len(segments.in_tree)
+        before = torch.arange(size) - torch.arange(taps - 1, 0, -1)[:, None]
+        return before.where(real(segments, taps) < size, size)
+
+    real = Segments._ancestors
+    return mock.patch.object(Segments, "_ancestors", neighbours)
+
+
+OF_RECURRENT_LAYERS = [state_leaks_between_siblings, convolution_reads_neighbours]
 ALL = [count_not_reduced, gradient_not_summed_over_tp, shift_off_by_one, norm_of_one_tp_rank]

@@ -1,9 +1,15 @@
 """Tiny models with awkward sizes, in which no config field has its default."""
 
+import copy
+
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megatron_rl.commands.verify.synthetic import random_model
+from megatron_rl.checkpoint.peft import write_adapter
+from megatron_rl.commands.verify.synthetic import random_adapter, random_model
+from megatron_rl.config.training import LoraConfig
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.lora import Lora
 
 VOCAB, EOS, OTHER_EOS = 101, 2, 3
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +49,31 @@ LLAMA3 = {
 LINEAR = {"rope_type": "linear", "rope_theta": 300.0, "factor": 2.5}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 EXPERTS = {"num_local_experts": 4, "router_aux_loss_coef": 0.3}
+HYBRID = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 5,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 12,
+    "n_shared_experts": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.3,
+    "first_k_dense_replace": 1,
+}
+LATENT = SIGMOID_EXPERTS | {
+    "num_key_value_heads": 4,
+    "head_dim": 4,
+    "kv_lora_rank": 9,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 7,
+}
+SLIDING_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
 DESIGNS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -83,6 +114,74 @@ DESIGNS = {
         "mixtral",
         EXPERTS | {"num_experts_per_tok": 3, "sliding_window": 6, "tie_word_embeddings": True},
     ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        HYBRID
+        | {
+            "rope_parameters": YARN | {"partial_rotary_factor": 0.5},
+            "num_key_value_heads": 1,
+            "attention_bias": True,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        HYBRID
+        | {
+            "intermediate_size": None,
+            "linear_num_value_heads": 4,
+            "linear_conv_kernel_dim": 3,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 12,
+            "shared_expert_intermediate_size": 14,
+        },
+    ),
+    "glm4_moe": ("glm4_moe", SIGMOID_EXPERTS | {"use_qk_norm": True, "attention_bias": True}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        LATENT
+        | {
+            "q_lora_rank": 11,
+            "v_head_dim": 6,
+            "attention_bias": True,
+            "rope_parameters": YARN | {"mscale": 0.6, "mscale_all_dim": 1.4},
+        },
+    ),
+    "deepseek_v3_small": (
+        "deepseek_v3",
+        LATENT
+        | {
+            "q_lora_rank": None,
+            "v_head_dim": 13,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "first_k_dense_replace": 0,
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        EXPERTS
+        | SLIDING_FIRST
+        | {
+            "num_experts_per_tok": 2,
+            "swiglu_alpha": 1.3,
+            "swiglu_limit": 1.1,
+            "rope_parameters": YARN | {"truncate": False},
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        SLIDING_FIRST
+        | {
+            "query_pre_attn_scalar": 11,
+            "attention_bias": True,
+            "rope_parameters": {
+                "full_attention": LINEAR,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+            },
+        },
+    ),
 }
 
 TEMPLATE = (
@@ -93,12 +192,22 @@ TEMPLATE = (
 
 def config(name, **changes):
     family, fields = DESIGNS[name]
-    return transformers.AutoConfig.for_model(family, **COMMON | fields | changes)
+    fields = copy.deepcopy(COMMON | fields | changes)  # Transformers writes into them
+    if fields["intermediate_size"] is None:
+        del fields["intermediate_size"]
+    return transformers.AutoConfig.for_model(family, **fields)
 
 
 def save(name, folder, **changes):
     random_model(config(name, **changes)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_adapter(model_folder, folder, targets):
+    model = Architecture.read(model_folder)
+    lora = Lora.fresh(LoraConfig(rank=3, alpha=5, targets=targets), model, str(model_folder))
+    write_adapter(folder, random_adapter(lora).factors(model).items(), lora, model)
     return folder
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from megatron_rl.checkpoint.peft import first_adapter
+from megatron_rl.commands.verify.adapted import Adaptation
 from megatron_rl.commands.verify.reference import (
     Example,
     load_reference,
@@ -24,7 +26,6 @@ from megatron_rl.commands.verify.routes import Replayed, settled
 from megatron_rl.config import Config, Hook
 from megatron_rl.data.sample import Sample
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import stored_views
 from tests.support.runs import History
 
 LAYOUT_KEYS = {
@@ -75,19 +76,26 @@ class _Oracle:
         self.config, self.history = config, History()
         self.architecture = Architecture.read(Path(config.model.path))
         self.policy = load_reference(config.model.path)
+        lora = config.model.lora
+        adapter = lora and first_adapter(config, self.architecture, lora.path and Path(lora.path))
+        if adapter:
+            Adaptation(adapter, self.architecture).merge_into(self.policy)
         self.start, self.critic = copy.deepcopy(self.policy), _Critic(self.policy)
         teacher = config.distillation.teacher
         self.teacher = load_reference(teacher) if teacher else None
-        self.adam = {
-            self.policy: _adam(self.policy, config.optimizer),
-            self.critic: _adam(self.critic, config.critic.optimizer),
+        optimizers = {self.policy: config.optimizer, self.critic: config.critic.optimizer}
+        self.adaptations = {
+            m: adapter and Adaptation(adapter, self.architecture) for m in optimizers
         }
+        self.adam = {model: _adam(self.trained(model), each) for model, each in optimizers.items()}
 
     def run(self):
         groups, size = _read(self.config), self.config.rollout.groups_per_step
         for step, start in enumerate(range(0, len(groups), size)[: self.config.train.steps], 1):
             self.history.metrics.append(self.step(step, groups[start : start + size]))
-        self.history.weights = self.named(self.policy, lambda parameter: parameter.detach())
+        self.history.weights = self.architecture.storage.views(self.policy.state_dict())
+        if self.architecture.tied:
+            del self.history.weights["lm_head.weight"]
         return self.history
 
     def step(self, step, groups):
@@ -234,16 +242,24 @@ class _Oracle:
         teacher = score(self.teacher, *arguments)[0] if self.teacher else None
         return Example(turn.sample, _tensor(turn.advantages), old, ref, teacher, old_whole)
 
-    def update(self, model, settings, gradients):
-        gradients.append(self.named(model, lambda parameter: parameter.grad.clone()))
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_grad)
-        self.adam[model].step()
-        return norm.item()
+    def trained(self, model):
+        every, adaptation = dict(model.named_parameters()), self.adaptations[model]
+        head = {name: each for name, each in every.items() if name.startswith("score.")}
+        return adaptation.factors | head if adaptation else every
 
-    def named(self, model, pick):
-        return stored_views(
-            {name: pick(each) for name, each in model.named_parameters()}, self.architecture
-        )
+    def update(self, model, settings, gradients):
+        views, trained = self.architecture.storage.views, self.trained(model)
+        if adaptation := self.adaptations[model]:
+            whole = views({name: each.grad for name, each in model.named_parameters()})
+            for name, gradient in adaptation.gradients(whole).items():
+                trained[name].grad = gradient
+            adaptation.merge_into(model, sign=-1)
+        gradients.append(views({name: each.grad.clone() for name, each in trained.items()}))
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), settings.clip_grad)
+        self.adam[model].step()
+        if adaptation:
+            adaptation.merge_into(model)
+        return norm.item()
 
 
 def _read(config):
@@ -336,10 +352,10 @@ def _token_metrics(outcomes, config, has_logprobs):
     }
 
 
-def _adam(model, settings):
+def _adam(trained, settings):
     groups = [
         {
-            "params": [p for p in model.parameters() if (p.ndim > 1) == decays],
+            "params": [p for n, p in trained.items() if (p.ndim > 1 and "bias" not in n) == decays],
             "weight_decay": settings.weight_decay * decays,
         }
         for decays in (True, False)

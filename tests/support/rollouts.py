@@ -7,6 +7,7 @@ import torch
 
 from megatron_rl.commands.verify.reference import load_reference, score_fully
 from megatron_rl.data.sample import Sample
+from megatron_rl.model.architecture import Architecture
 from tests.support.models import VOCAB
 
 TEMPERATURE = 0.8
@@ -31,15 +32,17 @@ def make(kind, model_folder):
         if number % 7 == 3 and len(exact):
             row["rollout_logprobs"][-1] = None
         if kind == "replayed" and hasattr(model.config, "num_experts_per_tok"):
-            row["routed_experts"] = _routes(rng, row, model.config, leaves_last_out=number % 2)
+            row["routed_experts"] = _routes(
+                rng, row, Architecture.of(model.config).route_shape, leaves_last_out=number % 2
+            )
     return rows
 
 
-def _routes(rng, row, config, leaves_last_out):
+def _routes(rng, row, shape, leaves_last_out):
     """At random, so that samples disagree on every prefix that they share."""
     positions = len(row["prompt_ids"]) + len(row["response_ids"]) - leaves_last_out
-    scores = rng.random((positions, config.num_hidden_layers, config.num_local_experts))
-    return scores.argsort()[..., : config.num_experts_per_tok].tolist()
+    scores = rng.random((positions, shape.layers, shape.experts))
+    return scores.argsort()[..., : shape.choices].tolist()
 
 
 def _ids(rng, low, high):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import megatron_rl
 from megatron_rl.config import Config
+from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.trainable import Trainable
 from megatron_rl.parallel.world import joined_job
 from tests.support import models
@@ -95,7 +96,11 @@ def assert_responses_end_in_place(rows, config):
 
 
 def read_weights(output_dir):
-    return load_file(output_dir / "hf" / "model.safetensors")
+    return weights_in(output_dir / "hf")
+
+
+def weights_in(folder):
+    return Architecture.read(folder).storage.views(load_file(folder / "model.safetensors"))
 
 
 @dataclass

@@ -53,8 +53,8 @@ def our_attention(query, key, value, mask, window):
     return tree_attention(query, key, value, mask, window, 0.3)
 
 
-def output_and_gradients(attend, tensors, mask, window):
+def output_and_gradients(function, tensors, *others):
     leaves = [each.detach().requires_grad_() for each in tensors]
-    output = attend(*leaves, mask, window)
+    output = function(*leaves, *others)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     return [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output))]

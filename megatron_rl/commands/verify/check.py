@@ -15,13 +15,14 @@ from megatron_rl.commands.verify import routes, synthetic
 from megatron_rl.commands.verify.judge import Judge
 from megatron_rl.config import AdvantageConfig, Config, CriticConfig, OffPolicyCorrection
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.layers import Kernels
+from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import check_fit
+from megatron_rl.model.lora import Adapter
 from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.learner import Learner, to_device
-from megatron_rl.trainer.run import find_model
+from megatron_rl.trainer.run import find_adapter, find_model
 
 MICRO_BATCH_TOKENS = 160
 
@@ -41,28 +42,42 @@ def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None
         model, folder = control.on_all_ranks(source.architecture), source.folder
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         control.on_all_ranks(lambda: group_estimator(config.advantage, None))
+        adapter, _ = find_adapter(config, model, control)
         if shrink:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             model = Architecture.of(synthetic.shrunk_config(model, config.parallel))
             control.on_all_ranks(lambda: synthetic.save_random_model(model.hf_config, folder))
-        elif source.is_megatron:
+        elif source.is_megatron or model.is_quantised:
             raise UserError(
-                "--no-shrink needs model.path to be a Hugging Face model, for the reference"
+                "--no-shrink needs model.path to be a Hugging Face model that is not quantised, "
+                "for the reference: `megatron-rl convert --to hf` makes one"
             )
+        if adapter:
+            adapter = synthetic.random_adapter(adapter.lora)
+            if not adapter.lora.table(model):
+                raise UserError("model.lora adapts none of the first layers: pass --no-shrink")
 
         stack.enter_context(model_parallel(config.parallel, control))
-        _check(_comparable(config, "float32"), model, folder, control, tolerance)
+        _check(_comparable(config, "float32"), model, adapter, folder, control, tolerance)
         if Kernels.choose(config, model).dtype == torch.bfloat16:
-            _check(_comparable(config, "bfloat16"), model, folder, control, tolerance)
+            _check(_comparable(config, "bfloat16"), model, adapter, folder, control, tolerance)
 
 
 def _check(
-    config: Config, model: Architecture, folder: Path, control: Control, tolerance: float
+    config: Config,
+    model: Architecture,
+    adapter: Adapter | None,
+    folder: Path,
+    control: Control,
+    tolerance: float,
 ) -> None:
     kernels = Kernels.choose(config, model)
     objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
-    learner = Learner(config, objective, model, kernels, Safetensors(folder), control)
-    judge = OnRankZero(control, lambda: Judge(config, model, folder, control.size, tolerance))
+    weights = Safetensors(folder, model.storage)
+    learner = Learner(config, objective, model, kernels, weights, control, adapter=adapter)
+    judge = OnRankZero(
+        control, lambda: Judge(config, model, adapter, folder, control.size, tolerance)
+    )
     (update,) = to_device(judge.scatter(Judge.replica_batches))
     update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
     with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:

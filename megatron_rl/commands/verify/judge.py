@@ -17,6 +17,7 @@ from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
 from megatron_rl.commands.verify import routes, synthetic
+from megatron_rl.commands.verify.adapted import Adaptation
 from megatron_rl.commands.verify.reference import (
     Example,
     load_plain,
@@ -25,8 +26,8 @@ from megatron_rl.commands.verify.reference import (
 )
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.lora import Adapter
 from megatron_rl.model.trainable import Gradient
-from megatron_rl.model.weights import stored_views
 from megatron_rl.runtime.errors import RunError
 
 # In bfloat16 an error may be this many times Transformers' own.
@@ -42,12 +43,21 @@ class Judge:
     """Holds the reference, on rank 0's CPU."""
 
     def __init__(
-        self, config: Config, model: Architecture, folder: Path, world_size: int, tolerance: float
+        self,
+        config: Config,
+        model: Architecture,
+        adapter: Adapter | None,
+        folder: Path,
+        world_size: int,
+        tolerance: float,
     ) -> None:
         self._config, self._model, self._folder, self._tolerance = config, model, folder, tolerance
         self._rounds = config.model.dtype == "bfloat16"
         rules = packing_rules(config, model, world_size, torch.cuda.is_available())
-        reference = load_reference(folder, torch.bfloat16 if self._rounds else torch.float64)
+        self._adaptation = Adaptation(adapter, model) if adapter else None
+        reference = self._adapted(
+            load_reference(folder, torch.bfloat16 if self._rounds else torch.float64)
+        )
         groups = rules.ranks + config.parallel.pipeline + 1
         batch = Batch(synthetic.random_groups(model, groups, config.rollout), routes=rules.routes)
         batch.add_advantages(config.advantage)
@@ -81,7 +91,9 @@ class Judge:
             self._routes = routes.by_sample([*itertools.chain(*choices_by_rank)], packs, ids_of)
         self._loss, self._kept, self._gradients = self._differentiate(self._reference)
         if self._rounds:
-            self._limits = self._rounding_limits(load_plain(self._folder, torch.bfloat16))
+            self._limits = self._rounding_limits(
+                self._adapted(load_plain(self._folder, torch.bfloat16))
+            )
 
     def compare_gradients(self, gradients: Iterator[tuple[str, Tensor]]) -> None:
         self._errors, self._norm = self._relative_errors(gradients)
@@ -113,15 +125,22 @@ class Judge:
             )
         print(f"verified ({kernels}): the largest error is {max(errors.values()):.1e}")
 
+    def _adapted(self, model: Any) -> Any:
+        return self._adaptation.merge_into(model) if self._adaptation else model
+
     def _replaying(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         return routes.Replayed(model, self._routes) if self._routes else contextlib.nullcontext()
 
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
         with self._replaying(model):
             loss, outcomes = policy_backward(model, self._examples, self._config)
-        gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+        gradients = self._model.storage.views(
+            {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+        )
+        if self._adaptation:
+            gradients = self._adaptation.gradients(gradients)
         kept = sum(int(outcome.kept.sum()) for outcome in outcomes)
-        return loss, kept, stored_views(gradients, self._model)
+        return loss, kept, gradients
 
     def _rounding_limits(self, plain: Any) -> dict[str, float]:
         """No less than that of the whole, since a small error of Transformers' may be luck."""

@@ -4,14 +4,16 @@ A Transformers model in float64, one sample at a time, full logits, no packing, 
 and none of the product's loss code.
 """
 
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 from megatron_rl.config import Config, Hook, LossConfig, OffPolicyCorrection
@@ -32,14 +34,30 @@ def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any
     """In float64, with the weights that a model of the dtype `rounded_to` would have."""
     model = load_plain(folder, torch.float64)
     for parameter in model.parameters():
-        parameter.data.copy_(parameter.data.to(rounded_to))
-    # Transformers' own norm rounds its input to float32.
+        parameter.data = parameter.data.to(rounded_to).double()
+    # Transformers computes these in float32, whatever the model's dtype.
     for name, module in list(model.named_modules()):
-        if type(module).__name__.endswith("RMSNorm"):
+        kind = type(module).__name__
+        if kind.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
             norm = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
             norm.weight = module.weight
             model.set_submodule(name, norm)
+        elif kind.endswith(("RMSNorm", "DeltaNet", "TopkRouter")):
+            module.forward = functools.partial(_in_float64, module.forward)
     return model.eval()
+
+
+def _in_float64(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _Float64ForFloat32():
+        return forward(*args, **kwargs)
+
+
+class _Float64ForFloat32(TorchFunctionMode):
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.float:
+            return args[0].double()
+        widened = (torch.float64 if each is torch.float32 else each for each in args)
+        return function(*widened, **kwargs or {})
 
 
 def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:

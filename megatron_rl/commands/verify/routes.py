@@ -5,6 +5,7 @@ other error in bfloat16, and by how much is luck.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -57,10 +58,11 @@ def by_sample(
     choices: Sequence[Choice], packs: Sequence[Sequence[PlannedPack]], ids_of: dict[Any, Any]
 ) -> Routes:
     """`packs` are each replica's, and `ids_of` has the ids of each of their sequences."""
-    layers, count = 1 + max(choice.layer for choice in choices), choices[0].experts.shape[1]
+    numbers = sorted({choice.layer for choice in choices})
+    layers, count = len(numbers), choices[0].experts.shape[1]
     tables = [[np.zeros((layers, pack.size, count), np.int64) for pack, _ in own] for own in packs]
     for replica, batch, layer, positions, experts in choices:
-        tables[replica][batch][layer, positions] = experts
+        tables[replica][batch][numbers.index(layer), positions] = experts
     routes = {}
     for own_tables, own_packs in zip(tables, packs, strict=True):
         for table, (pack, sequences) in zip(own_tables, own_packs, strict=True):
@@ -89,11 +91,14 @@ def settled(samples: Sequence[Sample]) -> Routes:
 
 
 class Replayed(TorchFunctionMode):
-    """Within it, each `topk` of a pass through the model is the next layer's router."""
+    """Within it, each router's last `topk` gives the next layer's routes."""
 
     def __init__(self, model: Any, routes: Routes) -> None:
         super().__init__()
         self._model, self._routes, self._layers = model, routes, iter(())
+        # One that has groups of experts ranks those first, with two more.
+        is_grouped = hasattr(model.config, "topk_group")
+        self._is_last = itertools.cycle([False, False, True] if is_grouped else [True])
         self.differed: list[list[torch.Tensor]] = []
         """For each pass and layer: the positions that would have had other experts."""
 
@@ -111,7 +116,7 @@ class Replayed(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if function is not torch.topk:
+        if function not in (torch.topk, torch.Tensor.topk) or not next(self._is_last):
             return result
         given = torch.from_numpy(next(self._layers))
         experts = torch.cat([given, result.indices[len(given) :]])  # the rest reach no loss

@@ -1,5 +1,6 @@
 """A small random model of the user's design, and a batch that tries every mask."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,52 +17,73 @@ from megatron_rl.config import Config, ParallelConfig, RolloutConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import stored_views
+from megatron_rl.model.lora import Adapter, Lora
 
 GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 4, 80, 48
 
 
 def shrunk_config(model: Architecture, layout: ParallelConfig) -> Any:
     """Keeps the heads, the experts, the biases and the RoPE, which the layout has to split."""
-    layers = min(model.layers, layout.pipeline * layout.virtual_pipeline + 1)
-    fields = model.hf_config.to_dict() | {
-        "num_hidden_layers": layers,
-        "hidden_size": math.lcm(model.heads, 16),
-        "head_dim": model.head_dim,  # attention has a kernel for each
-        "intermediate_size": 16 * layout.tensor,
-        "vocab_size": 1009,
-        "pad_token_id": None,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
-    if "moe_intermediate_size" in fields:
-        fields["moe_intermediate_size"] = fields["intermediate_size"]
-    if model.window is not None:
-        fields["sliding_window"] = min(model.window, RESPONSE_TOKENS)
-    if model.layer_types is not None:
-        fields["layer_types"] = [
-            model.layer_types[0],
-            *model.layer_types[model.layers - layers + 1 :],
-        ]
-    return type(model.hf_config).from_dict(fields)
+    given, attention = model.hf_config.to_dict(), next(iter(model.attentions.values()))
+    layers = min(len(model.layers), layout.pipeline * layout.virtual_pipeline + 1)
+    fields = {name: 16 * layout.tensor for name in given if name.endswith("intermediate_size")}
+    limits = {"sliding_window": RESPONSE_TOKENS, "first_k_dense_replace": 1}
+    limits |= dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 32)
+    fields |= {name: min(given[name], limit) for name, limit in limits.items() if given.get(name)}
+    kinds = itertools.cycle(dict.fromkeys(given.get("layer_types") or ()))
+    shrunk = (
+        given
+        | fields
+        | {
+            "num_hidden_layers": layers,
+            "hidden_size": math.lcm(attention.heads, 16),
+            "head_dim": given.get("head_dim")
+            or attention.head_dim,  # attention has a kernel for each
+            "vocab_size": 1009,
+            **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+        }
+    )
+    if "layer_types" in given:
+        shrunk["layer_types"] = list(itertools.islice(kinds, layers))
+    shrunk.pop("quantization_config", None)
+    return type(model.hf_config).from_dict(shrunk)
 
 
-def random_model(config: Any) -> Any:
+@torch.no_grad()
+def random_model(config: Any, kind: Any = AutoModelForCausalLM) -> Any:
     """No weight is left at 0 or 1, where a mix-up would not show."""
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = kind.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.2
-            parameter.normal_(float("norm" in name), spread, generator=generator)
+    for name, tensor in _stored_tensors(model).items():
+        # A decay that is slow enough for a state to matter many positions later.
+        mean = -3.0 if name.endswith("A_log") else float(tensor.mean()) * ("norm" in name)
+        spread = tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.2
+        tensor.normal_(mean, spread, generator=generator)
     return model
 
 
 def save_random_model(config: Any, folder: Path) -> None:
     """On any rank. `save_pretrained` writes only on rank 0."""
-    weights = stored_views(dict(random_model(config).named_parameters()), Architecture.of(config))
-    save_file({name: each.detach().clone() for name, each in weights.items()}, folder / SINGLE_FILE)
+    tensors = _stored_tensors(random_model(config))
+    save_file({name: each.detach() for name, each in tensors.items()}, folder / SINGLE_FILE)
     config.to_json_file(folder / "config.json")
+
+
+def _stored_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """A tied output layer is left out."""
+    stored = model.state_dict()
+    return dict(model.named_parameters()) | {n: b for n, b in model.named_buffers() if n in stored}
+
+
+def random_adapter(lora: Lora) -> Adapter:
+    """B is not 0 either, or A would have no gradient."""
+    fresh, scale = Adapter.fresh(lora, 0), max(scale for _, scale in lora.modules.values())
+
+    def factor(name: str, shape: Sequence[int]) -> torch.Tensor:
+        drawn = fresh.factor(f"{name}.drawn", shape)
+        return (drawn / scale if name.endswith("lora_B") else drawn).bfloat16().float()
+
+    return Adapter(lora, factor)
 
 
 def random_groups(model: Architecture, count: int, rollout: RolloutConfig) -> list[Group]:
@@ -79,8 +101,9 @@ def random_groups(model: Architecture, count: int, rollout: RolloutConfig) -> li
                 others = (rng.integers(model.vocab, size=rng.integers(20)) for _ in response)
                 sample.sampling_mask = SamplingMask.of(list(map(np.append, others, response)))
             if rollout.replay_routing:
-                scores = rng.random((len(prompt) + len(response), model.layers, model.experts))
-                sample.routed_experts = scores.argsort()[..., : model.experts_per_token]
+                layers, choices, experts, _ = model.route_shape
+                scores = rng.random((len(prompt) + len(response), layers, experts))
+                sample.routed_experts = scores.argsort()[..., :choices]
             group.append(sample)
         groups.append(group)
     return groups

@@ -39,7 +39,7 @@ class Pass:
     """Where one forward pass's tokens lie in the row and in the cache."""
 
     def __init__(self, pieces: Sequence[Piece], cache: KVCache, model: Architecture) -> None:
-        self._cache, self._model, self._device = cache, model, cache.layers[0].device
+        self._cache, self._shapes, self._device = cache, model.attentions, cache.routes.device
         self.written = self._tensor(np.concatenate([slots[-count:] for slots, count in pieces]))
         alike: dict[tuple[int, int], list[tuple[int, np.ndarray]]] = defaultdict(list)
         start = 0
@@ -48,12 +48,20 @@ class Pass:
             start += count
         self._buckets = [self._bucket(count, members) for (count, _), members in alike.items()]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Each is [tokens, heads, d]."""
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Each is [tokens, heads, d], and `sinks` is [heads]."""
         keys, values = self._cache.layers[layer]
         # All are written first, so a piece can read a prefix that this same pass computes.
         keys[self.written], values[self.written] = key, value
-        output, kv_heads = query.new_empty(query.shape), key.shape[1]
+        output, kv_heads = query.new_empty(*query.shape[:2], value.shape[2]), key.shape[1]
         for places, slots, masks in self._buckets:
             # The heads that share a KV head become further queries, so no key is repeated:
             # [pieces, queries, heads, d] to [pieces, KV heads, sharers x queries, d].
@@ -62,26 +70,30 @@ class Pass:
                 each.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
                 for each in (keys, values)
             )
+            mask = masks[self._shapes[layer].window]
+            if sinks is not None:  # one more key and value, of 0s, whose logit the mask gives
+                seen_keys, seen_values = (F.pad(x, (0, 0, 0, 1)) for x in (seen_keys, seen_values))
+                mask = _with_sinks(mask, sinks.view(kv_heads, -1), places.shape[1]).to(query.dtype)
             attended = F.scaled_dot_product_attention(
-                queries, seen_keys, seen_values, masks[self._model.window_of(layer)], scale=scale
+                queries, seen_keys, seen_values, mask, scale=scale
             )
             by_head = attended.unflatten(2, (-1, places.shape[1])).flatten(1, 2)
             output[places] = by_head.transpose(1, 2)
         return output
 
     def _bucket(self, count: int, members: Sequence[tuple[int, np.ndarray]]) -> _Bucket:
-        model, lengths = self._model, np.array([len(slots) for _, slots in members])
+        shapes, lengths = self._shapes.values(), np.array([len(slots) for _, slots in members])
         padded = np.empty((len(members), lengths.max()), np.int64)
         for row, (_, slots) in zip(padded, members, strict=True):
             # Padding repeats a written slot: an unwritten one may hold a NaN, which no mask hides.
             row[: len(slots)], row[len(slots) :] = slots, slots[0]
-        queries = np.tile(np.arange(count), model.heads // model.kv_heads)
+        queries = np.tile(np.arange(count), max(each.heads // each.kv_heads for each in shapes))
         depth = self._tensor(lengths[:, None] - count + queries)[:, None, :, None]
         key_depth = torch.arange(padded.shape[1], device=self._device)
         causal = key_depth <= depth
         masks = {
             window: causal if window is None else causal & (key_depth > depth - window)
-            for window in set(map(model.window_of, range(model.layers)))
+            for window in {each.window for each in shapes}
         }
         places = np.array([start for start, _ in members])[:, None] + np.arange(count)
         return _Bucket(self._tensor(places), self._tensor(padded), masks)
@@ -90,12 +102,19 @@ class Pass:
         return torch.from_numpy(array).to(self._device)
 
 
+def _with_sinks(allowed: Tensor, sinks: Tensor, queries: int) -> Tensor:
+    """Additive, and for each KV head. `sinks` is [KV heads, the heads that share one]."""
+    mask = F.pad(torch.where(allowed, 0.0, -torch.inf), (0, 1)).repeat(1, len(sinks), 1, 1)
+    mask[..., -1] = sinks.repeat_interleave(queries, dim=1)
+    return mask
+
+
 def _attention(
-    module: Any, *inputs: Tensor, scaling: float, cached_pass: Pass, **_: Any
+    module: Any, *inputs: Tensor, scaling: float, cached_pass: Pass, s_aux: Any = None, **_: Any
 ) -> tuple[Tensor, None]:
     """Transformers gives [1, heads, tokens, d], and takes [1, tokens, heads, d]."""
     query, key, value = (each[0].transpose(0, 1) for each in inputs[:3])
-    return cached_pass.attend(module.layer_idx, query, key, value, scaling)[None], None
+    return cached_pass.attend(module.layer_idx, query, key, value, scaling, s_aux)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

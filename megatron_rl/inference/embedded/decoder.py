@@ -1,7 +1,9 @@
 """A Transformers model that samples many requests at once, which come and go as they please."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +16,9 @@ from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass, Piece
 from megatron_rl.inference.embedded.kv_cache import KVCache
 from megatron_rl.inference.embedded.sampling import sample
+from megatron_rl.inference.embedded.states import Continuation, Moves, Track
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import stored_views
 
 MAX_SEQUENCES, MAX_TOKENS_A_PASS = 512, 1024
 # How long a new request waits at most, when no running one ends.
@@ -31,6 +33,8 @@ class _Sequence:
         self.allowed: list[np.ndarray | None] = []
         self.random = np.random.default_rng(request.seed)
         self.slots, self.cached = np.zeros(0, np.int64), 0
+        self.track: Track | None = None
+        """If the model has recurrent layers."""
 
     def is_finished(self, tokenizer: Tokenizer | None) -> bool:
         request, length = self.request, len(self.logprobs)
@@ -60,17 +64,27 @@ class Decoder:
             )
         self.model.tie_weights()
         self.model.eval()
-        self._weights = stored_views(self.model.state_dict(), model)
+        self._weights = model.storage.views(self.model.state_dict())
         self._chosen: list[Tensor] = []
         """For each MoE layer so far in this pass, [tokens, choices]."""
-        for layer in self.model.model.layers if model.experts else ():
-            layer.mlp.gate.register_forward_hook(lambda _, __, gated: self._chosen.append(gated[2]))
         self.clear()
+        layers = self.model.model.layers
+        if experts := model.experts:
+            for layer in layers[model.route_shape.dense_layers :]:
+                router = layer.mlp.get_submodule(experts.router_name)
+                router.register_forward_hook(lambda _, __, gated: self._chosen.append(gated[2]))
+        for number, mixer in self._cache.states.mixers.items():
+            module = mixer.module_in(layers[number])
+            module.forward = functools.partial(self._recur, number, module)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Under Hugging Face's names. What the cache holds is then stale, until `clear`."""
         for name, tensor in weights:
             self._weights[name].copy_(tensor)
+
+    def tensors(self) -> list[Tensor]:
+        """All that `load` fills, each once."""
+        return list({each.data_ptr(): each for each in self.model.state_dict().values()}.values())
 
     def clear(self) -> None:
         """Drop every request, and give the cache's memory back."""
@@ -98,6 +112,8 @@ class Decoder:
             if (room := self._cache.reserve(prompt, length, must=not self._running)) is None:
                 return
             sequence.slots, sequence.cached = room
+            if self._cache.states.mixers:
+                sequence.track = Track(self._cache.states, *room, len(prompt))
             self._cache.remember(prompt, sequence.slots)
             self._running.append(self._waiting.popleft())
 
@@ -105,13 +121,17 @@ class Decoder:
         """One forward pass, over a token of each response and the prompts that wait longest."""
         tokens: list[int] = []
         depths: list[int] = []
-        pieces, sampling = [], {}
+        pieces, rows, sampling = [], [], {}
         # In the order of admission, so a shared prefix is computed before any sharer reads it.
         for sequence in self._running:
             start = sequence.cached
             stop = min(len(sequence.tokens), start + MAX_TOKENS_A_PASS - len(tokens))
+            if sequence.track:
+                stop = int(min(stop, sequence.track.limit(start)))
             if stop == start:
-                break
+                continue
+            if sequence.track:
+                rows.append(sequence.track.advance(stop))
             tokens += sequence.tokens[start:stop]
             depths += range(start, stop)
             pieces.append(Piece(sequence.slots[:stop], stop - start))
@@ -120,6 +140,10 @@ class Decoder:
                 sampling[len(tokens) - 1] = sequence
 
         device, this_pass = self.model.device, Pass(pieces, self._cache, self._architecture)
+        if rows:
+            states, sizes = self._cache.states, np.array([piece.size for piece in pieces])
+            self._moves = Moves(sizes, np.array(rows), states.taps, device)
+            states.awaited -= {target for _, target in rows}
         self._chosen.clear()
         logits = self.model(
             input_ids=torch.tensor([tokens], device=device),
@@ -141,8 +165,15 @@ class Decoder:
                 sequence.allowed.append(drawn.allowed)
         return [sequence for sequence in sequences if sequence.is_finished(self._tokenizer)]
 
+    def _recur(self, layer: int, module: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+        states = self._cache.states
+        going_on = Continuation(self._moves, *states.layers[layer])
+        return states.mixers[layer].decode(module, hidden_states[0], going_on)[None]
+
     def _finish(self, sequence: _Sequence) -> Completion:
         self._running.remove(sequence)
+        if sequence.track:
+            sequence.track.finish(sequence.cached)
         self._cache.remember(np.array(sequence.tokens[:-1]), sequence.slots)
         self._cache.release(sequence.slots)
         request, computed = sequence.request, sequence.slots[: len(sequence.tokens) - 1]

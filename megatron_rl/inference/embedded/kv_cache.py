@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.data.sample import common_length
+from megatron_rl.inference.embedded.states import States
 from megatron_rl.model.architecture import Architecture
 
 
@@ -20,15 +21,24 @@ class KVCache:
     def __init__(
         self, model: Architecture, dtype: torch.dtype, device: torch.device, most_bytes: float
     ) -> None:
-        empty = torch.empty(2, 0, model.kv_heads, model.head_dim, dtype=dtype, device=device)
-        self.layers: list[Tensor] = [empty] * model.layers
-        """Each is [keys and values, slots, heads, d]. They grow as they are needed."""
+        attentions = model.attentions
+        if len(attentions) < len(model.layers):
+            most_bytes /= 2
+        self.states = States(model, dtype, device, most_bytes)
+        self.layers: dict[int, list[Tensor]] = {
+            number: [
+                torch.empty(0, each.kv_heads, width, dtype=dtype, device=device)
+                for width in (each.head_dim, each.value_dim)
+            ]
+            for number, each in attentions.items()
+        }
+        """Keys and values, each [slots, heads, d]. They grow as they are needed."""
         shape = model.route_shape
-        sizes = 0, shape.layers if shape.experts else 0, shape.choices
+        sizes = 0, shape.layers, shape.choices
         self.routes = torch.from_numpy(np.empty(sizes, shape.dtype)).to(device)
         """[slots, MoE layers, choices]: a shared prefix keeps the experts that it had."""
-        token_bytes = 2 * model.layers * model.kv_heads * model.head_dim * dtype.itemsize
-        self._most_slots = int(most_bytes / token_bytes)
+        numbers = sum(a.kv_heads * (a.head_dim + a.value_dim) for a in attentions.values())
+        self._most_slots = int(most_bytes / dtype.itemsize / numbers)
         self._references = np.zeros(0, np.int32)
         self._free: list[int] = []
         self._remembered: dict[bytes, np.ndarray] = {}
@@ -41,15 +51,15 @@ class KVCache:
         None if there is no room. With `must`, the cache outgrows its limit instead.
         """
         # The last token is always computed, since its logits start the response.
-        shared = self._longest_prefix(prompt[:-1])
+        shared = self.states.resumable(self._longest_prefix(prompt[:-1]))
         self._references[shared] += 1
         needed = length - len(shared)
         slots = len(self._references)
         if len(self._free) < needed:
             self._grow(min(max(2 * slots, slots + needed), self._most_slots))
-        while len(self._free) < needed and self._remembered:
+        while not self._has_room(needed) and self._remembered:
             self._forget(next(iter(self._remembered)))
-        if len(self._free) < needed:
+        if not self._has_room(needed):
             if not must:
                 self.release(shared)
                 return None
@@ -67,7 +77,12 @@ class KVCache:
 
     def release(self, slots: np.ndarray) -> None:
         self._references[slots] -= 1
-        self._free += slots[self._references[slots] == 0].tolist()
+        freed = slots[self._references[slots] == 0].tolist()
+        self._free += freed
+        self.states.release(freed)
+
+    def _has_room(self, slots: int) -> bool:
+        return len(self._free) >= slots and self.states.has_room()
 
     def _longest_prefix(self, tokens: np.ndarray) -> np.ndarray:
         """In sorted order, the best match is a neighbour."""
@@ -88,9 +103,10 @@ class KVCache:
     def _grow(self, slots: int) -> None:
         if (before := len(self._references)) >= slots:
             return
-        for number, old in enumerate(self.layers):  # one at a time, to keep the peak low
-            self.layers[number] = old.new_empty(2, slots, *old.shape[2:])
-            self.layers[number][:, :before] = old
+        for pair in self.layers.values():  # one at a time, to keep the peak low
+            for number, old in enumerate(pair):
+                pair[number] = old.new_empty(slots, *old.shape[1:])
+                pair[number][:before] = old
         self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, slots - before))
         self._references = np.pad(self._references, (0, slots - before))
         self._free += reversed(range(before, slots))

@@ -17,7 +17,6 @@ from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.embedded.engine import Advance, EmbeddedEngine
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import parameter_count
 from megatron_rl.parallel.control import LONGEST_WAIT, Control
 from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.event_loop import on_main_thread
@@ -29,7 +28,7 @@ WEIGHTS_SHARE, CACHE_SHARE = 0.3, 0.1
 def check_room(model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
     """Rank 0 samples in any case."""
     memory = _memory_of(device)
-    if (needed := parameter_count(model) * dtype.itemsize) > WEIGHTS_SHARE * memory:
+    if (needed := model.parameter_count * dtype.itemsize) > WEIGHTS_SHARE * memory:
         raise UserError(
             f"the embedded engine holds the whole model, {needed / 1e9:.1f} GB, beside the "
             f"trainer, and that is over {WEIGHTS_SHARE:.0%} of the {memory / 1e9:.0f} GB here: "
@@ -53,7 +52,7 @@ class Replicas:
         if device.type == "cpu":  # a node's ranks share one memory
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", control.size))
             memory /= min(ranks_here, len(control.replicas))
-        fits = parameter_count(model) * dtype.itemsize <= WEIGHTS_SHARE * memory
+        fits = model.parameter_count * dtype.itemsize <= WEIGHTS_SHARE * memory
         samples = control.rank == 0 or (
             fits and control.rank == control.replicas[control.replica][0]
         )
@@ -74,8 +73,8 @@ class Replicas:
             return
         self._decoder.load(weights)
         if self._group is not None:
-            for parameter in self._decoder.model.parameters():
-                dist.broadcast(parameter.data, 0, self._group)
+            for tensor in self._decoder.tensors():
+                dist.broadcast(tensor, 0, self._group)
 
     def serve(self) -> None:
         """On the other ranks: sample for rank 0, for as long as it is within `sampling`."""

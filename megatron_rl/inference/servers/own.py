@@ -1,6 +1,7 @@
 """Servers that a run starts for itself: on loopback, with fresh keys, and ended with the run."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -19,6 +20,7 @@ import torch
 from megatron_rl.config import Config
 from megatron_rl.inference.servers.dialects import DIALECTS, ROUTES_FLAG, Sglang, Vllm
 from megatron_rl.inference.servers.placement import Placement
+from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import RunError, writing
 
 SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
@@ -43,10 +45,11 @@ class OwnServers(contextlib.ExitStack):
         dtype: torch.dtype,
         placement: Placement,
         untie: bool = False,
+        lora: Lora | None = None,
     ) -> None:
         """`untie`: the model has an output layer of its own, whatever its config says."""
         super().__init__()
-        self._untie = untie
+        self._untie, self._lora = untie, lora
         self._config, self._placement = config, placement
         self._model, self._dtype = model.resolve(), str(dtype).removeprefix("torch.")
         self._keys = DIALECTS[config.rollout.source].keys
@@ -69,6 +72,7 @@ class OwnServers(contextlib.ExitStack):
     def _start(self, devices: list[int], port: int, private: Path) -> None:
         log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
         variables = self.secrets | {"VLLM_SERVER_DEV_MODE": "1"}
+        variables |= {Vllm.ADAPTER_VARIABLE: "1"} if self._lora else {}
         if torch.cuda.is_available():
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = [visible.split(",")[each] if visible else str(each) for each in devices]
@@ -114,12 +118,12 @@ class OwnServers(contextlib.ExitStack):
             file = private / "key.yaml"
             file.write_text(json.dumps({"api-key": self.secrets[Sglang.KEY.variable]}))
             fixed += [f"--model-path={self._model}", "--config", str(file)]
+        groups = [[option] for option in options]
+        if self._lora:
+            groups += DIALECTS[self._config.rollout.source].adapter_options(self._lora) or ()
         given = {word.partition("=")[0] for word in command}
-        return [
-            *command,
-            *(each for each in options if each.partition("=")[0] not in given),
-            *fixed,
-        ]
+        missing = (group for group in groups if group[0].partition("=")[0] not in given)
+        return [*command, *itertools.chain(*missing), *fixed]
 
     def _await(self, server: _Started) -> None:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -8,7 +8,6 @@ import torch
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.memory import estimate_memory
-from megatron_rl.model.weights import parameter_count
 from megatron_rl.runtime.errors import UserError
 
 # Of a shared GPU: what the trainer's resting state and a server may take together.
@@ -72,7 +71,7 @@ def _memory_share(
     resting = sum(parts.values()) - parts["activations"]
     total = torch.cuda.get_device_properties(0).total_memory
     left = USABLE_SHARE * total - resting
-    if left <= parameter_count(model) * dtype.itemsize / config.server.tensor_parallel:
+    if left <= model.parameter_count * dtype.itemsize / config.server.tensor_parallel:
         raise UserError(
             f"the trainer keeps {resting / 1e9:.0f} GB on each GPU, which leaves no room for a "
             "server: name other GPUs in server.devices, or set optimizer.offload"

@@ -11,7 +11,7 @@ from megatron_rl.config import Config
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.routing import Affinity, Router
 from megatron_rl.inference.servers.dialects import DIALECTS
-from megatron_rl.inference.servers.http import Server, ServerError, TryAgain
+from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Secrets
 from megatron_rl.inference.servers.roster import Member, Roster, State, backing_off
 from megatron_rl.inference.servers.updates import Updates
@@ -87,9 +87,21 @@ class ServerPool:
         await self._roster.close()
 
     async def _complete(self, member: Member, request: Request) -> Completion:
-        versions, label_at_start = self._updates.versions, member.label
+        versions, label_at_start, adapter = self._updates.versions, member.label, member.adapter
         assert label_at_start is not None
-        completion, labels = await self._dialect.complete(member.server, request)
+        member.adapter_users[adapter] += 1
+        try:
+            completion, labels = await self._dialect.complete(member.server, request, adapter)
+        except Refused:  # as is an adapter's name, after a restart
+            if (
+                not adapter
+                or (labels := {await self._dialect.label(member.server)}) <= versions.keys()
+            ):
+                raise
+        finally:
+            member.adapter_users[adapter] -= 1
+        if adapter:  # a label is the whole server's, and a request may keep an older adapter
+            labels |= {label_at_start}
         if not labels <= versions.keys():
             raise TryAgain(
                 f"{member.server.url} no longer has this run's weights: it has restarted, "

@@ -3,8 +3,9 @@
 import asyncio
 import enum
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import tenacity
@@ -40,6 +41,10 @@ class Member:
     state: State = State.STALE
     label: str | None = None
     """That of the last weights that it got whole from this run, if it still has them."""
+    adapter: str | None = None
+    """The name of the one that requests ask for, if the run sends only that."""
+    adapter_users: Counter[str | None] = field(default_factory=Counter)
+    """Running requests, by each adapter that the server may still have."""
     asleep: bool = False
     failed_updates: int = 0
     """In a row."""

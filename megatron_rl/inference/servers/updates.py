@@ -11,8 +11,11 @@ from typing import NamedTuple
 from megatron_rl.inference.servers.dialects import Dialect, Listed, Rendezvous
 from megatron_rl.inference.servers.http import Server, ServerError
 from megatron_rl.inference.servers.roster import Member, Roster, State
+from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
+
+LABEL, ADAPTER_LABEL = "megatron-rl-", "-adapter"
 
 
 class Receiver(NamedTuple):
@@ -47,6 +50,35 @@ class Updates:
                 await self._resume(member)
 
         await together(map(load, self._begin(version)))
+        self._is_first = False
+
+    async def take_adapter(self, lora: Lora) -> bool:
+        """Whether all that answer can, and still have the weights that they were started with."""
+
+        async def takes(member: Member) -> bool:
+            label = str(await self._dialect.label(member.server))
+            if label.startswith(LABEL) and not label.endswith(ADAPTER_LABEL):
+                return False
+            return await self._dialect.takes_adapter(member.server, lora)
+
+        return all(await together(map(takes, self._roster.having(State.STALE))))
+
+    async def load_adapter(self, version: int, folder: str) -> None:
+        """Older ones are unloaded once no request uses them, since a server would wait for that."""
+
+        async def load(member: Member) -> None:
+            server, users = member.server, member.adapter_users
+            async with self._may_fail(member):
+                member.adapter = await self._dialect.load_adapter(
+                    server, folder, self._roster.label
+                )
+                users[member.adapter] += 0
+                await self._resume(member)
+                for old in [name for name in users if name != member.adapter and not users[name]]:
+                    del users[old]
+                    await self._dialect.unload_adapter(server, str(old))
+
+        await together(map(load, self._begin(version, ADAPTER_LABEL)))
         self._is_first = False
 
     async def begin_broadcast(self, version: int) -> list[Receiver]:
@@ -116,10 +148,10 @@ class Updates:
 
         await together(map(sleep, self._roster.having(State.READY, State.STALE)))
 
-    def _begin(self, version: int) -> list[Member]:
+    def _begin(self, version: int, suffix: str = "") -> list[Member]:
         """From here on, new requests wait for these weights."""
         roster = self._roster
-        roster.label = f"megatron-rl-{self._run}-{version}"
+        roster.label = f"{LABEL}{self._run}-{version}{suffix}"
         self.versions[roster.label] = version
         roster.weights_wanted.clear()
         members = roster.having(State.READY, State.STALE)

@@ -1,6 +1,7 @@
 """The trainer's side of a weight sync: a stream of tensors goes out, a bucket at a time."""
 
 import concurrent.futures
+import functools
 import itertools
 import socket
 import threading
@@ -16,10 +17,15 @@ from torch import Tensor
 
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.checkpoint.peft import write_adapter
+from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
 from megatron_rl.inference.servers.dialects import DIALECTS, Listed, Rendezvous, WeightGroup
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.inference.servers.updates import Receiver, Updates
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.lora import Lora
+from megatron_rl.model.weights import Named
 
 Result = TypeVar("Result")
 Bucket = list[tuple[str, Tensor]]
@@ -40,25 +46,40 @@ class WeightSync(Protocol):
         """Wait until the servers have taken what was sent."""
 
 
-def weight_sync(config: Config, hf_assets: Path, ask: AskServers) -> WeightSync:
-    """The one that `server.weight_sync` names."""
-    if config.server.weight_sync == "disk":
-        return ThroughDisk(config.output_dir.resolve() / "server_weights", hf_assets, ask)
-    return ByBroadcast(config, ask)
+def weight_sync(
+    config: Config, source: ModelSource, model: Architecture, lora: Lora | None, ask: AskServers
+) -> WeightSync:
+    """The one that `server.weight_sync` names. With `lora`, only that adapter is sent."""
+
+    def write_whole(folder: Path, weights: Named) -> None:
+        write_model(folder, source.as_published(weights, model), source.hf_assets, BUCKET_BYTES)
+
+    if config.server.weight_sync == "collective":
+        return ByBroadcast(config, functools.partial(source.as_published, model=model), ask)
+    folder = config.output_dir.resolve() / "server_weights"
+    if lora is None:
+        return ThroughDisk(folder, write_whole, functools.partial(ask, Updates.load_from_disk))
+    write = functools.partial(write_adapter, lora=lora, model=model)
+    return ThroughDisk(folder, write, functools.partial(ask, Updates.load_adapter))
 
 
 class ThroughDisk:
     """The servers load while the trainer goes on."""
 
-    def __init__(self, folder: Path, hf_assets: Path, ask: AskServers) -> None:
-        self._folder, self._hf_assets, self._ask = folder, hf_assets, ask
+    def __init__(
+        self,
+        folder: Path,
+        write: Callable[[Path, Named], None],
+        load: Callable[[int, str], Future[None]],
+    ) -> None:
+        self._folder, self._write, self._load = folder, write, load
         self._loading: Future[None] | None = None
 
-    def send(self, version: int, weights: Iterator[tuple[str, Tensor]]) -> None:
+    def send(self, version: int, weights: Named) -> None:
         with atomic.new_folder(self._folder) as partial:
-            write_model(partial, weights, self._hf_assets, BUCKET_BYTES)
+            self._write(partial, weights)
             self.finish()  # before the files that they read are replaced
-        self._loading = self._ask(Updates.load_from_disk, version, str(self._folder))
+        self._loading = self._load(version, str(self._folder))
 
     def finish(self) -> None:
         if self._loading is not None:
@@ -68,7 +89,10 @@ class ThroughDisk:
 class ByBroadcast:
     """Rank 0 and the servers' workers form a group, anew whenever the servers change."""
 
-    def __init__(self, config: Config, ask: AskServers) -> None:
+    def __init__(
+        self, config: Config, as_published: Callable[[Named], Named], ask: AskServers
+    ) -> None:
+        self._as_published = as_published
         self._dialect, self._ask = DIALECTS[config.rollout.source], ask
         self._timeout = config.server.timeout
         self._group: tuple[Rendezvous, WeightGroup] | None = None
@@ -83,7 +107,7 @@ class ByBroadcast:
                 self._leave_group()
                 self._group = self._form_group(receivers)
             self._ask(Updates.open_broadcast).result()
-            for bucket in _buckets(weights):
+            for bucket in _buckets(self._as_published(weights)):
                 self._send_bucket(bucket, *self._group)
         except ServerError as error:
             self._ask(Updates.abandon_broadcast, error).result()
@@ -142,9 +166,9 @@ class ByBroadcast:
 
 def _buckets(weights: Iterator[tuple[str, Tensor]]) -> Iterator[Bucket]:
     bucket: Bucket = []
-    size = 0
+    size, device = 0, "cuda" if torch.cuda.is_available() else "cpu"
     for name, tensor in weights:
-        bucket.append((name, tensor.contiguous()))
+        bucket.append((name, tensor.to(device).contiguous()))
         size += tensor.nbytes
         if size >= BUCKET_BYTES:
             yield bucket

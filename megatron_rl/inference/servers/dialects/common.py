@@ -12,6 +12,7 @@ from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.servers.http import Server, TryAgain
 from megatron_rl.inference.servers.keys import Key
+from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import UserError
 
 # Both servers report masks only under a top-k. Half of SGLang's limit leaves room for ties.
@@ -71,7 +72,9 @@ class Dialect(Protocol):
     async def context_length(self, server: Server, max_new_tokens: int) -> int:
         """The longest sample, when a response may have that many tokens."""
 
-    async def complete(self, server: Server, request: Request) -> Sampled: ...
+    async def complete(
+        self, server: Server, request: Request, adapter: str | None = None
+    ) -> Sampled: ...
 
     async def label(self, server: Server) -> str: ...
 
@@ -89,6 +92,17 @@ class Dialect(Protocol):
         """A trainer that was killed within a sync has left one open."""
 
     async def load_from_disk(self, server: Server, folder: str, label: str) -> None: ...
+
+    def adapter_options(self, lora: Lora) -> list[list[str]] | None:
+        """What a server must be started with to take it. None if it cannot."""
+
+    async def takes_adapter(self, server: Server, lora: Lora) -> bool: ...
+
+    async def load_adapter(self, server: Server, folder: str, label: str) -> str:
+        """Returns the name that requests ask for it by."""
+
+    async def unload_adapter(self, server: Server, name: str) -> None:
+        """No request may be using it."""
 
     async def workers(self, server: Server) -> int: ...
 
@@ -137,7 +151,8 @@ def sampled_from(
         raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
     if routes is not None and (shape := request.routes):
         positions = len(request.ids) + len(ids) - 1
-        routes = routes.reshape(-1, shape.layers, shape.choices)[:positions].astype(shape.dtype)
+        routes = routes.reshape(-1, shape.dense_layers + shape.layers, shape.choices)
+        routes = routes[:positions, shape.dense_layers :].astype(shape.dtype)
     completion = Completion(
         ids,
         [math.nan if each is None else each for each in logprobs],

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -31,6 +32,7 @@ from megatron_rl.inference.servers.dialects.common import (
 )
 from megatron_rl.inference.servers.http import Refused, Server, TryAgain
 from megatron_rl.inference.servers.keys import Key
+from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import UserError
 
 
@@ -62,11 +64,13 @@ class Sglang:
 
         return await server.ask(self.KEY, "/server_info", read=read)
 
-    async def complete(self, server: Server, request: Request) -> Sampled:
+    async def complete(
+        self, server: Server, request: Request, adapter: str | None = None
+    ) -> Sampled:
         """SGLang also stops at the EOS of config.json, even a stale one. It is asked to go on."""
         parts, ids, rest = list[Sampled](), list[int](), request
         while True:
-            part, ended_on = await self._complete(server, rest)
+            part, ended_on = await self._complete(server, rest, adapter)
             parts, ids = [*parts, part], ids + part.completion.ids
             is_early = isinstance(ended_on, int) and ended_on not in request.stop_ids
             if not (is_early and request.stop_ids) or len(ids) == request.max_new_tokens:
@@ -78,7 +82,9 @@ class Sglang:
                 seed=(request.seed + len(ids)) % 2**31,
             )
 
-    async def _complete(self, server: Server, request: Request) -> tuple[Sampled, Any]:
+    async def _complete(
+        self, server: Server, request: Request, adapter: str | None
+    ) -> tuple[Sampled, Any]:
         """With the token or the string that ended it."""
 
         def read(reply: Any) -> tuple[Sampled, Any]:
@@ -113,6 +119,7 @@ class Sglang:
             "return_routed_experts": request.routes,
         }
         body |= {name: True for name in wanted if wanted[name]}
+        body |= {"lora_path": adapter} if adapter else {}
         return await server.ask(self.KEY, "/generate", body, read)
 
     async def label(self, server: Server) -> str:
@@ -137,6 +144,37 @@ class Sglang:
     async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
         body = {"model_path": folder, "weight_version": label}
         await server.ask(self.ADMIN_KEY, "/update_weights_from_disk", body)
+
+    def adapter_options(self, lora: Lora) -> list[list[str]] | None:
+        # It joins the adapters of the matrices that it fuses, and drops one that has no partner.
+        partners = {"q": "v", "k": "q", "v": "q", "gate": "up", "up": "gate"}
+        for module in lora.modules:
+            owner, _, end = module.removesuffix("_proj").rpartition(".")
+            if f"{owner}.{partners.get(end, end)}_proj" not in lora.modules:
+                return None
+        rank, ends = lora.peft_config["r"], lora.peft_config["target_modules"]
+        return [["--enable-lora"], [f"--max-lora-rank={rank}"], ["--lora-target-modules", *ends]]
+
+    async def takes_adapter(self, server: Server, lora: Lora) -> bool:
+        info = await server.ask(self.KEY, "/server_info")
+        if not (self.adapter_options(lora) and info.get("enable_lora") and info["dp_size"] == 1):
+            return False
+        taken = set(info["lora_target_modules"] or ())
+        has_all = "all" in taken or taken >= set(lora.peft_config["target_modules"])
+        return has_all and (info["max_lora_rank"] or 0) >= lora.peft_config["r"]
+
+    async def load_adapter(self, server: Server, folder: str, label: str) -> str:
+        """It cannot replace one, so running requests end with the adapter that they began with."""
+        name = f"{label}-{uuid.uuid4().hex[:8]}"
+        body = {"new_version": label, "abort_all_requests": False}
+        await server.ask(self.ADMIN_KEY, "/update_weight_version", body)
+        body = {"lora_name": name, "lora_path": folder}
+        await server.ask(self.ADMIN_KEY, "/load_lora_adapter", body)
+        return name
+
+    async def unload_adapter(self, server: Server, name: str) -> None:
+        with contextlib.suppress(Refused):  # it has restarted since
+            await server.ask(self.ADMIN_KEY, "/unload_lora_adapter", {"lora_name": name})
 
     async def workers(self, server: Server) -> int:
         info = await server.ask(self.KEY, "/server_info")

@@ -24,6 +24,7 @@ from megatron_rl.inference.servers.dialects.common import (
 )
 from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Key
+from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import UserError
 
 
@@ -35,6 +36,8 @@ class Vllm:
     MASK_FLAG = "--return-sampling-mask"
     # vLLM's stand-in for minus infinity.
     LOWEST_LOGPROB = -9999.0
+    ADAPTER, ADAPTER_RANKS = "megatron-rl-adapter", (8, 16, 32, 64, 128, 256, 320, 512)
+    ADAPTER_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 
     async def check(self, server: Server) -> None:
         await server.ask(self.KEY, "/v1/models")
@@ -50,7 +53,9 @@ class Vllm:
             self.KEY, "/v1/models", read=lambda reply: reply["data"][0]["max_model_len"]
         )
 
-    async def complete(self, server: Server, request: Request) -> Sampled:
+    async def complete(
+        self, server: Server, request: Request, adapter: str | None = None
+    ) -> Sampled:
         def read(reply: Any) -> Sampled:
             choice = reply["choices"][0]
             if choice["finish_reason"] not in ("stop", "length"):
@@ -74,12 +79,13 @@ class Vllm:
         if request.temperature == 0 and (request.top_p < 1 or request.top_k):
             settings |= {"temperature": 1.0, "top_k": 1}  # a server that reports masks refuses 0
         ids, settings["logprobs"] = request.ids.tolist(), 0
+        model = {"model": adapter} if adapter else {}
         if request.wants_mask:  # which only this route reports
-            body = {"token_ids": ids, "sampling_params": settings}
+            body = {"token_ids": ids, "sampling_params": settings} | model
             return await server.ask(self.KEY, "/inference/v1/generate", body, read)
         wanted = {"return_token_ids": True, "return_weight_versions": True}
         return await server.ask(
-            self.KEY, "/v1/completions", settings | wanted | {"prompt": ids}, read
+            self.KEY, "/v1/completions", settings | wanted | model | {"prompt": ids}, read
         )
 
     async def label(self, server: Server) -> str:
@@ -109,6 +115,31 @@ class Vllm:
         await server.ask(self.KEY, "/update_weight_version", {"new_version": label})
         call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         await server.ask(self.KEY, "/collective_rpc", call)
+
+    def adapter_options(self, lora: Lora) -> list[list[str]] | None:
+        rank = next((each for each in self.ADAPTER_RANKS if each >= lora.peft_config["r"]), None)
+        return [["--enable-lora"], [f"--max-lora-rank={rank}"]] if rank else None
+
+    async def takes_adapter(self, server: Server, lora: Lora) -> bool:
+        info = await server.ask(self.KEY, "/server_info?config_format=json")
+        settings = info["vllm_config"]["lora_config"]
+        if not (settings and info["vllm_env"].get(self.ADAPTER_VARIABLE)):
+            return False
+        return (
+            not settings.get("target_modules")
+            and settings["max_lora_rank"] >= lora.peft_config["r"]
+        )
+
+    async def load_adapter(self, server: Server, folder: str, label: str) -> str:
+        """In place, so running requests go on with it, as they do with whole weights."""
+        await self.pause(server)
+        await server.ask(self.KEY, "/update_weight_version", {"new_version": label})
+        body = {"lora_name": self.ADAPTER, "lora_path": folder, "load_inplace": True}
+        await server.ask(self.KEY, "/v1/load_lora_adapter", body)
+        return self.ADAPTER
+
+    async def unload_adapter(self, server: Server, name: str) -> None:
+        await server.ask(self.KEY, "/v1/unload_lora_adapter", {"lora_name": name})
 
     async def workers(self, server: Server) -> int:
         return await server.ask(self.KEY, "/get_world_size", read=itemgetter("world_size"))

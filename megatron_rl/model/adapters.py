@@ -1,0 +1,100 @@
+"""LoRA's factors within Megatron's layers, which send nothing more than the low-rank products.
+
+Where TP splits a matrix, it splits one factor the same way, and each rank has the other whole.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.moe.router import Router
+from torch import Tensor
+
+from megatron_rl.model.lora import Adapted
+from megatron_rl.model.placement import Placement
+from megatron_rl.parallel.sharding import sum_over_tensor_ranks
+
+
+class Factors(torch.nn.Module):
+    """Those of one linear layer or router, on this rank. Building it puts them to work there."""
+
+    def __init__(self, adapted: Adapted, layer: Any, base: Sequence[Placement]) -> None:
+        super().__init__()
+        self._adapted, self._base, matrix = adapted, base, layer.weight
+        self.a = torch.nn.Parameter(matrix.new_zeros(adapted.a.shape[0], matrix.shape[1]))
+        self.b = torch.nn.Parameter(matrix.new_zeros(len(matrix), adapted.b.shape[1]))
+        self._scales = self._scales_of_rows(len(matrix)).to(matrix.device)
+        self.start: tuple[Tensor, Tensor] | None = None
+        """The two as the run began, unless B was 0."""
+        self.is_at_start = False
+
+        self._whole: Tensor | None = None
+        if isinstance(layer, tensor_parallel.ColumnParallelLinear):
+            self._split(self.b, whole=self.a)
+        elif isinstance(layer, tensor_parallel.RowParallelLinear):
+            self._split(self.a, whole=self.b)
+        for name in {"allreduce", "sequence_parallel"} & vars(matrix).keys():
+            vars(self.a)[name] = vars(self.b)[name] = vars(matrix)[name]  # who sums the gradient
+
+        layer.factors = self
+        if self._whole is not None:
+            layer._forward_impl = functools.partial(self._beside_split, layer._forward_impl)
+        elif isinstance(layer, Router):
+            layer.gating = functools.partial(self._beside, layer.gating)
+        else:
+            layer.forward = functools.partial(self._beside, layer.forward)
+
+    def placements(self) -> Iterator[Placement]:
+        adapted, first, rank = self._adapted, self._base[0], self.b.shape[1]
+
+        def replica(factor: Tensor) -> tuple[int, int, int]:
+            stage, tensor, data = first.replica
+            if factor is self._whole:
+                tensor = parallel_state.get_tensor_model_parallel_rank()
+            return stage, tensor, data
+
+        yield Placement(adapted.a, (0, first.start[1]), self.a.shape, self.a, 0, replica(self.a))
+        for rows in self._base:
+            start, shape = (rows.start[0], 0), (rows.shape[0], rank)
+            offset = rows.first // rows.shape[1] * rank
+            yield Placement(adapted.b, start, shape, self.b, offset, replica(self.b))
+
+    def forward(self, inputs: Tensor, outputs: Tensor, gathers: bool = False) -> Tensor:
+        """`outputs` are the frozen matrix's. With `gathers`, `inputs` is a sequence shard."""
+        if not (factors := self.start if self.is_at_start else (self.a, self.b)):
+            return outputs
+        dtype, (a, b) = outputs.dtype, factors
+        low = F.linear(inputs.to(dtype), a.to(dtype))
+        if gathers:
+            low = tensor_parallel.gather_from_sequence_parallel_region(low)
+        # [rows, all pairs' ranks]: each row has its B among the columns of its own pair.
+        pairs = zip(self._adapted.pairs, self._scales, strict=True)
+        spread = torch.cat([b[:, : pair.rank] * scales for pair, scales in pairs], dim=1).to(dtype)
+        return torch.addmm(outputs.flatten(0, -2), low.flatten(0, -2), spread.t()).view_as(outputs)
+
+    def _beside(self, frozen: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        return self(inputs, frozen(inputs))
+
+    def _beside_split(self, frozen: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
+        """Within the layer, so that a row-parallel one sums both parts over TP at once."""
+        if options["allreduce_dgrad"]:  # likewise both parts of the input's gradient
+            input = tensor_parallel.copy_to_tensor_model_parallel_region(input)
+        outputs = frozen(input=input, **options | {"allreduce_dgrad": False})
+        return self(input, outputs, gathers=options["sequence_parallel"])
+
+    def _split(self, split: Any, whole: Tensor) -> None:
+        split.tensor_model_parallel = True
+        vars(self)["_whole"] = sum_over_tensor_ranks(whole)  # not as a parameter once more
+
+    def _scales_of_rows(self, rows: int) -> Tensor:
+        """[pairs, this rank's rows, 1]: the pair's scale in the rows that it covers, else 0."""
+        pairs, scales = self._adapted.pairs, torch.zeros(len(self._adapted.pairs), rows, 1)
+        for placed in self._base:
+            own = scales[:, placed.first // placed.shape[1] :]
+            for name, _, place in placed.weight.runs_in(placed.block().region[0]):
+                for number, pair in enumerate(pairs):
+                    own[number, place] = pair.scale * (name.removesuffix(".weight") in pair.covers)
+        return scales

@@ -1,0 +1,22 @@
+"""The model families, each in a module of its own. None of them imports Megatron."""
+
+from megatron_rl.model.families import (
+    deepseek_v3,
+    gemma3,
+    glm4_moe,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+)
+
+MODULES = (llama, mistral, mixtral, qwen2, qwen3, qwen3_5, glm4_moe, deepseek_v3, gpt_oss, gemma3)
+FAMILIES = {
+    model_type: family
+    for module in MODULES
+    for family in module.FAMILIES
+    for model_type in family.model_types
+}

@@ -1,0 +1,196 @@
+"""Qwen3.5 and its successors, dense and MoE: most layers are gated DeltaNets, the rest attention.
+
+Megatron's DeltaNet needs Transformer Engine, and knows no trees.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.config import ParallelConfig
+from megatron_rl.model.delta_rule import CHUNK, delta_rule_on_tree
+from megatron_rl.model.families.common import Family
+from megatron_rl.model.segments import convolve
+from megatron_rl.model.shapes import Attention, Experts, Layer, Mixer, Mlp
+from megatron_rl.model.storage import Storage
+from megatron_rl.model.weights import Run, Weight, linear
+
+if TYPE_CHECKING:
+    from megatron_rl.inference.embedded.states import Continuation
+    from megatron_rl.model.kit import Kit
+    from megatron_rl.model.microbatch import MicroBatch
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """A short convolution, and then a state that each position corrects and reads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """The convolution reads a position and its nearest ancestors, this many in all."""
+
+    @property
+    def qkv(self) -> tuple[int, int, int]:
+        """The widths of a key head's query, its key, and its value heads' values."""
+        return self.key_dim, self.key_dim, self.value_dim * self.value_heads // self.key_heads
+
+    def weights(self, hidden: int) -> Iterator[Weight]:
+        """Rows go by key head, so that TP and CP can cut between any two."""
+        heads, values = self.value_heads, self.value_heads * self.value_dim
+        widths = {"z": values, "b": heads, "a": heads}
+        gates = [Run(f"in_proj_{name}.weight", 0, rows) for name, rows in widths.items()]
+        by_key_head = [
+            Weight("linear_in.weight", (*self._qkv_rows("in_proj_qkv.weight"), *gates), (hidden,)),
+            Weight("convolution", tuple(self._qkv_rows("conv1d.weight")), (1, self.taps)),
+        ]
+        own = [weight.in_turns(self.key_heads) for weight in by_key_head]
+        own += [Weight.of(name, {name: heads}) for name in ("A_log", "dt_bias")]
+        own += [Weight.of("norm_weight", {"norm.weight": self.value_dim})]
+        own += linear("linear_proj", {"out_proj": hidden}, values)
+        yield Weight.of("input_layernorm.weight", {"input_layernorm.weight": hidden})
+        yield from (weight.within("self_attention", "linear_attn") for weight in own)
+
+    def problems(self, layout: ParallelConfig) -> Iterator[str]:
+        if self.key_heads % (layout.tensor * layout.context):
+            yield (
+                f"tensor {layout.tensor} x context {layout.context} does not divide the "
+                f"{self.key_heads} key heads of DeltaNet, which both split"
+            )
+
+    def kept_numbers(self, layout: ParallelConfig) -> float:
+        """With FLA's kernel."""
+        qkv, values = self.key_heads * sum(self.qkv), self.value_heads * self.value_dim
+        return (3 * qkv + 5 * values + self.value_heads * CHUNK) / layout.tensor
+
+    def work(self) -> tuple[float, float]:
+        """The state is read for the key, written, and read for the query."""
+        return 3 * self.value_heads * self.key_dim * self.value_dim, 0
+
+    def build(self, kit: "Kit") -> torch.nn.Module:
+        return _DeltaNet(self, kit)
+
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        """What sampling keeps of a sequence: the convolution's last inputs, and the state."""
+        inputs = self.taps - 1, self.key_heads * sum(self.qkv)
+        return [inputs, (self.value_heads, self.key_dim, self.value_dim)]
+
+    @staticmethod
+    def module_in(layer: Any) -> Any:
+        return layer.linear_attn
+
+    def decode(self, module: Any, hidden: Tensor, going_on: "Continuation") -> Tensor:
+        """In place of Transformers' `module`, on [tokens, hidden] of many sequences."""
+        mixed = F.silu(going_on.convolve(module.in_proj_qkv(hidden), module.conv1d.weight[:, 0]))
+        query, key, value = mixed.split([self.key_heads * width for width in self.qkv], dim=-1)
+        rates = module.A_log, module.dt_bias
+        gates = _gates(module.in_proj_b(hidden), module.in_proj_a(hidden), *rates)
+        query, key = (each.unflatten(1, (-1, self.key_dim)) for each in (query, key))
+        output = going_on.delta_rule(query, key, value.unflatten(1, (-1, self.value_dim)), *gates)
+        gate = module.in_proj_z(hidden).view(-1, self.value_dim)
+        return module.out_proj(module.norm(output.reshape_as(gate), gate).view(len(hidden), -1))
+
+    def _qkv_rows(self, name: str) -> Iterator[Run]:
+        first = 0
+        for width in self.qkv:
+            yield Run(name, first, self.key_heads * width)
+            first += self.key_heads * width
+
+
+class _DeltaNet(torch.nn.Module):
+    def __init__(self, shape: DeltaNet, kit: "Kit") -> None:
+        super().__init__()
+        self._shape, self._kit = shape, kit
+        sharers = shape.value_heads // shape.key_heads
+        self._widths = [sum(shape.qkv), sharers * shape.value_dim, sharers, sharers]
+        self.linear_in = kit.into_heads(kit.hidden, shape.key_heads * sum(self._widths))
+        self.convolution = kit.split_by_head(shape.key_heads * sum(shape.qkv), 1, shape.taps)
+        self.A_log = kit.split_by_head(shape.value_heads)
+        self.dt_bias = kit.split_by_head(shape.value_heads)
+        self.norm_weight = kit.shared_by_heads(shape.value_dim)
+        self.linear_proj = kit.out_of_heads(shape.value_heads * shape.value_dim, bias=False)
+
+    def forward(self, hidden: Tensor, batch: "MicroBatch") -> tuple[Tensor, Tensor | None]:
+        kit, (projected, _) = self._kit, self.linear_in(hidden)
+        # A state runs along a whole path, so CP ranks trade their positions for heads:
+        # [this CP rank's positions, key heads, width] to [the tree, key heads / CP, width].
+        projected = kit.all_positions(projected.view(len(projected), -1, sum(self._widths)))
+        output = kit.own_positions(kit.recomputable(self._mix, batch, projected))
+        return self.linear_proj(output.reshape(len(output), 1, -1))
+
+    def _mix(self, batch: "MicroBatch", projected: Tensor) -> Tensor:
+        shape, kit, size = self._shape, self._kit, len(projected)
+        qkv, gate, strength, decay = projected.split(self._widths, dim=-1)
+        taps = kit.own_heads(self.convolution)[:, 0]
+        mixed = F.silu(convolve(qkv.flatten(1), taps, batch.segments.ancestors(shape.taps)))
+        query, key, value = mixed.view_as(qkv).split(shape.qkv, dim=-1)
+        value, gate = (each.reshape(size, -1, shape.value_dim) for each in (value, gate))
+        rates = kit.own_heads(self.A_log), kit.own_heads(self.dt_bias)
+        gates = _gates(strength.flatten(1), decay.flatten(1), *rates)
+        output = delta_rule_on_tree(query, key, value, *gates, segments=batch.segments)
+        return kit.rms_norm(output, self.norm_weight) * F.silu(gate)
+
+
+def _gates(strength: Tensor, decay: Tensor, a_log: Tensor, dt_bias: Tensor) -> list[Tensor]:
+    """[positions, value heads]: the log of how much of the state stays, and how much is written."""
+    return [-a_log.float().exp() * F.softplus(decay.float() + dt_bias), strength.sigmoid()]
+
+
+def _mixer(config: Any, number: int) -> Mixer:
+    if config.layer_types[number] == "full_attention":
+        bias = config.attention_bias
+        return Attention.of(config, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True)
+    return DeltaNet(
+        config.linear_num_key_heads,
+        config.linear_num_value_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+        config.linear_conv_kernel_dim,
+    )
+
+
+def _dense_layer(config: Any, number: int) -> Layer:
+    return Layer(_mixer(config, number), Mlp(config.intermediate_size))
+
+
+def _moe_layer(config: Any, number: int) -> Layer:
+    experts = Experts(
+        config.num_experts,
+        config.num_experts_per_tok,
+        Mlp(config.moe_intermediate_size),
+        renormalize=True,
+        shared=Mlp(config.shared_expert_intermediate_size),
+        shared_name="shared_expert",
+        shared_gate_name="shared_expert_gate",
+    )
+    return Layer(_mixer(config, number), experts)
+
+
+def _storage(config: Any) -> Storage:
+    prefix = "model." if config.model_type.endswith("_text") else "model.language_model."
+    return Storage(prefix, untrained=r"(model\.)?visual\.|mtp\.", stacks_experts=True)
+
+
+_DENSE = Family(
+    "Qwen3.5",
+    ("qwen3_5", "qwen3_5_text"),
+    _dense_layer,
+    _storage,
+    required={
+        "attn_output_gate": True,
+        "mlp_only_layers": [],
+        "partial_rotary_factor": ...,
+        **dict.fromkeys(("full_attention_interval", "mamba_ssm_dtype"), ...),
+        **dict.fromkeys(("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"), ...),
+    },
+    layer_types=("full_attention", "linear_attention"),
+    centred_norms=True,
+)
+_MOE_TYPES = ("qwen3_5_moe", "qwen3_5_moe_text")
+FAMILIES = [_DENSE, replace(_DENSE, title="Qwen3.5 MoE", model_types=_MOE_TYPES, layer=_moe_layer)]

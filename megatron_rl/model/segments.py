@@ -1,0 +1,122 @@
+"""A prefix tree as recurrent layers need it: each position's ancestors, and unbranched segments."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def sent(array: np.ndarray, device: torch.device) -> Tensor:
+    """The host does not wait for the copy."""
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=True)
+
+
+class Chunks(NamedTuple):
+    """Sequences cut into padded chunks: all the first chunks, then all the second, and so on."""
+
+    source: Tensor
+    """[chunks, size]: each place's token. Padding has the number after the last token's."""
+    place: Tensor
+    """[tokens]: the other way round."""
+    counts: list[int]
+    """How many sequences have a first chunk, a second, and so on."""
+
+
+class Sequences:
+    """Sequences that lie end to end, the longest first."""
+
+    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
+        self.lengths, self._device = lengths, device
+        self.bounds = np.concatenate([[0], lengths.cumsum()])
+        self.bounds_on_device = sent(self.bounds, device)
+        self.chunks = functools.cache(self._chunks)
+
+    def _chunks(self, size: int) -> Chunks:
+        number, sequence = np.nonzero(np.arange(0, self.lengths[0], size)[:, None] < self.lengths)
+        source = (self.bounds[sequence] + number * size)[:, None] + np.arange(size)
+        source[source >= self.bounds[sequence + 1, None]] = self.bounds[-1]
+        place = source.flatten().argsort()[: self.bounds[-1]]
+        on_device = sent(source, self._device), sent(place, self._device)
+        return Chunks(*on_device, np.bincount(number).tolist())
+
+
+class Level(NamedTuple):
+    """The segments that are equally many branchings from a root."""
+
+    sequences: Sequences
+    parents: Tensor | None
+    """Each one's among the level before."""
+
+
+class Segments:
+    """A tree, cut wherever it branches. A state flows from each segment into its children."""
+
+    def __init__(self, depth: np.ndarray, device: torch.device) -> None:
+        """`depth` is each position's, in depth-first order."""
+        size, self._device = len(depth), device
+        position = np.arange(size)
+        # A parent is the last position before that is one less deep. A root gets `size`.
+        ranked = np.sort(depth * size + position)
+        before = ranked[ranked.searchsorted((depth - 1) * size + position) - 1] % size
+        self._parent = np.append(np.where(depth > 0, before, size), size)
+        parent = self._parent[:-1]
+        starts = np.flatnonzero((depth == 0) | (np.bincount(parent)[parent] > 1))
+        lengths = np.diff(starts, append=size)
+        above = np.where(depth[starts] > 0, starts.searchsorted(parent[starts], "right") - 1, -1)
+
+        self.levels: list[Level] = []
+        order, last, rank = [], np.array([-1]), np.zeros(len(starts), np.int64)
+        while len(own := np.flatnonzero(np.isin(above, last))):
+            last = own[np.argsort(-lengths[own], kind="stable")]
+            parents = sent(rank[above[last]], device) if self.levels else None
+            self.levels.append(Level(Sequences(lengths[last], device), parents))
+            rank[last] = np.arange(len(last))
+            order += [position[starts[each] :][: lengths[each]] for each in last]
+        by_level = np.concatenate(order)
+        self.by_level, self.in_tree = sent(by_level, device), sent(by_level.argsort(), device)
+        """The positions level by level, and the way back."""
+        self.ancestors = functools.cache(self._ancestors)
+
+    def _ancestors(self, taps: int) -> Tensor:
+        """[taps - 1, positions], the furthest first. Above a root is the tree's size."""
+        lines = [np.arange(len(self._parent) - 1)]
+        for _ in range(taps - 1):
+            lines.insert(0, self._parent[lines[0]])
+        return sent(np.stack(lines)[:-1], self._device)
+
+
+def convolve(
+    inputs: Tensor, taps: Tensor, ancestors: Tensor, before: Tensor | None = None
+) -> Tensor:
+    """A causal convolution of each channel of [positions, channels], by [channels, taps].
+
+    `ancestors` index `inputs`, and after those the rows of `before`, which is by default one of 0s.
+    """
+    before = inputs.new_zeros(1, inputs.shape[1]) if before is None else before
+    return _Convolution.apply(torch.cat([inputs, before]), taps.t().contiguous(), ancestors)
+
+
+class _Convolution(torch.autograd.Function):
+    """Keeps its input once, where autograd would keep a copy for each tap."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, taps: Tensor, ancestors: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, taps, ancestors)
+        output = rows[: ancestors.shape[1]] * taps[-1].float()
+        for tap, own in zip(taps, ancestors, strict=False):
+            output.addcmul_(rows.index_select(0, own), tap)
+        return output.to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, taps, ancestors), d_output = ctx.saved_tensors, gradients[0].float()
+        d_rows, size = d_output.new_zeros(rows.shape), len(d_output)
+        d_rows[:size].addcmul_(d_output, taps[-1])
+        d_taps = []
+        for tap, own in zip(taps, ancestors, strict=False):
+            d_rows.index_add_(0, own, d_output * tap)
+            d_taps.append((d_output * rows.index_select(0, own)).sum(dim=0))
+        d_taps.append((d_output * rows[:size]).sum(dim=0))
+        return d_rows.to(rows.dtype), torch.stack(d_taps).to(taps.dtype), None

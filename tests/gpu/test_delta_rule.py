@@ -1,0 +1,25 @@
+"""The delta rule's forward and backward on a tree, against float64."""
+
+import pytest
+import torch
+
+from megatron_rl.model.delta_rule import uses_fla
+from tests.support.compare import TOLERANCE, relative_error
+from tests.support.recurrence import inputs, our_rule, plain_rule
+from tests.support.trees import output_and_gradients
+
+pytestmark = pytest.mark.gpu
+
+# FLA rounds each chunk's products to bfloat16, whose own precision is 4e-3.
+LIMITS = {torch.float32: TOLERANCE, torch.bfloat16: 2e-2}
+
+
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_torchs_in_float32_and_flas_in_bfloat16(dtype):
+    if dtype == torch.bfloat16 and not uses_fla(dtype):
+        pytest.skip("FLA is not installed")
+    tensors = inputs(dtype, "cuda", 128, 128)
+    exact = output_and_gradients(plain_rule, [each.double() for each in tensors])
+    errors = list(map(relative_error, output_and_gradients(our_rule, tensors), exact))
+    print(dtype, *(f"{error:.1e}" for error in errors))
+    assert max(errors) <= LIMITS[dtype]

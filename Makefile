@@ -24,7 +24,8 @@ test-slow: $(VENV)/installed
 	$(BIN)/$(PYTEST) --dist loadgroup -m slow
 
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py
+	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
+		tests/model/test_families_in_layouts.py
 
 # On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
 test-gpu:
@@ -55,7 +56,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(REHEARSAL)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(REHEARSAL)
-	$(REHEARSAL)/bin/pip install --quiet --no-compile --constraint constraints.txt torch==2.14.1 --editable '.[test]'
+	$(REHEARSAL)/bin/pip install --quiet --no-compile --constraint constraints.txt torch==2.14.1 --editable '.[test,fla]'
 	touch $@
 
 # conda-forge has a small CPU build of torch for Python 3.12.

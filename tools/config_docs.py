@@ -9,6 +9,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from megatron_rl import Config
+from megatron_rl.config import Hook
+from megatron_rl.config.section import Section
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 INTRODUCTION = """\
@@ -27,11 +29,8 @@ def page() -> str:
 
 
 def _section(path: str, model: type[BaseModel]) -> Iterator[str]:
-    inner = {
-        name: field.annotation
-        for name, field in model.model_fields.items()
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
-    }
+    fields = model.model_fields
+    inner = {name: each.annotation for name, each in fields.items() if _is_section(each.annotation)}
     yield f"## `{path}`\n" if path else "## Top level\n"
     if vars(model).get("__doc__"):
         yield f"{model.__doc__}\n"
@@ -45,6 +44,13 @@ def _section(path: str, model: type[BaseModel]) -> Iterator[str]:
             yield f"`{path}.{name}` has the keys of `{name}`.\n"
         else:
             yield from _section(name, section)
+    for name, field in fields.items():
+        for optional in filter(_is_section, typing.get_args(field.annotation)):
+            yield from _section(f"{path}.{name}", optional)
+
+
+def _is_section(kind: typing.Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Section) and not issubclass(kind, Hook)
 
 
 def _row(name: str, field: FieldInfo) -> str:

@@ -50,7 +50,7 @@ def convert(
     hf_assets = _hf_assets(folder, kind, hf_config)
     model = (
         ModelSource(folder).architecture()
-        if kind == "hf" and hf_config is None
+        if kind in ("hf", "megatron") and hf_config is None
         else Architecture.read(hf_assets)
     )
     progress = Manifest.read(folder).progress if kind == "megatron" else {}
@@ -67,7 +67,7 @@ def convert(
             write_model(partial, tensors, hf_assets, shard_bytes)
         else:
             written = RankFile.write(partial, 0, whole_blocks(weights, model))
-            complete_checkpoint(partial, [written], hf_assets, whole.untrained(model), {})
+            complete_checkpoint(partial, [written], hf_assets, whole, model, {})
 
 
 def _merged(folder: Path, progress: dict[str, Any]) -> Named:

@@ -42,6 +42,11 @@ class Safetensors:
                 return True
         return False
 
+    def has_single_experts(self) -> bool:
+        """In the language model, and not in stacks."""
+        is_untrained = re.compile(self._storage.untrained).match
+        return any(".experts.0." in name and not is_untrained(name) for name in self._shapes)
+
     def check(self, table: Iterable[Weight]) -> None:
         """Refuse what is missing or misshapen, and name what is left over."""
         used = {self._find(name, weight)[0] for weight in table for name in weight.parts}

@@ -25,10 +25,13 @@ class Manifest:
     """The CRC-32 of each file."""
     progress: dict[str, Any] = field(default_factory=dict)
     """Empty for a converted model."""
+    unstacked_experts: bool = False
+    """The model came with each expert's tensors apart, in a family that stacks them."""
 
     def write(self, folder: Path) -> None:
         version = FORMAT_VERSION if self.progress else 1
-        text = json.dumps({"format_version": version, **asdict(self)}, indent=2)
+        fields = {name: value for name, value in asdict(self).items() if value is not False}
+        text = json.dumps({"format_version": version, **fields}, indent=2)
         (folder / MANIFEST).write_text(text + "\n")
 
     @classmethod
@@ -36,7 +39,7 @@ class Manifest:
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
             if (version := fields["format_version"]) in (1, FORMAT_VERSION):
-                return cls(fields["checksums"], fields["progress"])
+                return cls(fields["checksums"], fields["progress"], "unstacked_experts" in fields)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged") from error
         raise UserError(f"{folder} has format version {version}, which needs a newer megatron_rl")

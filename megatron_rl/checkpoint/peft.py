@@ -34,8 +34,9 @@ _NAME = re.compile(r"(?P<prefix>.*?)(?P<module>layers\.\d+\..+)\.lora_(?P<factor
 
 def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture) -> None:
     tensors = {
-        f"{lora.prefix}{name.removeprefix('model.')}.weight": tensor.contiguous().clone()
+        f"{prefix}{name.removeprefix('model.')}.weight": tensor.contiguous().clone()
         for name, tensor in _as_peft_has_them(lora, model, dict(factors))
+        for prefix in lora.prefixes
     }
     save_tensors(tensors, folder / WEIGHTS)
     (folder / CONFIG).write_text(json.dumps(lora.peft_config, indent=2) + "\n")
@@ -53,13 +54,13 @@ def first_adapter(config: Config, model: Architecture, folder: Path | None) -> A
 def read_adapter(folder: Path, model: Architecture) -> Adapter:
     """Its tensors say which matrices it adapts and with what rank, and its config the scales."""
     config = _plain_config(folder)
-    prefix, stored = _by_module(folder, model)
+    prefixes, stored = _by_module(folder, model)
     pairs = dict(_one_by_one(stored, config, model))
     modules = {
         for_all_experts(module): (len(a), _scale(config, name, len(a)))
         for module, (name, a, _) in pairs.items()
     }
-    lora, factors = Lora(modules, config, prefix), {}
+    lora, factors = Lora(modules, config, prefixes), {}
     for adapted in lora.table(model):
         for pair in adapted.pairs:
             rows = [adapted.base.parts[f"{part}.weight"] for part in pair.covers]
@@ -133,17 +134,18 @@ def _plain_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _by_module(folder: Path, model: Architecture) -> tuple[str, dict[str, list[Tensor]]]:
-    """The prefix of its names, and each module's A and B."""
-    tensors, prefix = StoredTensors([folder / WEIGHTS]), ""
-    modules: dict[str, list[Tensor]] = {}
+def _by_module(folder: Path, model: Architecture) -> tuple[list[str], dict[str, list[Tensor]]]:
+    """The prefixes of its names, and each module's A and B."""
+    tensors, prefixes = StoredTensors([folder / WEIGHTS]), set()
+    modules: dict[str, dict[str, Tensor]] = {}
     left_out = []
     for name in sorted(tensors.shapes):
         if re.match(model.storage.untrained, name.removeprefix("base_model.model.")):
             left_out.append(name)
         elif (found := _NAME.fullmatch(name)) and len(tensors.shapes[name]) == 2:
-            module, prefix = model.storage.our_name(f"model.{found['module']}"), found["prefix"]
-            modules.setdefault(module, []).append(tensors.whole(name))
+            module = model.storage.our_name(f"model.{found['module']}")
+            modules.setdefault(module, {})[found["factor"]] = tensors.whole(name)
+            prefixes.add(found["prefix"])
         else:
             raise UserError(f"{folder} has {name}: only a layer's matrices can have an adapter")
     if left_out:
@@ -152,7 +154,7 @@ def _by_module(folder: Path, model: Architecture) -> tuple[str, dict[str, list[T
         raise UserError(f"{folder} has only one of A and B for {module}")
     if not modules:
         raise UserError(f"{folder / WEIGHTS} adapts no matrix of the language model")
-    return prefix, modules
+    return sorted(prefixes), {module: [pair["A"], pair["B"]] for module, pair in modules.items()}
 
 
 def _one_by_one(

@@ -123,9 +123,13 @@ class ModelSource:
         for adapter in folder.glob("*/adapter_config.json"):
             log.warning(f"the adapter in {adapter.parent} is not applied")
         model = Architecture.read(folder)
+        if self.is_megatron:
+            return model.unstacked() if Manifest.read(self.folder).unstacked_experts else model
         if not any(folder.glob("*.safetensors")):
             return model
         stored = Safetensors(folder, model.storage)
+        if model.storage.stacks_experts and stored.has_single_experts():
+            model = model.unstacked()
         if model.tied and stored.has_own_head():
             log.warning(
                 f"{folder} has tie_word_embeddings: true, and an lm_head.weight that differs from "
@@ -179,12 +183,14 @@ def complete_checkpoint(
     folder: Path,
     files: Sequence[RankFile],
     hf_assets: Path,
-    untrained: Iterable[tuple[str, torch.Tensor]],
+    source: ModelSource,
+    model: Architecture,
     progress: dict[str, object],
 ) -> None:
     """Add all that makes the ranks' files a `ModelSource`."""
     torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
     copy_hf_assets(hf_assets, folder / HF_ASSETS)
+    untrained = () if "lora" in progress else source.untrained(model)
     for number, shard in enumerate(filter(None, in_shards(untrained, SHARD_BYTES))):
         (folder / UNTRAINED).mkdir(exist_ok=True)
         save_tensors(shard, folder / UNTRAINED / f"{number}.safetensors")
@@ -192,6 +198,5 @@ def complete_checkpoint(
     has_head = any(entry.name.fqn == OUTPUT_LAYER for file in files for entry in file.entries)
     describe_weights(folder / HF_ASSETS, has_head)
     sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))
-    Manifest(
-        sums | {name: crc for file in files for name, crc in file.checksums.items()}, progress
-    ).write(folder)
+    sums |= {name: crc for file in files for name, crc in file.checksums.items()}
+    Manifest(sums, progress, model.storage.is_unstacked).write(folder)

@@ -15,7 +15,8 @@ from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from megatron_rl.checkpoint.source import ModelSource, RankFile, complete_checkpoint
 from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
-from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block, Named
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.runtime.errors import UserError, writing
 
@@ -31,7 +32,7 @@ class CheckpointStore:
         self._folder, self._keep, self._source, self._control = folder, keep, source, control
 
     def save(
-        self, step: int, blocks: Sequence[Block], untrained: Named, progress: dict[str, Any]
+        self, step: int, blocks: Sequence[Block], model: Architecture, progress: dict[str, Any]
     ) -> None:
         control, folder = self._control, self._folder / f"step_{step}"
 
@@ -47,7 +48,9 @@ class CheckpointStore:
 
         def commit() -> None:
             with writing(folder):
-                complete_checkpoint(partial, files, self._source.hf_assets, untrained, progress)
+                complete_checkpoint(
+                    partial, files, self._source.hf_assets, self._source, model, progress
+                )
                 atomic.commit(folder)
                 for old in list(filter(self._may_prune, saved_steps(self._folder)))[: -self._keep]:
                     atomic.discard(old)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import mimetypes
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -135,7 +136,29 @@ class Prompts:
         ids = self._tokenizer.encode_prompt(shown, origin, options, self._max_tokens)
         if not ids:
             raise UserError(f"{origin}: the prompt is empty")
+        if self._tokenizer.image_ids:
+            self._refuse_images(ids, fields, origin)
         return Prompt(content, np.array(ids, np.int32), options, fields, origin)
+
+    def _refuse_images(self, ids: list[int], fields: dict[str, Any], origin: str) -> None:
+        """With a model that has a vision tower, the user may expect it to see them."""
+        found = [
+            f"the token {self._tokenizer.decode([n])}" for n in self._tokenizer.image_ids & {*ids}
+        ]
+        found += [
+            f"the column `{name}`" for name in ("image", "images") if _is_image(fields.get(name))
+        ]
+        if found:
+            raise UserError(f"{origin} has an image, by {found[0]}; only text is read")
+
+
+def _is_image(cell: Any) -> bool:
+    """Other text may name a container's image."""
+    if isinstance(cell, list):
+        return any(map(_is_image, cell))
+    if isinstance(cell, str):
+        return (mimetypes.guess_type(cell)[0] or "").startswith("image/")
+    return cell is not None
 
 
 def _is_blank(content: Any) -> bool:

@@ -45,6 +45,12 @@ class Tokenizer:
         ids = dict.fromkeys([self._tokenizer.eos_token_id, *listed, *self._end_of_turn])
         return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
 
+    @cached_property
+    def image_ids(self) -> set[int]:
+        """The tokens that stand for an image, if the model has a vision tower."""
+        names = "image_token_id", "video_token_id", "image_token_index", "boi_token_index"
+        return {self._config[name] for name in names if name in self._config}
+
     def encode_prompt(
         self, prompt: Any, origin: str, options: ChatOptions = NO_OPTIONS, limit: int | None = None
     ) -> list[int]:

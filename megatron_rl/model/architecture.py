@@ -80,6 +80,9 @@ class Architecture:
         config.tie_word_embeddings = False
         return replace(self, hf_config=config, tied=False)
 
+    def unstacked(self) -> Self:
+        return replace(self, storage=replace(self.storage, is_unstacked=True))
+
     def config_for_logits(self) -> Any:
         """A copy, without the settings that only change what a Transformers model returns."""
         config = copy.deepcopy(self.hf_config)

@@ -50,7 +50,7 @@ class Lora:
     modules: Mapping[str, Sequence[Any]]
     """The rank and the scale of each. `experts.*` stands for all of a layer's."""
     peft_config: Mapping[str, Any]
-    prefix: str
+    prefixes: Sequence[str]
     """What PEFT's names of tensors have in place of our `model.`."""
 
     @classmethod
@@ -66,7 +66,7 @@ class Lora:
             **_as_pefts_targets(chosen, spellings, model),
         }
         modules = dict.fromkeys(chosen, (settings.rank, settings.alpha / settings.rank))
-        return cls(modules, config, _pefts_prefix(model))
+        return cls(modules, config, _pefts_prefixes(model))
 
     def for_servers(self, model: Architecture) -> Self | None:
         """In the plainest words, or None if it is not plain: servers skip what they do not know."""
@@ -81,7 +81,9 @@ class Lora:
             "lora_alpha": scale * rank,
             "target_modules": ends,
         }
-        return replace(self, peft_config=config | {"bias": "none"}, prefix=_pefts_prefix(model))
+        return replace(
+            self, peft_config=config | {"bias": "none"}, prefixes=_pefts_prefixes(model)[:1]
+        )
 
     def table(self, model: Architecture) -> list[Adapted]:
         pairs = ((weight, self._pairs(weight)) for weight in _matrices(model))
@@ -258,9 +260,9 @@ def _as_pefts_targets(
     return fields
 
 
-def _pefts_prefix(model: Architecture) -> str:
-    """PEFT takes its names from a live model."""
-    return "base_model.model.model." + "language_model." * (model.storage.prefix != "model.")
+def _pefts_prefixes(model: Architecture) -> list[str]:
+    """PEFT loads nothing under another class's names, so an adapter has those of each."""
+    return [f"base_model.model.{prefix}" for prefix in model.storage.live_prefixes]
 
 
 def _end(module: str) -> str:

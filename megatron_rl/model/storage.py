@@ -35,12 +35,16 @@ class Storage:
 
     prefix: str = "model."
     head: str = HF_HEAD
+    live_prefixes: tuple[str, ...] = ("model.",)
+    """What stands for ours in each Transformers class that loads it. PEFT's names are those."""
     untrained: str = "(?!)"
     """Matches the names of the tensors that only pass through: a vision tower, other heads."""
     mlp_name: str = "mlp"
     expert_names: tuple[str, str, str] = GATE_UP_DOWN
     stacks_experts: bool = False
     """As Transformers always does in memory."""
+    is_unstacked: bool = False
+    """This folder has them one by one all the same, and so will its exports."""
     transposed: bool = False
     """In a stack, each matrix is [inputs, outputs], and gate and up take the outputs in turn."""
 
@@ -96,7 +100,7 @@ class Storage:
         """Ours, in the order of the table, as a folder or a server expects them."""
         stacks: dict[str, Tensor] = {}
         for name, tensor in tensors:
-            if self.stacks_experts and (place := self.in_stack(name)):
+            if self.stacks_experts and not self.is_unstacked and (place := self.in_stack(name)):
                 name, expert, part, parts = place
                 if name not in stacks:
                     shape = self.shape_in_stack(tensor.shape, parts)

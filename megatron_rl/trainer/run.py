@@ -207,13 +207,10 @@ class Run:
             "scheduled": {prefix: each.scheduled for prefix, each in trainables.items()},
             "settings": settings_of(self.config),
         }
-        blocks, untrained = (
-            self.learner.state_blocks(main_only=True),
-            self._source.untrained(self._model),
-        )
         if self._lora:
-            progress["lora"], untrained = asdict(self._lora), iter(())
-        self._checkpoints.save(self.step, blocks, untrained, progress)
+            progress["lora"] = asdict(self._lora)
+        blocks = self.learner.state_blocks(main_only=True)
+        self._checkpoints.save(self.step, blocks, self._model, progress)
         self.progress.say(f"saved step {self.step}")
 
     def export(self, is_final: bool) -> None:

@@ -45,11 +45,10 @@ class Servers:
         if config.starts_servers:
             check_servers_can_start(config, parts.source, parts.model)
             placement = place_servers(
-                config, parts.model, parts.control.size, parts.dtype, parts.teacher
+                config, parts.model, parts.control.size, parts.dtype, parts.teacher, parts.lora
             )
             written = read_settings(parts.source.folder / "config.json")
             untie = bool(written.get("tie_word_embeddings")) and not parts.model.tied
-            lora = None if placement.sleeps else lora  # sleep drops the weights beneath it
             own = stack.enter_context(
                 OwnServers(config, parts.source.folder, parts.dtype, placement, untie, lora)
             )

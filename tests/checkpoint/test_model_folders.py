@@ -14,10 +14,10 @@ from megatron_rl.checkpoint.convert import convert
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.parallel.world import joined_job
 from tests.support import models
 from tests.support.ranks import run_ranks
-from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows
+from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows, train_each
+from tests.support.scores import logprobs_in
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 ABSENT = object()
@@ -112,21 +112,6 @@ def folder_of(tiny_model, tmp_path):
     return make
 
 
-def logprobs_in_transformers(folder, rows):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for row in rows:
-        ids = torch.tensor(row["prompt_ids"] + row["response_ids"])
-        with torch.no_grad():
-            scores = model(ids[None]).logits[0, :-1].log_softmax(1)
-        yield from scores.gather(1, ids[1:, None])[-len(row["response_ids"]) :, 0].tolist()
-
-
-def _train_each(configs):
-    with joined_job():
-        for config in configs:
-            megatron_rl.train(config)
-
-
 def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
     folder_of, prompts, tmp_path
 ):
@@ -143,7 +128,7 @@ def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
         )
         for name, case in FOLDERS.items()
     }
-    run_ranks(2, _train_each, list(configs.values()))
+    run_ranks(2, train_each, list(configs.values()))
     for name, config in configs.items():
         rows, (step,) = saved_rows(config, 1), read_metrics(config.output_dir)
         sampled = [each for row in rows for each in row["rollout_logprobs"]]
@@ -153,7 +138,9 @@ def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
             config.output_dir / "hf",
             config.output_dir / "converted",
         ):
-            expected = list(logprobs_in_transformers(folder, rows))
+            expected = logprobs_in(
+                AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), rows
+            )
             assert sampled == pytest.approx(expected, abs=1e-4), (name, folder)
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4), name
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from megatron_rl.config.training import ModelConfig
 from megatron_rl.trainer.run import Run
 from tests.servers.training import assert_on_policy, each_transport, train
 from tests.support import commands, stand_in
@@ -49,6 +50,14 @@ def test_a_server_that_fails_within_a_sync_leaves_the_other_whole(kind, sync, fa
     config = served(kind, {}, {}, rewards=NOISY, server={"weight_sync": sync, "retries": 4})
     run_ranks(1, _train_and_plant, config, {fault: True}, deadline=120)
     assert_on_policy(config.output_dir)
+
+
+def test_a_server_that_has_lost_its_adapter_gets_it_again(served):
+    config = served("sglang", {}, rewards=NOISY, train={"steps": 4})
+    config = config.model_copy(update={"model": ModelConfig(path=config.model.path, lora={})})
+    run_ranks(1, _train_and_plant, config, {"restart": True})
+    assert (config.output_dir / "server_weights" / "adapter_config.json").exists()
+    assert_on_policy(config.output_dir, steps=4)
 
 
 def test_a_lone_server_that_takes_no_weights_is_given_up(served):

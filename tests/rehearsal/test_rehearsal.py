@@ -8,6 +8,7 @@ import pytest
 from megatron_rl.model.architecture import Architecture
 from tests.rehearsal import stage
 from tests.support import recipes, stand_in
+from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
 from tests.support.runs import sampling_config
 
@@ -16,6 +17,12 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 # Dropless routing must read how many tokens each expert gets.
 MEGATRONS_MOE = "megatron.core.transformer.moe."
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
+LORA = ("model.lora.rank=16",)
+DEEP = ("parallel.pipeline=16", "parallel.expert=8", "parallel.recompute=full", *LORA)
+
+
+def shaped(name):
+    return f"model.path={ROOT / 'tools' / 'models' / name}"
 
 
 def case(name, recipe, rank, *overrides):
@@ -50,10 +57,17 @@ def stock_traffic(config, positions):
         case("8B, CP, offload", "qwen3_8b", -1, "parallel.context=2", "optimizer.offload=true"),
         case("30B, first rank", "qwen3_30b_a3b", 0),
         case("30B, last rank", "qwen3_30b_a3b", -1),
+        case("9B, LoRA", "qwen3_5_9b_lora", 0),
+        case("35B, first rank", "qwen3_5_35b_a3b", 0),
+        # The other families, at their true sizes, in a recipe of their kind.
+        case("GLM", "qwen3_30b_a3b", 0, shaped("glm-4.5-air"), "parallel.recompute=full", *LORA),
+        case("gpt-oss", "qwen3_30b_a3b", 0, shaped("gpt-oss-20b")),
+        case("DeepSeek", "qwen3_30b_a3b", 0, shaped("deepseek-v3"), *DEEP),
+        case("Gemma", "qwen3_8b", 0, shaped("gemma-3-27b-it"), "parallel.tensor=8"),
     ],
 )
 def test_a_large_recipe(recipe, rank, overrides, tmp_path):
-    config, gpus = recipes.load(recipe, *overrides), recipes.trainer_gpus(recipe)
+    config, gpus = recipes.load(recipe, *overrides), recipes.trainer_gpus(recipe, *overrides)
     replayed = recipes.replayed(config, gpus, tmp_path)
     (steps,) = run_ranks(1, stage.play_alone, replayed, rank % gpus, gpus, gpu=True, deadline=1400)
     assert_runs_freely(steps)

@@ -20,10 +20,20 @@ VARIABLES = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+ADAPTER_FLAGS = {
+    "sglang": [
+        "--enable-lora",
+        "--max-lora-rank=16",
+        "--lora-target-modules=all",
+        "--lora-backend=torch_native",
+    ],
+    "vllm": ["--enable-lora", "--max-lora-rank=16"],
 }
 
 

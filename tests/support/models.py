@@ -204,6 +204,24 @@ def save(name, folder, **changes):
     return folder
 
 
+def save_with_vision(name, folder):
+    """As the published ones have it. `~` stands for an image."""
+    text, sizes = config(name), {"hidden_size": 8, "intermediate_size": 8}
+    if name == "gemma3":
+        tower = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+        whole = transformers.Gemma3Config(
+            text_config=text, vision_config=tower, mm_tokens_per_image=4
+        )
+    else:
+        tower = sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": text.hidden_size}
+        whole = transformers.AutoConfig.for_model(
+            name, text_config=text, vision_config=tower, image_token_id=99
+        )
+    random_model(whole, transformers.AutoModelForImageTextToText).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
 def save_adapter(model_folder, folder, targets):
     model = Architecture.read(model_folder)
     lora = Lora.fresh(LoraConfig(rank=3, alpha=5, targets=targets), model, str(model_folder))

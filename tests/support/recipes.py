@@ -12,15 +12,23 @@ from tests.support import models
 from tests.support.commands import ROOT
 from tests.support.rollouts import write
 
-SHAPES = {"qwen3_8b": "qwen3-8b", "qwen3_30b_a3b": "qwen3-30b-a3b"}
+SHAPES = {
+    "qwen3_8b": "qwen3-8b",
+    "qwen3_30b_a3b": "qwen3-30b-a3b",
+    "qwen3_5_9b_lora": "qwen3.5-9b",
+    "qwen3_5_35b_a3b": "qwen3.5-35b-a3b",
+}
 
 
 def header(name):
     return (ROOT / "configs" / f"{name}.yaml").read_text().partition("output_dir")[0]
 
 
-def trainer_gpus(name):
-    return int(re.search(r"--world-size (\d+)", header(name))[1])
+def trainer_gpus(name, *overrides):
+    """The recipe's, or the least that its changed layout needs."""
+    layout = load(name, *overrides).parallel
+    stated = int(re.search(r"--world-size (\d+)", header(name))[1])
+    return max(stated, layout.tensor * layout.pipeline * layout.expert)
 
 
 def load(name, *overrides):
@@ -30,13 +38,13 @@ def load(name, *overrides):
 
 def dry_run_gigabytes(name, folder, *overrides):
     """Each line of the estimate in bfloat16, for a user's prompts and tokenizer."""
-    config = load(name)
+    config = load(name, *overrides)
     model = shutil.copytree(config.model.path, folder / "model")
     models.tokenizer().save_pretrained(model)
     prompts = write(folder / "prompts.jsonl", [{"prompt": "1+1", "answer": "2"}])
     own = f"model.path={model}", f"data.path={prompts}", f"output_dir={folder / 'run'}"
-    config = load(name, *own, "rewards=[exact_match]", *overrides)
-    lines = "\n".join(dry_run(config, trainer_gpus(name)))
+    config = load(name, *overrides, *own, "rewards=[exact_match]")
+    lines = "\n".join(dry_run(config, trainer_gpus(name, *overrides)))
     return {part: float(size) for part, size in re.findall(r"^  (\D+?) +([\d.]+)", lines, re.M)}
 
 

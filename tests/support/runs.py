@@ -113,6 +113,13 @@ class History:
     weights: dict = field(default_factory=dict)
 
 
+def train_each(configs):
+    """Run on every rank."""
+    with joined_job():
+        for config in configs:
+            megatron_rl.train(config)
+
+
 def train_watched(*configs):
     """Run on every rank. Rank 0 returns each run's `History`."""
     with joined_job():

@@ -14,9 +14,11 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed import distributed_c10d
 
+from megatron_rl.checkpoint.peft import read_adapter
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.lora import merged
 
 # What a model's generation config may set, and a real server then applies unless told otherwise.
 MODEL_DEFAULTS = {"top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}
@@ -33,7 +35,7 @@ class Model:
     """Samples a token at a time, so that a pause can come between any two."""
 
     def __init__(self, folder):
-        self.architecture = Architecture.read(folder)
+        self.folder, self.architecture = folder, Architecture.read(folder)
         self.decoder = Decoder(self.architecture, torch.float32, torch.device("cpu"), 1e8)
         self.load(folder)
 
@@ -43,6 +45,11 @@ class Model:
             raise Refusal(400, f"Cannot find any model weights with `{folder}`")
         for file in files:
             self.take(load_file(file).items())
+
+    def load_adapter(self, folder):
+        adapter, model = read_adapter(folder, self.architecture), self.architecture
+        base = load_file(self.folder / "model.safetensors").items()
+        self.take(merged(base, adapter.lora.table(model), adapter.factors(model)))
 
     def take(self, weights):
         try:
@@ -82,7 +89,7 @@ class Routes:
 
     def __init__(self, model, faults, keys):
         self.model, self.faults, self.keys, self.lock = model, faults, keys, threading.Lock()
-        self.version = "default"
+        self.version, self.adapters = "default", []
         self.requests, self.running, self.most_running, self.prompts = 0, 0, 0, []
         self.group, self.updating, self.paused, self.asleep = None, False, False, False
         self.turn = threading.Condition()
@@ -283,7 +290,7 @@ class Sglang(Routes):
     def authorise(self, route, authorization):
         if route in ("generate", "server_info", "model_info"):
             self.require("SGLANG_API_KEY", authorization)
-        elif any(word in route for word in ("weight", "generation", "memory")):
+        elif any(word in route for word in ("weight", "generation", "memory", "lora")):
             if "SGLANG_ADMIN_API_KEY" not in self.keys:
                 raise Refusal(403, "this server was started without an admin API key")
             self.require("SGLANG_ADMIN_API_KEY", authorization)
@@ -302,9 +309,16 @@ class Sglang(Routes):
             "pp_size": 1,
             "dp_size": 1,
             "version": "1.0.1",
+            "enable_lora": True,
+            "lora_target_modules": ["all"],
+            "max_lora_rank": 16,
         }
 
-    def generate(self, input_ids, sampling_params, return_logprob=False):
+    def generate(self, input_ids, sampling_params, return_logprob=False, lora_path=None):
+        if self.faults.pop("restart", False):
+            self.version, self.adapters = "default", []
+        if lora_path and lora_path not in self.adapters:
+            raise Refusal(400, f"Got LoRA adapter that has never been loaded: {lora_path}")
         known = {
             "max_new_tokens",
             "stop_token_ids",
@@ -334,6 +348,25 @@ class Sglang(Routes):
             "output_ids": ids,
             "meta_info": details | (rows if return_logprob else {}),
         }
+
+    def update_weight_version(self, new_version, abort_all_requests=True):
+        assert not abort_all_requests
+        self.version = new_version
+        return {"success": True}
+
+    def load_lora_adapter(self, lora_name, lora_path):
+        """Only the newest is in effect, so a run may have no staleness."""
+        assert lora_name not in self.adapters
+        assert len(self.adapters) < 2, "old adapters pile up"
+        self.model.load_adapter(Path(lora_path))
+        self.adapters.append(lora_name)
+        return {"success": True}
+
+    def unload_lora_adapter(self, lora_name):
+        if lora_name not in self.adapters:
+            raise Refusal(400, f"{lora_name} does not exist")
+        self.adapters.remove(lora_name)
+        return {"success": True}
 
     def pause_generation(self, mode="abort"):
         assert mode == "retract"

@@ -54,14 +54,14 @@ def parsed(options: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
     values = options.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if [path.name for path in Path(values.model).glob("*")] == ["config.json"]:
-            _in_new_process(_save_random_model, values.model, folder)
+            in_new_process(_save_random_model, values.model, folder)
             values.model = folder
         yield values
 
 
 def run(name: str, contender: Callable[..., Measured], *arguments: Any) -> Result:
     """Calls `contender(scratch folder, *arguments)` in a new process, so that memory is its own."""
-    result = Result(name, *_in_new_process(_measure, contender, arguments))
+    result = Result(name, *in_new_process(_measure, contender, arguments))
     spread = f"({min(result.seconds):.2f} to {max(result.seconds):.2f})"
     print(f"{name:34} {result.median:7.2f} s {spread:20} {result.peak_gib:5.2f} GiB", flush=True)
     return result
@@ -108,7 +108,7 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -3,6 +3,7 @@
     python tools/benchmarks/step.py --prompt 512 --length 64
     python tools/benchmarks/step.py --rollouts ROLLOUTS.jsonl --groups 4
     python tools/benchmarks/step.py --prompt 128 --length 32 --responses 4 --turns 6
+    python tools/benchmarks/step.py --lora
 
 Both mask truncated responses. TRL is tried at each micro-batch size, and its best counts. It
 cannot train step-wise, so with --turns, or without TRL, the peer is ourselves without sharing.
@@ -13,6 +14,7 @@ import importlib.util
 import json
 import math
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,9 +70,10 @@ def ours(
     import megatron_rl
 
     (folder / "rollouts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    lora = {"path": options.adapter} if vars(options).get("adapter") else None
     settings = {
         "output_dir": folder,
-        "model": {"path": options.model, "dtype": options.dtype},
+        "model": {"path": options.model, "dtype": options.dtype, "lora": lora},
         "rollout": {
             "source": "file",
             "path": str(folder / "rollouts.jsonl"),
@@ -163,9 +166,26 @@ def trl(folder: Path, options: Namespace, rows: Rows, micro_batch: int) -> harne
         scale_rewards="none",
     )
     prompts = Dataset.from_dict({"prompt": ["unused"] * (options.repeats + 1) * len(rows)})
-    return timed_steps(
-        GRPOTrainer(options.model, rewards, settings, prompts, rollout_func=rollouts)
-    )
+    model = with_pefts_adapter(options) if options.adapter else options.model
+    return timed_steps(GRPOTrainer(model, rewards, settings, prompts, rollout_func=rollouts))
+
+
+def with_pefts_adapter(options: Namespace) -> Any:
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    return PeftModel.from_pretrained(model, options.adapter, is_trainable=True)
+
+
+def save_fresh_adapter(options: Namespace) -> None:
+    """Both start from it, so that their gradients can be compared."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    settings = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = AutoModelForCausalLM.from_pretrained(options.model)
+    get_peft_model(model, settings).save_pretrained(options.adapter)
 
 
 def best_matrix_product(_: Path, options: Namespace) -> harness.Measured:
@@ -222,7 +242,16 @@ def main(options: Namespace) -> None:
     elif options.rollouts:
         work = "step, real rollouts"
 
+    if options.adapter:
+        work += ", LoRA"
+        harness.in_new_process(save_fresh_adapter, options)
+
     own = harness.run("megatron_rl", ours, options, rows)
+    if options.adapter:
+        full = harness.run(
+            "all weights", ours, Namespace(**vars(options) | {"adapter": None}), rows
+        )
+        print(f"{own.peak_gib / full.peak_gib:.0%} of the memory of training all weights")
     product = harness.run("a plain matrix product", best_matrix_product, options)
     useful, best = own.details["flops"] / own.median, product.details["flops_per_second"]
     print(f"{useful / 1e9:,.0f} useful GFLOP/s, {useful / best:.0%} of the best, {best / 1e9:,.0f}")
@@ -242,5 +271,7 @@ if __name__ == "__main__":
     parser.add_argument("--groups", type=int, help="in a step: by default 1, or 8 of that file")
     parser.add_argument("--token-budget", type=int, default=1024, help="our micro-batch")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's")
-    with harness.parsed(parser) as parsed:
+    parser.add_argument("--lora", action="store_true", help="of rank 16, and for TRL with PEFT")
+    with harness.parsed(parser) as parsed, tempfile.TemporaryDirectory() as adapter:
+        parsed.adapter = adapter if parsed.lora else None
         main(parsed)

@@ -11,6 +11,16 @@ from torch import Tensor
 
 # It also pins its buffer of experts' routes, which only CUDA can do, and a CPU does not need.
 torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
+# Likewise the indices of its adapters.
+Tensor.pin_memory = lambda tensor, *_: tensor
+
+
+def _unpinned(create: Any) -> Any:
+    return lambda *args, pin_memory=False, **kwargs: create(*args, **kwargs)
+
+
+for _name in ("empty", "tensor", "zeros"):
+    setattr(torch, _name, _unpinned(getattr(torch, _name)))
 
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())

@@ -120,7 +120,9 @@ class OwnServers(contextlib.ExitStack):
             fixed += [f"--model-path={self._model}", "--config", str(file)]
         groups = [[option] for option in options]
         if self._lora:
-            groups += DIALECTS[self._config.rollout.source].adapter_options(self._lora) or ()
+            groups += (
+                DIALECTS[self._config.rollout.source].adapter_options(self._lora, bool(share)) or ()
+            )
         given = {word.partition("=")[0] for word in command}
         missing = (group for group in groups if group[0].partition("=")[0] not in given)
         return [*command, *itertools.chain(*missing), *fixed]

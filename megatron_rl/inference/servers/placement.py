@@ -7,6 +7,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.lora import Lora
 from megatron_rl.model.memory import estimate_memory
 from megatron_rl.runtime.errors import UserError
 
@@ -31,6 +32,7 @@ def place_servers(
     world_size: int,
     dtype: torch.dtype,
     teacher: Architecture | None = None,
+    lora: Lora | None = None,
 ) -> Placement:
     """Refuses what one node cannot run."""
     server, has_gpu = config.server, torch.cuda.is_available()
@@ -56,19 +58,13 @@ def place_servers(
             f"{setting} needs servers on GPUs of their own: the trainer has the first "
             f"{world_size}, so name others in server.devices"
         )
-    return Placement(by_server, True, _memory_share(config, model, world_size, dtype, teacher))
-
-
-def _memory_share(
-    config: Config,
-    model: Architecture,
-    world_size: int,
-    dtype: torch.dtype,
-    teacher: Architecture | None,
-) -> float:
-    """A server is awake only while the trainer holds no activations."""
-    parts = estimate_memory(config, model, world_size, dtype.itemsize, tokens=0, teacher=teacher)
+    # A server is awake only while the trainer holds no activations.
+    parts = estimate_memory(config, model, world_size, dtype.itemsize, 0, teacher, lora)
     resting = sum(parts.values()) - parts["activations"]
+    return Placement(by_server, True, _memory_share(config, model, dtype, resting))
+
+
+def _memory_share(config: Config, model: Architecture, dtype: torch.dtype, resting: float) -> float:
     total = torch.cuda.get_device_properties(0).total_memory
     left = USABLE_SHARE * total - resting
     if left <= model.parameter_count * dtype.itemsize / config.server.tensor_parallel:

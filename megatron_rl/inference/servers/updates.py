@@ -39,6 +39,7 @@ class Updates:
         self._roster, self._dialect = roster, dialect
         self._run, self._is_first = uuid.uuid4().hex[:8], True
         self._receivers: list[Member] = []
+        self._sends_adapter = False
 
     async def load_from_disk(self, version: int, folder: str) -> None:
         """Each server goes on as soon as it has loaded, whatever the others do."""
@@ -61,7 +62,8 @@ class Updates:
                 return False
             return await self._dialect.takes_adapter(member.server, lora)
 
-        return all(await together(map(takes, self._roster.having(State.STALE))))
+        self._sends_adapter = all(await together(map(takes, self._roster.having(State.STALE))))
+        return self._sends_adapter
 
     async def load_adapter(self, version: int, folder: str) -> None:
         """Older ones are unloaded once no request uses them, since a server would wait for that."""
@@ -69,6 +71,7 @@ class Updates:
         async def load(member: Member) -> None:
             server, users = member.server, member.adapter_users
             async with self._may_fail(member):
+                await self._wake(member)
                 member.adapter = await self._dialect.load_adapter(
                     server, folder, self._roster.label
                 )
@@ -141,7 +144,7 @@ class Updates:
             self._roster.set_state(member, State.STALE)
             try:
                 if not member.asleep:
-                    await self._dialect.sleep(member.server)
+                    await self._dialect.sleep(member.server, self._sends_adapter)
                     member.asleep = True
             except ServerError as error:
                 self._roster.take_out(member, error)
@@ -160,12 +163,15 @@ class Updates:
         return members
 
     async def _pause(self, member: Member) -> None:
-        if member.asleep:  # first, since waking also ends a pause
+        await self._wake(member)  # first, since that also ends a pause
+        await self._dialect.pause(member.server)
+
+    async def _wake(self, member: Member) -> None:
+        if member.asleep:
             await self._dialect.wake(member.server)
             member.asleep = False
         if member.label is None:
             await self._dialect.close_abandoned_update(member.server)
-        await self._dialect.pause(member.server)
 
     async def _resume(self, member: Member) -> None:
         await self._dialect.resume(member.server)

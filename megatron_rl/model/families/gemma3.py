@@ -36,6 +36,7 @@ def _storage(config: Any) -> Storage:
     return Storage(
         prefix="language_model.model.",
         head="language_model.lm_head.weight",
+        live_prefixes=("model.language_model.",),
         untrained=r"(model\.)?(vision_tower|multi_modal_projector)\.",
     )
 

@@ -173,8 +173,12 @@ def _moe_layer(config: Any, number: int) -> Layer:
 
 
 def _storage(config: Any) -> Storage:
-    prefix = "model." if config.model_type.endswith("_text") else "model.language_model."
-    return Storage(prefix, untrained=r"(model\.)?visual\.|mtp\.", stacks_experts=True)
+    alone = Storage(untrained=r"(model\.)?visual\.|mtp\.", stacks_experts=True)
+    if config.model_type.endswith("_text"):
+        return alone
+    # AutoModelForCausalLM loads such a folder without its vision tower.
+    prefix = "model.language_model."
+    return replace(alone, prefix=prefix, live_prefixes=(prefix, "model."))
 
 
 _DENSE = Family(

@@ -83,8 +83,8 @@ class Dialect(Protocol):
 
     async def resume(self, server: Server) -> None: ...
 
-    async def sleep(self, server: Server) -> None:
-        """Give the device's memory up, and with it the weights."""
+    async def sleep(self, server: Server, keeps_weights: bool) -> None:
+        """Give the device's memory up. Weights that an adapter will need wait on the host."""
 
     async def wake(self, server: Server) -> None: ...
 
@@ -93,7 +93,7 @@ class Dialect(Protocol):
 
     async def load_from_disk(self, server: Server, folder: str, label: str) -> None: ...
 
-    def adapter_options(self, lora: Lora) -> list[list[str]] | None:
+    def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
         """What a server must be started with to take it. None if it cannot."""
 
     async def takes_adapter(self, server: Server, lora: Lora) -> bool: ...

@@ -131,7 +131,8 @@ class Sglang:
     async def resume(self, server: Server) -> None:
         await server.ask(self.ADMIN_KEY, "/continue_generation", {})
 
-    async def sleep(self, server: Server) -> None:
+    async def sleep(self, server: Server, keeps_weights: bool) -> None:
+        """Whether it keeps them was settled by `adapter_options`."""
         await server.ask(self.ADMIN_KEY, "/release_memory_occupation", {})
 
     async def wake(self, server: Server) -> None:
@@ -145,7 +146,7 @@ class Sglang:
         body = {"model_path": folder, "weight_version": label}
         await server.ask(self.ADMIN_KEY, "/update_weights_from_disk", body)
 
-    def adapter_options(self, lora: Lora) -> list[list[str]] | None:
+    def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
         # It joins the adapters of the matrices that it fuses, and drops one that has no partner.
         partners = {"q": "v", "k": "q", "v": "q", "gate": "up", "up": "gate"}
         for module in lora.modules:
@@ -153,7 +154,8 @@ class Sglang:
             if f"{owner}.{partners.get(end, end)}_proj" not in lora.modules:
                 return None
         rank, ends = lora.peft_config["r"], lora.peft_config["target_modules"]
-        return [["--enable-lora"], [f"--max-lora-rank={rank}"], ["--lora-target-modules", *ends]]
+        options = [["--enable-lora"], [f"--max-lora-rank={rank}"], ["--lora-target-modules", *ends]]
+        return options + [["--enable-weights-cpu-backup"]] * sleeps
 
     async def takes_adapter(self, server: Server, lora: Lora) -> bool:
         info = await server.ask(self.KEY, "/server_info")

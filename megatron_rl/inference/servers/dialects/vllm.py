@@ -97,8 +97,8 @@ class Vllm:
     async def resume(self, server: Server) -> None:
         await server.ask(self.KEY, "/resume", {})
 
-    async def sleep(self, server: Server) -> None:
-        await server.ask(self.KEY, "/sleep?level=2", {})
+    async def sleep(self, server: Server, keeps_weights: bool) -> None:
+        await server.ask(self.KEY, f"/sleep?level={1 if keeps_weights else 2}", {})
 
     async def wake(self, server: Server) -> None:
         await server.ask(self.KEY, "/wake_up", {})
@@ -116,7 +116,7 @@ class Vllm:
         call = {"method": "reload_weights", "kwargs": {"weights_path": folder}}
         await server.ask(self.KEY, "/collective_rpc", call)
 
-    def adapter_options(self, lora: Lora) -> list[list[str]] | None:
+    def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
         rank = next((each for each in self.ADAPTER_RANKS if each >= lora.peft_config["r"]), None)
         return [["--enable-lora"], [f"--max-lora-rank={rank}"]] if rank else None
 

@@ -1,0 +1,44 @@
+# Qwen3.5-35B-A3B on 8 nodes of 8 GPUs with 80 GB. Four nodes sample on SGLang, a step ahead, and
+# four train as TP 2 x PP 2 x DP 8, with EP 8 over the data-parallel ranks. Install the `fla` and
+# `math` extras. The trainer's steps have been rehearsed, and have not run on GPUs.
+#
+#   SERVER=sglang SERVER_NODES=4 MODEL=Qwen/Qwen3.5-35B-A3B sbatch --nodes 8 --gpus-per-node 8 \
+#     launch/slurm_with_servers.sbatch configs/qwen3_5_35b_a3b.yaml runs/qwen3_5_35b_a3b
+#
+# Each GPU of the first stage with the longest samples, by `train --dry-run --world-size 32`:
+#   weights and gradients    9.7 GB
+#   optimizer               13.0 GB
+#   activations             37.7 GB
+#   in all                  60.4 GB
+# That is with evenly loaded experts. For longer responses, set `parallel.recompute: full`.
+output_dir: runs/qwen3_5_35b_a3b
+model:
+  path: Qwen/Qwen3.5-35B-A3B
+parallel:
+  tensor: 2
+  pipeline: 2
+  expert: 8
+data:
+  path: prompts.jsonl  # yours: `prompt` and `answer` columns
+  max_prompt_tokens: 1024
+rewards: [math]
+rollout:
+  source: sglang
+  urls: [http://server0:8000]  # launch/slurm_with_servers.sbatch sets these
+  max_staleness: 1
+  max_new_tokens: 8192
+  groups_per_step: 128
+  filters: [mask_truncated, drop_zero_advantage]
+loss:
+  clip_high: 0.28
+off_policy_correction:
+  token_mask_eps_low: 0.2
+  token_mask_eps_high: 0.28
+  tis_ratio_type: token
+optimizer:
+  lr: 1.0e-6
+  warmup_steps: 10
+train:
+  micro_batch_tokens: 8192
+checkpoint:
+  every: 20

@@ -1,0 +1,36 @@
+# Qwen3.5-9B with LoRA on one GPU with 80 GB. The run starts a vLLM on the same GPU, which sleeps
+# while the trainer works. Install vLLM, and the `fla` and `math` extras. The trainer's steps have
+# been rehearsed, and have not run on a GPU.
+#
+#   megatron-rl train configs/qwen3_5_9b_lora.yaml
+#
+# The trainer with the longest sample, by `train --dry-run --world-size 1`:
+#   weights and gradients    0.3 GB
+#   optimizer                0.5 GB
+#   frozen weights          17.9 GB
+#   activations             33.1 GB
+#   in all                  51.8 GB
+output_dir: runs/qwen3_5_9b_lora
+model:
+  path: Qwen/Qwen3.5-9B
+  lora: {rank: 16, alpha: 32}
+data:
+  path: prompts.jsonl  # yours: `prompt` and `answer` columns
+  max_prompt_tokens: 1024
+rewards: [math]
+rollout:
+  source: vllm
+  groups_per_step: 16
+  max_new_tokens: 4096
+  filters: [mask_truncated, drop_zero_advantage]
+loss:
+  clip_high: 0.28
+off_policy_correction:
+  token_mask_eps_low: 0.2
+  token_mask_eps_high: 0.28
+  tis_ratio_type: token
+optimizer:
+  lr: 1.0e-5  # an adapter takes about ten times the rate of whole weights
+  warmup_steps: 10
+checkpoint:
+  every: 10

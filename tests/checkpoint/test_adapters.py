@@ -1,0 +1,272 @@
+"""Adapters on disk: real PEFT and we load each other's, and a checkpoint holds nothing else."""
+
+import json
+import shutil
+import warnings
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+import megatron_rl
+from megatron_rl import UserError
+from megatron_rl.checkpoint.convert import convert
+from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
+from megatron_rl.commands.dry_run import dry_run
+from megatron_rl.commands.evaluate import evaluate
+from megatron_rl.parallel.world import joined_job
+from tests.support import models
+from tests.support.compare import assert_tensors_match, check_runs
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.rollouts import write
+from tests.support.runs import (
+    OPTIMIZER,
+    file_config,
+    read_metrics,
+    read_weights,
+    sampling_config,
+    train_each,
+    weights_in,
+)
+from tests.support.scores import logprobs_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+
+FILE = "adapter_model.safetensors"
+ROWS = [{"prompt_ids": [9, 8, 7], "response_ids": [*range(n, 90, 7)], "reward": n} for n in (5, 6)]
+STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+def plain(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+
+
+def with_peft(folder, adapter):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        return peft.PeftModel.from_pretrained(plain(folder), adapter)
+
+
+def assert_alike(model, other, base):
+    ours, theirs, bare = (logprobs_in(each, ROWS) for each in (model, other, plain(base)))
+    assert ours == pytest.approx(theirs, abs=1e-4), base
+    assert ours != pytest.approx(bare, abs=1e-2)
+
+
+def one_step(model, rows, output_dir, **changes):
+    output_dir.mkdir()
+    rollouts, layout = write(output_dir / "rows.jsonl", rows), {"tensor": 2}
+    settings = {"parallel": layout, "rollout": {"temperature": 1.0}, "off_policy_correction": {}}
+    return file_config(model, rollouts, output_dir, **settings | changes)
+
+
+def test_peft_loads_ours_and_gives_our_logprobs(tiny_model, tmp_path):
+    """Those of the merged export, which other tests hold to the reference."""
+    designs = ("llama", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe")
+    cases = {design: (tiny_model(design), "all-linear") for design in designs} | {
+        "some": (tiny_model("qwen3"), ["q_proj", "v_proj", "layers.1.mlp.up_proj"]),
+        "routers": (tiny_model("qwen3_moe"), ["gate", "down_proj"]),
+        "one stack": (tiny_model("gpt_oss"), ["router", "gate_up_proj"]),
+        "a pattern": (tiny_model("glm4_moe"), r".*\.0\.mlp\..*"),
+        "Qwen, vision": (models.save_with_vision("qwen3_5_moe", tmp_path / "q"), "all-linear"),
+        "Gemma, vision": (models.save_with_vision("gemma3", tmp_path / "g"), "all-linear"),
+    }
+    configs = [
+        one_step(
+            folder,
+            ROWS,
+            tmp_path / name,
+            model={"lora": {"rank": 3, "alpha": 5, "targets": targets}},
+            optimizer={"lr": 0.05, "eps": 1e-8},
+            checkpoint={"hf_every": 1},
+        )
+        for name, (folder, targets) in cases.items()
+    ]
+    run_ranks(2, train_each, configs)
+    for base, run in ((config.model.path, config.output_dir) for config in configs):
+        assert_alike(with_peft(base, run / "adapter"), plain(run / "hf"), base)
+    # Transformers loads this one as either of two classes.
+    base, run = configs[-2].model.path, configs[-2].output_dir
+    whole = AutoModelForImageTextToText.from_pretrained(base)
+    adapted = peft.PeftModel.from_pretrained(whole, run / "adapter_steps/step_1")
+    assert_alike(adapted, plain(run / "hf_steps/step_1"), base)
+
+
+def made_by_peft(model_folder, folder, **settings):
+    torch.manual_seed(0)
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(plain(model_folder), peft.LoraConfig(**settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def test_we_load_pefts_and_give_them_back_unchanged(tiny_model, tmp_path):
+    patterns = {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {r"1\.mlp\.up_proj": 9}}
+    cases = {
+        "llama": patterns | {"use_rslora": True, "lora_dropout": 0.1},
+        "qwen3": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
+        "qwen3_moe": {},
+        "mixtral": {},
+        "deepseek_v3": {},
+        "qwen3_5_moe": {"target_parameters": STACKS[1:]},
+        "gpt_oss": {"target_parameters": STACKS},
+    }
+    theirs = [made_by_peft(tiny_model(d), tmp_path / "peft" / d, **cases[d]) for d in cases]
+    configs = [
+        one_step(
+            tiny_model(design),
+            [row | {"rollout_logprobs": logprobs_in(model, [row])} for row in ROWS],
+            tmp_path / design,
+            model={"lora": {"path": tmp_path / "peft" / design}},
+            optimizer={"lr": 0},
+        )
+        for design, model in zip(cases, theirs, strict=True)
+    ]
+    run_ranks(2, train_each, configs)
+    for design, model in zip(cases, theirs, strict=True):
+        run, given = tmp_path / design, load_file(tmp_path / "peft" / design / FILE)
+        (step,) = read_metrics(run)
+        assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+        assert_alike(model, plain(run / "hf"), tiny_model(design))
+        torch.testing.assert_close(load_file(run / "adapter" / FILE), given, rtol=0, atol=0)
+
+
+def test_a_fresh_adapter_is_the_same_in_every_layout(tiny_model, rollout_file, tmp_path):
+    """Under the pattern, the first stage has nothing to train."""
+
+    def config(name, targets, **changes):
+        inputs = tiny_model("one_kv_head"), rollout_file("single_turn", "one_kv_head")
+        lora = {"rank": 3, "alpha": 30, "targets": targets}
+        settings = {"model": {"lora": lora}, "loss": {"kl_coef": 0.3}, "optimizer": {"lr": 0.03}}
+        return file_config(*inputs, tmp_path / name, **settings | changes)
+
+    histories = check_runs(
+        2,
+        config("dp", "all-linear", optimizer={"lr": 0.03, "offload": True}),
+        config("tp", ["q_proj", "v_proj", "up_proj"], parallel={"tensor": 2}),
+        config("pp", r".*\.1\..*", parallel={"pipeline": 2}),
+    )
+    for history in histories:
+        assert history.metrics[0]["kl"] == 0 < history.metrics[1]["kl"]
+
+
+def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
+    tiny_model, rollout_file, tmp_path
+):
+    def config(name, steps, lora=None, **layout):
+        return file_config(
+            tiny_model("qwen3_5_moe"),
+            rollout_file("single_turn", "qwen3_5_moe"),
+            tmp_path / name,
+            model={"lora": lora or {"rank": 3}},
+            advantage={"estimator": "gae"},
+            critic={"optimizer": OPTIMIZER},
+            loss={"kl_coef": 0.1},
+            parallel=layout,
+            train={"steps": steps},
+            checkpoint={"every": 1},
+        )
+
+    legs = config("run", 1, tensor=2), config("run", 2, expert=2), config("run", 4, pipeline=2)
+    run_ranks(2, train_each, [*legs, config("unbroken", 4)])
+    adapters = (load_file(tmp_path / name / "adapter" / FILE) for name in ("run", "unbroken"))
+    assert_tensors_match(*adapters, "the adapter")
+
+    keys = TorchDistCheckpoint(tmp_path / "run/checkpoints/step_4")._descriptions
+    assert not [key for key in keys if "lora." not in key and "critic." not in key]
+    assert not [key for key in keys if "decoder" in key or "embedding" in key]
+    convert(str(tmp_path / "run"), tmp_path / "merged", "hf")
+    assert_tensors_match(weights_in(tmp_path / "merged"), read_weights(tmp_path / "run"), "merged")
+    with pytest.raises(UserError, match="holds only an adapter"):
+        convert(str(tmp_path / "run"), tmp_path / "megatron", "megatron")
+    (error,) = rank_errors(1, megatron_rl.train, config("run", 5, {"rank": 3, "alpha": 6}))
+    assert "had rank 3 and scale 10.6667, and would have rank 3 and scale 2" in str(error)
+
+
+def _evaluate_each(configs):
+    with joined_job():
+        for config in configs:
+            evaluate(config, config.output_dir)
+
+
+def test_eval_applies_an_adapter(tiny_model, tiny_adapter, prompts, tmp_path):
+    with_peft(tiny_model(), tiny_adapter("llama")).merge_and_unload().save_pretrained(tmp_path)
+    models.tokenizer().save_pretrained(tmp_path)
+    cases = (tiny_model(), {"path": tiny_adapter("llama")}), (tmp_path, None), (tiny_model(), None)
+    configs = [
+        sampling_config(
+            folder,
+            prompts,
+            tmp_path / f"{n}.jsonl",
+            model={"lora": lora},
+            data={"eval_path": prompts},
+        )
+        for n, (folder, lora) in enumerate(cases)
+    ]
+    run_ranks(1, _evaluate_each, configs)
+    adapted, merged, bare = (config.output_dir.read_text() for config in configs)
+    assert adapted == merged != bare
+
+
+def edited(**fields):
+    def apply(folder):
+        path = folder / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+    return apply
+
+
+def with_tensors(change):
+    return lambda folder: save_file(change(load_file(folder / FILE)), folder / FILE)
+
+
+HEAD = {f"base_model.model.lm_head.lora_{each}.weight": torch.zeros(3, 3) for each in "AB"}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (edited(use_dora=True), "use_dora: True"),
+        (edited(modules_to_save=["lm_head"]), "modules_to_save"),
+        (edited(init_lora_weights="pissa"), "init_lora_weights: pissa"),
+        (edited(peft_type="IA3"), "peft_type: IA3"),
+        (with_tensors(lambda t: t | HEAD), "lm_head.*only a layer's matrices"),
+        (with_tensors(lambda t: dict(list(t.items())[1:])), "only one of A and B"),
+        (with_tensors(lambda t: {n: x[:, :2].clone() for n, x in t.items()}), "for another model"),
+        (with_tensors(lambda t: {n.replace("s.1.", "s.7."): t[n] for n in t}), "no matrix of this"),
+        (lambda folder: (folder / FILE).rename(folder / "adapter_model.bin"), "Pickled"),
+        (lambda folder: (folder / FILE).write_bytes(b"cut"), "missing or cut short"),
+    ],
+)
+def test_an_adapter_that_we_cannot_compute_is_refused(
+    change, words, tiny_model, tiny_adapter, prompts, tmp_path
+):
+    change(folder := shutil.copytree(tiny_adapter("llama"), tmp_path / "adapter"))
+    config = sampling_config(tiny_model(), prompts, tmp_path, model={"lora": {"path": folder}})
+    with pytest.raises(UserError, match=words):
+        list(dry_run(config, 1))
+
+
+@pytest.mark.parametrize(
+    ("lora", "words"),
+    [
+        ({"targets": ["q_proj", "vproj"]}, "`vproj`; did you mean v_proj"),
+        ({"targets": ["lm_head"]}, "`lm_head`; these are: down_proj"),
+        ({"targets": "q_proj"}, "a string is a pattern for whole names"),
+        ({"targets": "*_proj"}, "regular expression"),
+        ({"targets": ["gate_proj"]}, "both or neither"),
+        ({"path": "somewhere", "rank": 4}, "sets `rank`"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named(lora, words, tiny_model, prompts, tmp_path):
+    with pytest.raises(ValueError, match=words):
+        list(
+            dry_run(
+                sampling_config(tiny_model("qwen3_moe"), prompts, tmp_path, model={"lora": lora}), 1
+            )
+        )

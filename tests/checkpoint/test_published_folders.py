@@ -1,0 +1,166 @@
+"""Vision towers, multi-token heads and quantised weights, as today's models come with them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from megatron_rl import UserError
+from megatron_rl.checkpoint.convert import convert
+from megatron_rl.commands.dry_run import dry_run
+from tests.support import models
+from tests.support.commands import ROOT
+from tests.support.ranks import run_ranks
+from tests.support.rollouts import write
+from tests.support.runs import read_metrics, sampling_config, saved_rows, train_each
+from tests.support.scores import logprobs_in
+
+BLOCK = [5, 7]  # divides no size, so the last blocks are cut short
+
+
+def tensors_in(folder):
+    return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
+
+
+def rewrite(folder, tensors, **fields):
+    save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+
+
+def in_fp8(folder):
+    """Returns what the tensors then stand for."""
+    stored, meant = tensors_in(folder), {}
+    for name, tensor in list(stored.items()):
+        meant[name] = tensor
+        if name.endswith("_proj.weight"):
+            stored[name] = (tensor * 100).to(torch.float8_e4m3fn)
+            grid = [-(-size // block) for size, block in zip(tensor.shape, BLOCK, strict=True)]
+            scales = stored[f"{name}_scale_inv"] = 2.0 ** -torch.randint(6, 8, grid)
+            spread = scales.kron(torch.ones(BLOCK))[: len(tensor), : tensor.shape[1]]
+            meant[name] = stored[name].float() * spread
+    rewrite(folder, stored, quantization_config={"quant_method": "fp8", "weight_block_size": BLOCK})
+    return meant
+
+
+def in_mxfp4(folder):
+    stored = tensors_in(folder)
+    meant = dict(stored)
+    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        grid = experts, outputs, inputs // 32
+        blocks = stored[f"{name}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+        scales = stored[f"{name}_scales"] = torch.randint(121, 124, grid, dtype=torch.uint8)
+        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    rewrite(folder, stored, quantization_config={"quant_method": "mxfp4"})
+    return meant
+
+
+def with_more(folder, *names):
+    extra = {name: torch.randn(6, 9) for name in names}
+    rewrite(folder, tensors_in(folder) | extra)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """Each folder, with all the tensors that it stands for."""
+    torch.manual_seed(0)
+    new = tmp_path_factory.mktemp
+    qwen = models.save_with_vision("qwen3_5_moe", new("qwen"))
+    rewrite(qwen, transformers.AutoModelForImageTextToText.from_pretrained(qwen).state_dict())
+    with_more(qwen, "mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
+    # Its FP8 release has the experts one by one.
+    unstacked = models.save_with_vision("qwen3_5_moe", new("unstacked"))
+    gemma = models.save_with_vision("gemma3", new("gemma"))
+    glm = with_more(models.save("glm4_moe", new("glm")), "model.layers.2.eh_proj.weight")
+    deepseek = with_more(models.save("deepseek_v3", new("deep")), "model.layers.2.eh_proj.weight")
+    gpt = models.save("gpt_oss", new("gpt"), hidden_size=32, intermediate_size=64)
+    plain = {folder: tensors_in(folder) for folder in (qwen, gemma, glm)}
+    return plain | {unstacked: in_fp8(unstacked), deepseek: in_fp8(deepseek), gpt: in_mxfp4(gpt)}
+
+
+def assert_holds(folder, meant):
+    found = {name: tensor.float() for name, tensor in tensors_in(folder).items()}
+    torch.testing.assert_close(found, meant, rtol=0, atol=0)
+    assert "quantization_config" not in (folder / "config.json").read_text()
+
+
+def test_a_round_trip_keeps_every_name_and_every_value(published, tmp_path, caplog):
+    for folder, meant in published.items():
+        convert(str(folder), tmp_path / folder.name / "megatron", "megatron")
+        convert(str(tmp_path / folder.name / "megatron"), tmp_path / folder.name / "hf", "hf")
+        assert_holds(tmp_path / folder.name / "hf", meant)
+    assert not [each for each in caplog.records if each.name.startswith("megatron_rl")]
+
+
+def test_a_run_samples_trains_and_exports_the_whole_model(published, prompts, tmp_path):
+    settings = {
+        "rollout": {"save": True, "temperature": 1.0},
+        "optimizer": {"lr": 0},
+        "parallel": {"tensor": 2},
+        "train": {"steps": 1},
+        "checkpoint": {"every": 1},
+    }
+    configs = [sampling_config(f, prompts, tmp_path / f.name, **settings) for f in published]
+    run_ranks(2, train_each, configs)
+    for config, meant in zip(configs, published.values(), strict=True):
+        run, rows = config.output_dir, saved_rows(config, 1)
+        convert(str(run), run / "converted", "hf")
+        assert_holds(run / "hf", meant)
+        assert_holds(run / "converted", meant)
+        expected = logprobs_in(transformers.AutoModelForCausalLM.from_pretrained(run / "hf"), rows)
+        sampled = [each for row in rows for each in row["rollout_logprobs"]]
+        assert sampled == pytest.approx(expected, abs=1e-4)
+        (step,) = read_metrics(run)
+        assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+
+
+def test_servers_are_not_started_from_quantised_weights(published, prompts, tmp_path):
+    config = sampling_config([*published][-1], prompts, tmp_path, rollout={"source": "vllm"})
+    with pytest.raises(UserError, match=r"quantised: pass it through .*convert --to hf"):
+        list(dry_run(config, 1))
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "type `image`"),
+        ({"prompt": "what is ~?"}, "an image, by the token ~"),
+        ({"prompt": "what is it?", "images": ["cat.png"]}, "an image, by the column `images`"),
+    ],
+)
+def test_an_image_is_refused(row, words, published, tmp_path):
+    rows = [{"prompt": "fix it", "image": "python:3.12"}, row]
+    config = sampling_config(next(iter(published)), write(tmp_path / "p.jsonl", rows), tmp_path)
+    with pytest.raises(UserError, match=f"p.jsonl:2.*{words}"):
+        list(dry_run(config, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "world_size", "layout"),
+    [
+        ("qwen3.5-9b", 8, {"tensor": 2, "context": 2}),
+        ("qwen3.5-35b-a3b", 16, {"pipeline": 2, "expert": 8}),
+        ("glm-4.5-air", 64, {"tensor": 2, "pipeline": 4, "expert": 8}),
+        ("deepseek-v3", 512, {"tensor": 2, "pipeline": 8, "expert": 32}),
+        ("gpt-oss-20b", 8, {"expert": 8}),
+        ("gemma-3-27b-it", 16, {"tensor": 4, "pipeline": 2}),
+    ],
+)
+def test_a_real_config_passes_the_dry_run(name, world_size, layout, prompts, tmp_path, caplog):
+    folder = shutil.copytree(ROOT / "tools" / "models" / name, tmp_path / name)
+    models.tokenizer().save_pretrained(folder)
+    servers = {"source": "sglang", "urls": ["http://localhost:1"]}
+    config = sampling_config(folder, prompts, tmp_path, parallel=layout, rollout=servers)
+    first, *_, last = dry_run(config, world_size)
+    text = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(text).num_parameters()
+    assert f"({count:,} parameters)" in first
+    assert "passed their checks" in last
+    assert "do not know" not in caplog.text

@@ -43,8 +43,11 @@ def delta_rule(
     `inputs` are queries and keys of [tokens, key heads, d], values of [tokens, value heads, d],
     and decays and strengths of [tokens, value heads]. States are float32.
     """
-    if sequences.lengths[0] == 1 or not uses_fla(inputs[0].dtype):
-        return _in_chunks(*inputs, sequences=sequences, states=states)
+    is_flas = sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype)
+    return (_by_fla if is_flas else _in_chunks)(*inputs, sequences=sequences, states=states)
+
+
+def _by_fla(*inputs: Tensor, sequences: Sequences, states: Tensor | None) -> tuple[Tensor, Tensor]:
     output, states = _fla().chunk_gated_delta_rule(
         *(each[None] for each in inputs),
         initial_state=states,
@@ -52,6 +55,7 @@ def delta_rule(
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=sequences.bounds_on_device,
         cu_seqlens_cpu=torch.from_numpy(sequences.bounds),
+        chunk_indices=sequences.numbered_chunks(CHUNK),  # FLA's own would make the host wait
     )
     return output[0], states
 

@@ -19,7 +19,8 @@ from megatron_rl.runtime.seeds import Seeds
 ALL_LINEAR = "all-linear"
 GATE_UP = "gate_up_proj"
 """An expert's gate and up as one matrix with one A, which is how a stack of experts has them."""
-_ATTENTION, _MLP = r"\.self_attn\.[qkvo]_proj$", r"\.mlp\.(gate|up|down)_proj$"
+_MIXER = r"\.self_attn\.[qkvo]_proj$|\.linear_attn\."
+_MLP = r"\.mlp\.(gate|up|down)_proj$"
 
 
 class Pair(NamedTuple):
@@ -71,7 +72,7 @@ class Lora:
     def for_servers(self, model: Architecture) -> Self | None:
         """In the plainest words, or None if it is not plain: servers skip what they do not know."""
         (rank, scale), *others = set(map(tuple, self.modules.values()))
-        is_plain = re.compile(_ATTENTION if model.experts else f"{_ATTENTION}|{_MLP}").search
+        is_plain = re.compile(_MIXER if model.experts else f"{_MIXER}|{_MLP}").search
         if others or not all(map(is_plain, self.modules)):
             return None
         ends = sorted(set(map(_end, self.modules)))

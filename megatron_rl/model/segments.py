@@ -32,9 +32,17 @@ class Sequences:
         self.bounds = np.concatenate([[0], lengths.cumsum()])
         self.bounds_on_device = sent(self.bounds, device)
         self.chunks = functools.cache(self._chunks)
+        self.numbered_chunks = functools.cache(self._numbered_chunks)
+
+    def _numbered_chunks(self, size: int) -> Tensor:
+        """[chunks, 2], sequence by sequence: each one's sequence, and its number within that."""
+        return sent(np.argwhere(self._has_chunk(size).T), self._device)
+
+    def _has_chunk(self, size: int) -> np.ndarray:
+        return np.arange(0, self.lengths[0], size)[:, None] < self.lengths
 
     def _chunks(self, size: int) -> Chunks:
-        number, sequence = np.nonzero(np.arange(0, self.lengths[0], size)[:, None] < self.lengths)
+        number, sequence = np.nonzero(self._has_chunk(size))
         source = (self.bounds[sequence] + number * size)[:, None] + np.arange(size)
         source[source >= self.bounds[sequence + 1, None]] = self.bounds[-1]
         place = source.flatten().argsort()[: self.bounds[-1]]

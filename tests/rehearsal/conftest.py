@@ -16,4 +16,6 @@ def idle_environment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("idle_cuda")
     # Kernels "tuned" on this clock must not reach the cache of a real GPU.
     cache = Path(__file__).parents[2] / "build" / "rehearsal"
-    return idle_cuda.build(folder) | {"TORCHINDUCTOR_CACHE_DIR": str(cache)}
+    return idle_cuda.build(folder) | dict.fromkeys(
+        ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(cache)
+    )

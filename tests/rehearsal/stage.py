@@ -23,6 +23,7 @@ from megatron_rl.model.network import Network
 from megatron_rl.model.optimizer import Optimizer
 from megatron_rl.parallel import world
 from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.trainer.probe import Probe
 from megatron_rl.trainer.run import Run
 
@@ -52,6 +53,9 @@ def play_alone(config, rank, world_size):
         mock.patch.object(world, "Control", _LoneControl),
         mock.patch.object(ModelSource, "weights", return_value=no_weights),
         mock.patch.object(Run, "export"),
+        mock.patch.object(Watchdog, "_exchange"),  # the other ranks give no sign of life
+        # No kernel is faster than another here, so one of each is enough to compile.
+        mock.patch("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[:1]),
     ):
         return _watched(config)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from megatron_rl.checkpoint.source import ModelSource
-from tests.servers.processes import serving
+from tests.servers.processes import ADAPTER_FLAGS, serving
 from tests.servers.training import REAL
 from tests.support import commands
 from tests.support.models import SMOLLM
@@ -18,11 +18,13 @@ STEPS = 6
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("kind", REAL)
-def test_held_out_reward_rises(kind, tmp_path):
+@pytest.mark.parametrize("recipe", ["quickstart", "lora"])
+def test_held_out_reward_rises(recipe, kind, tmp_path):
     model, log = ModelSource.find(SMOLLM).folder, tmp_path / "server.log"
-    with serving(kind, model, free_port(), log, cache_tokens=8192) as url:
+    flags = ADAPTER_FLAGS[kind] if recipe == "lora" else []
+    with serving(kind, model, free_port(), log, cache_tokens=8192, flags=flags) as url:
         commands.run(
-            *(*commands.MEGATRON_RL, "train", "configs/quickstart.yaml", "--nproc=2"),
+            *(*commands.MEGATRON_RL, "train", f"configs/{recipe}.yaml", "--nproc=2"),
             *(f"rollout.source={kind}", f"rollout.urls=[{url}]", f"train.steps={STEPS}"),
             f"output_dir={tmp_path}/run",
             deadline=1000,
@@ -33,6 +35,7 @@ def test_held_out_reward_rises(kind, tmp_path):
     print(f"held-out reward {before:.3f} to {after:.3f}")
     assert before == pytest.approx(0.47, abs=0.01)
     assert after > 0.7
+    assert (tmp_path / "run/server_weights/adapter_config.json").exists() == (recipe == "lora")
     for step in steps:
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
 

@@ -204,9 +204,9 @@ def save(name, folder, **changes):
     return folder
 
 
-def save_with_vision(name, folder):
+def save_with_vision(name, folder, **changes):
     """As the published ones have it. `~` stands for an image."""
-    text, sizes = config(name), {"hidden_size": 8, "intermediate_size": 8}
+    text, sizes = config(name, **changes), {"hidden_size": 8, "intermediate_size": 8}
     if name == "gemma3":
         tower = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
         whole = transformers.Gemma3Config(
@@ -222,10 +222,15 @@ def save_with_vision(name, folder):
     return folder
 
 
-def save_adapter(model_folder, folder, targets):
-    model = Architecture.read(model_folder)
-    lora = Lora.fresh(LoraConfig(rank=3, alpha=5, targets=targets), model, str(model_folder))
-    write_adapter(folder, random_adapter(lora).factors(model).items(), lora, model)
+def save_adapter(model_folder, folder, targets, alpha=5):
+    """A larger `alpha` has the same factors, and a larger effect."""
+    model, path = Architecture.read(model_folder), str(model_folder)
+    drawn, lora = (
+        Lora.fresh(LoraConfig(rank=3, alpha=each, targets=targets), model, path)
+        for each in (5, alpha)
+    )
+    folder.mkdir(exist_ok=True)
+    write_adapter(folder, random_adapter(drawn).factors(model).items(), lora, model)
     return folder
 
 

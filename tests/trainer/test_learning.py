@@ -24,11 +24,16 @@ def learn(recipe, folder, *overrides):
     before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
     print(f"{recipe} {' '.join(overrides)}: held-out reward {before:.3f} to {after:.3f}")
     assert after >= max(before + 0.3, 0.8)
+    return after
 
 
 @pytest.mark.parametrize("recipe", ["ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
     learn(recipe, tmp_path)
+
+
+def test_the_quick_start_learns_with_lora(tmp_path):
+    assert learn("lora", tmp_path) > 0.9
 
 
 @pytest.mark.timeout(900)

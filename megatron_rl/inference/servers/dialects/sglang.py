@@ -148,10 +148,12 @@ class Sglang:
 
     def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
         # It joins the adapters of the matrices that it fuses, and drops one that has no partner.
+        # It has other names for DeltaNet's.
         partners = {"q": "v", "k": "q", "v": "q", "gate": "up", "up": "gate"}
         for module in lora.modules:
             owner, _, end = module.removesuffix("_proj").rpartition(".")
-            if f"{owner}.{partners.get(end, end)}_proj" not in lora.modules:
+            partner = f"{owner}.{partners.get(end, end)}_proj"
+            if partner not in lora.modules or owner.endswith("linear_attn"):
                 return None
         rank, ends = lora.peft_config["r"], lora.peft_config["target_modules"]
         options = [["--enable-lora"], [f"--max-lora-rank={rank}"], ["--lora-target-modules", *ends]]

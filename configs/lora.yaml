@@ -1,0 +1,23 @@
+# The quick start with LoRA, which trains 4% as many weights at ten times the rate.
+output_dir: runs/lora
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {rank: 16, alpha: 32}
+data:
+  path: builtin:destinations
+  eval_path: builtin:destinations
+rewards: [exact_match]
+rollout:
+  groups_per_step: 4
+  group_size: 8
+  max_new_tokens: 8
+  filters: [mask_truncated]
+off_policy_correction:
+  token_mask_eps_low: 0.2
+  token_mask_eps_high: 0.28
+optimizer:
+  lr: 1.0e-4
+train:
+  steps: 16
+checkpoint:
+  every: 0

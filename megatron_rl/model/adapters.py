@@ -31,6 +31,7 @@ class Factors(torch.nn.Module):
         """The two as the run began, unless B was 0."""
         self.is_at_start = False
 
+        self._gate_and_up: list[Tensor] = []
         self._whole: Tensor | None = None
         if isinstance(layer, tensor_parallel.ColumnParallelLinear):
             self._split(self.b, whole=self.a)
@@ -46,6 +47,10 @@ class Factors(torch.nn.Module):
             layer.gating = functools.partial(self._beside, layer.gating)
         else:
             layer.forward = functools.partial(self._beside, layer.forward)
+
+    def follow_swiglu(self, before: torch.nn.Module) -> None:
+        """The input is SwiGLU of that layer's output, which is kept anyway, so it need not be."""
+        before.register_forward_hook(lambda _, __, out: self._gate_and_up.append(out[0].detach()))
 
     def placements(self) -> Iterator[Placement]:
         adapted, first, rank = self._adapted, self._base[0], self.b.shape[1]
@@ -64,16 +69,20 @@ class Factors(torch.nn.Module):
 
     def forward(self, inputs: Tensor, outputs: Tensor, gathers: bool = False) -> Tensor:
         """`outputs` are the frozen matrix's. With `gathers`, `inputs` is a sequence shard."""
+        source, self._gate_and_up = self._gate_and_up, []
         if not (factors := self.start if self.is_at_start else (self.a, self.b)):
             return outputs
         dtype, (a, b) = outputs.dtype, factors
-        low = F.linear(inputs.to(dtype), a.to(dtype))
+        if source:
+            low = _AfterSwiglu.apply(inputs, a, *source)
+        else:
+            low = F.linear(inputs.to(dtype), a.to(dtype))
         if gathers:
             low = tensor_parallel.gather_from_sequence_parallel_region(low)
         # [rows, all pairs' ranks]: each row has its B among the columns of its own pair.
         pairs = zip(self._adapted.pairs, self._scales, strict=True)
         spread = torch.cat([b[:, : pair.rank] * scales for pair, scales in pairs], dim=1).to(dtype)
-        return torch.addmm(outputs.flatten(0, -2), low.flatten(0, -2), spread.t()).view_as(outputs)
+        return _AddProduct.apply(outputs, low, spread)
 
     def _beside(self, frozen: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         return self(inputs, frozen(inputs))
@@ -98,3 +107,35 @@ class Factors(torch.nn.Module):
                 for number, pair in enumerate(pairs):
                     own[number, place] = pair.scale * (name.removesuffix(".weight") in pair.covers)
         return scales
+
+
+class _AfterSwiglu(torch.autograd.Function):
+    """`inputs @ a.T`. Backward makes the inputs again."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, a: Tensor, gate_and_up: Tensor) -> Tensor:
+        ctx.save_for_backward(a, gate_and_up)
+        return F.linear(inputs, a)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (a, gate_and_up), (d_low,) = ctx.saved_tensors, gradients
+        gate, up = gate_and_up.flatten(0, -2).chunk(2, dim=-1)
+        return d_low @ a, d_low.flatten(0, -2).t() @ F.silu(gate).mul_(up), None
+
+
+class _AddProduct(torch.autograd.Function):
+    """`outputs += low @ b.T`, without the copies that autograd makes of a view written to."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, low: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(low, b)
+        # No backward reads the frozen product, so its memory is ours.
+        outputs = outputs.data.contiguous()
+        outputs.flatten(0, -2).addmm_(low.flatten(0, -2), b.t())
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        (low, b), d_outputs = ctx.saved_tensors, gradients[0].flatten(0, -2)
+        return gradients[0], (d_outputs @ b).view_as(low), d_outputs.t() @ low.flatten(0, -2)

@@ -1,9 +1,9 @@
 """Attention over a prefix tree, in memory that is linear in its size."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatron_rl.data.pack import GPU_BLOCK
 
-CPU_BLOCK = 128
+CPU_BLOCK, LARGEST_KEPT_MASK = 128, 1024
 LEAST_WIDTH = 16  # of a head, for FlexAttention
 RECOMPILE_LIMIT = 64
 
@@ -26,6 +26,7 @@ class TreeMask:
     depth: Tensor
     subtree_end: Tensor
     _block_masks: dict[int | None, BlockMask] = field(default_factory=dict)
+    _cpu_blocks: dict[tuple[int | None, torch.dtype], list["_Block"]] = field(default_factory=dict)
 
     def allows(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
         """`query` indexes this rank's queries, and `key` the tree."""
@@ -58,6 +59,32 @@ class TreeMask:
             )
         return self._block_masks[window]
 
+    def cpu_blocks(self, window: int | None, dtype: torch.dtype) -> Iterable["_Block"]:
+        """A small tree's serve all layers. A large one's would take quadratic memory to keep."""
+        blocks = (
+            self._block(start, window, dtype) for start in range(0, len(self.queries), CPU_BLOCK)
+        )
+        if len(self.depth) > LARGEST_KEPT_MASK:
+            return blocks
+        if (window, dtype) not in self._cpu_blocks:
+            self._cpu_blocks[window, dtype] = list(blocks)
+        return self._cpu_blocks[window, dtype]
+
+    def _block(self, start: int, window: int | None, dtype: torch.dtype) -> "_Block":
+        rows = slice(start, start + CPU_BLOCK)
+        positions = self.queries[rows]
+        keys = (self.subtree_end[: positions[-1] + 1] > positions[0]).nonzero()[:, 0]
+        allowed = self.allows(torch.arange(start, start + len(positions))[:, None], keys, window)
+        return _Block(rows, keys, torch.where(allowed, 0.0, -torch.inf).to(dtype))
+
+
+class _Block(NamedTuple):
+    """Some queries, the keys that any of them sees, and the additive mask between the two."""
+
+    rows: slice
+    keys: Tensor
+    bias: Tensor
+
 
 def _block_bounds(values: Tensor) -> tuple[Tensor, Tensor]:
     return values.view(-1, GPU_BLOCK).aminmax(dim=1)
@@ -87,7 +114,8 @@ def tree_attention(
         return flex_tree_attention(query, key, value, mask, window, scale, sinks)
     # The kernel takes one width. Zeros change no score.
     width = max(key.shape[-1], value.shape[-1])
-    padded = (_widened(each, width) for each in (query, key, value))
+    # Backward would keep all of the fused projection for the sake of a view of it.
+    padded = (_widened(each, width).contiguous() for each in (query, key, value))
     return _BlockwiseAttention.apply(*padded, sinks, mask, window, scale)[..., : value.shape[-1]]
 
 
@@ -142,9 +170,9 @@ class _BlockwiseAttention(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         output, log_sums = query.new_empty(query.shape), []
-        for rows, keys, bias in _blocks(mask, window, query.dtype):
+        for rows, keys, bias in mask.cpu_blocks(window, query.dtype):
             result, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *map(_heads_first, (query[rows], key[keys], value[keys])),
+                *map(_heads_first, (query[rows], *_picked(keys, key, value))),
                 attn_mask=bias,
                 scale=scale,
             )
@@ -164,9 +192,9 @@ class _BlockwiseAttention(torch.autograd.Function):
         d_key, d_value = torch.zeros(
             2, *key.shape, dtype=torch.promote_types(key.dtype, torch.float32)
         )
-        blocks = _blocks(ctx.mask, ctx.window, query.dtype)
+        blocks = ctx.mask.cpu_blocks(ctx.window, query.dtype)
         for (rows, keys, bias), log_sum in zip(blocks, log_sums, strict=True):
-            inputs = (gradients[0][rows], query[rows], key[keys], value[keys], output[rows])
+            inputs = (gradients[0][rows], query[rows], *_picked(keys, key, value), output[rows])
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *map(_heads_first, inputs), log_sum, 0.0, False, attn_mask=bias, scale=ctx.scale
             )
@@ -181,16 +209,8 @@ class _BlockwiseAttention(torch.autograd.Function):
         return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None, None
 
 
-def _blocks(
-    mask: TreeMask, window: int | None, dtype: torch.dtype
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each block's queries, its keys and its additive mask. Rebuilt each time, never stored."""
-    for start in range(0, len(mask.queries), CPU_BLOCK):
-        rows = slice(start, start + CPU_BLOCK)
-        positions = mask.queries[rows]
-        keys = (mask.subtree_end[: positions[-1] + 1] > positions[0]).nonzero()[:, 0]
-        allowed = mask.allows(torch.arange(start, start + len(positions))[:, None], keys, window)
-        yield rows, keys, torch.where(allowed, 0.0, -torch.inf).to(dtype)
+def _picked(positions: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [each.index_select(0, positions) for each in tensors]
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from megatron_rl.config import Config, OptimizerConfig, ParallelConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import layers_per_stage
 from megatron_rl.model.lora import Adapted, Lora
-from megatron_rl.model.shapes import Experts, Layer
+from megatron_rl.model.shapes import Experts, Layer, is_plain_swiglu
 from megatron_rl.model.weights import Weight
 
 # The output layer has a tile of 2**26 logits alive, in about three float32 copies.
@@ -131,14 +131,14 @@ def _activations(
     whole = [
         between_layers * (6 if layer.output_norm_names else 4)
         + layer.mixer.kept_numbers(layout)
-        + _mlp(layer, model, layout)
+        + _mlp(layer, model, config)
         for layer in layers
     ]
     recomputes = layout.recompute == "full"
     kept = (between_layers if recomputes else fmean(whole)) * len(layers) * _passes(layout, stage)
 
     routed = model.experts.per_token * model.hidden if model.experts else 0
-    in_a_layer = max(ROUTED_COPIES * routed, _mlp(layers[-1], model, layout))
+    in_a_layer = max(ROUTED_COPIES * routed, _mlp(layers[-1], model, config))
     scratch = (max(whole) * recomputes + in_a_layer) * position_bytes
     if stage == layout.pipeline - 1:
         head = 0 if config.model.lora else model.vocab * model.hidden / layout.tensor * itemsize
@@ -146,8 +146,11 @@ def _activations(
     return (kept + model.hidden) * position_bytes + scratch
 
 
-def _mlp(layer: Layer, model: Architecture, layout: ParallelConfig) -> float:
+def _mlp(layer: Layer, model: Architecture, config: Config) -> float:
     """Numbers a position. Each expert that a token visits also keeps a whole copy of it."""
+    layout = config.parallel
+    if config.model.lora and is_plain_swiglu(layer.mlp):  # its output is made again
+        return 2 * layer.mlp.width / layout.tensor
     copies = layer.mlp.per_token if isinstance(layer.mlp, Experts) else 0
     return layer.mlp.kept_numbers(layout) + copies * model.hidden
 

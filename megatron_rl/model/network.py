@@ -17,6 +17,7 @@ from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora import Adapted, Adapter, factor_weights
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.placement import Placement, placements
+from megatron_rl.model.shapes import is_plain_swiglu
 from megatron_rl.model.transformer_config import transformer_config
 from megatron_rl.model.weights import Block, Named, Weight
 from megatron_rl.parallel.control import Control
@@ -56,6 +57,10 @@ class Network:
                 adapter.read(placed.block() for placed in new)
                 if not adapter.is_fresh:
                     factors.start = factors.a.detach().clone(), factors.b.detach().clone()
+        for layer in (layer for stage in self.stages for layer in stage.decoder.layers):
+            shape = model.layers[layer.layer_number - 1].mlp
+            if is_plain_swiglu(shape) and hasattr(layer.mlp.linear_fc2, "factors"):
+                layer.mlp.linear_fc2.factors.follow_swiglu(layer.mlp.linear_fc1)
 
     @contextlib.contextmanager
     def as_at_the_start(self) -> Iterator[None]:

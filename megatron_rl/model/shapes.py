@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -234,6 +234,10 @@ class Experts:
     def kept_numbers(self, layout: ParallelConfig) -> float:
         shared = self.shared.kept_numbers(layout) if self.shared else 0
         return self.per_token * self.expert.kept_numbers(layout) + shared
+
+
+def is_plain_swiglu(mlp: Mlp | Experts) -> TypeGuard[Mlp]:
+    return isinstance(mlp, Mlp) and mlp.activation == SWIGLU and not mlp.bias
 
 
 @dataclass(frozen=True)

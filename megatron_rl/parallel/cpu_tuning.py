@@ -2,16 +2,22 @@
 
 import contextlib
 import ctypes
+import functools
+import math
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # MKL, torch's default, leaves out AVX-512 on AMD processors, and oneDNN is then twice as fast.
 # Otherwise oneDNN is ahead only up to about this many rows.
-MKL_FROM_ROWS = float("inf") if torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+_IS_AMD = any("AuthenticAMD" in path.read_text() for path in Path("/proc").glob("cpuinfo"))
+MKL_FROM_ROWS = math.inf if _IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
 
 
 @contextlib.contextmanager
@@ -22,6 +28,8 @@ def tuned_for_cpu() -> Iterator[None]:
         return
     _keep_freed_pages()
     _fuse_gradient_accumulation()
+    _shorten_swiglu()
+    _shorten_rope()
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns of any overridden kernel
         library.impl("mm", _matrix_product, "CPU")
@@ -55,6 +63,59 @@ def _fuse_gradient_accumulation() -> None:
 
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)
     layers._grad_accum_fusion_available = True
+
+
+def _shorten_swiglu() -> None:
+    """Megatron spells it out for a compiler, which makes its backward ten passes on a CPU."""
+    from megatron.core.fusions import fused_bias_swiglu
+
+    def forward(joined: Tensor) -> Tensor:
+        gate, up = joined.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    def backward(d_output: Tensor, joined: Tensor) -> Tensor:
+        d_joined, (gate, up) = joined.new_empty(joined.shape), joined.chunk(2, dim=-1)
+        d_gate, d_up = d_joined.chunk(2, dim=-1)
+        torch.mul(d_output, F.silu(gate), out=d_up)
+        torch.mul(d_output, up, out=d_gate)
+        torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
+        return d_joined
+
+    fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = forward, backward
+
+
+@functools.cache
+def _shorten_rope() -> None:
+    """Megatron's makes five copies of its input, whose holes glibc then fails to fill."""
+    from megatron.core.models.common.embeddings import rope_utils
+
+    stock = rope_utils._apply_rotary_pos_emb_bshd
+
+    def rotate(heads: Tensor, angles: Tensor, **options: Any) -> Tensor:
+        if {name: value for name, value in options.items() if value} != {"mscale": 1}:
+            return stock(heads, angles, **options)
+        half = angles.chunk(2, dim=-1)[0]
+        return _Rotation.apply(heads, half.cos().to(heads.dtype), half.sin().to(heads.dtype))
+
+    rope_utils._apply_rotary_pos_emb_bshd = rotate
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        output, half = heads.new_empty(heads.shape), cos.shape[-1]
+        widths = [half, half, heads.shape[-1] - 2 * half]
+        (x, y, rest), (new_x, new_y, same) = heads.split(widths, -1), output.split(widths, -1)
+        torch.mul(x, cos, out=new_x).addcmul_(y, sin, value=-1)
+        torch.mul(y, cos, out=new_y).addcmul_(x, sin)
+        same.copy_(rest)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return _Rotation.apply(gradients[0], cos, -sin), None, None
 
 
 def _keep_freed_pages() -> None:

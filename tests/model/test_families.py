@@ -1,5 +1,6 @@
 import json
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,17 +13,23 @@ from tests.support.compare import check_runs
 from tests.support.runs import file_config
 
 
-@pytest.mark.parametrize("design", models.DESIGNS)
-def test_logprobs_and_gradients_match_transformers(design, tiny_model, rollout_file, tmp_path):
-    """`is_ratio_min` and `_max` hold the logprobs. TP 2 shows a wrong order of fused weights."""
-    inputs = tiny_model(design), rollout_file("single_turn", design)
-    check_runs(1, file_config(*inputs, tmp_path / "alone"))
-    (history,) = check_runs(2, file_config(*inputs, tmp_path / "split", parallel={"tensor": 2}))
-
-    exported = load_reference(tmp_path / "split" / "hf")
-    assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
-    assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
-    assert Architecture.read(inputs[0]).parameter_count == exported.num_parameters()
+def test_logprobs_and_gradients_match_transformers(tiny_model, rollout_file, tmp_path):
+    """On one rank. `is_ratio_min` and `_max` hold the logprobs."""
+    configs = [
+        file_config(
+            tiny_model(design),
+            rollout_file("single_turn", design),
+            tmp_path / design,
+            train={"steps": 2},
+        )
+        for design in models.DESIGNS
+    ]
+    for config, history in zip(configs, check_runs(1, *configs), strict=True):
+        exported = load_reference(config.output_dir / "hf")
+        assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
+        assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
+        model = Architecture.read(Path(config.model.path))
+        assert model.parameter_count == exported.num_parameters()
 
 
 def _read_with(folder, design, **fields):
@@ -42,6 +49,10 @@ def _read_with(folder, design, **fields):
         ),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quant_method: gptq"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),

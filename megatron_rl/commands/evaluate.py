@@ -27,7 +27,7 @@ from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
-from megatron_rl.trainer.run import find_adapter, find_model
+from megatron_rl.trainer.sources import find_adapter, find_model
 
 _ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/")
 

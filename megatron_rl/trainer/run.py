@@ -18,14 +18,11 @@ from megatron_rl.batching.step_plan import ReplicaBatch
 from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
-from megatron_rl.checkpoint.peft import first_adapter, write_adapter
-from megatron_rl.checkpoint.source import ModelSource, commit_of
+from megatron_rl.checkpoint.peft import write_adapter
 from megatron_rl.checkpoint.store import CheckpointStore
 from megatron_rl.config import Config
-from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import check_fit, describe
-from megatron_rl.model.lora import Adapter
 from megatron_rl.model.transformer_config import transformer_config
 from megatron_rl.model.weights import Named
 from megatron_rl.monitor.progress import Progress
@@ -35,7 +32,6 @@ from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.rollout.evaluation import Scores
-from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError, forget_warnings
 from megatron_rl.trainer.changes import (
     describe_changes,
@@ -48,6 +44,7 @@ from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.run_folder import check_output_dir, claimed
+from megatron_rl.trainer.sources import find_adapter, find_model
 from megatron_rl.trainer.stopping import StopRequests, start_of_job
 from megatron_rl.trainer.teacher import LocalTeacher
 
@@ -307,21 +304,3 @@ def open_run(config: Config) -> Iterator[Run]:
         Watchdog(control, config.train.stall_timeout) as watchdog,
     ):
         yield Run(config, control, watchdog, stack)
-
-
-def find_model(name: str, control: Control, weights: bool = True) -> ModelSource:
-    """One rank on each node downloads, while the others wait. All take the same commit."""
-    commit = control.on_rank_zero(lambda: commit_of(name))
-    find = functools.partial(ModelSource.find, name, weights=weights, commit=commit)
-    downloads = launcher.placement().local_rank == 0
-    source = control.on_all_ranks(lambda: find() if downloads else None)
-    return control.on_all_ranks(lambda: source or find(download=False))
-
-
-def find_adapter(
-    config: Config, model: Architecture, control: Control
-) -> tuple[Adapter | None, Path | None]:
-    """The one that the run starts with, and its folder if it has one."""
-    path = config.model.lora.path if config.model.lora else None
-    folder = find_model(path, control).folder if path else None
-    return control.on_all_ranks(lambda: first_adapter(config, model, folder)), folder

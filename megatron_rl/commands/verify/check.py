@@ -22,7 +22,7 @@ from megatron_rl.parallel.control import Control, OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.learner import Learner, to_device
-from megatron_rl.trainer.run import find_adapter, find_model
+from megatron_rl.trainer.sources import find_adapter, find_model
 
 MICRO_BATCH_TOKENS = 160
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from megatron_rl.checkpoint import atomic, torch_dist
+from megatron_rl.checkpoint.frozen import merged_checkpoint
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.source import (
@@ -21,8 +22,7 @@ from megatron_rl.checkpoint.source import (
 )
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import Lora, factor_weights, merged
-from megatron_rl.model.weights import Block, Named, Weight
+from megatron_rl.model.weights import Block, Weight
 from megatron_rl.runtime.errors import UserError, import_extra, read_settings
 
 Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
@@ -47,18 +47,17 @@ def convert(
             f"{folder} is a {'DeepSpeed ZeRO' if kind == 'zero' else 'Megatron-LM'} checkpoint. It "
             "holds pickles, which can run any code when read: pass --trust if you trust its author"
         )
+    if (kind, to) == ("megatron", "hf") and "lora" in Manifest.read(folder).progress:
+        tensors, hf_assets = merged_checkpoint(folder, hf_config)
+        with atomic.new_folder(destination) as partial:
+            write_model(partial, tensors, hf_assets, shard_bytes)
+        return
     hf_assets = _hf_assets(folder, kind, hf_config)
     model = (
         ModelSource(folder).architecture()
         if kind in ("hf", "megatron") and hf_config is None
         else Architecture.read(hf_assets)
     )
-    progress = Manifest.read(folder).progress if kind == "megatron" else {}
-    if to == "hf" and "lora" in progress:
-        tensors = _merged(folder, progress)
-        with atomic.new_folder(destination) as partial:
-            write_model(partial, tensors, hf_assets, shard_bytes)
-        return
     weights = _open(folder, kind, model)
     whole = ModelSource(folder if kind in ("hf", "megatron") else hf_assets)
     with atomic.new_folder(destination) as partial:
@@ -68,21 +67,6 @@ def convert(
         else:
             written = RankFile.write(partial, 0, whole_blocks(weights, model))
             complete_checkpoint(partial, [written], hf_assets, whole, model, {})
-
-
-def _merged(folder: Path, progress: dict[str, Any]) -> Named:
-    """A LoRA run's checkpoint names its model, and holds only the adapter."""
-    Manifest.read(folder).verify(folder)
-    base = ModelSource.find(progress["settings"]["model.path"])
-    model, checkpoint = base.architecture(), torch_dist.TorchDistCheckpoint(folder)
-    table = Lora(**progress["lora"]).table(model)
-    blocks = [Block.whole(weight, torch.float32) for weight in factor_weights(table)]
-    checkpoint.read(blocks)
-    factors = {name: part for block in blocks for name, part in block.weight.split(block.data)}
-    # In the run's dtype, since a coarser one on disk would round the adapter away.
-    dtype, stored = checkpoint.dtype_of(blocks[0].weight), hf_tensors(base.weights(model), model)
-    widened = ((name, each.to(torch.promote_types(each.dtype, dtype))) for name, each in stored)
-    return base.as_published(merged(widened, table, factors), model)
 
 
 def _newest_checkpoint(folder: Path) -> Path:

@@ -129,8 +129,13 @@ def _plain_config(folder: Path) -> dict[str, Any]:
     wrong += ["peft_type"] * (config.get("peft_type") != "LORA")
     wrong += ["bias"] * (config.get("bias", "none") != "none")
     wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)
+    alphas = {"lora_alpha": [config.get("lora_alpha", 8)]}
+    alphas["alpha_pattern"] = list((config.get("alpha_pattern") or {}).values())
+    wrong += [name for name in alphas if not all(isinstance(a, int | float) for a in alphas[name])]
     for name in wrong:
-        raise UserError(f"{folder / CONFIG} has {name}: {config.get(name)}, which is not supported")
+        raise UserError(
+            f"{folder / CONFIG} has {name}: {config.get(name)!r}, which is not supported"
+        )
     return config
 
 

@@ -151,7 +151,7 @@ def convert(
     to: Annotated[Format, typer.Option(help="The format to write.")],
     hf_config: Annotated[
         str | None,
-        typer.Option(help="The model whose config and tokenizer a foreign checkpoint goes with."),
+        typer.Option(help="The model that a foreign checkpoint, or an adapter's, goes with."),
     ] = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Read a foreign checkpoint's pickles.")

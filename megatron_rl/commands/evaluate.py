@@ -64,7 +64,8 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         source = find_model(config.model.path, control)
         model = control.on_all_ranks(source.architecture)
         weights = control.on_all_ranks(lambda: source.weights(model, control.rank, control.size))
-        adapter, _ = find_adapter(config, model, control)
+        has_adapter = config.model.lora and config.model.lora.path  # a fresh one changes nothing
+        adapter = find_adapter(config, model, control)[0] if has_adapter else None
         folder = control.on_rank_zero(lambda: stack.enter_context(_folder_for_servers(config)))
         config = _without_training(config, folder)
         dtype = Kernels.choose(config, model).dtype

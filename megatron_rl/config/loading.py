@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
+from megatron_rl.config.training import LoraConfig
 from megatron_rl.runtime.errors import UserError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
@@ -121,7 +122,7 @@ def _suggestion(key: str) -> str:
     nearest = (
         [k for k in known if k.rpartition(".")[2] == name or k == key]
         or [siblings[near] for near in difflib.get_close_matches(name, siblings)]
-        or difflib.get_close_matches(key, known, cutoff=0.85)
+        or difflib.get_close_matches(key, set(known) - {section}, cutoff=0.85)
     )
     if key in nearest:
         return "; in a file, write it nested rather than with dots"
@@ -133,5 +134,6 @@ def _suggestion(key: str) -> str:
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        kind = LoraConfig if field.annotation == LoraConfig | None else field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from _keys(kind, f"{prefix}{name}.")

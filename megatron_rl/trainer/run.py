@@ -16,6 +16,7 @@ from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch
 from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
+from megatron_rl.checkpoint.frozen import describe_frozen, refuse_other_frozen
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.peft import write_adapter
@@ -96,6 +97,10 @@ class Run:
         self.learner = Learner(
             config, objective, model, kernels, weights, control, teacher, adapter
         )
+        if lora := self._lora:
+            self._frozen = control.on_rank_zero(
+                lambda: describe_frozen(self._source, weights, model, lora)
+            )
         self.step = self._saved_step = self._position = 0
         """Steps completed."""
         self._unreported: dict[str, float] = {}
@@ -205,7 +210,7 @@ class Run:
             "settings": settings_of(self.config),
         }
         if self._lora:
-            progress["lora"] = asdict(self._lora)
+            progress |= {"lora": asdict(self._lora), "frozen": self._frozen}
         blocks = self.learner.state_blocks(main_only=True)
         self._checkpoints.save(self.step, blocks, self._model, progress)
         self.progress.say(f"saved step {self.step}")
@@ -258,6 +263,8 @@ class Run:
         if set(trainables) - set(progress["updates"]):
             raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
         refuse_another_adapter(folder, progress.get("lora"), self._lora)
+        if self._lora:
+            refuse_other_frozen(folder, progress["frozen"], self._frozen)
         self._checkpoints.load(folder, self.learner.state_blocks(main_only=False))
         self.step = self._saved_step = progress["step"]
         self._position, saved_data = progress["data_position"], progress.get("data", {})

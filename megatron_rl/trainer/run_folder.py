@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_rl.checkpoint.exports import MODEL
+from megatron_rl.checkpoint.exports import ADAPTER, MODEL
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.config import Config
 from megatron_rl.monitor.record import saved_config
@@ -24,7 +24,9 @@ def check_output_dir(config: Config) -> None:
     folder = config.output_dir
     if saved_steps(folder / "checkpoints"):
         return
-    if (folder / MODEL).exists():
+    lora = config.model.lora
+    is_start = lora and lora.path and Path(lora.path).resolve() == (folder / ADAPTER).resolve()
+    if (folder / MODEL).exists() or (lora and (folder / ADAPTER).exists() and not is_start):
         raise UserError(
             f"{folder} holds a trained model and no checkpoint to resume from: "
             "choose another output_dir, or remove it"

@@ -57,7 +57,10 @@ class Servers:
         with self._showing_logs():
             loader.connect(functools.partial(ServerPool.connect, config, urls, secrets))
         self._ask = functools.partial(loader.ask_engine, ServerPool.update)
-        self._lora = lora if lora and self._ask(Updates.take_adapter, lora).result() else None
+        folder = parts.source.folder
+        paths = {config.model.path.rstrip("/"), str(folder.absolute()), str(folder.resolve())}
+        is_taken = lora and self._ask(Updates.take_adapter, lora, paths).result()
+        self._lora = lora if is_taken else None
         self._sync = weight_sync(config, parts.source, parts.model, self._lora, self._ask)
         self._wanted = self._ask(Updates.until_wanted)
 

@@ -187,6 +187,19 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     (error,) = rank_errors(1, megatron_rl.train, config("run", 5, {"rank": 3, "alpha": 6}))
     assert "had rank 3 and scale 10.6667, and would have rank 3 and scale 2" in str(error)
 
+    again = config("run", 5)
+    on_merged = again.model.model_copy(update={"path": str(tmp_path / "merged")})
+    (error,) = rank_errors(1, megatron_rl.train, again.model_copy(update={"model": on_merged}))
+    assert "count the adapter twice" in str(error)
+    with pytest.raises(UserError, match="count the adapter twice"):
+        convert(str(tmp_path / "run"), tmp_path / "twice", "hf", on_merged.path)
+
+
+def test_an_adapter_with_no_checkpoint_is_not_written_over(tiny_model, prompts, tmp_path):
+    (tmp_path / "adapter").mkdir()
+    with pytest.raises(UserError, match="holds a trained model and no checkpoint"):
+        list(dry_run(sampling_config(tiny_model(), prompts, tmp_path, model={"lora": {}}), 1))
+
 
 def _evaluate_each(configs):
     with joined_job():
@@ -233,8 +246,9 @@ HEAD = {f"base_model.model.lm_head.lora_{each}.weight": torch.zeros(3, 3) for ea
     [
         (edited(use_dora=True), "use_dora: True"),
         (edited(modules_to_save=["lm_head"]), "modules_to_save"),
-        (edited(init_lora_weights="pissa"), "init_lora_weights: pissa"),
-        (edited(peft_type="IA3"), "peft_type: IA3"),
+        (edited(init_lora_weights="pissa"), "init_lora_weights: 'pissa'"),
+        (edited(peft_type="IA3"), "peft_type: 'IA3'"),
+        (edited(lora_alpha="32"), "lora_alpha: '32'"),
         (with_tensors(lambda t: t | HEAD), "lm_head.*only a layer's matrices"),
         (with_tensors(lambda t: dict(list(t.items())[1:])), "only one of A and B"),
         (with_tensors(lambda t: {n: x[:, :2].clone() for n, x in t.items()}), "for another model"),

@@ -9,7 +9,7 @@ import pytest
 from megatron_rl.config.training import ModelConfig
 from megatron_rl.trainer.run import Run
 from tests.servers.training import assert_on_policy, each_transport, train
-from tests.support import commands, stand_in
+from tests.support import commands, models, stand_in
 from tests.support.ranks import free_port, rank_errors, run_ranks
 from tests.support.runs import read_metrics, saved_rows
 
@@ -58,6 +58,15 @@ def test_a_server_that_has_lost_its_adapter_gets_it_again(served):
     run_ranks(1, _train_and_plant, config, {"restart": True})
     assert (config.output_dir / "server_weights" / "adapter_config.json").exists()
     assert_on_policy(config.output_dir, steps=4)
+
+
+def test_a_server_that_was_started_from_other_weights_gets_no_adapter(served, tmp_path):
+    other = models.save("llama", tmp_path / "other")
+    config = served("sglang", {}, model=other, rewards=NOISY)
+    config = config.model_copy(update={"model": ModelConfig(path=config.model.path, lora={})})
+    run_ranks(1, train, config)
+    assert not (config.output_dir / "server_weights" / "adapter_config.json").exists()
+    assert_on_policy(config.output_dir)
 
 
 def test_a_lone_server_that_takes_no_weights_is_given_up(served):

@@ -296,7 +296,7 @@ class Sglang(Routes):
             self.require("SGLANG_ADMIN_API_KEY", authorization)
 
     def model_info(self):
-        return {"weight_version": self.version}
+        return {"weight_version": self.version, "model_path": str(self.model.folder)}
 
     def server_info(self):
         return {

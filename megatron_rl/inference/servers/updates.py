@@ -5,7 +5,7 @@
 
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import NamedTuple
 
 from megatron_rl.inference.servers.dialects import Dialect, Listed, Rendezvous
@@ -39,7 +39,7 @@ class Updates:
         self._roster, self._dialect = roster, dialect
         self._run, self._is_first = uuid.uuid4().hex[:8], True
         self._receivers: list[Member] = []
-        self._sends_adapter = False
+        self._adapter: tuple[Lora, Collection[str]] | None = None
 
     async def load_from_disk(self, version: int, folder: str) -> None:
         """Each server goes on as soon as it has loaded, whatever the others do."""
@@ -53,17 +53,12 @@ class Updates:
         await together(map(load, self._begin(version)))
         self._is_first = False
 
-    async def take_adapter(self, lora: Lora) -> bool:
-        """Whether all that answer can, and still have the weights that they were started with."""
-
-        async def takes(member: Member) -> bool:
-            label = str(await self._dialect.label(member.server))
-            if label.startswith(LABEL) and not label.endswith(ADAPTER_LABEL):
-                return False
-            return await self._dialect.takes_adapter(member.server, lora)
-
-        self._sends_adapter = all(await together(map(takes, self._roster.having(State.STALE))))
-        return self._sends_adapter
+    async def take_adapter(self, lora: Lora, model_paths: Collection[str]) -> bool:
+        """Whether all that answer can. `model_paths` are the names of the model beneath it."""
+        self._adapter = lora, model_paths
+        if not all(await together(map(self._takes_adapter, self._roster.having(State.STALE)))):
+            self._adapter = None
+        return self._adapter is not None
 
     async def load_adapter(self, version: int, folder: str) -> None:
         """Older ones are unloaded once no request uses them, since a server would wait for that."""
@@ -71,6 +66,8 @@ class Updates:
         async def load(member: Member) -> None:
             server, users = member.server, member.adapter_users
             async with self._may_fail(member):
+                if member.label is None and not await self._takes_adapter(member):
+                    raise ServerError(f"{server.url} takes no adapter for this model, as others do")
                 await self._wake(member)
                 member.adapter = await self._dialect.load_adapter(
                     server, folder, self._roster.label
@@ -144,12 +141,23 @@ class Updates:
             self._roster.set_state(member, State.STALE)
             try:
                 if not member.asleep:
-                    await self._dialect.sleep(member.server, self._sends_adapter)
+                    await self._dialect.sleep(member.server, self._adapter is not None)
                     member.asleep = True
             except ServerError as error:
                 self._roster.take_out(member, error)
 
         await together(map(sleep, self._roster.having(State.READY, State.STALE)))
+
+    async def _takes_adapter(self, member: Member) -> bool:
+        """An adapter on other weights would be wrong, and perhaps by too little for the probe."""
+        assert self._adapter is not None
+        (lora, model_paths), dialect = self._adapter, self._dialect
+        label = str(await dialect.label(member.server))
+        if label.startswith(LABEL) and not label.endswith(ADAPTER_LABEL):
+            return False
+        if not await dialect.takes_adapter(member.server, lora):
+            return False
+        return (await dialect.model_path(member.server)).rstrip("/") in model_paths
 
     def _begin(self, version: int, suffix: str = "") -> list[Member]:
         """From here on, new requests wait for these weights."""

@@ -96,6 +96,9 @@ class Dialect(Protocol):
     def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
         """What a server must be started with to take it. None if it cannot."""
 
+    async def model_path(self, server: Server) -> str:
+        """What it was started from."""
+
     async def takes_adapter(self, server: Server, lora: Lora) -> bool: ...
 
     async def load_adapter(self, server: Server, folder: str, label: str) -> str:

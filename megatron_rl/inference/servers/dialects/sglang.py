@@ -159,6 +159,9 @@ class Sglang:
         options = [["--enable-lora"], [f"--max-lora-rank={rank}"], ["--lora-target-modules", *ends]]
         return options + [["--enable-weights-cpu-backup"]] * sleeps
 
+    async def model_path(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/model_info", read=itemgetter("model_path"))
+
     async def takes_adapter(self, server: Server, lora: Lora) -> bool:
         info = await server.ask(self.KEY, "/server_info")
         if not (self.adapter_options(lora) and info.get("enable_lora") and info["dp_size"] == 1):

@@ -120,6 +120,9 @@ class Vllm:
         rank = next((each for each in self.ADAPTER_RANKS if each >= lora.peft_config["r"]), None)
         return [["--enable-lora"], [f"--max-lora-rank={rank}"]] if rank else None
 
+    async def model_path(self, server: Server) -> str:
+        return await server.ask(self.KEY, "/v1/models", read=lambda reply: reply["data"][0]["root"])
+
     async def takes_adapter(self, server: Server, lora: Lora) -> bool:
         info = await server.ask(self.KEY, "/server_info?config_format=json")
         settings = info["vllm_config"]["lora_config"]

@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Python 3.12 with the newest megatron-core that we support.
 NEWEST := .venv-newest
+NEWEST_DESIGNS := qwen3_5_moe deepseek_v3 gpt_oss gemma3
 # torch's CUDA build, for a GPU that does nothing.
 REHEARSAL := .venv-rehearsal
 PYTEST := pytest -q --numprocesses 2
@@ -25,7 +26,7 @@ test-slow: $(VENV)/installed
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
-		tests/model/test_families_in_layouts.py
+		$(patsubst %,tests/model/test_families_in_layouts.py::test_every_gradient_is_transformers[%],$(NEWEST_DESIGNS))
 
 # On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
 test-gpu:

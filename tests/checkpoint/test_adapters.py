@@ -55,7 +55,7 @@ def assert_alike(model, other, base):
     assert ours != pytest.approx(bare, abs=1e-2)
 
 
-def one_step(model, rows, output_dir, **changes):
+def one_step(model, rows, output_dir, /, **changes):
     output_dir.mkdir()
     rollouts, layout = write(output_dir / "rows.jsonl", rows), {"tensor": 2}
     settings = {"parallel": layout, "rollout": {"temperature": 1.0}, "off_policy_correction": {}}

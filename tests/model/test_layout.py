@@ -1,5 +1,4 @@
 import re
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -12,7 +11,8 @@ from megatron_rl.model.optimizer import learning_rate
 from megatron_rl.runtime.errors import UserError
 from tests.support import models
 
-SMOL = replace(Architecture.of(models.config("llama")), heads=9, kv_heads=3, layers=30, ffn=1536)
+SIZES = {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 30}
+SMOL = Architecture.of(models.config("llama", **SIZES, hidden_size=576, intermediate_size=1536))
 MOE = Architecture.of(models.config("qwen3_moe_normed"))
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from megatron_rl import Sample
 from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.verify.reference import load_reference, score
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.routing import Affinity
@@ -32,7 +33,8 @@ def pool_with_weights(config, model):
     """Gives the pool, its weight sync, and a function that starts a request."""
     with contextlib.closing(EventLoop()) as loop, as_in_a_run():
         pool = loop.start(ServerPool.connect, config, config.rollout.urls).result()
-        sync = weight_sync(config, model, functools.partial(loop.start, pool.update))
+        source, ask = ModelSource(model), functools.partial(loop.start, pool.update)
+        sync = weight_sync(config, source, source.architecture(), None, ask)
         sync.send(0, weights_of(model))
         sync.finish()
         yield pool, sync, lambda request: loop.start(pool.generate, request, Affinity())

@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import tempfile
 import time
 import traceback
@@ -20,6 +19,7 @@ import pytest
 import torch
 
 from megatron_rl.config import ParallelConfig
+from megatron_rl.inference.servers.own import free_ports
 from megatron_rl.parallel.world import joined_job, model_parallel
 
 _context = multiprocessing.get_context("forkserver")
@@ -50,9 +50,7 @@ def rank_errors(count, function, *arguments, deadline=120):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def _launch(count, function, arguments, deadline, stop_at_error, gpu=False):

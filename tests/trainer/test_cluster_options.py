@@ -152,7 +152,7 @@ def test_exports_along_the_way_and_profiles(settings):
     exports = long.output_dir / "hf_steps"
     assert sorted(path.name for path in exports.iterdir()) == ["step_2", "step_4"]
     assert megatron_rl.load_config(long.output_dir / "config.yaml") == long
-    assert Architecture.read(exports / "step_2").layers == 2
+    assert len(Architecture.read(exports / "step_2").layers) == 2
     at_two = load_file(exports / "step_2" / "model.safetensors")
     assert_tensors_match(at_two, read_weights(short.output_dir), "weights", 0)
 

@@ -50,7 +50,7 @@ def _waits_in_our_code(config):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             frame, name = sys._getframe(1), getattr(function, "__name__", "")
             module = frame.f_globals["__name__"]
-            only_on_cpus = module.endswith(".cpu") or frame.f_code.co_name == "_blocks"
+            only_on_cpus = module.endswith(".cpu") or frame.f_code.co_name == "_block"
             if module.startswith("megatron_rl") and not only_on_cpus:
                 seen[module] += 1
                 masks = name.endswith("etitem__") and any(

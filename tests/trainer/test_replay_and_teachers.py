@@ -1,6 +1,5 @@
 """Whole runs that sample: masks and routes replayed, teachers, recipes, and what is refused."""
 
-import dataclasses
 import functools
 
 import pytest
@@ -62,7 +61,7 @@ def test_saved_masks_and_routes_train_as_they_did_live(tiny_model, prompts, tmp_
 
 @pytest.mark.parametrize(("experts", "size"), [(256, 1), (257, 2)])
 def test_routes_travel_as_the_smallest_integers(experts, size, tiny_model, tmp_path):
-    model = dataclasses.replace(Architecture.read(tiny_model("qwen3_moe")), experts=experts)
+    model = Architecture.of(models.config("qwen3_moe", num_local_experts=experts))
     row = {"prompt_ids": [5], "response_ids": [6, 7], "reward": 1}
     file = rollouts.write(
         tmp_path / "rows.jsonl", [row | {"routed_experts": [[[0, 1], [2, experts - 1]]] * 2}]

@@ -27,7 +27,7 @@ def _train_with_a_broken_gather(config, rank):
         yield
 
     if os.environ["RANK"] == str(rank):
-        Network.gather_blocks = fail
+        Network.gather = fail
     megatron_rl.train(config)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import secrets
 import signal
 import socket
@@ -24,6 +25,7 @@ from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import RunError, writing
 
 SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
+PORTS = range(20_000, 30_000)
 UNTIED = '{"tie_word_embeddings": false}'
 # Ends the server's whole process group when our end of its input closes, even if we are killed.
 WITH_WATCHDOG = 'exec 3<&0 </dev/null; (trap "" TERM; read -r _ <&3; kill -KILL 0) & exec "$@" 3<&-'
@@ -57,7 +59,7 @@ class OwnServers(contextlib.ExitStack):
         self._servers: list[_Started] = []
         with contextlib.ExitStack() as on_failure, tempfile.TemporaryDirectory() as private:
             on_failure.callback(self.close)
-            ports = _free_ports(len(placement.devices))
+            ports = free_ports(len(placement.devices))
             for devices, port in zip(placement.devices, ports, strict=True):
                 self._start(devices, port, Path(private))
             for server in self._servers:
@@ -159,10 +161,16 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     process.communicate()
 
 
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+def free_ports(count: int) -> list[int]:
+    """A server binds its own only after a long start, so none is of those that the system deals."""
+    candidates = random.SystemRandom().sample(PORTS, len(PORTS))
+    return list(itertools.islice(filter(_is_free, candidates), count))
+
+
+def _is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def _without_the_trainers_ranks(variables: dict[str, str]) -> dict[str, str]:

@@ -8,10 +8,10 @@ NEWEST_DESIGNS := qwen3_5_moe deepseek_v3 gpt_oss gemma3
 REHEARSAL := .venv-rehearsal
 PYTEST := pytest -q --numprocesses 2
 
-.PHONY: demo test test-slow test-newest test-gpu rehearse lint
+.PHONY: demo test test-slow test-newest test-gpu rehearse rehearse-families lint
 
 # Two tests at a time, on a thread each.
-test test-slow test-newest rehearse: export OMP_NUM_THREADS := 1
+test test-slow test-newest rehearse rehearse-families: export OMP_NUM_THREADS := 1
 
 demo: $(VENV)/installed
 	rm -rf runs/quickstart
@@ -39,7 +39,11 @@ test-gpu:
 
 # Needs a C compiler.
 rehearse: $(REHEARSAL)/installed
-	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal tests/rehearsal
+	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal -k 'not family' tests/rehearsal
+
+# Those that have no recipe.
+rehearse-families: $(REHEARSAL)/installed
+	$(REHEARSAL)/bin/$(PYTEST) -rP -m rehearsal -k family tests/rehearsal
 
 include tools/servers/servers.mk
 

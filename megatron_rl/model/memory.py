@@ -138,7 +138,8 @@ def _activations(
     kept = (between_layers if recomputes else fmean(whole)) * len(layers) * _passes(layout, stage)
 
     routed = model.experts.per_token * model.hidden if model.experts else 0
-    in_a_layer = max(ROUTED_COPIES * routed, _mlp(layers[-1], model, config))
+    # A layer that is recomputed holds as many of their gradients too.
+    in_a_layer = max(ROUTED_COPIES * (1 + recomputes) * routed, _mlp(layers[-1], model, config))
     scratch = (max(whole) * recomputes + in_a_layer) * position_bytes
     if stage == layout.pipeline - 1:
         head = 0 if config.model.lora else model.vocab * model.hidden / layout.tensor * itemsize

@@ -17,8 +17,7 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 # Dropless routing must read how many tokens each expert gets.
 MEGATRONS_MOE = "megatron.core.transformer.moe."
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
-LORA = ("model.lora.rank=16",)
-DEEP = ("parallel.pipeline=16", "parallel.expert=8", "parallel.recompute=full", *LORA)
+LEAN = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
 
 
 def shaped(name):
@@ -60,10 +59,10 @@ def stock_traffic(config, positions):
         case("9B, LoRA", "qwen3_5_9b_lora", 0),
         case("35B, first rank", "qwen3_5_35b_a3b", 0),
         # The other families, at their true sizes, in a recipe of their kind.
-        case("GLM", "qwen3_30b_a3b", 0, shaped("glm-4.5-air"), "parallel.recompute=full", *LORA),
-        case("gpt-oss", "qwen3_30b_a3b", 0, shaped("gpt-oss-20b")),
-        case("DeepSeek", "qwen3_30b_a3b", 0, shaped("deepseek-v3"), *DEEP),
-        case("Gemma", "qwen3_8b", 0, shaped("gemma-3-27b-it"), "parallel.tensor=8"),
+        case("family: GLM", "qwen3_30b_a3b", 0, shaped("glm-4.5-air"), *LEAN),
+        case("family: gpt-oss", "qwen3_30b_a3b", 0, shaped("gpt-oss-20b")),
+        case("family: DeepSeek", "qwen3_30b_a3b", 0, shaped("deepseek-v3"), *LEAN),
+        case("family: Gemma", "qwen3_8b", 0, shaped("gemma-3-27b-it"), "parallel.tensor=8"),
     ],
 )
 def test_a_large_recipe(recipe, rank, overrides, tmp_path):

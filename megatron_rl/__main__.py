@@ -1,3 +1,5 @@
+"""`python -m megatron_rl`, which is how torchrun starts each rank."""
+
 from megatron_rl.commands.cli import main
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ HISTOGRAM_BINS, HISTOGRAM_BIN_WIDTH = 81, 0.025
 
 
 class Correction(NamedTuple):
+    """Which tokens the off-policy masks leave, and how much each one's policy term weighs."""
+
     kept: Tensor
     weight: Tensor | float
     masked_by: Tensor

@@ -16,6 +16,7 @@ ARGUMENTS = ("rewards", "scores", "trajectories")
 
 
 def grpo(rewards: np.ndarray, normalize_std: bool | str = True) -> np.ndarray:
+    """Each reward less the group's mean, by default over the group's standard deviation."""
     centred = _centred(rewards)
     if normalize_std is not True or not centred.any():
         return centred
@@ -23,10 +24,12 @@ def grpo(rewards: np.ndarray, normalize_std: bool | str = True) -> np.ndarray:
 
 
 def rloo(rewards: np.ndarray) -> np.ndarray:
+    """Each reward less the mean of the group's other rewards."""
     return _centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
 def maxrl(rewards: np.ndarray) -> np.ndarray:
+    """Each reward less the group's mean, over that mean, so that hard prompts weigh more."""
     if rewards.min() < 0:
         raise UserError(
             f"maxrl divides by the mean reward, so a negative reward ({rewards.min():g}) "

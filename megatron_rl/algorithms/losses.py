@@ -23,6 +23,7 @@ def ppo(
     clip_high: float,
     dual_clip: float | None,
 ) -> Term:
+    """The ratio times the advantage, with no gradient once the ratio has gained past its clip."""
     return _clipped(_ratio(logprobs, anchor_logprobs), advantages, clip_low, clip_high, dual_clip)
 
 
@@ -44,6 +45,7 @@ def gspo(
 def cispo(
     logprobs: Tensor, anchor_logprobs: Tensor, advantages: Tensor, clip_low: float, clip_high: float
 ) -> Term:
+    """REINFORCE with the clipped ratio as a fixed weight, so a clipped token keeps a gradient."""
     ratio = _ratio(logprobs, anchor_logprobs).detach()
     weight = ratio.clamp(1 - clip_low, 1 + clip_high)
     return -weight * advantages * logprobs, {"clip_ratio": weight != ratio}
@@ -74,6 +76,7 @@ def sapo(
 
 
 def sft(logprobs: Tensor) -> Term:
+    """Cross-entropy on the response, whatever its reward."""
     return -logprobs, {}
 
 
@@ -101,6 +104,7 @@ def log_ratio(logprobs: Tensor, baseline: Tensor, mask: Tensor) -> Tensor:
 
 
 def kl_term(logprobs: Tensor, reference: Tensor, mask: Tensor, estimator: KlEstimator) -> Tensor:
+    """Each token's estimate of the KL from the policy to the reference. 0 outside `mask`."""
     if estimator == "k3":
         reverse = log_ratio(reference, logprobs, mask)
         return (reverse.expm1() - reverse).clamp(max=MAX_K3)

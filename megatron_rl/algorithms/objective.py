@@ -21,8 +21,11 @@ class LossSum(NamedTuple):
     """The update's loss is the sum of every `total` over max(the sum of every `count`, 1)."""
 
     total: Tensor
+    """The sum of this rank's token losses, with its gradient."""
     count: Tensor  # type: ignore[assignment]
+    """How many tokens that is, or samples under a `sequence_` reduction."""
     metric_sums: MetricSums
+    """What the loss's `metrics` turns into numbers."""
 
     @property
     def tally(self) -> MetricSums:
@@ -48,6 +51,8 @@ class PolicyTokens:
 
 
 class Objective:
+    """The policy's and the critic's loss, on the tokens that one rank owns."""
+
     def __init__(
         self,
         loss: LossConfig,

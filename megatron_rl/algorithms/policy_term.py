@@ -29,6 +29,7 @@ Inputs = Mapping[str, Tensor | None]
 
 
 def policy_term(config: LossConfig) -> "PolicyTerm":
+    """The loss that `loss.policy` names, with its options bound."""
     if isinstance(config.policy, Hook):
         return OwnPolicyTerm(config.policy)
     settings = accepted(POLICY_TERMS[config.policy], dict(config))

@@ -50,6 +50,7 @@ def discard(folder: Path) -> None:
 
 
 def replace_file(path: Path, text: str) -> None:
+    """Write text so that a reader finds the old file or the new one, and never a part."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         partial_name(path).write_text(text, "utf-8", "replace")
@@ -57,6 +58,7 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def partial_name(folder: Path) -> Path:
+    """The hidden name beside it, under which it is written or deleted."""
     return folder.with_name(f".{folder.name}.partial")
 
 

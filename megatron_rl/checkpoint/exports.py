@@ -17,6 +17,7 @@ MODEL, ADAPTER = "hf", "adapter"
 
 
 def name_for_step(kind: str, step: int) -> str:
+    """Where an export from within the run goes, relative to `output_dir`."""
     return f"{kind}_steps/step_{step}"
 
 

@@ -30,6 +30,7 @@ def describe_frozen(
 
 
 def refuse_other_frozen(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Compare two results of `describe_frozen`: an adapter fits only the weights that it had."""
     if saved["checksum"] != now["checksum"]:
         raise UserError(
             f"{checkpoint} holds an adapter for the weights that were in {saved['folder']}, and "

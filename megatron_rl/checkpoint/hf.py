@@ -47,6 +47,7 @@ def write_model(
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write one safetensors file. A full disk raises `OSError`, as it does for other files."""
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
@@ -54,6 +55,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    """Gather a stream on the host, `limit` bytes at a time. A larger tensor goes alone."""
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:

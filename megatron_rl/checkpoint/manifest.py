@@ -16,11 +16,13 @@ FORMAT_VERSION = 2
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A file is missing or has changed, so a resume falls back to an older checkpoint."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's `megatron_rl.json`, which is written after all its other files."""
+
     checksums: dict[str, int]
     """The CRC-32 of each file."""
     progress: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +56,7 @@ class Manifest:
 
 
 def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
+    """The CRC-32 of each of these that is a file, by its path within the folder."""
     return {str(path.relative_to(folder)): _crc32(path) for path in paths if path.is_file()}
 
 

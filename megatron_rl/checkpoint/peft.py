@@ -33,6 +33,7 @@ _NAME = re.compile(r"(?P<prefix>.*?)(?P<module>layers\.\d+\..+)\.lora_(?P<factor
 
 
 def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture) -> None:
+    """Write our table's factors as a folder that `PeftModel.from_pretrained` loads."""
     tensors = {
         f"{prefix}{name.removeprefix('model.')}.weight": tensor.contiguous().clone()
         for name, tensor in _as_peft_has_them(lora, model, dict(factors))

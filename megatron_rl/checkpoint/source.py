@@ -34,6 +34,8 @@ UNTRAINED = "untrained"
 
 
 class Weights(Protocol):
+    """Stored weights in any format, from which a rank reads just its own blocks."""
+
     def dtype_of(self, weight: Weight) -> torch.dtype: ...
 
     def read(self, blocks: Iterable[Block]) -> None:
@@ -79,6 +81,8 @@ def _asking_the_hub(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's folder on this machine, in Hugging Face's format or as a checkpoint of ours."""
+
     folder: Path
 
     @classmethod

@@ -48,6 +48,7 @@ def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> list[Entry
 
 
 def data_file(rank: int) -> str:
+    """The name that torch's own writer would give this rank's file."""
     return f"__{rank}_0.distcp"
 
 

@@ -138,6 +138,8 @@ def verify(
 
 
 class Format(enum.StrEnum):
+    """The choices of `convert --to`."""
+
     hf = "hf"
     megatron = "megatron"
 
@@ -237,6 +239,7 @@ def _cause(error: Exception) -> str:
 
 
 def main() -> None:
+    """The entry point. Our own errors end the process with a message, and others with a trace."""
     rank, world_size, _ = launcher.placement()
     _quieten(rank)
     exit_when_a_thread_crashes()

@@ -16,6 +16,8 @@ KlEstimator = Literal["k1", "k2", "k3"]
 
 
 class AdvantageConfig(Section):
+    """How rewards become each token's advantage."""
+
     estimator: Annotated[Estimator | Hook, or_own_function(Estimator)] = "grpo"
     """How rewards become advantages, or your own function. `gae` also trains a critic."""
     normalize_std: bool | Literal["batch"] = True
@@ -27,10 +29,12 @@ class AdvantageConfig(Section):
 
     @property
     def compares_within_group(self) -> bool:
+        """Whether it is a built-in estimator whose baseline is the group's own rewards."""
         return self.estimator in ("grpo", "rloo", "maxrl")
 
     @property
     def discounts(self) -> bool:
+        """Whether rewards are carried back from token to token, so each has its own advantage."""
         return self.estimator in ("reinforce++", "gae")
 
     @model_validator(mode="after")
@@ -46,6 +50,8 @@ class AdvantageConfig(Section):
 
 
 class LossConfig(Section):
+    """Each token's loss, and how those add up to the update's."""
+
     policy: Annotated[Policy | Hook, or_own_function(Policy)] = "ppo"
     """The policy term, or your own function."""
     anchor: Literal["old", "rollout"] | None = None
@@ -75,10 +81,12 @@ class LossConfig(Section):
 
     @property
     def anchors_on_rollout(self) -> bool:
+        """Whether the ratio is to the sampler's logprobs, and not the step's starting weights."""
         return self.anchor == "rollout" or (self.anchor is None and self.policy == "dppo")
 
     @property
     def own_function(self) -> Hook | None:
+        """The user's own loss, or None if `policy` names a built-in one."""
         return self.policy if isinstance(self.policy, Hook) else None
 
     @model_validator(mode="after")
@@ -109,6 +117,8 @@ _READERS = {
 
 
 class DistillationConfig(Section):
+    """A teacher scores the policy's tokens, and the policy moves towards it."""
+
     teacher: str | None = None
     """A model as in `model.path`, or the URL of a vLLM or SGLang server. It needs our tokens."""
     coef: PositiveFloat = 1.0
@@ -164,10 +174,12 @@ class OffPolicyCorrection(Section):
 
     @property
     def outlier_bounds(self) -> Bounds | None:
+        """The range of rho that every token must lie in for its sample to be kept. None if off."""
         return _bounds(self.outlier_token_is_threshold_low, self.outlier_token_is_threshold_high)
 
     @property
     def token_bounds(self) -> Bounds | None:
+        """The range of rho that the token mask keeps, from either spelling. None if off."""
         low, high = self.token_mask_eps_low, self.token_mask_eps_high
         return _bounds(
             self.token_mask_is_threshold_low if low is None else 1 - low,
@@ -176,6 +188,7 @@ class OffPolicyCorrection(Section):
 
     @property
     def sequence_bounds(self) -> Bounds | None:
+        """The range of `sequence_mask_metric` in which a sample is kept. None if off."""
         if self.sequence_mask_metric == "geometric":
             return self.geo_mask_low, self.geo_mask_high
         if self.sequence_mask_metric == "product":
@@ -184,15 +197,18 @@ class OffPolicyCorrection(Section):
 
     @property
     def needs_whole_samples(self) -> bool:
+        """Whether a token's fate depends on its sample's others, which other ranks may hold."""
         masks_samples = self.outlier_bounds or self.sequence_bounds
         return bool(masks_samples) or self.tis_ratio_type == "sequence"
 
     @property
     def has_masks(self) -> bool:
+        """Whether any token can be masked, and not just weighted."""
         return bool(self.outlier_bounds or self.token_bounds or self.sequence_bounds)
 
     @property
     def enabled(self) -> bool:
+        """Whether any mask or weight is on, so that samples need `rollout_logprobs`."""
         return self.has_masks or self.tis_ratio_type is not None
 
     @model_validator(mode="after")

@@ -93,6 +93,8 @@ class DataConfig(Section):
 
 
 class EvalConfig(Section):
+    """When and how the prompts of `data.eval_path` are sampled and scored."""
+
     every: NonNegativeInt = 0
     """Steps between evaluations. 0: only before the first step and after the last."""
     samples: PositiveInt = 1

@@ -33,12 +33,15 @@ def _listed(value: Any) -> Any:
 
 
 def server_root(url: str) -> str:
+    """Check a server's URL, and drop the `/v1` that OpenAI clients want at its end."""
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url):
         raise ValueError(f"`{url}` must look like http://host:port")
     return url.rstrip("/").removesuffix("/v1")
 
 
 class RolloutConfig(Section):
+    """Where each step's groups come from, and which of them are trained on."""
+
     source: Literal["embedded", "vllm", "sglang", "file"] = "embedded"
     """Sample within the trainer or on servers, or read finished rollouts."""
     urls: list[Annotated[str, AfterValidator(server_root)]] = Field(default_factory=list)

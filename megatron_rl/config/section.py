@@ -10,6 +10,8 @@ Seconds = Annotated[float, Field(gt=0, le=10**9)]
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses a key that it does not know."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

@@ -47,6 +47,8 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The policy's starting weights, and which of them are trained."""
+
     path: str
     """A Hugging Face name or folder, or a folder written by `convert --to megatron`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -135,6 +137,8 @@ class CriticConfig(Section):
 
 
 class TrainConfig(Section):
+    """How long the run lasts, and how a step is cut into updates and micro-batches."""
+
     steps: PositiveInt | None = None
     """null: one pass over the data. More steps than that start another pass."""
     minibatches: PositiveInt = 1
@@ -152,6 +156,8 @@ class TrainConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """What is saved during the run: checkpoints to resume from, and models to use."""
+
     every: NonNegativeInt = 50
     """Steps between checkpoints. The last step and a stop also write one. 0 writes none."""
     keep: PositiveInt = 2

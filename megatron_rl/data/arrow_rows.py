@@ -87,6 +87,7 @@ def batches_of(dataset: Any) -> list[Any]:
 
 
 def rows_of(batch: Any, *chat_keys: str) -> list[dict[str, Any]]:
+    """An Arrow batch as dicts. Chats, in `chat_keys`, lose the null fields that Arrow added."""
     rows = batch.to_pylist()
     for field in batch.schema:
         is_chat = field.name.lower() in (*map(str.lower, chat_keys), *CHAT_COLUMNS)

@@ -28,6 +28,7 @@ class ChatOptions(NamedTuple):
 
 
 def chat_options(fields: Mapping[str, Any], origin: str) -> ChatOptions:
+    """A row's `tools` and `chat_template_kwargs`, which a table may hold as text."""
     tools, variables = (_from_cell(fields.get(name), name, origin) for name in CHAT_COLUMNS)
     if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         warn_once("`tools` is not a list of JSON schemas, so the template does not get it", origin)
@@ -50,6 +51,7 @@ def prompt_from_cell(prompt: Any, origin: str) -> Any:
 
 
 def is_chat(value: Any) -> bool:
+    """Whether it is a list of one or more messages, each with a role and content or calls."""
     if not isinstance(value, list) or not value:
         return False
     return all(

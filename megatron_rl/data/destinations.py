@@ -22,6 +22,7 @@ VERBS = ["flew", "drove", "moved", "traveled"]
 
 
 def rows(held_out: bool) -> Iterator[Row]:
+    """The same on every call: 256 to train on, or 64 that are held out."""
     rng = random.Random(0)
     training = _draw(NAMES, CITIES, 256, rng)
     drawn = _draw(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng) if held_out else training

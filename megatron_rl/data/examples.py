@@ -15,6 +15,7 @@ _TEXT_COLUMNS = ("messages", "prompt", "completion")
 
 
 def is_example(row: Row) -> bool:
+    """Whether the row holds text to imitate, and not a sampled response."""
     given = {name for name, value in row.fields.items() if value is not None}
     return bool(given & {"messages", "completion"}) and not given & {"response", "response_ids"}
 

@@ -17,11 +17,15 @@ REASONING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 class ToolCall(NamedTuple):
+    """A function that the model asks for, with its arguments parsed."""
+
     name: str
     arguments: dict[str, Any]
 
 
 class Reply(NamedTuple):
+    """A response, taken apart into the fields of an assistant's message."""
+
     reasoning: str | None
     content: str
     calls: list[ToolCall]

@@ -107,7 +107,10 @@ class RolloutFiles:
         return group
 
     def at(self, position: int, seed: int | None) -> Group:
-        """In endless passes. With a seed, each file is shuffled, and by itself to keep one open."""
+        """The group at a position in endless passes over the data.
+
+        With a seed, each pass shuffles each file by itself, so that only one need be open.
+        """
         epoch, index = divmod(position, len(self))
         if seed is not None:
             file = bisect.bisect_right(self._starts, index) - 1

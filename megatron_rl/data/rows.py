@@ -96,6 +96,7 @@ def group_key(row: Row) -> str:
 
 
 def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
+    """For a row that passed `check_row`. Text is tokenised, and other columns join `metadata`."""
     fields = row.fields
     finish_reason = str(fields.get("finish_reason") or "stop").strip().lower()
     if finish_reason not in ("stop", "length", "tool_calls"):

@@ -61,6 +61,7 @@ def restore_history(sample: Sample, row: Row, before: Sample | None) -> None:
 
 
 def is_saved(row: Row) -> bool:
+    """Whether the row is in the version that `rollout.save` writes, with steps and turns."""
     return label(row.fields.get("format_version")) == str(FORMAT_VERSION)
 
 

@@ -51,6 +51,7 @@ def read_list(rows: Any, name: str, take: TakeRow) -> None:
 
 
 def starts_with(path: Path, magic: bytes) -> bool:
+    """Whether the file's first bytes are this format's mark, whatever its name says."""
     with _reading(path), path.open("rb") as file:
         return file.read(len(magic)) == magic
 

@@ -44,11 +44,13 @@ def lines_of(text: TextIO) -> Iterator[str]:
 
 
 def check_size(characters: int, origin: str) -> None:
+    """Refuse a row so long that it is more likely a file without line breaks."""
     if characters > MAX_ROW_CHARACTERS:
         raise UserError(f"{origin}: the row has over {MAX_ROW_CHARACTERS:,} characters")
 
 
 def check_text(text: str, origin: str) -> None:
+    """Refuse what is too long, or has bytes that `open_text` could not decode."""
     check_size(len(text), origin)
     if not text.isascii() and re.search("[\udc80-\udcff]", text):
         raise UserError(f"{origin}: not UTF-8 text; save it as UTF-8")

@@ -77,6 +77,7 @@ class RolloutLoader:
             self._control.find_replicas(_data_parallel_rank())
 
     def __iter__(self) -> Iterator[Step]:
+        """A `Step` for each `groups_per_step` groups, until they run out. A collective."""
         control = self._control
         ranks = len(control.replicas) if control else 1
         steps = self._steps(ranks)

@@ -15,6 +15,8 @@ from megatron_rl.runtime.errors import UserError
 
 
 class LossBase:
+    """The settings and the metrics that `PolicyLoss` and `ShardedLoss` share."""
+
     def __init__(
         self,
         loss: LossConfig | None = None,
@@ -23,7 +25,11 @@ class LossBase:
         temperature: float = 1.0,
         max_new_tokens: int | None = None,
     ) -> None:
-        """`temperature` is the sampler's. `max_new_tokens` is needed by `sequence_sum`."""
+        """Each config defaults to a run's: PPO's clipped loss, with no mask and no weight.
+
+        `temperature` is the sampler's, and divides the logits. `max_new_tokens` is needed by the
+        `sequence_sum` reduction.
+        """
         if loss and loss.moe_aux_coef:
             raise UserError("loss.moe_aux_coef acts inside our trainer's model, not in your own")
         if loss and loss.reduction == "prompt_mean":
@@ -46,7 +52,12 @@ class LossBase:
 
 
 class PolicyLoss(LossBase):
-    """For a model that gives whole logits, with each rank holding different samples."""
+    """The loss for a model that gives whole logits, with each rank holding different samples.
+
+    Call it on each micro-batch of an update. It gives a sum and a count, and never a mean: divide
+    the sums by `denominator` before backward, so that neither the micro-batches nor the number of
+    ranks changes the gradient.
+    """
 
     def __call__(self, logits: Tensor, batch: TokenBatch) -> LossSum:
         """The micro-batch's `total` and `count`, from logits [batch, length, vocabulary]."""
@@ -74,7 +85,10 @@ class PolicyLoss(LossBase):
     def from_logprobs(
         self, logprobs: Tensor, entropy: Tensor | None = None, *, batch: TokenBatch
     ) -> LossSum:
-        """As `__call__`, for a loop that computes its own logprobs."""
+        """As `__call__`, for a loop that computes its own logprobs.
+
+        Both are [batch, length] and line up with `batch.tokens`, as `score` gives them.
+        """
         flat_entropy = None if entropy is None else entropy.flatten()
         tokens = batch.policy_tokens(Tensor.flatten, logprobs.flatten(), flat_entropy)
         shard = Shard(batch.trainable.flatten(), batch.sample_ids.flatten(), batch.num_samples)

@@ -19,7 +19,11 @@ from megatron_rl.runtime.errors import UserError
 
 
 class ShardedLoss(LossBase):
-    """For a stock GPTModel, whose logits are [batch, length / CP, vocabulary / TP]."""
+    """The loss for a stock GPTModel, whose logits are [batch, length / CP, vocabulary / TP].
+
+    Return `functools.partial(loss, batch=batch)` from your `forward_step`. The logits are never
+    gathered, and the gradient is divided by the whole update's count after the last backward.
+    """
 
     def __init__(self, model_config: Any, vocab_size: int, *args: Any, **kwargs: Any) -> None:
         """`vocab_size` leaves out Megatron's padding. The rest is as for `PolicyLoss`.

@@ -17,19 +17,23 @@ from megatron_rl.runtime.errors import UserError
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Every tensor is [batch, length] and lines up with `tokens`: do not shift anything.
+    """A micro-batch for `PolicyLoss` or `ShardedLoss`, from `RolloutLoader` or your own tensors.
 
-    `loss_mask[b, t]` is true if `tokens[b, t]` is trained on, and the other tensors hold that
-    token's values.
+    Every tensor is [batch, length] and lines up with `tokens`: do not shift anything.
     """
 
     tokens: Tensor
+    """Each sample's prompt and response, and then padding. This is the model's input."""
     loss_mask: Tensor
+    """True at `[b, t]` if `tokens[b, t]` is trained on."""
     advantages: Tensor
+    """Of each token. Outside `loss_mask`, this and the logprobs below are not used."""
     rollout_logprobs: Tensor | None = None
+    """The sampler's, NaN where one is missing. Needed by `OffPolicyCorrection`."""
     old_logprobs: Tensor | None = None
-    """Needed only when the weights have changed since the step began."""
+    """Under the step's starting weights. Needed only when those have changed since."""
     ref_logprobs: Tensor | None = None
+    """The reference model's. Needed by `LossConfig.kl_coef`."""
     cu_seqlens: Tensor | None = None
     """For THD packing: the bounds of the samples in the one row, padding included."""
     samples: Sequence[Sample | None] = ()
@@ -80,16 +84,18 @@ class TokenBatch:
         return replace(self, **rows, cu_seqlens=F.pad(lengths.cumsum(0), (1, 0)).to(torch.int32))
 
     def to(self, device: torch.device | str) -> Self:
+        """A copy with every tensor on that device."""
         moved: dict[str, Any] = {name: each.to(device) for name, each in self._tensors().items()}
         return replace(self, **moved)
 
     @property
     def num_samples(self) -> int:
+        """The rows, empty ones too, or when packed the samples in the one row."""
         return len(self.tokens) if self.cu_seqlens is None else len(self.cu_seqlens) - 1
 
     @property
     def sample_ids(self) -> Tensor:
-        """Which sample each token is in."""
+        """[batch, length]: which sample each token is in."""
         device, (rows, length) = self.tokens.device, self.tokens.shape
         if self.cu_seqlens is None:
             return torch.arange(rows, device=device)[:, None].expand(rows, length)
@@ -99,6 +105,7 @@ class TokenBatch:
 
     @property
     def position_ids(self) -> Tensor:
+        """[batch, length]: each token's place in its own sample, for the model's RoPE."""
         index = torch.arange(self.tokens.shape[1], device=self.tokens.device).expand_as(self.tokens)
         return index if self.cu_seqlens is None else index - self.cu_seqlens[self.sample_ids]
 
@@ -108,13 +115,13 @@ class TokenBatch:
 
     @property
     def trainable(self) -> Tensor:
-        """Nothing scores a sample's first token."""
+        """`loss_mask` as booleans, without each sample's first token, which no output scores."""
         return self.loss_mask.bool() & (self.position_ids > 0)
 
     def policy_tokens(
         self, select: Callable[[Tensor], Tensor], logprobs: Tensor, entropy: Tensor | None
     ) -> PolicyTokens:
-        """`select` picks the entries of a tensor that go with `logprobs`."""
+        """The loss's flat inputs. `select` picks a tensor's entries that go with `logprobs`."""
         names = ("advantages", "old_logprobs", "rollout_logprobs", "ref_logprobs")
         columns = {
             name: select(tensor) for name, tensor in self._tensors().items() if name in names

@@ -12,6 +12,8 @@ from megatron_rl.model.delta_rule import uses_fla
 
 @dataclass(frozen=True)
 class Kernels:
+    """Which implementations a run uses, given its device, its model and what is installed."""
+
     dtype: torch.dtype
     transformer_engine: bool
     apex: bool

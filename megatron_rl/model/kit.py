@@ -156,6 +156,7 @@ class WholeLinear(Placed):
 
 
 def shards_of(module: torch.nn.Module, prefix: str, offsets: Any, metadata: Any) -> dict[str, Any]:
+    """Megatron's `sharded_state_dict` for a module whose own parameters TP splits by rows."""
     group = parallel_state.get_tensor_model_parallel_group()
     parameters = dict(module.named_parameters(recurse=False))
     split = {name: 0 for name in parameters if getattr(parameters[name], "partition_dim", -1) == 0}

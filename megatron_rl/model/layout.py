@@ -10,6 +10,7 @@ from megatron_rl.runtime.errors import UserError
 
 
 def check_fit(config: Config, model: Architecture, world_size: int) -> None:
+    """Refuse a layout, or a setting for experts, that this model cannot follow."""
     check_layout(config.parallel, model, world_size)
     if config.loss.moe_aux_coef and not model.experts:
         raise UserError(f"loss.moe_aux_coef balances experts, and {config.model.path} has none")
@@ -20,6 +21,7 @@ def check_fit(config: Config, model: Architecture, world_size: int) -> None:
 
 
 def describe(config: Config, model: Architecture, world_size: int, lora: Lora | None) -> str:
+    """The line that a run starts with: the model, its size, and how the ranks split it."""
     layout = config.parallel
     sizes = {
         "DP": world_size // layout.ranks_per_replica,
@@ -35,6 +37,7 @@ def describe(config: Config, model: Architecture, world_size: int, lora: Lora | 
 
 
 def check_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> None:
+    """Refuse one that cannot split the model or the ranks, and name the nearest that can."""
     if problems := list(_problems(layout, model, world_size)):
         better = _nearest_layout(layout, model, world_size)
         names = ("tensor", "pipeline", "virtual_pipeline", "context", "expert", "sequence")

@@ -147,6 +147,7 @@ class Adapter:
 
 
 def factor_weights(table: Iterable[Adapted]) -> list[Weight]:
+    """Each A and B as a weight of its own, in the order that checkpoints hold them."""
     return [weight for adapted in table for weight in (adapted.a, adapted.b)]
 
 
@@ -164,10 +165,12 @@ def merged(base: Named, table: Iterable[Adapted], factors: Mapping[str, Tensor])
 
 
 def for_all_experts(module: str) -> str:
+    """A module's name with `*` for its expert's number, as `Lora.modules` has it."""
     return re.sub(r"\.experts\.\d+\.", ".experts.*.", module)
 
 
 def modules_of(weight: Weight) -> list[str]:
+    """The names of the Hugging Face linear layers that one of Megatron's matrices joins."""
     return [name.removesuffix(".weight") for name in weight.parts]
 
 

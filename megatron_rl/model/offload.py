@@ -24,6 +24,8 @@ class _Shard(NamedTuple):
 
 
 class OffloadedAdam:
+    """Updates the shards that it has taken over from Megatron's optimizer."""
+
     def __init__(self, config: OptimizerConfig) -> None:
         self._config = config
         self._shards: list[_Shard] = []

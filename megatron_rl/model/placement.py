@@ -31,6 +31,7 @@ class Placement(NamedTuple):
 
 
 def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement]:
+    """Each piece of a weight that these pipeline stages hold, less the vocabulary's padding."""
     weights = {(weight.key, weight.index): weight for weight in model.weights}
     for stage in stages:
         for parameter, shard in _shards(stage, model.stacks_layers):

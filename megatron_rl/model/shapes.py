@@ -237,6 +237,7 @@ class Experts:
 
 
 def is_plain_swiglu(mlp: Mlp | Experts) -> TypeGuard[Mlp]:
+    """Dense, with SwiGLU and no bias: the MLP whose activation LoRA can compute again."""
     return isinstance(mlp, Mlp) and mlp.activation == SWIGLU and not mlp.bias
 
 

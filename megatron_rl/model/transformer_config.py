@@ -17,6 +17,7 @@ from megatron_rl.runtime.errors import UserError
 
 
 def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:
+    """Our fields, overruled by `model.megatron`. If Megatron refuses those, a `UserError`."""
     built = _checked_by_megatron(config, model, kernels)
     # Megatron refuses experts' biases under TP, which `complete_experts` makes right.
     built.add_bias_linear = model.mlp.bias

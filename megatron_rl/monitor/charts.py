@@ -13,6 +13,8 @@ Points = list[tuple[float, float]]
 
 
 class Line(NamedTuple):
+    """One metric's or one run's values in a `Curve`."""
+
     label: str
     colour: int
     """Its place among the lines that were asked for, so that a run keeps one colour."""
@@ -23,6 +25,8 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
+    """A chart of lines over steps, with the ranges of its two axes."""
+
     title: str
     lines: list[Line]
     steps: tuple[float, float]
@@ -50,6 +54,8 @@ def curve(title: str, wanted: Mapping[str, Points]) -> Curve | None:
 
 @dataclass(frozen=True)
 class Histogram:
+    """A chart of the trainer's probabilities over the sampler's, with the masks' bounds."""
+
     bars: list[tuple[float, float, float, int]]
     """Left edge, height, the ratio at the centre, and the count."""
     bar_width: float

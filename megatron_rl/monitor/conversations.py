@@ -49,6 +49,7 @@ def read_traces(folder: Path, last_step: int, most_tokens: int) -> Iterator[Json
 
 
 def fate_name(name: str) -> str:
+    """What became of a token, in the report's words. Any name not in `FATES` is a filter's."""
     return FATES.get(name, f"filter {name}")
 
 

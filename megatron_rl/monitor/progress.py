@@ -18,6 +18,8 @@ RECENT_STEPS = 20
 
 
 class Progress:
+    """Shows each step's headline, its pace and the time left, and outlives a closed output."""
+
     def __init__(self, completed_steps: int, steps: int, console: Console | None = None) -> None:
         self._console = console or Console(highlight=False, markup=False, soft_wrap=True)
         self._completed, self._steps = completed_steps, steps

@@ -52,6 +52,8 @@ def _may_replace(path: Path) -> bool:
 
 
 class RunRecord:
+    """Rank 0's writer of settings and metrics. A resume sets later steps' lines aside."""
+
     def __init__(self, config: Config, completed_steps: int, finished: bool) -> None:
         self._metrics = config.output_dir / "metrics.jsonl"
         # A finished run keeps its account, or these settings would pass for those that it ran with.

@@ -17,6 +17,7 @@ PEAK_TFLOPS = {
 
 
 def throughput(tokens: float, flops: float, seconds: float, ranks: int) -> dict[str, float]:
+    """A step's speed, from the work of all ranks. `mfu` only on a GPU whose peak we know."""
     tflops = flops / seconds / ranks / 1e12
     metrics = {"tokens_per_second": tokens / seconds, "tflops_per_rank": tflops}
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else ""

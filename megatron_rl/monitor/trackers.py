@@ -75,6 +75,7 @@ KINDS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases
 
 
 def check_trackers(trackers: Sequence[Hook]) -> None:
+    """Refuse one that is unknown or not installed, before any model loads."""
     for tracker in trackers:
         if tracker.name not in KINDS:
             raise UserError(f"unknown tracker `{tracker.name}`: use {' or '.join(KINDS)}")
@@ -83,6 +84,8 @@ def check_trackers(trackers: Sequence[Hook]) -> None:
 
 
 class Trackers:
+    """Passes each step's metrics to the run's trackers, and drops one that fails."""
+
     def __init__(self, config: Config, completed_steps: int) -> None:
         self._workers: dict[str, Worker] = {}
         run = _Start(config.output_dir, config.model_dump(mode="json"), completed_steps)

@@ -19,6 +19,7 @@ from megatron_rl.runtime.errors import UserError
 
 
 def local_device() -> torch.device:
+    """The GPU that `joined_job` chose for this rank, or the CPU if there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())

@@ -14,9 +14,11 @@ from megatron_rl.runtime.hooks import accepted, no_exit
 
 
 class Environment(Protocol):
-    """One instance serves one episode. Any method may be `async`.
+    """What the model converses with, turn by turn. Name the class in `rollout.environment`.
 
-    It may also have `close()`, which is called however the episode ends.
+    It need not inherit from this. One instance serves one episode, and is built with the config's
+    options. Any method may be `async`. It may also have `close()`, which is called however the
+    episode ends.
     """
 
     def reset(self, prompt: Text, **columns: Any) -> Text:

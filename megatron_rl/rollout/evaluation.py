@@ -19,6 +19,8 @@ Scores = dict[str, dict[str, float]]
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scored episodes of all held-out sets, from one version of the weights."""
+
     config: EvalConfig
     sets: Mapping[str, list[list[Trajectory]]]
     """For each set, the episodes of each prompt."""

@@ -66,6 +66,7 @@ OnProblem = Callable[[UserError], None] | None
 
 
 def report(error: UserError, on_problem: OnProblem) -> None:
+    """Hand a bad row's error to `on_problem`, or raise it if there is none."""
     if on_problem is None:
         raise error
     on_problem(error)
@@ -73,6 +74,7 @@ def report(error: UserError, on_problem: OnProblem) -> None:
 
 @contextlib.contextmanager
 def reported(on_problem: OnProblem) -> Iterator[None]:
+    """A `UserError` ends just this block, and goes to `report`."""
     try:
         yield
     except UserError as error:

@@ -28,6 +28,7 @@ TELL_STACK = signal.SIGUSR2
 
 
 def start_call(loop: EventLoop, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """Start an `async` method on the loop, or queue a plain one for the main thread."""
     start: Any = loop.start if inspect.iscoroutinefunction(method) else loop.add_job
     return start(method, *arguments)
 

@@ -14,6 +14,8 @@ from megatron_rl.runtime.imports import without_collection
 
 
 class Placement(NamedTuple):
+    """This process's rank in the job and on its node. The defaults are a process alone."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0

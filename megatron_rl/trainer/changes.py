@@ -22,6 +22,7 @@ _WHOLE = (
 
 
 def settings_of(config: Config) -> dict[str, Any]:
+    """The config by dotted keys, as a checkpoint keeps it: with digests for what may be secret."""
     return dict(_flat(config.model_dump(mode="json", exclude={"output_dir"})))
 
 
@@ -32,6 +33,7 @@ def settings_in_folder(output_dir: Path) -> dict[str, Any]:
 
 
 def describe_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """A line for each setting that differs. One that the checkpoint lacks counts as the same."""
     for key, value in now.items():
         if (earlier := before.get(key, value)) == value:
             continue

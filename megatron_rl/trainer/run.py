@@ -304,6 +304,7 @@ def _failing_with_a_warning() -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_run(config: Config) -> Iterator[Run]:
+    """Join the job and set a run up, on every rank. All that it started ends with the block."""
     forget_warnings()
     with (
         joined_job() as control,

@@ -24,6 +24,8 @@ def start_of_job() -> float:
 
 
 class StopRequests:
+    """While entered, signals only ask for a stop, so that the step can finish and be saved."""
+
     def __init__(
         self, output_dir: Path, max_minutes: float | None, started: float, control: Control
     ) -> None:

@@ -13,6 +13,8 @@ from megatron_rl.runtime.errors import UserError
 
 @dataclass(frozen=True)
 class LocalTeacher:
+    """Where the teacher's weights lie, and its shape. The `Learner` loads it."""
+
     source: ModelSource
     model: Architecture
     config: Config

@@ -22,6 +22,7 @@ from megatron_rl.runtime.hooks import KeywordFunction
 
 
 def load_plain(folder: Path, dtype: torch.dtype) -> Any:
+    """Transformers' own model, which runs its experts one by one and so in any dtype."""
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, experts_implementation="eager", trust_remote_code=False
     )
@@ -127,6 +128,7 @@ def policy_backward(
 def reduce(
     losses: Sequence[Tensor], kept: Sequence[Tensor], groups: Sequence[Hashable], config: Config
 ) -> Tensor:
+    """One update's loss from each sample's token losses, as `loss.reduction` defines it."""
     sums = [loss[mask].sum() for loss, mask in zip(losses, kept, strict=True)]
     counts = [int(mask.sum()) if config.loss.denominator == "kept" else len(mask) for mask in kept]
     if config.loss.reduction == "prompt_mean":

@@ -35,6 +35,7 @@ class Choice(NamedTuple):
 def recorded(
     stages: Sequence[Any], batches: Sequence[MicroBatch], replica: int
 ) -> Iterator[list[Choice]]:
+    """Collect the experts that this rank's routers choose in the forward passes within."""
     choices: list[Choice] = []
     running: list[MicroBatch] = []  # empty during recomputation
 

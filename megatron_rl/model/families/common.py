@@ -30,6 +30,7 @@ HARMLESS_FIELDS = {
 
 
 def plain_storage(_config: Any) -> Storage:
+    """For a family whose folders use our names as they are."""
     return Storage()
 
 

@@ -46,6 +46,8 @@ class Refusal(Exception):
 
 
 class StreamOptions(BaseModel):
+    """Whether a streamed reply ends with an event that counts its tokens."""
+
     include_usage: bool | None = False
 
 

@@ -137,6 +137,7 @@ def sampling_settings(request: Request) -> dict[str, Any]:
 
 
 def needed(reply: Any, field: str, server: Server, what: str, remedy: str) -> Any:
+    """A field that servers send only if started for it. Its absence names the remedy."""
     if not reply.get(field):
         raise UserError(f"{server.url} does not report {what}: start it with {remedy}")
     return reply[field]
@@ -150,6 +151,7 @@ def sampled_from(
     routes: np.ndarray | None,
     reply: Any,
 ) -> Sampled:
+    """Put a reply's parts together. Routes are cut to [input positions, MoE layers, choices]."""
     if not ids or len(ids) != len(logprobs):
         raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
     if routes is not None and (shape := request.routes):
@@ -166,4 +168,5 @@ def sampled_from(
 
 
 def listing(bucket: list[Listed], dtype_field: str) -> dict[str, Any]:
+    """A bucket as three parallel lists. Servers differ only in what they call the dtypes."""
     return dict(zip(("names", dtype_field, "shapes"), zip(*bucket, strict=True), strict=True))

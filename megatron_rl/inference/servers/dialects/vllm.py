@@ -29,6 +29,8 @@ from megatron_rl.runtime.errors import UserError
 
 
 class Vllm:
+    """The `Dialect` of `vllm serve`, whose routes for weights exist only in its dev mode."""
+
     untempered_remedy = "start vLLM with --logprobs-mode processed_logprobs"
     # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
     KEY = Key("VLLM_API_KEY", "--api-key")

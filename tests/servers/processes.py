@@ -12,7 +12,7 @@ from tests.support import stand_in
 from tests.support.commands import ROOT, wait_until
 from tests.support.ranks import free_port
 from tests.support.stand_in import KEYS
-from tests.support.stand_in_routes import LONGEST
+from tests.support.stand_in_model import LONGEST
 
 VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "",  # halves each start after the first

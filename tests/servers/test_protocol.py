@@ -30,7 +30,7 @@ from tests.support.in_flight import assert_sampled_across_versions, in_flight, p
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS
-from tests.support.stand_in_routes import LONGEST
+from tests.support.stand_in_model import LONGEST
 
 STAND_INS = [
     pytest.param(name, marks=[pytest.mark.slow, pytest.mark.xdist_group(name)])

@@ -12,7 +12,7 @@ import megatron_rl
 from megatron_rl.inference.servers import weight_sync
 from tests.support import stand_in
 from tests.support.runs import merge, read_metrics, sampling_config
-from tests.support.stand_in_routes import GlooCommunicator
+from tests.support.stand_in_vllm import GlooCommunicator
 
 # The smallest that the servers' CPU kernels take.
 SIZES = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64}

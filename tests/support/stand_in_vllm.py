@@ -1,0 +1,113 @@
+"""The stand-in's routes as vLLM has them, and its group for a weight sync."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from tests.support.stand_in_model import LONGEST, Refusal
+from tests.support.stand_in_routes import Routes
+
+
+class Vllm(Routes):
+    DEV_ROUTES = ("collective_rpc", "pause", "resume", "get_world_size")
+
+    def authorise(self, route, authorization):
+        if route.startswith("v1_"):
+            self.require("VLLM_API_KEY", authorization)
+
+    def v1_models(self):
+        return {
+            "object": "list",
+            "data": [{"id": "model", "max_model_len": LONGEST}],
+        }
+
+    def v1_completions(
+        self, prompt, max_tokens=16, logprobs=None, return_token_ids=None, seed=None, **settings
+    ):
+        ids, values, reason, spans = self.sample(prompt, max_tokens, settings, seed)
+        choice = {
+            "text": "",
+            "finish_reason": reason,
+            "token_ids": ids if return_token_ids else None,
+            "weight_versions": spans if settings.get("return_weight_versions") else None,
+        }
+        if self.model.architecture.experts:
+            with self.turn:
+                choice["routed_experts"] = self.model.routes_as_npy(prompt + ids)
+        return {
+            "choices": [
+                choice | {"logprobs": None if logprobs is None else {"token_logprobs": values}}
+            ]
+        }
+
+    def weight_info(self):
+        return {"weight_version": self.version}
+
+    def update_weight_version(self, new_version):
+        self.version = new_version
+        return {"success": True, "new_version": new_version}
+
+    def collective_rpc(self, method, kwargs=None):
+        if method == "has_incomplete_weight_update":
+            return {"results": [str(self.updating)]}
+        if method != "reload_weights":
+            raise Refusal(500, f"Method {method!r} is not implemented")
+        self.take_weights()
+        self.model.load(kwargs["weights_path"])
+        return {"results": [None]}
+
+    def pause(self, mode="abort", clear_cache="true"):
+        assert (mode, clear_cache) == ("keep", "true")
+        return self.set_paused(True)
+
+    def resume(self):
+        return self.set_paused(False)
+
+    def sleep(self, level="1"):
+        return self.set_asleep(True)
+
+    def wake_up(self):
+        self.set_asleep(False)
+        return self.set_paused(False)
+
+    def get_world_size(self):
+        return {"world_size": 1}
+
+    def init_weight_transfer_engine(self, init_info):
+        self.group = GlooCommunicator(init_info, init_info["rank_offset"])
+        return {"message": "Weight transfer initialized"}
+
+    def start_weight_update(self):
+        if self.updating or self.group is None:
+            raise Refusal(500, "a weight update is already active, or transfer is not initialized")
+        self.updating = True
+        return {"message": "Weight update started"}
+
+    def update_weights(self, update_info):
+        listing = (update_info[name] for name in ("names", "dtype_names", "shapes"))
+        self.receive(*listing, lambda tensor: self.group.broadcast(tensor, src=0))
+        return {"message": "Weights updated"}
+
+    def finish_weight_update(self, weight_version=None):
+        if not self.updating:
+            raise Refusal(500, "finish_weight_update called without a matching start")
+        self.version = weight_version or self.version
+        self.updating = False
+        return {"message": "Weight update finished"}
+
+
+class GlooCommunicator:
+    """In the place of vLLM's NCCL wrapper, on both sides."""
+
+    def __init__(self, info, rank=0):
+        size = info["world_size"]
+        store = dist.TCPStore(
+            info["master_address"], info["master_port"], size, rank == 0, timedelta(seconds=60)
+        )
+        self.group = dist.ProcessGroupGloo(store, rank, size)
+
+    def broadcast(self, tensor, src):
+        self.group.broadcast(tensor, src).wait()
+
+    def destroy(self):
+        self.group = None

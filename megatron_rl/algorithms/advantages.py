@@ -81,10 +81,10 @@ def _recursion(episode: TokenRewards, config: AdvantageConfig) -> Estimate:
     """GAE over the trainable tokens. REINFORCE++ is the case of zero values and lambda 1."""
     # A masked token belongs to the nearest trainable token before it, else to the first.
     time = np.maximum(np.cumsum(episode.trainable) - 1, 0)
-    steps = time[-1] + 1
+    length = time[-1] + 1
     earned_at = time[np.maximum(episode.reward_positions, 0)]
-    rewards = np.bincount(earned_at, np.nan_to_num(episode.reward_parts), minlength=steps)
-    values = np.zeros(steps)
+    rewards = np.bincount(earned_at, np.nan_to_num(episode.reward_parts), minlength=length)
+    values = np.zeros(length)
     if config.estimator == "gae":
         assert episode.values is not None
         values += episode.values
@@ -143,9 +143,9 @@ def compute_advantages(
         gamma=gamma if estimator in ("gae", "reinforce++") else 1.0,
         lambd=lambd if estimator == "gae" else 1.0,
     )
-    steps: dict[tuple[Hashable, Hashable], list[int]] = {}
+    turns: dict[tuple[Hashable, Hashable], list[int]] = {}
     for row, key in enumerate(zip(groups, names, strict=True)):
-        steps.setdefault(key, []).append(row)
+        turns.setdefault(key, []).append(row)
     episodes = [
         TokenRewards(
             group=group,
@@ -155,15 +155,16 @@ def compute_advantages(
             reward_parts=rewards[rows].ravel(),
             values=None if critic is None else critic[rows][mask[rows]],
         )
-        for (group, _), rows in steps.items()
+        for (group, _), rows in turns.items()
     ]
     result = np.zeros((2, *rewards.shape))
-    for rows, pair in zip(steps.values(), estimate(episodes, config), strict=True):
+    for rows, pair in zip(turns.values(), estimate(episodes, config), strict=True):
         result[:, rows] = np.reshape(pair, (2, len(rows), rewards.shape[1]))
     dtype = torch.promote_types(like.dtype, torch.float32)
     advantages, returns = result if return_raw_scores else np.where(mask, result, 0.0)
-    return torch.tensor(advantages).to(like.device, dtype), torch.tensor(returns).to(
-        like.device, dtype
+    return (
+        torch.tensor(advantages).to(like.device, dtype),
+        torch.tensor(returns).to(like.device, dtype),
     )
 
 

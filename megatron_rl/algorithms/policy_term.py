@@ -168,8 +168,9 @@ class OwnPolicyTerm(PolicyTerm):
         """A rank that skipped a sum would leave the others waiting in its collective."""
         if not (shard.all_reduce and self.function.takes("sample_mean", "sample_sum")):
             return
-        votes = torch.tensor([wants_a_sum, not wants_a_sum], device=shard.sample.device).double()
-        if shard.sum_over_shards(votes).all():
+        # [2]: the ranks that want another sum, and those that have returned.
+        ranks = torch.tensor([wants_a_sum, not wants_a_sum], device=shard.sample.device).double()
+        if shard.sum_over_shards(ranks).all():
             raise UserError(
                 f"{self.function.what} called sample_mean or sample_sum more often on one rank "
                 "than on another: no call may depend on the tokens, or on there being any"

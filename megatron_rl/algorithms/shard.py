@@ -35,6 +35,7 @@ class Shard:
     prompts: Prompts | None = None
 
     def sum_over_shards(self, sums: Tensor) -> Tensor:
+        """In place, over the ranks that split the micro-batch. A collective, with no gradient."""
         if self.all_reduce is not None:
             self.all_reduce(sums)
         return sums
@@ -54,6 +55,7 @@ class _SampleSum(torch.autograd.Function):
         ctx.shard = shard
         sums = values.new_zeros(shard.num_samples, dtype=torch.float64)
         sums.index_add_(0, shard.sample, values.double().where(shard.trainable, 0))
+        # [samples] is summed, since other ranks own the rest of each, and spread back to [tokens].
         return shard.sum_over_shards(sums).to(values.dtype)[shard.sample].where(shard.trainable, 0)
 
     @staticmethod
@@ -83,5 +85,6 @@ class SampleSums:
             values = torch.stack([column.detach().double() for column in self._columns.values()])
             sums = values.new_zeros(len(values), shard.num_samples)
             sums.index_add_(1, shard.sample, values.where(shard.trainable, 0))
+            # [columns, samples]: the ranks that split a sample must all judge it alike.
             self._sums = dict(zip(self._columns, shard.sum_over_shards(sums), strict=True))
         return self._sums[name]

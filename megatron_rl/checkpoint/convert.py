@@ -12,14 +12,8 @@ from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.checkpoint.frozen import merged_checkpoint
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
 from megatron_rl.checkpoint.manifest import Manifest
-from megatron_rl.checkpoint.source import (
-    ModelSource,
-    RankFile,
-    Weights,
-    complete_checkpoint,
-    hf_tensors,
-    whole_blocks,
-)
+from megatron_rl.checkpoint.rank_files import RankFile, complete_checkpoint
+from megatron_rl.checkpoint.source import ModelSource, Weights, hf_tensors, whole_blocks
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Weight

@@ -97,19 +97,15 @@ def _as_peft_has_them(lora: Lora, model: Architecture, factors: Mapping[str, Ten
         if expert and any(each.endswith((GATE_UP, "down_proj")) for each in named):
             stacks.setdefault(expert[1], {}).setdefault(expert[2], []).append(own)
         else:
-            module = _as_in_memory(pair.module, model) if named else pair.module
+            module = model.storage.in_memory(pair.module) if named else pair.module
             yield from zip((f"{module}.lora_A", f"{module}.lora_B"), own, strict=True)
     for owner, by_matrix in stacks.items():
         for matrix, experts in by_matrix.items():
             # PEFT wraps the experts once for each matrix, and gate and up come first.
             is_inner = matrix == GATE_UP and len(by_matrix) == 2
-            module = _as_in_memory(owner, model) + ".base_layer" * is_inner
+            module = model.storage.in_memory(owner) + ".base_layer" * is_inner
             yield f"{module}.lora_A", torch.cat([a for a, _ in experts])
             yield f"{module}.lora_B", torch.stack([b for _, b in experts], dim=2).flatten(1)
-
-
-def _as_in_memory(module: str, model: Architecture) -> str:
-    return module.replace(f".{model.storage.mlp_name}.", ".mlp.")
 
 
 def _joined_b(pair: Pair, model: Architecture, factors: Mapping[str, Tensor]) -> Tensor:
@@ -170,11 +166,11 @@ def _one_by_one(
     for module, (a, b) in stored.items():
         owner = module.removesuffix(".base_layer")
         if not (owner.endswith(".experts") and model.experts):
-            yield module, (_as_in_memory(module, model), a, b)
+            yield module, (model.storage.in_memory(module), a, b)
             continue
         named, count = config.get("target_parameters") or (), model.experts.count
         is_down = owner == module and any(each.endswith("down_proj") for each in named)
-        name = f"{_as_in_memory(owner, model)}.{'down_proj' if is_down else GATE_UP}"
+        name = f"{model.storage.in_memory(owner)}.{'down_proj' if is_down else GATE_UP}"
         matrix = model.storage.expert_names[2] if is_down else GATE_UP
         for number, own in enumerate(a.tensor_split(count)):
             yield f"{owner}.{number}.{matrix}", (name, own, b[:, number::count])

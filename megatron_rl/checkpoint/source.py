@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -13,19 +13,12 @@ import huggingface_hub.errors
 import torch
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import (
-    OTHER_WEIGHTS,
-    SHARD_BYTES,
-    copy_hf_assets,
-    describe_weights,
-    in_shards,
-    save_tensors,
-)
+from megatron_rl.checkpoint.hf import OTHER_WEIGHTS
 from megatron_rl.checkpoint.hf_weights import Safetensors
-from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest, checksums
+from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest
 from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import OUTPUT_LAYER, Block, Named, Weight
+from megatron_rl.model.weights import Block, Named, Weight
 from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -168,39 +161,3 @@ class ModelSource:
         """The whole of this model, with these in place of its language model's."""
         yield from model.storage.published(tensors, model.route_shape.experts)
         yield from self.untrained(model)
-
-
-@dataclass(frozen=True)
-class RankFile:
-    """What one rank contributed to a checkpoint."""
-
-    entries: list[torch_dist.Entry]
-    checksums: dict[str, int]
-
-    @classmethod
-    def write(cls, folder: Path, rank: int, blocks: Iterable[Block]) -> Self:
-        entries = torch_dist.write_blocks(folder, rank, blocks)
-        return cls(entries, checksums(folder, [folder / torch_dist.data_file(rank)]))
-
-
-def complete_checkpoint(
-    folder: Path,
-    files: Sequence[RankFile],
-    hf_assets: Path,
-    source: ModelSource,
-    model: Architecture,
-    progress: dict[str, object],
-) -> None:
-    """Add all that makes the ranks' files a `ModelSource`."""
-    torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
-    copy_hf_assets(hf_assets, folder / HF_ASSETS)
-    untrained = () if "lora" in progress else source.untrained(model)
-    for number, shard in enumerate(filter(None, in_shards(untrained, SHARD_BYTES))):
-        (folder / UNTRAINED).mkdir(exist_ok=True)
-        save_tensors(shard, folder / UNTRAINED / f"{number}.safetensors")
-        shard.clear()
-    has_head = any(entry.name.fqn == OUTPUT_LAYER for file in files for entry in file.entries)
-    describe_weights(folder / HF_ASSETS, has_head)
-    sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))
-    sums |= {name: crc for file in files for name, crc in file.checksums.items()}
-    Manifest(sums, progress, model.storage.is_unstacked).write(folder)

@@ -13,7 +13,8 @@ import torch
 
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
-from megatron_rl.checkpoint.source import ModelSource, RankFile, complete_checkpoint
+from megatron_rl.checkpoint.rank_files import RankFile, complete_checkpoint
+from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block
@@ -57,6 +58,7 @@ class CheckpointStore:
 
         partial = control.on_rank_zero(begin)
         try:
+            # Rank 0 writes the one index, so it must know where each rank put its blocks.
             files = control.gather(control.on_all_ranks(write))
             control.on_rank_zero(commit)
         finally:
@@ -102,6 +104,7 @@ class CheckpointStore:
                 return str(error)
             return None
 
+        # Each rank checks some of the files, and all must then choose the same checkpoint.
         return next(filter(None, control.all_gather(control.on_all_ranks(check))), None)
 
 

@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from megatron_rl.config.section import Section
-from megatron_rl.runtime.hooks import GivenFunction, find_function
+from megatron_rl.runtime.finding import GivenFunction, find_function
 
 
 class Hook(Section):

@@ -10,8 +10,6 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from megatron_rl.config.prompts import GivenRows
 from megatron_rl.data.arrow_rows import (
     batches_of,
@@ -31,6 +29,7 @@ from megatron_rl.data.tables import read_list, read_rows
 from megatron_rl.data.text import Row, TakeRow
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import OnProblem, UserError, reported
+from megatron_rl.runtime.seeds import shuffled_order
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +114,7 @@ class RolloutFiles:
         if seed is not None:
             file = bisect.bisect_right(self._starts, index) - 1
             start, stop = self._starts[file : file + 2]
-            index = start + int(_permutation(stop - start, seed, epoch, file)[index - start])
+            index = start + int(shuffled_order(stop - start, seed, epoch, file)[index - start])
         return self[index]
 
     def _is_example(self, row: Row) -> bool:
@@ -189,11 +188,6 @@ def _dataset(source: str | Path | GivenRows) -> _Dataset:
 
 def _files_in(folder: Path) -> list[Path]:
     return [path for path in folder.glob("[!.]*") if _SUFFIXES & set(path.suffixes)]
-
-
-@functools.lru_cache(maxsize=1)
-def _permutation(size: int, *seeds: int) -> np.ndarray:
-    return np.random.default_rng(seeds).permutation(size)
 
 
 def _expand(pattern: Path) -> list[Path]:

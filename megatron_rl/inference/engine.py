@@ -72,6 +72,8 @@ class Engine(Protocol):
     context: int | None
     """Its own limit on a sample's length, if it has one."""
 
-    async def generate(self, request: Request, affinity: Affinity) -> Completion: ...
+    async def generate(self, request: Request, affinity: Affinity) -> Completion:
+        """Sample one response. `affinity` keeps an episode where its history is cached."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Let go of connections, once no request is open."""

@@ -44,6 +44,7 @@ class LossBase:
         everyone = [MetricSums.merged(parts)]
         if dist.is_initialized():
             own, everyone = everyone[0], everyone * dist.get_world_size()
+            # Sums and counts travel, since a mean of the ranks' means would weigh them wrongly.
             dist.all_gather_object(everyone, own)
         merged = MetricSums.merged(everyone)
         if error := self._objective.term.non_finite_error(merged):
@@ -103,7 +104,7 @@ class PolicyLoss(LossBase):
         count = torch.stack([each.count for each in sums]).sum()
         if not dist.is_initialized():
             return count.clamp(min=1)
-        dist.all_reduce(count)
+        dist.all_reduce(count)  # ranks keep unequal numbers of tokens, which must weigh alike
         return count.clamp(min=1).double() / dist.get_world_size()
 
     def metrics(self, sums: Iterable[LossSum]) -> dict[str, float]:

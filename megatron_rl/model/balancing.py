@@ -35,6 +35,7 @@ class LoadBalancing:
         (hidden, padding), (weights, chosen) = inputs[:2], outputs
         real = ~padding.reshape(-1, 1)
         choices = (chosen & real).sum(dim=0)
+        # [experts]: the shares are the whole micro-batch's, whose positions TP and CP have split.
         dist.all_reduce(choices, group=parallel_state.get_tensor_and_context_parallel_group())
         logits = router.gating(hidden).flatten(0, 1)
         if isinstance(router, SigmoidRouter):  # each sigmoid's share of their sum

@@ -91,6 +91,8 @@ class Kit:
         """Every CP rank's, in tree order. Backward is a reduce-scatter."""
         if (ranks := self._context.size()) == 1:
             return key, value
+        # A query's ancestors may lie on any CP rank, so each needs all keys and values:
+        # [this CP rank's positions, heads, d] to [the tree, heads, d], in one collective for both.
         by_rank = tensor_parallel.gather_from_sequence_parallel_region(
             torch.cat([key, value], dim=-1), group=self._context
         )

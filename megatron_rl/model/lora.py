@@ -248,8 +248,7 @@ def _as_pefts_targets(
     is_short = len(chosen) == sum(_end(module) in ends for module in spellings)
     modules, parameters = set(), set()
     for module in chosen:
-        name = module.removeprefix("model.").replace(".*", "")
-        name = name.replace(f".{model.storage.mlp_name}.", ".mlp.")
+        name = model.storage.in_memory(module.removeprefix("model.").replace(".*", ""))
         is_router = model.experts and name.endswith(f".mlp.{model.experts.router_name}")
         if model.storage.stacks_experts and (is_router or ".experts." in name):
             name = name[name.index("mlp.") :] if is_short else name

@@ -50,12 +50,16 @@ class Storage:
 
     def spellings(self, name: str) -> Iterator[str]:
         """What one of our names may be called by whoever saved it, the published way first."""
-        for each in dict.fromkeys([name, name.replace(f".{self.mlp_name}.", ".mlp.")]):
+        for each in dict.fromkeys([name, self.in_memory(name)]):
             if each == HF_HEAD:
                 yield from (self.head, HF_HEAD)
             else:
                 rest = each.removeprefix("model.")
                 yield from (prefix + rest for prefix in (self.prefix, *_PREFIXES))
+
+    def in_memory(self, name: str) -> str:
+        """A live Transformers model calls the MLP `mlp`, whatever its folder does."""
+        return name.replace(f".{self.mlp_name}.", ".mlp.")
 
     def our_name(self, name: str) -> str:
         for prefix in _PREFIXES[:2]:

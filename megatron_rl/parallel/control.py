@@ -48,6 +48,7 @@ class Control:
         )
 
     def all_gather(self, item: Item) -> list[Item]:
+        """Every rank's item on every rank, in the order of the ranks."""
         items: list[Any] = [None] * self.size
         dist.all_gather_object(items, item, group=self.group)
         return items
@@ -103,6 +104,7 @@ class Control:
         else:
             message = _receive(lambda tensor: dist.broadcast(tensor, leader, self._replica_group))
         if self.rank == leader:
+            # Its [1] size and [size] bytes, passed on so that rank 0 sends each part only once.
             for tensor in message:
                 dist.broadcast(tensor, leader, self._replica_group)
         for request in filter(None, sending):

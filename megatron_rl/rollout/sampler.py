@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -31,7 +30,7 @@ from megatron_rl.rollout.rewards import Rewards
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import on_main_thread, together
 from megatron_rl.runtime.hooks import Failures
-from megatron_rl.runtime.seeds import Seeds
+from megatron_rl.runtime.seeds import Seeds, shuffled_order
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +96,9 @@ class Sampler:
         """
         config, taken = self._config, dict[int, Prompt]()
         epoch, first = divmod(start, len(self))
-        order = _order(len(self), config.seed if config.data.shuffle else None, epoch)
+        order: Sequence[int] | np.ndarray = range(len(self))
+        if config.data.shuffle:
+            order = shuffled_order(len(self), config.seed, epoch)
         for place, index in enumerate(order[first:], start):
             if prompt := self.prompts.get(index):
                 if len(taken) == count:
@@ -262,12 +263,3 @@ def _has_no_reward(trajectory: Trajectory) -> bool:
     """Other causes have been warned of already."""
     last = trajectory.turns[-1]
     return last.reward is None and not last.metadata.get("reward_not_finite")
-
-
-@functools.lru_cache(maxsize=1)
-def _order(size: int, seed: int | None, epoch: int) -> np.ndarray:
-    """That of one pass over the prompts. With no seed, the file's."""
-    order = np.arange(size)
-    if seed is not None:
-        np.random.default_rng([seed, epoch]).shuffle(order)
-    return order

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _own: contextvars.ContextVar[Callable[[ModuleType], Any]] = contextvars.ContextVar("generators")
+_GENERATORS: dict[ModuleType, Any] = {random: random.Random, np.random: np.random.RandomState}
 
 
 def seed_hooks(seed: int) -> None:
@@ -26,7 +27,7 @@ def draw_by_context() -> None:
 
     Call it before users' code is imported, which may bind those functions to names of its own.
     """
-    for module, kind in ((random, random.Random), (np.random, np.random.RandomState)):
+    for module, kind in _GENERATORS.items():
         for name in filter(functools.partial(hasattr, kind), module.__all__):
             setattr(module, name, _Draw(module, name))
 
@@ -34,9 +35,8 @@ def draw_by_context() -> None:
 def seed_this_context(seed: int) -> None:
     """For this task or thread alone, whatever others draw meanwhile. Only torch's stays shared."""
     contextvars.Context().run(seed_hooks, seed)  # for threads that users' code starts itself
-    kinds = {random: random.Random, np.random: np.random.RandomState}
     # Made on first use, since most calls draw nothing.
-    _own.set(functools.cache(lambda module: kinds[module](seed % 2**32)))
+    _own.set(functools.cache(lambda module: _GENERATORS[module](seed % 2**32)))
 
 
 class _Draw:

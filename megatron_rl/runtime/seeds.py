@@ -1,6 +1,9 @@
 """Seeds that follow from what they are for, and never from the order in which they are drawn."""
 
+import functools
 import hashlib
+
+import numpy as np
 
 
 class Seeds:
@@ -16,3 +19,9 @@ class Seeds:
         """Below 2**31, which every server takes."""
         name = "/".join(map(str, (*self._path, *names)))
         return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=4).digest()) >> 1
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled_order(size: int, *seeds: int) -> np.ndarray:
+    """The order of one pass over the data. Cached, since each step of the pass asks again."""
+    return np.random.default_rng(seeds).permutation(size)

@@ -53,6 +53,7 @@ class StopRequests:
         reason = self._signal or (self._loader_reason() if self._control.rank == 0 else None)
         if output_is_closed:
             reason = reason or "the closing of its output"
+        # A signal may reach one rank alone, and the others would then wait for it in the step.
         return next(filter(None, self._control.all_gather(reason)), None)
 
     def acknowledge(self) -> None:

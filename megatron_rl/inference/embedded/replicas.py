@@ -56,6 +56,7 @@ class Replicas:
         samples = control.rank == 0 or (
             fits and control.rank == control.replicas[control.replica][0]
         )
+        # Every rank must name the same members of a new group, and memory may differ by node.
         ranks = [rank for rank, does in enumerate(control.all_gather(samples)) if does]
         self._group = dist.new_group(ranks, LONGEST_WAIT) if len(ranks) > 1 else None
         self._decoder = (
@@ -73,6 +74,7 @@ class Replicas:
             return
         self._decoder.load(weights)
         if self._group is not None:
+            # Whole tensors, so that the trainer's shards need be gathered only once.
             for tensor in self._decoder.tensors():
                 dist.broadcast(tensor, 0, self._group)
 

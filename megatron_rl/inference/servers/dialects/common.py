@@ -76,7 +76,8 @@ class Dialect(Protocol):
         self, server: Server, request: Request, adapter: str | None = None
     ) -> Sampled: ...
 
-    async def label(self, server: Server) -> str: ...
+    async def label(self, server: Server) -> str:
+        """That of the weights which it has now."""
 
     async def pause(self, server: Server) -> None:
         """Running requests keep their tokens and lose their cache, which is computed again."""
@@ -107,9 +108,11 @@ class Dialect(Protocol):
     async def unload_adapter(self, server: Server, name: str) -> None:
         """No request may be using it."""
 
-    async def workers(self, server: Server) -> int: ...
+    async def workers(self, server: Server) -> int:
+        """How many ranks it takes in a broadcast's group."""
 
-    def open_group(self, rendezvous: Rendezvous) -> WeightGroup: ...
+    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
+        """The trainer's end of it. Each server must be sent `join_group` meanwhile."""
 
     async def join_group(
         self, server: Server, rendezvous: Rendezvous, rank_offset: int

@@ -36,8 +36,8 @@ class Batch:
             self._take_routes(routes)
         self.has_logprobs = any(map(_has_logprobs, self.sequences))
         for sample, sequence in self.sequences.items() if self.has_logprobs else ():
-            missing = np.broadcast_to(np.float32(np.nan), len(sample.response_ids))
-            logprobs = missing if sample.rollout_logprobs is None else sample.rollout_logprobs
+            if (logprobs := sample.rollout_logprobs) is None:
+                logprobs = np.broadcast_to(np.float32(np.nan), len(sample.response_ids))
             sequence.per_target["rollout_logprobs"] = _at_targets(logprobs, sample, sequence)
 
     def __len__(self) -> int:
@@ -71,8 +71,7 @@ class Batch:
 
     def has_signal(self) -> bool:
         """False if every advantage is known to be 0."""
-        known = (sequence.per_target.get("advantages") for sequence in self.sequences.values())
-        return any(advantages is None or advantages.any() for advantages in known)
+        return not all(sequence.is_flat for sequence in self.sequences.values())
 
     def column(self, name: str) -> np.ndarray:
         return np.concatenate([[], *(s.per_target[name] for s in self.sequences.values())])

@@ -128,6 +128,8 @@ def _run(name: str, function: Filter, group: Group, counts: FilterCounts) -> Gro
                 f"the filter `{name}` dropped only some turns of a trajectory, which would change "
                 "its reward: drop all of them, or set remove_sample"
             )
+        if all(s in kept and s.loss_mask is None and not s.remove_sample for s in turns):
+            continue
         lost = {s: before[s] & ~s.trainable if s in kept else before[s] for s in turns}
         count = sum(int(np.count_nonzero(tokens)) for tokens in lost.values())
         counts.trajectories[name] += turns[0] not in kept or count > 0

@@ -1,7 +1,7 @@
 """What a layout and a model ask of the packing."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from megatron_rl.config import Config
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PackingRules:
+    """The sizes that micro-batches may have, and the costs by which ranks are balanced."""
+
     token_budget: int
     share_prefixes: bool = True
     ranks: int = 1
@@ -29,17 +31,20 @@ class PackingRules:
     """What that unit of work is, forward and backward."""
     routes: RouteShape | None = None
     """If they are replayed."""
+    forward_only: "PackingRules | None" = None
+    """The rules for samples whose advantages are all 0, if those need no backward pass."""
 
 
 def packing_rules(
     config: Config, model: "Architecture", world_size: int, gpu: bool
 ) -> PackingRules:
+    """Those of a run on `world_size` ranks."""
     layout = config.parallel
     interleaved = layout.virtual_pipeline > 1
     layers, per_key = model.work()
     # Under LoRA, a matrix needs no gradient of its own.
     passes = 4 if config.model.lora else 6
-    return PackingRules(
+    rules = PackingRules(
         token_budget=config.train.micro_batch_tokens,
         share_prefixes=config.train.share_prefixes,
         ranks=world_size // layout.ranks_per_replica,
@@ -52,3 +57,7 @@ def packing_rules(
         target_cost=model.hidden * model.vocab / layers,
         routes=model.route_shape if config.rollout.replay_routing else None,
     )
+    if not config.zero_advantage_has_no_gradient:
+        return rules
+    forward = replace(rules, attention_cost=per_key / layers, flops_per_token=2 * layers)
+    return replace(rules, forward_only=forward)

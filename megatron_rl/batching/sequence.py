@@ -1,5 +1,6 @@
 """A sample as the model sees it: inputs, and the tokens that their outputs score."""
 
+import functools
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -20,8 +21,8 @@ def scoring_position(token_position: Indices) -> Indices:
 class TrainingSequence:
     """One sample with at least one trainable token, cut after the last of them."""
 
-    tokens: np.ndarray
-    """The prompt and the response."""
+    token_bytes: bytes
+    """The prompt and the response in int32: as bytes they sort into a tree without a copy."""
     trainable_positions: np.ndarray
     """Indices into `tokens`, rising."""
     per_target: dict[str, np.ndarray]
@@ -37,13 +38,45 @@ class TrainingSequence:
 
     @classmethod
     def from_sample(cls, sample: Sample, group: int = 0) -> Self:
-        positions = np.flatnonzero(sample.trainable).astype(np.int32)
-        response = sample.response_ids[: positions[-1] + 1]
-        tokens = np.concatenate([sample.prompt_ids, response], dtype=np.int32, casting="unsafe")
-        mask = None if sample.sampling_mask is None else sample.sampling_mask.at(positions)
-        return cls(tokens, positions + len(sample.prompt_ids), {}, group=group, sampling_mask=mask)
+        start, trainable = len(sample.prompt_ids), sample.trainable
+        if trainable.all():  # as most are: a view, which takes no memory
+            stop = start + len(trainable)
+            positions = _counting(stop.bit_length())[start:stop]
+        else:
+            positions = np.flatnonzero(trainable).astype(np.int32) + start
+        response = sample.response_ids[: positions[-1] + 1 - start]
+        tokens = b"".join(
+            np.ascontiguousarray(x, np.int32).data for x in (sample.prompt_ids, response)
+        )
+        mask = None if sample.sampling_mask is None else sample.sampling_mask.at(positions - start)
+        return cls(tokens, positions, {}, group=group, sampling_mask=mask)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.frombuffer(self.token_bytes, np.int32)
 
     @property
     def inputs(self) -> np.ndarray:
         """The last token is only a target."""
         return self.tokens[:-1]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether every advantage is known to be 0. GAE's are not known until after packing."""
+        advantages = self.per_target.get("advantages")
+        return advantages is not None and not advantages.any()
+
+    def target_spans(self) -> list[tuple[int, int]]:
+        """For each unbroken run of targets: the position that scores its first, and how many."""
+        positions = self.trainable_positions
+        if positions[-1] - positions[0] + 1 == len(positions):
+            return [(scoring_position(positions[0]), len(positions))]
+        runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+        return [(scoring_position(run[0]), len(run)) for run in runs]
+
+
+@functools.cache
+def _counting(bits: int) -> np.ndarray:
+    numbers = np.arange(2**bits, dtype=np.int32)
+    numbers.flags.writeable = False
+    return numbers

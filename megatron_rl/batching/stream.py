@@ -22,7 +22,7 @@ from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.rules import PackingRules
-from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
+from megatron_rl.batching.step_plan import Cost, ReplicaBatch, StepPlan
 from megatron_rl.batching.teaching import Teaching
 from megatron_rl.batching.trace import Trace
 from megatron_rl.checkpoint.atomic import replace_file
@@ -248,10 +248,12 @@ class Stream:
             trace = Trace(taken[: config.report.groups], rollouts.counts, batch, self._tokenizer)
         plan = StepPlan(batch, config.train.minibatches, self._rules, config.loss.reduction)
 
-        computed, flops = plan.cost() if step > config.critic.warmup_steps else (0, 0.0)
-        saved = 1 - computed / rollouts.all_tokens()
-        metrics = rollouts.metrics(batch.needs_rewards)
-        metrics |= {"computed_tokens": computed, "tokens_saved_ratio": saved}
+        cost = plan.cost() if step > config.critic.warmup_steps else Cost()
+        metrics = rollouts.metrics(batch.needs_rewards) | {
+            "computed_tokens": cost.computed_tokens,
+            "backward_tokens": cost.backward_tokens,
+            "tokens_saved_ratio": 1 - cost.computed_tokens / rollouts.all_tokens(),
+        }
         if isinstance(self._source, Sampler):
             versions = (sample.weights_version for group in taken for sample in group)
             oldest = min((each for each in versions if each is not None), default=step - 1)
@@ -262,7 +264,7 @@ class Stream:
             metrics=metrics,
             filtered=rollouts.counts.trajectories,
             trace=trace,
-            flops=flops,
+            flops=cost.flops,
             planned_steps=planned_steps,
             has_signal=batch.has_signal() or not config.learns_from_advantages_alone,
             position=position,

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from megatron_rl.batching.sequence import TrainingSequence
+from megatron_rl.batching.tree import in_tree_order
 from megatron_rl.config import Config
 from megatron_rl.data.sample import Group
 from megatron_rl.data.tokenizer import Tokenizer
@@ -47,8 +48,8 @@ class Teaching:
             return
         chains: list[list[TrainingSequence]] = []
         before = b""
-        for sequence in sorted(sequences, key=lambda each: each.tokens.tobytes()):
-            tokens = sequence.tokens.tobytes()
+        for sequence in in_tree_order(sequences):
+            tokens = sequence.token_bytes
             if not chains or not tokens.startswith(before):
                 chains.append([])
             chains[-1].append(sequence)

@@ -4,19 +4,19 @@ Sorted sequences are already a depth-first walk of their trie: each shares some 
 the one before, and adds the rest as new nodes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from megatron_rl.batching.sequence import TrainingSequence, scoring_position
+from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.data.pack import Pack
 from megatron_rl.data.sample import common_length
 from megatron_rl.data.sampling_mask import SamplingMask
 
 
-def in_tree_order(sequences: Sequence[TrainingSequence]) -> list[TrainingSequence]:
-    return sorted(sequences, key=lambda sequence: sequence.inputs.tobytes())
+def in_tree_order(sequences: Iterable[TrainingSequence]) -> list[TrainingSequence]:
+    return sorted(sequences, key=lambda sequence: sequence.token_bytes)
 
 
 def shared_lengths(sequences: Sequence[TrainingSequence]) -> np.ndarray:
@@ -35,6 +35,9 @@ def pack_of(
     routes = [
         s.routes[skip:] for s, skip in zip(sequences, shared, strict=True) if s.routes is not None
     ]
+    spans = [span for sequence in sequences for span in sequence.target_spans()]
+    # A group's estimator gives a sample one advantage, which is broadcast over its targets.
+    uniform = [n for n in columns if all(s.per_target[n].strides == (0,) for s in sequences)]
     return Pack(
         size=len(tokens),
         tokens=tokens,
@@ -42,9 +45,13 @@ def pack_of(
         shared=shared,
         target_counts=np.array([len(s.trainable_positions) for s in sequences], dtype=np.int64),
         trace_slots=np.array([s.trace_slot for s in sequences], dtype=np.int64),
-        target_depth=scoring_position(_join([s.trainable_positions for s in sequences])),
-        target_token=_join([s.tokens[s.trainable_positions] for s in sequences]),
-        per_target={name: join_column(sequences, name) for name in columns},
+        last_tokens=np.array([s.tokens[-1] for s in sequences], dtype=np.int64),
+        target_spans=np.array(spans, dtype=np.int32).reshape(-1, 2),
+        per_target={name: join_column(sequences, name) for name in columns if name not in uniform},
+        per_sample={
+            name: np.array([s.per_target[name][0] for s in sequences], dtype=np.float32)
+            for name in uniform
+        },
         groups=np.array([s.group for s in sequences], dtype=np.int64),
         sampling_mask=_join_masks(sequences),
         routes=np.concatenate(routes) if routes else None,

@@ -80,6 +80,12 @@ class Config(Section):
         )
 
     @property
+    def zero_advantage_has_no_gradient(self) -> bool:
+        """Whether every term of the loss is a multiple of the token's advantage."""
+        other_terms = self.loss.kl_coef, self.loss.entropy_coef, self.loss.moe_aux_coef
+        return self.learns_from_advantages_alone and not any(other_terms)
+
+    @property
     def uses_servers(self) -> bool:
         return self.rollout.source in ("vllm", "sglang")
 

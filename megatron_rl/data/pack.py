@@ -20,6 +20,7 @@ class Tree(NamedTuple):
     subtree_end: np.ndarray
     target_position: np.ndarray
     """For each target, the position whose output scores it. Targets may share one."""
+    target_token: np.ndarray
     target_sample: np.ndarray
 
     def samples_through(self) -> np.ndarray:
@@ -31,7 +32,10 @@ class Tree(NamedTuple):
 
 @dataclass
 class Pack:
-    """A micro-batch as the loader sends it. With no samples, it is a filler."""
+    """A micro-batch as the loader sends it. With no samples, it is a filler.
+
+    One process packs for all ranks, so whatever a rank can work out for itself is left to it.
+    """
 
     size: int
     """Positions, padding included."""
@@ -45,10 +49,13 @@ class Pack:
     """[samples]."""
     trace_slots: np.ndarray
     """[samples]. See `TrainingSequence`."""
-    target_depth: np.ndarray
-    """[targets], sample by sample."""
-    target_token: np.ndarray
+    last_tokens: np.ndarray
+    """[samples]: each one's last target. Its other targets are also among its inputs."""
+    target_spans: np.ndarray
+    """[runs of targets, 2], sample by sample: the depth that scores the first, and how many."""
     per_target: dict[str, np.ndarray]
+    per_sample: dict[str, np.ndarray]
+    """Columns that are the same for all of a sample's targets."""
     groups: np.ndarray
     """[samples]: each one's group, numbered within the step."""
     sampling_mask: SamplingMask | None
@@ -56,24 +63,33 @@ class Pack:
     routes: np.ndarray | None
     """[tokens, MoE layers, choices]."""
 
+    def columns(self) -> dict[str, np.ndarray]:
+        """Each is [targets]."""
+        spread = {name: each.repeat(self.target_counts) for name, each in self.per_sample.items()}
+        return self.per_target | spread
+
     def tree(self) -> Tree:
-        """Spell the tree out. Done by the rank that trains on it, to spare the loader."""
+        """Spell the tree out."""
+        tokens = np.pad(self.tokens, (0, self.size - len(self.tokens))).astype(np.int64)
+        first_depth, run = self.target_spans.T
+        target_depth = np.arange(run.sum()) + (first_depth - run.cumsum() + run).repeat(run)
         # Padding is one more sequence, which shares nothing and has no targets.
         lengths = np.append(self.lengths, self.size - len(self.tokens))
         counts = np.append(self.target_counts, 0)
         depth = np.empty(self.size, dtype=np.int64)
         subtree_end = np.full(self.size, self.size, dtype=np.int64)
-        target_position = np.empty(len(self.target_depth), dtype=np.int64)
+        target_position, target_token = np.empty((2, len(target_depth)), dtype=np.int64)
         path = np.empty(0, dtype=np.int64)  # the positions from the root to the latest node
         start = first_target = 0
-        for length, shared, count in zip(lengths, [*self.shared, 0], counts, strict=True):
+        samples = zip(lengths, [*self.shared, 0], counts, [*self.last_tokens, 0], strict=True)
+        for length, shared, count, last_token in samples:
             subtree_end[path[shared:]] = start
             stop = start + length - shared
             depth[start:stop] = np.arange(shared, length)
             path = np.concatenate([path[:shared], np.arange(start, stop)])
             targets = slice(first_target, first_target + count)
-            target_position[targets] = path[self.target_depth[targets]]
+            target_position[targets] = path[target_depth[targets]]
+            target_token[targets] = np.append(tokens[path[1:]], last_token)[target_depth[targets]]
             start, first_target = stop, targets.stop
-        tokens = np.pad(self.tokens, (0, self.size - len(self.tokens))).astype(np.int64)
-        samples = np.repeat(np.arange(len(counts)), counts)
-        return Tree(tokens, depth, subtree_end, target_position, samples)
+        target_sample = np.arange(len(counts)).repeat(counts)
+        return Tree(tokens, depth, subtree_end, target_position, target_token, target_sample)

@@ -34,7 +34,10 @@ class TreeGPTModel(GPTModel):
         stage = {"ignore_virtual": False, "vp_stage": vp_stage}
         first = get_transformer_layer_offset(config, vp_stage)
         shapes = model.layers[first:][: get_num_layers_to_build(config, vp_stage)]
-        layers = [layer_spec(shape, config, kernels) for shape in shapes]
+        layers = [
+            layer_spec(shape, config, kernels, is_last=number == len(model.layers))
+            for number, shape in enumerate(shapes, first + 1)
+        ]
         ranks = config.tensor_model_parallel_size
         super().__init__(
             config,

@@ -14,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_rl.model.attention import tree_attention
@@ -24,7 +25,10 @@ from megatron_rl.model.norms import ApexRMSNorm, OutputNorm, RMSNorm
 from megatron_rl.model.shapes import Attention, Experts, Layer
 
 
-def layer_spec(layer: Layer, config: TransformerConfig, kernels: Kernels) -> ModuleSpec:
+def layer_spec(
+    layer: Layer, config: TransformerConfig, kernels: Kernels, is_last: bool
+) -> ModuleSpec:
+    """`is_last` is for the whole model's last layer, and not for each stage's."""
     experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
     if kernels.transformer_engine:
         spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
@@ -55,6 +59,9 @@ def layer_spec(layer: Layer, config: TransformerConfig, kernels: Kernels) -> Mod
         parts.self_attn_bda = parts.mlp_bda = ModuleSpec(
             OutputNorm, sizes | {"eps": config.layernorm_epsilon}
         )
+    # A router's metrics and its balancing loss are over all positions.
+    if is_last and not experts:
+        spec.module = _LastLayer
     return spec
 
 
@@ -92,6 +99,19 @@ class BatchParams(PackedSeqParams):
     """Carries the micro-batch through Megatron's layers to attention, in recomputation too."""
 
     batch: Any = None
+
+
+class _LastLayer(TransformerLayer):
+    """Nothing attends to its output, so its MLP runs only at the positions that score a target."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        batch: MicroBatch = kwargs["packed_seq_params"].batch
+        self._rows = batch.scored_in_shard if self.config.sequence_parallel else batch.scored_in_all
+        return super().forward(*args, **kwargs)
+
+    def _forward_mlp(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        scored = super()._forward_mlp(hidden.index_select(0, self._rows), *args, **kwargs)
+        return hidden.index_copy(0, self._rows, scored)
 
 
 class _FamilysMixer(torch.nn.Module):

@@ -53,8 +53,14 @@ class MicroBatch:
         position = tree.target_position[scored] // ranks
         positions, row = np.unique(position, return_inverse=True)
         self.scored_positions = _to_device(positions)
+        is_scored = np.isin(np.arange(pack.size // ranks), positions)
+        shards = parallel_state.get_tensor_model_parallel_world_size()
+        by_shard = _true_first(is_scored.reshape(shards, -1))
+        self.scored_in_all = _to_device(_true_first(is_scored[None])[0])
+        self.scored_in_shard = _to_device(by_shard[parallel_state.get_tensor_model_parallel_rank()])
+        """The rows that the last layer must finish, without SP and with it."""
         mask = None if pack.sampling_mask is None else pack.sampling_mask.at(scored)
-        self.targets = Targets(row, pack.target_token[scored], local_device(), mask)
+        self.targets = Targets(row, tree.target_token[scored], local_device(), mask)
         owned = np.flatnonzero((span.start <= position) & (position < span.stop))
         self.owned = _to_device(owned)
         """Indices into `targets`."""
@@ -76,7 +82,7 @@ class MicroBatch:
         """Each owned target's, numbered within the step."""
         self.columns: dict[str, Tensor] = {}
         """Values for each owned target."""
-        self.add_columns(pack.per_target)
+        self.add_columns(pack.columns())
 
     @functools.cached_property
     def segments(self) -> Segments:
@@ -86,6 +92,12 @@ class MicroBatch:
     def add_columns(self, per_target: dict[str, np.ndarray]) -> None:
         for name, values in per_target.items():
             self.columns[name] = _to_device(values[self.owned_in_pack])
+
+
+def _true_first(flags: np.ndarray) -> np.ndarray:
+    """Where each row is true. Other places pad the rows, since TP gathers only equal sizes."""
+    count = max(flags.sum(axis=1).max(), 2)  # or Megatron's fused functions would compile again
+    return np.argsort(~flags, axis=1, kind="stable")[:, :count]
 
 
 def _to_device(array: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """A network with Megatron's DDP and optimizer: one update at a time."""
 
+import functools
 import itertools
 import logging
 import math
@@ -44,6 +45,8 @@ class Gradient:
 
 
 class Trainable:
+    """The policy or the critic. Every method is a collective."""
+
     def __init__(
         self, network: Network, config: OptimizerConfig, layout: ParallelConfig, control: Control
     ) -> None:
@@ -71,18 +74,28 @@ class Trainable:
             chunk.module.register_forward_hook(lambda *_, chunk=chunk: _finish_gathering(chunk))
         hold_back = [chunk.no_sync for chunk in self._chunks]
         network.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
-        network.config.finalize_model_grads_func = finalize_gradients
         self.optimizer = Optimizer(self._chunks, config, network.dtype, distributed)
 
-    def compute_gradient(self, batches: Sequence[MicroBatch], loss: Head) -> Gradient:
-        """`loss` returns a `LossSum`. Leaves the gradient, divided by the global count."""
-        if not batches:
+    def compute_gradient(
+        self, batches: Sequence[MicroBatch], loss: Head, flat: Sequence[MicroBatch] = ()
+    ) -> Gradient:
+        """`loss` returns a `LossSum`. Leaves the gradient, divided by the global count.
+
+        The gradient of `flat` is known to be 0, so they add only to the count and the metrics.
+        """
+        if not batches and not flat:
             return Gradient(MetricSums(), 0.0, 0.0, 0)
+        flat_sums = self.network.predict(flat, loss)
+        self.network.config.finalize_model_grads_func = functools.partial(
+            finalize_gradients, flat_count=sum(each.count for each in flat_sums)
+        )
+        # With only flat ones the gradient stays 0, and Adam still takes its step on that.
         self.optimizer.zero_grad()
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
         parts = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
-        parts += [each for batch in batches for each in batch.layer_metrics.values()]
+        parts += [each.metric_sums for each in flat_sums]
+        parts += [each for batch in (*batches, *flat) for each in batch.layer_metrics.values()]
         norm = self.optimizer.gradient_norm()
         metric_sums = MetricSums.merged(self._control.all_gather(MetricSums.merged(parts)))
         metrics = metric_sums.metrics()

@@ -18,6 +18,8 @@ from torch import Tensor
 # Otherwise oneDNN is ahead only up to about this many rows.
 _IS_AMD = any("AuthenticAMD" in path.read_text() for path in Path("/proc").glob("cpuinfo"))
 MKL_FROM_ROWS = math.inf if _IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
+# oneDNN copies its second operand. Up to this many rows, as in decoding, the weight goes first.
+FEW_ROWS = 32
 
 
 @contextlib.contextmanager
@@ -45,24 +47,43 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
-    if _suits_onednn(left, right):
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-    return torch.mm(left, right, out=left.new_empty(0))
+    if not _suits_onednn(left, right):
+        return torch.mm(left, right, out=left.new_empty(0))
+    if len(left) <= FEW_ROWS and right.t().is_contiguous():
+        return _onednn_linear(right.t(), left).t().contiguous()
+    return _onednn_linear(left, right.t())
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+
+
+def add_weight_gradient(inputs: Tensor, d_output: Tensor, total: Tensor) -> None:
+    """Stands in for Apex's kernel, which adds a linear layer's straight into DDP's buffer."""
+    left, right = d_output.flatten(0, -2).t(), inputs.flatten(0, -2)
+    if right.dtype == total.dtype and not _suits_onednn(left, right):
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def buffer_to_add_to(weight: Tensor | None) -> Tensor | None:
+    """DDP's buffer for this weight's gradient, if it has one and the process is tuned."""
+    from megatron.core.tensor_parallel import layers
+
+    return getattr(weight, "main_grad", None) if layers.F is not F else None
 
 
 def _fuse_gradient_accumulation() -> None:
-    """Stand in for Apex's kernel, which adds a weight's gradient straight into DDP's buffer."""
+    """No micro-batch then makes a gradient of a whole matrix, least of all the embedding's."""
     from megatron.core.tensor_parallel import layers
 
-    def accumulate(inputs: Tensor, d_output: Tensor, total: Tensor) -> None:
-        left, right = d_output.flatten(0, -2).t(), inputs.flatten(0, -2)
-        if right.dtype == total.dtype and not _suits_onednn(left, right):
-            total.addmm_(left, right)
-        else:
-            total += left @ right
+    def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+        return F.embedding(ids, weight, sparse=hasattr(weight, "main_grad"))
 
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)
-    layers._grad_accum_fusion_available = True
+    layers.F = SimpleNamespace(**vars(F) | {"embedding": embedding})
+    kernels = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+    layers.fused_weight_gradient_mlp_cuda, layers._grad_accum_fusion_available = kernels, True
 
 
 def _shorten_swiglu() -> None:

@@ -14,6 +14,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.parallel.cpu_tuning import add_weight_gradient, buffer_to_add_to
 
 # Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
 TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**21}
@@ -128,6 +129,7 @@ class _SliceStatistics(torch.autograd.Function):
         log_sum, entropy = log_sum.float(), entropy.float()
         ctx.save_for_backward(inputs, weight, log_sum, entropy, picked)
         ctx.targets, ctx.ids, ctx.temperature = targets, ids, temperature
+        ctx.main_grad = buffer_to_add_to(weight)
         return log_sum, entropy, picked
 
     @staticmethod
@@ -136,7 +138,9 @@ class _SliceStatistics(torch.autograd.Function):
         d_log_sum, d_entropy, d_picked = (gradient / ctx.temperature for gradient in gradients)
         d_inputs = torch.zeros_like(inputs, dtype=None if weight is None else torch.float32)
         d_weight = None
-        if ctx.needs_input_grad[1]:
+        if ctx.main_grad is not None:
+            d_weight = torch.zeros_like(weight, layout=torch.sparse_coo)  # DDP waits for one
+        elif ctx.needs_input_grad[1]:
             d_weight = torch.empty_like(weight)
             d_weight[len(ctx.ids) :] = 0  # the tiles write every other row
         # d log_sum / d logit = p, and d entropy / d logit = -p (log p + entropy).
@@ -152,7 +156,9 @@ class _SliceStatistics(torch.autograd.Function):
                 d_inputs[:, tile.columns] = d_logits
             else:
                 d_inputs += d_logits @ weight[tile.columns]
-            if d_weight is not None:
+            if ctx.main_grad is not None:
+                add_weight_gradient(inputs, d_logits, ctx.main_grad[tile.columns])
+            elif d_weight is not None:
                 torch.mm(d_logits.t(), inputs, out=d_weight[tile.columns])
         return d_inputs.to(inputs.dtype), d_weight, None, None, None
 

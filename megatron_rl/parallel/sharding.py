@@ -57,15 +57,18 @@ def sum_over_tensor_ranks(parameter: Any) -> Any:
     return parameter
 
 
-def finalize_gradients(chunks: Sequence[torch.nn.Module], count: Tensor, **kwargs: Any) -> None:
+def finalize_gradients(
+    chunks: Sequence[torch.nn.Module], count: Tensor, flat_count: Tensor | int = 0, **kwargs: Any
+) -> None:
     """Megatron's `finalize_model_grads_func`, for counts that were taken on sequence shards.
 
     Megatron sums the count over DP and CP but not over TP. Here one all-reduce covers every
     rank, since each token has one owner and the other stages hold 0. The sum is clamped once.
+    `flat_count` is from this rank's micro-batches that had no backward pass.
     """
     finalize_model_grads(chunks, None, **kwargs)
     _sum_over_heads(chunks)
-    count = count.to(torch.int64, copy=True)
+    count = count.long() + flat_count
     dist.all_reduce(count)
     scale = 1.0 / count.clamp(min=1)
     for chunk in chunks:

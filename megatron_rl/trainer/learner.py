@@ -40,6 +40,8 @@ IDLE_METRICS: dict[str, float] = {
 
 
 class Trained(NamedTuple):
+    """What a step's updates of the policy report."""
+
     metrics: dict[str, float] = IDLE_METRICS
     ratio_histogram: list[int] | None = None
 
@@ -49,14 +51,17 @@ class LocalUpdate:
     """An `Update`, on the device."""
 
     batches: list[MicroBatch]
+    with_backward: int
     count_per_token: float
     groups: int
     has_old_logprobs: bool = False
 
 
 def to_device(batch: ReplicaBatch) -> list[LocalUpdate]:
+    """Spell out each pack, and put this rank's part of it on its device."""
     return [
-        LocalUpdate(list(map(MicroBatch, packs)), ratio, groups) for packs, ratio, groups in batch
+        LocalUpdate(list(map(MicroBatch, packs)), with_backward, count_per_token, groups)
+        for packs, with_backward, count_per_token, groups in batch
     ]
 
 
@@ -155,7 +160,9 @@ class Learner:
             # Cancels the division by the count that every gradient goes through.
             self._balancing.scale = self._config.loss.moe_aux_coef * update.count_per_token
         self._count_by_prompt(update, after_masks=self._objective.masks_change_the_count)
-        gradient = self.policy.compute_gradient(update.batches, self._policy_loss)
+        cut = update.with_backward
+        trained, flat = update.batches[:cut], update.batches[cut:]
+        gradient = self.policy.compute_gradient(trained, self._policy_loss, flat)
         if error := self._objective.term.non_finite_error(gradient.metric_sums):
             self._control.share(error)
         return gradient

@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 
 from megatron_rl import Sample
 from megatron_rl.batching.balance import plan_update, work
+from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.sequence import TrainingSequence
+from megatron_rl.batching.step_plan import StepPlan
+from megatron_rl.config import AdvantageConfig
 
 # Few distinct ids make many shared prefixes. 1 and 256 differ in the order of their bytes.
 ids = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7)
@@ -57,10 +60,10 @@ def test_each_trainable_token_is_scored_once_from_exactly_its_own_context(batch,
     for pack in (pack for share in plan(batch, rules) for pack in share):
         tree = pack.tree()
         assert all(context_of(tree, position) for position in range(pack.size))
-        numbers = pack.per_target["sample"]
+        numbers = pack.columns()["sample"]
         assert len(set(zip(numbers, tree.target_sample, strict=True))) == len(pack.lengths)
         contexts = (context_of(tree, position) for position in tree.target_position)
-        found += zip(numbers, contexts, pack.target_token, strict=True)
+        found += zip(numbers, contexts, tree.target_token, strict=True)
     assert sorted(found) == sorted(expected)
 
 
@@ -92,13 +95,13 @@ def test_the_output_before_a_token_scores_it():
     ((pack,),) = plan([Sample([5, 6, 7], [8, 9, 2])], PackingRules(100))
     tree = pack.tree()
     assert tree.tokens.tolist() == [5, 6, 7, 8, 9]
-    assert (tree.target_position.tolist(), pack.target_token.tolist()) == ([2, 3, 4], [8, 9, 2])
+    assert (tree.target_position.tolist(), tree.target_token.tolist()) == ([2, 3, 4], [8, 9, 2])
 
 
 def test_an_id_that_is_also_the_pad_is_attended_to_and_trained():
     ((pack,),) = plan([Sample([5, 2, 6], [8, 2])], PackingRules(100, length_multiple=8))
     tree = pack.tree()
-    assert pack.target_token.tolist() == [8, 2]
+    assert tree.target_token.tolist() == [8, 2]
     assert context_of(tree, tree.target_position[1]) == [5, 2, 6, 8]
 
 
@@ -146,3 +149,38 @@ def test_ranks_get_equal_work(share_prefixes):
         for share in plan(batch, rules)
     ]
     assert max(loads) < 1.03 * np.mean(loads)
+
+
+def step_plan(groups, rules):
+    batch = Batch(groups)
+    batch.add_advantages(AdvantageConfig())
+    return StepPlan(batch, 1, replace(rules, forward_only=rules), "token_mean")
+
+
+def test_ranks_get_equal_work_with_a_backward_pass_and_without():
+    rng, rules = np.random.default_rng(0), PackingRules(1500, ranks=8, attention_cost=0.003)
+    groups = [
+        [
+            Sample([number] * 50, rng.integers(1000, size=rng.integers(10, 600)), reward)
+            for reward in (rng.random(8) if number % 4 == 0 else [1.0] * 8)
+        ]
+        for number in range(256)
+    ]
+    updates = [update for (update,) in step_plan(groups, rules).replica_batches()]
+    (cut,) = {update.with_backward for update in updates}
+    for part, has_signal in [(slice(cut), True), (slice(cut, None), False)]:
+        shares = [update.packs[part] for update in updates]
+        advantages = np.concatenate([p.columns()["advantages"] for own in shares for p in own])
+        assert ((advantages != 0) == has_signal).all()
+        loads = [
+            sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in own)
+            for own in shares
+        ]
+        assert max(loads) < 1.03 * np.mean(loads)
+
+
+@pytest.mark.parametrize(("prompt", "computed", "backward"), [(10, 77, 48), (100, 157, 157)])
+def test_a_flat_sample_leaves_its_siblings_only_if_that_costs_less(prompt, computed, backward):
+    group = [Sample([7] * prompt, [n] * 20, reward) for n, reward in enumerate([0, 0.5, 1])]
+    cost = step_plan([group], PackingRules(1000)).cost()
+    assert (cost.computed_tokens, cost.backward_tokens) == (computed, backward)

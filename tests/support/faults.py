@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from megatron_rl.batching import tree
+from megatron_rl.batching import sequence
 from megatron_rl.model import delta_rule
 from megatron_rl.model.gpt import TreeGPTModel
 from megatron_rl.model.segments import Segments
@@ -22,7 +22,7 @@ def gradient_not_summed_over_tp():
 
 
 def shift_off_by_one():
-    return mock.patch.object(tree, "scoring_position", lambda position: (position - 2).clip(0))
+    return mock.patch.object(sequence, "scoring_position", lambda position: max(position - 2, 0))
 
 
 def norm_of_one_tp_rank():

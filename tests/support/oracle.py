@@ -197,11 +197,12 @@ class _Oracle:
         if self.config.rollout.replay_routing:
             replay = Replayed(self.policy, settled([t.sample for own in updates for t in own]))
         updates = [[self.example(turn, replay) for turn in turns] for turns in updates]
-        losses, norms, outcomes = [], [], []
+        losses, norms, outcomes, skipped = [], [], [], 0
         for examples in updates:
             with replay:
                 loss, own = policy_backward(self.policy, examples, self.config)
             kept = any(outcome.kept.any() for outcome in own)
+            skipped += not kept
             norms.append(
                 self.update(self.policy, self.config.optimizer, self.history.gradients)
                 if kept
@@ -212,7 +213,7 @@ class _Oracle:
         metrics = {
             "loss": np.mean(losses),
             "grad_norm": np.mean(norms),
-            "skipped_updates": norms.count(0),
+            "skipped_updates": skipped,
         }
         samples = [example.sample for examples in updates for example in examples]
         logprobs = [

@@ -31,7 +31,7 @@ def make(kind, model_folder):
         row["rollout_logprobs"] = np.minimum(exact.numpy() + noise, 0).tolist()
         if number % 7 == 3 and len(exact):
             row["rollout_logprobs"][-1] = None
-        if kind == "replayed" and hasattr(model.config, "num_experts_per_tok"):
+        if kind in ("replayed", "flat") and hasattr(model.config, "num_experts_per_tok"):
             row["routed_experts"] = _routes(
                 rng, row, Architecture.of(model.config).route_shape, leaves_last_out=number % 2
             )
@@ -134,7 +134,22 @@ def _unrewarded(rng):
         }
 
 
+def _flat(rng):
+    """Three steps of four groups, of which three, all four and one have equal rewards."""
+    system = _ids(rng, 2, 2)
+    for group in range(12):
+        task = system + _ids(rng, 2, 6)
+        # In the other groups one reward is the mean, so that it has no advantage either.
+        for trajectory, reward in enumerate([0, 0.5, 1] if group in (2, 8, 9, 11) else [1, 1, 1]):
+            first = _ids(rng, 6, 12)
+            yield _row(rng, group, task, first, trajectory_id=trajectory, reward=reward)
+            if group % 3 == 0:
+                prompt = task + first + _ids(rng, 1, 3)
+                yield _row(rng, group, prompt, _ids(rng, 3, 6), trajectory_id=trajectory, reward=0)
+
+
 KINDS = {
+    "flat": _flat,
     "single_turn": _single_turn,
     "sparse": _sparse,
     "multi_turn": _multi_turn,

@@ -101,7 +101,7 @@ def test_matches_the_reference(case, layout, runs):
 @pytest.mark.parametrize("case", CASES)
 def test_every_metric_is_the_same_in_every_layout(case, runs):
     def comparable(history):
-        varies = ("time_", "computed_tokens", "tokens_per_second", "tokens_saved_ratio", "tflops")
+        varies = ("time_", "computed_tokens", "backward_tokens", "tokens_", "tflops")
         return [
             {k: v for k, v in step.items() if not k.startswith(varies)} for step in history.metrics
         ]

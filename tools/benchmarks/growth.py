@@ -36,7 +36,7 @@ def packing(_: Path, turns: int) -> harness.Measured:
     from megatron_rl.batching.step_plan import StepPlan
 
     samples, started = episode(turns), time.perf_counter()
-    computed, _ = StepPlan(Batch([samples]), 1, PackingRules(4096), "token_mean").cost()
+    computed, *_ = StepPlan(Batch([samples]), 1, PackingRules(4096), "token_mean").cost()
     distinct = PROMPT_TOKENS + turns * TURN_TOKENS - 1
     return [time.perf_counter() - started], {"computed": computed, "distinct": distinct}
 

@@ -10,29 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
+from megatron_rl.inference.embedded.blocks import TRUNK, Block, Piece, blocks_of
 from megatron_rl.inference.embedded.kv_cache import KVCache
 from megatron_rl.model.architecture import Architecture
 
 IMPLEMENTATION = "megatron_rl_cached"
 
 
-class Piece(NamedTuple):
-    """The last `size` tokens of a sequence, which one pass computes."""
-
-    slots: np.ndarray
-    """Of all its tokens so far."""
-    size: int
-
-
 class _Bucket(NamedTuple):
-    """Pieces of one size, in sequences of about one length, which attend in one call."""
+    """Blocks of about one size, which attend in one call."""
 
     places: Tensor
-    """[pieces, queries]: where each query lies in the row."""
+    """[blocks, queries]: where each query lies in the row."""
     slots: Tensor
-    """[pieces, keys]."""
+    """[blocks, keys]."""
     masks: dict[int | None, Tensor]
-    """[pieces, 1, query heads of a KV head x queries, keys], for each size of window."""
+    """[blocks, 1, query heads of a KV head x queries, keys], for each size of window."""
 
 
 class Pass:
@@ -41,12 +34,10 @@ class Pass:
     def __init__(self, pieces: Sequence[Piece], cache: KVCache, model: Architecture) -> None:
         self._cache, self._shapes, self._device = cache, model.attentions, cache.routes.device
         self.written = self._tensor(np.concatenate([slots[-count:] for slots, count in pieces]))
-        alike: dict[tuple[int, int], list[tuple[int, np.ndarray]]] = defaultdict(list)
-        start = 0
-        for slots, count in pieces:
-            alike[count, len(slots).bit_length()].append((start, slots))
-            start += count
-        self._buckets = [self._bucket(count, members) for (count, _), members in alike.items()]
+        alike: dict[tuple[int, int], list[Block]] = defaultdict(list)
+        for block in blocks_of(pieces):
+            alike[(len(block.places) - 1).bit_length(), len(block.slots).bit_length()].append(block)
+        self._buckets = list(map(self._bucket, alike.values()))
 
     def attend(
         self,
@@ -64,7 +55,7 @@ class Pass:
         output, kv_heads = query.new_empty(*query.shape[:2], value.shape[2]), key.shape[1]
         for places, slots, masks in self._buckets:
             # The heads that share a KV head become further queries, so no key is repeated:
-            # [pieces, queries, heads, d] to [pieces, KV heads, sharers x queries, d].
+            # [blocks, queries, heads, d] to [blocks, KV heads, sharers x queries, d].
             queries = query[places].transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(2, 3)
             seen_keys, seen_values = (
                 each.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
@@ -81,25 +72,35 @@ class Pass:
             output[places] = by_head.transpose(1, 2)
         return output
 
-    def _bucket(self, count: int, members: Sequence[tuple[int, np.ndarray]]) -> _Bucket:
-        shapes, lengths = self._shapes.values(), np.array([len(slots) for _, slots in members])
-        padded = np.empty((len(members), lengths.max()), np.int64)
-        for row, (_, slots) in zip(padded, members, strict=True):
-            # Padding repeats a written slot: an unwritten one may hold a NaN, which no mask hides.
-            row[: len(slots)], row[len(slots) :] = slots, slots[0]
-        queries = np.tile(np.arange(count), max(each.heads // each.kv_heads for each in shapes))
-        depth = self._tensor(lengths[:, None] - count + queries)[:, None, :, None]
-        key_depth = torch.arange(padded.shape[1], device=self._device)
-        causal = key_depth <= depth
+    def _bucket(self, blocks: Sequence[Block]) -> _Bucket:
+        places, depth, branch, slots, key_depth, key_branch = (
+            self._tensor(_stacked(column)) for column in zip(*blocks, strict=True)
+        )
+        keys = self._tensor(np.array([len(block.slots) for block in blocks]))
+        is_key = torch.arange(slots.shape[1], device=self._device) < keys[:, None]
+        shapes = self._shapes.values()
+        sharers = max(each.heads // each.kv_heads for each in shapes)
+        depth, branch = (each.tile(sharers)[:, None, :, None] for each in (depth, branch))
+        key_depth, key_branch, seen = (
+            each[:, None, None] for each in (key_depth, key_branch, is_key)
+        )
+        seen = seen & (key_depth <= depth) & ((key_branch == TRUNK) | (key_branch == branch))
         masks = {
-            window: causal if window is None else causal & (key_depth > depth - window)
+            window: seen if window is None else seen & (key_depth > depth - window)
             for window in {each.window for each in shapes}
         }
-        places = np.array([start for start, _ in members])[:, None] + np.arange(count)
-        return _Bucket(self._tensor(places), self._tensor(padded), masks)
+        return _Bucket(places, slots, masks)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def _stacked(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Padding repeats a row's last: an unwritten slot may hold a NaN, which no mask hides."""
+    stacked = np.empty((len(rows), max(map(len, rows))), rows[0].dtype)
+    for padded, row in zip(stacked, rows, strict=True):
+        padded[: len(row)], padded[len(row) :] = row, row[-1]
+    return stacked
 
 
 def _with_sinks(allowed: Tensor, sinks: Tensor, queries: int) -> Tensor:

@@ -13,7 +13,8 @@ from transformers.initialization import no_init_weights
 
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass, Piece
+from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass
+from megatron_rl.inference.embedded.blocks import Piece
 from megatron_rl.inference.embedded.kv_cache import KVCache
 from megatron_rl.inference.embedded.sampling import sample
 from megatron_rl.inference.embedded.states import Continuation, Moves, Track

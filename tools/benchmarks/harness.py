@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import resource
 import statistics
+import subprocess
 import tempfile
 import time
 import warnings
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT, BASELINE = Path(__file__).resolve().parents[2], "bf2819d"
 
 Measured = tuple[list[float], dict[str, Any]]
 """The seconds of each repeat, and whatever else the contender has to say."""
@@ -94,6 +96,19 @@ def conclude(work: str, ours: Result, peer: Result, results: Path | None) -> Non
         results.write_text(json.dumps(known, indent=1) + "\n")
 
 
+@contextmanager
+def checked_out(commit: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+        yield Path(folder)
+
+
+def peak_gib() -> float:
+    """Of this process's memory so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def now() -> float:
     import torch
 
@@ -137,7 +152,5 @@ def _measure(
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         seconds, details = contender(Path(folder), *arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    if torch.cuda.is_available():
-        peak = torch.cuda.max_memory_allocated()
-    return seconds, details, peak / 2**30
+    peak = torch.cuda.max_memory_allocated() / 2**30 if has_gpu() else peak_gib()
+    return seconds, details, peak

@@ -89,7 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
     options = parser.parse_args()
     own = harness.run("megatron_rl", ours, options, True)
-    peer = harness.run(f"TRL, micro-batch {options.micro_batch}", trl, options)
+    peer = harness.run(f"TRL's GRPOTrainer, micro-batch {options.micro_batch}", trl, options)
     print(f"ours: {own.details}; TRL: {peer.details}")
     if not harness.has_gpu():
         harness.attribute(own, harness.run("without CPU tuning", ours, options, False), peer)

@@ -2,89 +2,14 @@
 
 import argparse
 import json
-import os
-import resource
 import time
 from pathlib import Path
 
 import harness
 import numpy as np
+from harness import peak_gib
 
-from megatron_rl import Config, Sample
-
-RANKS, STAGES, SAMPLE_TOKENS = 64, 4, 8000
-LLAMA_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "vocab_size": 128_256,
-}
-
-
-def peak_gib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-
-
-def loader(_: Path, samples: int) -> harness.Measured:
-    """From samples in memory to each rank's bytes. Lengths vary, about a mean of 8,000."""
-    from transformers import LlamaConfig
-
-    from megatron_rl.batching.balance import work
-    from megatron_rl.batching.batch import Batch
-    from megatron_rl.batching.filtered import FilteredRollouts
-    from megatron_rl.batching.filters import FilterChain
-    from megatron_rl.batching.rules import packing_rules
-    from megatron_rl.batching.step_plan import StepPlan
-    from megatron_rl.model.architecture import Architecture
-    from megatron_rl.parallel.control import serialize
-
-    rng, groups = np.random.default_rng(0), []
-    for _ in range(samples // 8):
-        prompt = rng.integers(100_000, size=rng.integers(200, 1800), dtype=np.int32)
-        responses = [
-            rng.integers(100_000, size=n, dtype=np.int32) for n in rng.integers(2000, 12_000, 8)
-        ]
-        groups.append(
-            [
-                Sample(prompt, ids, rng.random(), None, -rng.random(len(ids), np.float32))
-                for ids in responses
-            ]
-        )
-    settings = {"parallel": {"pipeline": STAGES}, "train": {"micro_batch_tokens": 32_768}}
-    config = Config(
-        output_dir="-", model={"path": "-"}, rollout={"source": "file", "path": "-"}, **settings
-    )
-    rules = packing_rules(
-        config, Architecture.of(LlamaConfig(**LLAMA_8B)), RANKS * STAGES, gpu=True
-    )
-
-    before, started, in_kernel = peak_gib(), time.perf_counter(), os.times().system
-    rollouts = FilteredRollouts(
-        FilterChain(["mask_truncated", "drop_zero_advantage"]), 128_256, 16_384
-    )
-    rollouts.validate(groups)
-    rollouts.filter(groups)
-    batch = Batch(rollouts.survivors)
-    batch.add_advantages(config.advantage)
-    shares = StepPlan(batch, 1, rules, "token_mean").replica_batches()
-    size = sum(int(serialize(share)[0]) for share in shares)
-    seconds, in_kernel = time.perf_counter() - started, os.times().system - in_kernel
-
-    packs = [update.packs for (update,) in shares]
-    loads = [
-        sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in own) for own in packs
-    ]
-    return [seconds], {
-        "seconds of it in the kernel": round(in_kernel, 1),
-        "GiB added": round(peak_gib() - before, 2),
-        "GB sent": round(size / 1e9, 2),
-        "million tokens": round(sum(pack.size for own in packs for pack in own) / 1e6, 1),
-        "PFLOP": round(sum(loads) * rules.flops_per_token / 1e15),
-        "busiest rank over the mean": f"{max(loads) / np.mean(loads) - 1:.2%}",
-        "micro-batches a rank": len(packs[0]),
-        "fillers": f"{np.mean([not len(pack.lengths) for own in packs for pack in own]):.1%}",
-        "pipeline bubble": f"{(STAGES - 1) / (len(packs[0]) + STAGES - 1):.1%}",
-    }
+from megatron_rl import Config
 
 
 def attention(folder: Path, tokens: int) -> harness.Measured:
@@ -177,7 +102,6 @@ def conversion(folder: Path, shard_mb: int) -> harness.Measured:
 
 
 PARTS = {
-    loader: (8192, 24_576, 81_920),
     attention: (8000, 16_000, 32_000),
     output_layer: (1024, 4096, 16_384),
     rollout_file: (4000, 40_000),

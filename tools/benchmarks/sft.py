@@ -58,7 +58,7 @@ def main(options: Namespace) -> None:
         for name, share in (("megatron_rl", True), ("no prefix sharing", False))
     )
     peers = [
-        harness.run(f"TRL, micro-batch {size}", trl, options, rows, size)
+        harness.run(f"TRL's SFTTrainer, micro-batch {size}", trl, options, rows, size)
         for size in options.micro_batches
     ]
     best = min(peers, key=lambda peer: peer.median)

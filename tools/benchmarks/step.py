@@ -3,6 +3,7 @@
     python tools/benchmarks/step.py --prompt 512 --length 64
     python tools/benchmarks/step.py --rollouts ROLLOUTS.jsonl --groups 4
     python tools/benchmarks/step.py --prompt 128 --length 32 --responses 4 --turns 6
+    python tools/benchmarks/step.py --groups 4 --flat 0.75
     python tools/benchmarks/step.py --lora
 
 Both mask truncated responses. TRL is tried at each micro-batch size, and its best counts. It
@@ -34,8 +35,9 @@ def made_up_rows(options: Namespace) -> Iterator[dict[str, Any]]:
     def tokens(count: int) -> list[int]:
         return rng.integers(20, 5000, count).tolist()
 
-    for group in range(options.groups or 1):
-        task = tokens(options.prompt)
+    groups = options.groups or 1
+    for group in range(groups):
+        task, is_flat = tokens(options.prompt), group < round(options.flat * groups)
         for trajectory in range(options.responses):
             prompt = task
             for _ in range(options.turns):
@@ -45,7 +47,7 @@ def made_up_rows(options: Namespace) -> Iterator[dict[str, Any]]:
                     "trajectory_id": trajectory,
                     "prompt_ids": prompt,
                     "response_ids": response,
-                    "reward": rng.random(),
+                    "reward": 0.0 if is_flat else rng.random(),
                 }
                 prompt = prompt + response + tokens(options.length)
 
@@ -102,6 +104,7 @@ def ours(
     details = {
         "norms": [step["grad_norm"] for step in steps],
         "tokens": steps[0]["computed_tokens"],
+        "backward_tokens": steps[0]["backward_tokens"],
         "flops": steps[0]["tflops_per_rank"] * steps[0]["time_train"] * 1e12,
         "peak_flops": steps[0]["tflops_per_rank"] * 1e12 / steps[0].get("mfu", math.nan),
     }
@@ -215,7 +218,7 @@ def peers_of(own: harness.Result, options: Namespace, rows: Rows) -> list[harnes
         print(f"{tokens:.2f}x fewer tokens, of which {realised:.0%} is realised")
     else:
         peers = [
-            harness.run(f"TRL, micro-batch {size}", trl, options, rows, size)
+            harness.run(f"TRL's GRPOTrainer, micro-batch {size}", trl, options, rows, size)
             for size in options.micro_batches
         ]
         if not harness.has_gpu():
@@ -241,12 +244,19 @@ def main(options: Namespace) -> None:
         work = f"step, {options.responses} x {options.turns} turns"
     elif options.rollouts:
         work = "step, real rollouts"
+    elif options.flat:
+        work += f", {options.flat:.0%} of groups flat"
 
     if options.adapter:
         work += ", LoRA"
         harness.in_new_process(save_fresh_adapter, options)
 
     own = harness.run("megatron_rl", ours, options, rows)
+    print(f"{own.details['tokens']:,} positions, {own.details['backward_tokens']:,} with backward")
+    if options.flat:
+        varied = list(made_up_rows(Namespace(**vars(options) | {"flat": 0})))
+        none_flat = harness.run("with no flat group", ours, options, varied)
+        print(f"{own.median / none_flat.median:.2f} of the time with no flat group")
     if options.adapter:
         full = harness.run(
             "all weights", ours, Namespace(**vars(options) | {"adapter": None}), rows
@@ -257,8 +267,9 @@ def main(options: Namespace) -> None:
     print(f"{useful / 1e9:,.0f} useful GFLOP/s, {useful / best:.0%} of the best, {best / 1e9:,.0f}")
     if options.dtype == "bfloat16" and math.isfinite(own.details["peak_flops"]):
         print(f"MFU {useful / own.details['peak_flops']:.1%}")
-    peers = peers_of(own, options, rows)
-    harness.conclude(work, own, min(peers, key=lambda peer: peer.median), options.results)
+    if options.micro_batches:
+        peers = peers_of(own, options, rows)
+        harness.conclude(work, own, min(peers, key=lambda peer: peer.median), options.results)
 
 
 if __name__ == "__main__":
@@ -269,8 +280,13 @@ if __name__ == "__main__":
     parser.add_argument("--turns", type=int, default=1)
     parser.add_argument("--rollouts", type=Path, help="a file with ids, instead of made-up tokens")
     parser.add_argument("--groups", type=int, help="in a step: by default 1, or 8 of that file")
+    parser.add_argument(
+        "--flat", type=float, default=0, help="the share of groups with equal rewards"
+    )
     parser.add_argument("--token-budget", type=int, default=1024, help="our micro-batch")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's")
+    parser.add_argument(
+        "--micro-batches", type=int, nargs="*", default=[1, 2], help="TRL's, if any"
+    )
     parser.add_argument("--lora", action="store_true", help="of rank 16, and for TRL with PEFT")
     with harness.parsed(parser) as parsed, tempfile.TemporaryDirectory() as adapter:
         parsed.adapter = adapter if parsed.lora else None

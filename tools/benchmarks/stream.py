@@ -12,12 +12,13 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import harness
 import numpy as np
 import stream_run
 import timed_servers
 from timed_servers import Timing
 
-ROOT, HOOKS = Path(__file__).resolve().parents[2], Path(stream_run.__file__).resolve()
+HOOKS = Path(stream_run.__file__).resolve()
 PATIENCE = 300
 
 
@@ -107,7 +108,7 @@ def many_episodes(contender: Contender) -> str:
         "max_new_tokens": 16,
         "filters": ["drop_zero_advantage"],  # which leaves nothing to train on
     }
-    if contender.source == ROOT:
+    if contender.source == harness.ROOT:
         rollout["max_concurrent_episodes"] = 4096
     with timed_servers.serving(16, timing) as servers:
         contender.train(list(servers), rollout, steps=1)
@@ -162,18 +163,15 @@ PARTS = {part.__name__: part for part in (uneven_turns, overlap, many_episodes, 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    parser.add_argument("--baseline", default="bf2819d", help="a commit")
+    parser.add_argument("--baseline", default=harness.BASELINE, help="a commit")
     options = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, harness.checked_out(options.baseline) as earlier:
         scratch = Path(folder)
         prepare(scratch)
-        (scratch / "baseline").mkdir()
-        archive = subprocess.check_output(["git", "archive", options.baseline], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=scratch / "baseline", check=True)
-        ours = Contender("this checkout", ROOT, scratch)
-        baseline = Contender(options.baseline, scratch / "baseline", scratch)
+        ours = Contender("this checkout", harness.ROOT, scratch)
+        baseline = Contender(options.baseline, earlier, scratch)
         for name in options.parts or PARTS:
             # Only the quick start computes, so only it feels the machine's drift.
             for contender in [ours, baseline] * (4 if name == "quick_start" else 1):

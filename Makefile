@@ -10,6 +10,9 @@ PYTEST := pytest -q --numprocesses 2
 
 .PHONY: demo test test-slow test-newest test-gpu rehearse rehearse-families lint
 
+# Images often set it, and each of the tests' many processes would then compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Two tests at a time, on a thread each.
 test test-slow test-newest rehearse rehearse-families: export OMP_NUM_THREADS := 1
 

@@ -8,17 +8,24 @@ import sys
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe import token_dispatcher
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.network import Network
 from megatron_rl.model.optimizer import Optimizer
 from megatron_rl.parallel import world
@@ -58,6 +65,46 @@ def play_alone(config, rank, world_size):
         mock.patch("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[:1]),
     ):
         return _watched(config)
+
+
+def play_stock(config, positions, world_size):
+    """The bytes that Megatron's own model and loss gather and scatter for one micro-batch."""
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    parallel_state.initialize_model_parallel(
+        config.parallel.tensor, create_gloo_process_groups=False
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    shape = Architecture.read(Path(config.model.path))
+    attention = shape.layers[0].mixer
+    settings = TransformerConfig(
+        num_layers=len(shape.layers),
+        hidden_size=shape.hidden,
+        num_attention_heads=attention.heads,
+        tensor_model_parallel_size=config.parallel.tensor,
+        sequence_parallel=True,
+        params_dtype=torch.bfloat16,
+        bf16=True,
+        add_bias_linear=False,
+        perform_initialization=False,
+        hidden_dropout=0,
+    )
+    # Its torch norms refuse SP, and its attention would not fit. Neither communicates.
+    layer = get_gpt_layer_local_spec()
+    layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = IdentityOp
+    layer.submodules.self_attention.submodules.core_attention = _NoAttention
+    layers = TransformerBlockSubmodules([layer] * len(shape.layers), layer_norm=IdentityOp)
+    model = GPTModel(
+        settings, layers, shape.vocab, positions, position_embedding_type="none"
+    ).cuda()
+    tokens = torch.zeros(1, positions, dtype=torch.int64, device="cuda")
+    with _tensor_parallel_traffic() as sizes:
+        model(tokens, tokens, None, labels=tokens).sum().backward()
+    return sum(sizes)
+
+
+class _NoAttention(IdentityOp):
+    def forward(self, query, *_, **__):
+        return query.flatten(2)
 
 
 def play_together(*configs):

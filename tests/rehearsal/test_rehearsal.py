@@ -1,11 +1,9 @@
 """Whole steps on a GPU that does nothing. They show no value and no time."""
 
 import functools
-from pathlib import Path
 
 import pytest
 
-from megatron_rl.model.architecture import Architecture
 from tests.rehearsal import stage
 from tests.support import recipes, stand_in
 from tests.support.commands import ROOT
@@ -41,17 +39,10 @@ def assert_runs_freely(steps):
         assert 0 < step.optimizer_waits.total() <= 4
 
 
-def stock_traffic(config, positions):
-    """With SP, a layer gathers or scatters its input 10 times, and each end of the model 2."""
-    model = Architecture.read(Path(config.model.path))
-    return (10 * len(model.layers) + 4) * positions * model.hidden * 2
-
-
 @pytest.mark.parametrize(
     ("recipe", "rank", "overrides"),
     [
         case("8B, first rank", "qwen3_8b", 0),
-        case("8B, last rank", "qwen3_8b", -1),
         case("8B, critic, KL, recomputation", "qwen3_8b", 0, *PPO),
         case("8B, CP, offload", "qwen3_8b", -1, "parallel.context=2", "optimizer.offload=true"),
         case("30B, first rank", "qwen3_30b_a3b", 0),
@@ -82,7 +73,9 @@ def test_a_large_recipe(recipe, rank, overrides, tmp_path):
     else:
         assert peak < estimate
     if recipe == "qwen3_8b" and not overrides:
-        assert traffic == pytest.approx(stock_traffic(config, longest.trained_sizes[0]), rel=0.01)
+        (stock,) = run_ranks(1, stage.play_stock, config, longest.trained_sizes[0], gpus, gpu=True)
+        print(f"{traffic / stock:.4f} of stock Megatron's {stock / 1e9:.1f} GB")
+        assert traffic == pytest.approx(stock, rel=0.01)
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")

@@ -15,7 +15,6 @@ from tests.support.stand_in import KEYS
 from tests.support.stand_in_model import LONGEST
 
 VARIABLES = {
-    "PYTHONDONTWRITEBYTECODE": "",  # halves each start after the first
     "TORCHDYNAMO_DISABLE": "1",
     "SGLANG_USE_CPU_ENGINE": "1",
     "VLLM_TARGET_DEVICE": "cpu",

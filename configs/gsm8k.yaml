@@ -17,7 +17,7 @@ rollout:
 eval:
   every: 50
 loss:
-  clip_high: 0.28
+  clip_high: 0.28  # binds once train.minibatches is above 1
 off_policy_correction:
   token_mask_eps_low: 0.2
   token_mask_eps_high: 0.28

@@ -30,7 +30,7 @@ rollout:
   groups_per_step: 128
   filters: [mask_truncated, drop_zero_advantage]
 loss:
-  clip_high: 0.28
+  clip_high: 0.28  # binds once train.minibatches is above 1
 off_policy_correction:
   token_mask_eps_low: 0.2
   token_mask_eps_high: 0.28

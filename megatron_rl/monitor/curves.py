@@ -13,12 +13,14 @@ Spec = tuple[str, dict[str, str]]
 _TRAINING = {
     "Loss": {"policy": "loss", "critic": "critic/loss"},
     "Gradient norm": {"policy": "grad_norm", "critic": "critic/grad_norm"},
+    "Variance that the critic explains": {"": "critic/explained_variance"},
     "Entropy": {"": "entropy"},
     "KL to the start": {"": "kl"},
     "KL to the teacher": {"": "distillation/kl"},
     "Share of tokens": {"token mask": "token_mask_ratio", "clipped": "clip_ratio"},
     "Share of routes that would differ": {"": "routing_mismatch_ratio"},
     "Staleness, in steps": {"": "staleness"},
+    "Positions computed": {"forward": "computed_tokens", "backward": "backward_tokens"},
     "Seconds a step": {
         "rollout": "time_rollout",
         "train": "time_train",

@@ -10,6 +10,7 @@ from megatron_rl import Sample, UserError
 from megatron_rl.commands.verify.reference import load_reference, score
 from megatron_rl.inference.embedded import decoder as decoding
 from megatron_rl.inference.embedded import sampling
+from megatron_rl.inference.embedded.blocks import Piece, blocks_of
 from megatron_rl.inference.embedded.replicas import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
@@ -96,6 +97,13 @@ def test_neither_arrival_nor_room_changes_what_is_sampled(
         assert actual.logprobs == pytest.approx(other.logprobs, abs=2e-5)
     longest = max(len(request.ids) for request in wanted) + 11
     assert len(decoder._cache.layers[1][0]) <= max(cache_tokens, longest)
+
+
+@pytest.mark.parametrize(("response", "keys"), [(2, [24]), (8, [32, 32]), (9, [25] * 4)])
+def test_siblings_read_their_prompt_once_unless_that_doubles_the_work(response, keys):
+    own = 100 + np.arange(4 * response).reshape(4, -1)
+    blocks = blocks_of([Piece(np.append(np.arange(16), slots), 1) for slots in own])
+    assert [len(block.slots) for block in blocks] == keys
 
 
 def test_a_short_request_passes_a_long_one(tiny_model):

@@ -1,6 +1,7 @@
 """Reward functions in their own process: checked against the data, and called as TRL does."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import itertools
@@ -8,7 +9,7 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from statistics import fmean
 from types import SimpleNamespace
@@ -71,8 +72,9 @@ class RewardFunctions:
                 given = signature.bind(**accepted(function, dict.fromkeys(offered))).arguments
             except (TypeError, ValueError) as error:
                 raise UserError(
-                    f"the reward `{name}` cannot be called ({error}): it is given "
-                    f"{', '.join(offered)}, by keyword, for {origin}"
+                    f"the reward `{name}` cannot be called ({error}): beside its prompts, {origin} "
+                    f"has {', '.join(f'`{each}`' for each in columns) or 'no column'}. A reward "
+                    f"may name those columns, and {', '.join([*OWN_ARGUMENTS, TRANSCRIPTS])}"
                 ) from error
             if function.func in builtin_rewards.BUILT_IN.values():
                 _check_built_in(name, function, gold.get("answer"), origin)
@@ -95,7 +97,7 @@ class RewardFunctions:
 
         seed_hooks(seed)
         others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
-        with no_exit():
+        with no_exit(), _telling_the_form_of(columns["completions"]):
             result = function(**accepted(function, columns | others))
             if inspect.isawaitable(result):
                 result = self._loop.run(_awaited(result))
@@ -104,6 +106,26 @@ class RewardFunctions:
             score.parts = means | {name: np.nan if value is None else value}
             score.not_finite = value is not None and not np.isfinite(value)
         return scores
+
+
+@contextlib.contextmanager
+def _telling_the_form_of(completions: Sequence[Any]) -> Iterator[None]:
+    """For a function that was written for chats and gets strings, or the other way round."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        are_strings = [isinstance(each, str) for each in completions]
+        if any(are_strings) and re.search("string indices|'str' object has no", str(error)):
+            error.add_note(
+                "For a prompt that is a string, the completion is a string too, and no list of "
+                "messages. data.system_prompt turns such prompts into chats."
+            )
+        elif not all(are_strings) and re.search("'list' object has no|got 'list'", str(error)):
+            error.add_note(
+                "For a chat prompt, the completion is a list of messages, and its text is "
+                'completion[0]["content"].'
+            )
+        raise
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:

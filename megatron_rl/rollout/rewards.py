@@ -105,14 +105,17 @@ async def _score_all(name: str, call: Call, scores: list[Score]) -> list[str]:
         "is called again with all of them",
         "is now called for one at a time, which changes scores that depend on the batch",
     )
+    shown = ""
     for remedy in remedies:
         try:
             await call(range(len(scores)))
             return []
         except CallFailed as failure:
+            cause = ". The error is the same" if str(failure) == shown else f":\n{failure}"
+            shown = str(failure)
             log.warning(
                 f"the reward `{name}` failed on a call with {len(scores)} responses, "
-                f"and {remedy}:\n{failure}"
+                f"and {remedy}{cause}"
             )
         for score in scores:
             score.retried = True

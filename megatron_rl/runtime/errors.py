@@ -4,15 +4,20 @@ import contextlib
 import importlib
 import json
 import logging
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 _warned: set[str] = set()
+_NOT_USERS_FOLDERS = (
+    str(Path(__file__).parents[1]),
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
 
 
 class UserError(ValueError):
@@ -44,9 +49,25 @@ class CallFailed(RunError):
     @classmethod
     def by(cls, error: BaseException) -> "CallFailed":
         """With the error's traceback as text, since the error itself may not travel."""
-        failure = cls("".join(traceback.format_exception(error)).rstrip())
+        lines = traceback.format_exception(type(error), error, _from_users_code(error))
+        failure = cls("".join(lines).rstrip())
         failure.kind = type(error).__name__
         return failure
+
+
+def _from_users_code(error: BaseException) -> TracebackType | None:
+    """Without the frames that lead to the user's first. If none is theirs, all are kept."""
+    trace = error.__traceback__
+    while trace and not _is_users(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    if trace or (isinstance(error, SyntaxError) and error.filename and _is_users(error.filename)):
+        return trace
+    return error.__traceback__
+
+
+def _is_users(file: str) -> bool:
+    is_installed = any(Path(file).is_relative_to(folder) for folder in _NOT_USERS_FOLDERS)
+    return not is_installed and not file.startswith(("<frozen ", "<string>"))
 
 
 class CallTimedOut(CallFailed):

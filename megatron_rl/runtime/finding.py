@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import operator
 import pickle
 import sys
@@ -78,7 +79,15 @@ def find_function(
     with contextlib.suppress(AttributeError):
         if callable(function := operator.attrgetter(attribute)(module)):
             return function
-    raise UserError(f"the {kind} `{name}`: {place} has no function `{attribute}`")
+    own = [
+        key
+        for key, value in vars(module).items()
+        if (inspect.isfunction(value) or inspect.isclass(value))
+        and value.__module__ == module.__name__
+        and not key.startswith("_")
+    ]
+    hint = f"; it has {', '.join(own)}" if own else ""
+    raise UserError(f"the {kind} `{name}`: {place} has no function `{attribute}`{hint}")
 
 
 @functools.cache

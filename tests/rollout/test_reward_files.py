@@ -54,6 +54,12 @@ bound = functools.partial(returns, value="[1, 1, 2, 0]")
 
 def reads_solution(completions, solution):
     return [1] * len(completions)
+
+def for_chats(completions):
+    return [len(each[0]["content"]) for each in completions]
+
+def for_strings(completions):
+    return [len(each.strip()) for each in completions]
 """
 LENGTHS = [1, 1, 2, 0]
 
@@ -135,6 +141,16 @@ def test_a_call_that_fails_once_is_repeated_whole(sample, caplog):
 def test_scoring_one_at_a_time_is_said(sample, caplog):
     assert rewards_of(sample({"own:ranks": {"failures": 2}})) == [0] * 4
     assert "one at a time, which changes scores that depend on the batch" in caplog.text
+    assert caplog.text.count("Traceback") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "note"),
+    [("for_chats", "q", "is a string too"), ("for_strings", CHAT, "is a list of messages")],
+)
+def test_a_traceback_starts_in_the_reward_and_tells_a_completions_form(name, prompt, note, sample):
+    with pytest.raises(RunError, match=rf'last\):\n  File ".*own.py"(?s:.*){note}'):
+        sample({f"own:{name}": {}}, prompt=prompt)
 
 
 def test_sys_exit_costs_one_response(sample):
@@ -167,6 +183,8 @@ def rows_with(column, *answers):
         ({"regex": {"pattern": "(x)"}}, rows_with("solution", "y"), "`answer`.*no such column"),
         ({"exact_match": {}}, rows_with("answer", "", None), "only empty ones"),
         ({"math": {}}, rows_with("answer", "1", ["1", "2"]), "jsonl:2: `answer` is a list"),
+        ({"own:reads_solution": {}}, rows_with("Solution", "y"), "'solution'.*has `Solution`"),
+        ({"own:rank": {}}, None, "no function `rank`; it has ranks, returns"),
         ({"own:Judge": {}}, None, "cannot take its options.*'by'"),
     ],
 )

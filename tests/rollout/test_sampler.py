@@ -169,7 +169,7 @@ def test_functions_get_what_trl_gives_them(prompt, completion, sample):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"rewards": {"own:needs_solution": {}}}, r"needs_solution.*'solution'.*answer, level"),
+        ({"rewards": {"own:needs_solution": {}}}, r"needs_solution.*'solution'.*answer.*level"),
         ({"rewards": {"regex": {}}}, "'pattern'"),
         ({"rewards": {"regex": {"pattern": "("}}}, "cannot use the pattern"),
         ({"rewards": {}, "environment": {"own:short": {}}}, "must be a class with"),

@@ -117,6 +117,11 @@ class ModelSource:
                 f"{folder} holds a PEFT adapter (adapter_config.json), and model.path must be "
                 "the model beneath it: name the adapter in model.lora.path"
             )
+        if (folder / "metrics.jsonl").exists() and not (folder / "config.json").exists():
+            raise UserError(
+                f"{folder} is a run's folder: name the model within it, {folder / 'hf'} "
+                f"or one of {folder / 'checkpoints'}"
+            )
         for adapter in folder.glob("*/adapter_config.json"):
             log.warning(f"the adapter in {adapter.parent} is not applied")
         model = Architecture.read(folder)

@@ -16,6 +16,7 @@ from typing import Annotated
 
 import typer
 
+from megatron_rl import __version__
 from megatron_rl.config.loading import load_config, read_config, validated
 from megatron_rl.config.schema import ONLY_EVALUATING
 from megatron_rl.runtime import launcher
@@ -48,6 +49,21 @@ Processes = Annotated[
     int, typer.Option(min=1, help="Start this many local ranks, through torchrun.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"megatron-rl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print it, and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -238,6 +254,13 @@ def _cause(error: Exception) -> str:
     return traceback.format_exc()
 
 
+def _refuse_keys_as_options(arguments: list[str]) -> None:
+    """Other trainers take `--train.steps 3`. None of our options has a dot."""
+    for word in arguments:
+        if key := re.match(r"--([a-z_]+\.[\w.]+|output_dir)(=|$)", word):
+            raise UserError(f"--{key[1]}: a setting is written without dashes, as {key[1]}=VALUE")
+
+
 def main() -> None:
     """The entry point. Our own errors end the process with a message, and others with a trace."""
     rank, world_size, _ = launcher.placement()
@@ -247,6 +270,7 @@ def main() -> None:
     # The deepspeed launcher adds --local_rank, and also sets the variable that we read.
     arguments = [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)]
     try:
+        _refuse_keys_as_options(arguments)
         app(arguments, "megatron-rl")
     except (UserError, RunError) as error:
         cause, status = f"error: {error}", error.exit_status

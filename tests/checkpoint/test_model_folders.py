@@ -169,6 +169,10 @@ def adapter(folder):
     (folder / "adapter_config.json").write_text("{}")
 
 
+def a_run(folder):
+    (folder / "config.json").rename(folder / "metrics.jsonl")
+
+
 def a_lost_shard(folder):
     sharded(folder)
     next(folder.glob("model-00002-*")).unlink()
@@ -184,6 +188,7 @@ def an_added_token(folder):
     ("design", "change", "words"),
     [
         ("llama", adapter, "PEFT adapter"),
+        ("llama", a_run, "is a run's folder: name the model within it"),
         ("llama", an_added_token, r"jsonl:3: the token 'qqq' has the id 101.* only 101 rows"),
         ("llama", edit(tie_word_embeddings=False), "no tensor lm_head.weight"),
         ("llama", edit(vocab_size=120), r"embed_tokens.weight has the shape \[101, 24\]"),

@@ -4,6 +4,7 @@ import sys
 import pytest
 from rich.console import Console
 
+from megatron_rl import __version__
 from megatron_rl.monitor.progress import Progress
 from tests.support import commands
 from tests.support.commands import MEGATRON_RL, write_config
@@ -29,15 +30,20 @@ def test_help_and_config_errors_need_no_torch(arguments, status):
     assert not {"torch", "transformers"} & imported
 
 
+def test_the_version():
+    assert commands.run(*MEGATRON_RL, "--version").stdout == f"megatron-rl {__version__}\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["optimizer.lrr=1"], "did you mean `optimizer.lr`"),
+        (["--train.steps", "3"], "without dashes, as train.steps=VALUE"),
         (["parallel.tensor=3", "--nproc", "2"], "this would work: parallel.tensor=2"),
         (["rollout.path=absent.jsonl"], "no rollout file found at absent.jsonl"),
         (["rollout.path={bad}"], "bad.jsonl:2: response_ids[0] is 101"),
     ],
-    ids=["config", "layout", "missing file", "malformed row"],
+    ids=["config", "key as an option", "layout", "missing file", "malformed row"],
 )
 def test_a_mistake_gets_one_message_and_status_2(arguments, words, config, tmp_path):
     rows = [{"prompt_ids": [1], "response_ids": [id_], "reward": 1} for id_ in (100, 101)]

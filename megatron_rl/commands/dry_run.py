@@ -1,5 +1,6 @@
 """`train --dry-run`: what can be checked with no weights, no servers and no queue."""
 
+import logging
 from collections.abc import Iterator
 
 import torch
@@ -13,6 +14,7 @@ from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.inspect import inspect_rollouts
 from megatron_rl.config import Config
 from megatron_rl.data.validation import refuse
+from megatron_rl.inference.servers.own import missing_program
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import check_fit, describe
 from megatron_rl.model.memory import estimate_memory
@@ -21,6 +23,8 @@ from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.run_folder import check_output_dir
 from megatron_rl.trainer.servers import check_servers_can_start
 from megatron_rl.trainer.teacher import LocalTeacher
+
+log = logging.getLogger(__name__)
 
 
 def dry_run(config: Config, world_size: int) -> Iterator[str]:
@@ -31,6 +35,12 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     hf_assets, model = source.hf_assets, source.architecture()
     check_fit(config, model, world_size)
     check_servers_can_start(config, source, model)
+    # No error, since a login node need not have what the job's nodes have.
+    if config.starts_servers and (program := missing_program(config)):
+        log.warning(
+            f"the run starts its own servers, and `{program}` is not installed here. "
+            "server.command sets what starts them"
+        )
     path = config.model.lora.path if config.model.lora else None
     adapter = first_adapter(config, model, ModelSource.find(path).folder if path else None)
     lora = adapter.lora if adapter else None

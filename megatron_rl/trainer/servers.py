@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Self
 
@@ -33,6 +34,14 @@ def check_servers_can_start(config: Config, source: ModelSource, model: Architec
         )
 
 
+def _announce(count: int, config: Config) -> None:
+    """On the standard error, since `eval --json` keeps the output for its result."""
+    servers = f"{count} {config.rollout.source} server{'s' * (count > 1)}"
+    logs = config.output_dir / "servers"
+    with contextlib.suppress(OSError):
+        print(f"starting {servers}, which can take minutes: see {logs}", file=sys.stderr)
+
+
 class Servers:
     """The pool itself lives with the stream, so this asks it through the loader."""
 
@@ -49,6 +58,7 @@ class Servers:
             )
             written = read_settings(parts.source.folder / "config.json")
             untie = bool(written.get("tie_word_embeddings")) and not parts.model.tied
+            _announce(len(placement.devices), config)
             own = stack.enter_context(
                 OwnServers(config, parts.source.folder, parts.dtype, placement, untie, lora)
             )

@@ -118,6 +118,12 @@ def test_a_dry_run_finds_what_a_start_would(changes, words, no_weights, prompts,
         list(dry_run(sampling_config(no_weights, prompts, tmp_path, **changes), 8))
 
 
+def test_a_dry_run_warns_of_a_server_that_is_not_installed(no_weights, prompts, tmp_path, caplog):
+    changes = {"rollout": {"source": "vllm"}, "server": {"command": "absent/vllm serve"}}
+    next(dry_run(sampling_config(no_weights, prompts, tmp_path, **changes), 1))
+    assert "`absent/vllm` is not installed here" in caplog.text
+
+
 def test_a_dry_run_reads_a_rollout_file_to_its_end(no_weights, tmp_path):
     path = write(
         tmp_path / "a.jsonl",

@@ -120,7 +120,10 @@ def test_they_end_with_a_trainer_that_is_killed_and_keep_the_users_options(confi
 )
 def test_a_failure_shows_the_log(command, words, configure):
     config = configure("vllm", server={"command": command, "retries": 1})
+    (config.output_dir / "servers").mkdir(parents=True)
+    (config.output_dir / "servers" / "0.log").write_text("an earlier run's error\n")
     (error,) = rank_errors(1, _train, config)
+    assert "an earlier run's" not in str(error)
     with pytest.raises(RuntimeError, match=words):
         raise error
 

@@ -1,11 +1,13 @@
 """Servers that a run starts for itself: on loopback, with fresh keys, and ended with the run."""
 
 import contextlib
+import importlib.util
 import itertools
 import json
 import os
 import random
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -35,6 +37,8 @@ class _Started(NamedTuple):
     url: str
     process: subprocess.Popen[bytes]
     log: Path
+    earlier_bytes: int
+    """Of the log, from runs before this one."""
 
 
 class OwnServers(contextlib.ExitStack):
@@ -82,6 +86,7 @@ class OwnServers(contextlib.ExitStack):
         with writing(log):
             log.parent.mkdir(parents=True, exist_ok=True)
             output = self.enter_context(log.open("a"))
+        earlier_bytes = output.tell()
         process = subprocess.Popen(
             ["sh", "-c", WITH_WATCHDOG, "server", *self._command(port, private)],
             env=_without_the_trainers_ranks(os.environ.copy()) | variables,
@@ -91,7 +96,7 @@ class OwnServers(contextlib.ExitStack):
             start_new_session=True,  # so that Ctrl-C lets the step finish
         )
         self.callback(_end, process)
-        self._servers.append(_Started(f"http://127.0.0.1:{port}", process, log))
+        self._servers.append(_Started(f"http://127.0.0.1:{port}", process, log, earlier_bytes))
 
     def _command(self, port: int, private: Path) -> list[str]:
         """The user's command, with the options that it has not set, and those that it may not."""
@@ -146,10 +151,19 @@ class OwnServers(contextlib.ExitStack):
         )
 
     def _log_of(self, server: _Started) -> str:
-        end = "\n".join(server.log.read_text(errors="replace").splitlines()[-LOG_LINES:])
+        text = server.log.read_bytes()[server.earlier_bytes :].decode(errors="replace")
+        end = "\n".join(text.splitlines()[-LOG_LINES:])
         for key in self._keys:
             end = key.removed_from(end, self.secrets)
         return f"the end of {server.log}:\n{end}"
+
+
+def missing_program(config: Config) -> str | None:
+    """What would start the run's own servers, if this machine does not have it."""
+    if not config.server.command and config.rollout.source == "sglang":
+        return None if importlib.util.find_spec("sglang") else "sglang"
+    program = (config.server.command or ["vllm"])[0]
+    return None if shutil.which(program) else program
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -64,7 +64,7 @@ class TrainingSequence:
     def is_flat(self) -> bool:
         """Whether every advantage is known to be 0. GAE's are not known until after packing."""
         advantages = self.per_target.get("advantages")
-        return advantages is not None and not advantages.any()
+        return advantages is not None and advantages[0] == 0 and not advantages.any()
 
     def target_spans(self) -> list[tuple[int, int]]:
         """For each unbroken run of targets: the position that scores its first, and how many."""

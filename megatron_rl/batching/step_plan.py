@@ -68,7 +68,7 @@ class StepPlan:
             packs = [[pack for pack, _ in trained[n] + flat[n]] for n in range(self._ranks)]
             everyone = [pack for own in packs for pack in own]
             count = _denominator(everyone, self._reduction)
-            tokens = sum(len(pack.tokens) for pack in everyone)
+            tokens = sum(pack.filled for pack in everyone)
             for share, own in zip(shares, packs, strict=True):
                 share.append(Update(own, len(trained[0]), count / max(tokens, 1), len(self.batch)))
         return shares

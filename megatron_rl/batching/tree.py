@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.data.pack import Pack
+from megatron_rl.data.pack import Pack, joined
 from megatron_rl.data.sample import common_length
 from megatron_rl.data.sampling_mask import SamplingMask
 
@@ -31,7 +31,7 @@ def pack_of(
     sequences: Sequence[TrainingSequence], shared: np.ndarray, columns: Sequence[str]
 ) -> Pack:
     """`sequences` are in tree order, and `shared` is their `shared_lengths`."""
-    tokens = _join([s.inputs[skip:] for s, skip in zip(sequences, shared, strict=True)])
+    branches = [s.inputs[skip:] for s, skip in zip(sequences, shared, strict=True)]
     routes = [
         s.routes[skip:] for s, skip in zip(sequences, shared, strict=True) if s.routes is not None
     ]
@@ -39,15 +39,19 @@ def pack_of(
     # A group's estimator gives a sample one advantage, which is broadcast over its targets.
     uniform = [n for n in columns if all(s.per_target[n].strides == (0,) for s in sequences)]
     return Pack(
-        size=len(tokens),
-        tokens=tokens,
+        size=sum(map(len, branches)),
+        branches=branches,
         lengths=np.array([len(s.inputs) for s in sequences], dtype=np.int64),
         shared=shared,
         target_counts=np.array([len(s.trainable_positions) for s in sequences], dtype=np.int64),
         trace_slots=np.array([s.trace_slot for s in sequences], dtype=np.int64),
         last_tokens=np.array([s.tokens[-1] for s in sequences], dtype=np.int64),
         target_spans=np.array(spans, dtype=np.int32).reshape(-1, 2),
-        per_target={name: join_column(sequences, name) for name in columns if name not in uniform},
+        per_target={
+            name: [s.per_target[name].astype(np.float32, copy=False) for s in sequences]
+            for name in columns
+            if name not in uniform
+        },
         per_sample={
             name: np.array([s.per_target[name][0] for s in sequences], dtype=np.float32)
             for name in uniform
@@ -60,7 +64,7 @@ def pack_of(
 
 def join_column(sequences: Sequence[TrainingSequence], name: str) -> np.ndarray:
     """One per-target column of a pack, in the order of its targets."""
-    return _join([sequence.per_target[name] for sequence in sequences], np.float32)
+    return joined([sequence.per_target[name] for sequence in sequences], np.float32)
 
 
 def _join_masks(sequences: Sequence[TrainingSequence]) -> SamplingMask | None:
@@ -69,7 +73,3 @@ def _join_masks(sequences: Sequence[TrainingSequence]) -> SamplingMask | None:
     return SamplingMask.joined(
         s.sampling_mask or SamplingMask.unrestricted(len(s.trainable_positions)) for s in sequences
     )
-
-
-def _join(arrays: list[np.ndarray], dtype: type = np.int32) -> np.ndarray:
-    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)

@@ -39,8 +39,8 @@ class Pack:
 
     size: int
     """Positions, padding included."""
-    tokens: np.ndarray
-    """Each distinct prefix's last token, in depth-first order."""
+    branches: list[np.ndarray]
+    """The inputs that each sample adds. Joined, they are the tree in depth-first order."""
     lengths: np.ndarray
     """[samples]: the number of inputs."""
     shared: np.ndarray
@@ -53,7 +53,8 @@ class Pack:
     """[samples]: each one's last target. Its other targets are also among its inputs."""
     target_spans: np.ndarray
     """[runs of targets, 2], sample by sample: the depth that scores the first, and how many."""
-    per_target: dict[str, np.ndarray]
+    per_target: dict[str, list[np.ndarray]]
+    """Each column's part for each sample."""
     per_sample: dict[str, np.ndarray]
     """Columns that are the same for all of a sample's targets."""
     groups: np.ndarray
@@ -63,18 +64,23 @@ class Pack:
     routes: np.ndarray | None
     """[tokens, MoE layers, choices]."""
 
+    @property
+    def filled(self) -> int:
+        """Positions that are not padding."""
+        return sum(map(len, self.branches))
+
     def columns(self) -> dict[str, np.ndarray]:
         """Each is [targets]."""
         spread = {name: each.repeat(self.target_counts) for name, each in self.per_sample.items()}
-        return self.per_target | spread
+        return spread | {name: joined(parts, np.float32) for name, parts in self.per_target.items()}
 
     def tree(self) -> Tree:
         """Spell the tree out."""
-        tokens = np.pad(self.tokens, (0, self.size - len(self.tokens))).astype(np.int64)
+        tokens = np.pad(joined(self.branches, np.int64), (0, self.size - self.filled))
         first_depth, run = self.target_spans.T
         target_depth = np.arange(run.sum()) + (first_depth - run.cumsum() + run).repeat(run)
         # Padding is one more sequence, which shares nothing and has no targets.
-        lengths = np.append(self.lengths, self.size - len(self.tokens))
+        lengths = np.append(self.lengths, self.size - self.filled)
         counts = np.append(self.target_counts, 0)
         depth = np.empty(self.size, dtype=np.int64)
         subtree_end = np.full(self.size, self.size, dtype=np.int64)
@@ -93,3 +99,8 @@ class Pack:
             start, first_target = stop, targets.stop
         target_sample = np.arange(len(counts)).repeat(counts)
         return Tree(tokens, depth, subtree_end, target_position, target_token, target_sample)
+
+
+def joined(parts: list[np.ndarray], dtype: type) -> np.ndarray:
+    """Also of no parts."""
+    return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)

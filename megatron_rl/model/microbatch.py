@@ -33,7 +33,7 @@ class MicroBatch:
         self.depth = _to_device(tree.depth[rank::ranks])
         span = owned_span(pack.size // ranks)
         self.shard_positions = np.arange(rank, pack.size, ranks)[span]
-        self.padding = _to_device(self.shard_positions[None] >= len(pack.tokens))
+        self.padding = _to_device(self.shard_positions[None] >= pack.filled)
         """[1, this rank's sequence shard], for the MoE routers."""
         self.routes = None
         """[that shard, MoE layers, choices], if they are replayed."""

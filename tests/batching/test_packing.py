@@ -76,8 +76,8 @@ def test_the_rules_are_kept(batch, rules):
     for share in shares:
         for pack in share:
             assert pack.size % rules.length_multiple == 0
-            assert pack.size >= max(len(pack.tokens), 1)
-            assert len(pack.tokens) <= max(rules.token_budget, pack.lengths.max(initial=0))
+            assert pack.size >= max(pack.filled, 1)
+            assert pack.filled <= max(rules.token_budget, pack.lengths.max(initial=0))
             assert rules.share_prefixes or not pack.shared.any()
 
 

@@ -54,7 +54,8 @@ class _LeanRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        scale = hidden.float().square().mean(dim=-1, keepdim=True).add_(eps).rsqrt_()
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
         return (hidden * scale).mul_(weight).to(hidden.dtype)
 

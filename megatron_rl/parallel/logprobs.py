@@ -17,7 +17,7 @@ from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.parallel.cpu_tuning import add_weight_gradient, buffer_to_add_to
 
 # Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
-TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**21}
+TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**19}
 # The log-sum-exp of no logits. Finite, so that its weight of 0 gives 0 and not NaN.
 EMPTY = -1e30
 

@@ -6,7 +6,7 @@ from tests.support.ranks import run_ranks
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
-@pytest.mark.parametrize("rows", [40, 200])
+@pytest.mark.parametrize("rows", [8, 40, 200])
 def test_tuned_products_are_products_in_any_memory_order(rows, transposed):
     torch.manual_seed(0)
     left, right = torch.randn(rows, 300), torch.randn(300, 410)[:, 5:405]

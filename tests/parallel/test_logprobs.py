@@ -65,7 +65,7 @@ def test_each_rank_may_take_its_loss_from_its_own_targets():
 
 
 def _largest_with_a_qwen_vocabulary(rows):
-    hidden, weight = (torch.randn(size, 8, requires_grad=True) for size in (rows, 151_936))
+    hidden, weight = (torch.randn(size, 3, requires_grad=True) for size in (rows, 151_936))
     mask = SamplingMask.of([[row, 100_000, 151_935] for row in range(rows)])
     targets, saved = Targets(np.arange(rows), np.arange(rows), "cpu", mask), []
 

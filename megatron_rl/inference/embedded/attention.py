@@ -25,13 +25,16 @@ class _Bucket(NamedTuple):
     slots: Tensor
     """[blocks, keys]."""
     masks: dict[int | None, Tensor]
-    """[blocks, 1, query heads of a KV head x queries, keys], for each size of window."""
+    """[blocks, 1, query heads of a KV head x queries, keys], additive, by the window's size."""
 
 
 class Pass:
     """Where one forward pass's tokens lie in the row and in the cache."""
 
-    def __init__(self, pieces: Sequence[Piece], cache: KVCache, model: Architecture) -> None:
+    def __init__(
+        self, pieces: Sequence[Piece], cache: KVCache, model: Architecture, dtype: torch.dtype
+    ) -> None:
+        self._dtype = dtype
         self._cache, self._shapes, self._device = cache, model.attentions, cache.routes.device
         self.written = self._tensor(np.concatenate([slots[-count:] for slots, count in pieces]))
         alike: dict[tuple[int, int], list[Block]] = defaultdict(list)
@@ -64,7 +67,7 @@ class Pass:
             mask = masks[self._shapes[layer].window]
             if sinks is not None:  # one more key and value, of 0s, whose logit the mask gives
                 seen_keys, seen_values = (F.pad(x, (0, 0, 0, 1)) for x in (seen_keys, seen_values))
-                mask = _with_sinks(mask, sinks.view(kv_heads, -1), places.shape[1]).to(query.dtype)
+                mask = _with_sinks(mask, sinks.view(kv_heads, -1), places.shape[1])
             attended = F.scaled_dot_product_attention(
                 queries, seen_keys, seen_values, mask, scale=scale
             )
@@ -85,10 +88,10 @@ class Pass:
             each[:, None, None] for each in (key_depth, key_branch, is_key)
         )
         seen = seen & (key_depth <= depth) & ((key_branch == TRUNK) | (key_branch == branch))
-        masks = {
-            window: seen if window is None else seen & (key_depth > depth - window)
-            for window in {each.window for each in shapes}
-        }
+        masks = {}
+        for window in {each.window for each in shapes}:
+            allowed = seen if window is None else seen & (key_depth > depth - window)
+            masks[window] = torch.where(allowed, 0.0, -torch.inf).to(self._dtype)
         return _Bucket(places, slots, masks)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
@@ -103,9 +106,9 @@ def _stacked(rows: Sequence[np.ndarray]) -> np.ndarray:
     return stacked
 
 
-def _with_sinks(allowed: Tensor, sinks: Tensor, queries: int) -> Tensor:
-    """Additive, and for each KV head. `sinks` is [KV heads, the heads that share one]."""
-    mask = F.pad(torch.where(allowed, 0.0, -torch.inf), (0, 1)).repeat(1, len(sinks), 1, 1)
+def _with_sinks(mask: Tensor, sinks: Tensor, queries: int) -> Tensor:
+    """One for each KV head. `sinks` is [KV heads, the heads that share one]."""
+    mask = F.pad(mask, (0, 1)).repeat(1, len(sinks), 1, 1)
     mask[..., -1] = sinks.repeat_interleave(queries, dim=1)
     return mask
 

@@ -140,7 +140,8 @@ class Decoder:
             if stop == len(sequence.tokens):
                 sampling[len(tokens) - 1] = sequence
 
-        device, this_pass = self.model.device, Pass(pieces, self._cache, self._architecture)
+        device = self.model.device
+        this_pass = Pass(pieces, self._cache, self._architecture, self.model.dtype)
         if rows:
             states, sizes = self._cache.states, np.array([piece.size for piece in pieces])
             self._moves = Moves(sizes, np.array(rows), states.taps, device)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -51,6 +52,8 @@ def train(
     if nproc > 1:
         _train_on_local_ranks(settings, nproc)
         return read_metrics(settings.output_dir)
+    # Its notes on what is not installed. The start-up summary names what was chosen.
+    warnings.filterwarnings("ignore", module=r"megatron\.", append=True)
     from megatron_rl.trainer import loop  # with torch and Megatron, which only a rank needs
 
     return loop.train(settings)

@@ -38,6 +38,8 @@ ONLY_EVALUATING = "only evaluating"
 
 
 class Config(Section):
+    """A run's settings. Unknown keys, and settings that conflict, are refused by name."""
+
     output_dir: Annotated[Path, AfterValidator(Path.expanduser)]
     """The run's folder. If it holds a checkpoint, the run resumes."""
     seed: NonNegativeInt = 0
@@ -64,6 +66,7 @@ class Config(Section):
 
     @property
     def has_critic(self) -> bool:
+        """Whether a value model is trained beside the policy."""
         return self.advantage.estimator == "gae"
 
     @property
@@ -87,10 +90,12 @@ class Config(Section):
 
     @property
     def uses_servers(self) -> bool:
+        """Whether vLLM or SGLang samples."""
         return self.rollout.source in ("vllm", "sglang")
 
     @property
     def starts_servers(self) -> bool:
+        """Whether the run starts them itself, for want of `rollout.urls`."""
         return self.uses_servers and not self.rollout.urls
 
     @model_validator(mode="after")

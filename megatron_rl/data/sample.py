@@ -25,19 +25,25 @@ class Sample:
     """
 
     prompt_ids: np.ndarray
+    """All that the model saw before it answered, earlier turns included."""
     response_ids: np.ndarray
+    """As they were sampled, with the token that ended them."""
     reward: float | None = None
+    """A trajectory's are summed. None on its last turn leaves it unscored."""
     loss_mask: np.ndarray | None = None
     """One bit for each response token. None trains on all of them."""
     rollout_logprobs: np.ndarray | None = None
     """The sampler's logprob of each response token, NaN where it is missing."""
     finish_reason: str = "stop"
+    """`length` if it was cut off."""
     remove_sample: bool = False
     """No gradient, no count and no compute. The reward still counts in the baseline."""
     group_id: Hashable = None
+    """Samples that share this answer one prompt, and their rewards are compared."""
     trajectory_id: Hashable = None
     """Samples of a group that share this are the turns of one episode, in order."""
     metadata: dict[str, Any] = field(default_factory=dict)
+    """For filters and estimators. It is saved with the rollouts."""
     weights_version: int | None = None
     """How many steps the weights that sampled it had been trained for."""
     origin: str = ""
@@ -75,6 +81,7 @@ class Sample:
 
     @property
     def truncated(self) -> bool:
+        """Whether the limit on its length ended it."""
         return self.finish_reason == "length"
 
 

@@ -13,7 +13,7 @@ import megatron_rl
 from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.run import Run
-from tests.support.compare import assert_tensors_match
+from tests.support.compare import COSTS, assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import OPTIMIZER, file_config, read_metrics, read_weights, sampling_config
@@ -79,9 +79,8 @@ def saved(config):
 
 def assert_same_run(resumed, unbroken, tolerance=0.0):
     def comparable(config):
-        varies = ("time_", "tokens_per_second", "tokens_saved_ratio", "tflops", "computed_tokens")
         return [
-            {k: v for k, v in step.items() if not k.startswith(varies)}
+            {k: v for k, v in step.items() if not k.startswith(COSTS)}
             for step in read_metrics(config.output_dir)
         ]
 

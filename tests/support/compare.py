@@ -12,6 +12,8 @@ TOLERANCE = 1e-5
 # An update is about a thousandth of its weight, and is stored in that weight's float32.
 UPDATE_TOLERANCE = 1e-3
 COUNTS = {"step", "trainable_tokens", "kept_tokens", "skipped_updates", "missing_rollout_logprobs"}
+# How the names of those metrics start that the layout and the packing may change.
+COSTS = ("time_", "tokens_", "tflops", "computed_tokens", "backward_tokens")
 
 
 def relative_error(actual, expected):

@@ -7,7 +7,7 @@ from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.worker import InProcess
-from tests.support.compare import assert_matches_oracle
+from tests.support.compare import COSTS, assert_matches_oracle
 from tests.support.ranks import run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, train_watched
 
@@ -101,9 +101,8 @@ def test_matches_the_reference(case, layout, runs):
 @pytest.mark.parametrize("case", CASES)
 def test_every_metric_is_the_same_in_every_layout(case, runs):
     def comparable(history):
-        varies = ("time_", "computed_tokens", "backward_tokens", "tokens_", "tflops")
         return [
-            {k: v for k, v in step.items() if not k.startswith(varies)} for step in history.metrics
+            {k: v for k, v in step.items() if not k.startswith(COSTS)} for step in history.metrics
         ]
 
     alone, *others = (comparable(runs[layout][case][1]) for layout in LAYOUTS)

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_rl.config import Config
 from megatron_rl.model.network import Network
-from tests.support.compare import assert_matches_oracle, assert_tensors_match
+from tests.support.compare import COSTS, assert_matches_oracle, assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.runs import TOKEN_MASK, file_config, merge, train_watched
 
@@ -82,9 +82,8 @@ def test_every_metric_is_as_without_skipping(lora, config_of):
 
     assert positions == sum(step["backward_tokens"] for step in skipped.metrics)
     assert positions < sum(step["backward_tokens"] for step in plain.metrics) / 2
-    costs = ("time_", "computed_tokens", "backward_tokens", "tokens_", "tflops")
     for ours, theirs in zip(skipped.metrics, plain.metrics, strict=True):
-        results = {name: value for name, value in theirs.items() if not name.startswith(costs)}
+        results = {name: value for name, value in theirs.items() if not name.startswith(COSTS)}
         assert {name: ours[name] for name in results} == pytest.approx(results, rel=1e-5, abs=1e-6)
     for ours, theirs in zip(skipped.gradients, plain.gradients, strict=True):
         assert_tensors_match(ours, theirs, "gradients")

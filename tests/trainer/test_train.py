@@ -231,7 +231,7 @@ def _count_models_and_passes(config):
         ) as run,
     ):
         megatron_rl.train(config)
-    return build.call_count, run.call_count
+    return build.call_count, sum(bool(call.args[2]) for call in run.call_args_list)
 
 
 @pytest.mark.parametrize(

@@ -38,13 +38,13 @@ def test_two_servers_share_the_work_and_both_get_each_update(kind, sync, served)
 
 
 @both
-def test_an_error_or_an_abort_costs_no_sample(kind, served):
-    config = served(kind, {"error_at": 6, "abort_at": 9})
+def test_an_error_an_abort_or_a_cut_reply_costs_no_sample(kind, served):
+    config = served(kind, {"error_at": 6, "abort_at": 9, "cut_at": 14})
     run_ranks(1, train, config)
     assert len(saved_rows(config, 1)) == 8
     assert read_metrics(config.output_dir)[0]["is_ratio_min"] == pytest.approx(1, abs=1e-4)
     prompts = stand_in.statistics(config.rollout.urls[0])["prompts"]
-    assert len([ids for ids in prompts if ids != SIGN_OF_LIFE.ids.tolist()]) == 4 + 20 + 2
+    assert len([ids for ids in prompts if ids != SIGN_OF_LIFE.ids.tolist()]) == 4 + 20 + 3
 
 
 @pytest.mark.parametrize(

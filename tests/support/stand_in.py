@@ -6,6 +6,7 @@ Run as `python -m tests.support.stand_in KIND MODEL --port PORT`, or use `servin
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -31,6 +32,7 @@ KEYS = {
 
 def serve(kind, folder, port, faults, keys):
     routes = {"vllm": Vllm, "sglang": Sglang}[kind](Model(Path(folder)), faults, keys)
+    generations = itertools.count(1)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -52,11 +54,14 @@ def serve(kind, folder, port, faults, keys):
                 status, reply = refusal.status, {"error": {"message": refusal.message}}
             except (TypeError, KeyError, AssertionError) as error:
                 status, reply = 400, {"error": {"message": repr(error)}}
+            text = json.dumps(reply)
+            if name in ("generate", "v1_completions") and next(generations) == faults.get("cut_at"):
+                text = text[:20]
             with contextlib.suppress(OSError):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
-                self.wfile.write(json.dumps(reply).encode())
+                self.wfile.write(text.encode())
 
         do_GET = do_POST
 

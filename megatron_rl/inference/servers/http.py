@@ -46,7 +46,8 @@ class Server:
         place = self.url + route
         try:
             return read(await self._exchange(key, place, body))
-        except TryAgain as error:
+        # A reply that states no length, and was cut short, shows it only by being no JSON.
+        except (TryAgain, json.JSONDecodeError) as error:
             raise TryAgain(f"{place} failed: {error}") from None
         except UserError:
             raise

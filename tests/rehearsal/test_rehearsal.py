@@ -86,6 +86,7 @@ def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, mon
         tiny_model(),
         prompts,
         tmp_path,
+        rewards=["tests.support.hooks:flat_after_the_first_group"],
         checkpoint={"every": 1, "keep": 9, "hf_every": 2},
         parallel={"pipeline": 2},
     )

@@ -12,6 +12,11 @@ def noisy(completions, **_):
     return [random.random() for _ in completions]
 
 
+def flat_after_the_first_group(completions, **_):
+    """Of groups of four, whatever was sampled."""
+    return [min(index, 4) for index in range(len(completions))]
+
+
 def constant(completions, **_):
     return [0.35] * len(completions)
 

@@ -86,7 +86,7 @@ def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, mon
         tiny_model(),
         prompts,
         tmp_path,
-        rewards=["tests.support.hooks:flat_after_the_first_group"],
+        rewards=["tests.support.hooks:place_in_the_step"],
         checkpoint={"every": 1, "keep": 9, "hf_every": 2},
         parallel={"pipeline": 2},
     )
@@ -94,7 +94,8 @@ def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, mon
         monkeypatch.setenv(name, key)
     with stand_in.serving("sglang", tiny_model(), keys=stand_in.KEYS) as url:
         configs = (
-            settings(train={"steps": 2}),
+            # Micro-batches of two sizes, so that the warm-up compiles the kernels for all.
+            settings(train={"steps": 2, "micro_batch_tokens": 32}, rollout={"groups_per_step": 3}),
             settings(
                 train={"steps": 4},
                 rollout={"source": "sglang", "urls": [url]},

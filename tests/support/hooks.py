@@ -12,9 +12,9 @@ def noisy(completions, **_):
     return [random.random() for _ in completions]
 
 
-def flat_after_the_first_group(completions, **_):
-    """Of groups of four, whatever was sampled."""
-    return [min(index, 4) for index in range(len(completions))]
+def place_in_the_step(completions, **_):
+    """No group is flat, whatever was sampled."""
+    return list(range(len(completions)))
 
 
 def constant(completions, **_):

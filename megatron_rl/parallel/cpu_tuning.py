@@ -17,8 +17,9 @@ from torch import Tensor
 # MKL, torch's default, leaves out AVX-512 on AMD processors, and oneDNN is then twice as fast.
 # Otherwise oneDNN is ahead only up to about this many rows.
 _IS_AMD = any("AuthenticAMD" in path.read_text() for path in Path("/proc").glob("cpuinfo"))
-MKL_FROM_ROWS = math.inf if _IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" else 64
-# oneDNN copies its second operand. Up to this many rows, as in decoding, the weight goes first.
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+MKL_FROM_ROWS = math.inf if _IS_AMD and HAS_AVX512 else 64
+# Up to this many rows, as in decoding, a product's time goes to reading the weight.
 FEW_ROWS = 32
 
 
@@ -49,9 +50,20 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
     if not _suits_onednn(left, right):
         return torch.mm(left, right, out=left.new_empty(0))
-    if len(left) <= FEW_ROWS and right.t().is_contiguous():
-        return _onednn_linear(right.t(), left).t().contiguous()
-    return _onednn_linear(left, right.t())
+    weight = right.t()
+    if len(left) <= FEW_ROWS and weight.is_contiguous():
+        return _linear_of_few_rows(left, weight)
+    return _onednn_linear(left, weight)
+
+
+def _linear_of_few_rows(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Both libraries would first copy the weight. These two ways read it where it lies."""
+    block = 16 if inputs.shape[0] <= 8 else 32
+    blocks, rest = divmod(weight.shape[0], block)
+    if HAS_AVX512 or rest:
+        return _onednn_linear(weight, inputs).t().contiguous()
+    parts = torch.bmm(inputs.expand(blocks, -1, -1), weight.view(blocks, block, -1).mT)
+    return parts.transpose(0, 1).flatten(1)
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:

@@ -22,6 +22,25 @@ def test_tuned_products_are_products_in_any_memory_order(rows, transposed):
     assert products[0].is_contiguous()
 
 
+@pytest.mark.parametrize("has_avx512", [False, True], ids=["AVX2", "AVX-512"])
+@pytest.mark.parametrize("rows", [2, 8, 32])
+@pytest.mark.parametrize("outputs", [16, 96, 100], ids=["one block", "blocks", "ragged"])
+def test_a_linear_layer_on_few_rows_has_its_gradients(has_avx512, rows, outputs, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "HAS_AVX512", has_avx512)
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(rows, 4096), torch.randn(outputs, 4096) / 64
+
+    def results(dtype):
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in (inputs, weight)]
+        output = torch.nn.functional.linear(*leaves).mul_(2)
+        gradients = torch.autograd.grad(output.sin().sum(), leaves)
+        return [each.float() for each in (output, *gradients)]
+
+    with cpu_tuning.tuned_for_cpu():
+        tuned = results(torch.float32)
+    torch.testing.assert_close(tuned, results(torch.float64), rtol=1e-5, atol=1e-4)
+
+
 @pytest.mark.parametrize("mkl_from_rows", [64, float("inf")], ids=["AVX2", "AVX-512"])
 @pytest.mark.parametrize("tokens", [0, 200])
 def test_a_weights_gradient_is_added_to_its_total(mkl_from_rows, tokens, monkeypatch):

@@ -54,16 +54,14 @@ class Pass:
         """Each is [tokens, heads, d], and `sinks` is [heads]."""
         keys, values = self._cache.layers[layer]
         # All are written first, so a piece can read a prefix that this same pass computes.
-        keys[self.written], values[self.written] = key, value
+        keys.index_copy_(0, self.written, key)
+        values.index_copy_(0, self.written, value)
         output, kv_heads = query.new_empty(*query.shape[:2], value.shape[2]), key.shape[1]
         for places, slots, masks in self._buckets:
             # The heads that share a KV head become further queries, so no key is repeated:
             # [blocks, queries, heads, d] to [blocks, KV heads, sharers x queries, d].
-            queries = query[places].transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(2, 3)
-            seen_keys, seen_values = (
-                each.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
-                for each in (keys, values)
-            )
+            queries = _picked(query, places).unflatten(1, (kv_heads, -1)).flatten(2, 3)
+            seen_keys, seen_values = _picked(keys, slots), _picked(values, slots)
             mask = masks[self._shapes[layer].window]
             if sinks is not None:  # one more key and value, of 0s, whose logit the mask gives
                 seen_keys, seen_values = (F.pad(x, (0, 0, 0, 1)) for x in (seen_keys, seen_values))
@@ -96,6 +94,11 @@ class Pass:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def _picked(heads: Tensor, rows: Tensor) -> Tensor:
+    """[tokens, heads, d] at [blocks, n], as [blocks, heads, n, d]."""
+    return heads.index_select(0, rows.view(-1)).view(*rows.shape, *heads.shape[1:]).transpose(1, 2)
 
 
 def _stacked(rows: Sequence[np.ndarray]) -> np.ndarray:

@@ -94,8 +94,9 @@ class Pack:
             depth[start:stop] = np.arange(shared, length)
             path = np.concatenate([path[:shared], np.arange(start, stop)])
             targets = slice(first_target, first_target + count)
-            target_position[targets] = path[target_depth[targets]]
-            target_token[targets] = np.append(tokens[path[1:]], last_token)[target_depth[targets]]
+            scoring = target_depth[targets]
+            target_position[targets] = path[scoring]
+            target_token[targets] = np.append(tokens[path[scoring[:-1] + 1]], last_token)
             start, first_target = stop, targets.stop
         target_sample = np.arange(len(counts)).repeat(counts)
         return Tree(tokens, depth, subtree_end, target_position, target_token, target_sample)

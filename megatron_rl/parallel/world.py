@@ -1,8 +1,11 @@
 """Joining the job, and Megatron's process groups."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -16,6 +19,11 @@ from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 from megatron_rl.parallel.gpu_tuning import replace_slow_fallbacks
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError
+
+# How long ranks wait for each other to start: torch's default for NCCL.
+JOIN_TIMEOUT = timedelta(minutes=10)
+
+_joinings = itertools.count()
 
 
 def local_device() -> torch.device:
@@ -59,11 +67,19 @@ def _init_process_group(placement: launcher.Placement) -> None:
             raise UserError(f"this node has more ranks than GPUs, of which it shows {visible}")
         # Slurm can bind each task to one GPU, which is then number 0.
         torch.cuda.set_device(placement.local_rank % visible)
-    if placement.world_size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    else:
-        os.environ.update(launcher.rendezvous())
-        dist.init_process_group(backend, rank=placement.rank, world_size=placement.world_size)
+    rank, size, _ = placement
+    # A script may train several times. Each needs keys of its own, or it reads the last one's.
+    store = dist.PrefixStore(f"megatron_rl/{next(_joinings)}", _job_store(rank, size))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
+@functools.cache
+def _job_store(rank: int, size: int) -> dist.Store:
+    """Kept open, since a quick rank could otherwise reach one that rank 0 is about to close."""
+    if size == 1:
+        return dist.HashStore()
+    os.environ.update(launcher.rendezvous())
+    return next(dist.rendezvous("env://", rank, size, timeout=JOIN_TIMEOUT))[0]
 
 
 @contextlib.contextmanager

@@ -140,6 +140,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_function_of_a_script_that_spawns_its_ranks_reaches_its_process(tmp_path):
     (tmp_path / "script.py").write_text(SPAWNED)
     assert commands.run(sys.executable, tmp_path / "script.py").stderr == ""
@@ -158,12 +159,17 @@ def returned_in(output):
     return list(map(json.loads, re.findall(r"returned (\[.*?\])", output)))
 
 
-def test_a_script_under_torchrun_gets_the_metrics_on_every_rank(from_files, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_a_script_under_torchrun_gets_each_runs_metrics_on_every_rank(
+    from_files, tiny_model, tmp_path
+):
     settings = settings_for(tiny_model(), tmp_path / "run") | {"parallel": {"tensor": 2}}
-    program = PROGRAM.format(settings=settings, rows=ROWS, nproc=1)
-    (tmp_path / "script.py").write_text(program)
+    again = settings | {"output_dir": str(tmp_path / "again")}
+    first, second = (PROGRAM.format(settings=x, rows=ROWS, nproc=1) for x in (settings, again))
+    late = "import os, time; time.sleep(int(os.environ['RANK']))"
+    (tmp_path / "script.py").write_text(first + late + second)
     launch = *commands.TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    assert returned_in(commands.run(*launch, tmp_path / "script.py").stdout) == [from_files] * 2
+    assert returned_in(commands.run(*launch, tmp_path / "script.py").stdout) == [from_files] * 4
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ test: $(VENV)/installed
 
 # Needs root and Debian's slurm-wlm.
 test-slow: $(VENV)/installed
-	$(BIN)/$(PYTEST) --dist loadgroup -m slow
+	$(BIN)/$(PYTEST) --dist loadgroup -m 'slow and not extra'
 
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \

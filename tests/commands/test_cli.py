@@ -56,6 +56,7 @@ def test_a_mistake_gets_one_message_and_status_2(arguments, words, config, tmp_p
     assert len(errors.splitlines()) <= 2
 
 
+@pytest.mark.slow
 def test_only_rank_zero_speaks_and_in_plain_lines(config):
     result = commands.run(*MEGATRON_RL, "train", config, "--nproc", "2")
     steps = [line for line in result.stdout.splitlines() if line.startswith("step ")]

@@ -68,6 +68,7 @@ def test_each_sets_metrics_follow_from_the_saved_episodes(run):
     assert "eval/pass@3" not in second
 
 
+@pytest.mark.slow
 def test_the_command_gives_a_runs_first_evaluation_and_leaves_the_run_alone(run, tmp_path):
     config, (first, _) = run
     before = {path: path.stat().st_mtime_ns for path in config.output_dir.rglob("*")}
@@ -83,6 +84,7 @@ def test_the_command_gives_a_runs_first_evaluation_and_leaves_the_run_alone(run,
     assert "eval_path" in commands.run(*command, "data.eval_path=null", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_config_for_evaluation_alone_gets_a_table(run, tiny_model, tmp_path):
     sets = {"[odd]": run[0].data.eval_sets["easy"]}
     settings = {"model": {"path": str(tiny_model())}, "data": {"eval_path": sets}}

@@ -78,6 +78,7 @@ def assert_ended(found):
     wait_until(lambda: all(is_gone(each["pid"]) for each in found), 10)
 
 
+@pytest.mark.slow
 def test_they_start_with_fresh_keys_sleep_through_training_and_end(configure, tmp_path):
     config = configure("sglang", server={"devices": [0, 1]}, parallel={"tensor": 2})
     run_ranks(2, _train_and_look, config)
@@ -96,6 +97,7 @@ def test_they_start_with_fresh_keys_sleep_through_training_and_end(configure, tm
         assert naps == ["sleep"] + ["wake", "sleep"] * 4
 
 
+@pytest.mark.slow
 def test_they_end_with_a_trainer_that_is_killed_and_keep_the_users_options(configure, tmp_path):
     config = configure("vllm", "--dtype=auto", rollout={"max_staleness": 1})
     assert rank_errors(1, _train_and_look, config, True) == [None]

@@ -6,6 +6,7 @@ from tests.support import commands
 from tests.support.ranks import free_port
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes(job):
     cluster = {
         "NODES": "2",
@@ -21,6 +22,7 @@ def test_two_torchrun_agents_as_two_nodes(job):
     job.assert_done_right()
 
 
+@pytest.mark.slow
 def test_the_deepspeed_launcher_with_a_hostfile(job, tmp_path):
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     options = f"--no_ssh --node_rank 0 --master_addr 127.0.0.1 --master_port {free_port()}"
@@ -31,6 +33,7 @@ def test_the_deepspeed_launcher_with_a_hostfile(job, tmp_path):
     job.assert_done_right()
 
 
+@pytest.mark.slow
 def test_verify_through_the_torchrun_script(job):
     result = commands.run(
         "launch/torchrun.sh", job.path, "parallel.pipeline=2", RANKS_PER_NODE="2", COMMAND="verify"
@@ -40,6 +43,7 @@ def test_verify_through_the_torchrun_script(job):
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("deepspeed")  # which compiles on its first use
 def test_the_examples_run_as_their_docstrings_say(tiny_model, rollout_file, tmp_path):
     rollouts = rollout_file("single_turn")
     local = "--master_addr", "127.0.0.1", "--master_port", free_port()

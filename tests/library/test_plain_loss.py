@@ -138,6 +138,8 @@ def zero_run(tiny_model, rollout_file, tmp_path_factory):
     return checkpoint, *run_ranks(2, _first_step_under_deepspeed, *arguments)[0]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("deepspeed")
 def test_the_deepspeed_example_matches_the_reference(zero_run, tiny_model, rollout_file):
     _, gradients, metrics, _ = zero_run
     config = file_config(
@@ -146,6 +148,8 @@ def test_the_deepspeed_example_matches_the_reference(zero_run, tiny_model, rollo
     assert_first_step_matches(gradients, metrics, config)
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("deepspeed")
 def test_its_zero_checkpoint_converts_once_trusted(zero_run, tiny_model, tmp_path):
     checkpoint, _, _, weights = zero_run
     with pytest.raises(rl.UserError, match="--trust"):

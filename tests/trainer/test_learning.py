@@ -27,6 +27,7 @@ def learn(recipe, folder, *overrides):
     return after
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("recipe", ["ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
     learn(recipe, tmp_path)

@@ -3,21 +3,24 @@
 SERVER_TOOLS := tools/servers
 SITE := lib/python3.12/site-packages
 
-.PHONY: test-servers test-vllm
+.PHONY: test-servers test-vllm test-extra
 
-test-servers test-vllm: export OMP_NUM_THREADS := 1
+test-servers test-vllm test-extra: export OMP_NUM_THREADS := 1
 
 test-servers: $(VENV)/installed .venv-sglang/installed
-	$(call test_through,real_sglang)
+	$(call test_through,-m 'servers and not extra' -k real_sglang tests/servers)
 
 test-vllm: $(VENV)/installed .venv-vllm/installed
-	$(call test_through,real_vllm)
+	$(call test_through,-m servers -k real_vllm tests/servers)
+
+test-extra: $(VENV)/installed .venv-sglang/installed
+	$(call test_through,-m extra -k 'not real_vllm')
 
 # The model is fetched first, since the tests have no network.
 define test_through
 $(BIN)/python -c 'from megatron_rl.checkpoint.source import ModelSource; \
 	ModelSource.find("HuggingFaceTB/SmolLM2-135M-Instruct")'
-$(SERVER_TOOLS)/isolated.sh $(BIN)/$(PYTEST) --dist loadfile -m servers -k $(1) tests/servers
+$(SERVER_TOOLS)/isolated.sh $(BIN)/$(PYTEST) --dist loadfile $(1)
 endef
 
 # conda-forge has torchvision for a CPU build of torch, which PyPI has not.

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 # MKL, torch's default, leaves out AVX-512 on AMD processors, and oneDNN is then twice as fast.
 # Otherwise oneDNN is ahead only up to about this many rows.
@@ -68,6 +68,17 @@ def _linear_of_few_rows(inputs: Tensor, weight: Tensor) -> Tensor:
 
 def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+
+
+def lay_out_for_decoding(layers: nn.Module) -> None:
+    """Store weights column by column, which both libraries multiply with few rows faster."""
+    for layer in layers.modules():
+        if not isinstance(layer, nn.Linear):
+            continue
+        weight = layer.weight
+        # Columns that lie a multiple of 4 KiB apart would evict each other from the cache.
+        if weight.is_cpu and weight.dtype == torch.float32 and len(weight) % 1024:
+            weight.data = weight.data.t().contiguous().t()
 
 
 def add_weight_gradient(inputs: Tensor, d_output: Tensor, total: Tensor) -> None:

@@ -20,6 +20,7 @@ from megatron_rl.inference.embedded.sampling import sample
 from megatron_rl.inference.embedded.states import Continuation, Moves, Track
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.parallel.cpu_tuning import lay_out_for_decoding
 
 MAX_SEQUENCES, MAX_TOKENS_A_PASS = 512, 1024
 # How long a new request waits at most, when no running one ends.
@@ -65,11 +66,12 @@ class Decoder:
             )
         self.model.tie_weights()
         self.model.eval()
+        layers = self.model.model.layers
+        lay_out_for_decoding(layers)
         self._weights = model.storage.views(self.model.state_dict())
         self._chosen: list[Tensor] = []
         """For each MoE layer so far in this pass, [tokens, choices]."""
         self.clear()
-        layers = self.model.model.layers
         if experts := model.experts:
             for layer in layers[model.route_shape.dense_layers :]:
                 router = layer.mlp.get_submodule(experts.router_name)
@@ -84,8 +86,9 @@ class Decoder:
             self._weights[name].copy_(tensor)
 
     def tensors(self) -> list[Tensor]:
-        """All that `load` fills, each once."""
-        return list({each.data_ptr(): each for each in self.model.state_dict().values()}.values())
+        """All that `load` fills, each once, and contiguous for a collective."""
+        distinct = {each.data_ptr(): each for each in self.model.state_dict().values()}
+        return [each if each.is_contiguous() else each.t() for each in distinct.values()]
 
     def clear(self) -> None:
         """Drop every request, and give the cache's memory back."""

@@ -19,7 +19,7 @@ if __name__ == "__main__":
         axes.bar_label(bars, [f"{speed:.1f}x  {peer_name.partition(',')[0]}"], padding=6)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
-    axes.margins(x=0.25)
+    axes.margins(x=0.5)
     axes.set_xlabel("speed, as a multiple of the named peer's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(sys.argv[2], dpi=110)

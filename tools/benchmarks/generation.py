@@ -4,7 +4,6 @@ import contextlib
 import sys
 from argparse import Namespace
 from pathlib import Path
-from unittest import mock
 
 import harness
 import numpy as np
@@ -24,8 +23,7 @@ def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
 
     folder = ModelSource.find(options.model).folder
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    untuned = mock.patch("megatron_rl.inference.embedded.decoder.lay_out_for_decoding")
-    with contextlib.nullcontext() if tuned else untuned:
+    with harness.cpu_tuning(allowed=tuned):
         decoder = Decoder(Architecture.read(folder), getattr(torch, options.dtype), device, 2**32)
     for file in folder.glob("*.safetensors"):
         decoder.load(load_file(file).items())

@@ -13,9 +13,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT, BASELINE = Path(__file__).resolve().parents[2], "bf2819d"
@@ -33,6 +34,19 @@ class Result(NamedTuple):
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+
+@contextmanager
+def cpu_tuning(allowed: bool) -> Iterator[None]:
+    """Unless it is allowed, runs and decoders that start within get none."""
+    if allowed:
+        yield
+        return
+    with (
+        mock.patch("megatron_rl.parallel.world.tuned_for_cpu", nullcontext),
+        mock.patch("megatron_rl.inference.embedded.decoder.lay_out_for_decoding"),
+    ):
+        yield
 
 
 def parser(description: str) -> argparse.ArgumentParser:

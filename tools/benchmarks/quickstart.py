@@ -1,12 +1,10 @@
 """The whole quick start against TRL with the same recipe: load, evaluate, train, evaluate, save."""
 
-import contextlib
 import json
 import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import harness
 
@@ -18,8 +16,7 @@ from megatron_rl.rollout.builtin_rewards import exact_match
 def ours(folder: Path, options: Namespace, tuned: bool) -> harness.Measured:
     started = time.perf_counter()
     overrides = [f"output_dir={folder}", f"model={{path: {options.model}, dtype: {options.dtype}}}"]
-    untuned = mock.patch("megatron_rl.parallel.world.tuned_for_cpu", contextlib.nullcontext)
-    with contextlib.nullcontext() if tuned else untuned:
+    with harness.cpu_tuning(allowed=tuned):
         megatron_rl.train(megatron_rl.load_config("quickstart", overrides))
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     rewards = steps[0]["eval/initial_reward_mean"], steps[-1]["eval/reward_mean"]

@@ -93,12 +93,8 @@ def ours(
         "checkpoint": {"every": 0},
         "report": {"every": 0},
     }
-    untuned = mock.patch("megatron_rl.parallel.world.tuned_for_cpu", contextlib.nullcontext)
     # The final export is no part of a step, and TRL makes none.
-    with (
-        contextlib.nullcontext() if tuned else untuned,
-        mock.patch("megatron_rl.trainer.run.Run.export"),
-    ):
+    with harness.cpu_tuning(allowed=tuned), mock.patch("megatron_rl.trainer.run.Run.export"):
         megatron_rl.train(megatron_rl.Config.model_validate(settings))
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     details = {

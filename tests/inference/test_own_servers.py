@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from megatron_rl import UserError
-from megatron_rl.inference.servers.placement import place_servers
+from megatron_rl.inference.servers.own import OwnServers
+from megatron_rl.inference.servers.placement import Placement, place_servers
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.trainer.run import Run
 from tests.servers.training import assert_on_policy, train
@@ -86,6 +87,10 @@ def test_they_start_with_fresh_keys_sleep_through_training_and_end(configure, tm
     found = json.loads((tmp_path / "found.json").read_text())
     assert_ended(found)
     assert [host for each in found for host in each["hosts"]] == ["127.0.0.1"] * 2
+    words = [word for each in found for word in each["command"]]
+    ports = {int(w.partition("=")[2]) for w in words if w.startswith(("--port=", "--nccl-port="))}
+    assert len(ports) == 4
+    assert max(ports) < 22_000  # from there on, any other SGLang on the node may draw one
     written = [path.read_bytes() for path in config.output_dir.rglob("*") if path.is_file()]
     assert len(set(found[0]["keys"])) == 2
     for key in found[0]["keys"]:
@@ -128,6 +133,25 @@ def test_a_failure_shows_the_log(command, words, configure):
     assert "an earlier run's" not in str(error)
     with pytest.raises(RuntimeError, match=words):
         raise error
+
+
+@pytest.mark.parametrize(
+    ("options", "given"),
+    [
+        ("", 1),
+        ("--nccl-port 9", 1),
+        ("--dp 2", 0),
+        ("--dp-size=2", 0),
+        ("--data-parallel-size 2", 0),
+    ],
+)
+def test_sglang_gets_a_port_for_its_ranks_unless_it_has_one_or_needs_several(
+    options, given, configure, tmp_path
+):
+    config = configure("sglang", server={"command": f"sh -c 'echo $@' sh {options}"})
+    with pytest.raises(RuntimeError, match="--tp-size=1") as failure:
+        OwnServers(config, tmp_path, torch.float32, Placement([[0]], False, None))
+    assert str(failure.value).count("--nccl-port") == given
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from megatron_rl.config.training import ModelConfig
 from megatron_rl.trainer.run import Run
 from tests.servers.training import assert_on_policy, each_transport, train
 from tests.support import commands, models, stand_in
-from tests.support.ranks import free_port, rank_errors, run_ranks
+from tests.support.ports import free_port
+from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics, saved_rows
 
 NOISY = ["tests.support.hooks:noisy"]

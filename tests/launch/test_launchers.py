@@ -3,7 +3,7 @@ import pytest
 from megatron_rl import UserError
 from megatron_rl.runtime import launcher
 from tests.support import commands
-from tests.support.ranks import free_port
+from tests.support.ports import free_port
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import commands, stand_in
-from tests.support.ranks import free_port
+from tests.support.ports import free_port
 from tests.support.runs import read_metrics, sampling_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]

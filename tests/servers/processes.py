@@ -10,7 +10,7 @@ import psutil
 
 from tests.support import stand_in
 from tests.support.commands import ROOT, wait_until
-from tests.support.ranks import free_port
+from tests.support.ports import free_port
 from tests.support.stand_in import KEYS
 from tests.support.stand_in_model import LONGEST
 
@@ -54,6 +54,7 @@ def own_command(kind, cache_tokens=LONGEST):
 def command(kind, model, cache_tokens):
     python, _, _, *options = own = own_command(kind, cache_tokens)
     if kind == "sglang":
+        options += [f"--nccl-port={free_port()}"]
         return [python, ROOT / "launch/serve_sglang.py", "--model-path", model, *options]
     transfer = '--weight-transfer-config={"backend": "nccl"}'
     return [*own, model, "--logprobs-mode=processed_logprobs", transfer]

@@ -9,7 +9,7 @@ from tests.servers.processes import ADAPTER_FLAGS, serving
 from tests.servers.training import REAL
 from tests.support import commands
 from tests.support.models import SMOLLM
-from tests.support.ranks import free_port
+from tests.support.ports import free_port
 from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS
 

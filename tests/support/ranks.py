@@ -19,8 +19,8 @@ import pytest
 import torch
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.inference.servers.own import free_ports
 from megatron_rl.parallel.world import joined_job, model_parallel
+from tests.support.ports import free_port
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
@@ -47,10 +47,6 @@ def rank_errors(count, function, *arguments, deadline=120):
     return [
         ending and ending.error for ending in _launch(count, function, arguments, deadline, False)
     ]
-
-
-def free_port():
-    return free_ports(1)[0]
 
 
 def _launch(count, function, arguments, deadline, stop_at_error, gpu=False):

@@ -18,7 +18,7 @@ import httpx
 
 from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 from tests.support.commands import wait_until
-from tests.support.ranks import free_port
+from tests.support.ports import free_port
 from tests.support.stand_in_model import Model, Refusal
 from tests.support.stand_in_sglang import Sglang
 from tests.support.stand_in_vllm import Vllm

@@ -5,11 +5,9 @@ import importlib.util
 import itertools
 import json
 import os
-import random
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,11 +21,11 @@ import torch
 from megatron_rl.config import Config
 from megatron_rl.inference.servers.dialects import DIALECTS, ROUTES_FLAG, Sglang, Vllm
 from megatron_rl.inference.servers.placement import Placement
+from megatron_rl.inference.servers.ports import free_ports
 from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import RunError, writing
 
 SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
-PORTS = range(20_000, 30_000)
 UNTIED = '{"tie_word_embeddings": false}'
 # Ends the server's whole process group when our end of its input closes, even if we are killed.
 WITH_WATCHDOG = 'exec 3<&0 </dev/null; (trap "" TERM; read -r _ <&3; kill -KILL 0) & exec "$@" 3<&-'
@@ -63,9 +61,9 @@ class OwnServers(contextlib.ExitStack):
         self._servers: list[_Started] = []
         with contextlib.ExitStack() as on_failure, tempfile.TemporaryDirectory() as private:
             on_failure.callback(self.close)
-            ports = free_ports(len(placement.devices))
-            for devices, port in zip(placement.devices, ports, strict=True):
-                self._start(devices, port, Path(private))
+            ports = free_ports(2 * len(placement.devices))
+            for devices in placement.devices:
+                self._start(devices, ports.pop(), ports.pop(), Path(private))
             for server in self._servers:
                 self._await(server)
             on_failure.pop_all()
@@ -75,7 +73,7 @@ class OwnServers(contextlib.ExitStack):
         """The end of each server's log."""
         return "\n".join(map(self._log_of, self._servers))
 
-    def _start(self, devices: list[int], port: int, private: Path) -> None:
+    def _start(self, devices: list[int], port: int, ranks_port: int, private: Path) -> None:
         log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
         variables = self.secrets | {"VLLM_SERVER_DEV_MODE": "1"}
         variables |= {Vllm.ADAPTER_VARIABLE: "1"} if self._lora else {}
@@ -88,7 +86,7 @@ class OwnServers(contextlib.ExitStack):
             output = self.enter_context(log.open("a"))
         earlier_bytes = output.tell()
         process = subprocess.Popen(
-            ["sh", "-c", WITH_WATCHDOG, "server", *self._command(port, private)],
+            ["sh", "-c", WITH_WATCHDOG, "server", *self._command(port, ranks_port, private)],
             env=_without_the_trainers_ranks(os.environ.copy()) | variables,
             stdin=subprocess.PIPE,
             stdout=output,
@@ -98,7 +96,7 @@ class OwnServers(contextlib.ExitStack):
         self.callback(_end, process)
         self._servers.append(_Started(f"http://127.0.0.1:{port}", process, log, earlier_bytes))
 
-    def _command(self, port: int, private: Path) -> list[str]:
+    def _command(self, port: int, ranks_port: int, private: Path) -> list[str]:
         """The user's command, with the options that it has not set, and those that it may not."""
         settings, share = self._config.server, self._placement.memory_share
         options = [f"--dtype={self._dtype}"]
@@ -118,6 +116,10 @@ class OwnServers(contextlib.ExitStack):
         else:
             command = settings.command or [sys.executable, "-m", "sglang.launch_server"]
             options += [f"--tp-size={settings.tensor_parallel}"]
+            # Left to choose, two that start together may draw the same port. One with replicas
+            # must choose, since it would give ours to each.
+            if not any(word.startswith(("--dp", "--data-parallel")) for word in command):
+                options += [f"--nccl-port={ranks_port}"]
             if share:
                 options += ["--enable-memory-saver", f"--mem-fraction-static={share}"]
             options += [f"--json-model-override-args={UNTIED}"] * self._untie
@@ -173,18 +175,6 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-
-
-def free_ports(count: int) -> list[int]:
-    """A server binds its own only after a long start, so none is of those that the system deals."""
-    candidates = random.SystemRandom().sample(PORTS, len(PORTS))
-    return list(itertools.islice(filter(_is_free, candidates), count))
-
-
-def _is_free(port: int) -> bool:
-    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-    return False
 
 
 def _without_the_trainers_ranks(variables: dict[str, str]) -> dict[str, str]:

@@ -10,11 +10,9 @@ CXXFLAGS := -std=c++20 -O1 -w -fPIC -fopenmp -mavx2 -mf16c \
 	-DVLLM_CPU_EXTENSION -DVLLM_STANDALONE_CPU_MRV2 -DVLLM_NUMA_DISABLED -Icsrc \
 	$(addprefix -I$(PREFIX)/include,/ /torch/csrc/api/include /python3.12)
 
-# vLLM imports one of three names, by the processor's instruction set.
 vllm/_C.abi3.so: $(OBJECTS)
 	$(CXX) -shared -fopenmp -o $@ $^ -L$(PREFIX)/lib -Wl,-rpath,$(PREFIX)/lib -ltorch_cpu -lc10
 	ln -sf _C.abi3.so vllm/_C_AVX2.abi3.so
-	ln -sf _C.abi3.so vllm/_C_AVX512.abi3.so
 
 $(OBJECTS): %.o: %.cpp torch.h.gch patched
 	$(CXX) $(CXXFLAGS) -include torch.h -c -o $@ $<
@@ -24,10 +22,13 @@ torch.h.gch:
 	echo '#include <torch/all.h>' > torch.h
 	$(CXX) $(CXXFLAGS) -x c++-header -o $@ torch.h
 
-# In turn: allow that runner on x86, leave out oneDNN's operators, and compile attention for heads
-# of 64 alone, in the place of twelve sizes. The last mends a fault: vLLM packs experts for its CPU
-# kernel only at the first load, and so computes nonsense after any reload.
+# In turn: use only AVX2's kernels on any processor, allow that runner on x86, leave out oneDNN's
+# operators, and compile attention for heads of 64 alone, in the place of twelve sizes. The last
+# mends a fault: vLLM packs experts for its CPU kernel only at the first load, and so computes
+# nonsense after any reload.
 patched:
+	grep -rlF --include='*.py' torch.cpu._is_ vllm | \
+		xargs sed -Ei 's/torch\.cpu\._is_(avx512|amx)\w*_supported\(\)/False/g'
 	sed -i 's/cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:/False:/' vllm/platforms/cpu.py
 	sed -i 's/\(return not HAS_TRITON\) and cls.get_cpu_architecture() != CpuArchEnum.X86/\1/' vllm/platforms/cpu.py
 	sed -i '/^  \/\/ Quantization$$/,/^#endif/d' csrc/cpu/torch_bindings.cpp

@@ -165,6 +165,7 @@ def test_mistakes_are_named_and_leave_nothing_behind(tiny_model, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.slow
 def test_smollm2_round_trips_and_loads_into_stock_megatron(tmp_path):
     source = ModelSource.find(models.SMOLLM).folder
     commands.run(

@@ -112,6 +112,7 @@ def folder_of(tiny_model, tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
     folder_of, prompts, tmp_path
 ):

@@ -98,6 +98,7 @@ def test_a_round_trip_keeps_every_name_and_every_value(published, tmp_path, capl
     assert not [each for each in caplog.records if each.name.startswith("megatron_rl")]
 
 
+@pytest.mark.slow
 def test_a_run_samples_trains_and_exports_the_whole_model(published, prompts, tmp_path):
     settings = {
         "rollout": {"save": True, "temperature": 1.0},

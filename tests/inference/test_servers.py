@@ -138,6 +138,7 @@ def _train_with_short_time_outs(config):
         train(config)
 
 
+@pytest.mark.slow
 def test_ranks_outwait_a_slow_rollout(served):
     config = served("sglang", {"delay": 9}, train={"steps": 1}, parallel={"pipeline": 2})
     run_ranks(2, _train_with_short_time_outs, config)

@@ -53,6 +53,8 @@ class ModelConfig(Section):
     """A Hugging Face name or folder, or a folder written by `convert --to megatron`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+    kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
+    """Whose layers and Adam to use. `auto` takes Transformer Engine's where they can be used."""
     lora: LoraConfig | None = None
     """null trains all the weights."""
     megatron: dict[str, Any] = Field(default_factory=dict)

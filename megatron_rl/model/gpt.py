@@ -20,6 +20,7 @@ from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layers import BatchParams, layer_spec, norm_class
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.shapes import Experts
+from megatron_rl.model.split_parameters import mark_split_parameters
 from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
 from megatron_rl.parallel.sharding import sum_over_sequence_shards
 from megatron_rl.parallel.world import local_device
@@ -59,25 +60,9 @@ class TreeGPTModel(GPTModel):
             for parameter in self.output_layer.parameters():
                 sum_over_sequence_shards(parameter, config)
         self.to(local_device())
-        self._mark_split_parameters()
+        mark_split_parameters(self)
         for parameter in self.parameters():
             parameter.data.zero_()  # what the padding rows and the value head stay at
-
-    def _mark_split_parameters(self) -> None:
-        """Megatron sets this as it draws random weights, which we skip.
-
-        Without it, the gradient norm counts only the first TP rank's part of each matrix.
-        """
-        split = (
-            tensor_parallel.ColumnParallelLinear,
-            tensor_parallel.RowParallelLinear,
-            tensor_parallel.VocabParallelEmbedding,
-        )
-        for module in self.modules():
-            if isinstance(module, split) and module.weight is not None:
-                module.weight.tensor_model_parallel = True
-            if isinstance(module, split[0]) and module.bias is not None:
-                module.bias.tensor_model_parallel = True
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The stage's hidden states, [this rank's tokens, 1, hidden]."""

@@ -1,4 +1,4 @@
-"""The choice of layers: Transformer Engine's, else torch's with Apex's norm, else torch's."""
+"""The choice between Transformer Engine's layers and our own, which are written in torch."""
 
 import importlib
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.delta_rule import uses_fla
+from megatron_rl.runtime.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -16,49 +17,68 @@ class Kernels:
 
     dtype: torch.dtype
     transformer_engine: bool
-    apex: bool
     thd_attention: bool
     is_recurrent: bool = False
 
     @classmethod
     def choose(cls, config: Config, model: Architecture) -> "Kernels":
-        gpu = torch.cuda.is_available()
-        dtype = {"auto": "bfloat16" if gpu else "float32"}.get(
-            config.model.dtype, config.model.dtype
-        )
-        # Transformer Engine hides the input of a linear layer, which an adapter needs.
-        is_stock = model.family.takes_transformer_engine and config.model.lora is None
-        engine = gpu and is_stock and _importable("transformer_engine.pytorch")
+        """Resolve `model.dtype` and `model.kernels` for this machine and this model.
+
+        Raises:
+            UserError: Transformer Engine was asked for, and cannot be used.
+        """
+        dtype = config.model.dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if torch.cuda.is_available() else "float32"
+        engine = _uses_transformer_engine(config, model)
         # TE's fused THD kernels take only 16-bit inputs, and split a context in their own way.
         plain = not config.train.share_prefixes and config.parallel.context == 1
         slides = any(attention.window for attention in model.attentions.values())
-        takes_apex = gpu and not engine and not model.family.centred_norms
         return cls(
             dtype=getattr(torch, dtype),
             transformer_engine=engine,
-            # The compiled extension, which the unrelated `apex` on PyPI does not have.
-            apex=takes_apex and _importable("fused_layer_norm_cuda"),
             thd_attention=engine and plain and dtype == "bfloat16" and not slides,
             is_recurrent=len(model.attentions) < len(model.layers),
         )
 
     def __str__(self) -> str:
-        layers = "torch layers with Apex's norm" if self.apex else "torch layers"
         attention = "FlexAttention" if torch.cuda.is_available() else "blockwise SDPA"
         delta_rule = "FLA's delta rule" if uses_fla(self.dtype) else "torch's delta rule"
         return ", ".join(
             [
                 str(self.dtype).removeprefix("torch."),
-                "Transformer Engine layers" if self.transformer_engine else layers,
+                "Transformer Engine layers" if self.transformer_engine else "torch layers",
                 "Transformer Engine THD attention" if self.thd_attention else attention,
                 *[delta_rule] * self.is_recurrent,
             ]
         )
 
 
-def _importable(module: str) -> bool:
-    try:
-        importlib.import_module(module)
-    except ImportError:
+def _uses_transformer_engine(config: Config, model: Architecture) -> bool:
+    if config.model.kernels == "torch":
         return False
-    return True
+    obstacle = _unsupported_by_transformer_engine(config, model) or _transformer_engine_problem()
+    if obstacle and config.model.kernels == "transformer_engine":
+        raise UserError(
+            f"model.kernels is transformer_engine, but {obstacle}. Set it to torch or auto"
+        )
+    return obstacle is None
+
+
+def _unsupported_by_transformer_engine(config: Config, model: Architecture) -> str | None:
+    if not model.family.takes_transformer_engine:
+        return f"{model.family.title} has layers that Transformer Engine lacks"
+    if config.model.lora is not None:
+        return "LoRA needs the input of each linear layer, which Transformer Engine hides"
+    return None
+
+
+def _transformer_engine_problem() -> str | None:
+    """Return why Transformer Engine cannot run on this machine, or None if it can."""
+    if not torch.cuda.is_available():
+        return "Transformer Engine needs a GPU, and this machine has none"
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except ImportError as error:
+        return f"Transformer Engine is not installed ({error})"
+    return None

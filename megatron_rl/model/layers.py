@@ -21,7 +21,7 @@ from megatron_rl.model.attention import tree_attention
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.kit import Kit, OwnMixer, Placed, shards_of
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.norms import ApexRMSNorm, OutputNorm, RMSNorm
+from megatron_rl.model.norms import OutputNorm, RMSNorm
 from megatron_rl.model.shapes import Attention, Experts, Layer
 
 
@@ -68,7 +68,7 @@ def layer_spec(
 def norm_class(kernels: Kernels) -> type:
     if kernels.transformer_engine:
         return importlib.import_module("megatron.core.extensions.transformer_engine").TENorm
-    return ApexRMSNorm if kernels.apex else RMSNorm
+    return RMSNorm
 
 
 def _follow_trees(spec: ModuleSpec, shape: Attention, kernels: Kernels) -> None:

@@ -1,6 +1,5 @@
 """RMS norms, for when Transformer Engine's are not used."""
 
-import importlib
 from typing import Any
 
 import torch
@@ -22,12 +21,6 @@ class RMSNorm(torch.nn.Module):
         return rms_norm(
             hidden, self.weight.float() + 1 if self.is_centred else self.weight, self.eps
         )
-
-
-class ApexRMSNorm(RMSNorm):
-    def forward(self, hidden: Tensor) -> Tensor:
-        apex = importlib.import_module("apex.normalization.fused_layer_norm")
-        return apex.fused_rms_norm_affine(hidden, self.weight, self.weight.shape, self.eps)
 
 
 class OutputNorm(RMSNorm):

@@ -66,7 +66,7 @@ class Run:
         adapter, adapter_folder = find_adapter(config, model, control)
         self._lora = adapter.lora if adapter else None
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
-        kernels = Kernels.choose(config, model)
+        kernels = control.on_all_ranks(lambda: Kernels.choose(config, model))
         control.on_all_ranks(lambda: transformer_config(config, model, kernels))
         objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
         teacher = self._find_teacher()

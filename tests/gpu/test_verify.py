@@ -14,7 +14,6 @@ from tests.support.runs import file_config
 pytestmark = pytest.mark.gpu
 
 HAS_ENGINE = importlib.util.find_spec("transformer_engine") is not None
-HAS_APEX = importlib.util.find_spec("fused_layer_norm_cuda") is not None
 
 
 def _printed(config):
@@ -45,9 +44,3 @@ def test_flex_attention(design, ranks, layout, tmp_path):
 @pytest.mark.skipif(not HAS_ENGINE, reason="Transformer Engine is not installed")
 def test_transformer_engines_attention(tmp_path):
     assert "THD attention" in verified("llama", 1, tmp_path, train={"share_prefixes": False})
-
-
-@pytest.mark.skipif(HAS_ENGINE, reason="Transformer Engine takes the place of Apex")
-@pytest.mark.skipif(not HAS_APEX, reason="Apex is not installed")
-def test_apexs_norm(tmp_path):
-    assert "Apex's norm" in verified("qwen3", 1, tmp_path)

@@ -66,7 +66,7 @@ def test_megatrons_fields_keep_the_gradient(settings):
 
 def _megatrons_config(config):
     model = Architecture.read(Path(config.model.path))
-    return transformer_config(config, model, Kernels(torch.float32, False, False, False))
+    return transformer_config(config, model, Kernels(torch.float32, False, False))
 
 
 def test_a_field_reaches_megatron_with_its_type(settings):

@@ -148,7 +148,7 @@ def verify(
         options = ["--shrink" if shrink else "--no-shrink", f"--tolerance={tolerance}"]
         _relaunch(nproc, ["verify", str(config), *(overrides or ()), *options])
     with without_collection():
-        from megatron_rl.commands.verify.check import verify as run
+        from megatron_rl.commands.verify import verify as run
 
     run(settings, shrink, tolerance)
 

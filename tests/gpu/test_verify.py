@@ -6,7 +6,7 @@ import io
 
 import pytest
 
-from megatron_rl.commands.verify.check import verify
+from megatron_rl.commands.verify import verify
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.runs import file_config

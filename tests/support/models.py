@@ -6,10 +6,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megatron_rl.checkpoint.peft import write_adapter
-from megatron_rl.commands.verify.synthetic import random_adapter, random_model
 from megatron_rl.config.training import LoraConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora import Lora
+from megatron_rl.trainer.verification.synthetic import random_adapter, random_model
 
 VOCAB, EOS, OTHER_EOS = 101, 2, 3
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

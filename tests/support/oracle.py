@@ -13,8 +13,11 @@ import numpy as np
 import torch
 
 from megatron_rl.checkpoint.peft import first_adapter
-from megatron_rl.commands.verify.adapted import Adaptation
-from megatron_rl.commands.verify.reference import (
+from megatron_rl.config import Config, Hook
+from megatron_rl.data.sample import Sample
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.trainer.verification.adapted import Adaptation
+from megatron_rl.trainer.verification.reference import (
     Example,
     load_reference,
     policy_backward,
@@ -22,10 +25,7 @@ from megatron_rl.commands.verify.reference import (
     score,
     score_fully,
 )
-from megatron_rl.commands.verify.routes import Replayed, settled
-from megatron_rl.config import Config, Hook
-from megatron_rl.data.sample import Sample
-from megatron_rl.model.architecture import Architecture
+from megatron_rl.trainer.verification.routes import Replayed, settled
 from tests.support.runs import History
 
 LAYOUT_KEYS = {

@@ -13,7 +13,7 @@ with without_collection():
     import pytest  # noqa: F401
     from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
-    import megatron_rl.commands.verify.check
+    import megatron_rl.commands.verify
     import tests.support.runs  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

@@ -11,8 +11,6 @@ import transformers
 from megatron_rl.algorithms.group_estimators import group_estimator
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.checkpoint.hf_weights import Safetensors
-from megatron_rl.commands.verify import routes, synthetic
-from megatron_rl.commands.verify.judge import Judge
 from megatron_rl.config import AdvantageConfig, Config, CriticConfig, OffPolicyCorrection
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
@@ -23,6 +21,8 @@ from megatron_rl.parallel.world import joined_job, local_device, model_parallel
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.trainer.learner import Learner, to_device
 from megatron_rl.trainer.sources import find_adapter, find_model
+from megatron_rl.trainer.verification import routes, synthetic
+from megatron_rl.trainer.verification.judge import Judge
 
 MICRO_BATCH_TOKENS = 160
 

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from megatron_rl.checkpoint.hf import SINGLE_FILE
-from megatron_rl.commands.verify.reference import Example, score_fully
 from megatron_rl.config import Config, ParallelConfig, RolloutConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora import Adapter, Lora
+from megatron_rl.trainer.verification.reference import Example, score_fully
 
 GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 4, 80, 48
 

@@ -16,19 +16,19 @@ from torch import Tensor
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
-from megatron_rl.commands.verify import routes, synthetic
-from megatron_rl.commands.verify.adapted import Adaptation
-from megatron_rl.commands.verify.reference import (
-    Example,
-    load_plain,
-    load_reference,
-    policy_backward,
-)
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora import Adapter
 from megatron_rl.model.trainable import Gradient
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.trainer.verification import routes, synthetic
+from megatron_rl.trainer.verification.adapted import Adaptation
+from megatron_rl.trainer.verification.reference import (
+    Example,
+    load_plain,
+    load_reference,
+    policy_backward,
+)
 
 # In bfloat16 an error may be this many times Transformers' own.
 ROUNDING_MARGIN = 3

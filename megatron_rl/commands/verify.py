@@ -2,29 +2,29 @@
 
 import contextlib
 import os
-import tempfile
-from pathlib import Path
 
 import torch
 import transformers
 
 from megatron_rl.algorithms.group_estimators import group_estimator
-from megatron_rl.algorithms.objective import objective_of
-from megatron_rl.checkpoint.hf_weights import Safetensors
-from megatron_rl.config import AdvantageConfig, Config, CriticConfig, OffPolicyCorrection
-from megatron_rl.model.architecture import Architecture
+from megatron_rl.config import Config
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import check_fit
-from megatron_rl.model.lora import Adapter
-from megatron_rl.parallel.control import Control, OnRankZero
-from megatron_rl.parallel.world import joined_job, local_device, model_parallel
-from megatron_rl.runtime.errors import UserError
-from megatron_rl.trainer.learner import Learner, to_device
+from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.world import joined_job, model_parallel
+from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.trainer.sources import find_adapter, find_model
-from megatron_rl.trainer.verification import routes, synthetic
-from megatron_rl.trainer.verification.judge import Judge
+from megatron_rl.trainer.verification.comparison import Subject, comparable, compare, small_subject
+from megatron_rl.trainer.verification.criteria import Criteria, Report
+from megatron_rl.trainer.verification.synthetic import random_adapter
 
 MICRO_BATCH_TOKENS = 160
+# In bfloat16 an error may be this many times Transformers' own.
+ROUNDING_MARGIN = 3
+OWN_LOSS_ADVICE = (
+    ". The reference calls the loss `{}` on one whole sample at a time: whatever spans tokens "
+    "must go through its `sample_mean` and `sample_sum`"
+)
 
 
 def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None:
@@ -39,65 +39,61 @@ def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None
     with contextlib.ExitStack() as stack:
         control = stack.enter_context(joined_job())
         source = find_model(config.model.path, control, weights=not shrink)
-        model, folder = control.on_all_ranks(source.architecture), source.folder
+        model = control.on_all_ranks(source.architecture)
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         control.on_all_ranks(lambda: group_estimator(config.advantage, None))
+        kernels = control.on_all_ranks(lambda: Kernels.choose(config, model))
         adapter, _ = find_adapter(config, model, control)
+        lora = adapter.lora if adapter else None
         if shrink:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            model = Architecture.of(synthetic.shrunk_config(model, config.parallel))
-            control.on_all_ranks(lambda: synthetic.save_random_model(model.hf_config, folder))
+            subject = stack.enter_context(small_subject(config, model, lora, control))
         elif source.is_megatron or model.is_quantised:
             raise UserError(
                 "--no-shrink needs model.path to be a Hugging Face model that is not quantised, "
                 "for the reference: `megatron-rl convert --to hf` makes one"
             )
-        if adapter:
-            adapter = synthetic.random_adapter(adapter.lora)
-            if not adapter.lora.table(model):
-                raise UserError("model.lora adapts none of the first layers: pass --no-shrink")
+        else:
+            subject = Subject(model, source.folder, random_adapter(lora) if lora else None)
 
         stack.enter_context(model_parallel(config.parallel, control))
-        _check(_comparable(config, "float32"), model, adapter, folder, control, tolerance)
-        if Kernels.choose(config, model).dtype == torch.bfloat16:
-            _check(_comparable(config, "bfloat16"), model, adapter, folder, control, tolerance)
+        _check("float32", config, subject, control, tolerance)
+        if kernels.dtype == torch.bfloat16:
+            _check("bfloat16", config, subject, control, tolerance)
 
 
 def _check(
-    config: Config,
-    model: Architecture,
-    adapter: Adapter | None,
-    folder: Path,
-    control: Control,
-    tolerance: float,
+    dtype: str, config: Config, subject: Subject, control: Control, tolerance: float
 ) -> None:
-    kernels = Kernels.choose(config, model)
-    objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
-    weights = Safetensors(folder, model.storage)
-    learner = Learner(config, objective, model, kernels, weights, control, adapter=adapter)
-    judge = OnRankZero(
-        control, lambda: Judge(config, model, adapter, folder, control.size, tolerance)
+    """Compare in one dtype, with a batch that gives every replica and stage some work."""
+    layout = config.parallel
+    replicas = control.size // layout.ranks_per_replica
+    criteria = Criteria(
+        tolerance=tolerance,
+        baseline=torch.bfloat16 if dtype == "bfloat16" else None,
+        margin=ROUNDING_MARGIN,
+        groups=replicas + layout.pipeline + 1,
+        busy_replicas=replicas,
     )
-    (update,) = to_device(judge.scatter(Judge.replica_batches))
-    update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
-    with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:
-        gradient = learner.policy_gradient(update)
-    judge.call(Judge.work_out_reference, control.gather(choices))
-    judge.consume(Judge.compare_gradients, learner.policy.hf_gradients())
-    judge.call(Judge.verdict, gradient, str(kernels))
+    config = comparable(config, subject.model, dtype, MICRO_BATCH_TOKENS * layout.tensor, criteria)
+    report = compare(config, subject, control, criteria)
+    kernels = Kernels.choose(config, subject.model)
+    control.on_rank_zero(lambda: _print_verdict(report, criteria, config, kernels))
 
 
-def _comparable(config: Config, dtype: str) -> Config:
-    """Several micro-batches, and neither the KL nor a term that depends on the packing."""
-    budget = min(config.train.micro_batch_tokens, MICRO_BATCH_TOKENS * config.parallel.tensor)
-    changes = {
-        "model": config.model.model_copy(update={"dtype": dtype}),
-        "loss": config.loss.model_copy(update={"kl_coef": 0.0, "moe_aux_coef": 0.0}),
-        "train": config.train.model_copy(update={"micro_batch_tokens": budget}),
-        "advantage": AdvantageConfig(),
-        "critic": CriticConfig(),
-    }
-    if dtype == "bfloat16":
-        # Rounding would carry tokens across the masks' bounds. The masks' code is float32's.
-        changes["off_policy_correction"] = OffPolicyCorrection()
-    return config.model_copy(update=changes)
+def _print_verdict(report: Report, criteria: Criteria, config: Config, kernels: Kernels) -> None:
+    """Print a line for each error. Raise a `RunError` if any of them is too large."""
+    errors = report.errors
+    failed = report.failed
+    width = max(map(len, errors))
+    for name, error in errors.items():
+        limit = f"  of {report.limits[name]:.1e} allowed" if criteria.baseline else ""
+        print(f"{name:{width}}  {error:.1e}{limit}{'  too large' if name in failed else ''}")
+    if failed:
+        bound = "what rounding explains" if criteria.baseline else f"{criteria.tolerance:g}"
+        own_loss = config.loss.own_function
+        advice = OWN_LOSS_ADVICE.format(own_loss.name) if own_loss else ""
+        raise RunError(
+            f"{len(failed)} of {len(errors)} errors are over {bound} ({kernels}); "
+            f"the first is that of {failed[0]}{advice}"
+        )
+    print(f"verified ({kernels}): the largest error is {max(errors.values()):.1e}")

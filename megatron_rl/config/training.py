@@ -149,6 +149,8 @@ class TrainConfig(Section):
     """The token budget of a micro-batch. It may grow to the length of its longest sample."""
     share_prefixes: bool = True
     """Compute each distinct prefix once."""
+    preflight: Literal["auto"] | bool = "auto"
+    """Check a small model's gradient [first](preflight.md). `auto` is true only on a GPU."""
     max_minutes: PositiveFloat | None = None
     """Save and stop when another step would run past this much time since the start."""
     stall_timeout: Seconds = 600.0

@@ -44,6 +44,7 @@ from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
+from megatron_rl.trainer.preflight import preflight
 from megatron_rl.trainer.run_folder import check_output_dir, claimed
 from megatron_rl.trainer.sources import find_adapter, find_model
 from megatron_rl.trainer.stopping import StopRequests, start_of_job
@@ -88,6 +89,8 @@ class Run:
         newest = self._resumed_from = self._checkpoints.newest()
 
         stack.enter_context(model_parallel(config.parallel, control))
+        # Before the servers and the model take the GPUs' memory.
+        preflight_summary = preflight(config, model, self._lora, kernels, control)
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
         parts = parts._replace(teacher=teacher.model if teacher else None, lora=self._lora)
         self._engine = connect_engine(parts, stack)
@@ -125,6 +128,8 @@ class Run:
         self.progress = stack.enter_context(Progress(self.step, self.steps, console))
         self.progress.say(describe(config, model, control.size, self._lora))
         self.progress.say(f"{local_device().type}: {kernels}, {self.learner.policy.optimizer}")
+        if preflight_summary:
+            self.progress.say(preflight_summary)
         if self._lora and self._engine.summary:
             self.progress.say(self._engine.summary)
         if newest is not None:

@@ -24,10 +24,10 @@ def _failures(dtype, config):
     """Each fault is there only in the pass of that dtype, like one in a kernel."""
     sound, messages = check._check, {}
 
-    def with_each_fault(config, *arguments):
-        for fault in faults.ALL if config.model.dtype == dtype else ():
+    def with_each_fault(pass_dtype, *arguments):
+        for fault in faults.ALL if pass_dtype == dtype else ():
             with fault(), pytest.raises(RunError) as raised:
-                sound(config, *arguments)
+                sound(pass_dtype, *arguments)
             messages[fault.__name__] = str(raised.value)
 
     check._check = with_each_fault

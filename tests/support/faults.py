@@ -5,8 +5,7 @@ from unittest import mock
 import torch
 
 from megatron_rl.batching import sequence
-from megatron_rl.model import delta_rule
-from megatron_rl.model.gpt import TreeGPTModel
+from megatron_rl.model import delta_rule, gpt
 from megatron_rl.model.segments import Segments
 from megatron_rl.parallel import logprobs, sharding
 
@@ -30,7 +29,7 @@ def norm_of_one_tp_rank():
         for parameter in model.parameters():
             parameter.tensor_model_parallel = False
 
-    return mock.patch.object(TreeGPTModel, "_mark_split_parameters", unmark)
+    return mock.patch.object(gpt, "mark_split_parameters", unmark)
 
 
 def state_leaks_between_siblings():

@@ -44,6 +44,7 @@ def file_config(model, rollouts, output_dir, /, **changes):
         "off_policy_correction": TOKEN_MASK
         | {"tis_ratio_type": "token", "token_tis_ratio_clip_high": 1.1},
         "optimizer": OPTIMIZER,
+        "train": {"preflight": False},
         "checkpoint": {"every": 0},
     }
     if changes.get("off_policy_correction") is not None:
@@ -64,6 +65,7 @@ def sampling_config(model, prompts, output_dir, /, **changes):
             "temperature": TEMPERATURE,
         },
         "optimizer": OPTIMIZER,
+        "train": {"preflight": False},
         "checkpoint": {"every": 0},
     }
     return Config.model_validate(merge(base, changes))

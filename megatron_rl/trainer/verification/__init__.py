@@ -1,1 +1,1 @@
-"""A plain float64 reference, and the command that holds a layout to it."""
+"""A plain float64 reference, and the comparison that `verify` and the preflight check share."""

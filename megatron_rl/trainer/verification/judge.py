@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megatron_rl.batching.balance import plan_update
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
@@ -20,27 +22,26 @@ from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora import Adapter
 from megatron_rl.model.trainable import Gradient
-from megatron_rl.runtime.errors import RunError
 from megatron_rl.trainer.verification import routes, synthetic
 from megatron_rl.trainer.verification.adapted import Adaptation
+from megatron_rl.trainer.verification.criteria import (
+    GRADIENT_NORM,
+    KEPT_TOKENS,
+    LOSS,
+    WHOLE_GRADIENT,
+    Criteria,
+    Report,
+)
 from megatron_rl.trainer.verification.reference import (
     Example,
     load_plain,
     load_reference,
-    policy_backward,
-)
-
-# In bfloat16 an error may be this many times Transformers' own.
-ROUNDING_MARGIN = 3
-WHOLE = "whole gradient"
-OWN_LOSS_ADVICE = (
-    ". The reference calls the loss `{}` on one whole sample at a time: whatever spans tokens "
-    "must go through its `sample_mean` and `sample_sum`"
+    policy_backward_by_sample,
 )
 
 
 class Judge:
-    """Holds the reference, on rank 0's CPU."""
+    """Holds the batch and the reference, on rank 0's CPU."""
 
     def __init__(
         self,
@@ -49,81 +50,79 @@ class Judge:
         adapter: Adapter | None,
         folder: Path,
         world_size: int,
-        tolerance: float,
+        criteria: Criteria,
     ) -> None:
-        self._config, self._model, self._folder, self._tolerance = config, model, folder, tolerance
-        self._rounds = config.model.dtype == "bfloat16"
-        rules = packing_rules(config, model, world_size, torch.cuda.is_available())
+        self._config = config
+        self._model = model
+        self._folder = folder
+        self._criteria = criteria
+        self._rules = packing_rules(config, model, world_size, torch.cuda.is_available())
         self._adaptation = Adaptation(adapter, model) if adapter else None
-        reference = self._adapted(
-            load_reference(folder, torch.bfloat16 if self._rounds else torch.float64)
-        )
-        groups = rules.ranks + config.parallel.pipeline + 1
-        batch = Batch(synthetic.random_groups(model, groups, config.rollout), routes=rules.routes)
+        rounded_to = torch.bfloat16 if config.model.dtype == "bfloat16" else torch.float64
+        self._reference = self._adapted(load_reference(folder, rounded_to))
+
+        groups = synthetic.random_groups(model, criteria.groups, config.rollout, criteria.seed)
+        batch = Batch(groups, routes=self._rules.routes)
         batch.add_advantages(config.advantage)
         self._examples = [
             Example(sample, torch.tensor(sequence.per_target["advantages"]))
             for sample, sequence in batch.sequences.items()
         ]
-        self._routes = routes.settled(list(batch.sequences)) if rules.routes else {}
-        with self._replaying(reference):
-            # In bfloat16, rounding would carry tokens across the bounds of clips and masks.
-            synthetic.with_other_logprobs(reference, self._examples, config, not self._rounds)
+        self._routes = routes.settled(list(batch.sequences)) if self._rules.routes else {}
+        if not criteria.on_policy or config.distillation.teacher or config.loss.own_function:
+            with self._replaying(self._reference):
+                synthetic.with_other_logprobs(
+                    self._reference, self._examples, config, off_policy=not criteria.on_policy
+                )
         for example in self._examples:
             batch.sequences[example.sample].per_target |= _logprobs_of(example)
-        self._plan = StepPlan(batch, 1, rules, config.loss.reduction)
-        self._reference, self._replicas = reference, rules.ranks
+        busy_rules = replace(self._rules, ranks=criteria.busy_replicas, forward_only=None)
+        self._plan = StepPlan(batch, 1, busy_rules, config.loss.reduction)
         self._limits: dict[str, float] = {}
         self._errors: dict[str, float] = {}
         self._norm = math.nan
 
     def replica_batches(self) -> list[ReplicaBatch]:
-        return self._plan.replica_batches()
+        """Return each replica's micro-batches. Those of an idle replica hold only padding."""
+        batches = self._plan.replica_batches()
+        (update,) = batches[0]
+        # When two replicas share one sequence, the second gets a micro-batch of padding.
+        sequence = next(iter(self._plan.batch.sequences.values()))
+        padding = plan_update([sequence], replace(self._rules, ranks=2))[1][0].pack
+        idle = [update._replace(packs=[padding] * len(update.packs))]
+        return batches + [idle] * (self._rules.ranks - len(batches))
 
     def work_out_reference(self, choices_by_rank: list[list[routes.Choice]]) -> None:
-        """In float32 the reference chooses its own experts, and so checks the ranks' choice."""
-        if self._rounds and self._model.experts and not self._routes:
-            packs = [self._plan.packs_of(replica) for replica in range(self._replicas)]
+        """Compute the reference's gradient, and the baseline's if there is one.
+
+        With a baseline, both take the experts that the ranks chose. Without one, the reference
+        chooses its own experts, and so also checks the ranks' choice.
+        """
+        baseline = self._criteria.baseline
+        if baseline and self._model.experts and not self._routes:
+            packs = [self._plan.packs_of(each) for each in range(self._criteria.busy_replicas)]
             ids_of = {
                 sequence: (*sample.prompt_ids, *sample.response_ids)
                 for sample, sequence in self._plan.batch.sequences.items()
             }
             self._routes = routes.by_sample([*itertools.chain(*choices_by_rank)], packs, ids_of)
         self._loss, self._kept, self._gradients = self._differentiate(self._reference)
-        if self._rounds:
-            self._limits = self._rounding_limits(
-                self._adapted(load_plain(self._folder, torch.bfloat16))
-            )
+        if baseline:
+            self._limits = self._rounding_limits(self._adapted(load_plain(self._folder, baseline)))
 
     def compare_gradients(self, gradients: Iterator[tuple[str, Tensor]]) -> None:
         self._errors, self._norm = self._relative_errors(gradients)
 
-    def verdict(self, gradient: Gradient, kernels: str) -> None:
+    def report(self, gradient: Gradient) -> Report:
+        """Return every error with its limit, given the loss and the norm that the ranks found."""
         errors = self._errors | {
             # Advantages are near 1 in size and cancel, so a loss near 0 is judged against 1.
-            "loss": abs(gradient.loss - self._loss) / max(abs(self._loss), 1),
+            LOSS: abs(gradient.loss - self._loss) / max(abs(self._loss), 1),
             # Against the gradient that the ranks sent, so rounding is no excuse in any dtype.
-            "gradient norm": abs(gradient.norm - self._norm) / max(self._norm, 1e-12),
-            "kept tokens": float(abs(gradient.kept_tokens - self._kept)),
+            GRADIENT_NORM: abs(gradient.norm - self._norm) / max(self._norm, 1e-12),
+            KEPT_TOKENS: float(abs(gradient.kept_tokens - self._kept)),
         }
-        limits = dict.fromkeys(errors, self._tolerance) | self._limits
-        failed = [name for name in errors if not errors[name] <= limits[name]]
-        width = max(map(len, errors))
-        for name, error in errors.items():
-            limit = f"  of {limits[name]:.1e} allowed" * self._rounds
-            print(f"{name:{width}}  {error:.1e}{limit}{'  too large' * (name in failed)}")
-        if failed:
-            bound = "what rounding explains" if self._rounds else f"{self._tolerance:g}"
-            raise RunError(
-                f"{len(failed)} of {len(errors)} errors are over {bound} ({kernels}); "
-                f"the first is that of {failed[0]}"
-                + (
-                    OWN_LOSS_ADVICE.format(own.name)
-                    if (own := self._config.loss.own_function)
-                    else ""
-                )
-            )
-        print(f"verified ({kernels}): the largest error is {max(errors.values()):.1e}")
+        return Report(errors, dict.fromkeys(errors, self._criteria.tolerance) | self._limits)
 
     def _adapted(self, model: Any) -> Any:
         return self._adaptation.merge_into(model) if self._adaptation else model
@@ -133,43 +132,48 @@ class Judge:
 
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
         with self._replaying(model):
-            loss, outcomes = policy_backward(model, self._examples, self._config)
+            loss, kept = policy_backward_by_sample(model, self._examples, self._config)
         gradients = self._model.storage.views(
             {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
         )
         if self._adaptation:
             gradients = self._adaptation.gradients(gradients)
-        kept = sum(int(outcome.kept.sum()) for outcome in outcomes)
         return loss, kept, gradients
 
-    def _rounding_limits(self, plain: Any) -> dict[str, float]:
-        """No less than that of the whole, since a small error of Transformers' may be luck."""
-        own, _ = self._relative_errors(self._differentiate(plain)[2].items())
-        own["loss"] = own[WHOLE]
-        return {name: ROUNDING_MARGIN * max(error, own[WHOLE]) for name, error in own.items()}
+    def _rounding_limits(self, baseline: Any) -> dict[str, float]:
+        """Return each limit, as a multiple of the error that Transformers itself makes."""
+        errors, _ = self._relative_errors(self._differentiate(baseline)[2].items())
+        errors[LOSS] = errors[WHOLE_GRADIENT]
+        # A small error in one parameter may be luck, so none counts as less than the whole's.
+        least = self._criteria.margin * errors[WHOLE_GRADIENT]
+        if self._criteria.baseline == torch.float32:
+            least = max(least, self._criteria.tolerance)
+        return {name: max(self._criteria.margin * error, least) for name, error in errors.items()}
 
     def _relative_errors(
         self, gradients: Iterable[tuple[str, Tensor]]
     ) -> tuple[dict[str, float], float]:
-        """Each parameter's and that of the whole, and the gradients' norm."""
+        """Return the error of each parameter and of the whole gradient, and the gradient's norm."""
         missed: Counter[Any] = Counter()
         wanted: Counter[Any] = Counter()
         squares = 0.0
         for name, gradient in gradients:
-            actual, expected = gradient.cpu().double(), self._gradients[name]
+            actual = gradient.double()
+            expected = self._gradients[name]
             squares += float(actual.square().sum())
-            # An expert may have too few tokens for their rounding to average out.
-            pooled = re.sub(r"experts\.\d+", "experts.*", name) if self._rounds else name
-            keys = pooled, WHOLE
+            if self._criteria.baseline:
+                # An expert may have too few tokens for their rounding to average out.
+                name = re.sub(r"experts\.\d+", "experts.*", name)
+            keys = name, WHOLE_GRADIENT
             missed.update(dict.fromkeys(keys, float((actual - expected).square().sum())))
             wanted.update(dict.fromkeys(keys, float(expected.square().sum())))
-        names = sorted(missed, key=WHOLE.__eq__)
+        names = sorted(missed, key=WHOLE_GRADIENT.__eq__)
         errors = {name: math.sqrt(missed[name] / max(wanted[name], 1e-24)) for name in names}
         return errors, math.sqrt(squares)
 
 
 def _logprobs_of(example: Example) -> dict[str, np.ndarray]:
-    """As the columns that the ranks read."""
+    """Return an example's made-up logprobs, as the columns that the ranks read."""
     sample = example.sample
     given = {name: getattr(example, name) for name in ("old", "old_whole", "ref", "teacher")}
     if sample.rollout_logprobs is not None:

@@ -125,6 +125,27 @@ def policy_backward(
     return loss.item(), outcomes
 
 
+def policy_backward_by_sample(
+    model: Any, examples: Sequence[Example], config: Config
+) -> tuple[float, int]:
+    """Leave the gradient of `policy_backward` in the model, with one sample's graph in memory.
+
+    Returns:
+        The update's loss, and the number of tokens that its masks kept.
+    """
+    with torch.no_grad():
+        outcomes = [_outcome(model, example, config) for example in examples]
+    losses = [outcome.loss.requires_grad_() for outcome in outcomes]
+    kept = [outcome.kept for outcome in outcomes]
+    loss = reduce(losses, kept, [example.sample.group_id for example in examples], config)
+    # The reduction is linear, so its gradient is the weight of each token in the update's loss.
+    token_weights = torch.autograd.grad(loss, losses)
+    model.zero_grad()
+    for example, weights in zip(examples, token_weights, strict=True):
+        _outcome(model, example, config).loss.backward(weights)
+    return loss.item(), sum(int(mask.sum()) for mask in kept)
+
+
 def reduce(
     losses: Sequence[Tensor], kept: Sequence[Tensor], groups: Sequence[Hashable], config: Config
 ) -> Tensor:

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,18 @@ def shrunk_config(model: Architecture, layout: ParallelConfig) -> Any:
     return type(model.hf_config).from_dict(shrunk)
 
 
+def shrunk_lora(lora: Lora, small: Architecture) -> Lora:
+    """Adapt a matrix in every layer of the small model if `lora` adapts it in any layer.
+
+    The real adapter may be only on late layers, which the small model does not have.
+    """
+    modules: dict[str, Sequence[Any]] = {}
+    for name, rank_and_scale in lora.modules.items():
+        for layer in range(len(small.layers)):
+            modules.setdefault(re.sub(r"layers\.\d+", f"layers.{layer}", name), rank_and_scale)
+    return replace(lora, modules=modules)
+
+
 @torch.no_grad()
 def random_model(config: Any, kind: Any = AutoModelForCausalLM) -> Any:
     """No weight is left at 0 or 1, where a mix-up would not show."""
@@ -86,9 +100,12 @@ def random_adapter(lora: Lora) -> Adapter:
     return Adapter(lora, factor)
 
 
-def random_groups(model: Architecture, count: int, rollout: RolloutConfig) -> list[Group]:
+def random_groups(
+    model: Architecture, count: int, rollout: RolloutConfig, seed: int
+) -> list[Group]:
     """Responses of all lengths with holes in their masks, and with what `rollout` replays."""
-    rng, room = np.random.default_rng(0), model.hf_config.max_position_embeddings // 2
+    rng = np.random.default_rng(seed)
+    room = max(model.hf_config.max_position_embeddings // 2, 2)
     groups = []
     for number in range(count):
         prompt = rng.integers(model.vocab, size=rng.integers(1, min(PROMPT_TOKENS, room)))

@@ -151,6 +151,15 @@ class Trainable:
         self.updates, self.scheduled = updates, scheduled
         self.optimizer.set_step(updates)
 
+    def close(self) -> None:
+        """Let the garbage collector free the model. It cannot be trained after this.
+
+        DDP holds autograd nodes whose hooks refer back to DDP. That cycle passes through C++,
+        where Python's collector cannot follow it.
+        """
+        for chunk in self._chunks:
+            chunk.grad_accs.clear()
+
     def _gathered(self, table: Sequence[Weight]) -> Named:
         main = [each.block() for each in self._current_placements() if not any(each.replica)]
         return self.network.gather(table, main, self.network.dtype, self._control)

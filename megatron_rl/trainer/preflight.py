@@ -34,9 +34,9 @@ from megatron_rl.trainer.verification.criteria import (
 
 # The batch does not grow with the job, so neither does the reference's cost on rank 0. Two
 # replicas are enough to test the sum over replicas, and each of them gets several micro-batches.
-GROUPS = 8
+GROUPS = 4
 BUSY_REPLICAS = 2
-MICRO_BATCH_TOKENS = 256
+MICRO_BATCH_TOKENS = 160
 
 TOLERANCE = 1e-4
 # An error may be this many times Transformers' own. That is more than `verify` allows, because
@@ -106,8 +106,10 @@ def _may_use_tf32(kernels: Kernels) -> bool:
     if not torch.cuda.is_available():
         return False
     matmul = torch.backends.cuda.matmul
-    # torch 2.9 added `fp32_precision`. Once a script has set it, reading `allow_tf32` raises.
-    return getattr(matmul, "fp32_precision", None) == "tf32" or matmul.allow_tf32
+    # torch 2.9 added `fp32_precision`. Once a script has set it, reading `allow_tf32` can raise.
+    if hasattr(matmul, "fp32_precision"):
+        return matmul.fp32_precision == "tf32"
+    return matmul.allow_tf32
 
 
 def _with_built_in_loss(config: Config) -> Config:

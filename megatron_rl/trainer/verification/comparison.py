@@ -106,6 +106,7 @@ def compare(config: Config, subject: Subject, control: Control, criteria: Criter
     # The other ranks wait for the reference in a gloo collective, which has no short timeout.
     judge.call(Judge.work_out_reference, control.gather(choices if is_busy else []))
     judge.consume(Judge.compare_gradients, _gradients_on_host(learner.policy, control))
+    learner.policy.close()
     return judge.call(Judge.report, gradient)
 
 

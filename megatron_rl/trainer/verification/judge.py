@@ -34,7 +34,7 @@ from megatron_rl.trainer.verification.criteria import (
 )
 from megatron_rl.trainer.verification.reference import (
     Example,
-    load_plain,
+    load_baseline,
     load_reference,
     policy_backward_by_sample,
 )
@@ -76,7 +76,7 @@ class Judge:
                 )
         for example in self._examples:
             batch.sequences[example.sample].per_target |= _logprobs_of(example)
-        busy_rules = replace(self._rules, ranks=criteria.busy_replicas, forward_only=None)
+        busy_rules = replace(self._rules, ranks=criteria.busy_replicas)
         self._plan = StepPlan(batch, 1, busy_rules, config.loss.reduction)
         self._limits: dict[str, float] = {}
         self._errors: dict[str, float] = {}
@@ -108,7 +108,8 @@ class Judge:
             self._routes = routes.by_sample([*itertools.chain(*choices_by_rank)], packs, ids_of)
         self._loss, self._kept, self._gradients = self._differentiate(self._reference)
         if baseline:
-            self._limits = self._rounding_limits(self._adapted(load_plain(self._folder, baseline)))
+            model = self._adapted(load_baseline(self._folder, baseline))
+            self._limits = self._rounding_limits(model)
 
     def compare_gradients(self, gradients: Iterator[tuple[str, Tensor]]) -> None:
         self._errors, self._norm = self._relative_errors(gradients)

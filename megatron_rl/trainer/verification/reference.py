@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
@@ -28,7 +29,45 @@ def load_plain(folder: Path, dtype: torch.dtype) -> Any:
     )
     # Transformers withholds this id's gradient as an input, though it may end every turn.
     model.get_input_embeddings().padding_idx = None
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            module.forward = functools.partial(_with_unstacked_experts, module, module.forward)
     return model
+
+
+def _with_unstacked_experts(
+    experts: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run a layer's experts with each stacked parameter replaced by a tuple of its slices.
+
+    Transformers indexes the stack once for each expert, and the backward pass of every index
+    builds a gradient of the whole stack. That cost grows with the square of the number of experts.
+    """
+    slices = {name: stack.unbind() for name, stack in experts.named_parameters(recurse=False)}
+    vars(experts).update(slices)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in slices:
+            del vars(experts)[name]
+
+
+def load_baseline(folder: Path, dtype: torch.dtype) -> Any:
+    """Load Transformers' model in a lower precision, to see what rounding alone costs.
+
+    A bfloat16 product adds in float32 and rounds once. Here that is spelled out, because on a CPU
+    without bfloat16 instructions torch's own product is many times slower.
+    """
+    model = load_plain(folder, dtype)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = functools.partial(_linear_in_float32, module)  # type: ignore[method-assign]
+    return model
+
+
+def _linear_in_float32(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    bias = None if layer.bias is None else layer.bias.float()
+    return F.linear(inputs.float(), layer.weight.float(), bias).to(inputs.dtype)
 
 
 def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any:
@@ -130,20 +169,40 @@ def policy_backward_by_sample(
 ) -> tuple[float, int]:
     """Leave the gradient of `policy_backward` in the model, with one sample's graph in memory.
 
+    The masks must be known without the model. So an example whose sample has the sampler's
+    logprobs must also have its `old` ones.
+
     Returns:
-        The update's loss, and the number of tokens that its masks kept.
+        The update's loss, and the number of tokens that its masks keep.
     """
-    with torch.no_grad():
-        outcomes = [_outcome(model, example, config) for example in examples]
-    losses = [outcome.loss.requires_grad_() for outcome in outcomes]
-    kept = [outcome.kept for outcome in outcomes]
-    loss = reduce(losses, kept, [example.sample.group_id for example in examples], config)
+    kept = [_kept(example, config) for example in examples]
+    groups = [example.sample.group_id for example in examples]
     # The reduction is linear, so its gradient is the weight of each token in the update's loss.
-    token_weights = torch.autograd.grad(loss, losses)
+    zeros = [torch.zeros(len(mask), dtype=torch.float64, requires_grad=True) for mask in kept]
+    token_weights = torch.autograd.grad(reduce(zeros, kept, groups, config), zeros)
     model.zero_grad()
-    for example, weights in zip(examples, token_weights, strict=True):
-        _outcome(model, example, config).loss.backward(weights)
-    return loss.item(), sum(int(mask.sum()) for mask in kept)
+    loss = 0.0
+    for example, mask, weights in zip(examples, kept, token_weights, strict=True):
+        part = (_outcome(model, example, config).loss * weights)[mask].sum()
+        part.backward()
+        loss += part.item()
+    return loss, sum(int(mask.sum()) for mask in kept)
+
+
+def _kept(example: Example, config: Config) -> Tensor:
+    rho = torch.ones(len(example.advantages), dtype=torch.float64)
+    if example.sample.rollout_logprobs is not None:
+        assert example.old is not None
+        rho = (example.old - _rollout_logprobs(example.sample, example.old)).clamp(-20, 20).exp()
+    return _corrections(rho, config.off_policy_correction)[0]
+
+
+def _rollout_logprobs(sample: Sample, old: Tensor) -> Tensor:
+    """Return the sampler's logprobs of the trainable tokens, with `old` where it gave none."""
+    if sample.rollout_logprobs is None:
+        return old
+    given = torch.tensor(sample.rollout_logprobs[sample.trainable], dtype=torch.float64)
+    return given.where(given.isfinite(), old)
 
 
 def reduce(
@@ -173,10 +232,7 @@ def _outcome(model: Any, example: Example, config: Config) -> Outcome:
     if example.teacher is not None:
         old_whole = whole.detach() if example.old_whole is None else example.old_whole
         advantages = advantages + config.distillation.coef * (example.teacher - old_whole)
-    rollout = old
-    if sample.rollout_logprobs is not None:
-        given = torch.tensor(sample.rollout_logprobs[sample.trainable], dtype=torch.float64)
-        rollout = given.where(given.isfinite(), old)
+    rollout = _rollout_logprobs(sample, old)
     rho = (old - rollout).clamp(-20, 20).exp()
     kept, token_masked, weight = _corrections(rho, config.off_policy_correction)
 

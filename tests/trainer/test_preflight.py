@@ -1,0 +1,315 @@
+"""The preflight check passes sound runs, refuses faulty ones, and leaves no trace on either."""
+
+import contextlib
+import gc
+import io
+import json
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import megatron_rl
+from megatron_rl.model.gpt import TreeGPTModel
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.trainable import Trainable
+from megatron_rl.parallel.world import joined_job, model_parallel
+from megatron_rl.runtime.errors import RunError
+from megatron_rl.trainer import preflight, preflight_record, run
+from megatron_rl.trainer.run_folder import check_output_dir
+from megatron_rl.trainer.sources import find_adapter, find_model
+from megatron_rl.trainer.verification.criteria import WHOLE_GRADIENT, Report
+from megatron_rl.trainer.verification.judge import Judge
+from tests.support import faults, models
+from tests.support.compare import COSTS, assert_tensors_match
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.runs import file_config, merge, train_watched
+
+BFLOAT16 = {"dtype": "bfloat16"}
+
+
+def checked_config(model, output_dir, /, **changes):
+    return file_config(
+        model, "unused", output_dir, **merge({"train": {"preflight": True}}, changes)
+    )
+
+
+def check(config):
+    """Run only the check, on every rank. Return its summary, or None if it did not run."""
+    with joined_job() as control, model_parallel(config.parallel, control):
+        model = find_model(config.model.path, control).architecture()
+        adapter, _ = find_adapter(config, model, control)
+        lora = adapter.lora if adapter else None
+        return preflight.preflight(config, model, lora, Kernels.choose(config, model), control)
+
+
+def check_each(configs):
+    """Return each config's summary. None of them may need a second batch."""
+    with joined_job(), mock.patch.object(preflight, "ATTEMPTS", 1):
+        return [check(config) for config in configs]
+
+
+class Counting:
+    """A loss with state, which also draws from torch's generator."""
+
+    calls = 0
+
+    def __call__(self, logprobs, advantages):
+        Counting.calls += 1
+        return -(advantages + Counting.calls / 10 + torch.rand(())) * logprobs
+
+
+def _train_and_look(config):
+    """Return a run's history, its output, and the process's state when its model is built."""
+    torch.manual_seed(0)
+    build = run.Learner
+    state = {}
+
+    def look_and_build(*arguments):
+        state.update(
+            environment={name: os.environ[name] for name in os.environ if "TF32" in name},
+            precision=torch.get_float32_matmul_precision(),
+            generator=torch.get_rng_state().tolist(),
+            verbosity=transformers.logging.get_verbosity(),
+            models=sum(type(each) is TreeGPTModel for each in gc.get_objects()),
+            parameters=sum(type(each) is torch.nn.Parameter for each in gc.get_objects()),
+        )
+        return build(*arguments)
+
+    with (
+        mock.patch.object(run, "Learner", look_and_build),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.redirect_stderr(output),
+    ):
+        (history,) = train_watched(config)
+    return history, output.getvalue(), state
+
+
+def test_a_run_is_the_same_with_and_without_it(tiny_model, rollout_file, tmp_path):
+    def train(setting):
+        config = file_config(
+            tiny_model("mixtral"),
+            rollout_file("single_turn", "mixtral"),
+            tmp_path / str(setting),
+            parallel={"expert": 2},
+            loss={"policy": f"{__file__}:Counting"},
+            train={"preflight": setting, "steps": 2},
+        )
+        return run_ranks(2, _train_and_look, config)[0]
+
+    def results(history):
+        return [
+            {name: value for name, value in step.items() if not name.startswith(COSTS)}
+            for step in history.metrics
+        ]
+
+    checked, checked_output, checked_state = train(True)
+    plain, plain_output, plain_state = train("auto")
+    assert checked_output.count("preflight check passed") == 1
+    assert "preflight check" not in plain_output
+    assert checked_state == plain_state
+    assert results(checked) == results(plain)
+    assert_tensors_match(checked.weights, plain.weights, "weights", tolerance=0)
+
+
+def _is_dynamic_after(config):
+    """Return whether a function that saw one size in the check is compiled for all sizes later."""
+    is_dynamic = []
+
+    def backend(graph, inputs):
+        is_dynamic.append(any(isinstance(each, torch.SymInt) for each in inputs))
+        return graph
+
+    kernel = torch.compile(lambda values: values * 2, backend=backend)
+    compare = preflight.compare
+
+    def compare_with_kernel(*arguments):
+        kernel(torch.ones(3))
+        return compare(*arguments)
+
+    with mock.patch.object(preflight, "compare", compare_with_kernel):
+        check(config)
+    kernel(torch.ones(5))
+    return is_dynamic
+
+
+def test_the_real_kernels_are_compiled_for_their_own_sizes(tiny_model, tmp_path):
+    config = checked_config(tiny_model(), tmp_path)
+    assert run_ranks(1, _is_dynamic_after, config) == [[False, False]]
+
+
+def test_sound_runs_pass(tiny_model, tmp_path):
+    late_layer = {"rank": 1, "targets": r".*layers\.6\.mlp\.down_proj"}
+    recomputed = {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 7,
+    }
+    short = models.save("mistral", tmp_path / "short", max_position_embeddings=3)
+    cases = [
+        # Two of these four replicas get only padding, and some own no part of the adapter.
+        (tiny_model("llama3"), {"model": {"lora": late_layer, "megatron": recomputed}}),
+        (short, {"loss": {"policy": "sft", "reduction": "prompt_mean"}}),
+        (
+            tiny_model("deepseek_v3"),
+            {
+                "model": BFLOAT16,
+                "parallel": {"expert": 4},
+                "rollout": {"top_p": 0.9, "replay_routing": True},
+                "distillation": {"teacher": "unused"},
+            },
+        ),
+        (
+            tiny_model("qwen3_moe_normed"),
+            {
+                "model": BFLOAT16,
+                "parallel": {"pipeline": 2, "virtual_pipeline": 2, "expert": 2},
+                "advantage": {"estimator": "gae"},
+                "loss": {"kl_coef": 0.1, "moe_aux_coef": 0.1},
+            },
+        ),
+    ]
+    configs = [
+        checked_config(model, tmp_path / str(number), **changes)
+        for number, (model, changes) in enumerate(cases)
+    ]
+    for summary in run_ranks(4, check_each, configs)[0]:
+        assert summary.startswith("preflight check passed")
+
+
+def _train_with_a_wrong_gradient(config):
+    compute = Trainable.compute_gradient
+
+    def compute_wrongly(self, *arguments):
+        for placed in self.network.placements:
+            if "model.layers.1.mlp.down_proj.weight" in placed.weight.parts:
+                placed.parameter.register_hook(torch.zeros_like)
+                placed.parameter.main_grad = torch.zeros_like(placed.parameter.main_grad)
+        return compute(self, *arguments)
+
+    with (
+        mock.patch.object(Trainable, "compute_gradient", compute_wrongly),
+        mock.patch.object(run, "connect_engine", side_effect=AssertionError("the run went on")),
+    ):
+        megatron_rl.train(config)
+
+
+def test_a_wrong_gradient_ends_the_run_on_every_rank(tiny_model, rollout_file, tmp_path):
+    config = file_config(
+        tiny_model(),
+        rollout_file("single_turn"),
+        tmp_path,
+        model=BFLOAT16,
+        parallel={"tensor": 2},
+        train={"preflight": True},
+    )
+    for error in rank_errors(2, _train_with_a_wrong_gradient, config):
+        assert isinstance(error, RunError)
+        assert "the gradient of model.layers.1.mlp.down_proj.weight has" in str(error)
+        assert "Try `model.dtype: float32`, or `parallel.tensor: 1`" in str(error)
+    assert not (tmp_path / preflight_record.FILE_NAME).exists()
+
+
+def _refusals(config):
+    messages = []
+    with joined_job(), mock.patch.object(preflight, "ATTEMPTS", 1):
+        for fault in faults.ALL:
+            with fault(), pytest.raises(RunError) as raised:
+                check(config)
+            messages.append(str(raised.value))
+    return messages
+
+
+def test_the_limits_of_bfloat16_catch_each_planted_fault(tiny_model, tmp_path):
+    config = checked_config(tiny_model("mixtral"), tmp_path, model=BFLOAT16, parallel={"tensor": 2})
+    messages = run_ranks(2, _refusals, config)[0]
+    assert all("the preflight check failed" in message for message in messages)
+
+
+def _check_with_a_first_error_of(error, config):
+    report = Judge.report
+    errors = [error]
+
+    def report_bad_luck(judge, gradient):
+        found = report(judge, gradient)
+        if errors:
+            found.errors["model.norm.weight"] = errors.pop()
+        return found
+
+    with mock.patch.object(Judge, "report", report_bad_luck):
+        check(config)
+
+
+def test_one_unlucky_batch_is_forgiven_and_a_nan_is_not(tiny_model, tmp_path):
+    config = checked_config(tiny_model(), tmp_path)
+    (error,) = rank_errors(1, _check_with_a_first_error_of, float("nan"), config)
+    assert "model.norm.weight has a relative error of nan" in str(error)
+    assert rank_errors(1, _check_with_a_first_error_of, 0.5, config) == [None]
+
+
+def _train_with_a_slow_reference(config):
+    work_out = Judge.work_out_reference
+
+    def work_out_slowly(*arguments):
+        time.sleep(2 * config.train.stall_timeout)
+        work_out(*arguments)
+
+    with mock.patch.object(Judge, "work_out_reference", work_out_slowly):
+        megatron_rl.train(config)
+
+
+@pytest.mark.slow
+def test_the_watchdog_waits_for_it(tiny_model, rollout_file, tmp_path):
+    settings = {"preflight": True, "steps": 1, "stall_timeout": 4}
+    config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path, train=settings)
+    run_ranks(2, _train_with_a_slow_reference, config)
+
+
+def _which_checks_run(model, other_model, folder):
+    path = folder / preflight_record.FILE_NAME
+
+    def runs_after(record, design=model, **changes):
+        path.write_text(record)
+        return check(checked_config(design, folder, **changes)) is not None
+
+    passing = Report({WHOLE_GRADIENT: 0.0}, {WHOLE_GRADIENT: 1.0})
+    with joined_job(), mock.patch.object(preflight, "compare", return_value=passing):
+        check(checked_config(model, folder))
+        record = path.read_text()
+        found = {
+            "on a resume": runs_after(record, optimizer={"lr": 0.1}, train={"steps": 9}),
+            "with another loss": runs_after(record, loss={"policy": "gspo"}),
+            "with another layout": runs_after(record, parallel={"recompute": "full"}),
+            "with another dtype": runs_after(record, model=BFLOAT16),
+            "with LoRA": runs_after(record, model={"lora": {}}),
+            "with another design": runs_after(record, other_model),
+            "with a damaged record": runs_after(record[:20]),
+        }
+        with mock.patch.object(torch, "__version__", "9.0.0"):
+            found["with another torch"] = runs_after(record)
+    return found
+
+
+def test_a_pass_is_repeated_only_after_a_change(tiny_model, tmp_path):
+    (found,) = run_ranks(1, _which_checks_run, tiny_model(), tiny_model("mistral"), tmp_path)
+    assert [occasion for occasion, has_run in found.items() if not has_run] == ["on a resume"]
+
+
+def test_the_record_has_no_secrets_and_does_not_occupy_the_folder(tiny_model, tmp_path):
+    config = checked_config(
+        tiny_model(),
+        tmp_path,
+        loss={"policy": {"unused.py:loss": {"key": "s3cret"}}},
+        rollout={"temperature": 1.0},
+        distillation={"teacher": "http://user:s3cret@teacher.invalid:8000"},
+    )
+    run_ranks(1, check, config)
+    text = (tmp_path / preflight_record.FILE_NAME).read_text()
+    assert "s3cret" not in text
+    (versions,) = json.loads(text)["versions"]
+    assert versions["torch"] == torch.__version__
+    assert versions["megatron-core"]
+    check_output_dir(config)

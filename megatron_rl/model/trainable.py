@@ -154,11 +154,11 @@ class Trainable:
     def close(self) -> None:
         """Let the garbage collector free the model. It cannot be trained after this.
 
-        DDP holds autograd nodes whose hooks refer back to DDP. That cycle passes through C++,
-        where Python's collector cannot follow it.
+        DDP and the MoE layers hold autograd nodes, whose hooks refer back to DDP. Those cycles
+        pass through C++, where Python's collector cannot follow them, so DDP is emptied.
         """
         for chunk in self._chunks:
-            chunk.grad_accs.clear()
+            vars(chunk).clear()
 
     def _gathered(self, table: Sequence[Weight]) -> Named:
         main = [each.block() for each in self._current_placements() if not any(each.replica)]

@@ -42,7 +42,7 @@ TOLERANCE = 1e-4
 # An error may be this many times Transformers' own. That is more than `verify` allows, because
 # nobody reads the errors here, and a false alarm would cost a job its place in the queue.
 ROUNDING_MARGIN = 6
-# A fault shows on every batch, and unlucky rounding does not.
+# A fault spoils the same parameter on every batch, and unlucky rounding does not.
 ATTEMPTS = 3
 
 
@@ -71,9 +71,9 @@ def preflight(
 
     with _leaving_no_trace(), small_subject(config, model, lora, control) as subject:
         checked = comparable(config, subject.model, dtype, MICRO_BATCH_TOKENS, criteria)
-        report = _compare_until_it_passes(checked, subject, control, criteria)
-    if report.failed:
-        control.share(RunError(_refusal(report, config, kernels, control.size)))
+        report, failed = _compare_with_retries(checked, subject, control, criteria)
+    if failed:
+        control.share(RunError(_refusal(report, failed, config, kernels, control.size)))
     control.on_rank_zero(lambda: preflight_record.write(config.output_dir, record))
     return (
         "preflight check passed: a small model's gradient is within "
@@ -127,17 +127,19 @@ def _with_built_in_loss(config: Config) -> Config:
     return config.model_copy(update={"loss": loss})
 
 
-def _compare_until_it_passes(
+def _compare_with_retries(
     config: Config, subject: Subject, control: Control, criteria: Criteria
-) -> Report:
-    """Try a few batches. Return the report of the first that passes, or else of the last."""
-    report = compare(config, subject, control, criteria)
-    for seed in range(1, ATTEMPTS):
-        # Rounding does not explain a NaN, so a NaN gets no second chance.
-        if not report.failed or not all(map(math.isfinite, report.errors.values())):
-            break
+) -> tuple[Report, list[str]]:
+    """Return the last batch's report, and the quantities that were wrong on every batch."""
+    failed: list[str] = []
+    for seed in range(ATTEMPTS):
         report = compare(config, subject, control, replace(criteria, seed=seed))
-    return report
+        if not all(map(math.isfinite, report.errors.values())):
+            return report, report.failed  # Rounding never explains a NaN.
+        failed = [name for name in report.failed if seed == 0 or name in failed]
+        if not failed:
+            break
+    return report, failed
 
 
 @contextlib.contextmanager
@@ -167,9 +169,10 @@ def _leaving_no_trace() -> Iterator[None]:
         torch.cuda.reset_peak_memory_stats()
 
 
-def _refusal(report: Report, config: Config, kernels: Kernels, world_size: int) -> str:
+def _refusal(
+    report: Report, failed: list[str], config: Config, kernels: Kernels, world_size: int
+) -> str:
     """Write the message that ends the run. It names the parameter that is furthest off."""
-    failed = report.failed
     totals = (WHOLE_GRADIENT, LOSS, GRADIENT_NORM, KEPT_TOKENS)
     parameters = [name for name in failed if name not in totals]
     worst = max(parameters or failed, key=report.share_of_limit)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import json
+import math
 import os
 import time
 from unittest import mock
@@ -229,25 +230,32 @@ def test_the_limits_of_bfloat16_catch_each_planted_fault(tiny_model, tmp_path):
     assert all("the preflight check failed" in message for message in messages)
 
 
-def _check_with_a_first_error_of(error, config):
-    report = Judge.report
-    errors = [error]
+def _check_with_errors(errors_by_batch, config):
+    reports = [
+        Report(errors | {WHOLE_GRADIENT: 0.01}, dict.fromkeys([*errors, WHOLE_GRADIENT], 0.1))
+        for errors in errors_by_batch
+    ]
+    with mock.patch.object(preflight, "compare", side_effect=reports) as compare:
+        try:
+            return check(config)
+        except RunError as error:
+            return str(error)
+        finally:
+            seeds = [call.args[-1].seed for call in compare.call_args_list]
+            assert len(set(seeds)) == len(reports)
 
-    def report_bad_luck(judge, gradient):
-        found = report(judge, gradient)
-        if errors:
-            found.errors["model.norm.weight"] = errors.pop()
-        return found
 
-    with mock.patch.object(Judge, "report", report_bad_luck):
-        check(config)
-
-
-def test_one_unlucky_batch_is_forgiven_and_a_nan_is_not(tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("errors_by_batch", "outcome"),
+    [
+        ([{"a": 0.2, "b": 0.0}, {"a": 0.0, "b": 0.2}], "passed"),
+        ([{"a": 0.2, "b": 0.0}, {"a": 0.2, "b": 0.0}, {"a": 0.2, "b": 0.9}], "gradient of a has"),
+        ([{"a": 0.2, "b": math.nan}], "gradient of b has a relative error of nan"),
+    ],
+)
+def test_only_a_repeated_error_or_a_nan_refuses(errors_by_batch, outcome, tiny_model, tmp_path):
     config = checked_config(tiny_model(), tmp_path)
-    (error,) = rank_errors(1, _check_with_a_first_error_of, float("nan"), config)
-    assert "model.norm.weight has a relative error of nan" in str(error)
-    assert rank_errors(1, _check_with_a_first_error_of, 0.5, config) == [None]
+    assert outcome in run_ranks(1, _check_with_errors, errors_by_batch, config)[0]
 
 
 def _train_with_a_slow_reference(config):

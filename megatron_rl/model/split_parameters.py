@@ -1,21 +1,46 @@
 """Tell Megatron which parameters tensor parallelism splits, so that the gradient norm is whole."""
 
-import torch
-from megatron.core import tensor_parallel
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
 
-def mark_split_parameters(stage: torch.nn.Module) -> None:
-    """Set `tensor_model_parallel`, which Megatron sets only while it draws random weights.
+def mark_split_parameters(stage: Any) -> None:
+    """Set `tensor_model_parallel` on each parameter of which this rank holds only a part.
 
-    Without it, the gradient norm counts only the first TP rank's part of each matrix.
+    Megatron's gradient norm takes an unmarked parameter for a copy, and counts it on the first
+    tensor-parallel rank alone. Megatron's layers set the mark only while they draw random weights,
+    which we skip, and some versions never set it on Transformer Engine's grouped experts. So the
+    marks are derived from the stage's `sharded_state_dict`, which also decides what each rank
+    loads. That holds for any class of layer. Marks that are already set stay.
     """
-    split = (
-        tensor_parallel.ColumnParallelLinear,
-        tensor_parallel.RowParallelLinear,
-        tensor_parallel.VocabParallelEmbedding,
-    )
-    for module in stage.modules():
-        if isinstance(module, split) and module.weight is not None:
-            module.weight.tensor_model_parallel = True
-        if isinstance(module, split[0]) and module.bias is not None:
-            module.bias.tensor_model_parallel = True
+    if parallel_state.get_tensor_model_parallel_world_size() == 1:
+        return
+    parameters = {parameter.data_ptr(): parameter for parameter in stage.parameters()}
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    for entry in stage.sharded_state_dict(metadata=metadata).values():
+        if isinstance(entry, ShardedTensor | ShardedTensorFactory):
+            # A factory cuts one parameter into several shards, such as an MLP's gate and up.
+            shards = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
+            if _is_split(shards):
+                parameters[entry.data.data_ptr()].tensor_model_parallel = True
+
+
+def _is_split(shards: Sequence[ShardedTensor]) -> bool:
+    """Return whether these shards of one parameter leave out a part of a matrix or vector.
+
+    A shard's prepended axes say which layer and which expert it belongs to. Pipeline and expert
+    parallelism split those axes, and only tensor parallelism splits the others.
+    """
+    held: Counter[tuple[Any, ...]] = Counter()
+    whole = {}
+    for shard in shards:
+        prepended = shard.prepend_axis_num
+        matrix = (shard.key, *shard.global_offset[:prepended])
+        held[matrix] += math.prod(shard.local_shape)
+        whole[matrix] = math.prod(shard.global_shape[prepended:])
+    return any(held[matrix] < size for matrix, size in whole.items())

@@ -6,15 +6,17 @@ NEWEST := .venv-newest
 NEWEST_DESIGNS := qwen3_5_moe deepseek_v3 gpt_oss gemma3
 # torch's CUDA build, for a GPU that does nothing.
 REHEARSAL := .venv-rehearsal
+# Transformer Engine's Python layer, without its compiled kernels.
+TE := .venv-te
 PYTEST := pytest -q --numprocesses 2
 
-.PHONY: demo test test-slow test-newest test-gpu rehearse rehearse-families lint
+.PHONY: demo test test-slow test-newest test-te test-gpu rehearse rehearse-families lint
 
 # Images often set it, and each of the tests' many processes would then compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
 # Two tests at a time, on a thread each.
-test test-slow test-newest rehearse rehearse-families: export OMP_NUM_THREADS := 1
+test test-slow test-newest test-te rehearse rehearse-families: export OMP_NUM_THREADS := 1
 
 demo: $(VENV)/installed
 	rm -rf runs/quickstart
@@ -30,6 +32,9 @@ test-slow: $(VENV)/installed
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
 		$(patsubst %,tests/model/test_families_in_layouts.py::test_every_gradient_is_transformers[%],$(NEWEST_DESIGNS))
+
+test-te: $(TE)/installed
+	TRANSFORMER_ENGINE_ON_CPU=1 $(TE)/bin/$(PYTEST) -m te tests/te
 
 # On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
 test-gpu:
@@ -72,5 +77,15 @@ $(NEWEST)/installed: pyproject.toml constraints.txt
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
 	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 \
+		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable '.[test]'
+	touch $@
+
+# megatron-core 0.18 is the newest that leaves Transformer Engine's experts unmarked as split, so
+# these tests fail if we do not mark them. The wheel does not declare what its Python layer imports.
+$(TE)/installed: pyproject.toml constraints.txt
+	rm -rf $(TE)
+	micromamba create --quiet --yes --prefix ./$(TE) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
+	$(TE)/bin/pip install --quiet megatron-core==0.18.2 transformer-engine==2.20.2 triton==3.9.0 \
+		einops==0.8.2 nvdlfw-inspect==0.2.2 onnx==1.24.0 onnxscript==0.7.2 \
 		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable '.[test]'
 	touch $@

@@ -8,8 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import models, rollouts
+from tests.support import models, rollouts, transformer_engine_on_cpu
 
+transformer_engine_on_cpu.install_if_asked()
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that we start would ignore it
 signal.signal(signal.SIGINT, signal.default_int_handler)  # likewise in the background of a script
@@ -62,6 +63,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("te") and not transformer_engine_on_cpu.IS_ASKED_FOR:
+        pytest.fail("run this test through `make test-te`")
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def adapt_megatron_to_cpu() -> None:
         return
     for name in _MODULES:
         importlib.import_module(f"megatron.core.{name}")
-    stand_in = _torch_stand_in()
+    stand_in = torch_with_cuda_on_the_cpu()
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core"):
             if vars(module).get("torch") is torch:
@@ -70,7 +70,7 @@ class _Idle(contextlib.nullcontext[None]):
         return _Idle
 
 
-def _torch_stand_in() -> _Overlay:
+def torch_with_cuda_on_the_cpu() -> _Overlay:
     idle = ("Event", "Stream", "current_stream", "default_stream", "stream", "synchronize")
     cuda = _Overlay(
         torch.cuda,

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import torch
+from megatron.core import tensor_parallel
 
 from megatron_rl.batching import sequence
 from megatron_rl.model import delta_rule, gpt
@@ -30,6 +31,20 @@ def norm_of_one_tp_rank():
             parameter.tensor_model_parallel = False
 
     return mock.patch.object(gpt, "mark_split_parameters", unmark)
+
+
+def only_megatrons_own_layers_marked():
+    """Transformer Engine's grouped experts are not counted as split. It shows only with those."""
+
+    def mark_by_class(stage):
+        for module in stage.modules():
+            if isinstance(module, tensor_parallel.VocabParallelEmbedding):
+                module.weight.tensor_model_parallel = True
+            if isinstance(module, tensor_parallel.ColumnParallelLinear):
+                for parameter in module.parameters():
+                    parameter.tensor_model_parallel = True
+
+    return mock.patch.object(gpt, "mark_split_parameters", mark_by_class)
 
 
 def state_leaks_between_siblings():

@@ -13,6 +13,10 @@ with without_collection():
     import pytest  # noqa: F401
     from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
+    from tests.support import transformer_engine_on_cpu
+
+    transformer_engine_on_cpu.install_if_asked()
+
     import megatron_rl.commands.verify
     import tests.support.runs  # noqa: F401
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.config.objective import KlEstimator
+from megatron_rl.runtime.fusion import fused
 
 MAX_LOG_RATIO = 20.0
 MAX_SEQUENCE_LOG_RATIO = 10.0
@@ -24,7 +25,8 @@ def ppo(
     dual_clip: float | None,
 ) -> Term:
     """The ratio times the advantage, with no gradient once the ratio has gained past its clip."""
-    return _clipped(_ratio(logprobs, anchor_logprobs), advantages, clip_low, clip_high, dual_clip)
+    losses, clipped = _ppo(logprobs, anchor_logprobs, advantages, clip_low, clip_high, dual_clip)
+    return losses, {"clip_ratio": clipped}
 
 
 def gspo(
@@ -39,7 +41,8 @@ def gspo(
     """The sample's geometric mean ratio as the value, with each token's own gradient."""
     drift = sample_mean(logprobs.detach() - anchor_logprobs)
     ratio = (logprobs - logprobs.detach() + drift).clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
-    return _clipped(ratio, advantages, clip_low, clip_high, dual_clip)
+    losses, clipped = _clipped(ratio, advantages, clip_low, clip_high, dual_clip)
+    return losses, {"clip_ratio": clipped}
 
 
 def cispo(
@@ -89,13 +92,27 @@ def _ratio(logprobs: Tensor, anchor: Tensor) -> Tensor:
     return (logprobs - anchor).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
 
+@fused(token_arguments=3)
+def _ppo(
+    logprobs: Tensor,
+    anchor: Tensor,
+    advantages: Tensor,
+    low: float,
+    high: float,
+    dual_clip: float | None,
+) -> tuple[Tensor, Tensor]:
+    return _clipped(_ratio(logprobs, anchor), advantages, low, high, dual_clip)
+
+
+@fused(token_arguments=2)
 def _clipped(
     ratio: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None
-) -> Term:
+) -> tuple[Tensor, Tensor]:
+    """Return each token's clipped loss, and whether clipping changed it."""
     loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
     if dual_clip is not None:
         loss = torch.where(advantages < 0, loss.minimum(-dual_clip * advantages), loss)
-    return loss, {"clip_ratio": loss != -(ratio * advantages)}
+    return loss, loss != -(ratio * advantages)
 
 
 def log_ratio(logprobs: Tensor, baseline: Tensor, mask: Tensor) -> Tensor:
@@ -103,6 +120,7 @@ def log_ratio(logprobs: Tensor, baseline: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, logprobs - baseline, 0).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
+@fused(token_arguments=3)
 def kl_term(logprobs: Tensor, reference: Tensor, mask: Tensor, estimator: KlEstimator) -> Tensor:
     """Each token's estimate of the KL from the policy to the reference. 0 outside `mask`."""
     if estimator == "k3":
@@ -112,6 +130,7 @@ def kl_term(logprobs: Tensor, reference: Tensor, mask: Tensor, estimator: KlEsti
     return difference if estimator == "k1" else difference.square() / 2
 
 
+@fused(token_arguments=3)
 def value_term(
     values: Tensor, old: Tensor, returns: Tensor, clip: float | None
 ) -> tuple[Tensor, Tensor]:

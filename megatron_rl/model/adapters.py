@@ -13,35 +13,51 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
+from megatron_rl.model.layers.experts import GroupedLinear, grouped_linear
+from megatron_rl.model.layers.mlp import gated_activation
 from megatron_rl.model.lora import Adapted
 from megatron_rl.model.placement import Placement
+from megatron_rl.model.shapes import SWIGLU
 from megatron_rl.parallel.sharding import sum_over_tensor_ranks
 
 
 class Factors(torch.nn.Module):
-    """Those of one linear layer or router, on this rank. Building it puts them to work there."""
+    """The A and B of one linear layer or router on this rank. Building it attaches them there.
 
-    def __init__(self, adapted: Adapted, layer: Any, base: Sequence[Placement]) -> None:
+    For grouped experts, both factors have a first dimension for this rank's experts.
+    """
+
+    def __init__(self, layer: Any, matrices: Sequence[tuple[Adapted, Sequence[Placement]]]) -> None:
+        """`matrices` has the layer's matrix, or each expert's, with the rows that lie here."""
         super().__init__()
-        self._adapted, self._base, matrix = adapted, base, layer.weight
-        self.a = torch.nn.Parameter(matrix.new_zeros(adapted.a.shape[0], matrix.shape[1]))
-        self.b = torch.nn.Parameter(matrix.new_zeros(len(matrix), adapted.b.shape[1]))
-        self._scales = self._scales_of_rows(len(matrix)).to(matrix.device)
+        self._matrices = matrices
+        adapted, base = matrices[0]
+        self._pairs = adapted.pairs
+        matrix = layer.weight
+        *experts, rows, columns = matrix.shape
+        self.a = torch.nn.Parameter(matrix.new_zeros(*experts, adapted.a.shape[0], columns))
+        self.b = torch.nn.Parameter(matrix.new_zeros(*experts, rows, adapted.b.shape[1]))
+        self._scales = self._scales_of_rows(base, rows).to(matrix.device)
         self.start: tuple[Tensor, Tensor] | None = None
         """The two as the run began, unless B was 0."""
         self.is_at_start = False
 
         self._gate_and_up: list[Tensor] = []
         self._whole: Tensor | None = None
-        if isinstance(layer, tensor_parallel.ColumnParallelLinear):
+        is_grouped = isinstance(layer, GroupedLinear)
+        if isinstance(layer, tensor_parallel.ColumnParallelLinear) or (
+            is_grouped and layer.splits_outputs
+        ):
             self._split(self.b, whole=self.a)
-        elif isinstance(layer, tensor_parallel.RowParallelLinear):
+        elif isinstance(layer, tensor_parallel.RowParallelLinear) or is_grouped:
             self._split(self.a, whole=self.b)
         for name in {"allreduce", "sequence_parallel"} & vars(matrix).keys():
             vars(self.a)[name] = vars(self.b)[name] = vars(matrix)[name]  # who sums the gradient
 
         layer.factors = self
-        if self._whole is not None:
+        if is_grouped:
+            layer.forward = functools.partial(self._beside_experts, layer.forward)
+        elif self._whole is not None:
             layer._forward_impl = functools.partial(self._beside_split, layer._forward_impl)
         elif isinstance(layer, Router):
             layer.gating = functools.partial(self._beside, layer.gating)
@@ -53,36 +69,59 @@ class Factors(torch.nn.Module):
         before.register_forward_hook(lambda _, __, out: self._gate_and_up.append(out[0].detach()))
 
     def placements(self) -> Iterator[Placement]:
-        adapted, first, rank = self._adapted, self._base[0], self.b.shape[1]
+        """Yield where this rank's factors lie in the whole ones."""
+        a_shape = self.a.shape[-2:]
+        rank = self.b.shape[-1]
+        for adapted, base in self._matrices:
+            first = base[0]
+            expert = first.first // (self.b.shape[-2] * a_shape[1])
+            offset = expert * a_shape.numel()
+            start = 0, first.start[1]
+            yield Placement(adapted.a, start, a_shape, self.a, offset, self._replica(self.a, first))
+            for rows in base:
+                offset = rows.first // rows.shape[1] * rank
+                start = rows.start[0], 0
+                shape = rows.shape[0], rank
+                yield Placement(
+                    adapted.b, start, shape, self.b, offset, self._replica(self.b, first)
+                )
 
-        def replica(factor: Tensor) -> tuple[int, int, int]:
-            stage, tensor, data = first.replica
-            if factor is self._whole:
-                tensor = parallel_state.get_tensor_model_parallel_rank()
-            return stage, tensor, data
+    def forward(
+        self, inputs: Tensor, outputs: Tensor, gathers: bool = False, ends: Tensor | None = None
+    ) -> Tensor:
+        """Add the adapter's part to `outputs`, which the frozen matrix has made of `inputs`.
 
-        yield Placement(adapted.a, (0, first.start[1]), self.a.shape, self.a, 0, replica(self.a))
-        for rows in self._base:
-            start, shape = (rows.start[0], 0), (rows.shape[0], rank)
-            offset = rows.first // rows.shape[1] * rank
-            yield Placement(adapted.b, start, shape, self.b, offset, replica(self.b))
-
-    def forward(self, inputs: Tensor, outputs: Tensor, gathers: bool = False) -> Tensor:
-        """`outputs` are the frozen matrix's. With `gathers`, `inputs` is a sequence shard."""
-        source, self._gate_and_up = self._gate_and_up, []
+        With `gathers`, `inputs` is a sequence shard. `ends` says where each expert's rows end.
+        """
+        source = self._gate_and_up
+        self._gate_and_up = []
         if not (factors := self.start if self.is_at_start else (self.a, self.b)):
             return outputs
-        dtype, (a, b) = outputs.dtype, factors
+        a, b = factors
+        dtype = outputs.dtype
+        # [rows, all pairs' ranks]: each row has its B among the columns of its own pair.
+        pairs = zip(self._pairs, self._scales, strict=True)
+        spread = torch.cat([b[..., : pair.rank] * scales for pair, scales in pairs], -1).to(dtype)
+        if ends is not None:
+            return outputs.add_(grouped_linear(grouped_linear(inputs, a, ends), spread, ends))
         if source:
             low = _AfterSwiglu.apply(inputs, a, *source)
         else:
             low = F.linear(inputs.to(dtype), a.to(dtype))
         if gathers:
             low = tensor_parallel.gather_from_sequence_parallel_region(low)
-        # [rows, all pairs' ranks]: each row has its B among the columns of its own pair.
-        pairs = zip(self._adapted.pairs, self._scales, strict=True)
-        spread = torch.cat([b[:, : pair.rank] * scales for pair, scales in pairs], dim=1).to(dtype)
         return _AddProduct.apply(outputs, low, spread)
+
+    def _replica(self, factor: Tensor, base: Placement) -> tuple[int, int, int]:
+        stage, tensor, data = base.replica
+        if factor is self._whole:
+            tensor = parallel_state.get_tensor_model_parallel_rank()
+        return stage, tensor, data
+
+    def _beside_experts(
+        self, frozen: Callable[..., Tensor], inputs: Tensor, ends: Tensor, *others: Any
+    ) -> Tensor:
+        return self(inputs, frozen(inputs, ends, *others), ends=ends)
 
     def _beside(self, frozen: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         return self(inputs, frozen(inputs))
@@ -98,13 +137,13 @@ class Factors(torch.nn.Module):
         split.tensor_model_parallel = True
         vars(self)["_whole"] = sum_over_tensor_ranks(whole)  # not as a parameter once more
 
-    def _scales_of_rows(self, rows: int) -> Tensor:
+    def _scales_of_rows(self, base: Sequence[Placement], rows: int) -> Tensor:
         """[pairs, this rank's rows, 1]: the pair's scale in the rows that it covers, else 0."""
-        pairs, scales = self._adapted.pairs, torch.zeros(len(self._adapted.pairs), rows, 1)
-        for placed in self._base:
-            own = scales[:, placed.first // placed.shape[1] :]
+        scales = torch.zeros(len(self._pairs), rows, 1)
+        for placed in base:
+            own = scales[:, placed.first // placed.shape[1] % rows :]
             for name, _, place in placed.weight.runs_in(placed.block().region[0]):
-                for number, pair in enumerate(pairs):
+                for number, pair in enumerate(self._pairs):
                     own[number, place] = pair.scale * (name.removesuffix(".weight") in pair.covers)
         return scales
 
@@ -120,8 +159,8 @@ class _AfterSwiglu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (a, gate_and_up), (d_low,) = ctx.saved_tensors, gradients
-        gate, up = gate_and_up.flatten(0, -2).chunk(2, dim=-1)
-        return d_low @ a, d_low.flatten(0, -2).t() @ F.silu(gate).mul_(up), None
+        inputs = gated_activation(gate_and_up, None, SWIGLU).flatten(0, -2)
+        return d_low @ a, d_low.flatten(0, -2).t() @ inputs, None
 
 
 class _AddProduct(torch.autograd.Function):

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatron_rl.data.pack import GPU_BLOCK
+from megatron_rl.runtime.fusion import RECOMPILE_LIMIT
 
 CPU_BLOCK, LARGEST_KEPT_MASK = 128, 1024
 LEAST_WIDTH = 16  # of a head, for FlexAttention
-RECOMPILE_LIMIT = 64
 
 
 @dataclass

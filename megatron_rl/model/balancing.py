@@ -11,7 +11,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from megatron_rl.model.experts import SigmoidRouter
+from megatron_rl.model.layers.routers import SigmoidRouter
 
 
 class LoadBalancing:

@@ -25,14 +25,14 @@ def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
     """See `delta_rule`. A segment starts from its parent's final state, and so the gradient of
     that state is the sum over its children."""
     sizes = [int(level.sequences.bounds[-1]) for level in segments.levels]
-    by_level = (each.index_select(0, segments.by_level).split(sizes) for each in inputs)
+    by_level = (segments.by_level.apply(each).split(sizes) for each in inputs)
     outputs, states = [], None
     for level, *own in zip(segments.levels, *by_level, strict=True):
         if states is not None:
             states = states.index_select(0, level.parents)
         output, states = delta_rule(*own, sequences=level.sequences, states=states)
         outputs.append(output)
-    return torch.cat(outputs).index_select(0, segments.in_tree)
+    return segments.by_level.undo(torch.cat(outputs))
 
 
 def delta_rule(

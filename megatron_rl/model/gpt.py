@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import (
     TransformerBlockSubmodules,
     get_num_layers_to_build,
@@ -15,11 +16,11 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from torch import Tensor
 
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.experts import complete_experts
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.layers import BatchParams, layer_spec, norm_class
-from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.shapes import Experts
+from megatron_rl.model.layers import transformer_engine
+from megatron_rl.model.layers.layer import TorchLayer
+from megatron_rl.model.layers.norms import RMSNorm
+from megatron_rl.model.microbatch import BatchParams, MicroBatch
 from megatron_rl.model.split_parameters import mark_split_parameters
 from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
 from megatron_rl.parallel.sharding import sum_over_sequence_shards
@@ -33,16 +34,10 @@ class TreeGPTModel(GPTModel):
         self, config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
     ) -> None:
         stage = {"ignore_virtual": False, "vp_stage": vp_stage}
-        first = get_transformer_layer_offset(config, vp_stage)
-        shapes = model.layers[first:][: get_num_layers_to_build(config, vp_stage)]
-        layers = [
-            layer_spec(shape, config, kernels, is_last=number == len(model.layers))
-            for number, shape in enumerate(shapes, first + 1)
-        ]
         ranks = config.tensor_model_parallel_size
         super().__init__(
             config,
-            TransformerBlockSubmodules(layer_specs=layers, layer_norm=norm_class(kernels)),
+            _layers_of_stage(config, model, kernels, vp_stage),
             vocab_size=math.ceil(model.vocab / ranks) * ranks,
             max_sequence_length=model.context,
             pre_process=parallel_state.is_pipeline_first_stage(**stage),
@@ -52,9 +47,6 @@ class TreeGPTModel(GPTModel):
             vp_stage=vp_stage,
         )
         self.real_vocab_size, self._scales_embedding = model.vocab, model.family.scales_embedding
-        for layer, shape in zip(self.decoder.layers, shapes, strict=True):
-            if isinstance(shape.mlp, Experts):
-                complete_experts(layer, shape.mlp)
         if model.value_head and self.post_process:
             self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
             for parameter in self.output_layer.parameters():
@@ -66,20 +58,24 @@ class TreeGPTModel(GPTModel):
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """The stage's hidden states, [this rank's tokens, 1, hidden]."""
-        return self.decoder(
+        batch.rotations = {}
+        hidden = self.decoder(
             hidden_states=self._embedded(batch) if self.pre_process else None,
             attention_mask=None,
             packed_seq_params=BatchParams(qkv_format="sbhd", batch=batch),
             padding_mask=batch.padding if self.config.num_moe_experts else None,
         )
+        batch.rotations = None  # or a step would keep those of all its micro-batches
+        return hidden
 
     def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> Scores:
         """The logprob and entropy of each target that this rank owns."""
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         rows = self._scored_rows(hidden, batch)
+        in_place = self.config.gradient_accumulation_fusion
         scores = vocab_parallel_scores(
-            rows, weight, batch.targets, self.real_vocab_size, temperature
+            rows, weight, batch.targets, self.real_vocab_size, temperature, in_place
         )
         return Scores(*(each[batch.owned] for each in scores))
 
@@ -105,3 +101,18 @@ class TreeGPTModel(GPTModel):
         else:
             states = tensor_parallel.copy_to_tensor_model_parallel_region(states)
         return states.squeeze(1).index_select(0, batch.scored_positions)
+
+
+def _layers_of_stage(
+    config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
+) -> TransformerBlockSubmodules:
+    first = get_transformer_layer_offset(config, vp_stage)
+    shapes = model.layers[first:][: get_num_layers_to_build(config, vp_stage)]
+    if not kernels.transformer_engine:
+        specs = [ModuleSpec(TorchLayer, {"shape": shape}) for shape in shapes]
+        return TransformerBlockSubmodules(specs, RMSNorm)
+    specs = [
+        transformer_engine.layer_spec(shape, config, kernels, is_last=number == len(model.layers))
+        for number, shape in enumerate(shapes, first + 1)
+    ]
+    return TransformerBlockSubmodules(specs, transformer_engine.norm_class())

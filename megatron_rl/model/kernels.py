@@ -19,6 +19,8 @@ class Kernels:
     transformer_engine: bool
     thd_attention: bool
     is_recurrent: bool = False
+    fused: bool = False
+    """Whether the functions that `runtime/fusion.py` describes are compiled."""
 
     @classmethod
     def choose(cls, config: Config, model: Architecture) -> "Kernels":
@@ -39,19 +41,26 @@ class Kernels:
             transformer_engine=engine,
             thd_attention=engine and plain and dtype == "bfloat16" and not slides,
             is_recurrent=len(model.attentions) < len(model.layers),
+            fused=_compiles_kernels(),
         )
 
     def __str__(self) -> str:
         attention = "FlexAttention" if torch.cuda.is_available() else "blockwise SDPA"
         delta_rule = "FLA's delta rule" if uses_fla(self.dtype) else "torch's delta rule"
+        layers = "fused torch layers" if self.fused else "torch layers"
         return ", ".join(
             [
                 str(self.dtype).removeprefix("torch."),
-                "Transformer Engine layers" if self.transformer_engine else "torch layers",
+                "Transformer Engine layers" if self.transformer_engine else layers,
                 "Transformer Engine THD attention" if self.thd_attention else attention,
                 *[delta_rule] * self.is_recurrent,
             ]
         )
+
+
+def _compiles_kernels() -> bool:
+    """On a CPU, compiling would take longer than it saves, and would need a C++ compiler."""
+    return torch.cuda.is_available()
 
 
 def _uses_transformer_engine(config: Config, model: Architecture) -> bool:

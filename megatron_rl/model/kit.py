@@ -1,4 +1,4 @@
-"""What a family builds a mixer of its own from, so that it need know nothing of Megatron."""
+"""The parts that mixers and MLPs are built from, so that they need know nothing of Megatron."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ from megatron.core.transformer import utils as checkpointing
 from torch import Tensor
 
 from megatron_rl.model.attention import tree_attention
+from megatron_rl.model.layers.norms import RMSNorm
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.norms import RMSNorm, rms_norm
 from megatron_rl.parallel.sharding import sum_over_sequence_shards, sum_over_tensor_ranks
 from megatron_rl.parallel.world import local_device
 
@@ -23,24 +23,35 @@ class OwnMixer(Protocol):
     """A `Mixer` that Megatron lacks."""
 
     def build(self, kit: "Kit") -> torch.nn.Module:
-        """It takes [the sequence shard, 1, hidden] and the batch, and ends in `out_of_heads`."""
+        """Return a module that takes [the sequence shard, 1, hidden] and the batch.
+
+        Its result is that of a `row_parallel_linear`.
+        """
 
 
 class Kit:
     """TP splits heads. Outside of them, each TP rank has its sequence shard, or without SP all."""
 
     def __init__(self, config: TransformerConfig) -> None:
-        self._config, self.hidden = config, config.hidden_size
+        self._config = config
+        self.hidden = config.hidden_size
+        self.norm_epsilon = config.layernorm_epsilon
+        self.norms_are_centred = config.layernorm_zero_centered_gamma
         self._context = parallel_state.get_context_parallel_group()
 
-    def into_heads(self, inputs: int, outputs: int) -> torch.nn.Module:
+    def column_parallel_linear(
+        self, inputs: int, outputs: int, bias: bool = False
+    ) -> torch.nn.Module:
         """A linear layer from the sequence shard to this rank's heads, at all positions."""
         return tensor_parallel.ColumnParallelLinear(
-            inputs, outputs, config=self._config, init_method=None, bias=False
+            inputs, outputs, config=self._config, init_method=None, bias=bias
         )
 
-    def out_of_heads(self, inputs: int, bias: bool) -> torch.nn.Module:
-        """The way back. Like `into_heads`, it returns the output and a bias that is yet to add."""
+    def row_parallel_linear(self, inputs: int, bias: bool) -> torch.nn.Module:
+        """A linear layer from this rank's heads back to the sequence shard.
+
+        It returns the output and a bias that is yet to be added.
+        """
         return tensor_parallel.RowParallelLinear(
             inputs,
             self.hidden,
@@ -56,9 +67,6 @@ class Kit:
 
     def norm(self, size: int, eps: float) -> torch.nn.Module:
         return RMSNorm(self._config, size, eps)
-
-    def rms_norm(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        return rms_norm(hidden, weight, self._config.layernorm_epsilon)
 
     def constant(self, values: Sequence[float]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=local_device())
@@ -78,12 +86,20 @@ class Kit:
         return tensor_parallel.copy_to_tensor_model_parallel_region(states)
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, batch: MicroBatch, scale: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: MicroBatch,
+        scale: float,
+        window: int | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Each is [this CP rank's positions, heads, d]."""
+        """Attend over the whole tree. Each tensor is [this CP rank's positions, heads, d]."""
 
         def attend(batch: MicroBatch, query: Tensor, *own: Tensor) -> Tensor:
-            return tree_attention(query, *self.whole_context(*own), batch.mask, None, scale)
+            context = self.whole_context(*own)
+            return tree_attention(query, *context, batch.mask, window, scale, sinks)
 
         return self.recomputable(attend, batch, query, key, value)
 
@@ -122,10 +138,15 @@ class Kit:
         self, function: Callable[..., Tensor], batch: MicroBatch, *inputs: Tensor
     ) -> Tensor:
         """The part that `recompute: selective` runs again in backward."""
-        config, call = self._config, functools.partial(function, batch)
-        if config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules:
+        call = functools.partial(function, batch)
+        if self.recomputes("core_attn"):
             return tensor_parallel.checkpoint(call, False, *inputs)
         return call(*inputs)
+
+    def recomputes(self, module: str) -> bool:
+        """Return whether selective recomputation covers this one of Megatron's module names."""
+        config = self._config
+        return config.recompute_granularity == "selective" and module in config.recompute_modules
 
     def _exchanged(self, by_rank: Tensor) -> Tensor:
         return tensor_parallel.all_to_all(self._context, by_rank.contiguous())

@@ -1,12 +1,13 @@
 """One rank's view of a pack, on its device."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_rl.algorithms.metric_sums import MetricSums
@@ -42,6 +43,8 @@ class MicroBatch:
             self.sharers = _to_device(tree.samples_through()[self.shard_positions])
         self.layer_metrics: dict[int, MetricSums] = {}
         """What each layer found in its latest pass."""
+        self.rotations: dict[Any, tuple[Tensor, Tensor]] | None = None
+        """RoPE's cosines and sines, which the layers share while a forward pass lasts."""
         self.mask = TreeMask(
             range(rank, pack.size, ranks), _to_device(tree.depth), _to_device(tree.subtree_end)
         )
@@ -94,9 +97,16 @@ class MicroBatch:
             self.columns[name] = _to_device(values[self.owned_in_pack])
 
 
+@dataclass
+class BatchParams(PackedSeqParams):
+    """Carries the micro-batch through Megatron's layers to attention, in recomputation too."""
+
+    batch: Any = None
+
+
 def _true_first(flags: np.ndarray) -> np.ndarray:
     """Where each row is true. Other places pad the rows, since TP gathers only equal sizes."""
-    count = max(flags.sum(axis=1).max(), 2)  # or Megatron's fused functions would compile again
+    count = max(flags.sum(axis=1).max(), 2)  # or fused kernels would be compiled again
     return np.argsort(~flags, axis=1, kind="stable")[:, :count]
 
 

@@ -23,6 +23,7 @@ from megatron_rl.model.weights import Block, Named, Weight
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.pipeline import KnownShapes
 from megatron_rl.parallel.world import local_device, virtual_stages
+from megatron_rl.runtime.fusion import fusing
 
 Head = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
 """What the last stage makes of a micro-batch's hidden states."""
@@ -30,7 +31,9 @@ Head = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
 
 class Network:
     def __init__(self, config: Config, model: Architecture, kernels: Kernels) -> None:
-        self.architecture, self.dtype = model, kernels.dtype
+        self.architecture = model
+        self.kernels = kernels
+        self.dtype = kernels.dtype
         self.config = transformer_config(config, model, kernels)
         virtual = virtual_stages(config.parallel)
         vp_stages: Sequence[int | None] = range(virtual) if virtual else [None]
@@ -50,13 +53,17 @@ class Network:
             placed.parameter.requires_grad_(placed.weight in head)
             base.setdefault(placed.weight, []).append(placed)
         owners = {getattr(m, "weight", None): m for stage in self.stages for m in stage.modules()}
+        # The experts of a layer are many matrices of the table, and one module on this rank.
+        by_module: dict[Any, list[tuple[Adapted, list[Placement]]]] = {}
         for adapted in self.adapted:
             if own := base.get(adapted.base):
-                self._factors.append(factors := Factors(adapted, owners[own[0].parameter], own))
-                self.placements += (new := list(factors.placements()))
-                adapter.read(placed.block() for placed in new)
-                if not adapter.is_fresh:
-                    factors.start = factors.a.detach().clone(), factors.b.detach().clone()
+                by_module.setdefault(owners[own[0].parameter], []).append((adapted, own))
+        for module, matrices in by_module.items():
+            self._factors.append(factors := Factors(module, matrices))
+            self.placements += (new := list(factors.placements()))
+            adapter.read(placed.block() for placed in new)
+            if not adapter.is_fresh:
+                factors.start = factors.a.detach().clone(), factors.b.detach().clone()
         for layer in (layer for stage in self.stages for layer in stage.decoder.layers):
             shape = model.layers[layer.layer_number - 1].mlp
             if is_plain_swiglu(shape) and hasattr(layer.mlp.linear_fc2, "factors"):
@@ -129,13 +136,14 @@ class Network:
                 "p2p_communicator": KnownShapes(self.config, [batch.size for batch in batches]),
                 "pg_collection": self.stages[0].pg_collection,
             }
-        return get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in chunks],
-            model=list(chunks),
-            num_microbatches=len(batches),
-            seq_length=batches[0].size,
-            micro_batch_size=1,
-            forward_only=forward_only,
-            **pipeline,
-        )
+        with fusing(self.kernels.fused):
+            return get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(batches) for _ in chunks],
+                model=list(chunks),
+                num_microbatches=len(batches),
+                seq_length=batches[0].size,
+                micro_batch_size=1,
+                forward_only=forward_only,
+                **pipeline,
+            )

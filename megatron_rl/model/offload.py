@@ -48,15 +48,16 @@ class OffloadedAdam:
         weights = parameter.detach().view(-1)[offset : offset + size]
         self._shards.append(_Shard(master, weights, weight_decay))
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, divisor: Tensor | None) -> None:
+        """Update every shard, with its gradient divided by `divisor` if that is given."""
         for shard in self._shards:
             for start in range(0, len(shard.weights), SLICE_ELEMENTS):
-                self._update(shard, slice(start, start + SLICE_ELEMENTS), lr)
+                self._update(shard, slice(start, start + SLICE_ELEMENTS), lr, divisor)
         self.updates += 1
         if torch.cuda.is_available():
             torch.cuda.synchronize()  # a checkpoint may read the host's copy next
 
-    def _update(self, shard: _Shard, span: slice, lr: float) -> None:
+    def _update(self, shard: _Shard, span: slice, lr: float, divisor: Tensor | None) -> None:
         assert shard.master.grad is not None
         weights, gradient = shard.weights[span], shard.master.grad.view(-1)[span]
         at_home = {name: whole[span] for name, whole in self.state[shard.master].items()}
@@ -70,6 +71,7 @@ class OffloadedAdam:
             max_exp_avg_sqs=[],
             state_steps=[master.new_full((), self.updates)],
             fused=True,
+            grad_scale=divisor,
             amsgrad=False,
             maximize=False,
             lr=lr,

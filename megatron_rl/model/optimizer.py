@@ -1,5 +1,6 @@
 """Megatron's AdamW, its learning-rate schedule, and its state in the model's own coordinates."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,13 +8,17 @@ from typing import Any
 
 import torch
 from megatron.core import optimizer as megatron
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
 from megatron_rl.config import OptimizerConfig
+from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.offload import MOMENTS, OffloadedAdam
 from megatron_rl.model.placement import Placement
 from megatron_rl.model.weights import Block
+from megatron_rl.parallel.world import local_device
+
+# Added to the gradient norm before clipping, as in torch and Megatron.
+CLIP_EPSILON = 1e-6
 
 
 def learning_rate(
@@ -33,10 +38,14 @@ def learning_rate(
 
 
 class Optimizer:
+    """AdamW with float32 master weights. Its kernel is Transformer Engine's or torch's."""
+
     def __init__(
-        self, chunks: Sequence[Any], config: OptimizerConfig, dtype: torch.dtype, distributed: bool
+        self, chunks: Sequence[Any], config: OptimizerConfig, kernels: Kernels, distributed: bool
     ) -> None:
-        self._clip, self._distributed = config.clip_grad, distributed
+        self._clip = config.clip_grad
+        self._distributed = distributed
+        dtype = kernels.dtype
         settings = megatron.OptimizerConfig(
             optimizer="adam",
             lr=config.lr,
@@ -48,9 +57,10 @@ class Optimizer:
             params_dtype=dtype,
             use_distributed_optimizer=distributed,
         )
-        self._chain = megatron.get_megatron_optimizer(
-            settings, list(chunks), use_gloo_process_groups=False
-        )
+        with contextlib.nullcontext() if kernels.transformer_engine else _preferring_torchs_adam():
+            self._chain = megatron.get_megatron_optimizer(
+                settings, list(chunks), use_gloo_process_groups=False
+            )
         self._parts = [
             part for part in self._chain.chained_optimizers if part.optimizer is not None
         ]
@@ -81,16 +91,23 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> None:
-        """Apart from `gradient_norm`, since Megatron's own `step` would apply a NaN."""
+        """Clip and update. Megatron's own `step` takes the norm too, and would apply a NaN."""
+        divisor = None
+        if self._clip and gradient_norm + CLIP_EPSILON > self._clip:
+            excess = (gradient_norm + CLIP_EPSILON) / self._clip
+            divisor = torch.full((), excess, dtype=torch.float32, device=local_device())
+        if self._offloaded:
+            self._offloaded.step(lr, divisor)
+            return
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group["lr"] = lr
-            if self._clip and (parameters := part.get_parameters()):
-                clip_grad_by_total_norm_fp32(parameters, self._clip, gradient_norm)
-        if self._offloaded:
-            self._offloaded.step(lr)
-        else:
-            self._chain.step_with_ready_grads()
+            if isinstance(part.optimizer, torch.optim.AdamW):
+                # The fused kernel divides by this as it reads the gradient, which saves a pass.
+                vars(part.optimizer)["grad_scale"] = divisor
+            elif divisor is not None and (masters := part.get_parameters()):
+                torch._foreach_div_([master.grad for master in masters], divisor)
+        self._chain.step_with_ready_grads()
 
     def zero_grad(self) -> None:
         self._chain.zero_grad()
@@ -146,6 +163,17 @@ class Optimizer:
             else:
                 for parameter in part.get_parameters():
                     yield parameter, adam, parameter, 0
+
+
+@contextlib.contextmanager
+def _preferring_torchs_adam() -> Iterator[None]:
+    """Megatron otherwise takes Transformer Engine's or Apex's Adam wherever one is installed."""
+    before = megatron.USING_PYTORCH_OPTIMIZER
+    megatron.USING_PYTORCH_OPTIMIZER = True
+    try:
+        yield
+    finally:
+        megatron.USING_PYTORCH_OPTIMIZER = before
 
 
 def _decay_of(master: Tensor, adam: Any) -> float:

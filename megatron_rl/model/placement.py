@@ -45,7 +45,8 @@ def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement
 
 
 def _shards(stage: Any, stacks_layers: bool) -> Iterator[tuple[torch.nn.Parameter, ShardedTensor]]:
-    parameters = {parameter.data_ptr(): parameter for parameter in stage.parameters()}
+    # By storage, since each expert's shard is a view of one stacked parameter.
+    parameters = {_address(parameter): parameter for parameter in stage.parameters()}
     metadata = {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         "non_homogeneous_layers": not stacks_layers,
@@ -54,4 +55,8 @@ def _shards(stage: Any, stacks_layers: bool) -> Iterator[tuple[torch.nn.Paramete
         if isinstance(entry, ShardedTensor | ShardedTensorFactory):
             # A gated MLP's first matrix is a factory of two shards: the gate and the rest.
             for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
-                yield parameters[entry.data.data_ptr()], shard
+                yield parameters[_address(entry.data)], shard
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,11 +1,13 @@
 """A prefix tree as recurrent layers need it: each position's ancestors, and unbranched segments."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from megatron_rl.model.permutation import Permutation
 
 
 def sent(array: np.ndarray, device: torch.device) -> Tensor:
@@ -83,48 +85,28 @@ class Segments:
             rank[last] = np.arange(len(last))
             order += [position[starts[each] :][: lengths[each]] for each in last]
         by_level = np.concatenate(order)
-        self.by_level, self.in_tree = sent(by_level, device), sent(by_level.argsort(), device)
-        """The positions level by level, and the way back."""
+        self.by_level = Permutation(sent(by_level, device), sent(by_level.argsort(), device))
+        """Reorders the tree's positions level by level."""
         self.ancestors = functools.cache(self._ancestors)
+        self.jumps = functools.cache(self._jumps)
 
     def _ancestors(self, taps: int) -> Tensor:
         """[taps - 1, positions], the furthest first. Above a root is the tree's size."""
+        return sent(self._ancestors_on_host(taps), self._device)
+
+    def _jumps(self, taps: int) -> Tensor:
+        """Find the ancestors that lie further back than their distance, as at a branch's start.
+
+        The result is [3, such ancestors]: the tap, the position that it serves, and the ancestor.
+        """
+        ancestors = self._ancestors_on_host(taps)
+        size = ancestors.shape[1]
+        neighbours = np.arange(size) - np.arange(taps - 1, 0, -1)[:, None]
+        tap, position = np.nonzero((ancestors != neighbours) & (ancestors < size))
+        return sent(np.stack([tap, position, ancestors[tap, position]]), self._device)
+
+    def _ancestors_on_host(self, taps: int) -> np.ndarray:
         lines = [np.arange(len(self._parent) - 1)]
         for _ in range(taps - 1):
             lines.insert(0, self._parent[lines[0]])
-        return sent(np.stack(lines)[:-1], self._device)
-
-
-def convolve(
-    inputs: Tensor, taps: Tensor, ancestors: Tensor, before: Tensor | None = None
-) -> Tensor:
-    """A causal convolution of each channel of [positions, channels], by [channels, taps].
-
-    `ancestors` index `inputs`, and after those the rows of `before`, which is by default one of 0s.
-    """
-    before = inputs.new_zeros(1, inputs.shape[1]) if before is None else before
-    return _Convolution.apply(torch.cat([inputs, before]), taps.t().contiguous(), ancestors)
-
-
-class _Convolution(torch.autograd.Function):
-    """Keeps its input once, where autograd would keep a copy for each tap."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, taps: Tensor, ancestors: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, taps, ancestors)
-        output = rows[: ancestors.shape[1]] * taps[-1].float()
-        for tap, own in zip(taps, ancestors, strict=False):
-            output.addcmul_(rows.index_select(0, own), tap)
-        return output.to(rows.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, taps, ancestors), d_output = ctx.saved_tensors, gradients[0].float()
-        d_rows, size = d_output.new_zeros(rows.shape), len(d_output)
-        d_rows[:size].addcmul_(d_output, taps[-1])
-        d_taps = []
-        for tap, own in zip(taps, ancestors, strict=False):
-            d_rows.index_add_(0, own, d_output * tap)
-            d_taps.append((d_output * rows.index_select(0, own)).sum(dim=0))
-        d_taps.append((d_output * rows[:size]).sum(dim=0))
-        return d_rows.to(rows.dtype), torch.stack(d_taps).to(taps.dtype), None
+        return np.stack(lines)[:-1]

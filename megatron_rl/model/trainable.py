@@ -74,7 +74,7 @@ class Trainable:
             chunk.module.register_forward_hook(lambda *_, chunk=chunk: _finish_gathering(chunk))
         hold_back = [chunk.no_sync for chunk in self._chunks]
         network.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
-        self.optimizer = Optimizer(self._chunks, config, network.dtype, distributed)
+        self.optimizer = Optimizer(self._chunks, config, network.kernels, distributed)
 
     def compute_gradient(
         self, batches: Sequence[MicroBatch], loss: Head, flat: Sequence[MicroBatch] = ()

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.config import Config, ParallelConfig
@@ -19,7 +18,7 @@ from megatron_rl.runtime.errors import UserError
 def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:
     """Our fields, overruled by `model.megatron`. If Megatron refuses those, a `UserError`."""
     built = _checked_by_megatron(config, model, kernels)
-    # Megatron refuses experts' biases under TP, which `complete_experts` makes right.
+    # Megatron refuses experts' biases under TP, which `GroupedExperts` gets right.
     built.add_bias_linear = model.mlp.bias
     return built
 
@@ -51,15 +50,12 @@ def _shape_fields(model: Architecture) -> dict[str, Any]:
         num_query_groups=attention.kv_heads,
         kv_channels=attention.head_dim,
         qk_layernorm=attention.qk_norm,
-        attention_output_gate=attention.gated,
         normalization="RMSNorm",
         layernorm_epsilon=model.hf_config.rms_norm_eps,
         layernorm_zero_centered_gamma=model.family.centred_norms,
         ffn_hidden_size=(first if isinstance(first, Mlp) else model.mlp).width,
         gated_linear_unit=True,
         activation_func=activation.function,
-        activation_func_clamp_value=activation.limit,
-        glu_linear_offset=activation.offset,
         bias_activation_fusion=activation == SWIGLU,
         add_bias_linear=model.mlp.bias and not experts,
         softmax_scale=attention.whole_scale,
@@ -91,7 +87,7 @@ def _run_fields(model: Architecture, layout: ParallelConfig, kernels: Kernels) -
         perform_initialization=False,
         use_cpu_initialization=False,
         calculate_per_token_loss=True,
-        gradient_accumulation_fusion=tensor_parallel.layers._grad_accum_fusion_available,
+        gradient_accumulation_fusion=True,
         tensor_model_parallel_size=layout.tensor,
         sequence_parallel=layout.sequence_parallel,
         pipeline_model_parallel_size=layout.pipeline,

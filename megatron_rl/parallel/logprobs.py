@@ -14,10 +14,13 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.parallel.cpu_tuning import add_weight_gradient, buffer_to_add_to
+from megatron_rl.parallel.accumulation import add_product, empty_gradient
+from megatron_rl.runtime.fusion import fused, is_fusing
 
 # Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
 TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**19}
+# A fused kernel is compiled for one width of tile, and keeps no float32 copy of the tile.
+FUSED_TILE_WIDTH = 8192
 # The log-sum-exp of no logits. Finite, so that its weight of 0 gives 0 and not NaN.
 EMPTY = -1e30
 
@@ -61,18 +64,27 @@ class Scores(NamedTuple):
 
 
 def vocab_parallel_scores(
-    inputs: Tensor, weight: Tensor | None, targets: Targets, vocab_size: int, temperature: float
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Targets,
+    vocab_size: int,
+    temperature: float,
+    accumulates_in_place: bool = False,
 ) -> Scores:
     """Score targets under softmax(inputs @ weight.T / temperature), alike on every TP rank.
 
     `inputs` is [rows, hidden] and `weight` this rank's [vocabulary / TP, hidden]. With no
     weight, `inputs` is this rank's logits. Ids from `vocab_size` up are padding. A rank may
-    take its loss from any subset of the results.
+    take its loss from any subset of the results. With `accumulates_in_place`, the weight's
+    gradient goes straight into the buffer of Megatron's DDP, if the weight has one.
     """
     width = inputs.shape[1] if weight is None else len(weight)
     first = parallel_state.get_tensor_model_parallel_rank() * width
     ids = range(first, max(min(first + width, vocab_size), first))
-    log_sum, entropy, picked = _SliceStatistics.apply(inputs, weight, targets, ids, temperature)
+    main_grad = getattr(weight, "main_grad", None) if accumulates_in_place else None
+    log_sum, entropy, picked = _SliceStatistics.apply(
+        inputs, weight, targets, ids, temperature, main_grad
+    )
     local = [log_sum, entropy, picked[targets.sampled]]
     if targets.is_restricted is not None:
         local.append(_log_sums_of_sets(picked, targets))
@@ -119,17 +131,18 @@ class _SliceStatistics(torch.autograd.Function):
         targets: Targets,
         ids: range,
         temperature: float,
+        main_grad: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         log_sum = inputs.new_full((len(inputs),), EMPTY, dtype=torch.float64)
         entropy = torch.zeros_like(log_sum)
         picked = inputs.new_full(targets.pick_row.shape, EMPTY, dtype=torch.float32)
         for tile in _tiles(inputs, weight, targets, ids):
             picked[tile.picks] = tile.logits[tile.places].float() / temperature
-            log_sum, entropy = _with_tile(tile.logits, temperature, log_sum, entropy)
+            log_sum, entropy = _with_tile(tile.logits, log_sum, entropy, temperature)
         log_sum, entropy = log_sum.float(), entropy.float()
         ctx.save_for_backward(inputs, weight, log_sum, entropy, picked)
         ctx.targets, ctx.ids, ctx.temperature = targets, ids, temperature
-        ctx.main_grad = buffer_to_add_to(weight)
+        ctx.main_grad = main_grad
         return log_sum, entropy, picked
 
     @staticmethod
@@ -139,7 +152,7 @@ class _SliceStatistics(torch.autograd.Function):
         d_inputs = torch.zeros_like(inputs, dtype=None if weight is None else torch.float32)
         d_weight = None
         if ctx.main_grad is not None:
-            d_weight = torch.zeros_like(weight, layout=torch.sparse_coo)  # DDP waits for one
+            d_weight = empty_gradient(weight)
         elif ctx.needs_input_grad[1]:
             d_weight = torch.empty_like(weight)
             d_weight[len(ctx.ids) :] = 0  # the tiles write every other row
@@ -150,17 +163,17 @@ class _SliceStatistics(torch.autograd.Function):
         log_p = picked - log_sum[row]
         d_picks = (d_picked + (offset[row] + slope[row] * log_p) * log_p.exp()).to(inputs.dtype)
         for tile in _tiles(inputs, weight, ctx.targets, ctx.ids):
-            d_logits = _tile_gradient(tile.logits, ctx.temperature, log_sum, offset, slope)
+            d_logits = _tile_gradient(tile.logits, log_sum, offset, slope, ctx.temperature)
             d_logits[tile.places] = d_picks[tile.picks]
             if weight is None:
                 d_inputs[:, tile.columns] = d_logits
             else:
-                d_inputs += d_logits @ weight[tile.columns]
+                add_product(d_inputs, d_logits, weight[tile.columns])
             if ctx.main_grad is not None:
-                add_weight_gradient(inputs, d_logits, ctx.main_grad[tile.columns])
+                add_product(ctx.main_grad[tile.columns], d_logits.t(), inputs)
             elif d_weight is not None:
                 torch.mm(d_logits.t(), inputs, out=d_weight[tile.columns])
-        return d_inputs.to(inputs.dtype), d_weight, None, None, None
+        return d_inputs.to(inputs.dtype), d_weight, None, None, None, None
 
 
 class _Tile(NamedTuple):
@@ -174,9 +187,7 @@ class _Tile(NamedTuple):
 
 
 def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) -> Iterator[_Tile]:
-    width = max(TILE_ELEMENTS[inputs.device.type] // max(len(inputs), 1), 1)
-    if width > 64:
-        width -= width % 64
+    width = _tile_width(inputs)
     for start in range(0, len(ids), width):
         columns = slice(start, min(start + width, len(ids)))
         logits = inputs[:, columns].clone() if weight is None else inputs @ weight[columns].t()
@@ -186,8 +197,16 @@ def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) 
         yield _Tile(columns, logits, picks, places)
 
 
+def _tile_width(inputs: Tensor) -> int:
+    if is_fusing():
+        return FUSED_TILE_WIDTH
+    width = max(TILE_ELEMENTS[inputs.device.type] // max(len(inputs), 1), 1)
+    return width - width % 64 if width > 64 else width
+
+
+@fused(token_arguments=3)
 def _with_tile(
-    logits: Tensor, temperature: float, log_sum: Tensor, entropy: Tensor
+    logits: Tensor, log_sum: Tensor, entropy: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp and entropy so far, with these logits too."""
     logits = _tempered(logits, temperature)
@@ -201,8 +220,9 @@ def _with_tile(
     )
 
 
+@fused(token_arguments=4)
 def _tile_gradient(
-    logits: Tensor, temperature: float, log_sum: Tensor, offset: Tensor, slope: Tensor
+    logits: Tensor, log_sum: Tensor, offset: Tensor, slope: Tensor, temperature: float
 ) -> Tensor:
     log_p = _tempered(logits, temperature).sub_(log_sum[:, None])
     gradient = torch.addcmul(offset[:, None], slope[:, None], log_p).mul_(log_p.exp_())
@@ -210,4 +230,6 @@ def _tile_gradient(
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
-    return logits.float() if temperature == 1 else logits.float().div_(temperature)
+    """Return float32 logits that may be overwritten. A compiled kernel never stores its copy."""
+    logits = logits.to(torch.float32, copy=torch.compiler.is_compiling())
+    return logits if temperature == 1 else logits.div_(temperature)

@@ -48,7 +48,7 @@ def state_leaks_between_siblings():
 
 def convolution_reads_neighbours():
     def neighbours(segments, taps):
-        size = len(segments.in_tree)
+        size = len(segments.by_level.order)
         before = torch.arange(size) - torch.arange(taps - 1, 0, -1)[:, None]
         return before.where(real(segments, taps) < size, size)
 

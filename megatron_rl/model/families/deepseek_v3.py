@@ -75,14 +75,14 @@ class _LatentAttention(torch.nn.Module):
         if rank := shape.query_rank:
             self.linear_q_down_proj = kit.whole_linear(hidden, rank, bias)
             self.q_layernorm = kit.norm(rank, LATENT_EPSILON)
-            self.linear_q_up_proj = kit.into_heads(rank, heads * shape.head_dim)
+            self.linear_q_up_proj = kit.column_parallel_linear(rank, heads * shape.head_dim)
         else:
-            self.linear_q_proj = kit.into_heads(hidden, heads * shape.head_dim)
+            self.linear_q_proj = kit.column_parallel_linear(hidden, heads * shape.head_dim)
         self.linear_kv_down_proj = kit.whole_linear(hidden, shape.kv_rank + shape.rope.width, bias)
         self.kv_layernorm = kit.norm(shape.kv_rank, LATENT_EPSILON)
         expanded = heads * (self._unrotated + shape.value_dim)
-        self.linear_kv_up_proj = kit.into_heads(shape.kv_rank, expanded)
-        self.linear_proj = kit.out_of_heads(heads * shape.value_dim, bias)
+        self.linear_kv_up_proj = kit.column_parallel_linear(shape.kv_rank, expanded)
+        self.linear_proj = kit.row_parallel_linear(heads * shape.value_dim, bias)
 
     def forward(self, hidden: Tensor, batch: "MicroBatch") -> tuple[Tensor, Tensor | None]:
         shape, unrotated = self._shape, self._unrotated

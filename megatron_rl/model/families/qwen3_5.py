@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
+from megatron_rl.model.convolution import convolve_and_silu
 from megatron_rl.model.delta_rule import CHUNK, delta_rule_on_tree
 from megatron_rl.model.families.common import Family
-from megatron_rl.model.segments import convolve
+from megatron_rl.model.rms_norm import rms_norm
 from megatron_rl.model.shapes import Attention, Experts, Layer, Mixer, Mlp
 from megatron_rl.model.storage import Storage
 from megatron_rl.model.weights import Run, Weight, linear
+from megatron_rl.runtime.fusion import fused
 
 if TYPE_CHECKING:
     from megatron_rl.inference.embedded.states import Continuation
@@ -109,12 +111,12 @@ class _DeltaNet(torch.nn.Module):
         self._shape, self._kit = shape, kit
         sharers = shape.value_heads // shape.key_heads
         self._widths = [sum(shape.qkv), sharers * shape.value_dim, sharers, sharers]
-        self.linear_in = kit.into_heads(kit.hidden, shape.key_heads * sum(self._widths))
+        self.linear_in = kit.column_parallel_linear(kit.hidden, shape.key_heads * sum(self._widths))
         self.convolution = kit.split_by_head(shape.key_heads * sum(shape.qkv), 1, shape.taps)
         self.A_log = kit.split_by_head(shape.value_heads)
         self.dt_bias = kit.split_by_head(shape.value_heads)
         self.norm_weight = kit.shared_by_heads(shape.value_dim)
-        self.linear_proj = kit.out_of_heads(shape.value_heads * shape.value_dim, bias=False)
+        self.linear_proj = kit.row_parallel_linear(shape.value_heads * shape.value_dim, bias=False)
 
     def forward(self, hidden: Tensor, batch: "MicroBatch") -> tuple[Tensor, Tensor | None]:
         kit, (projected, _) = self._kit, self.linear_in(hidden)
@@ -128,13 +130,18 @@ class _DeltaNet(torch.nn.Module):
         shape, kit, size = self._shape, self._kit, len(projected)
         qkv, gate, strength, decay = projected.split(self._widths, dim=-1)
         taps = kit.own_heads(self.convolution)[:, 0]
-        mixed = F.silu(convolve(qkv.flatten(1), taps, batch.segments.ancestors(shape.taps)))
-        query, key, value = mixed.view_as(qkv).split(shape.qkv, dim=-1)
-        value, gate = (each.reshape(size, -1, shape.value_dim) for each in (value, gate))
+        query, key, value = convolve_and_silu(qkv, taps, batch.segments).split(shape.qkv, dim=-1)
+        value = value.reshape(size, -1, shape.value_dim)
         rates = kit.own_heads(self.A_log), kit.own_heads(self.dt_bias)
         gates = _gates(strength.flatten(1), decay.flatten(1), *rates)
         output = delta_rule_on_tree(query, key, value, *gates, segments=batch.segments)
-        return kit.rms_norm(output, self.norm_weight) * F.silu(gate)
+        return _gated_norm(output, gate, self.norm_weight, kit.norm_epsilon)
+
+
+@fused(token_arguments=2)
+def _gated_norm(output: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`output` is [positions, value heads, d], and `gate` has the same numbers by key head."""
+    return rms_norm(output, weight, eps, False) * F.silu(gate).reshape(output.shape)
 
 
 def _gates(strength: Tensor, decay: Tensor, a_log: Tensor, dt_bias: Tensor) -> list[Tensor]:

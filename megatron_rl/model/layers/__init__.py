@@ -1,0 +1,1 @@
+"""The transformer layer and its parts, in torch and with Transformer Engine."""

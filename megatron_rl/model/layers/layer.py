@@ -1,0 +1,102 @@
+"""A transformer layer whose parts are written in torch, for every family and for LoRA."""
+
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+from megatron_rl.model.kit import Kit, OwnMixer, shards_of
+from megatron_rl.model.layers import self_attention
+from megatron_rl.model.layers.mlp import GatedMlp
+from megatron_rl.model.layers.moe import MixtureOfExperts
+from megatron_rl.model.layers.norms import InputNorm, OutputNorm
+from megatron_rl.model.microbatch import BatchParams, MicroBatch
+from megatron_rl.model.shapes import Attention, Experts, Layer, Mixer
+
+
+class TorchLayer(TransformerLayer):
+    """A mixer and an MLP, each with a norm before it and a residual connection around it.
+
+    Megatron's layer supplies the numbering and the checkpoint keys. The parts and the forward pass
+    are ours, so that the steps between two matrix products can be one fused kernel.
+    """
+
+    def __init__(self, config: TransformerConfig, shape: Layer, **placement: Any) -> None:
+        parts = TransformerLayerSubmodules(sharded_state_dict_keys_map=_checkpoint_keys(shape))
+        super().__init__(config, parts, **placement)
+        kit = Kit(config)
+        norm = config, config.hidden_size, config.layernorm_epsilon
+        self.is_moe_layer = isinstance(shape.mlp, Experts)
+        self.input_layernorm = InputNorm(*norm)
+        self.self_attention = _Mixer(shape.mixer, kit)
+        self.self_attn_bda = OutputNorm(*norm) if shape.output_norm_names else None
+        self.pre_mlp_layernorm = InputNorm(*norm)
+        self.mlp: torch.nn.Module
+        if isinstance(shape.mlp, Experts):
+            self.mlp = MixtureOfExperts(shape.mlp, config, self.layer_number, self.pg_collection)
+        else:
+            self.mlp = GatedMlp(shape.mlp, kit)
+        self.mlp_bda = OutputNorm(*norm) if shape.output_norm_names else None
+        self._recomputes_mlp = kit.recomputes("mlp")
+
+    def forward(
+        self, hidden_states: Tensor, *, packed_seq_params: BatchParams, **_: Any
+    ) -> tuple[Tensor, None]:
+        """Map [the sequence shard, 1, hidden] to the same. None is Megatron's cross-attention."""
+        batch = packed_seq_params.batch
+        hidden = self._add_mixer(hidden_states, batch)
+        # A router's metrics and its balancing loss are over all positions.
+        if self.layer_number < self.config.num_layers or self.is_moe_layer:
+            return self._add_mlp(hidden, batch), None
+        # Nothing attends to the last layer's output, so only positions that score a target need it.
+        rows = batch.scored_in_shard if self.config.sequence_parallel else batch.scored_in_all
+        return hidden.index_copy(0, rows, self._add_mlp(hidden.index_select(0, rows), batch)), None
+
+    def _add_mixer(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        normalised, residual = self.input_layernorm(hidden)
+        output, bias = self.self_attention(normalised, batch)
+        if self.self_attn_bda is not None:
+            return self.self_attn_bda(output if bias is None else output + bias, residual)
+        return residual + output if bias is None else residual + output + bias
+
+    def _add_mlp(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        normalised, residual = self.pre_mlp_layernorm(hidden)
+        if self.is_moe_layer:
+            output = self.mlp(normalised, batch.padding)
+        elif self._recomputes_mlp:
+            output = tensor_parallel.checkpoint(self.mlp, False, normalised)
+        else:
+            output = self.mlp(normalised)
+        return residual + output if self.mlp_bda is None else self.mlp_bda(output, residual)
+
+
+class _Mixer(torch.nn.Module):
+    """Holds a mixer, which need know nothing of Megatron's checkpoints."""
+
+    def __init__(self, shape: Mixer, kit: Kit) -> None:
+        super().__init__()
+        if isinstance(shape, OwnMixer):
+            self.mixer = shape.build(kit)
+        else:
+            assert isinstance(shape, Attention)
+            self.mixer = self_attention.SelfAttention(shape, kit)
+
+    def forward(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        return self.mixer(hidden, batch)
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
+        return shards_of(self.mixer, prefix, sharded_offsets, metadata)
+
+
+def _checkpoint_keys(shape: Layer) -> dict[str, str]:
+    """Map our parameters' names to Megatron-LM's keys, which follow Transformer Engine's layers."""
+    keys = {"mlp.shared_experts.gate.": "mlp.shared_experts.gate_"}
+    if not isinstance(shape.mixer, OwnMixer):
+        keys["input_layernorm."] = "self_attention.linear_qkv.layer_norm_"
+        keys |= self_attention.CHECKPOINT_KEYS
+    if not isinstance(shape.mlp, Experts):
+        keys["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
+    return keys

@@ -1,0 +1,93 @@
+"""The gated MLP of a dense layer or a shared expert, and the activation that experts use too."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
+from torch import Tensor
+
+from megatron_rl.model.kit import Kit, shards_of
+from megatron_rl.model.shapes import SWIGLU, Activation, Mlp
+from megatron_rl.runtime.fusion import fused
+
+
+class GatedMlp(torch.nn.Module):
+    """Maps [the sequence shard, 1, hidden] to the same shape. TP splits its width."""
+
+    def __init__(self, shape: Mlp, kit: Kit, has_output_gate: bool = False) -> None:
+        """With `has_output_gate`, the sigmoid of one more linear layer scales the output."""
+        super().__init__()
+        self._activation = shape.activation
+        self.linear_fc1 = kit.column_parallel_linear(kit.hidden, 2 * shape.width, shape.bias)
+        self.linear_fc2 = kit.row_parallel_linear(shape.width, shape.bias)
+        self.gate = kit.whole_linear(kit.hidden, 1, bias=False) if has_output_gate else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate_and_up, _ = self.linear_fc1(hidden)
+        output, bias = self.linear_fc2(gated_activation(gate_and_up, None, self._activation))
+        if bias is not None:
+            output = output + bias
+        return output if self.gate is None else _scaled_by_sigmoid(output, self.gate(hidden))
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
+        """Each rank's first matrix holds a slice of the gate's rows, and then one of up's."""
+        shards = shards_of(self, prefix, sharded_offsets, metadata)
+        for name in {f"{prefix}linear_fc1.weight", f"{prefix}linear_fc1.bias"} & shards.keys():
+            shards[name] = apply_swiglu_sharded_factory(shards[name], sharded_offsets)
+        return shards
+
+
+def _unfused_activation(
+    gate_and_up: Tensor, scales: Tensor | None, activation: Activation
+) -> Tensor:
+    if activation != SWIGLU:
+        return _scaled(_activated(gate_and_up, activation), scales)
+    return _scaled(_LeanSwiglu.apply(gate_and_up), scales)
+
+
+@fused(token_arguments=2, unfused=_unfused_activation)
+def gated_activation(gate_and_up: Tensor, scales: Tensor | None, activation: Activation) -> Tensor:
+    """Map [tokens, ..., 2 x width] to [tokens, ..., width].
+
+    `scales` is [tokens], and holds the router's weight of each token for an expert.
+    """
+    return _scaled(_activated(gate_and_up.float(), activation), scales).to(gate_and_up.dtype)
+
+
+def _activated(gate_and_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_and_up.chunk(2, dim=-1)
+    if activation.limit is not None:
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit)
+    return activation.function(gate) * (up + activation.offset if activation.offset else up)
+
+
+def _scaled(states: Tensor, scales: Tensor | None) -> Tensor:
+    return states if scales is None else (states * scales[:, None]).to(states.dtype)
+
+
+@fused(token_arguments=2)
+def _scaled_by_sigmoid(output: Tensor, logits: Tensor) -> Tensor:
+    return output * logits.sigmoid()
+
+
+class _LeanSwiglu(torch.autograd.Function):
+    """SwiGLU with few temporaries. It keeps only its input for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_and_up)
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        (gate_and_up,) = ctx.saved_tensors
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        d_both = gate_and_up.new_empty(gate_and_up.shape)
+        d_gate, d_up = d_both.chunk(2, dim=-1)
+        torch.mul(gradients[0], F.silu(gate), out=d_up)
+        torch.mul(gradients[0], up, out=d_gate)
+        torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
+        return d_both

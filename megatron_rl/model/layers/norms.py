@@ -1,0 +1,55 @@
+"""RMS norms, alone and fused with the residual connection around them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.model.rms_norm import rms_norm
+from megatron_rl.parallel.sharding import sum_over_sequence_shards
+from megatron_rl.runtime.fusion import fused
+
+
+class RMSNorm(torch.nn.Module):
+    """An RMS norm of the last dimension, on this rank's sequence shard."""
+
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.is_centred = config.layernorm_zero_centered_gamma
+        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        sum_over_sequence_shards(self.weight, config)
+
+    def forward(self, hidden: Tensor) -> Any:
+        return rms_norm(hidden, self.weight, self.eps, self.is_centred)
+
+
+class InputNorm(RMSNorm):
+    """The norm before a mixer or an MLP. It returns the normalised input and the residual.
+
+    The residual passes through the kernel, so that one backward kernel adds both gradients.
+    """
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return _norm_and_residual(hidden, self.weight, self.eps, self.is_centred)
+
+
+class OutputNorm(RMSNorm):
+    """The norm after a mixer or an MLP. It adds the normalised output to the residual."""
+
+    def forward(self, hidden: Tensor, residual: Tensor) -> Tensor:  # type: ignore[override]
+        return _add_normalised(hidden, residual, self.weight, self.eps, self.is_centred)
+
+
+@fused(token_arguments=1)
+def _norm_and_residual(
+    hidden: Tensor, weight: Tensor, eps: float, is_centred: bool
+) -> tuple[Tensor, Tensor]:
+    return rms_norm(hidden, weight, eps, is_centred), hidden
+
+
+@fused(token_arguments=2)
+def _add_normalised(
+    hidden: Tensor, residual: Tensor, weight: Tensor, eps: float, is_centred: bool
+) -> Tensor:
+    return residual + rms_norm(hidden, weight, eps, is_centred)

@@ -1,0 +1,130 @@
+"""Grouped-query self-attention over a prefix tree, between tensor-parallel linear layers."""
+
+from typing import NamedTuple
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from megatron_rl.model.kit import Kit
+from megatron_rl.model.layers.rope import rotate, rotation_tables
+from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.rms_norm import rms_norm
+from megatron_rl.model.shapes import Attention
+from megatron_rl.runtime.fusion import fused
+
+# Megatron-LM's checkpoint keys for the parameters that it keeps in submodules.
+CHECKPOINT_KEYS = {
+    "self_attention.query_norm_weight": "self_attention.q_layernorm.weight",
+    "self_attention.key_norm_weight": "self_attention.k_layernorm.weight",
+    "self_attention.sinks": "self_attention.core_attention.softmax_offset",
+}
+
+
+class _Heads(NamedTuple):
+    """How the projection lays out the heads of one KV head: queries, gates, key and value."""
+
+    queries: int
+    is_gated: bool
+    first_query: int
+    """When TP ranks share a KV head, each takes only `own_queries` of them, from this one on."""
+    own_queries: int
+
+
+class SelfAttention(torch.nn.Module):
+    """The mixer of a layer whose shape is `Attention`."""
+
+    def __init__(self, shape: Attention, kit: Kit) -> None:
+        super().__init__()
+        self._shape = shape
+        self._kit = kit
+        self._frequencies = kit.constant(shape.rope.frequencies)
+        rank = parallel_state.get_tensor_model_parallel_rank()
+        ranks = parallel_state.get_tensor_model_parallel_world_size()
+        self._ranks_per_kv_head = max(ranks // shape.kv_heads, 1)
+        self._shared_kv_head = rank // self._ranks_per_kv_head
+        queries = shape.heads // shape.kv_heads
+        own_queries = queries // self._ranks_per_kv_head
+        first_query = rank % self._ranks_per_kv_head * own_queries
+        self._heads = _Heads(queries, shape.gated, first_query, own_queries)
+        self._heads_per_group = queries * (1 + shape.gated) + 2
+
+        outputs = shape.kv_heads * self._heads_per_group * shape.head_dim
+        self.linear_qkv = kit.column_parallel_linear(kit.hidden, outputs, shape.qkv_bias)
+        self.query_norm_weight = kit.shared_by_heads(shape.head_dim) if shape.qk_norm else None
+        self.key_norm_weight = kit.shared_by_heads(shape.head_dim) if shape.qk_norm else None
+        self.sinks = kit.split_by_head(shape.heads) if shape.sinks else None
+        self.linear_proj = kit.row_parallel_linear(shape.heads * shape.head_dim, shape.output_bias)
+
+    def forward(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        """Return the output for [the sequence shard, 1, hidden], and a bias that is yet to add."""
+        shape = self._shape
+        query, key, value, *gate = self._split(self._project(hidden), *self._rotation(batch))
+        output = self._kit.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
+        if shape.gated:
+            output = _gated(output, *gate)
+        return self.linear_proj(output.reshape(len(output), 1, -1))
+
+    def _rotation(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        rope = self._shape.rope
+        known = {} if batch.rotations is None else batch.rotations  # None in a recomputation
+        if rope not in known:
+            known[rope] = rotation_tables(batch.depth, self._frequencies, rope.factor)
+        return known[rope]
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        """Return [this CP rank's positions, this TP rank's KV heads, the heads of each, d]."""
+        projected, _ = self.linear_qkv(hidden)
+        if self._ranks_per_kv_head > 1:
+            # TP has cut within a KV head's rows, and every rank that shares it needs all of them.
+            projected = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(projected)
+            projected = projected.chunk(self._shape.kv_heads, dim=-1)[self._shared_kv_head]
+            projected = projected.contiguous()
+        return projected.view(len(projected), -1, self._heads_per_group, self._shape.head_dim)
+
+    def _split(self, projected: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        if self.query_norm_weight is None or self.key_norm_weight is None:
+            return _rotated_heads(projected, cos, sin, self._heads)
+        weights = self.query_norm_weight, self.key_norm_weight
+        norm = self._kit.norm_epsilon, self._kit.norms_are_centred
+        return _normalised_heads(projected, cos, sin, *weights, *norm, self._heads)
+
+
+def _separate(projected: Tensor, heads: _Heads) -> list[Tensor]:
+    """Return the queries, keys, values and any gates, each as [tokens, heads, d]."""
+    sizes = [heads.queries] * (1 + heads.is_gated) + [1, 1]
+    *by_query, key, value = projected.split(sizes, dim=2)
+    query, *gate = (part.narrow(2, heads.first_query, heads.own_queries) for part in by_query)
+    return [part.flatten(1, 2) for part in (query, key, value, *gate)]
+
+
+@fused(token_arguments=3)
+def _normalised_heads(
+    projected: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    is_centred: bool,
+    heads: _Heads,
+) -> tuple[Tensor, ...]:
+    """Separate the heads, and normalise and rotate the queries and the keys."""
+    query, key, *others = _separate(projected, heads)
+    query = rotate(rms_norm(query, query_weight, eps, is_centred), cos, sin)
+    key = rotate(rms_norm(key, key_weight, eps, is_centred), cos, sin)
+    return query, key, *(part.contiguous() for part in others)
+
+
+@fused(token_arguments=3, is_linear=True)
+def _rotated_heads(
+    projected: Tensor, cos: Tensor, sin: Tensor, heads: _Heads
+) -> tuple[Tensor, ...]:
+    """Separate the heads, and rotate the queries and the keys."""
+    query, key, *others = _separate(projected, heads)
+    return rotate(query, cos, sin), rotate(key, cos, sin), *(part.contiguous() for part in others)
+
+
+@fused(token_arguments=2)
+def _gated(output: Tensor, gate: Tensor) -> Tensor:
+    return (output * gate.float().sigmoid()).to(output.dtype)

@@ -1,0 +1,42 @@
+"""The RMS norm as a function of tensors, which families can use without Megatron."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_rl.runtime.fusion import fused
+
+
+def _unfused_rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    return _LeanRMSNorm.apply(hidden, weight.float() + 1 if is_centred else weight, eps)
+
+
+@fused(token_arguments=1, unfused=_unfused_rms_norm)
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    """Normalise the last dimension in float32, and scale it by `weight`, or by 1 + `weight`."""
+    states = hidden.float()
+    normalised = states * (states.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
+    scale = weight.float() + 1 if is_centred else weight.float()
+    return (normalised * scale).to(hidden.dtype)
+
+
+class _LeanRMSNorm(torch.autograd.Function):
+    """Keeps only its input for backward. Unfused, torch's also keeps a normalised copy."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, weight, scale)
+        return (hidden * scale).mul_(weight).to(hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, scale = ctx.saved_tensors
+        normed, d_output = hidden * scale, gradients[0].float()
+        products = (d_output * normed).flatten(0, -2)
+        along = (products @ weight.float()).view_as(scale) / len(weight)
+        d_hidden = (d_output * weight).addcmul_(normed, along, value=-1).mul_(scale)
+        d_weight = products.sum(dim=0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return d_hidden.to(hidden.dtype), d_weight, None

@@ -1,0 +1,176 @@
+"""Fused kernels that are written as plain torch functions and compiled by `torch.compile`.
+
+A function with the `fused` decorator is an ordinary function, except within `fusing()`. There, its
+forward pass is one compiled graph, and so is its backward pass, which torch derives from the same
+function. The backward pass keeps only the function's inputs, and computes the rest again.
+
+Each graph is compiled once for any number of tokens. All other sizes are constants in it.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# One function is compiled for each dtype and width that it meets. Past this count, torch fails.
+RECOMPILE_LIMIT = 64
+# torch would pick this kind of reduction by the number of tokens, and so compile again.
+COMPILER_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+
+_is_fusing = False
+
+
+@contextlib.contextmanager
+def fusing(enabled: bool = True) -> Iterator[None]:
+    """Compile the `fused` functions that are called in this block, on autograd's thread too."""
+    global _is_fusing
+    before = _is_fusing
+    _is_fusing = enabled
+    try:
+        yield
+    finally:
+        _is_fusing = before
+
+
+def is_fusing() -> bool:
+    """Return whether `fused` functions are compiled at present."""
+    return _is_fusing
+
+
+def fused(
+    token_arguments: int, unfused: Callable[..., Any] | None = None, is_linear: bool = False
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Make a function of tensors a fused kernel.
+
+    The function returns a tensor or a tuple of tensors. Its arguments are passed by position, and
+    are tensors, None, or constants such as an epsilon.
+
+    Args:
+        token_arguments: How many of the first arguments have a row for each token.
+        unfused: What to call outside `fusing()`, if the function as written would be slow or
+            keep too much for the backward pass. It must compute the same values.
+        is_linear: The function is linear in its first argument, and no other argument gets a
+            gradient. The backward pass then has no need to keep that argument.
+
+    Example:
+        @fused(token_arguments=2)
+        def gated(values, gate):
+            return values * gate.sigmoid()
+    """
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        kernel = _Kernel(function, token_arguments, is_linear)
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            if torch.compiler.is_compiling():  # it becomes a part of the calling kernel
+                return function(*arguments, **keywords)
+            # torch would compile separate graphs for no token and for one token.
+            if not _is_fusing or arguments[0].shape[0] < 2:
+                return (unfused or function)(*arguments, **keywords)
+            return _FusedOperation.apply(kernel, *arguments, **keywords)
+
+        return call
+
+    return decorate
+
+
+class _Kernel:
+    """The compiled forward and backward passes of one function."""
+
+    def __init__(self, function: Callable[..., Any], token_arguments: int, is_linear: bool) -> None:
+        self.is_linear = is_linear
+        self._function = function
+        self._token_arguments = token_arguments
+
+    def forward(self, arguments: Sequence[Any]) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+            return self._compiled_forward(*self._prepared(arguments))
+
+    def backward(
+        self, arguments: Sequence[Any], wanted: tuple[int, ...], gradients: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Return the gradients of the arguments whose positions are in `wanted`."""
+        gradients = tuple(_with_any_length(gradient.contiguous()) for gradient in gradients)
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+            return self._compiled_backward(self._prepared(arguments), wanted, gradients)
+
+    def _prepared(self, arguments: Sequence[Any]) -> list[Any]:
+        """Detach the tensors, so that one graph serves passes with and without a gradient."""
+        prepared = list(arguments)
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                has_tokens = position < self._token_arguments
+                prepared[position] = _with_any_length(argument) if has_tokens else argument.detach()
+        return prepared
+
+    @functools.cached_property
+    def _compiled_forward(self) -> Callable[..., Any]:
+        return _compile(self._function)
+
+    @functools.cached_property
+    def _compiled_backward(self) -> Callable[..., Any]:
+        function = self._function
+
+        def backward(arguments: list[Any], wanted: Sequence[int], gradients: Any) -> Any:
+            def differentiable_outputs(*tensors: Tensor) -> tuple[Tensor, ...]:
+                replaced = list(arguments)
+                for position, tensor in zip(wanted, tensors, strict=True):
+                    replaced[position] = tensor
+                outputs = _as_tuple(function(*replaced))
+                return tuple(output for output in outputs if output.is_floating_point())
+
+            inputs = [arguments[position] for position in wanted]
+            return torch.func.vjp(differentiable_outputs, *inputs)[1](gradients)
+
+        # torch keeps its graphs by code object, so each kernel's backward pass needs its own.
+        code = backward.__code__.replace(co_name=f"{function.__name__}_backward")
+        return _compile(types.FunctionType(code, globals(), closure=backward.__closure__))
+
+
+class _FusedOperation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: _Kernel, *arguments: Any) -> Any:
+        ctx.kernel = kernel
+        ctx.constants = [None if isinstance(each, Tensor) else each for each in arguments]
+        tensors: list[Any] = [each if isinstance(each, Tensor) else None for each in arguments]
+        if kernel.is_linear:  # only its shape matters
+            tensors[0] = tensors[0].new_empty(()).expand_as(tensors[0])
+        ctx.save_for_backward(*tensors)
+        outputs = kernel.forward(arguments)
+        ctx.has_gradient = [output.is_floating_point() for output in _as_tuple(outputs)]
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        arguments = [
+            constant if tensor is None else tensor
+            for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
+        ]
+        needs = ctx.needs_input_grad[1:]
+        wanted = tuple(position for position, is_needed in enumerate(needs) if is_needed)
+        given = [each for each, has in zip(gradients, ctx.has_gradient, strict=True) if has]
+        found = iter(ctx.kernel.backward(arguments, wanted, given))
+        return None, *(next(found) if is_needed else None for is_needed in needs)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False, options=COMPILER_OPTIONS)
+
+
+def _with_any_length(tensor: Tensor) -> Tensor:
+    """Return an alias of the tensor whose first dimension the compiler treats as a variable."""
+    alias = tensor.detach()
+    torch._dynamo.maybe_mark_dynamic(alias, 0)
+    return alias
+
+
+def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)

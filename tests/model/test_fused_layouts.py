@@ -1,0 +1,37 @@
+"""Whole runs on the fused kernels' graphs, against the float64 reference."""
+
+from unittest import mock
+
+import pytest
+from torch._dynamo.utils import counters
+
+from megatron_rl.parallel import logprobs
+from tests.support.compare import assert_matches_oracle
+from tests.support.fusion import fused_on_a_cpu
+from tests.support.ranks import run_ranks
+from tests.support.runs import OPTIMIZER, file_config, train_watched
+
+pytestmark = pytest.mark.slow
+
+PPO = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
+CASES = {
+    "qwen3_5_moe": (2, {"parallel": {"tensor": 2}}),
+    "gpt_oss": (2, {"parallel": {"expert": 2, "recompute": "full"}, "loss": {"policy": "gspo"}}),
+    "gemma3": (1, PPO | {"loss": {"kl_coef": 0.3}}),
+}
+
+
+def _train_fused(config):
+    with fused_on_a_cpu(generates_code=False), mock.patch.object(logprobs, "FUSED_TILE_WIDTH", 32):
+        (history,) = train_watched(config)
+    return history, counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize("design", CASES)
+def test_every_gradient_matches_the_reference(design, tiny_model, rollout_file, tmp_path):
+    ranks, changes = CASES[design]
+    inputs = tiny_model(design), rollout_file("single_turn", design)
+    config = file_config(*inputs, tmp_path, train={"steps": 2, "micro_batch_tokens": 64}, **changes)
+    history, graphs = run_ranks(ranks, _train_fused, config)[0]
+    assert graphs > 10
+    assert_matches_oracle(history, config)

@@ -167,7 +167,8 @@ def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _with_any_length(tensor: Tensor) -> Tensor:
     """Return an alias of the tensor whose first dimension the compiler treats as a variable."""
-    alias = tensor.detach()
+    # A view gives dimensions of size 1 the usual stride. Another would mean another compilation.
+    alias = tensor.view(tensor.shape).detach()
     torch._dynamo.maybe_mark_dynamic(alias, 0)
     return alias
 

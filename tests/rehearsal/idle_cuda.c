@@ -1,7 +1,8 @@
 /* Preloaded in place of CUDA's driver, its runtime and cuBLAS: one H100 that does nothing.
  *
  * These are the calls whose answers someone reads. idle_cuda.py adds one that just succeeds
- * for every other name. Device memory is a range of addresses with nothing behind it.
+ * for every other name, and makes those that launch a kernel count it.
+ * Device memory is a range of addresses with nothing behind it.
  */
 #define _GNU_SOURCE
 #include <cuda.h>
@@ -19,6 +20,17 @@ static void (*on_host_wait)(void);
 void report_host_waits(void (*callback)(void)) { on_host_wait = callback; }
 static int host_wait(void) { if (on_host_wait) on_host_wait(); return 0; }
 
+/* Each thread counts the work that it has queued: kernels, copies and fills. */
+static __thread long launches;
+static long launches_of_all_threads;
+long launches_by_this_thread(void) { return launches; }
+long launches_by_all_threads(void) { return launches_of_all_threads; }
+int count_launch(void) {
+  launches++;
+  __atomic_fetch_add(&launches_of_all_threads, 1, __ATOMIC_RELAXED);
+  return 0;
+}
+
 static void *reserve(size_t size) {
   static uintptr_t next = FIRST_ADDRESS;
   return (void *)__atomic_fetch_add(&next, (size | ((2 << 20) - 1)) + 1, __ATOMIC_RELAXED);
@@ -28,7 +40,7 @@ static int on_device(const void *address) { return (uintptr_t)address >= FIRST_A
 /* Whatever the host reads back is zero. */
 static int copy(void *to, const void *from, size_t size) {
   if (!on_device(to)) on_device(from) ? memset(to, 0, size) : memmove(to, from, size);
-  return 0;
+  return count_launch();
 }
 
 static const struct cudaDeviceProp H100 = {

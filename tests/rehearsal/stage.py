@@ -19,11 +19,9 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.network import Network
@@ -33,6 +31,9 @@ from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.trainer.probe import Probe
 from megatron_rl.trainer.run import Run
+from tests.rehearsal.kernel_trace import Trace
+from tests.rehearsal.plausible_numbers import plausible_numbers
+from tests.rehearsal.step_trace import tracing_step
 
 loop = importlib.import_module("megatron_rl.trainer.loop")
 
@@ -50,10 +51,23 @@ class Step:
     """The positions of each micro-batch that had a backward pass."""
     tensor_parallel_bytes: int = 0
     """The whole buffers of those passes' gathers and scatters."""
+    trace: Trace | None = None
+    """Its kernels, if this is the step that is traced."""
+    model_flops: float = 0.0
+    """This rank's share of the FLOPs behind the `mfu` metric, if this step is traced."""
 
 
 def play_alone(config, rank, world_size):
-    """Each `Step` of that rank. No weights are read or written."""
+    """Return each `Step` of that rank. No weights are read or written.
+
+    The kernels of the second step are traced, since the first is a warm-up.
+    """
+    (steps,) = play_each_alone([config], rank, world_size)
+    return steps
+
+
+def play_each_alone(configs, rank, world_size):
+    """Do as `play_alone` does for several configs, which then share what has been compiled."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     no_weights = SimpleNamespace(read=lambda blocks: None)
     with (
@@ -64,7 +78,7 @@ def play_alone(config, rank, world_size):
         # No kernel is faster than another here, so one of each is enough to compile.
         mock.patch("triton.runtime.Autotuner.prune_configs", lambda tuner, _: tuner.configs[:1]),
     ):
-        return _watched(config)
+        return [_watched(config, traced_step=2) for config in configs]
 
 
 def play_stock(config, positions, world_size):
@@ -138,7 +152,7 @@ class _LoneControl(Control):
         return make_parts()[self.replica]
 
 
-def _watched(config):
+def _watched(config, traced_step=None):
     steps, waits = [Step()], []  # the first is the start-up, with its probe of the servers
 
     def around(owner, name):
@@ -156,7 +170,7 @@ def _watched(config):
         return patch
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_plausible_numbers())
+        stack.enter_context(plausible_numbers())
         stack.enter_context(_on_host_wait(lambda: waits.append(_caller())))
         traffic = stack.enter_context(_tensor_parallel_traffic())
 
@@ -165,7 +179,9 @@ def _watched(config):
             steps.append(Step())
             torch.cuda.reset_peak_memory_stats()
             torch._dynamo.utils.clear_compilation_metrics()
-            yield
+            is_traced = run.step + 1 == traced_step
+            with tracing_step(run, steps[-1]) if is_traced else contextlib.nullcontext():
+                yield
             steps[-1].peak_bytes = torch.cuda.max_memory_allocated()
             steps[-1].compiled = [m.co_name for m in torch._dynamo.utils.get_compilation_metrics()]
 
@@ -225,40 +241,3 @@ def _tensor_parallel_traffic():
             )
             stack.enter_context(mock.patch.object(dist.ProcessGroup, name, method))
         yield sizes
-
-
-@contextlib.contextmanager
-def _plausible_numbers():
-    """The host reads only zeros, with which it would skip each update and every expert."""
-    metrics = MetricSums.metrics
-    dispatcher = token_dispatcher.MoEAlltoAllTokenDispatcher
-    count_tokens, permute = dispatcher.preprocess, token_dispatcher.permute
-
-    def count_even_routes(self, routes):
-        tokens, experts = routes.shape
-        chosen = torch.arange(tokens * self.config.moe_router_topk).view(tokens, -1) % experts
-        with mock.patch.object(
-            token_dispatcher,
-            "gather_from_sequence_parallel_region",
-            lambda counts, group: counts.repeat(group.size()),
-        ):
-            counts = count_tokens(self, torch.zeros(tokens, experts).scatter_(1, chosen, 1))
-        for name in ("input_splits", "output_splits", "output_splits_tp"):
-            if getattr(self, name) is not None:
-                setattr(self, name, getattr(self, name).numpy())
-        return counts
-
-    def permute_all(*arguments, num_out_tokens, **keywords):
-        with mock.patch.object(
-            torch.Tensor, "masked_select", lambda x, _: x.flatten()[:num_out_tokens].clone()
-        ):
-            return permute(*arguments, num_out_tokens=num_out_tokens, **keywords)
-
-    with (
-        mock.patch.object(
-            MetricSums, "metrics", lambda t: metrics(t) | {"loss": 0, "kept_tokens": 1}
-        ),
-        mock.patch.object(dispatcher, "preprocess", count_even_routes),
-        mock.patch.object(token_dispatcher, "permute", permute_all),
-    ):
-        yield

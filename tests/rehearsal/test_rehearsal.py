@@ -1,10 +1,13 @@
-"""Whole steps on a GPU that does nothing. They show no value and no time."""
+"""Whole steps on a GPU that does nothing. They show no value, and times are only estimated."""
 
 import functools
+import json
+import os
 
 import pytest
 
 from tests.rehearsal import stage
+from tests.rehearsal.estimate import Estimate
 from tests.support import recipes, stand_in
 from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
@@ -16,6 +19,9 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 MEGATRONS_MOE = "megatron.core.transformer.moe."
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
 LEAN = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
+# The least estimated MFU on an H100, for the step benchmark and for recipes with no overrides.
+BENCHMARK_MFU = 0.50
+RECIPE_MFU = {"qwen3_8b": 0.50, "qwen3_30b_a3b": 0.35, "qwen3_5_35b_a3b": 0.35}
 
 
 def shaped(name):
@@ -37,6 +43,37 @@ def assert_runs_freely(steps):
         assert not [line for line in step.loop_waits if not line.startswith(MEGATRONS_MOE)]
         # For each model: the norm of dense and of experts' gradients, and the end of an offload.
         assert 0 < step.optimizer_waits.total() <= 4
+
+
+def estimated_mfu(step, repeats):
+    """Print the speed estimate of a traced step, and return its MFU."""
+    assert step.trace.unseen_launches == 0, "some kernels are missing from the estimate"
+    estimate = Estimate(step.trace, step.model_flops, repeats)
+    print(estimate.table(top=int(os.environ.get("TOP_KERNELS", 12))))
+    return estimate.mfu
+
+
+@pytest.mark.xdist_group("qwen3_1_7b")
+def test_the_step_benchmark(tmp_path):
+    """Rehearse two of the eight groups that `make test-gpu` times. Each fills a micro-batch."""
+    config = recipes.two_equal_steps(
+        tmp_path,
+        shaped("qwen3-1.7b"),
+        "train.micro_batch_tokens=8192",
+        groups=2,
+        responses=8,
+        prompt_tokens=512,
+        response_tokens=960,
+    )
+    (steps,) = run_ranks(1, stage.play_alone, config, 0, 1, gpu=True, deadline=1400)
+    assert_runs_freely(steps)
+    step = steps[1]
+    assert step.trained_sizes == [8192, 8192]
+    metrics = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[1])
+    reported_flops = metrics["tflops_per_rank"] * metrics["time_train"] * 1e12
+    assert step.model_flops == pytest.approx(reported_flops)
+    print(f"peak {step.peak_bytes / 1e9:.2f} GB")
+    assert estimated_mfu(step, repeats=4) >= BENCHMARK_MFU
 
 
 @pytest.mark.parametrize(
@@ -67,7 +104,8 @@ def test_a_large_recipe(recipe, rank, overrides, tmp_path):
     peak = max(step.peak_bytes for step in steps) / 1e9
     estimate = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)["in all"]
     traffic = longest.tensor_parallel_bytes / len(longest.trained_sizes)
-    print(f"peak {peak:.1f} GB, dry run {estimate} GB, TP {traffic / 1e9:.1f} GB a micro-batch")
+    print(f"peak {peak:.2f} GB, dry run {estimate} GB, TP {traffic / 1e9:.1f} GB a micro-batch")
+    mfu = estimated_mfu(longest, recipes.longest_step_repeats(config, gpus))
     if rank == 0 or config.parallel.pipeline == 1:
         assert estimate == pytest.approx(peak, rel=0.1)
     else:
@@ -76,6 +114,8 @@ def test_a_large_recipe(recipe, rank, overrides, tmp_path):
         (stock,) = run_ranks(1, stage.play_stock, config, longest.trained_sizes[0], gpus, gpu=True)
         print(f"{traffic / stock:.4f} of stock Megatron's {stock / 1e9:.1f} GB")
         assert traffic == pytest.approx(stock, rel=0.01)
+    if recipe in RECIPE_MFU and not overrides:
+        assert mfu >= RECIPE_MFU[recipe]
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")

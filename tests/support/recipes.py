@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import yaml
 
 from megatron_rl import load_config
 from megatron_rl.commands.dry_run import dry_run
@@ -82,3 +83,38 @@ def replayed(config, world_size, folder):
     }
     quiet = {"output_dir": folder, "checkpoint": {"every": 0}, "report": {"every": 0}}
     return type(config).model_validate(settings | quiet)
+
+
+def longest_step_repeats(config, world_size):
+    """Return how many times more samples the recipe's step has than a step of `replayed`."""
+    replicas = world_size // config.parallel.ranks_per_replica
+    samples_per_replica = config.rollout.groups_per_step * config.rollout.group_size / replicas
+    return samples_per_replica / 4
+
+
+def two_equal_steps(folder, *overrides, groups, responses, prompt_tokens, response_tokens):
+    """Return the config of a run on made-up rollouts, whose two steps have the same shapes."""
+    rng = np.random.default_rng(0)
+    rows = []
+    for group in range(2 * groups):
+        prompt_ids = rng.integers(1000, size=prompt_tokens).tolist()
+        for response in range(responses):
+            # The first token differs, so that the responses share nothing but the prompt.
+            response_ids = [response, *rng.integers(1000, size=response_tokens - 1).tolist()]
+            ids = {"prompt_ids": prompt_ids, "response_ids": response_ids}
+            rows.append({"group_id": group, "reward": rng.random()} | ids)
+    folder.mkdir(exist_ok=True)
+    settings = {
+        "output_dir": str(folder),
+        "model": {"dtype": "bfloat16"},
+        "rollout": {
+            "source": "file",
+            "path": str(write(folder / "rollouts.jsonl", rows)),
+            "groups_per_step": groups,
+        },
+        "checkpoint": {"every": 0},
+        "report": {"every": 0},
+    }
+    path = folder / "settings.yaml"
+    path.write_text(yaml.safe_dump(settings))
+    return load_config(path, list(overrides))

@@ -1,0 +1,103 @@
+"""The FLOPs and the memory traffic of an ATen operation, from its schema and its operands."""
+
+import math
+
+import torch
+
+from tests.rehearsal import roofline
+from tests.rehearsal.operands import describe, tensor_bytes, total_bytes
+
+# The names in these tables have no trailing underscore, so they cover the in-place forms too.
+# For each matrix product, the position of its left factor. The right factor follows it.
+PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+GATHERS = {"index", "index_select", "gather", "take"}
+OVERWRITING_SCATTERS = {"scatter", "index_copy", "index_fill", "_index_put_impl"}
+ADDING_SCATTERS = {"scatter_add", "scatter_reduce", "index_add", "index_reduce"}
+# These overwrite their first argument without reading it.
+OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "_foreach_copy", "_foreach_zero"}
+
+
+def aten_kernel(schema, arguments, keywords, result, launches):
+    """Return the `Kernel` of one call, without the other ATen operations that it called."""
+    full_name = schema.name.removeprefix("aten::")
+    name = full_name.removesuffix("_")
+    names = [argument.name for argument in schema.arguments]
+    operands = dict(zip(names, arguments, strict=False)) | keywords
+    read, written = _read_and_written(name, schema, operands, result)
+    label = describe(full_name, operands.values())
+
+    if name in PRODUCTS:
+        return _product(name, label, arguments, operands, written, launches)
+    if name in GATHERS:
+        source, *indices = read
+        gathered = min(tensor_bytes(source), total_bytes(written))
+        traffic = gathered + total_bytes(indices) + total_bytes(written)
+    elif name in OVERWRITING_SCATTERS | ADDING_SCATTERS:
+        traffic = _scatter_bytes(name, operands, read)
+    elif name == "embedding_dense_backward":
+        # A separate operation zeroes the result. This one writes only the tokens' rows.
+        traffic = total_bytes(read) + min(tensor_bytes(read[0]), tensor_bytes(result))
+    else:
+        traffic = total_bytes(read) + total_bytes(written)
+    kind = "copies and casts" if name in ("copy", "cat") else "other ATen operations"
+    return roofline.Kernel(kind, label, traffic, launches=launches)
+
+
+def _read_and_written(name, schema, operands, result):
+    """Return the operands that the operation reads, and those that it writes."""
+    read = []
+    written = []
+    for position, argument in enumerate(schema.arguments):
+        value = operands.get(argument.name)
+        is_written = argument.alias_info is not None and argument.alias_info.is_write
+        if name.startswith("_fused_adam") and argument.name == "grads":
+            # Fused Adam stores the gradients only if it has rescaled them.
+            is_written = operands.get("grad_scale") is not None
+        if is_written:
+            written.append(value)
+        if not argument.is_out and not (position == 0 and name in OVERWRITES):
+            read.append(value)
+    return read, written or [result]
+
+
+def _product(name, label, arguments, operands, written, launches):
+    first = PRODUCTS[name]
+    left, right = arguments[first : first + 2]
+    columns = right.shape[-1] if right.dim() > 1 else 1
+    multiply_adds = left.numel() * columns
+    if name == "_grouped_mm" and left.dim() > right.dim():
+        multiply_adds //= len(left)  # Each column meets only its own group's matrix.
+    read = [left, right]
+    if first == 1 and operands.get("beta", 1) != 0:
+        read.append(arguments[0])
+    is_half = left.element_size() == 2
+    return roofline.Kernel(
+        kind="grouped products" if name == "_grouped_mm" else "products",
+        name=label,
+        bytes=total_bytes(read) + total_bytes(written),
+        flops=2 * multiply_adds,
+        flops_per_second=roofline.BFLOAT16_FLOPS if is_half else roofline.FLOAT32_FLOPS,
+        launches=launches,
+    )
+
+
+def _scatter_bytes(name, operands, read):
+    """Count only the elements of the destination that the indices reach."""
+    destination, *others = read
+    if name == "_index_put_impl":
+        indices = operands["indices"]
+        indexed = [dim for dim, index in enumerate(indices) if index is not None]
+        rows = math.prod(torch.broadcast_shapes(*(indices[dim].shape for dim in indexed)))
+        elements = rows * _elements_outside(destination, indexed)
+    elif name.startswith("index_"):
+        dim = operands["dim"] % max(destination.dim(), 1)
+        elements = operands["index"].numel() * _elements_outside(destination, [dim])
+    else:
+        elements = operands["index"].numel()
+    passes = 2 if name in ADDING_SCATTERS or operands.get("accumulate") else 1
+    touched = min(elements, destination.numel()) * destination.element_size()
+    return passes * touched + total_bytes(others)
+
+
+def _elements_outside(tensor, dims):
+    return math.prod(size for dim, size in enumerate(tensor.shape) if dim not in dims)

@@ -1,11 +1,12 @@
 """The FLOPs and the memory traffic of an ATen operation, from its schema and its operands."""
 
+import functools
 import math
 
 import torch
 
 from tests.rehearsal import roofline
-from tests.rehearsal.operands import describe, tensor_bytes, total_bytes
+from tests.rehearsal.operands import describe, device_tensors, tensor_bytes, total_bytes
 
 # The names in these tables have no trailing underscore, so they cover the in-place forms too.
 # For each matrix product, the position of its left factor. The right factor follows it.
@@ -40,7 +41,32 @@ def aten_kernel(schema, arguments, keywords, result, launches):
     else:
         traffic = total_bytes(read) + total_bytes(written)
     kind = "copies and casts" if name in ("copy", "cat") else "other ATen operations"
-    return roofline.Kernel(kind, label, traffic, launches=launches)
+    is_strided = _is_strided(name, schema, device_tensors(read + written))
+    return roofline.Kernel(kind, label, traffic, launches=launches, is_strided=is_strided)
+
+
+def _is_strided(name, schema, tensors):
+    """Return whether an elementwise operation has to do without ATen's vectorized kernel.
+
+    That kernel needs operands of one shape, one dense layout and one dtype, apart from masks.
+    """
+    if name == "cat":
+        return not all(tensor.is_contiguous() for tensor in tensors)
+    if name != "copy" and not _is_pointwise(schema.name, schema.overload_name):
+        return False
+    dtypes = {tensor.dtype for tensor in tensors} - {torch.bool}
+    if len(dtypes) > 1 or len({tensor.numel() for tensor in tensors}) > 1:
+        return True
+    if all(tensor.is_contiguous() for tensor in tensors):
+        return False
+    layouts = {tensor.squeeze().stride() for tensor in tensors}
+    return len(layouts) > 1 or not torch.ops.aten.is_non_overlapping_and_dense(tensors[0])
+
+
+@functools.cache
+def _is_pointwise(name, overload):
+    overloads = getattr(torch.ops.aten, name.removeprefix("aten::"))
+    return torch.Tag.pointwise in getattr(overloads, overload or "default").tags
 
 
 def _read_and_written(name, schema, operands, result):

@@ -35,23 +35,28 @@ class Estimate:
         self.by_kind = defaultdict(Total)
         self.by_kernel = defaultdict(Total)
         self.total = Total()
+        self.launch_bound = Total()
         for (phase, kernel), count in trace.calls.items():
             is_once = phase == ONCE_A_STEP
             calls = count if is_once else count * repeats
             kind = ONCE_A_STEP if is_once else kernel.kind
-            for total in (self.by_kind[kind], self.by_kernel[kernel.name], self.total):
-                total.seconds += calls * kernel.seconds(gpu)
+            seconds = kernel.seconds(gpu)
+            totals = [self.by_kind[kind], self.by_kernel[kernel.name], self.total]
+            if seconds == kernel.launches * roofline.LAUNCH_SECONDS:
+                totals.append(self.launch_bound)
+            for total in totals:
+                total.seconds += calls * seconds
                 total.launches += calls * kernel.launches
         self.mfu = model_flops * repeats / self.total.seconds / roofline.NOMINAL_FLOPS
 
     def table(self, top=12):
         """Return the time and launches of each kind of kernel, and of the `top` slowest kernels."""
         lines = [
-            f"Estimated for an {self.gpu.name}, with the micro-batches taken {self.repeats:g} times:"
-            f" {self.total.seconds:.3f} s a step, MFU {self.mfu:.1%}",
+            f"Estimated for an {self.gpu.name}: {self.total.seconds:.3f} s a step, "
+            f"MFU {self.mfu:.1%}. Each rehearsed micro-batch counts {self.repeats:g} times.",
             f"{'ms':>9} {'share':>6} {'launches':>9}",
             *self._rows(self.by_kind),
-            *self._rows({"in all": self.total}),
+            *self._rows({"in all": self.total, "of which bound by launching": self.launch_bound}),
             "The kernels that take the most time:",
             *self._rows(self.by_kernel)[:top],
         ]

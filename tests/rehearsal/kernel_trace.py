@@ -39,6 +39,10 @@ class Trace:
     def launches(self):
         return sum(kernel.launches * count for (_, kernel), count in self.calls.items())
 
+    def launches_in(self, phase):
+        calls = self.calls.items()
+        return sum(kernel.launches * count for (label, kernel), count in calls if label == phase)
+
     @contextlib.contextmanager
     def in_phase(self, phase):
         outer = self.phase

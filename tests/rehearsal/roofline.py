@@ -1,13 +1,27 @@
-"""The estimated time of one kernel, and all the constants behind the speed estimate."""
+"""The estimated time of one kernel, and all the constants behind the speed estimate.
+
+The constants are calibrated against one real timing, a step of Qwen3-1.7B on an H200 (see
+docs/gpus.md). Change them only to match a new measurement on a GPU, never to reach a target.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# An H100 and an H200 have the same processors, so they share the rates below.
+# The data sheet's bfloat16 rate, against which MFU is stated.
 NOMINAL_FLOPS = 989e12
+# The best rate that large bfloat16 matrix products have been measured at.
 BFLOAT16_FLOPS = 790e12
+# The data sheet's rate without tensor cores, which is how float32 products run with TF32 off.
 FLOAT32_FLOPS = 67e12
+# FlexAttention's Triton kernels reach about half the rate of a plain matrix product.
 ATTENTION_FLOPS = BFLOAT16_FLOPS / 2
-LAUNCH_SECONDS = 5e-6
+# An ATen kernel that broadcasts, casts or follows strides works out an address for each element,
+# so faster memory does not help it. This rate is assumed: it is half of an H100's bandwidth.
+STRIDED_BYTES_PER_SECOND = 1.5e12
+# The host's time for each launch, with Python and autograd. The rehearsal of the calibration step
+# took 0.94 s of CPU time for 34,390 launches.
+LAUNCH_SECONDS = 27e-6
 
 
 class Gpu(NamedTuple):
@@ -33,11 +47,14 @@ class Kernel:
     """Only matrix products count. Other arithmetic hides behind the memory traffic."""
     flops_per_second: float = BFLOAT16_FLOPS
     launches: int = 1
+    is_strided: bool = False
+    """Whether it is an elementwise ATen kernel that cannot use vectorized loads and stores."""
 
     def seconds(self, gpu):
         """Return the time of whichever limits the kernel: arithmetic, memory or launching."""
+        bandwidth = STRIDED_BYTES_PER_SECOND if self.is_strided else gpu.bytes_per_second
         return max(
             self.flops / self.flops_per_second,
-            self.bytes / gpu.bytes_per_second,
+            self.bytes / bandwidth,
             self.launches * LAUNCH_SECONDS,
         )

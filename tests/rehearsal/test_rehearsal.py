@@ -7,7 +7,7 @@ import os
 import pytest
 
 from tests.rehearsal import stage
-from tests.rehearsal.estimate import Estimate
+from tests.rehearsal.estimate import MICRO_BATCHES, Estimate
 from tests.support import recipes, stand_in
 from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
@@ -53,7 +53,7 @@ def estimated_mfu(step, repeats):
     return estimate.mfu
 
 
-@pytest.mark.xdist_group("qwen3_1_7b")
+@pytest.mark.xdist_group("small")
 def test_the_step_benchmark(tmp_path):
     """Rehearse two of the eight groups that `make test-gpu` times. Each fills a micro-batch."""
     config = recipes.two_equal_steps(
@@ -116,6 +116,40 @@ def test_a_large_recipe(recipe, rank, overrides, tmp_path):
         assert traffic == pytest.approx(stock, rel=0.01)
     if recipe in RECIPE_MFU and not overrides:
         assert mfu >= RECIPE_MFU[recipe]
+
+
+@pytest.mark.xdist_group("small")
+def test_launches_do_not_depend_on_the_number_of_experts(tmp_path):
+    """Count all launches of a micro-batch's forward and backward pass through one MoE layer."""
+    variants = {
+        "plain": [],
+        "EP": ["parallel.expert=2"],
+        "LoRA": ["model.lora.rank=16"],
+        "EP and LoRA": ["parallel.expert=2", "model.lora.rank=16"],
+    }
+    configs = {}
+    for experts in (8, 16):
+        model = recipes.one_moe_layer(tmp_path / f"model_{experts}", experts)
+        for number, (variant, overrides) in enumerate(variants.items()):
+            configs[variant, experts] = recipes.two_equal_steps(
+                tmp_path / f"run_{number}_{experts}",
+                f"model.path={model}",
+                *overrides,
+                groups=2,
+                responses=2,
+                prompt_tokens=64,
+                response_tokens=96,
+            )
+    (runs,) = run_ranks(
+        1, stage.play_each_alone, list(configs.values()), 0, 2, gpu=True, deadline=1400
+    )
+    launches = {8: {}, 16: {}}
+    for (variant, experts), (_, step) in zip(configs, runs, strict=True):
+        assert step.trained_sizes == [256]
+        assert step.trace.unseen_launches == 0
+        launches[experts][variant] = step.trace.launches_in(MICRO_BATCHES)
+    print(f"launches by the number of experts: {launches}")
+    assert launches[8] == launches[16]
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")

@@ -1,6 +1,7 @@
 """The large recipes, with their models' shapes, and rollouts as long as they allow."""
 
 import itertools
+import json
 import re
 import shutil
 
@@ -118,3 +119,22 @@ def two_equal_steps(folder, *overrides, groups, responses, prompt_tokens, respon
     path = folder / "settings.yaml"
     path.write_text(yaml.safe_dump(settings))
     return load_config(path, list(overrides))
+
+
+def one_moe_layer(folder, experts):
+    """Write the config of a small Qwen3 MoE model with one layer, and return its folder."""
+    settings = json.loads((ROOT / "tools/models/qwen3-30b-a3b/config.json").read_text())
+    settings |= {
+        "num_hidden_layers": 1,
+        "num_experts": experts,
+        "num_experts_per_tok": 2,
+        "hidden_size": 128,
+        "moe_intermediate_size": 64,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "vocab_size": 1024,
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder

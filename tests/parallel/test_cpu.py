@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_rl.parallel import cpu, cpu_tuning
+from megatron_rl.parallel import accumulation, cpu, cpu_tuning
 from tests.support.ranks import run_ranks
 
 
@@ -44,14 +44,12 @@ def test_a_linear_layer_on_few_rows_has_its_gradients(has_avx512, rows, outputs,
 @pytest.mark.parametrize("mkl_from_rows", [64, float("inf")], ids=["AVX2", "AVX-512"])
 @pytest.mark.parametrize("tokens", [0, 200])
 def test_a_weights_gradient_is_added_to_its_total(mkl_from_rows, tokens, monkeypatch):
-    from megatron.core.tensor_parallel import layers
-
     monkeypatch.setattr(cpu_tuning, "MKL_FROM_ROWS", mkl_from_rows)
     torch.manual_seed(0)
     inputs, d_output = torch.randn(tokens, 400), torch.randn(tokens, 90)
     total = torch.ones(90, 400)
     with cpu_tuning.tuned_for_cpu():
-        layers.fused_weight_gradient_mlp_cuda.wgrad_gemm_accum_fp32(inputs, d_output, total)
+        accumulation.add_product(total, d_output.T, inputs)
     exact = 1 + d_output.double().T @ inputs.double()
     torch.testing.assert_close(total, exact.float(), rtol=1e-5, atol=1e-4)
 

@@ -3,10 +3,10 @@
 import contextlib
 from unittest import mock
 
-import torch
-from megatron.core.transformer.moe import token_dispatcher
+import numpy as np
 
 from megatron_rl.algorithms.metric_sums import MetricSums
+from megatron_rl.model.layers import dispatch
 
 
 @contextlib.contextmanager
@@ -25,33 +25,16 @@ def _some_tokens_kept():
 
 @contextlib.contextmanager
 def _evenly_loaded_experts():
-    """Make Megatron's token dispatcher send the same number of tokens to every expert."""
-    dispatcher = token_dispatcher.MoEAlltoAllTokenDispatcher
-    count_tokens = dispatcher.preprocess
-    permute = token_dispatcher.permute
+    """Make every rank send the same number of rows to every EP rank."""
+    sort_rows = dispatch.Dispatch.__init__
+    read_on_host = dispatch._read_on_host
 
-    def count_even_routes(self, routes):
-        tokens, experts = routes.shape
-        chosen = torch.arange(tokens * self.config.moe_router_topk).view(tokens, -1) % experts
-        with mock.patch.object(
-            token_dispatcher,
-            "gather_from_sequence_parallel_region",
-            lambda counts, group: counts.repeat(group.size()),
-        ):
-            counts = count_tokens(self, torch.zeros(tokens, experts).scatter_(1, chosen, 1))
-        for name in ("input_splits", "output_splits", "output_splits_tp"):
-            if getattr(self, name) is not None:
-                setattr(self, name, getattr(self, name).numpy())
-        return counts
+    def sort_evenly(self, experts, expert_count):
+        def even_totals(totals):
+            return np.full_like(read_on_host(totals), experts.numel() // totals.shape[-1])
 
-    def permute_all(*arguments, num_out_tokens, **keywords):
-        with mock.patch.object(
-            torch.Tensor, "masked_select", lambda x, _: x.flatten()[:num_out_tokens].clone()
-        ):
-            return permute(*arguments, num_out_tokens=num_out_tokens, **keywords)
+        with mock.patch.object(dispatch, "_read_on_host", even_totals):
+            sort_rows(self, experts, expert_count)
 
-    with (
-        mock.patch.object(dispatcher, "preprocess", count_even_routes),
-        mock.patch.object(token_dispatcher, "permute", permute_all),
-    ):
+    with mock.patch.object(dispatch.Dispatch, "__init__", sort_evenly):
         yield

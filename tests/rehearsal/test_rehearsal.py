@@ -15,8 +15,8 @@ from tests.support.runs import sampling_config
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 
-# Dropless routing must read how many tokens each expert gets.
-MEGATRONS_MOE = "megatron.core.transformer.moe."
+# An all-to-all must be told on the host how many rows each rank sends.
+DISPATCH = "megatron_rl.model.layers.dispatch:"
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
 LEAN = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
 # The least estimated MFU on an H100, for the step benchmark and for recipes with no overrides.
@@ -40,7 +40,7 @@ def assert_runs_freely(steps):
     for step in steps[1:]:
         assert step.trained_sizes
         assert not step.compiled
-        assert not [line for line in step.loop_waits if not line.startswith(MEGATRONS_MOE)]
+        assert not [line for line in step.loop_waits if not line.startswith(DISPATCH)]
         # For each model: the norm of dense and of experts' gradients, and the end of an offload.
         assert 0 < step.optimizer_waits.total() <= 4
 

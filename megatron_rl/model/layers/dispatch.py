@@ -7,6 +7,7 @@ TP ranks that split it. They are then sorted once more, since they arrive groupe
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
@@ -84,7 +85,7 @@ class _Exchange:
         self._sizes = _Sizes(
             sent=totals[expert_rank, tensor_rank].tolist(),
             received=totals[:, tensor_rank, expert_rank].tolist(),
-            gathered=totals[:, :, expert_rank].sum(dim=0).tolist(),
+            gathered=totals[:, :, expert_rank].sum(axis=0).tolist(),
         )
         self._by_expert = _order_by_expert(arriving, sum(self._sizes.gathered))
 
@@ -114,9 +115,9 @@ def _counts_of_all_ranks(own_counts: Tensor) -> Tensor:
     return tensor_parallel.gather_from_sequence_parallel_region(own_counts, group=group)
 
 
-def _read_on_host(totals: Tensor) -> Tensor:
+def _read_on_host(totals: Tensor) -> np.ndarray:
     """This is the one place in a layer at which the host waits for the device."""
-    return totals.cpu()
+    return totals.cpu().numpy()
 
 
 def _order_by_expert(counts: Tensor, rows: int) -> Permutation:

@@ -218,4 +218,5 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
+    # The backward pass of `tensor[0]` would copy the gradient into zeros of another layout.
+    return tensor.squeeze(0).transpose(0, 1)

@@ -106,7 +106,12 @@ def vocab_parallel_scores(
 def _merge(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
     """From [parts, rows] of a vocabulary to [rows] for the whole."""
     log_share = log_sums.log_softmax(dim=0)
-    return log_sums.logsumexp(dim=0), (log_share.exp() * (entropies - log_share)).sum(dim=0)
+    return log_sums.logsumexp(dim=0), _part_of_entropy(entropies, log_share).sum(dim=0)
+
+
+def _part_of_entropy(own_entropy: Tensor, log_share: Tensor) -> Tensor:
+    """Return what a part of the vocabulary, with this share of the probability, adds to it."""
+    return log_share.exp() * (own_entropy - log_share)
 
 
 def _log_sums_of_sets(picked: Tensor, targets: Targets) -> Tensor:
@@ -137,9 +142,10 @@ class _SliceStatistics(torch.autograd.Function):
         entropy = torch.zeros_like(log_sum)
         picked = inputs.new_full(targets.pick_row.shape, EMPTY, dtype=torch.float32)
         for tile in _tiles(inputs, weight, targets, ids):
-            picked[tile.picks] = tile.logits[tile.places].float() / temperature
+            picked[tile.picks] = tile.logits[tile.places]
             log_sum, entropy = _with_tile(tile.logits, log_sum, entropy, temperature)
         log_sum, entropy = log_sum.float(), entropy.float()
+        picked = torch.where(picked == EMPTY, EMPTY, picked / temperature)
         ctx.save_for_backward(inputs, weight, log_sum, entropy, picked)
         ctx.targets, ctx.ids, ctx.temperature = targets, ids, temperature
         ctx.main_grad = main_grad
@@ -214,10 +220,11 @@ def _with_tile(
     exp = logits.sub_(top[:, None]).exp()
     total = exp.sum(dim=1)
     tile_entropy = total.log() - exp.mul_(logits).sum(dim=1) / total
-    return _merge(
-        torch.stack([log_sum, top.double() + total.log()]),
-        torch.stack([entropy, tile_entropy.double()]),
-    )
+    # This is `_merge` for two parts, without the stacking that would split the fused kernel.
+    tile_log_sum = top.double() + total.log()
+    merged = torch.logaddexp(log_sum, tile_log_sum)
+    earlier_part = _part_of_entropy(entropy, log_sum - merged)
+    return merged, earlier_part + _part_of_entropy(tile_entropy, tile_log_sum - merged)
 
 
 @fused(token_arguments=4)

@@ -151,6 +151,15 @@ class Trainable:
         self.updates, self.scheduled = updates, scheduled
         self.optimizer.set_step(updates)
 
+    def close(self) -> None:
+        """Let the garbage collector free the model. It cannot be trained after this.
+
+        DDP and the MoE layers hold autograd nodes, whose hooks refer back to DDP. Those cycles
+        pass through C++, where Python's collector cannot follow them, so DDP is emptied.
+        """
+        for chunk in self._chunks:
+            vars(chunk).clear()
+
     def _gathered(self, table: Sequence[Weight]) -> Named:
         main = [each.block() for each in self._current_placements() if not any(each.replica)]
         return self.network.gather(table, main, self.network.dtype, self._control)

@@ -4,11 +4,11 @@ import io
 import pytest
 
 from megatron_rl import Sample
-from megatron_rl.commands.verify import check
-from megatron_rl.commands.verify.check import verify
-from megatron_rl.commands.verify.reference import load_reference, score
+from megatron_rl.commands import verify as check
+from megatron_rl.commands.verify import verify
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.trainer.verification.reference import load_reference, score
 from tests.support import algorithms, faults, models
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config
@@ -24,10 +24,10 @@ def _failures(dtype, config):
     """Each fault is there only in the pass of that dtype, like one in a kernel."""
     sound, messages = check._check, {}
 
-    def with_each_fault(config, *arguments):
-        for fault in faults.ALL if config.model.dtype == dtype else ():
+    def with_each_fault(pass_dtype, *arguments):
+        for fault in faults.ALL if pass_dtype == dtype else ():
             with fault(), pytest.raises(RunError) as raised:
-                sound(config, *arguments)
+                sound(pass_dtype, *arguments)
             messages[fault.__name__] = str(raised.value)
 
     check._check = with_each_fault

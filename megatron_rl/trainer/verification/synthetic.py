@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,12 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from megatron_rl.checkpoint.hf import SINGLE_FILE
-from megatron_rl.commands.verify.reference import Example, score_fully
 from megatron_rl.config import Config, ParallelConfig, RolloutConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora import Adapter, Lora
+from megatron_rl.trainer.verification.reference import Example, score_fully
 
 GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 4, 80, 48
 
@@ -47,6 +49,18 @@ def shrunk_config(model: Architecture, layout: ParallelConfig) -> Any:
         shrunk["layer_types"] = list(itertools.islice(kinds, layers))
     shrunk.pop("quantization_config", None)
     return type(model.hf_config).from_dict(shrunk)
+
+
+def shrunk_lora(lora: Lora, small: Architecture) -> Lora:
+    """Adapt a matrix in every layer of the small model if `lora` adapts it in any layer.
+
+    The real adapter may be only on late layers, which the small model does not have.
+    """
+    modules: dict[str, Sequence[Any]] = {}
+    for name, rank_and_scale in lora.modules.items():
+        for layer in range(len(small.layers)):
+            modules.setdefault(re.sub(r"layers\.\d+", f"layers.{layer}", name), rank_and_scale)
+    return replace(lora, modules=modules)
 
 
 @torch.no_grad()
@@ -86,9 +100,12 @@ def random_adapter(lora: Lora) -> Adapter:
     return Adapter(lora, factor)
 
 
-def random_groups(model: Architecture, count: int, rollout: RolloutConfig) -> list[Group]:
+def random_groups(
+    model: Architecture, count: int, rollout: RolloutConfig, seed: int
+) -> list[Group]:
     """Responses of all lengths with holes in their masks, and with what `rollout` replays."""
-    rng, room = np.random.default_rng(0), model.hf_config.max_position_embeddings // 2
+    rng = np.random.default_rng(seed)
+    room = max(model.hf_config.max_position_embeddings // 2, 2)
     groups = []
     for number in range(count):
         prompt = rng.integers(model.vocab, size=rng.integers(1, min(PROMPT_TOKENS, room)))

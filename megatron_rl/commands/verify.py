@@ -1,0 +1,99 @@
+"""`megatron-rl verify`: one batch through the user's layout, against the reference."""
+
+import contextlib
+import os
+
+import torch
+import transformers
+
+from megatron_rl.algorithms.group_estimators import group_estimator
+from megatron_rl.config import Config
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.layout import check_fit
+from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.world import joined_job, model_parallel
+from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.trainer.sources import find_adapter, find_model
+from megatron_rl.trainer.verification.comparison import Subject, comparable, compare, small_subject
+from megatron_rl.trainer.verification.criteria import Criteria, Report
+from megatron_rl.trainer.verification.synthetic import random_adapter
+
+MICRO_BATCH_TOKENS = 160
+# In bfloat16 an error may be this many times Transformers' own.
+ROUNDING_MARGIN = 3
+OWN_LOSS_ADVICE = (
+    ". The reference calls the loss `{}` on one whole sample at a time: whatever spans tokens "
+    "must go through its `sample_mean` and `sample_sum`"
+)
+
+
+def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None:
+    """Print the relative error of each parameter's gradient, and fail if one is too large.
+
+    `tolerance` is for float32. A config that trains in bfloat16 is then checked in that too.
+    """
+    # The variable also covers Transformer Engine, which calls cuBLAS itself.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    torch.set_float32_matmul_precision("highest")
+    transformers.logging.disable_progress_bar()
+    with contextlib.ExitStack() as stack:
+        control = stack.enter_context(joined_job())
+        source = find_model(config.model.path, control, weights=not shrink)
+        model = control.on_all_ranks(source.architecture)
+        control.on_all_ranks(lambda: check_fit(config, model, control.size))
+        control.on_all_ranks(lambda: group_estimator(config.advantage, None))
+        kernels = control.on_all_ranks(lambda: Kernels.choose(config, model))
+        adapter, _ = find_adapter(config, model, control)
+        lora = adapter.lora if adapter else None
+        if shrink:
+            subject = stack.enter_context(small_subject(config, model, lora, control))
+        elif source.is_megatron or model.is_quantised:
+            raise UserError(
+                "--no-shrink needs model.path to be a Hugging Face model that is not quantised, "
+                "for the reference: `megatron-rl convert --to hf` makes one"
+            )
+        else:
+            subject = Subject(model, source.folder, random_adapter(lora) if lora else None)
+
+        stack.enter_context(model_parallel(config.parallel, control))
+        _check("float32", config, subject, control, tolerance)
+        if kernels.dtype == torch.bfloat16:
+            _check("bfloat16", config, subject, control, tolerance)
+
+
+def _check(
+    dtype: str, config: Config, subject: Subject, control: Control, tolerance: float
+) -> None:
+    """Compare in one dtype, with a batch that gives every replica and stage some work."""
+    layout = config.parallel
+    replicas = control.size // layout.ranks_per_replica
+    criteria = Criteria(
+        tolerance=tolerance,
+        baseline=torch.bfloat16 if dtype == "bfloat16" else None,
+        margin=ROUNDING_MARGIN,
+        groups=replicas + layout.pipeline + 1,
+        busy_replicas=replicas,
+    )
+    config = comparable(config, subject.model, dtype, MICRO_BATCH_TOKENS * layout.tensor, criteria)
+    report = compare(config, subject, control, criteria)
+    kernels = Kernels.choose(config, subject.model)
+    control.on_rank_zero(lambda: _print_verdict(report, criteria, config, kernels))
+
+
+def _print_verdict(report: Report, criteria: Criteria, config: Config, kernels: Kernels) -> None:
+    """Print a line for each error. Raise a `RunError` if any of them is too large."""
+    errors = report.errors
+    failed = report.failed
+    width = max(map(len, errors))
+    for name, error in errors.items():
+        limit = f"  of {report.limits[name]:.1e} allowed" if criteria.baseline else ""
+        print(f"{name:{width}}  {error:.1e}{limit}{'  too large' if name in failed else ''}")
+    if failed:
+        bound = "what rounding explains" if criteria.baseline else f"{criteria.tolerance:g}"
+        own_loss = config.loss.own_function
+        advice = OWN_LOSS_ADVICE.format(own_loss.name) if own_loss else ""
+        raise RunError(
+            f"{len(failed)} of {len(errors)} errors are over {bound} ({kernels}); "
+            f"the first is that of {failed[0]}{advice}"
+        )
+    print(f"verified ({kernels}): the largest error is {max(errors.values()):.1e}")

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatron_rl.data.pack import GPU_BLOCK
+from megatron_rl.runtime.fusion import RECOMPILE_LIMIT
 
 CPU_BLOCK, LARGEST_KEPT_MASK = 128, 1024
 LEAST_WIDTH = 16  # of a head, for FlexAttention
-RECOMPILE_LIMIT = 64
 
 
 @dataclass
@@ -218,4 +218,5 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
+    # The backward pass of `tensor[0]` would copy the gradient into zeros of another layout.
+    return tensor.squeeze(0).transpose(0, 1)

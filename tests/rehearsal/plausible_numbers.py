@@ -1,0 +1,40 @@
+"""Stand-ins for the values that the host reads from the device, which would all be zero."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+
+from megatron_rl.algorithms.metric_sums import MetricSums
+from megatron_rl.model.layers import dispatch
+
+
+@contextlib.contextmanager
+def plausible_numbers():
+    """Keep the trainer from skipping every update and every expert."""
+    with _some_tokens_kept(), _evenly_loaded_experts():
+        yield
+
+
+def _some_tokens_kept():
+    metrics = MetricSums.metrics
+    return mock.patch.object(
+        MetricSums, "metrics", lambda sums: metrics(sums) | {"loss": 0, "kept_tokens": 1}
+    )
+
+
+@contextlib.contextmanager
+def _evenly_loaded_experts():
+    """Make every rank send the same number of rows to every EP rank."""
+    sort_rows = dispatch.Dispatch.__init__
+    read_on_host = dispatch._read_on_host
+
+    def sort_evenly(self, experts, expert_count):
+        def even_totals(totals):
+            return np.full_like(read_on_host(totals), experts.numel() // totals.shape[-1])
+
+        with mock.patch.object(dispatch, "_read_on_host", even_totals):
+            sort_rows(self, experts, expert_count)
+
+    with mock.patch.object(dispatch.Dispatch, "__init__", sort_evenly):
+        yield

@@ -16,6 +16,7 @@ from megatron_rl.config import Config
 from megatron_rl.data.validation import refuse
 from megatron_rl.inference.servers.own import missing_program
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.kernels import check_kernels_suit_model
 from megatron_rl.model.layout import check_fit, describe
 from megatron_rl.model.memory import estimate_memory
 from megatron_rl.monitor.trackers import check_trackers
@@ -34,6 +35,8 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     source = ModelSource.find(config.model.path, weights=False)
     hf_assets, model = source.hf_assets, source.architecture()
     check_fit(config, model, world_size)
+    # Not `Kernels.choose`, since a login node need not have a GPU or Transformer Engine.
+    check_kernels_suit_model(config, model)
     check_servers_can_start(config, source, model)
     # No error, since a login node need not have what the job's nodes have.
     if config.starts_servers and (program := missing_program(config)):

@@ -63,15 +63,24 @@ def _compiles_kernels() -> bool:
     return torch.cuda.is_available()
 
 
+def check_kernels_suit_model(config: Config, model: Architecture) -> None:
+    """Refuse a `model.kernels` that could not work on any machine, without looking at this one."""
+    _refuse_if_asked_for(config, _unsupported_by_transformer_engine(config, model))
+
+
 def _uses_transformer_engine(config: Config, model: Architecture) -> bool:
     if config.model.kernels == "torch":
         return False
     obstacle = _unsupported_by_transformer_engine(config, model) or _transformer_engine_problem()
+    _refuse_if_asked_for(config, obstacle)
+    return obstacle is None
+
+
+def _refuse_if_asked_for(config: Config, obstacle: str | None) -> None:
     if obstacle and config.model.kernels == "transformer_engine":
         raise UserError(
             f"model.kernels is transformer_engine, but {obstacle}. Set it to torch or auto"
         )
-    return obstacle is None
 
 
 def _unsupported_by_transformer_engine(config: Config, model: Architecture) -> str | None:

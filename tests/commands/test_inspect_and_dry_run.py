@@ -111,11 +111,17 @@ def test_a_dry_run_needs_no_weights_or_servers_and_writes_nothing(no_weights, pr
         ({"data": {"prompt_key": "question"}}, "no `question`"),
         ({"rollout": {"filters": ["mask"]}}, "unknown filter"),
         ({"model": {"megatron": {"fp8": "hybrid"}}}, "model.megatron.fp8 is refused"),
+        ({"model": {"kernels": "transformer_engine", "lora": {}}}, "LoRA needs the input"),
     ],
 )
 def test_a_dry_run_finds_what_a_start_would(changes, words, no_weights, prompts, tmp_path):
     with pytest.raises(megatron_rl.UserError, match=words):
         list(dry_run(sampling_config(no_weights, prompts, tmp_path, **changes), 8))
+
+
+def test_a_dry_run_needs_no_transformer_engine_here(no_weights, prompts, tmp_path):
+    config = sampling_config(no_weights, prompts, tmp_path, model={"kernels": "transformer_engine"})
+    assert list(dry_run(config, 8))[-1].endswith("passed their checks")
 
 
 def test_a_dry_run_warns_of_a_server_that_is_not_installed(no_weights, prompts, tmp_path, caplog):

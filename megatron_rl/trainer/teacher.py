@@ -33,7 +33,9 @@ class LocalTeacher:
             _refuse_other_tokens(source, policy)
         except UserError as error:
             raise UserError(f"the teacher {config.distillation.teacher}: {error}") from error
-        plain = config.model.model_copy(update={"megatron": {}, "lora": None})
+        # The teacher may be of a family that Transformer Engine cannot run.
+        kernels = "torch" if config.model.kernels == "torch" else "auto"
+        plain = config.model.model_copy(update={"megatron": {}, "lora": None, "kernels": kernels})
         return cls(source, model, config.model_copy(update={"parallel": layout, "model": plain}))
 
 

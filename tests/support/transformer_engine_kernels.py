@@ -7,6 +7,7 @@ is called, so that a new code path cannot pass by accident.
 
 import enum
 import functools
+import itertools
 from collections import Counter
 
 import torch
@@ -15,7 +16,7 @@ CALLS = Counter()
 """How often this process has called each kernel, so that a test can show that it was used."""
 
 # `transformer_engine.pytorch.cpp_extensions` passes these on with `import *`.
-__all__ = ["layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]  # noqa: F822
+__all__ = ["get_cudnn_version", "layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]  # noqa: F822
 
 
 class DType(enum.IntEnum):
@@ -85,6 +86,28 @@ def get_cublasLt_version():
 
 def get_num_cublas_streams():
     return 1
+
+
+def get_fused_attn_backend(parameters):
+    """Without cuDNN, Transformer Engine falls back on its own attention in torch."""
+    return NVTE_Fused_Attn_Backend.NVTE_No_Backend, "there is no cuDNN"
+
+
+@_kernel
+def convert_thd_to_bshd(packed, bounds, samples, longest):
+    """Give each sample of [tokens, heads, d] a row of [samples, longest, heads, d]."""
+    padded = packed.new_zeros(samples, longest, *packed.shape[1:])
+    for row, (start, stop) in zip(padded, itertools.pairwise(bounds.tolist()), strict=True):
+        row[: stop - start] = packed[start:stop]
+    return padded
+
+
+@_kernel
+def convert_bshd_to_thd(padded, bounds, tokens):
+    """Undo `convert_thd_to_bshd`."""
+    assert bounds[-1] == tokens
+    lengths = bounds.diff().tolist()
+    return torch.cat([row[:length] for row, length in zip(padded, lengths, strict=True)])
 
 
 def _product(a, transpose_a, b, transpose_b):
@@ -235,17 +258,3 @@ def multi_tensor_adam(
         mean_square.copy_(beta2 * mean_square + (1 - beta2) * gradient**2)
         denominator = torch.sqrt(mean_square / (1 - beta2**step)) + eps
         weight.sub_(mean / (1 - beta1**step) / denominator + decay * weight, alpha=lr)
-
-
-@_kernel
-def multi_tensor_l2norm(chunk_size, skip_flag, tensors, per_tensor):
-    """Return the norm of all the tensors together, with shape [1]."""
-    assert not per_tensor
-    squares = sum(tensor.double().pow(2).sum() for tensor in tensors[0])
-    return torch.sqrt(squares).float().view(1), None
-
-
-@_kernel
-def multi_tensor_scale(chunk_size, skip_flag, tensors, scale):
-    for source, destination in zip(*tensors, strict=True):
-        destination.copy_(source * scale)

@@ -28,17 +28,10 @@ def install_if_asked():
     _import_without_libraries()
     _redirect_cuda_to_the_cpu()
 
-    from megatron.core.optimizer import clip_grads
-
     from megatron_rl.model import kernels
     from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
 
-    # The CPU adapter would put its own functions in the place of these two.
-    norm = clip_grads.l2_norm_impl
-    scale = clip_grads.multi_tensor_scale_impl
     adapt_megatron_to_cpu()
-    clip_grads.l2_norm_impl = norm
-    clip_grads.multi_tensor_scale_impl = scale
     kernels._transformer_engine_problem = lambda: None
 
 
@@ -68,7 +61,13 @@ def _redirect_cuda_to_the_cpu():
 
     def is_cuda(tensor):
         """Its layers refuse an input that is not on a GPU. Everyone else gets the truth."""
-        return sys._getframe(1).f_globals["__name__"] == "transformer_engine.pytorch.module.base"
+        return sys._getframe(1).f_globals["__name__"].startswith("transformer_engine.")
 
+    def to(tensor, *args, **kwargs):
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return torch._C.TensorBase.to(tensor, *args, **kwargs)
+
+    torch.Tensor.to = to
     torch.Tensor.is_cuda = property(is_cuda)
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor

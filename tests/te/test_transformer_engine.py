@@ -29,7 +29,7 @@ LAYER_KERNELS = {
     "fused_rope_backward",
 }
 EXPERT_KERNEL = "te_general_grouped_gemm"
-OPTIMIZER_KERNELS = {"multi_tensor_adam", "multi_tensor_l2norm", "multi_tensor_scale"}
+ADAM_KERNEL = "multi_tensor_adam"
 MOE_DESIGNS = ("mixtral", "qwen3_moe", "qwen3_moe_normed")
 # The layout of configs/qwen3_30b_a3b.yaml, with two ranks in each dimension.
 RECIPE = {"tensor": 2, "pipeline": 2, "expert": 2}
@@ -66,10 +66,17 @@ def train(ranks, *configs):
 def test_every_layout_matches_the_reference(design, ranks, layout, settings):
     configs = [settings(design, kind, parallel=layout) for kind in ("single_turn", "sparse")]
     histories, kernels = train(ranks, *configs)
-    assert kernels >= LAYER_KERNELS | OPTIMIZER_KERNELS
+    assert kernels >= LAYER_KERNELS | {ADAM_KERNEL}
     assert (EXPERT_KERNEL in kernels) == (design in MOE_DESIGNS)
     for history, config in zip(histories, configs, strict=True):
         assert_matches_oracle(history, config)
+
+
+def test_a_teacher_of_another_family_takes_torchs_layers(settings, tiny_model):
+    config = settings("llama", distillation={"teacher": str(tiny_model("gemma3"))})
+    (history,), kernels = train(1, config)
+    assert kernels >= LAYER_KERNELS
+    assert_matches_oracle(history, config)
 
 
 def test_a_critic_a_reference_model_and_offloading(settings):
@@ -99,8 +106,7 @@ def test_a_critic_a_reference_model_and_offloading(settings):
 def test_torchs_layers_work_where_transformer_engine_is_installed(design, model, settings):
     config = settings(design, model=model, parallel={"tensor": 2})
     (history,), kernels = train(2, config)
-    # Megatron takes these from Transformer Engine wherever it is installed.
-    assert kernels <= OPTIMIZER_KERNELS | ({"generic_gemm"} if design != "llama" else set())
+    assert not kernels
     assert_matches_oracle(history, config)
 
 
@@ -123,8 +129,7 @@ def test_three_steps_after_a_resume_match_the_reference(
     later = config(later_kernels, later_layout, steps=6)
     (history,), kernels = train(2, later)
     assert len(history.gradients) == 3
-    if later_kernels == "transformer_engine":
-        assert kernels >= LAYER_KERNELS | OPTIMIZER_KERNELS
+    assert (kernels >= LAYER_KERNELS | {ADAM_KERNEL}) == (later_kernels != "torch")
     history.gradients[:0] = start.gradients
     assert_matches_oracle(history, later)
 

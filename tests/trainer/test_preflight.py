@@ -151,7 +151,7 @@ def test_sound_runs_pass(tiny_model, tmp_path):
     }
     short = models.save("mistral", tmp_path / "short", max_position_embeddings=3)
     cases = [
-        # Two of these four replicas get only padding, and some own no part of the adapter.
+        # Two of these four replicas get only padding. The small model has no seventh layer.
         (tiny_model("llama3"), {"model": {"lora": late_layer, "megatron": recomputed}}),
         (short, {"loss": {"policy": "sft", "reduction": "prompt_mean"}}),
         (

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 import time
 from unittest import mock
 
@@ -179,6 +180,15 @@ def test_sound_runs_pass(tiny_model, tmp_path):
     ]
     for summary in run_ranks(4, check_each, configs)[0]:
         assert summary.startswith("preflight check passed")
+
+
+@pytest.mark.slow
+def test_a_long_pipeline_does_not_drown_the_check_in_rounding(tmp_path):
+    model = models.save("llama", tmp_path / "model", num_hidden_layers=17, rms_norm_eps=1e-6)
+    layout = {"pipeline": 2, "virtual_pipeline": 8}
+    config = checked_config(model, tmp_path, model=BFLOAT16, parallel=layout)
+    summary = run_ranks(2, check, config)[0]
+    assert float(re.search(r"within (\S+)", summary)[1]) < 0.05
 
 
 def _train_with_a_wrong_gradient(config):

@@ -79,8 +79,22 @@ def random_model(config: Any, kind: Any = AutoModelForCausalLM) -> Any:
 def save_random_model(config: Any, folder: Path) -> None:
     """On any rank. `save_pretrained` writes only on rank 0."""
     tensors = _stored_tensors(random_model(config))
-    save_file({name: each.detach() for name, each in tensors.items()}, folder / SINGLE_FILE)
+    tensors = {name: tensor.detach() for name, tensor in tensors.items()}
+    _damp_later_layers(tensors, config.num_hidden_layers)
+    save_file(tensors, folder / SINGLE_FILE)
     config.to_json_file(folder / "config.json")
+
+
+def _damp_later_layers(tensors: dict[str, torch.Tensor], layers: int) -> None:
+    """Let all the layers after the first two add no more to the residual than one layer would.
+
+    A long pipeline needs many layers. At full strength, random ones amplify rounding errors until
+    the limits that follow from those errors would let any gradient pass.
+    """
+    for name, tensor in tensors.items():
+        output = re.search(r"layers\.(\d+)\..*(o_proj|out_proj|down_proj)", name)
+        if output and int(output[1]) >= 2:
+            tensor /= layers - 2
 
 
 def _stored_tensors(model: Any) -> dict[str, torch.Tensor]:

@@ -45,12 +45,14 @@ class Factors(torch.nn.Module):
         self._gate_and_up: list[Tensor] = []
         self._whole: Tensor | None = None
         is_grouped = isinstance(layer, GroupedLinear)
-        if isinstance(layer, tensor_parallel.ColumnParallelLinear) or (
-            is_grouped and layer.splits_outputs
-        ):
+        axis = _axis_split_by_tp(layer)
+        if axis == 0:
             self._split(self.b, whole=self.a)
-        elif isinstance(layer, tensor_parallel.RowParallelLinear) or is_grouped:
+        elif axis == 1:
             self._split(self.a, whole=self.b)
+        elif is_grouped:  # each TP rank has experts of its own
+            for factor in (self.a, self.b):
+                vars(factor)["tensor_model_parallel"] = True
         for name in {"allreduce", "sequence_parallel"} & vars(matrix).keys():
             vars(self.a)[name] = vars(self.b)[name] = vars(matrix)[name]  # who sums the gradient
 
@@ -146,6 +148,15 @@ class Factors(torch.nn.Module):
                 for number, pair in enumerate(self._pairs):
                     own[number, place] = pair.scale * (name.removesuffix(".weight") in pair.covers)
         return scales
+
+
+def _axis_split_by_tp(layer: Any) -> int | None:
+    """Return 0 if TP splits the layer's outputs, 1 if its inputs, and None if it splits neither."""
+    if isinstance(layer, GroupedLinear):
+        return layer.sliced_axis
+    if isinstance(layer, tensor_parallel.ColumnParallelLinear):
+        return 0
+    return 1 if isinstance(layer, tensor_parallel.RowParallelLinear) else None
 
 
 class _AfterSwiglu(torch.autograd.Function):

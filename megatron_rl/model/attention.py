@@ -128,22 +128,32 @@ def flex_tree_attention(
     scale: float,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    # The output takes the query's layout, so the next product needs no copy of it.
-    inputs = (_heads_first(_widened(x, LEAST_WIDTH).contiguous()) for x in (query, key, value))
+    inputs = (_widened(each, LEAST_WIDTH).contiguous() for each in (query, key, value))
     # Past this limit torch gives up compiling. Each thread has its own, and recomputation runs on
     # autograd's.
     with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
-        output = _compiled_flex_attention()(
-            *inputs,
-            block_mask=mask.block_mask(window),
-            scale=scale,
-            enable_gqa=True,
-            return_lse=sinks is not None,
-        )
-    if sinks is not None:
-        output, log_sum = output
-        output = output * (log_sum - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
-    return _tokens_first(output)[..., : value.shape[-1]]
+        output = _compiled_flex_attention()(*inputs, mask.block_mask(window), scale, sinks)
+    return output[..., : value.shape[-1]]
+
+
+def _flex_attention(
+    query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """The transpositions are compiled too, so that no tensor is copied into another layout."""
+    result: Any = flex_attention(
+        *map(_heads_first, (query, key, value)),
+        block_mask=blocks,
+        scale=scale,
+        enable_gqa=True,
+        return_lse=sinks is not None,
+        # Every length is a multiple of the block, which a kernel for all lengths cannot know.
+        kernel_options={"IS_DIVISIBLE": True},
+    )
+    if sinks is None:
+        return _tokens_first(result)
+    output, log_sum = result
+    share = (log_sum - sinks[:, None]).sigmoid()
+    return _tokens_first(output * share[..., None].to(output.dtype))
 
 
 def _widened(heads: Tensor, width: int) -> Tensor:
@@ -152,7 +162,7 @@ def _widened(heads: Tensor, width: int) -> Tensor:
 
 @functools.cache
 def _compiled_flex_attention() -> Any:
-    return torch.compile(flex_attention, fullgraph=True)
+    return torch.compile(_flex_attention, fullgraph=True)
 
 
 class _BlockwiseAttention(torch.autograd.Function):
@@ -218,5 +228,4 @@ def _heads_first(tensor: Tensor) -> Tensor:
 
 
 def _tokens_first(tensor: Tensor) -> Tensor:
-    # The backward pass of `tensor[0]` would copy the gradient into zeros of another layout.
     return tensor.squeeze(0).transpose(0, 1)

@@ -11,7 +11,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from megatron_rl.model.layers.routers import SigmoidRouter
+from megatron_rl.model.layers.routers import Router, chosen_experts
 
 
 class LoadBalancing:
@@ -32,15 +32,17 @@ class LoadBalancing:
     def _attach(self, router: TopKRouter, inputs: Any, outputs: Any) -> Any:
         if not torch.is_grad_enabled():
             return None
-        (hidden, padding), (weights, chosen) = inputs[:2], outputs
+        hidden, padding = inputs[:2]
         real = ~padding.reshape(-1, 1)
-        choices = (chosen & real).sum(dim=0)
+        experts = chosen_experts(router, outputs)
+        choices = experts.new_zeros(router.num_experts)
+        choices.index_add_(0, experts.flatten(), real.expand_as(experts).flatten().long())
         # [experts]: the shares are the whole micro-batch's, whose positions TP and CP have split.
         dist.all_reduce(choices, group=parallel_state.get_tensor_and_context_parallel_group())
         logits = router.gating(hidden).flatten(0, 1)
-        if isinstance(router, SigmoidRouter):  # each sigmoid's share of their sum
+        if isinstance(router, Router) and router.sigmoid:  # each sigmoid's share of their sum
             logits = F.logsigmoid(logits)
         probabilities = logits.softmax(dim=-1) * real
         share = choices / choices.sum().clamp(min=1)
         loss: Tensor = self.scale * router.num_experts * (share * probabilities).sum()
-        return MoEAuxLossAutoScaler.apply(weights, loss), chosen
+        return MoEAuxLossAutoScaler.apply(outputs[0], loss), outputs[1]

@@ -24,6 +24,8 @@ LEAST_LOG = -40.0
 def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
     """See `delta_rule`. A segment starts from its parent's final state, and so the gradient of
     that state is the sum over its children."""
+    if segments.is_one_level_in_order:  # so nothing need be reordered, split or joined
+        return delta_rule(*inputs, sequences=segments.levels[0].sequences, states=None)[0]
     sizes = [int(level.sequences.bounds[-1]) for level in segments.levels]
     by_level = (segments.by_level.apply(each).split(sizes) for each in inputs)
     outputs, states = [], None

@@ -132,6 +132,8 @@ class Kit:
 
     def own_heads(self, parameter: Tensor) -> Tensor:
         """Those that `all_positions` leaves here. DDP's sum over CP joins their gradients."""
+        if self._context.size() == 1:
+            return parameter
         return parameter.chunk(self._context.size())[self._context.rank()]
 
     def recomputable(

@@ -87,6 +87,7 @@ class Segments:
         by_level = np.concatenate(order)
         self.by_level = Permutation(sent(by_level, device), sent(by_level.argsort(), device))
         """Reorders the tree's positions level by level."""
+        self.is_one_level_in_order = len(self.levels) == 1 and bool((by_level == position).all())
         self.ancestors = functools.cache(self._ancestors)
         self.jumps = functools.cache(self._jumps)
 

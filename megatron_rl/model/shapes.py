@@ -231,6 +231,14 @@ class Experts:
         if layout.tensor > 1 and not layout.sequence:
             yield f"Megatron's MoE layer needs parallel.sequence with tensor {layout.tensor}"
 
+    def stay_whole(self, expert_ranks: int, tensor_ranks: int) -> bool:
+        """Return whether TP ranks can take whole experts, instead of a slice of each.
+
+        Each token's rows then go to one rank and not to all of a TP group, which saves their
+        all-gather, their reduce-scatter and the memory of the copies.
+        """
+        return self.count % (expert_ranks * tensor_ranks) == 0
+
     def kept_numbers(self, layout: ParallelConfig) -> float:
         shared = self.shared.kept_numbers(layout) if self.shared else 0
         return self.per_token * self.expert.kept_numbers(layout) + shared

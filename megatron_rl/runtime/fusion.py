@@ -11,7 +11,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -69,15 +69,17 @@ def fused(
         kernel = _Kernel(function, token_arguments, is_linear)
 
         @functools.wraps(function)
-        def call(*arguments: Any, **keywords: Any) -> Any:
+        def call(*arguments: Any) -> Any:
             if torch.compiler.is_compiling():  # it becomes a part of the calling kernel
-                return function(*arguments, **keywords)
+                return function(*arguments)
             # torch would compile separate graphs for no token and for one token.
             if not _is_fusing or arguments[0].shape[0] < 2:
-                return (unfused or function)(*arguments, **keywords)
-            return _FusedOperation.apply(kernel, *arguments, **keywords)
+                return (unfused or function)(*arguments)
+            if not torch.is_grad_enabled():
+                return kernel.forward(arguments)
+            return _FusedOperation.apply(kernel, *arguments)
 
-        return call
+        return cast(Callable[Arguments, Result], call)
 
     return decorate
 

@@ -25,16 +25,17 @@ def _some_tokens_kept():
 
 @contextlib.contextmanager
 def _evenly_loaded_experts():
-    """Make every rank send the same number of rows to every EP rank."""
+    """Make every rank send the same number of rows to every expert."""
     sort_rows = dispatch.Dispatch.__init__
     read_on_host = dispatch._read_on_host
 
-    def sort_evenly(self, experts, expert_count):
-        def even_totals(totals):
-            return np.full_like(read_on_host(totals), experts.numel() // totals.shape[-1])
+    def sort_evenly(self, experts, expert_count, slices):
+        def even_counts(*arguments):
+            own = np.bincount(np.arange(experts.numel()) % expert_count, minlength=expert_count)
+            return np.resize(own, read_on_host(*arguments).shape)
 
-        with mock.patch.object(dispatch, "_read_on_host", even_totals):
-            sort_rows(self, experts, expert_count)
+        with mock.patch.object(dispatch, "_read_on_host", even_counts):
+            sort_rows(self, experts, expert_count, slices)
 
     with mock.patch.object(dispatch.Dispatch, "__init__", sort_evenly):
         yield

@@ -80,9 +80,9 @@ def _plain_clamped(joined, gates):
 
 
 def _routes(tokens):
-    """Two of five experts for each token. The second expert gets no token."""
-    choices = torch.tensor([[0, 2], [4, 3], [2, 4]], device=tokens.device)
-    return choices[_positions(tokens) % 3]
+    """Two of five experts for each token. One expert gets no token, and one gets some twice."""
+    choices = torch.tensor([[0, 2], [4, 3], [2, 4], [3, 3]], device=tokens.device)
+    return choices[_positions(tokens) % 4]
 
 
 def _our_experts(tokens, gates, weight):

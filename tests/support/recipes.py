@@ -82,6 +82,7 @@ def replayed(config, world_size, folder):
         "path": str(write(folder / "rollouts.jsonl", rows)),
         "groups_per_step": 2 * replicas,
     }
+    settings["train"]["preflight"] = False  # the rehearsal's device computes no values
     quiet = {"output_dir": folder, "checkpoint": {"every": 0}, "report": {"every": 0}}
     return type(config).model_validate(settings | quiet)
 
@@ -113,6 +114,7 @@ def two_equal_steps(folder, *overrides, groups, responses, prompt_tokens, respon
             "path": str(write(folder / "rollouts.jsonl", rows)),
             "groups_per_step": groups,
         },
+        "train": {"preflight": False},
         "checkpoint": {"every": 0},
         "report": {"every": 0},
     }

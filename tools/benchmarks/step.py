@@ -89,6 +89,7 @@ def ours(
             "steps": options.repeats + 1,
             "micro_batch_tokens": options.token_budget,
             "share_prefixes": share,
+            "preflight": False,
         },
         "checkpoint": {"every": 0},
         "report": {"every": 0},

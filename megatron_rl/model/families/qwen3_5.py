@@ -133,7 +133,7 @@ class _DeltaNet(torch.nn.Module):
         query, key, value = convolve_and_silu(qkv, taps, batch.segments).split(shape.qkv, dim=-1)
         value = value.reshape(size, -1, shape.value_dim)
         rates = kit.own_heads(self.A_log), kit.own_heads(self.dt_bias)
-        gates = _gates(strength.flatten(1), decay.flatten(1), *rates)
+        gates = _gates(strength, decay, *rates)
         output = delta_rule_on_tree(query, key, value, *gates, segments=batch.segments)
         return _gated_norm(output, gate, self.norm_weight, kit.norm_epsilon)
 
@@ -144,9 +144,11 @@ def _gated_norm(output: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Ten
     return rms_norm(output, weight, eps, False) * F.silu(gate).reshape(output.shape)
 
 
-def _gates(strength: Tensor, decay: Tensor, a_log: Tensor, dt_bias: Tensor) -> list[Tensor]:
+@fused(token_arguments=2)
+def _gates(strength: Tensor, decay: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, ...]:
     """[positions, value heads]: the log of how much of the state stays, and how much is written."""
-    return [-a_log.float().exp() * F.softplus(decay.float() + dt_bias), strength.sigmoid()]
+    rate = F.softplus(decay.flatten(1).float() + dt_bias)
+    return -a_log.float().exp() * rate, strength.flatten(1).sigmoid()
 
 
 def _mixer(config: Any, number: int) -> Mixer:

@@ -1,11 +1,12 @@
 """Sending each token to its experts and summing what comes back, in a fixed number of kernels.
 
-A token becomes one row for each expert that it chose. The rows are sorted by expert. An
-all-to-all takes them to the EP rank that holds the expert, and an all-gather gives them to all the
-TP ranks that split it. They are then sorted once more, since they arrive grouped by their sender.
+A token becomes one row for each expert that it chose. The rows are sorted by expert, and an
+all-to-all takes them to the rank that holds the expert. If TP has sliced the experts, an all-gather
+then gives the rows to every rank with a slice. The rows arrive grouped by their sender, so they
+are sorted once more.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,25 +14,28 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.model.permutation import Permutation
+from megatron_rl.model.segments import sent
 from megatron_rl.runtime.fusion import fused
 
 
 class Dispatch:
     """The way of one micro-batch's tokens through one MoE layer."""
 
-    def __init__(self, experts: Tensor, expert_count: int) -> None:
-        """`experts` is [this rank's tokens, experts a token]. This is a collective."""
-        # Sixteen bits are sorted in a quarter of the passes that 64 take.
-        sorted_experts, order = experts.flatten().to(torch.int16).sort(stable=True)
-        self._by_expert = Permutation.of(order)
-        self._token_of_row = order // experts.shape[1]
-        self._rows_of_token = self._by_expert.inverse.view(experts.shape)
-        numbers = torch.arange(expert_count + 1, dtype=torch.int16, device=experts.device)
-        self.counts = torch.searchsorted(sorted_experts, numbers).diff()
+    def __init__(self, experts: Tensor, expert_count: int, slices: int = 1) -> None:
+        """Work out where each row goes. This is a collective.
+
+        Args:
+            experts: [this rank's tokens, experts a token].
+            expert_count: The number of experts on all ranks together.
+            slices: The number of TP ranks that split each expert.
+        """
+        self._rows_of_token, order, self._token_of_row, counts = _sort(experts, expert_count)
+        self._by_expert = Permutation(order, self._rows_of_token.flatten())
+        self.counts = counts
         """[this rank's experts]: how many rows each gets."""
         self._exchange = None
         if parallel_state.get_expert_tensor_and_model_parallel_group().size() > 1:
-            self._exchange = _Exchange(self.counts)
+            self._exchange = _Exchange(counts, slices)
             self.counts = self._exchange.counts
 
     def send(self, tokens: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,85 +56,92 @@ class Dispatch:
         return _SumRows.apply(outputs, self._token_of_row, self._rows_of_token)
 
 
-class _Sizes(NamedTuple):
-    """Numbers of rows, which collectives must be given on the host."""
-
-    sent: list[int]
-    """To each EP rank."""
-    received: list[int]
-    """From each EP rank."""
-    gathered: list[int]
-    """From each TP rank."""
-
-
 class _Exchange:
     """The collectives between the ranks that route tokens and the ranks that hold experts."""
 
-    def __init__(self, own_counts: Tensor) -> None:
+    def __init__(self, own_counts: Tensor, slices: int) -> None:
         """`own_counts` is [all experts]: how many rows this rank has for each."""
-        self._expert_group = parallel_state.get_expert_model_parallel_group()
-        self._tensor_group = parallel_state.get_expert_tensor_parallel_group()
-        expert_rank = self._expert_group.rank()
-        tensor_rank = self._tensor_group.rank()
-        expert_ranks = self._expert_group.size()
-        # [sending EP rank, sending TP rank, receiving EP rank, its experts]
-        table = _counts_of_all_ranks(own_counts).view(
-            expert_ranks, self._tensor_group.size(), expert_ranks, -1
-        )
-        # [sender, this rank's experts], in the order in which the senders' rows arrive.
-        arriving = table[:, :, expert_rank].transpose(0, 1).flatten(0, 1)
-        self.counts = arriving.sum(dim=0)
+        senders = parallel_state.get_expert_tensor_and_model_parallel_group()
+        self._is_sliced = slices > 1
+        self._slice_group = parallel_state.get_expert_tensor_parallel_group()
+        # One rank of this group holds each expert, or this rank's slice of it.
+        self._holders = parallel_state.get_expert_model_parallel_group() if slices > 1 else senders
+        holder, own_slice = divmod(senders.rank(), slices)
+        holders = self._holders.size()
 
-        totals = _read_on_host(table.sum(dim=3))
-        self._sizes = _Sizes(
-            sent=totals[expert_rank, tensor_rank].tolist(),
-            received=totals[:, tensor_rank, expert_rank].tolist(),
-            gathered=totals[:, :, expert_rank].sum(axis=0).tolist(),
-        )
-        self._by_expert = _order_by_expert(arriving, sum(self._sizes.gathered))
+        # [sending holder, its slice, receiving holder, that holder's experts]
+        table = _read_on_host(own_counts, senders).reshape(holders, slices, holders, -1)
+        self._sent = table[holder, own_slice].sum(axis=1).tolist()
+        self._received = table[:, own_slice, holder].sum(axis=1).tolist()
+        # [slice, sending holder, this rank's experts], which is the order in which rows arrive.
+        arriving = table[:, :, holder].swapaxes(0, 1)
+        self._gathered = arriving.sum(axis=(1, 2)).tolist()
+        arriving = arriving.reshape(senders.size(), -1)
+        self.counts = torch.from_numpy(arriving.sum(axis=0))
+        orders = np.stack([_transposing_order(arriving), _transposing_order(arriving.T)])
+        self._by_expert = Permutation(*sent(orders, own_counts.device))
 
     def send(self, rows: Tensor) -> Tensor:
-        sizes = self._sizes
-        rows = tensor_parallel.all_to_all(self._expert_group, rows, sizes.received, sizes.sent)
-        if self._tensor_group.size() > 1:
+        rows = tensor_parallel.all_to_all(self._holders, rows, self._received, self._sent)
+        if self._is_sliced:
             # Each TP rank has a slice of every expert's width, and so needs all of the rows.
             rows = tensor_parallel.gather_from_sequence_parallel_region(
-                rows, group=self._tensor_group, output_split_sizes=sizes.gathered
+                rows, group=self._slice_group, output_split_sizes=self._gathered
             )
         return self._by_expert.apply(rows)
 
     def collect(self, rows: Tensor) -> Tensor:
-        sizes = self._sizes
         rows = self._by_expert.undo(rows)
-        if self._tensor_group.size() > 1:
+        if self._is_sliced:
             # Sums the slices' partial outputs, and leaves each TP rank the rows that it brought.
             rows = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
-                rows, group=self._tensor_group, input_split_sizes=sizes.gathered
+                rows, group=self._slice_group, input_split_sizes=self._gathered
             )
-        return tensor_parallel.all_to_all(self._expert_group, rows, sizes.sent, sizes.received)
+        return tensor_parallel.all_to_all(self._holders, rows, self._sent, self._received)
 
 
-def _counts_of_all_ranks(own_counts: Tensor) -> Tensor:
-    group = parallel_state.get_expert_tensor_and_model_parallel_group()
-    return tensor_parallel.gather_from_sequence_parallel_region(own_counts, group=group)
+def _read_on_host(own_counts: Tensor, senders: Any) -> np.ndarray:
+    """Gather every sender's counts. This is a layer's one wait of the host for the device."""
+    counts = tensor_parallel.gather_from_sequence_parallel_region(own_counts, group=senders)
+    return counts.cpu().numpy()
 
 
-def _read_on_host(totals: Tensor) -> np.ndarray:
-    """This is the one place in a layer at which the host waits for the device."""
-    return totals.cpu().numpy()
+def _transposing_order(lengths: np.ndarray) -> np.ndarray:
+    """Return the order that reads runs of rows column by column, if they lie row by row.
 
-
-def _order_by_expert(counts: Tensor, rows: int) -> Permutation:
-    """Sort rows by expert that are sorted by sender and then by expert.
-
-    `counts` is [senders, experts], and holds the length of each run of rows.
+    `lengths` is a matrix that holds the length of each run.
     """
-    starts = (counts.flatten().cumsum(0) - counts.flatten()).view_as(counts)
-    lengths = counts.t().flatten()
-    new_ends = lengths.cumsum(0)
-    shifts = starts.t().flatten() - (new_ends - lengths)
-    positions = torch.arange(rows, device=counts.device)
-    return Permutation.of(positions + shifts[torch.searchsorted(new_ends, positions, right=True)])
+    starts = lengths.cumsum().reshape(lengths.shape) - lengths
+    new_lengths = lengths.T.flatten()
+    shifts = starts.T.flatten() - (new_lengths.cumsum() - new_lengths)
+    return np.arange(lengths.sum()) + shifts.repeat(new_lengths)
+
+
+@fused(token_arguments=1)
+def _sort(experts: Tensor, expert_count: int) -> tuple[Tensor, ...]:
+    """Sort the tokens' choices by expert. A counting sort takes half the kernels of `torch.sort`.
+
+    Returns:
+        Each choice's row as [tokens, experts a token], each row's choice, each row's token, and
+        each expert's number of rows.
+    """
+    tokens, choices = experts.shape
+    numbers = torch.arange(expert_count, device=experts.device)
+    hits = sum(experts[:, choice] == numbers[:, None] for choice in range(choices))
+    assert isinstance(hits, Tensor)
+    so_far = hits.cumsum(dim=1)  # [experts, tokens]
+    counts = so_far[:, -1].contiguous()
+    starts = counts.cumsum(dim=0) - counts
+    # Replayed routes may name an expert twice for a token, and each choice still needs a row.
+    place = torch.arange(choices, device=experts.device)
+    remaining = sum(
+        (experts == experts[:, each, None]) & (place <= each) for each in range(choices)
+    )
+    token = torch.arange(tokens, device=experts.device)[:, None]
+    rows = starts[experts] + so_far[experts, token] - remaining
+    choice = torch.arange(tokens * choices, device=experts.device)
+    order = torch.empty_like(choice).scatter_(0, rows.flatten(), choice)
+    return rows, order, order // choices, counts
 
 
 @fused(token_arguments=2)

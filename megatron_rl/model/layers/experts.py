@@ -1,17 +1,19 @@
 """A rank's experts as stacked matrices, which one grouped matrix product applies to all tokens."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from megatron_rl.model.layers.mlp import gated_activation
 from megatron_rl.model.shapes import Mlp
+from megatron_rl.parallel.accumulation import accumulating
 from megatron_rl.parallel.sharding import sum_over_tensor_ranks
 
 # `grouped_mm` takes only matrices whose rows are a multiple of this many bytes long.
@@ -41,34 +43,36 @@ def grouped_linear(inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 
 class GroupedLinear(torch.nn.Module):
-    """One linear layer of all of this rank's experts. TP splits its outputs or its inputs."""
+    """One linear layer of all of this rank's experts."""
 
     def __init__(
         self,
-        experts: int,
-        inputs: int,
-        outputs: int,
+        shape: tuple[int, int, int],
         bias: bool,
-        splits_outputs: bool,
+        sliced_axis: int | None,
         config: TransformerConfig,
     ) -> None:
+        """`shape` is [experts, outputs, inputs]. TP slices each matrix's axis 0, 1 or neither."""
         super().__init__()
-        self.splits_outputs = splits_outputs
-        ranks = config.tensor_model_parallel_size
-        shape = (outputs // ranks, inputs) if splits_outputs else (outputs, inputs // ranks)
-        self.weight = torch.nn.Parameter(torch.empty(experts, *shape, dtype=config.params_dtype))
-        self.bias = torch.nn.Parameter(self.weight.new_empty(experts, shape[0])) if bias else None
+        self.sliced_axis = sliced_axis
+        self._accumulates_in_place = config.gradient_accumulation_fusion
+        sizes = list(shape)
+        if sliced_axis is not None:
+            sizes[1 + sliced_axis] //= config.tensor_model_parallel_size
+        self.weight = torch.nn.Parameter(torch.empty(sizes, dtype=config.params_dtype))
+        self.bias = torch.nn.Parameter(self.weight.new_empty(sizes[:2])) if bias else None
         for parameter in self.parameters():
-            is_split = splits_outputs or parameter is self.weight
-            vars(parameter)["tensor_model_parallel"] = is_split
+            is_replicated = parameter is self.bias and sliced_axis == 1
+            vars(parameter)["tensor_model_parallel"] = not is_replicated
             # False tells DDP to sum the gradient only over the ranks that hold these experts.
             vars(parameter)["allreduce"] = config.expert_model_parallel_size == 1
-            if not is_split:
+            if is_replicated:
                 sum_over_tensor_ranks(parameter)
 
     def forward(self, inputs: Tensor, ends: Tensor, bias_scales: Tensor | None = None) -> Tensor:
         """See `grouped_linear`. Each row gets its expert's bias, times `bias_scales` if given."""
-        outputs = grouped_linear(inputs, self.weight, ends)
+        weight = accumulating(self.weight) if self._accumulates_in_place else self.weight
+        outputs = grouped_linear(inputs, weight, ends)
         if self.bias is None:
             return outputs
         scales = inputs.new_ones(len(inputs)) if bias_scales is None else bias_scales
@@ -76,61 +80,66 @@ class GroupedLinear(torch.nn.Module):
         biases = grouped_linear(scales.to(inputs.dtype)[:, None], self.bias[..., None], ends)
         return outputs.add_(biases)
 
-    def shards_of_expert(self, expert: int, prefix: str, offsets: Any) -> dict[str, Any]:
-        """Describe where the matrix and bias of one local expert lie in the whole weights."""
-        views = {name: stack.detach()[expert] for name, stack in self.named_parameters()}
-        shards = make_sharded_tensors_for_checkpoint(
-            views,
-            prefix,
-            {"weight": 0, "bias": 0} if self.splits_outputs else {"weight": 1},
-            offsets,
-            tp_group=parallel_state.get_expert_tensor_parallel_group(),
-            dp_cp_group=parallel_state.get_expert_data_parallel_group(),
-        )
-        if not self.splits_outputs:
-            return shards
-        # Each rank's first matrix holds a slice of the gate's rows, and then one of up's.
-        return {key: apply_swiglu_sharded_factory(shard, offsets) for key, shard in shards.items()}
-
 
 class GroupedExperts(torch.nn.Module):
-    """This rank's experts, with the interface that Megatron's MoE layer expects of them."""
+    """This rank's experts, with the interface that Megatron's MoE layer expects of them.
 
-    def __init__(self, count: int, config: TransformerConfig, shape: Mlp, **_: Any) -> None:
+    The TP ranks of one EP rank either take whole experts, or each take a slice of every expert.
+    """
+
+    def __init__(
+        self, count: int, config: TransformerConfig, shape: Mlp, is_sliced: bool, **_: Any
+    ) -> None:
+        """`count` is the number of this EP rank's experts."""
         super().__init__()
-        self._count = count
-        self._config = config
+        self._all_experts = config.num_moe_experts
         self._activation = shape.activation
-        hidden = config.hidden_size
-        self.linear_fc1 = GroupedLinear(count, hidden, 2 * shape.width, shape.bias, True, config)
-        self.linear_fc2 = GroupedLinear(count, shape.width, hidden, shape.bias, False, config)
+        self._slices = config.tensor_model_parallel_size if is_sliced else 1
+        self._count = count * self._slices // config.tensor_model_parallel_size
+        rank = parallel_state.get_expert_tensor_and_model_parallel_group().rank()
+        holder, self._slice = divmod(rank, self._slices)
+        self._first = holder * self._count
+        first = self._count, 2 * shape.width, config.hidden_size
+        second = self._count, config.hidden_size, shape.width
+        self.linear_fc1 = GroupedLinear(first, shape.bias, 0 if is_sliced else None, config)
+        self.linear_fc2 = GroupedLinear(second, shape.bias, 1 if is_sliced else None, config)
 
     def forward(self, rows: Tensor, counts: Tensor, gates: Tensor) -> tuple[Tensor, None]:
-        """Return this TP rank's part of each row's output, already scaled by its gate.
+        """Return each row's output, or this slice's part of it, already scaled by its gate.
 
         Args:
             rows: [rows, hidden], sorted by expert.
             counts: [this rank's experts]: how many rows each has.
             gates: [rows]: the router's weight for each.
         """
-        ends = counts.to(rows.device, non_blocking=True).cumsum(0, dtype=torch.int32)
+        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
         # Scaling before the second matrix spares the backward pass from keeping its output.
         activated = gated_activation(self.linear_fc1(rows, ends), gates, self._activation)
         bias_scales = None
-        if self.linear_fc2.bias is not None:  # TP sums the outputs, so each rank adds a share
-            bias_scales = gates / self._config.tensor_model_parallel_size
+        if self.linear_fc2.bias is not None:  # slices' outputs are summed, so each adds a share
+            bias_scales = gates / self._slices
         return self.linear_fc2(activated, ends, bias_scales), None
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         """Use Megatron-LM's keys, under which the experts of all ranks are stacked."""
-        first = parallel_state.get_expert_model_parallel_rank() * self._count
         shards = {}
-        for expert in range(self._count):
-            place = len(sharded_offsets), first + expert, self._config.num_moe_experts
-            for name, linear in self.named_children():
-                assert isinstance(linear, GroupedLinear)
-                own = linear.shards_of_expert(
-                    expert, f"{prefix}experts.{name}.", (*sharded_offsets, place)
-                )
-                shards |= {f"{key}.{expert}": shard for key, shard in own.items()}
+        for name, stack in self.named_parameters():
+            for expert, tensor in enumerate(stack.detach()):
+                place = len(sharded_offsets), self._first + expert, self._all_experts
+                own = self._shards(f"{prefix}experts.{name}", tensor, [*sharded_offsets, place])
+                shards |= {f"{prefix}{name}.{expert}.{n}": shard for n, shard in enumerate(own)}
         return shards
+
+    def _shards(self, key: str, tensor: Tensor, stacked: list[Any]) -> Iterator[ShardedTensor]:
+        """Describe where one expert's matrix or bias on this rank lies in the whole one."""
+        axes = len(stacked)
+        replica = 0, 0, parallel_state.get_expert_data_parallel_rank()
+        shard = functools.partial(ShardedTensor.from_rank_offsets, key, prepend_axis_num=axes)
+        if ".linear_fc1." in key:  # a slice of the gate's rows, and then one of up's
+            for part, rows in enumerate(tensor.chunk(2)):
+                place = axes, part * self._slices + self._slice, 2 * self._slices
+                yield shard(rows, *stacked, place, replica_id=replica)
+        elif key.endswith(".weight"):
+            yield shard(tensor, *stacked, (axes + 1, self._slice, self._slices), replica_id=replica)
+        else:
+            yield shard(tensor, *stacked, replica_id=(0, self._slice, replica[2]))

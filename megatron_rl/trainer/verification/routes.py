@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from megatron_rl.batching.balance import PlannedPack
 from megatron_rl.data.sample import Sample
+from megatron_rl.model.layers.routers import chosen_experts
 from megatron_rl.model.microbatch import MicroBatch
 
 Routes = dict[tuple[int, ...], np.ndarray]
@@ -41,7 +42,7 @@ def recorded(
 
     def record(router: Any, _: Any, outputs: Any) -> None:
         for batch in running:
-            experts = outputs[1].nonzero()[:, 1].view(-1, router.topk).cpu().numpy()
+            experts = chosen_experts(router, outputs).cpu().numpy()
             place = replica, batches.index(batch), router.layer_number - 1
             choices.append(Choice(*place, batch.shard_positions, experts))
 

@@ -1,0 +1,50 @@
+"""Grouped experts in the cases that the other layout tests, whose experts stay whole, lack."""
+
+import pytest
+import torch
+
+from megatron_rl.model.layers.experts import grouped_linear
+from tests.support import models, rollouts
+from tests.support.compare import check_runs
+from tests.support.runs import file_config
+
+
+@pytest.mark.parametrize("ends", [[0, 3, 3, 7], [0, 0, 0, 0]], ids=["two idle", "all idle"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(8, 16), (3, 5)], ids=["aligned", "padded"])
+def test_each_expert_gets_its_rows_and_an_idle_one_a_gradient_of_zeros(ends, outputs, inputs):
+    torch.manual_seed(0)
+    rows = torch.randn(ends[-1], inputs, requires_grad=True)
+    weight = torch.randn(4, outputs, inputs, requires_grad=True)
+    ends = torch.tensor(ends, dtype=torch.int32)
+    expert = torch.searchsorted(ends, torch.arange(len(rows)), right=True)
+    ours = grouped_linear(rows, weight, ends)
+    plain = torch.einsum("roi,ri->ro", weight[expert], rows)
+    upstream = torch.randn_like(plain)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, (rows, weight), upstream),
+        torch.autograd.grad(plain, (rows, weight), upstream),
+    )
+
+
+def test_tp_slices_experts_that_it_cannot_share_out(tmp_path):
+    """Six experts with biases on TP 2 x EP 2, by our dispatcher and by another of Megatron's."""
+    model = models.save("gpt_oss", tmp_path / "model", num_local_experts=6)
+    rows = rollouts.write(tmp_path / "rollouts.jsonl", rollouts.make("single_turn", model))
+    settings = {
+        "full": {},
+        "lora": {"lora": {"path": str(models.save_adapter(model, tmp_path / "adapter", ".*"))}},
+        "allgather": {"megatron": {"moe_token_dispatcher_type": "allgather"}},
+    }
+    configs = [
+        file_config(
+            model,
+            rows,
+            tmp_path / name,
+            model=changes,
+            parallel={"tensor": 2, "expert": 2},
+            train={"steps": 2, "micro_batch_tokens": 64},
+        )
+        for name, changes in settings.items()
+    ]
+    check_runs(4, *configs)

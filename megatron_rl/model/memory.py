@@ -17,8 +17,8 @@ from megatron_rl.model.lora import Adapted, Lora
 from megatron_rl.model.shapes import Experts, Layer, is_plain_swiglu
 from megatron_rl.model.weights import Weight
 
-# The output layer has a tile of 2**26 logits alive, in about three float32 copies.
-TILE_BYTES = 12 * 2**26
+# For each position, the output layer has a tile of logits alive, its gradient, and the next tile.
+TILE_NUMBERS = 3 * 8192
 # Copies of its routed tokens that a MoE layer holds while it sends them back.
 ROUTED_COPIES = 4
 
@@ -137,13 +137,12 @@ def _activations(
     recomputes = layout.recompute == "full"
     kept = (between_layers if recomputes else fmean(whole)) * len(layers) * _passes(layout, stage)
 
-    routed = model.experts.per_token * model.hidden if model.experts else 0
+    routed = _routed_numbers(model.experts, model, layout) if model.experts else 0
     # A layer that is recomputed holds as many of their gradients too.
     in_a_layer = max(ROUTED_COPIES * (1 + recomputes) * routed, _mlp(layers[-1], model, config))
     scratch = (max(whole) * recomputes + in_a_layer) * position_bytes
     if stage == layout.pipeline - 1:
-        head = 0 if config.model.lora else model.vocab * model.hidden / layout.tensor * itemsize
-        scratch = max(scratch, 4 * model.hidden * position_bytes + head + TILE_BYTES)
+        scratch = max(scratch, (4 * model.hidden + TILE_NUMBERS) * position_bytes)
     return (kept + model.hidden) * position_bytes + scratch
 
 
@@ -152,8 +151,14 @@ def _mlp(layer: Layer, model: Architecture, config: Config) -> float:
     layout = config.parallel
     if config.model.lora and is_plain_swiglu(layer.mlp):  # its output is made again
         return 2 * layer.mlp.width / layout.tensor
-    copies = layer.mlp.per_token if isinstance(layer.mlp, Experts) else 0
-    return layer.mlp.kept_numbers(layout) + copies * model.hidden
+    routed = _routed_numbers(layer.mlp, model, layout) if isinstance(layer.mlp, Experts) else 0
+    return layer.mlp.kept_numbers(layout) + routed
+
+
+def _routed_numbers(experts: Experts, model: Architecture, layout: ParallelConfig) -> float:
+    """Return the size of the rows that a rank's experts get, for each of its CP rank's tokens."""
+    sharers = layout.tensor if experts.stay_whole(layout.expert, layout.tensor) else 1
+    return experts.per_token * model.hidden / sharers
 
 
 def _passes(layout: ParallelConfig, stage: int) -> float:

@@ -130,11 +130,12 @@ class Attention:
             yield f"tensor {tensor} cannot share out the {self.kv_heads} KV heads evenly"
 
     def kept_numbers(self, layout: ParallelConfig) -> float:
-        """Queries, outputs, every CP rank's keys and values, and the angles."""
+        """Queries, outputs, and every CP rank's keys and values. Norms keep the projection too."""
         queries = self.heads * self.head_dim / layout.tensor
         keys = max(self.kv_heads / layout.tensor, 1) * self.head_dim
-        others = (2 * queries + 2 * keys) * self.qk_norm + queries * (4 * self.gated + self.sinks)
-        return 2 * queries + 2 * keys * layout.context + others + 2 * self.rope.width
+        projection = (queries * (1 + self.gated) + 2 * keys) * self.qk_norm
+        outputs = queries * (1 + 2 * self.gated + self.sinks)
+        return projection + queries + 2 * keys * layout.context + outputs
 
     def work(self) -> tuple[float, float]:
         return 0, self.heads * (self.head_dim + self.value_dim)
@@ -182,9 +183,8 @@ class Mlp:
             yield f"tensor {layout.tensor} does not divide the MLP's width, {self.width}"
 
     def kept_numbers(self, layout: ParallelConfig) -> float:
-        """Only SwiGLU is fused, and keeps nothing of its own."""
-        steps = 0 if self.activation == SWIGLU else 4 if self.activation.limit else 1
-        return (3 + steps) * self.width / layout.tensor
+        """The activation's input and its output."""
+        return 3 * self.width / layout.tensor
 
 
 class SigmoidRouting(NamedTuple):

@@ -1,12 +1,17 @@
 """Grouped experts in the cases that the other layout tests, whose experts stay whole, lack."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from megatron_rl.model.layers import moe
 from megatron_rl.model.layers.experts import grouped_linear
+from megatron_rl.parallel.world import joined_job
 from tests.support import models, rollouts
-from tests.support.compare import check_runs
-from tests.support.runs import file_config
+from tests.support.compare import assert_matches_oracle
+from tests.support.ranks import run_ranks
+from tests.support.runs import file_config, train_watched
 
 
 @pytest.mark.parametrize("ends", [[0, 3, 3, 7], [0, 0, 0, 0]], ids=["two idle", "all idle"])
@@ -27,14 +32,22 @@ def test_each_expert_gets_its_rows_and_an_idle_one_a_gradient_of_zeros(ends, out
     )
 
 
+def _train_the_last_with_megatrons_dispatcher(*configs):
+    """Megatron's all-to-all dispatcher has the interface of DeepEP's, and needs no GPU."""
+    with joined_job():
+        histories = train_watched(*configs[:-1])
+        with mock.patch.multiple(moe, REPLACED_DISPATCHER=None, Dispatch=None):
+            return histories + train_watched(configs[-1])
+
+
 def test_tp_slices_experts_that_it_cannot_share_out(tmp_path):
-    """Six experts with biases on TP 2 x EP 2, by our dispatcher and by another of Megatron's."""
+    """Six experts with biases on TP 2 x EP 2, by our dispatcher and by one of Megatron's."""
     model = models.save("gpt_oss", tmp_path / "model", num_local_experts=6)
     rows = rollouts.write(tmp_path / "rollouts.jsonl", rollouts.make("single_turn", model))
     settings = {
         "full": {},
         "lora": {"lora": {"path": str(models.save_adapter(model, tmp_path / "adapter", ".*"))}},
-        "allgather": {"megatron": {"moe_token_dispatcher_type": "allgather"}},
+        "megatrons_dispatcher": {},
     }
     configs = [
         file_config(
@@ -47,4 +60,6 @@ def test_tp_slices_experts_that_it_cannot_share_out(tmp_path):
         )
         for name, changes in settings.items()
     ]
-    check_runs(4, *configs)
+    histories = run_ranks(4, _train_the_last_with_megatrons_dispatcher, *configs)[0]
+    for history, config in zip(histories, configs, strict=True):
+        assert_matches_oracle(history, config)

@@ -72,7 +72,7 @@ def _memory_accesses(source):
 
 
 def _flex_attention(operands, launches, blocks):
-    _, heads, _, key_width = operands["arg_Q"].shape
+    _, heads, key_width = operands["arg_Q"].shape
     value_width = operands["arg_V"].shape[-1]
     is_backward = "arg_DO" in operands
     # Forward multiplies Q by K, and the probabilities by V. Backward has one loop for dQ and one

@@ -69,7 +69,7 @@ class DeltaNet:
     def kept_numbers(self, layout: ParallelConfig) -> float:
         """With FLA's kernel."""
         qkv, values = self.key_heads * sum(self.qkv), self.value_heads * self.value_dim
-        return (3 * qkv + 5 * values + self.value_heads * CHUNK) / layout.tensor
+        return (2 * qkv + 3 * values + self.value_heads * CHUNK) / layout.tensor
 
     def work(self) -> tuple[float, float]:
         """The state is read for the key, written, and read for the query."""

@@ -134,9 +134,7 @@ def _sort(experts: Tensor, expert_count: int) -> tuple[Tensor, ...]:
     starts = counts.cumsum(dim=0) - counts
     # Replayed routes may name an expert twice for a token, and each choice still needs a row.
     place = torch.arange(choices, device=experts.device)
-    remaining = sum(
-        (experts == experts[:, each, None]) & (place <= each) for each in range(choices)
-    )
+    remaining = sum((experts == experts[:, at, None]) & (place <= at) for at in range(choices))
     token = torch.arange(tokens, device=experts.device)[:, None]
     rows = starts[experts] + so_far[experts, token] - remaining
     choice = torch.arange(tokens * choices, device=experts.device)

@@ -16,6 +16,9 @@ from megatron_rl.model.layers.mlp import GatedMlp
 from megatron_rl.model.layers.routers import Router
 from megatron_rl.model.shapes import Experts
 
+# Our dispatcher takes the place of this one. A user may choose another, such as DeepEP's.
+REPLACED_DISPATCHER = "alltoall"
+
 
 class MixtureOfExperts(MoELayer):
     """Maps [the sequence shard, 1, hidden] to the same shape."""
@@ -23,8 +26,7 @@ class MixtureOfExperts(MoELayer):
     def __init__(
         self, shape: Experts, config: TransformerConfig, layer_number: int, groups: Any
     ) -> None:
-        # The user may have chosen another of Megatron's dispatchers, such as DeepEP.
-        uses_ours = config.moe_token_dispatcher_type == "alltoall"
+        uses_ours = config.moe_token_dispatcher_type == REPLACED_DISPATCHER
         ranks = config.expert_model_parallel_size, config.tensor_model_parallel_size
         is_sliced = not (uses_ours and shape.stay_whole(*ranks))
         parts = MoESubmodules(

@@ -59,7 +59,7 @@ def _by_fla(*inputs: Tensor, sequences: Sequences, states: Tensor | None) -> tup
         cu_seqlens_cpu=torch.from_numpy(sequences.bounds),
         chunk_indices=sequences.numbered_chunks(CHUNK),  # FLA's own would make the host wait
     )
-    return output[0], states
+    return output.squeeze(0), states  # the backward pass of `output[0]` would make a copy
 
 
 def uses_fla(dtype: torch.dtype) -> bool:

@@ -1,6 +1,6 @@
 """Reordering rows, with a backward pass that is one more gather and needs no atomic additions."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +11,6 @@ class Permutation(NamedTuple):
 
     order: Tensor
     inverse: Tensor
-
-    @classmethod
-    def of(cls, order: Tensor) -> Self:
-        """Work out the inverse of an order, on its device."""
-        positions = torch.arange(len(order), device=order.device)
-        return cls(order, torch.empty_like(order).scatter_(0, order, positions))
 
     def apply(self, rows: Tensor) -> Tensor:
         return _Permute.apply(rows, self.order, self.inverse)

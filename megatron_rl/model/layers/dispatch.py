@@ -138,7 +138,8 @@ def _sort(experts: Tensor, expert_count: int) -> tuple[Tensor, ...]:
     token = torch.arange(tokens, device=experts.device)[:, None]
     rows = starts[experts] + so_far[experts, token] - remaining
     choice = torch.arange(tokens * choices, device=experts.device)
-    order = torch.empty_like(choice).scatter_(0, rows.flatten(), choice)
+    order = torch.empty_like(choice)
+    order[rows.flatten()] = choice
     return rows, order, order // choices, counts
 
 

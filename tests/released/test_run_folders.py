@@ -1,7 +1,14 @@
-"""What a release stored opens whole today. Never write these folders again.
+"""Run folders written by earlier releases must still open whole. Never write them again.
 
-`bf2819d/` was made by that commit: `run/` by `train sampled.yaml --nproc 2`, and `continued/` by
-then resuming a copy with `train replayed.yaml`.
+Each folder was made by the commit that it is named after. `run/` comes from
+`train sampled.yaml` on two ranks, and `continued/` from resuming a copy of it with
+`train replayed.yaml`.
+
+- `bf2819d`: a Llama with a critic.
+- `3516665/critic`: a Qwen3-MoE with a critic.
+- `3516665/lora`: a Qwen3-MoE with LoRA on its attention and its experts. The checkpoint named the
+  frozen model by an absolute path, which was replaced with `model`.
+- `3516665/expert_biases`: a gpt-oss, whose experts have biases.
 """
 
 import json
@@ -14,19 +21,30 @@ from safetensors.torch import load_file
 
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
+from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.monitor.report import write_report
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
-from tests.support.runs import read_metrics, read_weights
+from tests.support.runs import read_metrics, read_weights, weights_in
 
-RELEASED = Path(__file__).with_name("bf2819d")
-TIMINGS = {"time_rollout", "time_train", "tokens_per_second", "tflops_per_rank"}
-OF_THE_LAYOUT = {"computed_tokens", "tokens_saved_ratio"}
+RUNS = ["bf2819d", "3516665/critic", "3516665/lora", "3516665/expert_biases"]
+# These depend on the machine or on the layout.
+COST_METRICS = {
+    *("time_rollout", "time_train", "time_weight_sync", "tokens_per_second", "tflops_per_rank"),
+    *("computed_tokens", "backward_tokens", "tokens_saved_ratio"),
+}
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+@pytest.fixture(params=RUNS)
+def released(request):
+    return Path(__file__).parent / request.param
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(RELEASED, tmp_path / "copy")
+def folder(released, tmp_path):
+    """A copy of the released folder, which a test may write to."""
+    return shutil.copytree(released, tmp_path / "copy")
 
 
 def _train_in(folder, config, *overrides):
@@ -34,43 +52,90 @@ def _train_in(folder, config, *overrides):
     megatron_rl.train(megatron_rl.load_config(config, overrides))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_three_more_steps_are_those_that_the_release_took(ranks, folder):
-    run_ranks(ranks, _train_in, folder, "replayed.yaml", f"parallel.tensor={ranks}")
-    steps = zip(read_metrics(folder / "run"), read_metrics(RELEASED / "continued"), strict=True)
+def _evaluate_in(folder, save_to, *overrides):
+    os.chdir(folder)
+    evaluate(megatron_rl.load_config("sampled.yaml", overrides), save_to)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("released", "ranks", "layout"),
+    [
+        *((run, 1, "parallel.tensor=1") for run in RUNS),
+        ("bf2819d", 2, "parallel.tensor=2"),
+        ("3516665/critic", 2, "parallel.expert=2"),
+        ("3516665/lora", 2, "parallel.tensor=2"),
+        ("3516665/expert_biases", 2, "parallel.tensor=2"),
+    ],
+    indirect=["released"],
+)
+def test_three_more_steps_are_those_that_the_release_took(released, ranks, layout, folder):
+    run_ranks(ranks, _train_in, folder, "replayed.yaml", layout)
+    continued = released / "continued"
+    steps = zip(read_metrics(folder / "run"), read_metrics(continued), strict=True)
     for actual, expected in steps:
-        for name in expected.keys() - TIMINGS - OF_THE_LAYOUT:
+        for name in expected.keys() - COST_METRICS:
             assert actual[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-6), name
-    expected = load_file(RELEASED / "continued" / "model.safetensors")
-    assert_tensors_match(read_weights(folder / "run"), expected, "weights")
+    # The config tells how the names in the file map to those of `read_weights`.
+    shutil.copy(released / "model" / "config.json", folder / "continued")
+    assert_tensors_match(read_weights(folder / "run"), weights_in(folder / "continued"), "weights")
+    if (continued / ADAPTER_FILE).exists():
+        adapter = load_file(folder / "run" / "adapter" / ADAPTER_FILE)
+        assert_tensors_match(adapter, load_file(continued / ADAPTER_FILE), "adapter")
 
 
-def test_its_saved_config_resumes_it(folder):
-    run_ranks(1, _train_in, folder, "run/config.yaml", "train.steps=3")
+@pytest.mark.parametrize("released", ["bf2819d", "3516665/lora"], indirect=True)
+def test_its_saved_config_resumes_it(released, folder):
+    run_ranks(1, _train_in, folder, "run/config.yaml", "train.steps=3", "parallel.expert=1")
     *before, new = read_metrics(folder / "run")
-    assert before == read_metrics(RELEASED / "run")
+    assert before == read_metrics(released / "run")
     assert (new["step"], new["is_ratio_max"]) == pytest.approx((3, 1), abs=1e-4)
+    for path in released.glob("run/evals/*"):
+        assert (folder / "run" / "evals" / path.name).read_bytes() == path.read_bytes()
 
 
-def test_its_rollouts_are_read_whole():
-    files = sorted((RELEASED / "run" / "rollouts").iterdir())
-    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
-    groups = megatron_rl.RolloutFiles(RELEASED / "run" / "rollouts")
+@pytest.mark.parametrize(
+    ("released", "overrides"),
+    [
+        ("3516665/expert_biases", ["model.path=run/checkpoints/step_2"]),
+        ("3516665/lora", ["model.lora=null", "model.lora.path=run/adapter"]),
+    ],
+    indirect=["released"],
+)
+def test_evaluating_its_result_writes_its_last_evaluation_file(released, overrides, folder):
+    run_ranks(1, _evaluate_in, folder, folder / "episodes.jsonl", *overrides)
+    expected = read_lines(released / "run" / "evals" / "step_2.jsonl")
+    assert len(expected) == 5
+    for actual, episode in zip(read_lines(folder / "episodes.jsonl"), expected, strict=True):
+        assert {name: actual[name] for name in episode} == episode
+
+
+def test_its_rollouts_are_read_whole(released):
+    files = sorted((released / "run" / "rollouts").iterdir())
+    rows = [row for file in files for row in read_lines(file)]
+    groups = megatron_rl.RolloutFiles(released / "run" / "rollouts")
     assert [len(group) for group in groups] == [4] * 4
-    for sample, row in zip((each for group in groups for each in group), rows, strict=True):
+    samples = [sample for group in groups for sample in group]
+    for sample, row in zip(samples, rows, strict=True):
         assert sample.prompt_ids.tolist() == row["prompt_ids"]
         assert sample.response_ids.tolist() == row["response_ids"]
         assert sample.rollout_logprobs.tolist() == pytest.approx(row["rollout_logprobs"])
         assert (sample.reward, sample.weights_version) == (row["reward"], row["weights_version"])
 
 
-def test_its_checkpoint_converts_to_its_export(tmp_path):
-    convert(str(RELEASED / "run"), tmp_path / "hf", "hf")
-    assert_tensors_match(read_weights(tmp_path), read_weights(RELEASED / "run"), "weights", 0)
+def test_its_checkpoint_converts_to_its_export(released, tmp_path, monkeypatch):
+    monkeypatch.chdir(released)  # A LoRA checkpoint finds its frozen model from here.
+    convert("run", tmp_path / "hf", "hf")
+    assert_tensors_match(read_weights(tmp_path), read_weights(released / "run"), "weights", 0)
 
 
 def test_it_is_reported_on(folder):
     page = write_report(folder / "run").read_text()
+    last_step = read_metrics(folder / "run")[-1]
     assert "Held-out reward" in page
-    assert f"{read_metrics(folder / 'run')[-1]['critic/loss']:.3g}" in page
+    for name in {"grad_norm", "critic/loss"} & last_step.keys():
+        assert f"{last_step[name]:.3g}" in page
     assert "qqq" in page

@@ -53,8 +53,22 @@ def work(
     lengths: np.ndarray, shared: np.ndarray, targets: np.ndarray, rules: PackingRules
 ) -> np.ndarray:
     """What each sequence costs, given that its first `shared` inputs are already computed."""
-    keys_attended = (lengths * (lengths + 1) - shared * (shared + 1)) / 2
-    return lengths - shared + rules.attention_cost * keys_attended + rules.target_cost * targets
+    cost = lengths - shared + rules.target_cost * targets
+    for window, cost_per_key in rules.attention_costs.items():
+        keys = _keys_attended(lengths, window) - _keys_attended(shared, window)
+        cost = cost + cost_per_key * keys
+    return cost
+
+
+def _keys_attended(lengths: np.ndarray, window: int | None) -> np.ndarray:
+    """Count the query-key pairs of causal attention over sequences of these lengths.
+
+    A query sees itself and the positions before it, up to `window` keys in all.
+    """
+    if window is None:
+        return lengths * (lengths + 1) / 2
+    within_window = np.minimum(lengths, window)
+    return within_window * (within_window + 1) / 2 + (lengths - within_window) * window
 
 
 def _micro_batch_bounds(lengths: np.ndarray, shared: np.ndarray, budget: int) -> list[int]:

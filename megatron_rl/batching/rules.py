@@ -1,7 +1,8 @@
 """What a layout and a model ask of the packing."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from megatron_rl.config import Config
@@ -23,8 +24,11 @@ class PackingRules:
     shortest: int = 1
     count_multiple: int = 1
     """Each rank's number of micro-batches is a multiple of this."""
-    attention_cost: float = 0.0
-    """The work of attending to one key, where a token's pass through the layers is 1."""
+    attention_costs: Mapping[int | None, float] = field(default_factory=dict)
+    """The work of attending to one key, where a token's pass through the layers is 1.
+
+    There is one entry for each size of sliding window. `None` stands for full attention.
+    """
     target_cost: float = 0.0
     """The work of the output layer for one target, likewise."""
     flops_per_token: float = 0.0
@@ -42,6 +46,7 @@ def packing_rules(
     layout = config.parallel
     interleaved = layout.virtual_pipeline > 1
     layers, per_key = model.work()
+    forward_costs = {window: work / layers for window, work in per_key.items()}
     # Under LoRA, a matrix needs no gradient of its own.
     passes = 4 if config.model.lora else 6
     rules = PackingRules(
@@ -52,12 +57,12 @@ def packing_rules(
         # For a single block, FlexAttention would be compiled again.
         shortest=2 * GPU_BLOCK * layout.context if gpu else 1,
         count_multiple=layout.pipeline if interleaved else 1,
-        attention_cost=per_key / layers * 6 / passes,
+        attention_costs={window: cost * 6 / passes for window, cost in forward_costs.items()},
         flops_per_token=passes * layers,
         target_cost=model.hidden * model.vocab / layers,
         routes=model.route_shape if config.rollout.replay_routing else None,
     )
     if not config.zero_advantage_has_no_gradient:
         return rules
-    forward = replace(rules, attention_cost=per_key / layers, flops_per_token=2 * layers)
+    forward = replace(rules, attention_costs=forward_costs, flops_per_token=2 * layers)
     return replace(rules, forward_only=forward)

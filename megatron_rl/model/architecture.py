@@ -161,8 +161,14 @@ class Architecture:
     def parameter_count(self) -> int:
         return sum(weight.size for weight in self.weights if not weight.is_fixed)
 
-    def work(self) -> tuple[float, float]:
-        """The layers' multiply-adds in a forward pass: for each position, and for each key seen."""
+    def work(self) -> tuple[float, dict[int | None, float]]:
+        """Count the multiply-adds of the layers in a forward pass.
+
+        Returns:
+            The count for each position, and the count for each key that a position attends to.
+            The second is summed over the layers that share a sliding window, and is keyed by the
+            size of that window. Layers that attend to all earlier keys are under `None`.
+        """
         routed = self.experts.per_token / self.experts.count if self.experts else 1
         matrices = sum(
             weight.size * (routed if weight.is_expert else 1)
@@ -170,7 +176,10 @@ class Architecture:
             for weight in layer
             if weight.columns
         )
-        mixing, per_key = map(sum, zip(*(layer.mixer.work() for layer in self.layers), strict=True))
+        mixing = sum(layer.mixer.work()[0] for layer in self.layers)
+        per_key: dict[int | None, float] = {}
+        for attention in self.attentions.values():
+            per_key[attention.window] = per_key.get(attention.window, 0) + attention.work()[1]
         return matrices + mixing, per_key
 
 

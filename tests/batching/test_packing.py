@@ -31,7 +31,7 @@ rules = st.builds(
     ranks=st.integers(1, 4),
     length_multiple=st.integers(1, 6),
     count_multiple=st.integers(1, 3),
-    attention_cost=st.sampled_from([0, 0.3]),
+    attention_costs=st.sampled_from([{}, {None: 0.3}, {None: 0.1, 3: 0.2}]),
     target_cost=st.sampled_from([0, 0.3]),
 )
 
@@ -142,7 +142,7 @@ def test_ranks_get_equal_work(share_prefixes):
         Sample(p, rng.integers(1000, size=rng.integers(10, 600))) for p in prompts for _ in range(8)
     ]
     rules = replace(
-        PackingRules(1500, ranks=8, attention_cost=0.003), share_prefixes=share_prefixes
+        PackingRules(1500, ranks=8, attention_costs={None: 0.003}), share_prefixes=share_prefixes
     )
     loads = [
         sum(work(pack.lengths, pack.shared, pack.target_counts, rules).sum() for pack in share)
@@ -158,7 +158,10 @@ def step_plan(groups, rules):
 
 
 def test_ranks_get_equal_work_with_a_backward_pass_and_without():
-    rng, rules = np.random.default_rng(0), PackingRules(1500, ranks=8, attention_cost=0.003)
+    rng, rules = (
+        np.random.default_rng(0),
+        PackingRules(1500, ranks=8, attention_costs={None: 0.003}),
+    )
     groups = [
         [
             Sample([number] * 50, rng.integers(1000, size=rng.integers(10, 600)), reward)

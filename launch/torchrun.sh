@@ -18,6 +18,9 @@ else
   )
 fi
 
+# torchrun on node 0 holds two connections from every rank, and the usual limit is 1,024 files.
+ulimit -Sn "$(ulimit -Hn)"
+
 # Megatron relies on this to overlap tensor-parallel collectives with matrix products.
 export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
 exec torchrun "${job[@]}" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \

@@ -84,6 +84,11 @@ class Network:
         blocks = sorted((b for b in blocks if b.weight in order), key=lambda b: order[b.weight])
         catalogue = control.gather([(order[block.weight], block.region) for block in blocks])
         if control.rank != 0:
+            # NCCL connects two ranks at their first message, and gives up after the store's
+            # timeout, however long the group's is. Rank 0 may spend longer than that writing
+            # earlier weights, so wait on the control group until it asks for this rank's.
+            if blocks:
+                control.receive(0)
             for block in blocks:
                 dist.send(block.data.contiguous(), 0, control.weights_group)
             return
@@ -92,10 +97,14 @@ class Network:
             for number, region in listed:
                 holders[number].append((rank, region))
         own = iter(blocks)
+        sending_ranks = {0}
         for weight, pieces in zip(table, holders, strict=True):
             whole = Block.whole(weight, weight.dtype_in(dtype), local_device()).data
             assert sum(whole[region].numel() for _, region in pieces) == whole.numel(), weight.key
             for rank, region in pieces:
+                if rank not in sending_ranks:
+                    control.send("ready to receive", rank)
+                    sending_ranks.add(rank)
                 piece = next(own).data if rank == 0 else whole.new_empty(whole[region].shape)
                 if rank != 0:
                     dist.recv(piece, rank, control.weights_group)

@@ -10,15 +10,17 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from torch.distributed.distributed_c10d import _world
+from torch.distributed.distributed_c10d import _get_default_store, _world
 
 from megatron_rl.config import ParallelConfig
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
 from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 from megatron_rl.parallel.gpu_tuning import replace_slow_fallbacks
+from megatron_rl.parallel.interfaces import choose_gloo_interface
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.open_files import allow_connections_from
 
 # How long ranks wait for each other to start: torch's default for NCCL.
 JOIN_TIMEOUT = timedelta(minutes=10)
@@ -33,14 +35,25 @@ def local_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def nccl_may_have_started() -> bool:
+    """Return whether this process has or had a process group. NCCL reads its settings once."""
+    return dist.is_initialized() or _job_store.cache_info().currsize > 0
+
+
 @contextlib.contextmanager
 def joined_job() -> Iterator[Control]:
     """Connect to the other ranks, unless the caller already has. Closes the groups made within."""
     adapt_megatron_to_cpu()
     replace_slow_fallbacks()
     owns_world = not dist.is_initialized()
+    allow_connections_from(launcher.placement().world_size if owns_world else dist.get_world_size())
     if owns_world:
         _init_process_group(launcher.placement())
+    elif dist.get_backend() == "nccl" and "MASTER_ADDR" in os.environ:
+        # The caller has connected the GPUs, but our control groups also need gloo.
+        store = dist.PrefixStore(f"megatron_rl/{next(_joinings)}", _get_default_store())
+        master = os.environ["MASTER_ADDR"]
+        choose_gloo_interface(store, dist.get_rank(), dist.get_world_size(), master)
     callers_groups = set(_world.pg_map)
     control, in_step = Control(), True
     try:
@@ -70,6 +83,8 @@ def _init_process_group(placement: launcher.Placement) -> None:
     rank, size, _ = placement
     # A script may train several times. Each needs keys of its own, or it reads the last one's.
     store = dist.PrefixStore(f"megatron_rl/{next(_joinings)}", _job_store(rank, size))
+    if size > 1:
+        choose_gloo_interface(store, rank, size, os.environ["MASTER_ADDR"])
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 

@@ -1,0 +1,155 @@
+"""What goes wrong only with many ranks, several nodes or a large model, tested at a small size."""
+
+import os
+import resource
+import sys
+import time
+from unittest import mock
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+import megatron_rl
+from megatron_rl import UserError
+from megatron_rl.parallel.watchdog import Watchdog
+from megatron_rl.parallel.world import joined_job
+from megatron_rl.runtime.open_files import allow_connections_from
+from megatron_rl.trainer import run
+from tests.support import commands
+from tests.support.ranks import rank_errors, run_ranks
+from tests.support.runs import file_config
+
+
+def _train_with_a_slow_disk(config, marker):
+    """Return whether rank 0 had taken the first stage's last weight, at each send of a weight."""
+    send = dist.send
+    write_model = run.write_model
+    was_ready = []
+
+    def slowly(weights):
+        for name, tensor in weights:
+            if name == "model.layers.0.mlp.down_proj.weight":
+                time.sleep(0.3)
+                marker.touch()
+            yield name, tensor
+
+    def noting_send(tensor, rank, group):
+        if tensor.is_floating_point():
+            was_ready.append(marker.exists())
+        send(tensor, rank, group)
+
+    def write_slowly(folder, weights, *arguments):
+        write_model(folder, slowly(weights), *arguments)
+
+    with (
+        mock.patch.object(dist, "send", noting_send),
+        mock.patch.object(run, "write_model", write_slowly),
+    ):
+        megatron_rl.train(config)
+    return was_ready
+
+
+def test_a_later_stage_sends_no_weights_while_rank_0_writes_earlier_ones(
+    tiny_model, rollout_file, tmp_path
+):
+    """On GPUs the first send connects the two ranks, under the store's short timeout."""
+    config = file_config(
+        tiny_model(),
+        rollout_file("single_turn"),
+        tmp_path / "run",
+        parallel={"pipeline": 2},
+        train={"steps": 1},
+    )
+    _, was_ready = run_ranks(2, _train_with_a_slow_disk, config, tmp_path / "marker")
+    assert was_ready
+    assert all(was_ready)
+
+
+def _join_with_few_spare_files():
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 8, hard_limit))
+    with joined_job() as control, Watchdog(control, 60):
+        return control.all_gather(control.rank)
+
+
+def test_ranks_connect_whatever_the_soft_limit_on_open_files():
+    assert run_ranks(4, _join_with_few_spare_files, deadline=60) == [[0, 1, 2, 3]] * 4
+
+
+def _join_512_ranks_under_a_hard_limit():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    allow_connections_from(512)
+
+
+def test_a_hard_limit_that_is_too_low_is_named():
+    (error,) = rank_errors(1, _join_512_ranks_under_a_hard_limit)
+    assert isinstance(error, UserError)
+    assert "`ulimit -Hn` is 1024" in str(error)
+
+
+PRINT_TORCHRUNS_LIMIT = """
+import os, resource
+from megatron_rl.runtime.open_files import allow_connections_from
+
+allow_connections_from(1)
+print(*resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE))
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_raises_the_limit_of_the_torchrun_that_hosts_the_store(tmp_path):
+    (tmp_path / "rank.py").write_text(PRINT_TORCHRUNS_LIMIT)
+    torchrun = *commands.TORCHRUN, "--standalone", "--local-addr=127.0.0.1", tmp_path / "rank.py"
+    result = commands.run("sh", "-c", 'ulimit -Sn 200; exec "$@"', "sh", *torchrun)
+    soft_limit, hard_limit = result.stdout.split()
+    assert soft_limit == hard_limit != "200"
+
+
+# Two nodes, each a network namespace, joined by a virtual cable and cut off from all else. As on
+# a stock Debian, a node resolves its own name to loopback.
+TWO_NODES = """
+set -e
+mount -t tmpfs none /run
+for rank in 0 1; do ip netns add node$rank; done
+ip link add cable0 netns node0 type veth peer name cable1 netns node1
+for rank in 0 1; do
+  ip -n node$rank address add 10.0.0.$((rank + 1))/24 dev cable$rank
+  ip -n node$rank link set cable$rank up
+  ip -n node$rank link set lo up
+  other=$((1 - rank))
+  printf '127.0.1.1 node%s\\n10.0.0.%s node%s\\n' $rank $((other + 1)) $other > $FOLDER/hosts$rank
+  RANK=$rank ip netns exec node$rank unshare --uts --mount sh -ec '
+    hostname node$RANK
+    mount --bind $FOLDER/hosts$RANK /etc/hosts
+    exec "$PYTHON" -c "$RANK_PROGRAM"' &
+done
+wait -n
+wait -n
+"""
+RANK_PROGRAM = """
+import os
+from megatron_rl.parallel.world import joined_job
+
+with joined_job() as control:
+    interfaces = control.gather(os.environ.get("GLOO_SOCKET_IFNAME"))
+    if interfaces:
+        print("interfaces:", *interfaces)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+def test_nodes_whose_names_resolve_to_loopback_find_each_other(tmp_path, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    result = commands.run(
+        *("unshare", "--net", "--mount", "bash", "-c", TWO_NODES),
+        FOLDER=str(tmp_path),
+        PYTHON=sys.executable,
+        RANK_PROGRAM=RANK_PROGRAM,
+        WORLD_SIZE="2",
+        MASTER_ADDR="node0",
+        MASTER_PORT="29500",
+        deadline=180,
+    )
+    assert "interfaces: cable0 cable1" in result.stdout

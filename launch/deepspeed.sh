@@ -5,11 +5,12 @@
 #
 # The hostfile has one line a node: `node0 slots=8`. LAUNCHER_OPTIONS go to `deepspeed`.
 set -euo pipefail
+source "$(dirname "$0")/common.sh"
 
 hostfile=${1:?usage: deepspeed.sh HOSTFILE CONFIG [key=value ...]}
 shift
 # Without the file, DeepSpeed would quietly use this node alone.
-[[ -f $hostfile ]] || { echo "error: there is no hostfile $hostfile" >&2; exit 2; }
+[[ -f $hostfile ]] || fail "there is no hostfile $hostfile"
 
-read -ra options <<<"${LAUNCHER_OPTIONS:-}"
+split_options LAUNCHER_OPTIONS
 exec deepspeed --hostfile "$hostfile" "${options[@]}" --module megatron_rl "${COMMAND:-train}" "$@"

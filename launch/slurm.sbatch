@@ -5,6 +5,7 @@
 #   sbatch --nodes 8 --gpus-per-node 8 --time 4:00:00 launch/slurm.sbatch CONFIG OUTPUT_DIR [key=value ...]
 #
 # Optional: CONTAINER_IMAGE and CONTAINER_MOUNTS (Pyxis), and the variables of torchrun.sh.
+# A container always sees the working directory and OUTPUT_DIR.
 # The signal's 900 seconds must cover one step and one checkpoint.
 #
 #SBATCH --job-name=megatron-rl
@@ -14,6 +15,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
+source "${LAUNCH_DIR:-launch}/common.sh"
 
 config=${1:?usage: slurm.sbatch CONFIG OUTPUT_DIR [key=value ...]}
 output_dir=${2:?usage: slurm.sbatch CONFIG OUTPUT_DIR [key=value ...]}
@@ -34,14 +36,11 @@ export NODES=${#hosts[@]}
 step=(--nodes "$NODES" --ntasks "$NODES" --ntasks-per-node 1 --kill-on-bad-exit)
 step+=(--nodelist "$(IFS=,; echo "${hosts[*]}")")
 if [[ -n ${CONTAINER_IMAGE:-} ]]; then
-  step+=(
-    --container-image "$CONTAINER_IMAGE"
-    --container-mounts "$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}"
-    --container-workdir "$PWD"
-  )
+  output_dir=$(realpath "$output_dir") # A link could lead to a folder that the container lacks.
 fi
-srun "${step[@]}" bash -c 'NODE_RANK=$SLURM_PROCID exec "$@"' -- \
-  "${LAUNCH_DIR:-launch}/torchrun.sh" "$config" "output_dir=$output_dir" "$@" &
+container_options "${CONTAINER_IMAGE:-}" "$output_dir"
+srun "${step[@]}" "${container[@]}" bash -c 'NODE_RANK=$SLURM_PROCID exec "$@"' -- \
+  "$launch_dir/torchrun.sh" "$config" "output_dir=$output_dir" "$@" &
 training=$!
 
 # The signal interrupts `wait`, so wait again until srun has really ended.

@@ -5,9 +5,9 @@
 #   SERVER=vllm SERVER_NODES=2 MODEL=Qwen/Qwen3-8B \
 #     sbatch --nodes 4 --gpus-per-node 8 launch/slurm_with_servers.sbatch CONFIG OUTPUT_DIR [key=value ...]
 #
-# Optional: SERVER_GPUS (8), SERVER_PORT (8000), SERVER_START_SECONDS (1800), SERVER_OPTIONS.
-# Each job makes fresh keys. vLLM asks for none on the routes that take weights, so keep it on a
-# private network.
+# Optional: SERVER_GPUS (8), SERVER_PORT (8000), SERVER_START_SECONDS (1800), SERVER_OPTIONS, which
+# may hold quoted words, and SERVER_CONTAINER_IMAGE (CONTAINER_IMAGE). Set that to an empty string
+# to start the servers outside any container. Each job makes fresh keys.
 #
 #SBATCH --job-name=megatron-rl
 #SBATCH --ntasks-per-node=1
@@ -16,27 +16,34 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
+source "${LAUNCH_DIR:-launch}/common.sh"
 
-fail() { echo "error: $1" >&2; exit 2; }
 fresh_key() { od -An -N32 -tx1 /dev/urandom | tr -d ' \n'; }
 
 : "${MODEL:?set it to the model to serve and to train}"
-port=${SERVER_PORT:-8000} gpus=${SERVER_GPUS:-8} count=${SERVER_NODES:-1}
+output_dir=${2:?usage: slurm_with_servers.sbatch CONFIG OUTPUT_DIR [key=value ...]}
+port=${SERVER_PORT:-8000}
+gpus=${SERVER_GPUS:-8}
+count=${SERVER_NODES:-1}
+mkdir -p "$output_dir"
+server_folders=("$(realpath "$output_dir")") # The servers read new weights from there.
 # Keys travel in the environment alone, since every user of a node can read a command line.
 case ${SERVER:-} in
   vllm)
     VLLM_API_KEY=$(fresh_key)
     export VLLM_API_KEY
-    serve=(env VLLM_SERVER_DEV_MODE=1 vllm serve "$MODEL" --tensor-parallel-size "$gpus"
-      --logprobs-mode processed_logprobs) ;;
+    server_folders+=("$middleware_dir")
+    ;;
   sglang)
-    SGLANG_API_KEY=$(fresh_key) SGLANG_ADMIN_API_KEY=$(fresh_key)
+    SGLANG_API_KEY=$(fresh_key)
+    SGLANG_ADMIN_API_KEY=$(fresh_key)
     export SGLANG_API_KEY SGLANG_ADMIN_API_KEY
-    serve=(python "${LAUNCH_DIR:-launch}/serve_sglang.py" --model-path "$MODEL" --tp-size "$gpus") ;;
+    ;;
   *) fail "set SERVER to vllm or sglang" ;;
 esac
 export SLURM_EXPORT_ENV=ALL # or `sbatch --export=NAME` would keep the keys from srun's tasks
-read -ra options <<<"${SERVER_OPTIONS:-}"
+split_options SERVER_OPTIONS
+container_options "${SERVER_CONTAINER_IMAGE-${CONTAINER_IMAGE:-}}" "${server_folders[@]}"
 
 mapfile -t all_hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 ((count < ${#all_hosts[@]})) || fail "SERVER_NODES=$count leaves no node to train on"
@@ -44,7 +51,8 @@ mapfile -t all_hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 urls=() servers=()
 trap 'kill "${servers[@]}" 2>/dev/null || true' EXIT
 for host in "${all_hosts[@]:0:count}"; do
-  srun --nodes 1 --ntasks 1 --nodelist "$host" "${serve[@]}" --host "$host" --port "$port" "${options[@]}" &
+  srun --nodes 1 --ntasks 1 --nodelist "$host" "${container[@]}" \
+    "$launch_dir/serve.sh" "$SERVER" "$MODEL" "$host" "$port" "$gpus" "${options[@]}" &
   servers+=($!)
   urls+=("http://$host:$port")
 done
@@ -58,5 +66,5 @@ for index in "${!urls[@]}"; do
 done
 
 TRAINER_HOSTS=${all_hosts[*]:count}
-source "${LAUNCH_DIR:-launch}/slurm.sbatch" "$@" \
+source "$launch_dir/slurm.sbatch" "$@" \
   "model.path=$MODEL" "rollout.source=$SERVER" "rollout.urls=[$(IFS=,; echo "${urls[*]}")]"

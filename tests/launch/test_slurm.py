@@ -124,7 +124,8 @@ kind = os.environ["SERVER"]
 keys = [key for name, key in os.environ.items() if name.startswith(kind.upper()) and "KEY" in name]
 shown = [" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
 with open(os.environ["NOTES"], "w") as notes:
-    json.dump({"keys": keys, "keys_shown": [key for key in keys if key in str(shown)]}, notes)
+    keys_shown = [key for key in keys if key in str(shown)]
+    json.dump({"keys": keys, "keys_shown": keys_shown, "arguments": sys.argv}, notes)
 sys.argv[1] = kind  # for `serve` or `--model-path`
 runpy.run_module("tests.support.stand_in", run_name="__main__")
 """
@@ -145,6 +146,7 @@ def test_servers_with_fresh_keys_and_the_trainer_in_one_job(
         *("sbatch", "--wait", "--nodes=2", f"--output={tmp_path}/job.log"),
         *("launch/slurm_with_servers.sbatch", config, tmp_path / "run"),
         SERVER=kind,
+        SERVER_OPTIONS="""--weight-transfer-config '{"backend": "nccl"}' """,
         SERVER_PORT=str(free_port()),
         MODEL=str(tiny_model()),
         RANKS_PER_NODE="1",
@@ -159,5 +161,7 @@ def test_servers_with_fresh_keys_and_the_trainer_in_one_job(
     notes = json.loads((tmp_path / "notes.json").read_text())
     assert [len(key) for key in set(notes["keys"])] == [64] * key_count
     assert not notes["keys_shown"]
+    assert '{"backend": "nccl"}' in notes["arguments"]
+    assert ("--middleware" in notes["arguments"]) == (kind == "vllm")
     for path in (tmp_path / "job.log", tmp_path / "run" / "config.yaml"):
         assert not [key for key in notes["keys"] if key in path.read_text()]

@@ -1,0 +1,45 @@
+#!/usr/bin/env bash
+# Start one inference server with the settings that training needs. Further options go to the
+# server, and override those given here.
+#
+#   VLLM_API_KEY=... launch/serve.sh vllm MODEL HOST PORT GPUS [option ...]
+#   SGLANG_ADMIN_API_KEY=... launch/serve.sh sglang MODEL HOST PORT GPUS [option ...]
+#
+# HOST is the name or address by which the trainer reaches this node. The server's environment
+# does not need megatron_rl.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+
+(($# >= 5)) || fail "usage: serve.sh vllm|sglang MODEL HOST PORT GPUS [option ...]"
+kind=$1
+model=$2
+host=$3
+port=$4
+gpus=$5
+shift 5
+
+# Many systems resolve their own name to loopback, where no other node could connect.
+if [[ $host != 127.* && $host != localhost && $(getent ahostsv4 "$host") == 127.* ]]; then
+  host=0.0.0.0
+fi
+
+case $kind in
+  vllm)
+    [[ -n ${VLLM_API_KEY:-} ]] || fail "set VLLM_API_KEY, or anyone could replace the weights"
+    [[ -d $middleware_dir ]] || fail "$middleware_dir is missing: run this script from a checkout"
+    export VLLM_SERVER_DEV_MODE=1
+    export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$middleware_dir
+    # By default vLLM refuses to start unless its cache holds the model's whole context and, for
+    # a hybrid model, the states of 1,024 sequences. 256 is the default of server.concurrency.
+    exec vllm serve "$model" --host "$host" --port "$port" --tensor-parallel-size "$gpus" \
+      --logprobs-mode processed_logprobs --max-model-len auto --max-num-seqs 256 \
+      --middleware megatron_rl_vllm_auth.RequireApiKey "$@"
+    ;;
+  sglang)
+    # A broadcast relies on SGLang's own choice of torch's NCCL backend.
+    unset TORCH_DIST_USE_NCCL2
+    exec python "$launch_dir/serve_sglang.py" --model-path "$model" --host "$host" --port "$port" \
+      --tp-size "$gpus" "$@"
+    ;;
+  *) fail "the server must be vllm or sglang, not $kind" ;;
+esac

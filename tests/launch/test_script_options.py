@@ -1,0 +1,109 @@
+"""What the launch scripts pass on, seen by programs that only record their arguments."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support import commands
+
+RECORDER = """
+import json, os, sys, time
+from pathlib import Path
+
+folder = Path(os.environ["RECORDS"])
+is_server = any(word.endswith("/serve.sh") for word in sys.argv)
+partial = folder / f"{os.getpid()}.partial"
+partial.write_text(json.dumps(sys.argv[1:]))
+partial.rename(folder / ("server.json" if is_server else "other.json"))
+if is_server:
+    time.sleep(600)
+"""
+STAND_INS = {
+    **dict.fromkeys(("srun", "deepspeed", "vllm"), f"#!{sys.executable}{RECORDER}"),
+    "scontrol": "#!/bin/sh\necho node0; echo node1",
+    "curl": '#!/bin/sh\nuntil test -e "$RECORDS/server.json"; do sleep 0.05; done',
+    "getent": "#!/bin/sh\ncase $2 in debian) echo 127.0.1.1;; *) echo 10.0.0.7;; esac",
+}
+WITH_SERVERS = "bash", "launch/slurm_with_servers.sbatch", "config.yaml"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Runs a script. Returns its standard error and the recorded arguments by their role."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    for name, text in STAND_INS.items():
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node[0-1]", "SERVER": "vllm", "MODEL": "m"}
+    job |= {"RECORDS": str(folder), "PATH": f"{folder}:{commands.environment()['PATH']}"}
+
+    def run(*command, **variables):
+        errors = commands.run(*command, **job, **variables).stderr
+        return errors, {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+
+    return run
+
+
+def value_of(option, arguments):
+    return arguments[arguments.index(option) + 1] if option in arguments else None
+
+
+def test_quoted_options_stay_whole_and_are_not_expanded(launch, tmp_path):
+    options = """--weight-transfer-config '{"backend": "nccl"}' --name "$HOME *" a\\ b"""
+    words = ["--weight-transfer-config", '{"backend": "nccl"}', "--name", "$HOME *", "a b"]
+    _, started = launch(*WITH_SERVERS, tmp_path / "run", SERVER_OPTIONS=options)
+    assert started["server"][-5:] == words
+
+    (tmp_path / "hostfile").touch()
+    _, started = launch("launch/deepspeed.sh", tmp_path / "hostfile", LAUNCHER_OPTIONS=options)
+    assert started["other"][2:7] == words
+
+
+def test_an_unmatched_quote_ends_the_job_before_anything_starts(launch, tmp_path):
+    errors, started = launch(*WITH_SERVERS, tmp_path / "run", SERVER_OPTIONS="--a 'b", status=2)
+    assert "cannot split SERVER_OPTIONS" in errors
+    assert not started
+
+
+@pytest.mark.parametrize(
+    ("variables", "server_image"),
+    [
+        ({}, "trainer.sqsh"),
+        ({"SERVER_CONTAINER_IMAGE": "vllm.sqsh"}, "vllm.sqsh"),
+        ({"SERVER_CONTAINER_IMAGE": ""}, None),
+    ],
+)
+def test_containers_see_the_folder_that_the_output_really_goes_to(
+    variables, server_image, launch, tmp_path
+):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "link").symlink_to("scratch")
+    output_dir = tmp_path.resolve() / "scratch" / "run"
+    variables = variables | {"CONTAINER_IMAGE": "trainer.sqsh", "CONTAINER_MOUNTS": "/data:/data"}
+    _, started = launch(*WITH_SERVERS, tmp_path / "link" / "run", **variables)
+
+    mounts = f"{commands.ROOT}:{commands.ROOT},{output_dir}:{output_dir},/data:/data"
+    trainer = started["other"]
+    assert value_of("--container-image", trainer) == "trainer.sqsh"
+    assert value_of("--container-mounts", trainer) == mounts
+    assert f"output_dir={output_dir}" in trainer
+    assert value_of("--container-image", started["server"]) == server_image
+    assert value_of("--container-mounts", started["server"]) == (mounts if server_image else None)
+
+
+@pytest.mark.parametrize(
+    ("host", "bound"), [("node7", "node7"), ("debian", "0.0.0.0"), ("127.0.0.1", "127.0.0.1")]
+)
+def test_a_server_listens_where_other_nodes_can_reach_it(host, bound, launch):
+    _, started = launch("launch/serve.sh", "vllm", "m", host, 8000, 2, VLLM_API_KEY="secret")
+    assert value_of("--host", started["other"]) == bound
+    assert "secret" not in str(started)
+
+
+def test_vllm_does_not_start_without_a_key(launch):
+    command = "launch/serve.sh", "vllm", "m", "node7", 8000, 2
+    errors, started = launch(*command, VLLM_API_KEY="", status=2)
+    assert "set VLLM_API_KEY" in errors
+    assert not started

@@ -27,6 +27,7 @@ from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
+from megatron_rl.trainer.servers import match_nccl_to_servers
 from megatron_rl.trainer.sources import find_adapter, find_model
 
 _ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/")
@@ -59,6 +60,7 @@ class _StoredPolicy:
 
 def evaluate(config: Config, save_to: Path | None) -> Scores:
     """Call it on every rank. With the embedded engine, each of them samples."""
+    match_nccl_to_servers(config)
     with joined_job() as control, contextlib.ExitStack() as stack:
         control.find_replicas(control.rank)
         source = find_model(config.model.path, control)

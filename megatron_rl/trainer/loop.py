@@ -10,10 +10,12 @@ from megatron_rl.rollout.evaluation import as_metrics
 from megatron_rl.trainer.learner import Trained, to_device
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.run import Run, open_run
+from megatron_rl.trainer.servers import match_nccl_to_servers
 
 
 def train(config: Config) -> list[dict[str, float | None]]:
     """Train, or resume if `config.output_dir` holds a checkpoint. Returns each step's metrics."""
+    match_nccl_to_servers(config)
     with open_run(config) as run, run.saving_on_failure():
         take_steps(run)
         return run.control.on_rank_zero(lambda: read_metrics(config.output_dir))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from typing import Self
@@ -11,6 +12,7 @@ from torch import Tensor
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
 from megatron_rl.inference.servers.dialects import DIALECTS
+from megatron_rl.inference.servers.dialects.sglang import CUMEM_VARIABLE
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.inference.servers.own import OwnServers
 from megatron_rl.inference.servers.placement import place_servers
@@ -18,6 +20,7 @@ from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import weight_sync
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.parallel.world import nccl_may_have_started
 from megatron_rl.runtime.errors import UserError, read_settings
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
@@ -32,6 +35,18 @@ def check_servers_can_start(config: Config, source: ModelSource, model: Architec
             f"a server cannot start from {config.model.path}, {kind}: "
             "pass it through `megatron-rl convert --to hf` first"
         )
+
+
+def match_nccl_to_servers(config: Config) -> None:
+    """Give NCCL the settings of the servers that it will broadcast to. Call it on every rank.
+
+    SGLang turns NCCL's cuMem allocator off, and NCCL fails with `invalid argument` between two
+    processes of a node that differ in this. NCCL reads the setting once in a process, so this
+    must run before the job is joined. Servers that the run starts get the trainer's value instead.
+    """
+    broadcasts = config.rollout.source == "sglang" and config.server.weight_sync == "collective"
+    if broadcasts and not config.starts_servers and not nccl_may_have_started():
+        os.environ.setdefault(CUMEM_VARIABLE, "0")
 
 
 def _announce(count: int, config: Config) -> None:
@@ -71,7 +86,8 @@ class Servers:
         paths = {config.model.path.rstrip("/"), str(folder.absolute()), str(folder.resolve())}
         is_taken = lora and self._ask(Updates.take_adapter, lora, paths).result()
         self._lora = lora if is_taken else None
-        self._sync = weight_sync(config, parts.source, parts.model, self._lora, self._ask)
+        library = self._own.nccl_library() if self._own and not by_disk else None
+        self._sync = weight_sync(config, parts.source, parts.model, self._lora, self._ask, library)
         self._wanted = self._ask(Updates.until_wanted)
 
     def __enter__(self) -> Self:
@@ -108,7 +124,11 @@ class Servers:
             return is_done
 
     def sleep(self) -> None:
-        self._ask(Updates.sleep).result()
+        """Free the servers' devices for the trainer. A server that will not sleep is ended."""
+        assert self._own is not None, "only servers that the run has started share its devices"
+        with self._showing_logs():
+            for url in self._ask(Updates.sleep).result():
+                self._own.end(url)
 
     def probe(self) -> Probe:
         rollout, prompt = self._parts.config.rollout, self._loader.first_prompt()

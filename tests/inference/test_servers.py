@@ -1,5 +1,6 @@
 """The vLLM and SGLang engines, against stand-ins that play faults."""
 
+import os
 from datetime import timedelta
 from unittest import mock
 
@@ -7,13 +8,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_rl.inference.servers.dialects import Sglang
+from megatron_rl.inference.servers.dialects import sglang
 from megatron_rl.inference.servers.roster import SIGN_OF_LIFE
+from megatron_rl.parallel.world import joined_job
 from megatron_rl.trainer.run import Run
 from tests.servers.training import train
 from tests.support import models, stand_in
 from tests.support.ranks import rank_errors, run_ranks
-from tests.support.runs import read_metrics, saved_rows
+from tests.support.runs import read_metrics, sampling_config, saved_rows
 
 both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 
@@ -101,20 +103,21 @@ def test_a_key_that_no_header_can_carry_is_not_quoted(served):
 def _train_with_a_bound_default_group(config):
     """As `init_process_group(device_id=...)` leaves it. On GPUs, torch would then split it."""
     c10d, seen = dist.distributed_c10d, []
-    new_group, open_group = c10d._new_process_group_helper, Sglang.open_group
+    new_group = c10d._new_process_group_helper
+    connect = sglang._connect
 
     def watch(*arguments, **options):
         seen.append(dist.group.WORLD.bound_device_id)
         return new_group(*arguments, **options)
 
-    def bind_then_open(dialect, rendezvous):
+    def bind_then_connect(rendezvous):
         dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
         with mock.patch.object(c10d, "_new_process_group_helper", watch):
-            group = open_group(dialect, rendezvous)
+            group = connect(rendezvous)
         seen.append(dist.group.WORLD.bound_device_id)
         return group
 
-    with mock.patch.object(Sglang, "open_group", bind_then_open):
+    with mock.patch.object(sglang, "_connect", bind_then_connect):
         train(config)
     return seen
 
@@ -143,3 +146,45 @@ def test_ranks_outwait_a_slow_rollout(served):
     config = served("sglang", {"delay": 9}, train={"steps": 1}, parallel={"pipeline": 2})
     run_ranks(2, _train_with_short_time_outs, config)
     assert [step["time_rollout"] > 8 for step in read_metrics(config.output_dir)] == [True]
+
+
+def _cumem_when_the_job_is_joined(config, users_value, has_joined_before):
+    os.environ.pop("NCCL_CUMEM_ENABLE", None)
+    if users_value:
+        os.environ["NCCL_CUMEM_ENABLE"] = users_value
+    if has_joined_before:
+        with joined_job():
+            pass
+    with (
+        mock.patch.object(dist, "init_process_group", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        train(config)
+    return os.environ.get("NCCL_CUMEM_ENABLE")
+
+
+@pytest.mark.parametrize(
+    ("kind", "sync", "users_value", "has_joined_before", "expected"),
+    [
+        ("sglang", "collective", None, False, "0"),
+        ("sglang", "collective", "1", False, "1"),
+        ("sglang", "collective", None, True, None),
+        ("sglang", "disk", None, False, None),
+        ("vllm", "collective", None, False, None),
+    ],
+)
+def test_the_trainer_takes_sglangs_cumem_setting_before_nccl_reads_it(
+    kind, sync, users_value, has_joined_before, expected, prompts, tmp_path
+):
+    rollout = {"source": kind, "urls": ["http://127.0.0.1:1"]}
+    config = sampling_config("m", prompts, tmp_path, rollout=rollout, server={"weight_sync": sync})
+    arguments = config, users_value, has_joined_before
+    assert run_ranks(1, _cumem_when_the_job_is_joined, *arguments) == [expected]
+
+
+def test_nccls_refusal_of_another_version_comes_with_a_remedy(served):
+    faults = {"refuse_group": "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)"}
+    config = served("vllm", faults, server={"weight_sync": "collective"})
+    (error,) = rank_errors(1, train, config)
+    assert "invalid usage" in str(error)
+    assert "set VLLM_NCCL_SO_PATH in the trainer" in str(error)

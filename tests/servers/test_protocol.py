@@ -13,6 +13,7 @@ import pytest
 
 from megatron_rl import UserError
 from megatron_rl.inference.engine import Request
+from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import ByBroadcast
 from megatron_rl.trainer.servers import Servers
 from tests.servers.processes import Server
@@ -26,7 +27,13 @@ from tests.servers.training import (
     train,
 )
 from tests.support import commands, models
-from tests.support.in_flight import assert_sampled_across_versions, in_flight, pool_with_weights
+from tests.support.in_flight import (
+    PROMPT,
+    assert_sampled_across_versions,
+    in_flight,
+    pool_with_weights,
+    weights_of,
+)
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS
@@ -93,6 +100,23 @@ def test_with_overlap_only_stale_steps_are_off_policy(configure):
 def test_a_running_request_goes_on_with_the_new_weights(sync, server, configure, tmp_path):
     (sampled,) = run_ranks(1, in_flight, configure(sync), server.model, tmp_path)
     assert_sampled_across_versions(sampled, tmp_path)
+
+
+def _sleep_during_a_request(config, model):
+    """Return the length of a response that is sampled after the server has woken."""
+    with pool_with_weights(config, model) as (_, sync, generate):
+        ask_servers = sync._load.func
+        generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # warms the server up
+        abandoned = generate(Request(PROMPT, 400, 0.0, (), 0))
+        generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # by now the long one has begun
+        assert not abandoned.done()
+        assert ask_servers(Updates.sleep).result() == []
+        sync.send(1, weights_of(model))
+        return len(generate(Request(PROMPT, 4, 0.0, (), 0)).result().ids)
+
+
+def test_a_server_sleeps_although_a_request_is_running(server, configure):
+    assert run_ranks(1, _sleep_during_a_request, configure(), server.model) == [4]
 
 
 def _sample_at_the_limit(config, model):

@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 import megatron_rl
-from megatron_rl.inference.servers import weight_sync
+from megatron_rl.inference.servers import nccl, weight_sync
 from tests.support import stand_in
 from tests.support.runs import merge, read_metrics, sampling_config
-from tests.support.stand_in_vllm import GlooCommunicator
+from tests.support.stand_in_vllm import GlooSender
 
 # The smallest that the servers' CPU kernels take.
 SIZES = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64}
@@ -38,10 +36,10 @@ def config_for(server, prompts, output_dir, sync="disk", /, **changes):
 def as_in_a_run(keys=stand_in.KEYS):
     """For use inside a rank. A sync has many buckets, and gloo takes the place of vLLM's NCCL."""
     os.environ.update(keys)
-    sys.modules["vllm.distributed.weight_transfer.nccl_common"] = SimpleNamespace(
-        trainer_init=GlooCommunicator
-    )
-    with mock.patch.object(weight_sync, "BUCKET_BYTES", 10_000):
+    with (
+        mock.patch.object(nccl, "Sender", GlooSender),
+        mock.patch.object(weight_sync, "BUCKET_BYTES", 10_000),
+    ):
         yield
 
 

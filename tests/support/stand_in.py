@@ -5,11 +5,13 @@ Run as `python -m tests.support.stand_in KIND MODEL --port PORT`, or use `servin
 """
 
 import argparse
+import asyncio
 import contextlib
 import itertools
 import json
 import multiprocessing
 import os
+import pkgutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -30,7 +32,21 @@ KEYS = {
 }
 
 
-def serve(kind, folder, port, faults, keys):
+def status_from(middleware, path, headers):
+    """Pass a request through ASGI middleware, to an application that accepts everything."""
+
+    async def accept(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body"})
+
+    async def ask():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(middleware(accept))) as client:
+            return await client.get(f"http://server{path}", headers=dict(headers))
+
+    return asyncio.run(ask()).status_code
+
+
+def serve(kind, folder, port, faults, keys, middleware=None):
     routes = {"vllm": Vllm, "sglang": Sglang}[kind](Model(Path(folder)), faults, keys)
     generations = itertools.count(1)
 
@@ -40,6 +56,8 @@ def serve(kind, folder, port, faults, keys):
             name = url.path.strip("/").replace("/", "_")
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
             try:
+                if middleware and status_from(middleware, url.path, self.headers) == 401:
+                    raise Refusal(401, "Unauthorized")
                 if not hasattr(routes, name) or (
                     faults.get("no_dev_mode") and name in Vllm.DEV_ROUTES
                 ):
@@ -107,7 +125,7 @@ def statistics(url):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("kind")
-    for option in ("--model-path", "--api-key", "--config"):
+    for option in ("--model-path", "--api-key", "--config", "--middleware"):
         parser.add_argument(option)
     parser.add_argument("--port", type=int)
     parser.add_argument("--faults", type=json.loads, default={})
@@ -119,4 +137,5 @@ if __name__ == "__main__":
     given = {name: os.environ.get(name) for name in KEYS} | {"SGLANG_API_KEY": options.api_key}
     keys = {name: key for name, key in given.items() if key}
     model = options.model_path or next(word for word in others if Path(word).is_dir())
-    serve(options.kind, model, options.port, options.faults, keys)
+    middleware = options.middleware and pkgutil.resolve_name(options.middleware)
+    serve(options.kind, model, options.port, options.faults, keys, middleware)

@@ -44,6 +44,8 @@ class Routes:
         """A real server's weights are then garbage."""
         if self.faults.get("exit_at_sleep") and self.requests > 4:
             os._exit(1)
+        if asleep and self.faults.get("refuse_sleep") and self.requests > 4:
+            raise Refusal(400, "the memory was not released")
         self.asleep = asleep
         print("sleep" if asleep else "wake", flush=True)
         for parameter in self.model.decoder.model.parameters() if asleep else ():

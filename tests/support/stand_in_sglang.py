@@ -100,6 +100,8 @@ class Sglang(Routes):
         return self.set_paused(False)
 
     def release_memory_occupation(self):
+        if self.running and not self.paused:
+            raise Refusal(400, "Memory was not released because requests are still running")
         return self.set_asleep(True)
 
     def resume_memory_occupation(self):

@@ -1,11 +1,14 @@
 """The stand-in's routes as vLLM has them, and its group for a weight sync."""
 
+import base64
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from tests.support.stand_in_model import LONGEST, Refusal
 from tests.support.stand_in_routes import Routes
+
+TIMEOUT = timedelta(seconds=60)
 
 
 class Vllm(Routes):
@@ -74,7 +77,13 @@ class Vllm(Routes):
         return {"world_size": 1}
 
     def init_weight_transfer_engine(self, init_info):
-        self.group = GlooCommunicator(init_info, init_info["rank_offset"])
+        assert init_info.keys() == {"nccl_unique_id_b64", "rank_offset", "world_size"}
+        unique_id = base64.b64decode(init_info["nccl_unique_id_b64"], validate=True)
+        assert len(unique_id) == 128
+        if complaint := self.faults.get("refuse_group"):
+            raise Refusal(500, complaint)
+        store = dist.TCPStore("127.0.0.1", int(unique_id), timeout=TIMEOUT)
+        self.group = dist.ProcessGroupGloo(store, init_info["rank_offset"], init_info["world_size"])
         return {"message": "Weight transfer initialized"}
 
     def start_weight_update(self):
@@ -85,7 +94,7 @@ class Vllm(Routes):
 
     def update_weights(self, update_info):
         listing = (update_info[name] for name in ("names", "dtype_names", "shapes"))
-        self.receive(*listing, lambda tensor: self.group.broadcast(tensor, src=0))
+        self.receive(*listing, lambda tensor: self.group.broadcast(tensor, 0).wait())
         return {"message": "Weights updated"}
 
     def finish_weight_update(self, weight_version=None):
@@ -96,18 +105,18 @@ class Vllm(Routes):
         return {"message": "Weight update finished"}
 
 
-class GlooCommunicator:
-    """In the place of vLLM's NCCL wrapper, on both sides."""
+class GlooSender:
+    """Takes the place of the trainer's `nccl.Sender`. Its unique id is the port of its store."""
 
-    def __init__(self, info, rank=0):
-        size = info["world_size"]
-        store = dist.TCPStore(
-            info["master_address"], info["master_port"], size, rank == 0, timedelta(seconds=60)
-        )
-        self.group = dist.ProcessGroupGloo(store, rank, size)
+    def __init__(self, library=None):
+        self.store = dist.TCPStore("127.0.0.1", 0, None, True, TIMEOUT, wait_for_workers=False)
+        self.unique_id = f"{self.store.port:128}".encode()
 
-    def broadcast(self, tensor, src):
-        self.group.broadcast(tensor, src).wait()
+    def connect(self, world_size):
+        self.group = dist.ProcessGroupGloo(self.store, 0, world_size)
 
-    def destroy(self):
-        self.group = None
+    def broadcast(self, tensor):
+        self.group.broadcast(tensor, 0).wait()
+
+    def close(self):
+        self.group = self.store = None

@@ -16,10 +16,13 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from megatron_rl.config import Config
+from megatron_rl.inference.servers import vllm_middleware
 from megatron_rl.inference.servers.dialects import DIALECTS, ROUTES_FLAG, Sglang, Vllm
+from megatron_rl.inference.servers.dialects.sglang import CUMEM_VARIABLE
 from megatron_rl.inference.servers.placement import Placement
 from megatron_rl.inference.servers.ports import free_ports
 from megatron_rl.model.lora import Lora
@@ -29,6 +32,19 @@ SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
 UNTIED = '{"tie_word_embeddings": false}'
 # Ends the server's whole process group when our end of its input closes, even if we are killed.
 WITH_WATCHDOG = 'exec 3<&0 </dev/null; (trap "" TERM; read -r _ <&3; kill -KILL 0) & exec "$@" 3<&-'
+# A server does not inherit the variables whose names start with these.
+TRAINER_VARIABLES = (
+    # With torchrun's variables, a server's own ranks would look for the trainer's store.
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
+    # SGLang's memory saver refuses to start with expandable segments.
+    *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+    # Megatron wants one connection, which would stop a server's streams from overlapping.
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    # A broadcast relies on SGLang's own choice of torch's NCCL backend.
+    "TORCH_DIST_USE_NCCL2",
+)
+# What NCCL takes for NCCL_CUMEM_ENABLE when it is not set: use cuMem where the driver has it.
+CUMEM_AUTOMATIC = "-2"
 
 
 class _Started(NamedTuple):
@@ -73,21 +89,51 @@ class OwnServers(contextlib.ExitStack):
         """The end of each server's log."""
         return "\n".join(map(self._log_of, self._servers))
 
-    def _start(self, devices: list[int], port: int, ranks_port: int, private: Path) -> None:
-        log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
-        variables = self.secrets | {"VLLM_SERVER_DEV_MODE": "1"}
-        variables |= {Vllm.ADAPTER_VARIABLE: "1"} if self._lora else {}
+    def end(self, url: str) -> None:
+        """End one server, with all the processes that it has started."""
+        _end(self._servers[self.urls.index(url)].process)
+
+    def nccl_library(self) -> str | None:
+        """Return the path of the NCCL library that the servers have loaded, if we can see it."""
+        with contextlib.suppress(psutil.Error):
+            server = psutil.Process(self._servers[0].process.pid)
+            for process in [server, *server.children(recursive=True)]:
+                for path in (Path(region.path) for region in process.memory_maps()):
+                    if path.name.startswith("libnccl.so") and path.exists():
+                        return str(path)
+        return None
+
+    def _environment(self, devices: list[int]) -> dict[str, str]:
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(TRAINER_VARIABLES)
+        }
+        variables |= self.secrets
+        if self._config.rollout.source == "vllm":
+            variables["VLLM_SERVER_DEV_MODE"] = "1"
+            folders = [variables.get("PYTHONPATH"), str(vllm_middleware.FOLDER)]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+            if self._lora:
+                variables[Vllm.ADAPTER_VARIABLE] = "1"
+        elif self._config.server.weight_sync == "collective":
+            # Both ends of a broadcast must agree on this, and SGLang sets it to 0 if it is unset.
+            variables.setdefault(CUMEM_VARIABLE, CUMEM_AUTOMATIC)
         if torch.cuda.is_available():
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            names = [visible.split(",")[each] if visible else str(each) for each in devices]
+            names = [visible.split(",")[device] if visible else str(device) for device in devices]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+        return variables
+
+    def _start(self, devices: list[int], port: int, ranks_port: int, private: Path) -> None:
+        log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
         with writing(log):
             log.parent.mkdir(parents=True, exist_ok=True)
             output = self.enter_context(log.open("a"))
         earlier_bytes = output.tell()
         process = subprocess.Popen(
             ["sh", "-c", WITH_WATCHDOG, "server", *self._command(port, ranks_port, private)],
-            env=_without_the_trainers_ranks(os.environ.copy()) | variables,
+            env=self._environment(devices),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -106,13 +152,17 @@ class OwnServers(contextlib.ExitStack):
             command = settings.command or ["vllm", "serve"]
             options += [f"--tensor-parallel-size={settings.tensor_parallel}"]
             options += ["--logprobs-mode=processed_logprobs"]
+            # By default vLLM refuses to start unless its cache holds the model's whole context.
+            # With `auto` it takes the longest that fits, and the run asks it for that limit.
+            options += ["--max-model-len=auto"]
+            options += [f"--max-num-seqs={self._placement.max_sequences or settings.concurrency}"]
             options += [Vllm.MASK_FLAG] * self._config.rollout.truncates
             if settings.weight_sync == "collective":
                 options += ['--weight-transfer-config={"backend": "nccl"}']
             if share:
                 options += ["--enable-sleep-mode", f"--gpu-memory-utilization={share}"]
             options += [f"--hf-overrides={UNTIED}"] * self._untie
-            fixed += [str(self._model)]
+            fixed += [f"--middleware={vllm_middleware.IMPORT_PATH}", str(self._model)]
         else:
             command = settings.command or [sys.executable, "-m", "sglang.launch_server"]
             options += [f"--tp-size={settings.tensor_parallel}"]
@@ -132,7 +182,7 @@ class OwnServers(contextlib.ExitStack):
             groups += (
                 DIALECTS[self._config.rollout.source].adapter_options(self._lora, bool(share)) or ()
             )
-        given = {word.partition("=")[0] for word in command}
+        given = {word.partition("=")[0].replace("_", "-") for word in command}
         missing = (group for group in groups if group[0].partition("=")[0] not in given)
         return [*command, *itertools.chain(*missing), *fixed]
 
@@ -169,15 +219,11 @@ def missing_program(config: Config) -> str | None:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.stdin is None or process.stdin.closed:
+        return  # It was ended before, and its id may now be another process's.
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGTERM)  # lets a container's client end its container
         process.wait(SECONDS_TO_END)
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
-
-
-def _without_the_trainers_ranks(variables: dict[str, str]) -> dict[str, str]:
-    """With torchrun's variables, a server's own ranks would look for the trainer's store."""
-    ours = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
-    return {name: value for name, value in variables.items() if not name.startswith(ours)}

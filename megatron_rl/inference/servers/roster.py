@@ -31,6 +31,7 @@ class State(enum.Enum):
     STALE = "works, and joins at the next update"
     SUSPECT = "has failed, and is waited for"
     GONE = "is no longer waited for, though it may still return"
+    RETIRED = "could not be put to sleep, and is ended so that the trainer can have its devices"
 
 
 @dataclass(eq=False)
@@ -89,13 +90,28 @@ class Roster:
 
     def take_out(self, member: Member, cause: object, state: State = State.SUSPECT) -> None:
         member.last_failure = str(cause)
-        if member.failed_updates > self._retries:
+        if self.takes_no_weights(member):
             log.warning(f"giving {member.server.url} up, since it takes no weights: {cause}")
             self.set_state(member, State.GONE)
             return
         log.warning(f"not using {member.server.url} until it answers again: {cause}")
         self.set_state(member, state if self._retries else State.GONE)
         self._watchers[member] = asyncio.create_task(self._watch(member))
+
+    def takes_no_weights(self, member: Member) -> bool:
+        """Return whether the server has failed in more updates in a row than are allowed."""
+        return member.failed_updates > self._retries
+
+    def stop_watching(self, member: Member) -> None:
+        """Stop testing whether a server that has failed samples again."""
+        if watcher := self._watchers.pop(member, None):
+            watcher.cancel()
+
+    def retire(self, member: Member, cause: object) -> None:
+        """Give a server up for good, because it still holds devices that the trainer needs."""
+        member.last_failure = str(cause)
+        log.warning(f"ending {member.server.url} to free its devices for training: {cause}")
+        self.set_state(member, State.RETIRED)
 
     async def close(self) -> None:
         for watcher in self._watchers.values():

@@ -6,7 +6,7 @@
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_rl.inference.servers.dialects import Dialect, Listed, Rendezvous
 from megatron_rl.inference.servers.http import Server, ServerError
@@ -97,9 +97,10 @@ class Updates:
         self._receivers = self._roster.having(State.UPDATING)
         return [receiver for receiver in receivers if receiver]
 
-    async def join_group(self, rendezvous: Rendezvous, ranks: dict[str, int]) -> None:
-        """`ranks` has each server's first, by its URL."""
-        await self._all(lambda each: self._dialect.join_group(each, rendezvous, ranks[each.url]))
+    async def join_group(self, invitation: dict[str, Any], ranks: dict[str, int]) -> None:
+        """Have the servers join a broadcast group. `ranks` maps each URL to its first rank."""
+        join = self._dialect.join_group
+        await self._all(lambda server: join(server, invitation, ranks[server.url]))
 
     async def open_broadcast(self) -> None:
         await self._all(self._dialect.begin_update)
@@ -134,19 +135,36 @@ class Updates:
         """Returns when no request can go on without another update."""
         await self._roster.weights_wanted.wait()
 
-    async def sleep(self) -> None:
-        """Have the servers free their devices, until the next update."""
+    async def sleep(self) -> list[str]:
+        """Have the servers free their devices until the next update.
+
+        Servers that have failed are asked too, since they may still hold their memory.
+
+        Returns:
+            The URLs of the servers that could not be put to sleep. They are never used again,
+            and the caller must end them before the trainer takes their devices.
+        """
+        roster = self._roster
 
         async def sleep(member: Member) -> None:
-            self._roster.set_state(member, State.STALE)
+            if member.asleep and member.state is State.STALE:
+                return
+            roster.stop_watching(member)  # or it would be asked to sample in its sleep
+            if roster.takes_no_weights(member):
+                roster.retire(member, member.last_failure)
+                return
+            roster.set_state(member, State.STALE)
             try:
-                if not member.asleep:
-                    await self._dialect.sleep(member.server, self._adapter is not None)
-                    member.asleep = True
+                await self._dialect.sleep(member.server, self._adapter is not None)
+                member.asleep = True
             except ServerError as error:
-                self._roster.take_out(member, error)
+                if self._is_first:
+                    raise
+                roster.retire(member, error)
 
-        await together(map(sleep, self._roster.having(State.READY, State.STALE)))
+        members = [member for member in roster.members if member.state is not State.RETIRED]
+        await together(map(sleep, members))
+        return [member.server.url for member in members if member.state is State.RETIRED]
 
     async def _takes_adapter(self, member: Member) -> bool:
         """An adapter on other weights would be wrong, and perhaps by too little for the probe."""

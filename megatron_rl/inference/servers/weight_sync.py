@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import itertools
+import re
 import socket
 import threading
 import uuid
@@ -47,15 +48,25 @@ class WeightSync(Protocol):
 
 
 def weight_sync(
-    config: Config, source: ModelSource, model: Architecture, lora: Lora | None, ask: AskServers
+    config: Config,
+    source: ModelSource,
+    model: Architecture,
+    lora: Lora | None,
+    ask: AskServers,
+    nccl_library: str | None = None,
 ) -> WeightSync:
-    """The one that `server.weight_sync` names. With `lora`, only that adapter is sent."""
+    """Create the kind of sync that `server.weight_sync` names.
+
+    With `lora`, only that adapter is sent. `nccl_library` is the path of the NCCL library that
+    the servers have loaded, if it is known.
+    """
 
     def write_whole(folder: Path, weights: Named) -> None:
         write_model(folder, source.as_published(weights, model), source.hf_assets, BUCKET_BYTES)
 
     if config.server.weight_sync == "collective":
-        return ByBroadcast(config, functools.partial(source.as_published, model=model), ask)
+        as_published = functools.partial(source.as_published, model=model)
+        return ByBroadcast(config, as_published, ask, nccl_library)
     folder = config.output_dir.resolve() / "server_weights"
     if lora is None:
         return ThroughDisk(folder, write_whole, functools.partial(ask, Updates.load_from_disk))
@@ -90,8 +101,13 @@ class ByBroadcast:
     """Rank 0 and the servers' workers form a group, anew whenever the servers change."""
 
     def __init__(
-        self, config: Config, as_published: Callable[[Named], Named], ask: AskServers
+        self,
+        config: Config,
+        as_published: Callable[[Named], Named],
+        ask: AskServers,
+        nccl_library: str | None,
     ) -> None:
+        self._nccl_library = nccl_library
         self._as_published = as_published
         self._dialect, self._ask = DIALECTS[config.rollout.source], ask
         self._timeout = config.server.timeout
@@ -110,7 +126,10 @@ class ByBroadcast:
             for bucket in _buckets(self._as_published(weights)):
                 self._send_bucket(bucket, *self._group)
         except ServerError as error:
-            self._ask(Updates.abandon_broadcast, error).result()
+            cause = error
+            if "NCCL" in str(error) and re.search("invalid (usage|argument)", str(error)):
+                cause = ServerError(f"{error}\n{self._dialect.nccl_remedy}")
+            self._ask(Updates.abandon_broadcast, cause).result()
             self._leave_group()  # which releases the servers that still wait in it
         else:
             self._ask(Updates.end_broadcast).result()
@@ -122,10 +141,12 @@ class ByBroadcast:
         *firsts, size = itertools.accumulate((each.workers for each in receivers), initial=1)
         ranks = {receiver.url: first for receiver, first in zip(receivers, firsts, strict=True)}
         name = f"megatron_rl_{uuid.uuid4().hex}"
-        rendezvous = Rendezvous(*_address_seen_by(receivers[0].url), size, name, self._timeout)
+        address, port = _address_seen_by(receivers[0].url)
+        rendezvous = Rendezvous(address, port, size, name, self._timeout, self._nccl_library)
         self._receivers = [receiver._replace(is_new=False) for receiver in receivers]
-        joining = self._ask(Updates.join_group, rendezvous, ranks)
-        return rendezvous, self._meanwhile(joining, lambda: self._dialect.open_group(rendezvous))
+        pending = self._dialect.open_group(rendezvous)
+        joining = self._ask(Updates.join_group, pending.invitation, ranks)
+        return rendezvous, self._meanwhile(joining, pending.connect)
 
     def _leave_group(self) -> None:
         if self._group is not None:

@@ -37,6 +37,15 @@ class WeightGroup(NamedTuple):
     close: Callable[[], Any]
 
 
+class PendingGroup(NamedTuple):
+    """A broadcast group that the servers have yet to join."""
+
+    invitation: dict[str, Any]
+    """The fields by which a request to `join_group` tells a server where to find the trainer."""
+    connect: Callable[[], WeightGroup]
+    """Blocks until every server has joined."""
+
+
 @dataclass(frozen=True)
 class Rendezvous:
     """Where the servers' workers meet the loader rank, which is rank 0 among them."""
@@ -46,10 +55,8 @@ class Rendezvous:
     world_size: int
     name: str
     timeout: float
-
-    def for_server(self, rank_offset: int) -> dict[str, Any]:
-        place = {"master_address": self.master_address, "master_port": self.master_port}
-        return place | {"world_size": self.world_size, "rank_offset": rank_offset}
+    nccl_library: str | None = None
+    """The path of the NCCL library that the servers have loaded, if it is known."""
 
 
 class Sampled(NamedTuple):
@@ -64,6 +71,8 @@ class Dialect(Protocol):
     """Weights go to a server with a label, which it repeats in each reply until it restarts."""
 
     untempered_remedy: str
+    nccl_remedy: str
+    """What to do when NCCL refuses to connect the trainer and the servers."""
     keys: tuple[Key, ...]
 
     async def check(self, server: Server) -> None:
@@ -111,12 +120,13 @@ class Dialect(Protocol):
     async def workers(self, server: Server) -> int:
         """How many ranks it takes in a broadcast's group."""
 
-    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
-        """The trainer's end of it. Each server must be sent `join_group` meanwhile."""
+    def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
+        """Prepare the trainer's end of a broadcast group."""
 
     async def join_group(
-        self, server: Server, rendezvous: Rendezvous, rank_offset: int
-    ) -> None: ...
+        self, server: Server, invitation: dict[str, Any], rank_offset: int
+    ) -> None:
+        """Have the server's workers join the group, as the ranks from `rank_offset` on."""
 
     async def begin_update(self, server: Server) -> None: ...
 

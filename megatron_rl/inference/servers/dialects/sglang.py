@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,6 +23,7 @@ from megatron_rl.inference.servers.dialects.common import (
     ROUTES,
     ROUTES_FLAG,
     Listed,
+    PendingGroup,
     Rendezvous,
     Sampled,
     WeightGroup,
@@ -35,11 +37,17 @@ from megatron_rl.inference.servers.keys import Key
 from megatron_rl.model.lora import Lora
 from megatron_rl.runtime.errors import UserError
 
+CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"
+
 
 class Sglang:
     """It flushes its prefix cache by itself after each update."""
 
     untempered_remedy = "start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    nccl_remedy = (
+        "The trainer and the servers must use the same version of NCCL and the same value of "
+        f"{CUMEM_VARIABLE}, which SGLang takes to be 0 unless it is set"
+    )
     KEY = Key("SGLANG_API_KEY", "--api-key")
     ADMIN_KEY = Key("SGLANG_ADMIN_API_KEY", "--admin-api-key")
     keys: tuple[Key, ...] = (KEY, ADMIN_KEY)
@@ -132,7 +140,9 @@ class Sglang:
         await server.ask(self.ADMIN_KEY, "/continue_generation", {})
 
     async def sleep(self, server: Server, keeps_weights: bool) -> None:
-        """Whether it keeps them was settled by `adapter_options`."""
+        """Whether the server keeps its weights was settled by `adapter_options`."""
+        # SGLang releases nothing while a request runs, even one whose client has given up on it.
+        await self.pause(server)
         await server.ask(self.ADMIN_KEY, "/release_memory_occupation", {})
 
     async def wake(self, server: Server) -> None:
@@ -192,35 +202,20 @@ class Sglang:
             )
         return info["tp_size"]
 
-    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
-        """A second world, with the keys that SGLang's workers look for. torch has no public way."""
-        name: Any = rendezvous.name
-        size, timeout = rendezvous.world_size, timedelta(seconds=rendezvous.timeout)
-        store = dist.TCPStore(
-            rendezvous.master_address, rendezvous.master_port, size, True, timeout
-        )
-        group: Any
-        with _default_group_unbound():
-            group, _ = distributed_c10d._new_process_group_helper(
-                size,
-                0,
-                [],
-                dist.Backend(_backend()),
-                dist.PrefixStore(name, store),
-                name,
-                timeout=timeout,
-            )
-        distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
-        return WeightGroup(
-            lambda tensor: dist.broadcast(tensor, 0, group),
-            lambda: dist.destroy_process_group(group),
-        )
-
-    async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
-        body = rendezvous.for_server(rank_offset) | {
+    def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
+        invitation = {
+            "master_address": rendezvous.master_address,
+            "master_port": rendezvous.master_port,
+            "world_size": rendezvous.world_size,
             "group_name": rendezvous.name,
-            "backend": _backend(),
+            "backend": "nccl" if torch.cuda.is_available() else "gloo",
         }
+        return PendingGroup(invitation, functools.partial(_connect, rendezvous))
+
+    async def join_group(
+        self, server: Server, invitation: dict[str, Any], rank_offset: int
+    ) -> None:
+        body = invitation | {"rank_offset": rank_offset}
         await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body)
 
     async def begin_update(self, server: Server) -> None:
@@ -249,6 +244,28 @@ def _joined(parts: list[Sampled]) -> Sampled:
     return Sampled(whole, {label for part in parts for label in part.labels})
 
 
+def _connect(rendezvous: Rendezvous) -> WeightGroup:
+    """Create a second world, under the store keys that SGLang's workers look for.
+
+    torch has no public way to create a group with processes of another launch.
+    """
+    name: Any = rendezvous.name
+    size = rendezvous.world_size
+    timeout = timedelta(seconds=rendezvous.timeout)
+    store = dist.TCPStore(rendezvous.master_address, rendezvous.master_port, size, True, timeout)
+    backend = dist.Backend(_trainer_backend())
+    group: Any
+    with _default_group_unbound():
+        group, _ = distributed_c10d._new_process_group_helper(
+            size, 0, [], backend, dist.PrefixStore(name, store), name, timeout=timeout
+        )
+    distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+    return WeightGroup(
+        lambda tensor: dist.broadcast(tensor, 0, group),
+        lambda: dist.destroy_process_group(group),
+    )
+
+
 @contextlib.contextmanager
 def _default_group_unbound() -> Iterator[None]:
     """torch splits new groups off a default group that has a device, and servers are not in it."""
@@ -260,5 +277,12 @@ def _default_group_unbound() -> Iterator[None]:
         world.bound_device_id = device
 
 
-def _backend() -> str:
-    return "nccl" if torch.cuda.is_available() else "gloo"
+def _trainer_backend() -> str:
+    """Return this torch's name for the backend that SGLang's workers call "nccl".
+
+    From torch 2.15 on, "nccl" means a rewritten backend, which meets its peers under other keys
+    of the store. SGLang switches back to the original one, whose lasting name is "nccl-legacy".
+    """
+    if not torch.cuda.is_available():
+        return "gloo"
+    return "nccl-legacy" if dist.is_backend_available("nccl-legacy") else "nccl"

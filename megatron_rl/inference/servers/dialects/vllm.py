@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.inference.engine import Request
+from megatron_rl.inference.servers import nccl
 from megatron_rl.inference.servers.dialects.common import (
     MASKS,
     ROUTES,
     ROUTES_FLAG,
     Listed,
+    PendingGroup,
     Rendezvous,
     Sampled,
     WeightGroup,
@@ -32,7 +34,11 @@ class Vllm:
     """The `Dialect` of `vllm serve`, whose routes for weights exist only in its dev mode."""
 
     untempered_remedy = "start vLLM with --logprobs-mode processed_logprobs"
-    # vLLM has one key, and asks for it under /v1 alone. A proxy may want it everywhere.
+    nccl_remedy = (
+        "The trainer and the servers must use the same version of NCCL: set "
+        f"{nccl.LIBRARY_VARIABLE} in the trainer to the servers' {nccl.DEFAULT_LIBRARY}"
+    )
+    # vLLM has one key. We send it on every route, since `vllm_middleware` asks for it there.
     KEY = Key("VLLM_API_KEY", "--api-key")
     keys: tuple[Key, ...] = (KEY,)
     MASK_FLAG = "--return-sampling-mask"
@@ -149,20 +155,26 @@ class Vllm:
     async def workers(self, server: Server) -> int:
         return await server.ask(self.KEY, "/get_world_size", read=itemgetter("world_size"))
 
-    def open_group(self, rendezvous: Rendezvous) -> WeightGroup:
-        """vLLM's workers speak NCCL through a wrapper of their own, so this side must too."""
+    def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
         try:
-            from vllm.distributed.weight_transfer.nccl_common import trainer_init
-        except ImportError as error:
-            raise UserError(
-                "server.weight_sync: collective needs the servers' vLLM installed beside the "
-                f"trainer ({error}); `disk` does not"
-            ) from error
-        communicator = trainer_init(rendezvous.for_server(0))
-        return WeightGroup(lambda tensor: communicator.broadcast(tensor, 0), communicator.destroy)
+            sender = nccl.Sender(rendezvous.nccl_library)
+        except RuntimeError as error:
+            raise ServerError(f"the broadcast to the servers cannot start: {error}") from error
 
-    async def join_group(self, server: Server, rendezvous: Rendezvous, rank_offset: int) -> None:
-        body = {"init_info": rendezvous.for_server(rank_offset)}
+        def connect() -> WeightGroup:
+            sender.connect(rendezvous.world_size)
+            return WeightGroup(sender.broadcast, sender.close)
+
+        invitation = {
+            "nccl_unique_id_b64": base64.b64encode(sender.unique_id).decode(),
+            "world_size": rendezvous.world_size,
+        }
+        return PendingGroup(invitation, connect)
+
+    async def join_group(
+        self, server: Server, invitation: dict[str, Any], rank_offset: int
+    ) -> None:
+        body = {"init_info": invitation | {"rank_offset": rank_offset}}
         await server.ask(self.KEY, "/init_weight_transfer_engine", body)
 
     async def begin_update(self, server: Server) -> None:

@@ -57,7 +57,9 @@ def test_the_handshake_with_vllm_follows_nccls_header(tmp_path, monkeypatch):
     includes = [f"-I{folder}" for folder in (*Path(nvidia).glob("*/include"), triton)]
     library = tmp_path / "libnccl.so.2"
     source = Path(__file__).with_name("recording_nccl.c")
-    compiler = "cc", "-shared", "-fPIC", *includes, source, "-o", library
+    # nccl.h includes CUDA's headers for small floats, which need more than the wheels have.
+    skipped = [f"-D__CUDA_{name}_H__" for name in ("FP16", "BF16", "FP8")]
+    compiler = "cc", "-shared", "-fPIC", *skipped, *includes, source, "-o", library
     subprocess.run(compiler, check=True, env=os.environ | {"LD_PRELOAD": ""})
     monkeypatch.setenv("NCCL_CALLS", str(tmp_path / "calls"))
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")

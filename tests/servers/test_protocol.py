@@ -104,10 +104,9 @@ def test_a_running_request_goes_on_with_the_new_weights(sync, server, configure,
 
 def _sleep_during_a_request(config, model):
     """Return the length of a response that is sampled after the server has woken."""
-    with pool_with_weights(config, model) as (_, sync, generate):
-        ask_servers = sync._load.func
+    with pool_with_weights(config, model) as (_, sync, generate, ask_servers):
         generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # warms the server up
-        abandoned = generate(Request(PROMPT, 400, 0.0, (), 0))
+        abandoned = generate(Request(PROMPT, 240, 0.0, (), 0))
         generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # by now the long one has begun
         assert not abandoned.done()
         assert ask_servers(Updates.sleep).result() == []
@@ -121,7 +120,7 @@ def test_a_server_sleeps_although_a_request_is_running(server, configure):
 
 def _sample_at_the_limit(config, model):
     limit = config.rollout.max_new_tokens
-    with pool_with_weights(config, model) as (pool, _, generate):
+    with pool_with_weights(config, model) as (pool, _, generate, _):
         request = Request(np.full(pool.context - limit, 9), limit, 0.0, (), 0)
         return pool.context, len(generate(request).result().ids)
 

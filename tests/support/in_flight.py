@@ -30,14 +30,14 @@ def weights_of(model):
 
 @contextlib.contextmanager
 def pool_with_weights(config, model):
-    """Gives the pool, its weight sync, and a function that starts a request."""
+    """Gives the pool, its weight sync, and functions that start a request and an update."""
     with contextlib.closing(EventLoop()) as loop, as_in_a_run():
         pool = loop.start(ServerPool.connect, config, config.rollout.urls).result()
         source, ask = ModelSource(model), functools.partial(loop.start, pool.update)
         sync = weight_sync(config, source, source.architecture(), None, ask)
         sync.send(0, weights_of(model))
         sync.finish()
-        yield pool, sync, lambda request: loop.start(pool.generate, request, Affinity())
+        yield pool, sync, lambda request: loop.start(pool.generate, request, Affinity()), ask
         loop.start(pool.close).result()
 
 
@@ -50,7 +50,7 @@ def in_flight(config, model, folder):
         weights["model.embed_tokens.weight"][[EOS, OTHER_EOS]] = 0
         (folder / name).mkdir()
         write_model(folder / name, weights.items(), model)
-    with joined_job(), pool_with_weights(config, folder / "old") as (_, sync, generate):
+    with joined_job(), pool_with_weights(config, folder / "old") as (_, sync, generate, _):
         generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # warms the server up
         started = time.monotonic()
         generate(Request(PROMPT, 24, 0.0, (), 0)).result()

@@ -110,6 +110,7 @@ def test_a_rank_raises_the_limit_of_the_torchrun_that_hosts_the_store(tmp_path):
 # a stock Debian, a node resolves its own name to loopback.
 TWO_NODES = """
 set -e
+trap 'jobs -p | xargs --no-run-if-empty kill' EXIT
 mount -t tmpfs none /run
 for rank in 0 1; do ip netns add node$rank; done
 ip link add cable0 netns node0 type veth peer name cable1 netns node1

@@ -94,7 +94,9 @@ class Vllm(Routes):
 
     def update_weights(self, update_info):
         listing = (update_info[name] for name in ("names", "dtype_names", "shapes"))
-        self.receive(*listing, lambda tensor: self.group.broadcast(tensor, 0).wait())
+        # Keep the group alive. Replacing it would otherwise wait for an abandoned broadcast.
+        group = self.group
+        self.receive(*listing, lambda tensor: group.broadcast(tensor, 0).wait())
         return {"message": "Weights updated"}
 
     def finish_weight_update(self, weight_version=None):

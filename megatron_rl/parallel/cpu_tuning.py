@@ -17,6 +17,10 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 MKL_FROM_ROWS = math.inf if _IS_AMD and HAS_AVX512 else 64
 # Up to this many rows, as in decoding, a product's time goes to reading the weight.
 FEW_ROWS = 32
+# Without oneDNN's help, torch multiplies bfloat16 matrices about ten times slower than float32.
+HAS_BFLOAT16_PRODUCTS = torch.backends.mkldnn.is_available() and bool(
+    torch.ops.mkldnn._is_mkldnn_bf16_supported()
+)
 
 
 @contextlib.contextmanager
@@ -42,6 +46,8 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype == right.dtype == torch.bfloat16 and not HAS_BFLOAT16_PRODUCTS:
+        return _matrix_product(left.float(), right.float()).bfloat16()
     if not suits_onednn(left, right):
         return torch.mm(left, right, out=left.new_empty(0))
     weight = right.t()

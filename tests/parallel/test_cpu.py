@@ -54,6 +54,14 @@ def test_a_weights_gradient_is_added_to_its_total(mkl_from_rows, tokens, monkeyp
     torch.testing.assert_close(total, exact.float(), rtol=1e-5, atol=1e-4)
 
 
+def test_a_bfloat16_product_is_rounded_once(monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "HAS_BFLOAT16_PRODUCTS", False)
+    left, right = torch.randint(-9, 9, (2, 300, 300)).bfloat16()  # so that each sum is exact
+    with cpu_tuning.tuned_for_cpu():
+        product = left @ right
+    assert torch.equal(product, (left.double() @ right.double()).bfloat16())
+
+
 def _as_another_library_sees_it():
     return torch.zeros(1).type(), torch.cuda.current_device.__module__
 

@@ -31,6 +31,7 @@ from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.trainer.probe import Probe
 from megatron_rl.trainer.run import Run
+from megatron_rl.trainer.verification.criteria import Report
 from tests.rehearsal.kernel_trace import Trace
 from tests.rehearsal.plausible_numbers import plausible_numbers
 from tests.rehearsal.step_trace import tracing_step
@@ -126,8 +127,11 @@ def play_together(*configs):
     store, rank, world_size = next(dist.rendezvous("env://"))
     dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
     torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
-    # It would compare real logprobs with zeros.
-    with mock.patch.object(Probe, "judge", return_value=None):
+    # The probe of the servers and the preflight check would compare real values with zeros.
+    with (
+        mock.patch.object(Probe, "judge", return_value=None),
+        mock.patch.object(Report, "failed", []),
+    ):
         return [_watched(config) for config in configs]
 
 

@@ -6,10 +6,12 @@ import os
 
 import pytest
 
+from megatron_rl import load_config
 from tests.rehearsal import stage
 from tests.rehearsal.estimate import MICRO_BATCHES, Estimate
 from tests.support import recipes, stand_in
 from tests.support.commands import ROOT
+from tests.support.models import SMOLLM
 from tests.support.ranks import run_ranks
 from tests.support.runs import sampling_config
 
@@ -150,6 +152,25 @@ def test_launches_do_not_depend_on_the_number_of_experts(tmp_path):
         launches[experts][variant] = step.trace.launches_in(MICRO_BATCHES)
     print(f"launches by the number of experts: {launches}")
     assert launches[8] == launches[16]
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("design", ["SmolLM2", "qwen3_moe"])
+def test_the_quick_start_with_its_preflight_check(design, tiny_model, tmp_path):
+    """The rewards are made up, since a device that computes nothing gives equal responses."""
+    overrides = [
+        f"output_dir={tmp_path}",
+        f"model.path={SMOLLM if design == 'SmolLM2' else tiny_model(design)}",
+        "rewards=[tests.support.hooks:place_in_the_step]",
+        "rollout.filters=[]",
+        "train.steps=2",
+    ]
+    config = load_config(ROOT / "configs" / "quickstart.yaml", overrides)
+    (runs,) = run_ranks(1, stage.play_together, config, gpu=True, deadline=1400)
+    (steps,) = runs
+    assert steps[0].compiled
+    assert all(step.trained_sizes and not step.loop_waits for step in steps)
+    assert (tmp_path / "preflight.json").exists()
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")

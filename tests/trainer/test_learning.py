@@ -1,13 +1,18 @@
 """A real model learns the recipes' tasks."""
 
+import contextlib
+import io
 import json
 
 import pytest
 from transformers import AutoModelForCausalLM
 
+import megatron_rl
 from megatron_rl import RolloutFiles
 from megatron_rl.data.sample import trajectories
 from tests.support import commands
+from tests.support.fusion import fused_on_a_cpu
+from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -31,6 +36,27 @@ def learn(recipe, folder, *overrides):
 @pytest.mark.parametrize("recipe", ["ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
     learn(recipe, tmp_path)
+
+
+def _train_on_compiled_kernels(config):
+    with fused_on_a_cpu(generates_code=True), contextlib.redirect_stdout(io.StringIO()) as output:
+        megatron_rl.train(config)
+    return output.getvalue()
+
+
+@pytest.mark.extra
+@pytest.mark.timeout(1800)
+def test_the_quick_start_learns_on_the_fused_kernels(tmp_path):
+    """Take the path of a GPU on a CPU: bfloat16, compiled kernels and the preflight check."""
+    overrides = [f"output_dir={tmp_path}", "model.dtype=bfloat16", "train.preflight=true"]
+    config = megatron_rl.load_config(commands.ROOT / "configs" / "quickstart.yaml", overrides)
+    (printed,) = run_ranks(1, _train_on_compiled_kernels, config, deadline=1750)
+    print(printed)
+    assert "bfloat16, fused torch layers" in printed
+    assert "preflight check passed" in printed
+    steps = read_metrics(tmp_path)
+    assert steps[0]["eval/initial_reward_mean"] < 0.6
+    assert steps[-1]["eval/reward_mean"] > 0.9
 
 
 def test_the_quick_start_learns_with_lora(tmp_path):

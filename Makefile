@@ -6,6 +6,7 @@ NEWEST := .venv-newest
 NEWEST_DESIGNS := qwen3_5_moe deepseek_v3 gpt_oss gemma3
 # torch's CUDA build, for a GPU that does nothing.
 REHEARSAL := .venv-rehearsal
+REHEARSED_BY_HAND := family or quick_start
 # Transformer Engine's Python layer, without its compiled kernels.
 TE := .venv-te
 PYTEST := pytest -q --numprocesses 2
@@ -36,22 +37,24 @@ test-newest: $(NEWEST)/installed
 test-te: $(TE)/installed
 	TRANSFORMER_ENGINE_ON_CPU=1 $(TE)/bin/$(PYTEST) -m te tests/te
 
-# On this machine's own torch, Transformer Engine and Apex. First: pip install -e '.[test]'
+# On this machine's own torch and Transformer Engine. First: pip install -e '.[test]'
 test-gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rsfP -m gpu --numprocesses auto --maxprocesses 14 \
-		$(patsubst %,tests/gpu/test_%.py,attention logprobs delta_rule verify layouts sampling commands)
+		$(patsubst %,tests/gpu/test_%.py,attention kernels logprobs delta_rule verify layouts sampling commands)
 	@if $(PYTHON) -c 'import torch; exit(not torch.cuda.is_available())'; then \
-		$(PYTHON) tools/benchmarks/step.py --model tools/models/qwen3-1.7b --dtype bfloat16 \
-			--groups 8 --length 960 --token-budget 8192 --micro-batches 4; \
-	else echo 'SKIPPED the step benchmark: needs a GPU'; fi
+		for model in qwen3-1.7b moe-small; do \
+			$(PYTHON) tools/benchmarks/step.py --model tools/models/$$model --dtype bfloat16 \
+				--groups 8 --length 960 --token-budget 8192 --micro-batches 2 || exit; \
+		done; \
+	else echo 'SKIPPED the step benchmarks: they need a GPU'; fi
 
 # Needs a C compiler.
 rehearse: $(REHEARSAL)/installed
-	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal -k 'not family' tests/rehearsal
+	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal -k 'not ($(REHEARSED_BY_HAND))' tests/rehearsal
 
-# Those that have no recipe.
+# The families that have no recipe, and the quick start.
 rehearse-families: $(REHEARSAL)/installed
-	$(REHEARSAL)/bin/$(PYTEST) -rP -m rehearsal -k family tests/rehearsal
+	$(REHEARSAL)/bin/$(PYTEST) -rP -m rehearsal -k '$(REHEARSED_BY_HAND)' tests/rehearsal
 
 include tools/servers/servers.mk
 

@@ -105,11 +105,7 @@ def _may_use_tf32(kernels: Kernels) -> bool:
         return True
     if not torch.cuda.is_available():
         return False
-    matmul = torch.backends.cuda.matmul
-    # torch 2.9 added `fp32_precision`. Once a script has set it, reading `allow_tf32` can raise.
-    if hasattr(matmul, "fp32_precision"):
-        return matmul.fp32_precision == "tf32"
-    return matmul.allow_tf32
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _with_built_in_loss(config: Config) -> Config:

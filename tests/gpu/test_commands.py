@@ -20,9 +20,10 @@ def test_the_quick_start_learns_in_bfloat16(tmp_path):
     result = commands.run(*MEGATRON_RL, "train", "quickstart", f"output_dir={tmp_path}")
     print(result.stdout)
     assert "cuda: bfloat16" in result.stdout
+    assert "preflight check passed" in result.stdout
     steps = read_metrics(tmp_path)
     assert steps[0]["eval/initial_reward_mean"] < 0.6
-    assert steps[-1]["eval/reward_mean"] > 0.8
+    assert steps[-1]["eval/reward_mean"] > 0.9
 
 
 def test_a_cpus_checkpoint_resumes_on_a_gpu_and_back(tiny_model, rollout_file, tmp_path):

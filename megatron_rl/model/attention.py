@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from megatron_rl.data.pack import GPU_BLOCK
 from megatron_rl.runtime.fusion import RECOMPILE_LIMIT
@@ -140,19 +140,20 @@ def _flex_attention(
     query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scale: float, sinks: Tensor | None
 ) -> Tensor:
     """The transpositions are compiled too, so that no tensor is copied into another layout."""
-    result: Any = flex_attention(
-        *map(_heads_first, (query, key, value)),
+    output, extras = flex_attention(
+        _heads_first(query),
+        _heads_first(key),
+        _heads_first(value),
         block_mask=blocks,
         scale=scale,
         enable_gqa=True,
-        return_lse=sinks is not None,
+        return_aux=AuxRequest(lse=sinks is not None),
         # Every length is a multiple of the block, which a kernel for all lengths cannot know.
         kernel_options={"IS_DIVISIBLE": True},
     )
-    if sinks is None:
-        return _tokens_first(result)
-    output, log_sum = result
-    share = (log_sum - sinks[:, None]).sigmoid()
+    if sinks is None or extras.lse is None:
+        return _tokens_first(output)
+    share = (extras.lse - sinks[:, None]).sigmoid()
     return _tokens_first(output * share[..., None].to(output.dtype))
 
 

@@ -66,15 +66,16 @@ def fused(
     """
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        plain: Callable[..., Any] = function
         kernel = _Kernel(function, token_arguments, is_linear)
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             if torch.compiler.is_compiling():  # it becomes a part of the calling kernel
-                return function(*arguments)
+                return plain(*arguments)
             # torch would compile separate graphs for no token and for one token.
             if not _is_fusing or arguments[0].shape[0] < 2:
-                return (unfused or function)(*arguments)
+                return (unfused or plain)(*arguments)
             if not torch.is_grad_enabled():
                 return kernel.forward(arguments)
             return _FusedOperation.apply(kernel, *arguments)

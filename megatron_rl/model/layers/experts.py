@@ -122,7 +122,7 @@ class GroupedExperts(torch.nn.Module):
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         """Use Megatron-LM's keys, under which the experts of all ranks are stacked."""
-        shards = {}
+        shards: dict[str, ShardedTensor] = {}
         for name, stack in self.named_parameters():
             for expert, tensor in enumerate(stack.detach()):
                 place = len(sharded_offsets), self._first + expert, self._all_experts

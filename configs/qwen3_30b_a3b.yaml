@@ -1,7 +1,6 @@
 # Qwen3-30B-A3B on 8 nodes of 8 GPUs with 80 GB. Four nodes sample on SGLang, a step ahead, and four
-# train as TP 2 x PP 2 x DP 8, with EP 8 over the data-parallel ranks. Install Transformer Engine,
-# without which experts run one after another. The trainer's steps have been rehearsed without it,
-# and have not run on GPUs.
+# train as TP 2 x PP 2 x DP 8, with EP 8 over the data-parallel ranks. The trainer's steps have been
+# rehearsed, and have not run on GPUs.
 #
 #   SERVER=sglang SERVER_NODES=4 MODEL=Qwen/Qwen3-30B-A3B sbatch --nodes 8 --gpus-per-node 8 \
 #     launch/slurm_with_servers.sbatch configs/qwen3_30b_a3b.yaml runs/qwen3_30b_a3b
@@ -9,12 +8,13 @@
 # Each GPU of the first stage with the longest samples, by `train --dry-run --world-size 32`:
 #   weights and gradients    7.7 GB
 #   optimizer               11.4 GB
-#   activations             35.9 GB
-#   in all                  55.1 GB
+#   activations             26.0 GB
+#   in all                  45.2 GB
 # That is with evenly loaded experts. For longer responses, set `parallel.recompute: full`.
 output_dir: runs/qwen3_30b_a3b
 model:
   path: Qwen/Qwen3-30B-A3B
+  kernels: torch  # TP ranks then hold whole experts, which takes less memory
 parallel:
   tensor: 2
   pipeline: 2

@@ -8,8 +8,8 @@
 # Each GPU of the first stage with the longest samples, by `train --dry-run --world-size 32`:
 #   weights and gradients    9.7 GB
 #   optimizer               13.0 GB
-#   activations             37.7 GB
-#   in all                  60.4 GB
+#   activations             25.7 GB
+#   in all                  48.5 GB
 # That is with evenly loaded experts. For longer responses, set `parallel.recompute: full`.
 output_dir: runs/qwen3_5_35b_a3b
 model:

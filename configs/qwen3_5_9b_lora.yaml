@@ -8,8 +8,8 @@
 #   weights and gradients    0.3 GB
 #   optimizer                0.5 GB
 #   frozen weights          17.9 GB
-#   activations             29.0 GB
-#   in all                  47.7 GB
+#   activations             23.8 GB
+#   in all                  42.5 GB
 output_dir: runs/qwen3_5_9b_lora
 model:
   path: Qwen/Qwen3.5-9B

@@ -8,8 +8,8 @@
 # Each trainer GPU with the longest sample, by `train --dry-run --world-size 16`:
 #   weights and gradients   24.6 GB
 #   optimizer                6.1 GB
-#   activations             26.4 GB
-#   in all                  57.2 GB
+#   activations             23.9 GB
+#   in all                  54.6 GB
 output_dir: runs/qwen3_8b
 model:
   path: Qwen/Qwen3-8B

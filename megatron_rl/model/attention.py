@@ -140,6 +140,8 @@ def _flex_attention(
     query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scale: float, sinks: Tensor | None
 ) -> Tensor:
     """The transpositions are compiled too, so that no tensor is copied into another layout."""
+    # Every length is a multiple of the block, which a kernel for all lengths cannot know.
+    options: Any = {"IS_DIVISIBLE": True}
     output, extras = flex_attention(
         _heads_first(query),
         _heads_first(key),
@@ -148,8 +150,7 @@ def _flex_attention(
         scale=scale,
         enable_gqa=True,
         return_aux=AuxRequest(lse=sinks is not None),
-        # Every length is a multiple of the block, which a kernel for all lengths cannot know.
-        kernel_options={"IS_DIVISIBLE": True},
+        kernel_options=options,
     )
     if sinks is None or extras.lse is None:
         return _tokens_first(output)

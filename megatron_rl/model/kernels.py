@@ -58,6 +58,11 @@ class Kernels:
         )
 
 
+def may_use_transformer_engine(config: Config, model: Architecture) -> bool:
+    """Return whether this run would use Transformer Engine on a machine that has it."""
+    return config.model.kernels != "torch" and not _unsupported_by_transformer_engine(config, model)
+
+
 def _compiles_kernels() -> bool:
     """On a CPU, compiling would take longer than it saves, and would need a C++ compiler."""
     return torch.cuda.is_available()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from megatron_rl.algorithms.policy_term import policy_term
 from megatron_rl.config import Config, OptimizerConfig, ParallelConfig
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.kernels import may_use_transformer_engine
 from megatron_rl.model.layout import layers_per_stage
 from megatron_rl.model.lora import Adapted, Lora
 from megatron_rl.model.shapes import Experts, Layer, is_plain_swiglu
@@ -137,7 +138,7 @@ def _activations(
     recomputes = layout.recompute == "full"
     kept = (between_layers if recomputes else fmean(whole)) * len(layers) * _passes(layout, stage)
 
-    routed = _routed_numbers(model.experts, model, layout) if model.experts else 0
+    routed = _routed_numbers(model.experts, model, config) if model.experts else 0
     # A layer that is recomputed holds as many of their gradients too.
     in_a_layer = max(ROUTED_COPIES * (1 + recomputes) * routed, _mlp(layers[-1], model, config))
     scratch = (max(whole) * recomputes + in_a_layer) * position_bytes
@@ -151,14 +152,19 @@ def _mlp(layer: Layer, model: Architecture, config: Config) -> float:
     layout = config.parallel
     if config.model.lora and is_plain_swiglu(layer.mlp):  # its output is made again
         return 2 * layer.mlp.width / layout.tensor
-    routed = _routed_numbers(layer.mlp, model, layout) if isinstance(layer.mlp, Experts) else 0
+    routed = _routed_numbers(layer.mlp, model, config) if isinstance(layer.mlp, Experts) else 0
     return layer.mlp.kept_numbers(layout) + routed
 
 
-def _routed_numbers(experts: Experts, model: Architecture, layout: ParallelConfig) -> float:
+def _routed_numbers(experts: Experts, model: Architecture, config: Config) -> float:
     """Return the size of the rows that a rank's experts get, for each of its CP rank's tokens."""
-    sharers = layout.tensor if experts.stay_whole(layout.expert, layout.tensor) else 1
-    return experts.per_token * model.hidden / sharers
+    layout = config.parallel
+    # Megatron's dispatchers always slice the experts. A dry run cannot know whether the job's
+    # nodes have Transformer Engine, which brings one of those, so it assumes that they do.
+    may_slice = may_use_transformer_engine(config, model)
+    may_slice |= config.model.megatron.get("moe_token_dispatcher_type", "alltoall") != "alltoall"
+    stay_whole = not may_slice and experts.stay_whole(layout.expert, layout.tensor)
+    return experts.per_token * model.hidden / (layout.tensor if stay_whole else 1)
 
 
 def _passes(layout: ParallelConfig, stage: int) -> float:

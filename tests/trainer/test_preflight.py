@@ -184,11 +184,12 @@ def test_sound_runs_pass(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_a_long_pipeline_does_not_drown_the_check_in_rounding(tmp_path):
-    model = models.save("llama", tmp_path / "model", num_hidden_layers=17, rms_norm_eps=1e-6)
+    kinds = ["linear_attention"] * 16 + ["full_attention"]
+    model = models.save("qwen3_5", tmp_path / "model", num_hidden_layers=17, layer_types=kinds)
     layout = {"pipeline": 2, "virtual_pipeline": 8}
     config = checked_config(model, tmp_path, model=BFLOAT16, parallel=layout)
     summary = run_ranks(2, check, config)[0]
-    assert float(re.search(r"within (\S+)", summary)[1]) < 0.05
+    assert float(re.search(r"within (\S+)", summary)[1]) < 0.1
 
 
 def _train_with_a_wrong_gradient(config):

@@ -12,7 +12,6 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from megatron_rl.parallel.cpu_tuning import suits_onednn
-from megatron_rl.runtime.fusion import fused
 
 
 def accumulate_gradients_in_place() -> None:
@@ -38,34 +37,6 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def empty_gradient(weight: Tensor) -> Tensor:
     """Return a gradient that takes no memory. DDP waits for one, even if its buffer is filled."""
     return torch.zeros_like(weight, layout=torch.sparse_coo)
-
-
-def accumulating(weight: Tensor) -> Tensor:
-    """Return the weight, such that a fused kernel adds its gradient to DDP's buffer.
-
-    This is for products that cannot add to the buffer themselves. DDP's own addition of bfloat16
-    to float32 is an ATen kernel that cannot use vector loads.
-    """
-    return _Accumulating.apply(weight) if hasattr(weight, "main_grad") else weight
-
-
-class _Accumulating(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Any) -> Tensor:
-        ctx.save_for_backward(weight)
-        ctx.total = weight.main_grad
-        return weight.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
-        _add_rows(ctx.total.flatten(0, -2), gradients[0].flatten(0, -2))
-        return empty_gradient(*ctx.saved_tensors)
-
-
-@fused(token_arguments=2)
-def _add_rows(total: Tensor, rows: Tensor) -> tuple[()]:
-    total.add_(rows)
-    return ()
 
 
 def _add_weight_gradient(inputs: Tensor, d_outputs: Tensor, total: Tensor) -> None:

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from megatron_rl.model.layers import moe
 from megatron_rl.model.layers.experts import grouped_linear
@@ -14,7 +15,34 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import file_config, train_watched
 
 
-@pytest.mark.parametrize("ends", [[0, 3, 3, 7], [0, 0, 0, 0]], ids=["two idle", "all idle"])
+@pytest.fixture
+def idle_experts_get_garbage(monkeypatch):
+    """Do as torch's kernel does on a Blackwell GPU, where it does not write an empty product."""
+    grouped_mm = F.grouped_mm
+
+    def with_garbage(left, right, offs):
+        result = grouped_mm(left, right, offs=offs)
+        if result.ndim == 3:
+            result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
+        return result
+
+    monkeypatch.setattr(F, "grouped_mm", with_garbage)
+
+
+@pytest.mark.usefixtures("idle_experts_get_garbage")
+def test_the_gradient_can_go_straight_into_a_buffer():
+    torch.manual_seed(0)
+    rows = torch.randn(5, 8)
+    weight = torch.randn(2, 4, 8, requires_grad=True)
+    total = torch.ones_like(weight)
+    grouped_linear(rows, weight, torch.tensor([0, 5], dtype=torch.int32), total).sum().backward()
+    assert not weight.grad.to_dense().any()
+    torch.testing.assert_close(total[0], torch.ones(4, 8))
+    torch.testing.assert_close(total[1], 1 + rows.sum(dim=0).expand(4, 8))
+
+
+@pytest.mark.usefixtures("idle_experts_get_garbage")
+@pytest.mark.parametrize("ends", [[0, 3, 3, 7], [0, 1, 1, 1], [0, 0, 0, 0]], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(8, 16), (3, 5)], ids=["aligned", "padded"])
 def test_each_expert_gets_its_rows_and_an_idle_one_a_gradient_of_zeros(ends, outputs, inputs):
     torch.manual_seed(0)

@@ -13,20 +13,24 @@ from torch import Tensor
 
 from megatron_rl.model.layers.mlp import gated_activation
 from megatron_rl.model.shapes import Mlp
-from megatron_rl.parallel.accumulation import accumulating
+from megatron_rl.parallel.accumulation import empty_gradient
 from megatron_rl.parallel.sharding import sum_over_tensor_ranks
+from megatron_rl.runtime.fusion import fused
 
 # `grouped_mm` takes only matrices whose rows are a multiple of this many bytes long.
 ROW_ALIGNMENT = 16
 
 
-def grouped_linear(inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(
+    inputs: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None = None
+) -> Tensor:
     """Multiply each expert's rows by that expert's matrix.
 
     Args:
         inputs: [rows, inputs], sorted by expert.
         weight: [experts, outputs, inputs].
         ends: [experts] in int32. Expert e has the rows from `ends[e - 1]` up to `ends[e]`.
+        main_grad: DDP's buffer for the weight's gradient, if that may be added straight to it.
 
     Returns:
         [rows, outputs].
@@ -39,7 +43,49 @@ def grouped_linear(inputs: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         inputs = F.pad(inputs, (0, -width % multiple))
         weight = F.pad(weight, (0, -width % multiple, 0, -outputs % multiple))
         return grouped_linear(inputs, weight, ends)[:, :outputs].contiguous()
-    return F.grouped_mm(inputs.contiguous(), weight.mT, offs=ends)
+    return _GroupedProduct.apply(inputs.contiguous(), weight, ends, main_grad)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """`grouped_mm`, with a gradient of zeros for an expert that has no rows.
+
+    On Blackwell GPUs, torch's kernel leaves arbitrary numbers there (pytorch/pytorch#172439).
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight, ends)
+        ctx.main_grad = main_grad
+        return F.grouped_mm(inputs, weight.mT, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight, ends = ctx.saved_tensors
+        d_outputs = gradients[0].contiguous()
+        d_weight = None
+        if ctx.needs_input_grad[1]:
+            products = F.grouped_mm(d_outputs.t(), inputs, offs=ends)
+            if ctx.main_grad is None:
+                d_weight = _zeroed_where_idle(products, ends)
+            else:
+                _accumulate(products, ends, ctx.main_grad)
+                d_weight = empty_gradient(weight)
+            del products
+        d_inputs = F.grouped_mm(d_outputs, weight, offs=ends) if ctx.needs_input_grad[0] else None
+        return d_inputs, d_weight, None, None
+
+
+@fused(token_arguments=0)
+def _zeroed_where_idle(products: Tensor, ends: Tensor) -> Tensor:
+    starts = F.pad(ends[:-1], (1, 0))
+    return products.where((starts < ends)[:, None, None], 0)
+
+
+@fused(token_arguments=0)
+def _accumulate(products: Tensor, ends: Tensor, total: Tensor) -> None:
+    total.add_(_zeroed_where_idle(products, ends))
 
 
 class GroupedLinear(torch.nn.Module):
@@ -71,8 +117,8 @@ class GroupedLinear(torch.nn.Module):
 
     def forward(self, inputs: Tensor, ends: Tensor, bias_scales: Tensor | None = None) -> Tensor:
         """See `grouped_linear`. Each row gets its expert's bias, times `bias_scales` if given."""
-        weight = accumulating(self.weight) if self._accumulates_in_place else self.weight
-        outputs = grouped_linear(inputs, weight, ends)
+        main_grad = getattr(self.weight, "main_grad", None) if self._accumulates_in_place else None
+        outputs = grouped_linear(inputs, self.weight, ends, main_grad)
         if self.bias is None:
             return outputs
         scales = inputs.new_ones(len(inputs)) if bias_scales is None else bias_scales

@@ -34,7 +34,7 @@ def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement
     """Each piece of a weight that these pipeline stages hold, less the vocabulary's padding."""
     weights = {(weight.key, weight.index): weight for weight in model.weights}
     for stage in stages:
-        for parameter, shard in _shards(stage, model.stacks_layers):
+        for parameter, shard in parameter_shards(stage, model.stacks_layers):
             stacked = shard.prepend_axis_num
             weight = weights[shard.key, shard.global_offset[:stacked]]
             start = shard.global_offset[stacked:]
@@ -44,7 +44,10 @@ def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement
                 yield Placement(weight, start, data.shape, parameter, first, shard.replica_id)
 
 
-def _shards(stage: Any, stacks_layers: bool) -> Iterator[tuple[torch.nn.Parameter, ShardedTensor]]:
+def parameter_shards(
+    stage: Any, stacks_layers: bool = True
+) -> Iterator[tuple[torch.nn.Parameter, ShardedTensor]]:
+    """Yield each shard of the stage's `sharded_state_dict`, with the parameter that holds it."""
     # By storage, since each expert's shard is a view of one stacked parameter.
     parameters = {_address(parameter): parameter for parameter in stage.parameters()}
     metadata = {

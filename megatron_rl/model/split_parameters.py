@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from torch import Tensor
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+
+from megatron_rl.model.placement import parameter_shards
 
 
 def mark_split_parameters(stage: Any) -> None:
@@ -21,19 +22,12 @@ def mark_split_parameters(stage: Any) -> None:
     """
     if parallel_state.get_tensor_model_parallel_world_size() == 1:
         return
-    # By storage, since each expert's shard may be a view of one stacked parameter.
-    parameters = {_address(parameter): parameter for parameter in stage.parameters()}
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    for entry in stage.sharded_state_dict(metadata=metadata).values():
-        if isinstance(entry, ShardedTensor | ShardedTensorFactory):
-            # A factory cuts one parameter into several shards, such as an MLP's gate and up.
-            shards = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
-            if _is_split(shards):
-                parameters[_address(entry.data)].tensor_model_parallel = True
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    by_parameter: dict[Any, list[ShardedTensor]] = {}
+    for parameter, shard in parameter_shards(stage):
+        by_parameter.setdefault(parameter, []).append(shard)
+    for parameter, shards in by_parameter.items():
+        if _is_split(shards):
+            parameter.tensor_model_parallel = True
 
 
 def _is_split(shards: Sequence[ShardedTensor]) -> bool:

@@ -128,7 +128,8 @@ def flex_tree_attention(
     scale: float,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    inputs = (_widened(each, LEAST_WIDTH).contiguous() for each in (query, key, value))
+    # The output takes the query's layout, so the next product needs no copy of it.
+    inputs = (_heads_first(_widened(x, LEAST_WIDTH).contiguous()) for x in (query, key, value))
     # Past this limit torch gives up compiling. Each thread has its own, and recomputation runs on
     # autograd's.
     with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
@@ -139,13 +140,16 @@ def flex_tree_attention(
 def _flex_attention(
     query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scale: float, sinks: Tensor | None
 ) -> Tensor:
-    """The transpositions are compiled too, so that no tensor is copied into another layout."""
+    """Map [1, heads, tokens, d] to [tokens, heads, d].
+
+    The output is transposed within the graph, or torch would copy its gradient into another layout.
+    """
     # Every length is a multiple of the block, which a kernel for all lengths cannot know.
     options: Any = {"IS_DIVISIBLE": True}
     output, extras = flex_attention(
-        _heads_first(query),
-        _heads_first(key),
-        _heads_first(value),
+        query,
+        key,
+        value,
         block_mask=blocks,
         scale=scale,
         enable_gqa=True,

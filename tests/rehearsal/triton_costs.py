@@ -72,9 +72,7 @@ def _memory_accesses(source):
 
 
 def _flex_attention(operands, launches, blocks):
-    # The queries are [tokens, heads, d], or a view of that as [1, heads, tokens, d].
-    heads = operands["arg_Q"].shape[1]
-    key_width = operands["arg_Q"].shape[-1]
+    _, heads, _, key_width = operands["arg_Q"].shape
     value_width = operands["arg_V"].shape[-1]
     is_backward = "arg_DO" in operands
     # Forward multiplies Q by K, and the probabilities by V. Backward has one loop for dQ and one

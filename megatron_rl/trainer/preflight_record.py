@@ -24,7 +24,6 @@ FILE_NAME = "preflight.json"
 DISTRIBUTIONS = {
     "megatron-core": ("megatron-core",),
     "transformer-engine": ("transformer-engine",),
-    "apex": ("apex",),
     "triton": ("triton", "pytorch-triton"),
     "fla": ("fla-core", "flash-linear-attention"),
 }

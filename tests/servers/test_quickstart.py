@@ -18,7 +18,8 @@ STEPS = 6
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("kind", REAL)
-@pytest.mark.parametrize("recipe", ["quickstart", pytest.param("lora", marks=pytest.mark.extra)])
+@pytest.mark.extra
+@pytest.mark.parametrize("recipe", ["quickstart", "lora"])
 def test_held_out_reward_rises(recipe, kind, tmp_path):
     model, log = ModelSource.find(SMOLLM).folder, tmp_path / "server.log"
     flags = ADAPTER_FLAGS[kind] if recipe == "lora" else []

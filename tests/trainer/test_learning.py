@@ -87,6 +87,7 @@ def test_sft_then_rl(tmp_path):
     assert min(step["eval/initial_reward_mean"], step["eval/reward_mean"]) > 0.8
 
 
+@pytest.mark.extra
 def test_an_agent_learns_to_call_its_tool(tmp_path):
     learn("agent", tmp_path, "train.steps=4")
 

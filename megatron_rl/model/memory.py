@@ -139,8 +139,7 @@ def _activations(
     kept = (between_layers if recomputes else fmean(whole)) * len(layers) * _passes(layout, stage)
 
     routed = _routed_numbers(model.experts, model, config) if model.experts else 0
-    # A layer that is recomputed holds as many of their gradients too.
-    in_a_layer = max(ROUTED_COPIES * (1 + recomputes) * routed, _mlp(layers[-1], model, config))
+    in_a_layer = max(ROUTED_COPIES * routed, _mlp(layers[-1], model, config))
     scratch = (max(whole) * recomputes + in_a_layer) * position_bytes
     if stage == layout.pipeline - 1:
         scratch = max(scratch, (4 * model.hidden + TILE_NUMBERS) * position_bytes)

@@ -93,7 +93,8 @@ def test_the_step_benchmark(tmp_path):
         case("family: GLM", "qwen3_30b_a3b", 0, shaped("glm-4.5-air"), *LEAN),
         case("family: gpt-oss", "qwen3_30b_a3b", 0, shaped("gpt-oss-20b")),
         case("family: DeepSeek", "qwen3_30b_a3b", 0, shaped("deepseek-v3"), *LEAN),
-        case("family: Gemma", "qwen3_8b", 0, shaped("gemma-3-27b-it"), "parallel.tensor=8"),
+        # In the warm-up, the first of 8 TP ranks has only the prompt, and so would compile no loss.
+        case("family: Gemma", "qwen3_8b", -1, shaped("gemma-3-27b-it"), "parallel.tensor=8"),
     ],
 )
 def test_a_large_recipe(recipe, rank, overrides, tmp_path):

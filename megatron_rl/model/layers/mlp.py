@@ -16,7 +16,7 @@ class GatedMlp(torch.nn.Module):
     """Maps [the sequence shard, 1, hidden] to the same shape. TP splits its width."""
 
     def __init__(self, shape: Mlp, kit: Kit, has_output_gate: bool = False) -> None:
-        """With `has_output_gate`, the sigmoid of one more linear layer scales the output."""
+        """Build the MLP. `has_output_gate` adds a linear layer whose sigmoid scales the output."""
         super().__init__()
         self._activation = shape.activation
         self.linear_fc1 = kit.column_parallel_linear(kit.hidden, 2 * shape.width, shape.bias)

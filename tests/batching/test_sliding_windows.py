@@ -56,7 +56,10 @@ def test_attentions_flops_equal_a_count_of_every_query_and_key(design, windows, 
 
 
 def test_ranks_get_equal_tokens_when_every_layer_has_a_short_window():
-    """With full attention, the long sample would cost as much as all the short ones together."""
+    """Ranks are balanced by tokens here, since a short window makes every token cost the same.
+
+    A cost that ignored the window would give the long sample's rank far fewer tokens.
+    """
     lengths = [400] + [20] * 80
     samples = [Sample([n], [1] * length, reward=n**0.5) for n, length in enumerate(lengths)]
     shares = plan(samples, rules_for("mistral", ranks=2)).replica_batches()

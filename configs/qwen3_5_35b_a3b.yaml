@@ -1,11 +1,11 @@
 # Qwen3.5-35B-A3B on 8 nodes of 8 GPUs with 80 GB. Four nodes sample on SGLang, a step ahead, and
-# four train as TP 2 x PP 2 x DP 8, with EP 8 over the data-parallel ranks. Install the `fla` and
+# four train as TP 2 x DP 16, with EP 8 over the data-parallel ranks. Install the `fla` and
 # `math` extras. The trainer's steps have been rehearsed, and have not run on GPUs.
 #
 #   SERVER=sglang SERVER_NODES=4 MODEL=Qwen/Qwen3.5-35B-A3B sbatch --nodes 8 --gpus-per-node 8 \
 #     launch/slurm_with_servers.sbatch configs/qwen3_5_35b_a3b.yaml runs/qwen3_5_35b_a3b
 #
-# Each GPU of the first stage with the longest samples, by `train --dry-run --world-size 32`:
+# Each GPU with the longest samples, by `train --dry-run --world-size 32`:
 #   weights and gradients    9.7 GB
 #   optimizer               13.0 GB
 #   activations             25.7 GB
@@ -16,7 +16,6 @@ model:
   path: Qwen/Qwen3.5-35B-A3B
 parallel:
   tensor: 2
-  pipeline: 2
   expert: 8
 data:
   path: prompts.jsonl  # yours: `prompt` and `answer` columns

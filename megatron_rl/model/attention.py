@@ -15,6 +15,7 @@ from megatron_rl.runtime.fusion import RECOMPILE_LIMIT
 
 CPU_BLOCK, LARGEST_KEPT_MASK = 128, 1024
 LEAST_WIDTH = 16  # of a head, for FlexAttention
+FLASH_WIDTHS = range(8, 257, 8)
 
 
 @dataclass
@@ -25,6 +26,8 @@ class TreeMask:
     """The queries' positions in the tree."""
     depth: Tensor
     subtree_end: Tensor
+    is_one_sequence: bool = False
+    """The queries are all of the tree, and it is one unbranched sequence followed by padding."""
     _block_masks: dict[int | None, BlockMask] = field(default_factory=dict)
     _cpu_blocks: dict[tuple[int | None, torch.dtype], list["_Block"]] = field(default_factory=dict)
 
@@ -110,6 +113,8 @@ def tree_attention(
 
     `sinks` is [heads]: a logit that takes its share of each softmax, and has no value.
     """
+    if mask.is_one_sequence and window is None and sinks is None and _suits_flash(query, value):
+        return _causal_attention(query, key, value, scale)
     if query.is_cuda:
         return flex_tree_attention(query, key, value, mask, window, scale, sinks)
     # The kernel takes one width. Zeros change no score.
@@ -117,6 +122,26 @@ def tree_attention(
     # Backward would keep all of the fused projection for the sake of a view of it.
     padded = (_widened(each, width).contiguous() for each in (query, key, value))
     return _BlockwiseAttention.apply(*padded, sinks, mask, window, scale)[..., : value.shape[-1]]
+
+
+def _suits_flash(query: Tensor, value: Tensor) -> bool:
+    """Return whether torch has a causal kernel for these heads that keeps no matrix of scores."""
+    width = query.shape[-1]
+    if width != value.shape[-1]:
+        return False
+    return query.is_cpu or (query.dtype == torch.bfloat16 and width in FLASH_WIDTHS)
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attend with cuDNN's kernel or FlashAttention's, whichever torch prefers on this device.
+
+    Their backward passes make five matrix products where FlexAttention's makes seven. A sample
+    that is long enough to fill a micro-batch spends much of its time in them. The padding sees
+    the sequence, which does no harm since nothing reads the padding's outputs.
+    """
+    inputs = (_heads_first(heads.contiguous()) for heads in (query, key, value))
+    output = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=True)
+    return _tokens_first(output)
 
 
 def flex_tree_attention(

@@ -1,6 +1,6 @@
 """The gated delta rule, a chunk of positions at a time: FLA's kernel, or else torch's operations.
 
-With q and k normalised, each position does this to its head's state S, of [key width, value width]:
+q and k have a length of 1. Each position does this to its head's state S, [key width, value width]:
 
     S = exp(decay) S;  S += strength k (v - k S);  output = q S / sqrt(key width)
 """
@@ -16,7 +16,6 @@ from torch import Tensor
 from megatron_rl.model.segments import Segments, Sequences
 
 CHUNK = 64
-NORM_EPSILON = 1e-6
 # What has decayed this far counts as 0. Smaller numbers would be denormal, which is slow.
 LEAST_LOG = -40.0
 
@@ -25,36 +24,44 @@ def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
     """See `delta_rule`. A segment starts from its parent's final state, and so the gradient of
     that state is the sum over its children."""
     if segments.is_one_level_in_order:  # so nothing need be reordered, split or joined
-        return delta_rule(*inputs, sequences=segments.levels[0].sequences, states=None)[0]
+        sequences = segments.levels[0].sequences
+        return delta_rule(*inputs, sequences=sequences, states=None, goes_on=False)[0]
     sizes = [int(level.sequences.bounds[-1]) for level in segments.levels]
     by_level = (segments.by_level.apply(each).split(sizes) for each in inputs)
     outputs, states = [], None
     for level, *own in zip(segments.levels, *by_level, strict=True):
         if states is not None:
             states = states.index_select(0, level.parents)
-        output, states = delta_rule(*own, sequences=level.sequences, states=states)
+        goes_on = level is not segments.levels[-1]
+        output, states = delta_rule(*own, sequences=level.sequences, states=states, goes_on=goes_on)
         outputs.append(output)
     return segments.by_level.undo(torch.cat(outputs))
 
 
 def delta_rule(
-    *inputs: Tensor, sequences: Sequences, states: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The outputs, and each sequence's final state, from its first one or else from 0.
+    *inputs: Tensor, sequences: Sequences, states: Tensor | None, goes_on: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """Return the outputs, and each sequence's final state.
 
-    `inputs` are queries and keys of [tokens, key heads, d], values of [tokens, value heads, d],
-    and decays and strengths of [tokens, value heads]. States are float32.
+    Args:
+        inputs: Queries and keys of [tokens, key heads, d], values of [tokens, value heads, d],
+            and decays and strengths of [tokens, value heads].
+        sequences: Where each sequence lies among the tokens.
+        states: Each sequence's first state in float32, or None for zeros.
+        goes_on: Whether the final states are needed. If not, None may be returned for them.
     """
-    is_flas = sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype)
-    return (_by_fla if is_flas else _in_chunks)(*inputs, sequences=sequences, states=states)
+    if sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype):
+        return _by_fla(*inputs, sequences=sequences, states=states, goes_on=goes_on)
+    return _in_chunks(*inputs, sequences=sequences, states=states)
 
 
-def _by_fla(*inputs: Tensor, sequences: Sequences, states: Tensor | None) -> tuple[Tensor, Tensor]:
+def _by_fla(
+    *inputs: Tensor, sequences: Sequences, states: Tensor | None, goes_on: bool
+) -> tuple[Tensor, Tensor | None]:
     output, states = _fla().chunk_gated_delta_rule(
         *(each[None] for each in inputs),
         initial_state=states,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
+        output_final_state=goes_on,
         cu_seqlens=sequences.bounds_on_device,
         cu_seqlens_cpu=torch.from_numpy(sequences.bounds),
         chunk_indices=sequences.numbered_chunks(CHUNK),  # FLA's own would make the host wait
@@ -91,7 +98,7 @@ def _in_chunks(
         return padded.view(*chunks.source.shape, *heads, -1).permute(0, 2, 3, 1, 4).contiguous()
 
     query, key, value, decay, strength = map(chunked, inputs)
-    query, key = _normalised(query, key.shape[-1] ** -0.5), _normalised(key)
+    query = query * key.shape[-1] ** -0.5
     # [..., i, j]: how much of what j wrote is left at i. Summed, since differences would cancel.
     between = _exp(decay.expand(*decay.shape[:-1], size).tril(-1).cumsum(dim=-2)).tril()
     since_start = _exp(decay.cumsum(dim=-2))
@@ -115,10 +122,6 @@ def _in_chunks(
     output = torch.cat(outputs).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
     final = torch.cat([state, *reversed(finished)]).flatten(1, 2)
     return output.index_select(0, chunks.place).to(dtype), final
-
-
-def _normalised(vectors: Tensor, length: float = 1.0) -> Tensor:
-    return vectors * ((vectors.square().sum(dim=-1, keepdim=True) + NORM_EPSILON).rsqrt() * length)
 
 
 def _exp(logs: Tensor) -> Tensor:

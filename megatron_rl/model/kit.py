@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer import utils as checkpointing
@@ -14,6 +13,7 @@ from torch import Tensor
 from megatron_rl.model.attention import tree_attention
 from megatron_rl.model.layers.norms import RMSNorm
 from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.parallel.accumulation import whole_linear
 from megatron_rl.parallel.sharding import sum_over_sequence_shards, sum_over_tensor_ranks
 from megatron_rl.parallel.world import local_device
 
@@ -177,7 +177,8 @@ class WholeLinear(Placed):
             sum_over_sequence_shards(parameter, config)
 
     def forward(self, states: Tensor) -> Tensor:
-        return F.linear(states, self.weight, self.bias)
+        outputs = whole_linear(states, self.weight)
+        return outputs if self.bias is None else outputs + self.bias
 
 
 def shards_of(module: torch.nn.Module, prefix: str, offsets: Any, metadata: Any) -> dict[str, Any]:

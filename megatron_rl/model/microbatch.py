@@ -45,8 +45,12 @@ class MicroBatch:
         """What each layer found in its latest pass."""
         self.rotations: dict[Any, tuple[Tensor, Tensor]] | None = None
         """RoPE's cosines and sines, which the layers share while a forward pass lasts."""
+        is_unbranched = np.array_equal(tree.depth[: pack.filled], np.arange(pack.filled))
         self.mask = TreeMask(
-            range(rank, pack.size, ranks), _to_device(tree.depth), _to_device(tree.subtree_end)
+            range(rank, pack.size, ranks),
+            _to_device(tree.depth),
+            _to_device(tree.subtree_end),
+            is_one_sequence=is_unbranched and ranks == 1,
         )
         roots = np.append(np.flatnonzero(tree.depth == 0), pack.size).astype(np.int32)
         self.root_starts, self.longest_root = _to_device(roots), int(np.diff(roots).max())

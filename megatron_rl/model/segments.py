@@ -89,11 +89,17 @@ class Segments:
         """Reorders the tree's positions level by level."""
         self.is_one_level_in_order = len(self.levels) == 1 and bool((by_level == position).all())
         self.ancestors = functools.cache(self._ancestors)
+        self.windows = functools.cache(self._windows)
         self.jumps = functools.cache(self._jumps)
 
     def _ancestors(self, taps: int) -> Tensor:
         """[taps - 1, positions], the furthest first. Above a root is the tree's size."""
         return sent(self._ancestors_on_host(taps), self._device)
+
+    def _windows(self, taps: int) -> Tensor:
+        """Return [positions, taps]: each position's ancestors, and then the position itself."""
+        ancestors = self._ancestors_on_host(taps)
+        return sent(np.column_stack([*ancestors, np.arange(ancestors.shape[1])]), self._device)
 
     def _jumps(self, taps: int) -> Tensor:
         """Find the ancestors that lie further back than their distance, as at a branch's start.

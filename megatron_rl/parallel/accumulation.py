@@ -12,6 +12,7 @@ from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from megatron_rl.parallel.cpu_tuning import suits_onednn
+from megatron_rl.runtime.fusion import empty_gradient
 
 
 def accumulate_gradients_in_place() -> None:
@@ -34,9 +35,37 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-def empty_gradient(weight: Tensor) -> Tensor:
-    """Return a gradient that takes no memory. DDP waits for one, even if its buffer is filled."""
-    return torch.zeros_like(weight, layout=torch.sparse_coo)
+def whole_linear(inputs: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
+    """Return `inputs @ weight.T` for a matrix that TP does not split.
+
+    With `in_float32`, the result is not rounded to the dtype of the two.
+    """
+    outputs = _WholeLinear.apply(inputs.flatten(0, -2), weight, in_float32)
+    return outputs.view(*inputs.shape[:-1], len(weight))
+
+
+class _WholeLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, in_float32: bool) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        ctx.total = getattr(weight, "main_grad", None)
+        if not in_float32 or inputs.dtype == torch.float32:
+            return inputs @ weight.t()
+        if inputs.is_cuda:
+            return torch.mm(inputs, weight.t(), out_dtype=torch.float32)
+        return inputs.float() @ weight.float().t()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        d_outputs = gradients[0].to(weight.dtype)
+        d_weight = None
+        if ctx.needs_input_grad[1] and ctx.total is None:
+            d_weight = d_outputs.t() @ inputs
+        elif ctx.needs_input_grad[1]:
+            add_product(ctx.total, d_outputs.t(), inputs)
+            d_weight = empty_gradient(weight)
+        return d_outputs @ weight, d_weight, None
 
 
 def _add_weight_gradient(inputs: Tensor, d_outputs: Tensor, total: Tensor) -> None:

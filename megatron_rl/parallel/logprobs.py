@@ -14,8 +14,8 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.parallel.accumulation import add_product, empty_gradient
-from megatron_rl.runtime.fusion import fused, is_fusing
+from megatron_rl.parallel.accumulation import add_product
+from megatron_rl.runtime.fusion import empty_gradient, fused, is_fusing
 
 # Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
 TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**19}

@@ -2,7 +2,8 @@
 
 A function with the `fused` decorator is an ordinary function, except within `fusing()`. There, its
 forward pass is one compiled graph, and so is its backward pass, which torch derives from the same
-function. The backward pass keeps only the function's inputs, and computes the rest again.
+function. The backward pass keeps only the function's inputs, and computes the rest again. It adds
+a parameter's gradient straight to the buffer of Megatron's DDP, if the parameter has one.
 
 Each graph is compiled once for any number of tokens. All other sizes are constants in it.
 """
@@ -44,8 +45,16 @@ def is_fusing() -> bool:
     return _is_fusing
 
 
+def empty_gradient(weight: Tensor) -> Tensor:
+    """Return a gradient that takes no memory. DDP waits for one, even if its buffer is filled."""
+    return torch.zeros_like(weight, layout=torch.sparse_coo)
+
+
 def fused(
-    token_arguments: int, unfused: Callable[..., Any] | None = None, is_linear: bool = False
+    token_arguments: int,
+    unfused: Callable[..., Any] | None = None,
+    is_linear: bool = False,
+    is_narrow: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Make a function of tensors a fused kernel.
 
@@ -58,6 +67,8 @@ def fused(
             keep too much for the backward pass. It must compute the same values.
         is_linear: The function is linear in its first argument, and no other argument gets a
             gradient. The backward pass then has no need to keep that argument.
+        is_narrow: Each token has only a few numbers. A sum over all tokens is then quicker as
+            one kernel than as the two that spread it over the GPU.
 
     Example:
         @fused(token_arguments=2)
@@ -67,7 +78,8 @@ def fused(
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         plain: Callable[..., Any] = function
-        kernel = _Kernel(function, token_arguments, is_linear)
+        options = COMPILER_OPTIONS | ({"split_reductions": False} if is_narrow else {})
+        kernel = _Kernel(function, token_arguments, is_linear, options)
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
@@ -88,7 +100,14 @@ def fused(
 class _Kernel:
     """The compiled forward and backward passes of one function."""
 
-    def __init__(self, function: Callable[..., Any], token_arguments: int, is_linear: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        token_arguments: int,
+        is_linear: bool,
+        options: dict[str, Any],
+    ) -> None:
+        self._options = options
         self.is_linear = is_linear
         self._function = function
         self._token_arguments = token_arguments
@@ -98,12 +117,19 @@ class _Kernel:
             return self._compiled_forward(*self._prepared(arguments))
 
     def backward(
-        self, arguments: Sequence[Any], wanted: tuple[int, ...], gradients: Sequence[Tensor]
-    ) -> Sequence[Tensor]:
-        """Return the gradients of the arguments whose positions are in `wanted`."""
+        self,
+        arguments: Sequence[Any],
+        totals: dict[int, Tensor | None],
+        gradients: Sequence[Tensor],
+    ) -> dict[int, Tensor]:
+        """Compute the gradients of the arguments whose positions are the keys of `totals`.
+
+        A gradient is added to its total if it has one. The others are returned, by position.
+        """
         gradients = tuple(_with_any_length(gradient.contiguous()) for gradient in gradients)
+        totals = {at: None if total is None else total.detach() for at, total in totals.items()}
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
-            return self._compiled_backward(self._prepared(arguments), wanted, gradients)
+            return self._compiled_backward(self._prepared(arguments), totals, gradients)
 
     def _prepared(self, arguments: Sequence[Any]) -> list[Any]:
         """Detach the tensors, so that one graph serves passes with and without a gradient."""
@@ -116,26 +142,36 @@ class _Kernel:
 
     @functools.cached_property
     def _compiled_forward(self) -> Callable[..., Any]:
-        return _compile(self._function)
+        return self._compile(self._function)
 
     @functools.cached_property
     def _compiled_backward(self) -> Callable[..., Any]:
         function = self._function
 
-        def backward(arguments: list[Any], wanted: Sequence[int], gradients: Any) -> Any:
+        def backward(arguments: list[Any], totals: dict[int, Any], gradients: Any) -> Any:
             def differentiable_outputs(*tensors: Tensor) -> tuple[Tensor, ...]:
                 replaced = list(arguments)
-                for position, tensor in zip(wanted, tensors, strict=True):
+                for position, tensor in zip(totals, tensors, strict=True):
                     replaced[position] = tensor
                 outputs = _as_tuple(function(*replaced))
                 return tuple(output for output in outputs if output.is_floating_point())
 
-            inputs = [arguments[position] for position in wanted]
-            return torch.func.vjp(differentiable_outputs, *inputs)[1](gradients)
+            inputs = [arguments[position] for position in totals]
+            found = torch.func.vjp(differentiable_outputs, *inputs)[1](gradients)
+            returned = {}
+            for position, gradient in zip(totals, found, strict=True):
+                if totals[position] is None:
+                    returned[position] = gradient
+                else:
+                    totals[position].add_(gradient)
+            return returned
 
         # torch keeps its graphs by code object, so each kernel's backward pass needs its own.
         code = backward.__code__.replace(co_name=f"{function.__name__}_backward")
-        return _compile(types.FunctionType(code, globals(), closure=backward.__closure__))
+        return self._compile(types.FunctionType(code, globals(), closure=backward.__closure__))
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, fullgraph=True, dynamic=False, options=self._options)
 
 
 class _FusedOperation(torch.autograd.Function):
@@ -143,6 +179,11 @@ class _FusedOperation(torch.autograd.Function):
     def forward(ctx: Any, kernel: _Kernel, *arguments: Any) -> Any:
         ctx.kernel = kernel
         ctx.constants = [None if isinstance(each, Tensor) else each for each in arguments]
+        ctx.totals = {
+            position: getattr(argument, "main_grad", None)
+            for position, argument in enumerate(arguments)
+            if ctx.needs_input_grad[1 + position]
+        }
         tensors: list[Any] = [each if isinstance(each, Tensor) else None for each in arguments]
         if kernel.is_linear:  # only its shape matters
             tensors[0] = tensors[0].new_empty(()).expand_as(tensors[0])
@@ -157,15 +198,11 @@ class _FusedOperation(torch.autograd.Function):
             constant if tensor is None else tensor
             for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
         ]
-        needs = ctx.needs_input_grad[1:]
-        wanted = tuple(position for position, is_needed in enumerate(needs) if is_needed)
         given = [each for each, has in zip(gradients, ctx.has_gradient, strict=True) if has]
-        found = iter(ctx.kernel.backward(arguments, wanted, given))
-        return None, *(next(found) if is_needed else None for is_needed in needs)
-
-
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False, options=COMPILER_OPTIONS)
+        found = ctx.kernel.backward(arguments, ctx.totals, given)
+        for position in ctx.totals.keys() - found.keys():
+            found[position] = empty_gradient(arguments[position])
+        return None, *map(found.get, range(len(arguments)))
 
 
 def _with_any_length(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""FlexAttention's forward and backward, against float64."""
+"""Attention's forward and backward passes, against float64."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from tests.support.compare import TOLERANCE, relative_error
 from tests.support.trees import (
     dense,
     inputs,
+    one_sequence_mask,
     our_attention,
     output_and_gradients,
     plain_attention,
@@ -27,6 +28,19 @@ def fused_attention(query, key, value, mask, window):
     return output[0].transpose(0, 1)
 
 
+def assert_matches_float64(mask, window, dtype, head_dim):
+    tensors = inputs(mask, dtype, head_dim)
+    exact = output_and_gradients(plain_attention, [x.double() for x in tensors], mask, window)
+    ours, torchs = (
+        output_and_gradients(attend, tensors, mask, window)
+        for attend in (our_attention, fused_attention)
+    )
+    for own, peer, wanted in zip(ours, torchs, exact, strict=True):
+        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, wanted)
+        print(f"{dtype}: {relative_error(own, wanted):.1e} of {limit:.1e} allowed")
+        assert relative_error(own, wanted) <= limit
+
+
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "ranks", "window"),
     [
@@ -41,14 +55,10 @@ def test_on_trees_of_several_sizes(dtype, head_dim, ranks, window):
     for seed in range(4):
         mask = tree_mask(ranks, "cuda", seed)
         sizes.add(len(mask.depth))
-        tensors = inputs(mask, dtype, head_dim)
-        exact = output_and_gradients(plain_attention, [x.double() for x in tensors], mask, window)
-        ours, torchs = (
-            output_and_gradients(attend, tensors, mask, window)
-            for attend in (our_attention, fused_attention)
-        )
-        for own, peer, wanted in zip(ours, torchs, exact, strict=True):
-            limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, wanted)
-            print(f"{dtype}: {relative_error(own, wanted):.1e} of {limit:.1e} allowed")
-            assert relative_error(own, wanted) <= limit
+        assert_matches_float64(mask, window, dtype, head_dim)
     assert len(sizes) > 1
+
+
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_on_one_sequence(head_dim):
+    assert_matches_float64(one_sequence_mask(1152, "cuda"), None, torch.bfloat16, head_dim)

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from megatron_rl.model.attention import TreeMask, flex_tree_attention, tree_attention
+from megatron_rl.model.attention import flex_tree_attention, tree_attention
 from tests.support.memory import largest_tensor
 from tests.support.trees import (
     dense,
     inputs,
+    one_sequence_mask,
     our_attention,
     output_and_gradients,
     plain_attention,
@@ -23,6 +24,16 @@ def test_blockwise_attention_is_plain_attention(ranks, window):
             output_and_gradients(attend, inputs(mask, torch.float64), mask, window)
             for attend in (our_attention, plain_attention)
         )
+    )
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_attention_over_one_sequence_is_plain_attention(window):
+    mask = one_sequence_mask(200)
+    tensors = inputs(mask, torch.float64)
+    torch.testing.assert_close(
+        output_and_gradients(our_attention, tensors, mask, window),
+        output_and_gradients(plain_attention, tensors, mask, window),
     )
 
 
@@ -56,9 +67,11 @@ def test_compiled_flex_attention_forward_on_a_cpu(ranks, window):
     )
 
 
-def test_memory_is_linear_in_the_length():
+@pytest.mark.parametrize("is_one_sequence", [False, True])
+def test_memory_is_linear_in_the_length(is_one_sequence):
     def largest(length):
-        mask = TreeMask(range(length), torch.arange(length), torch.full((length,), length))
+        mask = one_sequence_mask(length)
+        mask.is_one_sequence = is_one_sequence
         tensors = [each.requires_grad_() for each in inputs(mask, torch.float32)]
         return largest_tensor(lambda: tree_attention(*tensors, mask, None, 1.0).sum().backward())
 

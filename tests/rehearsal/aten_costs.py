@@ -5,12 +5,15 @@ import math
 
 import torch
 
+from megatron_rl.data.pack import GPU_BLOCK
 from tests.rehearsal import roofline
 from tests.rehearsal.operands import describe, device_tensors, tensor_bytes, total_bytes
 
 # The names in these tables have no trailing underscore, so they cover the in-place forms too.
 # For each matrix product, the position of its left factor. The right factor follows it.
 PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
+# The matrix products for each pair of a query and a key. Backward computes the scores again.
+FLASH_PRODUCTS = {"_flash_attention_forward": 2, "_flash_attention_backward": 5}
 GATHERS = {"index", "index_select", "gather", "take"}
 OVERWRITING_SCATTERS = {"scatter", "index_copy", "index_fill", "_index_put_impl"}
 ADDING_SCATTERS = {"scatter_add", "scatter_reduce", "index_add", "index_reduce"}
@@ -29,6 +32,8 @@ def aten_kernel(schema, arguments, keywords, result, launches):
 
     if name in PRODUCTS:
         return _product(name, label, arguments, operands, written, launches)
+    if name in FLASH_PRODUCTS:
+        return _causal_attention(name, operands, total_bytes(read) + total_bytes(written), launches)
     if name in GATHERS:
         source, *indices = read
         gathered = min(tensor_bytes(source), total_bytes(written))
@@ -103,6 +108,22 @@ def _product(name, label, arguments, operands, written, launches):
         bytes=total_bytes(read) + total_bytes(written),
         flops=2 * multiply_adds,
         flops_per_second=roofline.BFLOAT16_FLOPS if is_half else roofline.FLOAT32_FLOPS,
+        launches=launches,
+    )
+
+
+def _causal_attention(name, operands, traffic, launches):
+    """Charge torch's causal kernel for whole blocks, and at the same rate as FlexAttention."""
+    assert operands["is_causal"]
+    _, tokens, heads, width = operands["query"].shape
+    rows = math.ceil(tokens / GPU_BLOCK)
+    pairs = rows * (rows + 1) // 2 * GPU_BLOCK**2
+    return roofline.Kernel(
+        kind="attention",
+        name=describe(name, [operands["query"], operands["key"]]),
+        bytes=traffic,
+        flops=2 * FLASH_PRODUCTS[name] * heads * pairs * width,
+        flops_per_second=roofline.ATTENTION_FLOPS,
         launches=launches,
     )
 

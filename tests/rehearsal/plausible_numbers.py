@@ -29,13 +29,13 @@ def _evenly_loaded_experts():
     sort_rows = dispatch.Dispatch.__init__
     read_on_host = dispatch._read_on_host
 
-    def sort_evenly(self, experts, expert_count, slices):
+    def sort_evenly(self, experts, gates, expert_count, slices):
         def even_counts(*arguments):
             own = np.bincount(np.arange(experts.numel()) % expert_count, minlength=expert_count)
             return np.resize(own, read_on_host(*arguments).shape)
 
         with mock.patch.object(dispatch, "_read_on_host", even_counts):
-            sort_rows(self, experts, expert_count, slices)
+            sort_rows(self, experts, gates, expert_count, slices)
 
     with mock.patch.object(dispatch.Dispatch, "__init__", sort_evenly):
         yield

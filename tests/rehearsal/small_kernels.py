@@ -9,11 +9,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_rl.model.attention import TreeMask, tree_attention
 from tests.rehearsal.kernel_trace import recording
+from tests.support.trees import one_sequence_mask
 
 
 def trace_examples():
     """Return a `Trace` in which each example is a phase."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
     examples = _aten_examples() | _compiled_examples()
     for example in examples.values():
         example()  # The first call compiles and tunes.
@@ -104,6 +106,7 @@ def _compiled_examples():
             gradient
         ),
         "attention": _attend_over_two_branches,
+        "causal attention": lambda: _attend(one_sequence_mask(384, "cuda")),
     }
 
 
@@ -113,6 +116,10 @@ def _attend_over_two_branches():
     subtree_end = torch.tensor([384, 256, 384]).repeat_interleave(128)
     mask = TreeMask(range(384), depth.cuda(), subtree_end.cuda())
     mask.on_host = TreeMask(range(384), depth, subtree_end)
+    _attend(mask)
+
+
+def _attend(mask):
     query = _empty(384, 2, 32).requires_grad_()
     key = _empty(384, 1, 32).requires_grad_()
     value = _empty(384, 1, 32).requires_grad_()

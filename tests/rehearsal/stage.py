@@ -70,6 +70,7 @@ def play_alone(config, rank, world_size):
 def play_each_alone(configs, rank, world_size):
     """Do as `play_alone` does for several configs, which then share what has been compiled."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
     no_weights = SimpleNamespace(read=lambda blocks: None)
     with (
         mock.patch.object(world, "Control", _LoneControl),

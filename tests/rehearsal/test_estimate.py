@@ -99,6 +99,13 @@ def test_attention_costs_only_the_visited_blocks(trace):
     assert backward.flops == 7 * one_product
 
 
+def test_causal_attention_costs_the_blocks_up_to_the_diagonal(trace):
+    forward, backward = (k for k in kernels_of(trace, "causal attention") if k.kind == "attention")
+    one_product = 2 * (6 * 128 * 128) * (2 * 32)
+    assert forward.flops == 2 * one_product
+    assert backward.flops == 5 * one_product
+
+
 def test_a_step_repeats_its_micro_batches_and_not_its_optimizer():
     product = Kernel("products", "one second of arithmetic", bytes=10**9, flops=790 * 10**12)
     small = Kernel("other", "three launches", bytes=8, launches=3)

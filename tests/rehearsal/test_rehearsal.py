@@ -21,10 +21,8 @@ DISPATCH = "megatron_rl.model.layers.dispatch:"
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
 LEAN = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
 # The least estimated MFU on an H100, for the step benchmark and for recipes with no overrides.
-# The goal for the MoE recipes is 35%, which they do not reach yet: docs/gpus.md says why. Their
-# floors here only guard what has been reached.
 BENCHMARK_MFU = 0.50
-RECIPE_MFU = {"qwen3_8b": 0.50, "qwen3_30b_a3b": 0.31, "qwen3_5_35b_a3b": 0.27}
+RECIPE_MFU = {"qwen3_8b": 0.50, "qwen3_30b_a3b": 0.35, "qwen3_5_35b_a3b": 0.35}
 
 
 def shaped(name):

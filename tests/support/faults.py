@@ -6,7 +6,7 @@ import torch
 from megatron.core import tensor_parallel
 
 from megatron_rl.batching import sequence
-from megatron_rl.model import delta_rule, gpt
+from megatron_rl.model import attention, delta_rule, gpt
 from megatron_rl.model.segments import Segments
 from megatron_rl.parallel import logprobs, sharding
 
@@ -23,6 +23,12 @@ def gradient_not_summed_over_tp():
 
 def shift_off_by_one():
     return mock.patch.object(sequence, "scoring_position", lambda position: max(position - 2, 0))
+
+
+def causal_kernel_unscaled():
+    """It shows only in a micro-batch that one sample fills."""
+    attend = attention._causal_attention
+    return mock.patch.object(attention, "_causal_attention", lambda *inputs: attend(*inputs[:3], 1))
 
 
 def norm_of_one_tp_rank():
@@ -51,7 +57,7 @@ def state_leaks_between_siblings():
     """A segment starts from its sibling's final state, as if the pack were one sequence."""
     rule = delta_rule.delta_rule
 
-    def leaking(*inputs, sequences, states):
+    def leaking(*inputs, sequences, states, goes_on):
         if states is not None:
             ended = rule(*inputs, sequences=sequences, states=states)[1]
             states = torch.cat([states[:1], ended[:-1]])

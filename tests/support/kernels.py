@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_rl.algorithms import losses
-from megatron_rl.model.convolution import convolve_and_silu
+from megatron_rl.model.delta_inputs import Widths, split_and_convolve
 from megatron_rl.model.families import gpt_oss, qwen3_5
 from megatron_rl.model.families.gemma3 import GELU
 from megatron_rl.model.layers import norms, self_attention
@@ -85,16 +85,16 @@ def _routes(tokens):
     return choices[_positions(tokens) % 4]
 
 
-def _our_experts(tokens, gates, weight):
-    dispatch = Dispatch(_routes(tokens), 5)
-    rows, gates = dispatch.send(tokens, gates)
-    ends = dispatch.counts.cumsum(0, dtype=torch.int32)
-    return dispatch.collect(gated_activation(grouped_linear(rows, weight, ends), gates, SWIGLU))
+def _our_experts(tokens, gates, weight, *addends):
+    dispatch = Dispatch(_routes(tokens), gates, 5)
+    projected = grouped_linear(dispatch.send(tokens), weight, dispatch.ends)
+    return dispatch.collect(gated_activation(projected, dispatch.gates, SWIGLU), *addends)
 
 
-def _plain_experts(tokens, gates, weight):
+def _plain_experts(tokens, gates, weight, residual, shared, shared_gate):
     gate, up = torch.einsum("tkoi,ti->tko", weight[_routes(tokens)], tokens).chunk(2, dim=-1)
-    return (F.silu(gate) * up * gates[..., None]).sum(dim=1)
+    routed = (F.silu(gate) * up * gates[..., None]).sum(dim=1, keepdim=True)
+    return residual + routed + shared * shared_gate.sigmoid()
 
 
 def _depths(tokens):
@@ -103,13 +103,23 @@ def _depths(tokens):
     return np.concatenate(branches)
 
 
-def _plain_convolution(tokens, taps):
+def _our_delta_inputs(projected, taps, a_log, dt_bias):
+    segments = Segments(_depths(projected), projected.device)
+    *parts, state_gates = split_and_convolve(projected, taps, segments, Widths(8, 8, 16, 16, 4))
+    return *parts, *qwen3_5._gates(state_gates, a_log, dt_bias)
+
+
+def _plain_delta_inputs(projected, taps, a_log, dt_bias):
+    tokens, output_gate, strength, decay = projected.split([32, 16, 2, 2], dim=-1)
     path = [torch.zeros_like(tokens[0])] * 3
-    outputs = []
+    sums = []
     for token, depth in zip(tokens, _depths(tokens), strict=True):
         path = [*path[: depth + 3], token]
-        outputs.append((torch.stack(path[-4:], dim=-1) * taps.view(2, 8, 4)).sum(dim=-1))
-    return F.silu(torch.stack(outputs))
+        sums.append((torch.stack(path[-4:], dim=-1) * taps.view(2, 32, 4)).sum(dim=-1))
+    query, key, value = F.silu(torch.stack(sums)).split([8, 8, 16], dim=-1)
+    query, key = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (query, key))
+    log_decay = -a_log.exp() * F.softplus(decay.flatten(1) + dt_bias)
+    return query, key, value, output_gate, log_decay, strength.flatten(1).sigmoid()
 
 
 def _our_scores(hidden, weight):
@@ -143,6 +153,11 @@ CASES = {
         lambda hidden, weight: norms._norm_and_residual(hidden, weight, EPS, False),
         lambda hidden, weight: (_norm(hidden, weight), hidden),
     ),
+    "norm of a sum": Case(
+        [(TOKENS, 1, 48), (TOKENS, 1, 48), (48,)],
+        lambda *inputs: norms._norm_of_sum(*inputs, EPS, False),
+        lambda output, residual, weight: (_norm(output + residual, weight), output + residual),
+    ),
     "output norm": Case(
         [(TOKENS, 1, 48), (TOKENS, 1, 48), (48,)],
         lambda hidden, residual, weight: norms._add_normalised(hidden, residual, weight, EPS, True),
@@ -169,12 +184,12 @@ CASES = {
         _plain_clamped,
     ),
     "dispatch, grouped product and SwiGLU": Case(
-        [(TOKENS, 21), (TOKENS, 2), (5, 14, 21)], _our_experts, _plain_experts
+        [(TOKENS, 21), (TOKENS, 2), (5, 14, 21), (TOKENS, 1, 7), (TOKENS, 1, 7), (TOKENS, 1, 1)],
+        _our_experts,
+        _plain_experts,
     ),
-    "convolution": Case(
-        [(TOKENS, 2, 8), (16, 4)],
-        lambda x, taps: convolve_and_silu(x, taps, Segments(_depths(x), x.device)),
-        _plain_convolution,
+    "DeltaNet's convolution and gates": Case(
+        [(TOKENS, 2, 52), (64, 1, 4), (4,), (4,)], _our_delta_inputs, _plain_delta_inputs
     ),
     "gated norm": Case(
         [(TOKENS, 4, 16), (TOKENS, 2, 32), (16,)],
@@ -188,14 +203,24 @@ CASES = {
 }
 
 
-def _results(function, inputs, dtype):
-    """Return the outputs, and the gradients of a fixed random mix of them."""
+def _results(function, inputs, dtype, with_buffers=False):
+    """Return the outputs, and the gradients of a fixed random mix of them.
+
+    `with_buffers` gives each parameter a buffer for its gradient, as Megatron's DDP does.
+    """
     inputs = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+    for tensor in inputs:
+        if with_buffers and len(tensor) != len(inputs[0]):
+            tensor.main_grad = torch.ones_like(tensor, dtype=torch.float32)
     outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(0)
     mixes = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in outputs]
-    return *outputs, *torch.autograd.grad(outputs, inputs, mixes)
+    gradients = list(torch.autograd.grad(outputs, inputs, mixes))
+    for number, tensor in enumerate(inputs):
+        if hasattr(tensor, "main_grad"):
+            gradients[number] = (tensor.main_grad - 1).add_(gradients[number])
+    return *outputs, *gradients
 
 
 def _errors_and_limits(name, device, dtype, tokens):
@@ -208,7 +233,7 @@ def _errors_and_limits(name, device, dtype, tokens):
     shapes = ([size or tokens for size in shape] for shape in case.shapes)
     inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
     with fusing():
-        ours = _results(case.ours, inputs, dtype)
+        ours = _results(case.ours, inputs, dtype, with_buffers=True)
     peers = _results(case.plain, inputs, dtype)
     exact = _results(case.plain, inputs, torch.float64)
     for own, peer, wanted in zip(ours, peers, exact, strict=True):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from megatron_rl.model.delta_inputs import unit_length
 from megatron_rl.model.delta_rule import delta_rule_on_tree
 from megatron_rl.model.segments import Segments
 
@@ -36,5 +37,6 @@ def plain_rule(query, key, value, decay, strength):
     return torch.stack(outputs)
 
 
-def our_rule(*tensors):
-    return delta_rule_on_tree(*tensors, segments=Segments(DEPTH, tensors[0].device))
+def our_rule(query, key, *others):
+    segments = Segments(DEPTH, query.device)
+    return delta_rule_on_tree(unit_length(query), unit_length(key), *others, segments=segments)

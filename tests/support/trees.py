@@ -25,6 +25,11 @@ def tree_mask(ranks, device="cpu", seed=0):
     return TreeMask(range(ranks - 1, pack.size, ranks), *vectors)
 
 
+def one_sequence_mask(length, device="cpu"):
+    depth = torch.arange(length, device=device)
+    return TreeMask(range(length), depth, torch.full_like(depth, length), is_one_sequence=True)
+
+
 def dense(mask, window):
     """From each token's chain of ancestors, not from `subtree_end`."""
     allowed, path = torch.zeros(len(mask.depth), len(mask.depth), dtype=torch.bool), []

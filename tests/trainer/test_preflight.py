@@ -228,7 +228,7 @@ def test_a_wrong_gradient_ends_the_run_on_every_rank(tiny_model, rollout_file, t
 def _refusals(config):
     messages = []
     with joined_job(), mock.patch.object(preflight, "ATTEMPTS", 1):
-        for fault in faults.ALL:
+        for fault in [*faults.ALL, faults.causal_kernel_unscaled]:
             with fault(), pytest.raises(RunError) as raised:
                 check(config)
             messages.append(str(raised.value))

@@ -163,7 +163,9 @@ class Continuation(NamedTuple):
     def delta_rule(self, *inputs: Tensor) -> Tensor:
         output = inputs[2].new_empty(inputs[2].shape)
         for tokens, sequences, sources, targets in self.moves.groups:
-            output[tokens], self.states[targets] = delta_rule(
+            output[tokens], final_states = delta_rule(
                 *(each[tokens] for each in inputs), sequences=sequences, states=self.states[sources]
             )
+            assert final_states is not None
+            self.states[targets] = final_states
         return output

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.model.convolution import convolve_and_silu
+from megatron_rl.model.delta_inputs import Widths, activate, split_and_convolve
 from megatron_rl.model.delta_rule import CHUNK, delta_rule_on_tree
 from megatron_rl.model.families.common import Family
 from megatron_rl.model.rms_norm import rms_norm
@@ -89,12 +89,13 @@ class DeltaNet:
 
     def decode(self, module: Any, hidden: Tensor, going_on: "Continuation") -> Tensor:
         """In place of Transformers' `module`, on [tokens, hidden] of many sequences."""
-        mixed = F.silu(going_on.convolve(module.in_proj_qkv(hidden), module.conv1d.weight[:, 0]))
-        query, key, value = mixed.split([self.key_heads * width for width in self.qkv], dim=-1)
-        rates = module.A_log, module.dt_bias
-        gates = _gates(module.in_proj_b(hidden), module.in_proj_a(hidden), *rates)
-        query, key = (each.unflatten(1, (-1, self.key_dim)) for each in (query, key))
-        output = going_on.delta_rule(query, key, value.unflatten(1, (-1, self.value_dim)), *gates)
+        sums = going_on.convolve(module.in_proj_qkv(hidden), module.conv1d.weight[:, 0])
+        parts = sums.split([self.key_heads * width for width in self.qkv], dim=-1)
+        query, key, value = activate(*(part.unflatten(1, (self.key_heads, -1)) for part in parts))
+        state_gates = torch.cat([module.in_proj_b(hidden), module.in_proj_a(hidden)], dim=-1)
+        gates = _gates(state_gates[:, None], module.A_log, module.dt_bias)
+        value = value.reshape(len(hidden), -1, self.value_dim)
+        output = going_on.delta_rule(query, key, value, *gates)
         gate = module.in_proj_z(hidden).view(-1, self.value_dim)
         return module.out_proj(module.norm(output.reshape_as(gate), gate).view(len(hidden), -1))
 
@@ -110,7 +111,7 @@ class _DeltaNet(torch.nn.Module):
         super().__init__()
         self._shape, self._kit = shape, kit
         sharers = shape.value_heads // shape.key_heads
-        self._widths = [sum(shape.qkv), sharers * shape.value_dim, sharers, sharers]
+        self._widths = Widths(*shape.qkv, sharers * shape.value_dim, 2 * sharers)
         self.linear_in = kit.column_parallel_linear(kit.hidden, shape.key_heads * sum(self._widths))
         self.convolution = kit.split_by_head(shape.key_heads * sum(shape.qkv), 1, shape.taps)
         self.A_log = kit.split_by_head(shape.value_heads)
@@ -127,13 +128,12 @@ class _DeltaNet(torch.nn.Module):
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def _mix(self, batch: "MicroBatch", projected: Tensor) -> Tensor:
-        shape, kit, size = self._shape, self._kit, len(projected)
-        qkv, gate, strength, decay = projected.split(self._widths, dim=-1)
-        taps = kit.own_heads(self.convolution)[:, 0]
-        query, key, value = convolve_and_silu(qkv, taps, batch.segments).split(shape.qkv, dim=-1)
-        value = value.reshape(size, -1, shape.value_dim)
-        rates = kit.own_heads(self.A_log), kit.own_heads(self.dt_bias)
-        gates = _gates(strength, decay, *rates)
+        kit = self._kit
+        taps = kit.own_heads(self.convolution)
+        parts = split_and_convolve(projected, taps, batch.segments, self._widths)
+        query, key, value, gate, state_gates = parts
+        value = value.reshape(len(value), -1, self._shape.value_dim)
+        gates = _gates(state_gates, kit.own_heads(self.A_log), kit.own_heads(self.dt_bias))
         output = delta_rule_on_tree(query, key, value, *gates, segments=batch.segments)
         return _gated_norm(output, gate, self.norm_weight, kit.norm_epsilon)
 
@@ -144,11 +144,16 @@ def _gated_norm(output: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Ten
     return rms_norm(output, weight, eps, False) * F.silu(gate).reshape(output.shape)
 
 
-@fused(token_arguments=2)
-def _gates(strength: Tensor, decay: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, ...]:
-    """[positions, value heads]: the log of how much of the state stays, and how much is written."""
-    rate = F.softplus(decay.flatten(1).float() + dt_bias)
-    return -a_log.float().exp() * rate, strength.flatten(1).sigmoid()
+@fused(token_arguments=1, is_narrow=True)
+def _gates(state_gates: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, ...]:
+    """Return the log of how much of the state stays, and how much is written.
+
+    `state_gates` is [positions, key heads, strengths and then decays]. Both results are
+    [positions, value heads] in float32, and are stacked so that one kernel writes them.
+    """
+    strength, decay = (part.flatten(1).float() for part in state_gates.chunk(2, dim=-1))
+    log_decay = -a_log.float().exp() * F.softplus(decay + dt_bias)
+    return torch.stack([log_decay, strength.sigmoid()]).unbind()
 
 
 def _mixer(config: Any, number: int) -> Mixer:

@@ -21,39 +21,51 @@ from megatron_rl.runtime.fusion import fused
 class Dispatch:
     """The way of one micro-batch's tokens through one MoE layer."""
 
-    def __init__(self, experts: Tensor, expert_count: int, slices: int = 1) -> None:
-        """Work out where each row goes. This is a collective.
+    def __init__(self, experts: Tensor, gates: Tensor, expert_count: int, slices: int = 1) -> None:
+        """Work out where each row goes, and send the gates there. This is a collective.
 
         Args:
             experts: [this rank's tokens, experts a token].
+            gates: The router's weight for each of those choices.
             expert_count: The number of experts on all ranks together.
             slices: The number of TP ranks that split each expert.
         """
-        self._rows_of_token, order, self._token_of_row, counts = _sort(experts, expert_count)
-        self._by_expert = Permutation(order, self._rows_of_token.flatten())
-        self.counts = counts
-        """[this rank's experts]: how many rows each gets."""
+        sorting = _Sort.apply(experts, gates, expert_count)
+        self._rows_of_token, self._token_of_row, counts, ends, gates = sorting
         self._exchange = None
         if parallel_state.get_expert_tensor_and_model_parallel_group().size() > 1:
             self._exchange = _Exchange(counts, slices)
-            self.counts = self._exchange.counts
+            ends = self._exchange.ends
+            gates = self._exchange.send(gates)
+        self.ends = ends
+        """[this rank's experts] in int32: where each expert's part of `send`'s result ends."""
+        self.gates = gates
+        """The gate of each row of `send`'s result."""
 
-    def send(self, tokens: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the rows for this rank's experts, sorted by expert, and each row's gate.
-
-        `tokens` is [this rank's tokens, hidden], and `gates` is [tokens, experts a token].
-        """
+    def send(self, tokens: Tensor) -> Tensor:
+        """Map [this rank's tokens, hidden] to the rows for its experts, sorted by expert."""
         rows = _CopyToRows.apply(tokens, self._token_of_row, self._rows_of_token)
-        gates = self._by_expert.apply(gates.flatten())
-        if self._exchange is None:
-            return rows, gates
-        return self._exchange.send(rows), self._exchange.send(gates)
+        return rows if self._exchange is None else self._exchange.send(rows)
 
-    def collect(self, outputs: Tensor) -> Tensor:
-        """Take the experts' outputs back, and return each token's sum as [tokens, hidden]."""
+    def collect(
+        self,
+        outputs: Tensor,
+        residual: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        """Take the experts' outputs back, and add each token's to the residual.
+
+        Args:
+            outputs: [rows, hidden], in the order in which `send` returned the rows.
+            residual: [this rank's tokens, 1, hidden], which is also the shape of the result.
+            shared: The output of a shared expert, which is added too.
+            shared_gate: [tokens, 1, 1]. Its sigmoid scales `shared`.
+        """
         if self._exchange is not None:
             outputs = self._exchange.collect(outputs)
-        return _SumRows.apply(outputs, self._token_of_row, self._rows_of_token)
+        indices = self._token_of_row, self._rows_of_token
+        return _Combine.apply(outputs, residual, shared, shared_gate, *indices)
 
 
 class _Exchange:
@@ -77,9 +89,11 @@ class _Exchange:
         arriving = table[:, :, holder].swapaxes(0, 1)
         self._gathered = arriving.sum(axis=(1, 2)).tolist()
         arriving = arriving.reshape(senders.size(), -1)
-        self.counts = torch.from_numpy(arriving.sum(axis=0))
-        orders = np.stack([_transposing_order(arriving), _transposing_order(arriving.T)])
-        self._by_expert = Permutation(*sent(orders, own_counts.device))
+        order = _transposing_order(arriving)
+        indices = [arriving.sum(axis=0).cumsum(), order, _transposing_order(arriving.T)]
+        on_device = sent(np.concatenate(indices, dtype=np.int32), own_counts.device)
+        self.ends, *orders = on_device.split([len(part) for part in indices])
+        self._by_expert = Permutation(*orders)
 
     def send(self, rows: Tensor) -> Tensor:
         rows = tensor_parallel.all_to_all(self._holders, rows, self._received, self._sent)
@@ -117,13 +131,29 @@ def _transposing_order(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + shifts.repeat(new_lengths)
 
 
-@fused(token_arguments=1)
-def _sort(experts: Tensor, expert_count: int) -> tuple[Tensor, ...]:
+class _Sort(torch.autograd.Function):
+    """`_sort`, with a backward pass that gathers the gates' gradient and sorts nothing again."""
+
+    @staticmethod
+    def forward(ctx: Any, experts: Tensor, gates: Tensor, expert_count: int) -> tuple[Tensor, ...]:
+        outputs = _sort(experts, gates, expert_count)
+        ctx.save_for_backward(outputs[0])
+        ctx.set_materialize_grads(False)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,) = ctx.saved_tensors
+        return None, gradients[-1].index_select(0, rows.flatten()).view_as(rows), None
+
+
+@fused(token_arguments=2)
+def _sort(experts: Tensor, gates: Tensor, expert_count: int) -> tuple[Tensor, ...]:
     """Sort the tokens' choices by expert. A counting sort takes half the kernels of `torch.sort`.
 
     Returns:
-        Each choice's row as [tokens, experts a token], each row's choice, each row's token, and
-        each expert's number of rows.
+        Each choice's row as [tokens, experts a token], each row's token, each expert's number of
+        rows, where each expert's rows end, and each row's gate.
     """
     tokens, choices = experts.shape
     numbers = torch.arange(expert_count, device=experts.device)
@@ -131,16 +161,18 @@ def _sort(experts: Tensor, expert_count: int) -> tuple[Tensor, ...]:
     assert isinstance(hits, Tensor)
     so_far = hits.cumsum(dim=1)  # [experts, tokens]
     counts = so_far[:, -1].contiguous()
-    starts = counts.cumsum(dim=0) - counts
+    ends = counts.cumsum(dim=0)
+    starts = ends - counts
     # Replayed routes may name an expert twice for a token, and each choice still needs a row.
     place = torch.arange(choices, device=experts.device)
     remaining = sum((experts == experts[:, at, None]) & (place <= at) for at in range(choices))
     token = torch.arange(tokens, device=experts.device)[:, None]
     rows = starts[experts] + so_far[experts, token] - remaining
-    choice = torch.arange(tokens * choices, device=experts.device)
-    order = torch.empty_like(choice)
-    order[rows.flatten()] = choice
-    return rows, order, order // choices, counts
+    token_of_row = rows.new_empty(tokens * choices)
+    token_of_row[rows] = token
+    gate_of_row = gates.new_empty(tokens * choices)
+    gate_of_row[rows] = gates
+    return rows, token_of_row, counts, ends.int(), gate_of_row
 
 
 @fused(token_arguments=2)
@@ -163,14 +195,53 @@ class _CopyToRows(torch.autograd.Function):
         return _sum_rows(rows_of_token, gradients[0]), None, None
 
 
-class _SumRows(torch.autograd.Function):
-    """Sum each token's rows. This is the transpose of `_CopyToRows`."""
+@fused(token_arguments=5)
+def _combined(
+    rows_of_token: Tensor,
+    rows: Tensor,
+    residual: Tensor,
+    shared: Tensor | None,
+    shared_gate: Tensor | None,
+) -> Tensor:
+    output = _sum_rows(rows_of_token, rows).view_as(residual)
+    if shared is not None:
+        output = output + (shared if shared_gate is None else shared * shared_gate.sigmoid())
+    return residual + output
+
+
+@fused(token_arguments=3)
+def _gradients_through_gate(
+    d_output: Tensor, shared: Tensor, shared_gate: Tensor
+) -> tuple[Tensor, Tensor]:
+    share = shared_gate.float().sigmoid()
+    d_share = (d_output.float() * shared).sum(dim=-1, keepdim=True)
+    d_gate = d_share * share * (1 - share)
+    return (d_output * share).to(shared.dtype), d_gate.to(shared_gate.dtype)
+
+
+class _Combine(torch.autograd.Function):
+    """The last step of `Dispatch.collect`. For the rows, it is the transpose of `_CopyToRows`."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, token_of_row: Tensor, rows_of_token: Tensor) -> Tensor:
-        ctx.save_for_backward(token_of_row)
-        return _sum_rows(rows_of_token, rows)
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        residual: Tensor,
+        shared: Tensor | None,
+        shared_gate: Tensor | None,
+        token_of_row: Tensor,
+        rows_of_token: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(token_of_row, None if shared_gate is None else shared, shared_gate)
+        return _combined(rows_of_token, rows, residual, shared, shared_gate)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return gradients[0].index_select(0, *ctx.saved_tensors), None, None
+        token_of_row, shared, shared_gate = ctx.saved_tensors
+        d_output = gradients[0].contiguous()
+        d_shared = d_output if ctx.needs_input_grad[2] else None
+        d_gate = None
+        if shared_gate is not None:
+            d_shared, d_gate = _gradients_through_gate(d_output, shared, shared_gate)
+        d_rows = d_output.flatten(0, 1).index_select(0, token_of_row)
+        return d_rows, d_output, d_shared, d_gate, None, None

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from megatron_rl.model.layers.mlp import gated_activation
 from megatron_rl.model.shapes import Mlp
-from megatron_rl.parallel.accumulation import empty_gradient
 from megatron_rl.parallel.sharding import sum_over_tensor_ranks
-from megatron_rl.runtime.fusion import fused
+from megatron_rl.runtime.fusion import empty_gradient, fused
 
 # `grouped_mm` takes only matrices whose rows are a multiple of this many bytes long.
 ROW_ALIGNMENT = 16
@@ -151,20 +150,24 @@ class GroupedExperts(torch.nn.Module):
         self.linear_fc2 = GroupedLinear(second, shape.bias, 1 if is_sliced else None, config)
 
     def forward(self, rows: Tensor, counts: Tensor, gates: Tensor) -> tuple[Tensor, None]:
+        """Do as `outputs_of` does, given each expert's number of rows, as Megatron gives it."""
+        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+        return self.outputs_of(rows, ends, gates), None
+
+    def outputs_of(self, rows: Tensor, ends: Tensor, gates: Tensor) -> Tensor:
         """Return each row's output, or this slice's part of it, already scaled by its gate.
 
         Args:
             rows: [rows, hidden], sorted by expert.
-            counts: [this rank's experts]: how many rows each has.
+            ends: [this rank's experts] in int32: where the rows of each end.
             gates: [rows]: the router's weight for each.
         """
-        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
         # Scaling before the second matrix spares the backward pass from keeping its output.
         activated = gated_activation(self.linear_fc1(rows, ends), gates, self._activation)
         bias_scales = None
         if self.linear_fc2.bias is not None:  # slices' outputs are summed, so each adds a share
             bias_scales = gates / self._slices
-        return self.linear_fc2(activated, ends, bias_scales), None
+        return self.linear_fc2(activated, ends, bias_scales)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         """Use Megatron-LM's keys, under which the experts of all ranks are stacked."""

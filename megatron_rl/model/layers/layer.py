@@ -36,6 +36,7 @@ class TorchLayer(TransformerLayer):
         self.pre_mlp_layernorm = InputNorm(*norm)
         self.mlp: torch.nn.Module
         if isinstance(shape.mlp, Experts):
+            assert not shape.output_norm_names, "an MoE layer adds its outputs without a norm"
             self.mlp = MixtureOfExperts(shape.mlp, config, self.layer_number, self.pg_collection)
         else:
             self.mlp = GatedMlp(shape.mlp, kit)
@@ -47,26 +48,27 @@ class TorchLayer(TransformerLayer):
     ) -> tuple[Tensor, None]:
         """Map [the sequence shard, 1, hidden] to the same. None is Megatron's cross-attention."""
         batch = packed_seq_params.batch
-        hidden = self._add_mixer(hidden_states, batch)
-        # A router's metrics and its balancing loss are over all positions.
-        if self.layer_number < self.config.num_layers or self.is_moe_layer:
-            return self._add_mlp(hidden, batch), None
+        output, residual = self._mix(hidden_states, batch)
+        if self.is_moe_layer:  # at all positions, as a router's metrics and balancing loss need
+            normalised, residual = self.pre_mlp_layernorm.of_sum(output, residual)
+            return self.mlp(normalised, batch.padding, residual), None
+        norm = self.self_attn_bda
+        hidden = residual + output if norm is None else norm(output, residual)
+        if self.layer_number < self.config.num_layers:
+            return self._add_mlp(hidden), None
         # Nothing attends to the last layer's output, so only positions that score a target need it.
         rows = batch.scored_in_shard if self.config.sequence_parallel else batch.scored_in_all
-        return hidden.index_copy(0, rows, self._add_mlp(hidden.index_select(0, rows), batch)), None
+        return hidden.index_copy(0, rows, self._add_mlp(hidden.index_select(0, rows))), None
 
-    def _add_mixer(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+    def _mix(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Return the mixer's output, and the residual that it is yet to be added to."""
         normalised, residual = self.input_layernorm(hidden)
         output, bias = self.self_attention(normalised, batch)
-        if self.self_attn_bda is not None:
-            return self.self_attn_bda(output if bias is None else output + bias, residual)
-        return residual + output if bias is None else residual + output + bias
+        return output if bias is None else output + bias, residual
 
-    def _add_mlp(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+    def _add_mlp(self, hidden: Tensor) -> Tensor:
         normalised, residual = self.pre_mlp_layernorm(hidden)
-        if self.is_moe_layer:
-            output = self.mlp(normalised, batch.padding)
-        elif self._recomputes_mlp:
+        if self._recomputes_mlp:
             output = tensor_parallel.checkpoint(self.mlp, False, normalised)
         else:
             output = self.mlp(normalised)

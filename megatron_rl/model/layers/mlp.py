@@ -15,20 +15,16 @@ from megatron_rl.runtime.fusion import fused
 class GatedMlp(torch.nn.Module):
     """Maps [the sequence shard, 1, hidden] to the same shape. TP splits its width."""
 
-    def __init__(self, shape: Mlp, kit: Kit, has_output_gate: bool = False) -> None:
-        """Build the MLP. `has_output_gate` adds a linear layer whose sigmoid scales the output."""
+    def __init__(self, shape: Mlp, kit: Kit) -> None:
         super().__init__()
         self._activation = shape.activation
         self.linear_fc1 = kit.column_parallel_linear(kit.hidden, 2 * shape.width, shape.bias)
         self.linear_fc2 = kit.row_parallel_linear(shape.width, shape.bias)
-        self.gate = kit.whole_linear(kit.hidden, 1, bias=False) if has_output_gate else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate_and_up, _ = self.linear_fc1(hidden)
         output, bias = self.linear_fc2(gated_activation(gate_and_up, None, self._activation))
-        if bias is not None:
-            output = output + bias
-        return output if self.gate is None else _scaled_by_sigmoid(output, self.gate(hidden))
+        return output if bias is None else output + bias
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
         """Each rank's first matrix holds a slice of the gate's rows, and then one of up's."""
@@ -52,7 +48,12 @@ def gated_activation(gate_and_up: Tensor, scales: Tensor | None, activation: Act
 
     `scales` is [tokens], and holds the router's weight of each token for an expert.
     """
-    return _scaled(_activated(gate_and_up.float(), activation), scales).to(gate_and_up.dtype)
+    states = gate_and_up.float()
+    if scales is None or activation != SWIGLU:
+        return _scaled(_activated(states, activation), scales).to(gate_and_up.dtype)
+    # SwiGLU is linear in `up`. Scaling that instead lets one backward kernel give both gradients.
+    is_up = torch.arange(states.shape[-1], device=states.device) >= states.shape[-1] // 2
+    return _activated(states * scales[:, None].where(is_up, 1), activation).to(gate_and_up.dtype)
 
 
 def _activated(gate_and_up: Tensor, activation: Activation) -> Tensor:
@@ -65,11 +66,6 @@ def _activated(gate_and_up: Tensor, activation: Activation) -> Tensor:
 
 def _scaled(states: Tensor, scales: Tensor | None) -> Tensor:
     return states if scales is None else (states * scales[:, None]).to(states.dtype)
-
-
-@fused(token_arguments=2)
-def _scaled_by_sigmoid(output: Tensor, logits: Tensor) -> Tensor:
-    return output * logits.sigmoid()
 
 
 class _LeanSwiglu(torch.autograd.Function):

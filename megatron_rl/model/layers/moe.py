@@ -15,6 +15,7 @@ from megatron_rl.model.layers.experts import GroupedExperts
 from megatron_rl.model.layers.mlp import GatedMlp
 from megatron_rl.model.layers.routers import Router
 from megatron_rl.model.shapes import Experts
+from megatron_rl.runtime.fusion import fused
 
 # Our dispatcher takes the place of this one. A user may choose another, such as DeepEP's.
 REPLACED_DISPATCHER = "alltoall"
@@ -40,13 +41,16 @@ class MixtureOfExperts(MoELayer):
         self.router = Router(shape, config, groups)
         self.set_layer_number(layer_number)
 
-    def forward(self, hidden: Tensor, padding: Tensor) -> Tensor:
-        """`padding` is [1, the sequence shard], and is true at positions that hold no token."""
+    def forward(self, hidden: Tensor, padding: Tensor, residual: Tensor) -> Tensor:
+        """Return `residual` plus the layer's output, which one kernel adds up.
+
+        `padding` is [1, the sequence shard], and is true at positions that hold no token.
+        """
         if not self._uses_our_dispatcher:
-            return super().forward(hidden, padding_mask=padding)[0]
+            return residual + super().forward(hidden, padding_mask=padding)[0]
         if self.moe_layer_recompute:
-            return tensor_parallel.checkpoint(self._mix, False, hidden, padding)
-        return self._mix(hidden, padding)
+            return tensor_parallel.checkpoint(self._mix, False, hidden, padding, residual)
+        return self._mix(hidden, padding, residual)
 
     def route(self, hidden: Tensor, padding: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """Return the tables of [positions, all experts] that Megatron's dispatchers take."""
@@ -54,20 +58,53 @@ class MixtureOfExperts(MoELayer):
         weights = gates.new_zeros(len(gates), self._shape.count).scatter_add(1, experts, gates)
         return weights, torch.zeros_like(weights, dtype=torch.bool).scatter_(1, experts, True)
 
-    def _mix(self, hidden: Tensor, padding: Tensor) -> Tensor:
-        gates, experts = self.router(hidden, padding.t())
-        # Queued first, so that the device has work while the host waits within `Dispatch`.
-        shared = self.shared_experts(hidden) if self._shape.shared else None
-        dispatch = Dispatch(experts, self._shape.count, self._slices)
-        rows, gates = dispatch.send(hidden.flatten(0, 1), gates)
-        rows, _ = self.experts(rows, dispatch.counts, gates)
-        output = dispatch.collect(rows).view_as(hidden)
-        return output if shared is None else output + shared
+    def _mix(self, hidden: Tensor, padding: Tensor, residual: Tensor) -> Tensor:
+        to_router, to_experts, to_shared, to_shared_gate = _FanOut.apply(hidden, 4)
+        gates, experts = self.router(to_router, padding.t())
+        shared = None
+        if self._shape.shared:
+            # Queued first, so that the device has work while the host waits within `Dispatch`.
+            shared = self.shared_experts.output_and_gate(to_shared, to_shared_gate)
+        dispatch = Dispatch(experts, gates, self._shape.count, self._slices)
+        rows = dispatch.send(to_experts.flatten(0, 1))
+        rows = self.experts.outputs_of(rows, dispatch.ends, dispatch.gates)
+        return dispatch.collect(rows, residual, *shared or ())
 
 
 class _SharedExpert(GatedMlp):
-    """Takes the arguments with which Megatron's MoE layer builds its shared expert."""
+    """The MLP that every token takes. In some families, the sigmoid of a gate scales its output."""
 
     def __init__(self, shape: Experts, config: TransformerConfig, **_: Any) -> None:
         assert shape.shared is not None
-        super().__init__(shape.shared, Kit(config), shape.shared_gate_name is not None)
+        kit = Kit(config)
+        super().__init__(shape.shared, kit)
+        self.gate = kit.whole_linear(kit.hidden, 1, bias=False) if shape.shared_gate_name else None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Return the scaled output. Megatron's dispatchers call this."""
+        output, gate = self.output_and_gate(hidden, hidden)
+        return output if gate is None else output * gate.sigmoid()
+
+    def output_and_gate(self, hidden: Tensor, gate_input: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the output before it is scaled, and the gate's logits if there is a gate."""
+        return super().forward(hidden), None if self.gate is None else self.gate(gate_input)
+
+
+class _FanOut(torch.autograd.Function):
+    """Return several aliases of a tensor. One kernel adds their gradients, where autograd would
+    launch one for each.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, count: int) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(hidden.view_as(hidden) for _ in range(count))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return _total(*(gradient for gradient in gradients if gradient is not None)), None
+
+
+@fused(token_arguments=4)
+def _total(first: Tensor, *others: Tensor) -> Tensor:
+    return sum(others, first)

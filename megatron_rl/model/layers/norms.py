@@ -33,6 +33,14 @@ class InputNorm(RMSNorm):
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         return _norm_and_residual(hidden, self.weight, self.eps, self.is_centred)
 
+    def of_sum(self, output: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Do the same for `residual + output`, in one kernel.
+
+        The backward pass then reads both tensors, so this gains time only where they are small,
+        as an MoE model's are.
+        """
+        return _norm_of_sum(output, residual, self.weight, self.eps, self.is_centred)
+
 
 class OutputNorm(RMSNorm):
     """The norm after a mixer or an MLP. It adds the normalised output to the residual."""
@@ -46,6 +54,13 @@ def _norm_and_residual(
     hidden: Tensor, weight: Tensor, eps: float, is_centred: bool
 ) -> tuple[Tensor, Tensor]:
     return rms_norm(hidden, weight, eps, is_centred), hidden
+
+
+@fused(token_arguments=2)
+def _norm_of_sum(
+    output: Tensor, residual: Tensor, weight: Tensor, eps: float, is_centred: bool
+) -> tuple[Tensor, Tensor]:
+    return _norm_and_residual(residual + output, weight, eps, is_centred)
 
 
 @fused(token_arguments=2)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.runtime.fusion import fused
@@ -29,10 +30,10 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     width = cos.shape[-1]
     pairs = heads[..., :width]
-    rotated = (pairs * cos + pairs.roll(width // 2, dims=-1) * sin).to(heads.dtype)
-    if width == heads.shape[-1]:
-        return rotated
-    return torch.cat([rotated, heads[..., width:]], dim=-1)
+    partners = pairs.roll(width // 2, dims=-1) * sin
+    # Padding fuses with a norm before it, where concatenating would not.
+    rest = 0, heads.shape[-1] - width
+    return (heads * F.pad(cos, rest, value=1.0) + F.pad(partners, rest)).to(heads.dtype)
 
 
 class _Rotation(torch.autograd.Function):

@@ -7,6 +7,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from megatron_rl.model.shapes import Experts, SigmoidRouting
+from megatron_rl.parallel.accumulation import whole_linear
 from megatron_rl.runtime.fusion import fused
 
 
@@ -41,9 +42,8 @@ class Router(TopKRouter):
         return _gates(logits, experts, self._renormalizes, self.sigmoid), experts
 
     def gating(self, hidden: Tensor) -> Tensor:
-        """Return the float32 logits, [positions, 1, experts]."""
-        logits = _Float32Logits.apply(hidden.flatten(0, -2), self.weight)
-        logits = logits.view(*hidden.shape[:-1], -1)
+        """Return the logits, [positions, 1, experts], in float32 since near ties decide routes."""
+        logits = whole_linear(hidden, self.weight, in_float32=True)
         return logits if self.bias is None else logits + self.bias
 
     def _best(self, scores: Tensor, count: int, *_: Any) -> tuple[Tensor, Tensor]:
@@ -75,20 +75,3 @@ def _gates(
     if renormalizes:
         gates = gates / (gates.sum(dim=1, keepdim=True) + 1e-20)
     return gates * sigmoid.scale
-
-
-class _Float32Logits(torch.autograd.Function):
-    """`hidden @ weight.T`, not rounded to the model's dtype, since near ties decide the routes."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        if hidden.is_cuda and hidden.dtype != torch.float32:
-            return torch.mm(hidden, weight.t(), out_dtype=torch.float32)
-        return hidden.float() @ weight.float().t()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
-        d_logits = gradients[0].to(hidden.dtype)
-        return d_logits @ weight, d_logits.t() @ hidden if ctx.needs_input_grad[1] else None

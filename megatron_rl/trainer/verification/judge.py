@@ -61,7 +61,9 @@ class Judge:
         rounded_to = torch.bfloat16 if config.model.dtype == "bfloat16" else torch.float64
         self._reference = self._adapted(load_reference(folder, rounded_to))
 
-        groups = synthetic.random_groups(model, criteria.groups, config.rollout, criteria.seed)
+        groups = synthetic.random_groups(
+            model, criteria.groups, config.rollout, criteria.seed, config.train.micro_batch_tokens
+        )
         batch = Batch(groups, routes=self._rules.routes)
         batch.add_advantages(config.advantage)
         self._examples = [

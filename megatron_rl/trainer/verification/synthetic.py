@@ -115,17 +115,24 @@ def random_adapter(lora: Lora) -> Adapter:
 
 
 def random_groups(
-    model: Architecture, count: int, rollout: RolloutConfig, seed: int
+    model: Architecture, count: int, rollout: RolloutConfig, seed: int, token_budget: int
 ) -> list[Group]:
-    """Responses of all lengths with holes in their masks, and with what `rollout` replays."""
+    """Return responses of all lengths with holes in their masks, and with what `rollout` replays.
+
+    The last sample fills a micro-batch of `token_budget` alone, since attention has a separate
+    kernel for that.
+    """
     rng = np.random.default_rng(seed)
     room = max(model.hf_config.max_position_embeddings // 2, 2)
     groups = []
     for number in range(count):
         prompt = rng.integers(model.vocab, size=rng.integers(1, min(PROMPT_TOKENS, room)))
         group = []
-        for _ in range(GROUP_SIZE):
-            response = rng.integers(model.vocab, size=rng.integers(1, min(RESPONSE_TOKENS, room)))
+        for member in range(GROUP_SIZE):
+            length = int(rng.integers(1, min(RESPONSE_TOKENS, room)))
+            if (number, member) == (count - 1, GROUP_SIZE - 1):
+                length = min(max(token_budget + 1 - len(prompt), length), room)
+            response = rng.integers(model.vocab, size=length)
             sample = Sample(prompt, response, reward=rng.random(), group_id=number)
             sample.loss_mask = (rng.random(len(response)) < 0.8) | (np.arange(len(response)) == 0)
             if rollout.truncates:

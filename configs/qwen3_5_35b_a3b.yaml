@@ -6,10 +6,10 @@
 #     launch/slurm_with_servers.sbatch configs/qwen3_5_35b_a3b.yaml runs/qwen3_5_35b_a3b
 #
 # Each GPU with the longest samples, by `train --dry-run --world-size 32`:
-#   weights and gradients    9.7 GB
+#   weights and gradients   19.4 GB
 #   optimizer               13.0 GB
 #   activations             25.7 GB
-#   in all                  48.5 GB
+#   in all                  58.2 GB
 # That is with evenly loaded experts. For longer responses, set `parallel.recompute: full`.
 output_dir: runs/qwen3_5_35b_a3b
 model:

@@ -1,7 +1,6 @@
 """The fused kernels of a GPU run, on a CPU."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import torch
@@ -17,9 +16,13 @@ def fused_on_a_cpu(generates_code):
     Without `generates_code`, torch traces the same graphs and runs them as they are, which is
     many times faster than compiling them to C++.
     """
-    traced = functools.partial(torch.compile, fullgraph=True, dynamic=False, backend="eager")
+
+    def traced(kernel, function):
+        return torch.compile(function, fullgraph=True, dynamic=False, backend="eager")
+
+    compile_kernel = fusion._Kernel._compile if generates_code else traced
     with (
         mock.patch.object(kernels, "_compiles_kernels", return_value=True),
-        mock.patch.object(fusion, "_compile", fusion._compile if generates_code else traced),
+        mock.patch.object(fusion._Kernel, "_compile", compile_kernel),
     ):
         yield

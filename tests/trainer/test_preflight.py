@@ -225,10 +225,10 @@ def test_a_wrong_gradient_ends_the_run_on_every_rank(tiny_model, rollout_file, t
     assert not (tmp_path / preflight_record.FILE_NAME).exists()
 
 
-def _refusals(config):
+def _refusals(config, planted):
     messages = []
     with joined_job(), mock.patch.object(preflight, "ATTEMPTS", 1):
-        for fault in [*faults.ALL, faults.causal_kernel_unscaled]:
+        for fault in planted:
             with fault(), pytest.raises(RunError) as raised:
                 check(config)
             messages.append(str(raised.value))
@@ -237,8 +237,14 @@ def _refusals(config):
 
 def test_the_limits_of_bfloat16_catch_each_planted_fault(tiny_model, tmp_path):
     config = checked_config(tiny_model("mixtral"), tmp_path, model=BFLOAT16, parallel={"tensor": 2})
-    messages = run_ranks(2, _refusals, config)[0]
+    messages = run_ranks(2, _refusals, config, faults.ALL)[0]
     assert all("the preflight check failed" in message for message in messages)
+
+
+def test_it_tries_the_attention_kernel_of_a_lone_sample(tiny_model, tmp_path):
+    config = checked_config(tiny_model(), tmp_path, model=BFLOAT16)
+    (message,) = run_ranks(1, _refusals, config, [faults.causal_kernel_unscaled])[0]
+    assert "the preflight check failed" in message
 
 
 def _check_with_errors(errors_by_batch, config):

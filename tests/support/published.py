@@ -1,0 +1,139 @@
+"""The published chat templates of every family that we load, on small tokenizers of each style.
+
+The templates are read from the installed TRL package. The tokenizers are trained here, in a few
+milliseconds, and get the control tokens that the template's source names.
+"""
+
+import functools
+import json
+import re
+from importlib.resources import files
+from typing import NamedTuple
+
+import tokenizers
+import transformers
+from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
+
+
+class Family(NamedTuple):
+    """A template's BOS and EOS, and the tokens that end a reply and a tool call."""
+
+    bos: str | None
+    eos: str
+    after_reply: str
+    after_call: str
+
+
+_CHATML = Family(None, "<|endoftext|>", "<|im_end|>", "<|im_end|>")
+_LLAMA = Family("<|begin_of_text|>", "<|end_of_text|>", "<|eot_id|>", "<|eot_id|>")
+_MISTRAL = Family("<s>", "</s>", "</s>", "</s>")
+_GLM = Family(None, "<|endoftext|>", "<|user|>", "<|observation|>")
+_DEEPSEEK = Family("<｜begin▁of▁sentence｜>", *["<｜end▁of▁sentence｜>"] * 3)  # noqa: RUF001
+
+# By the name of TRL's file. Each EOS is the base model's, which need not be the end of a turn.
+FAMILIES = {
+    "llama3": _LLAMA,
+    "llama3_1": _LLAMA,
+    "llama3_2": _LLAMA,
+    "mistral": _MISTRAL,  # also Mixtral's
+    "mistral_v3": _MISTRAL,
+    "mistral_medium_3_5": _MISTRAL,
+    "qwen2": _CHATML,
+    "qwen2_5": _CHATML,
+    "qwen3": _CHATML,  # also Qwen3 MoE's
+    "qwen3_instruct_2507": _CHATML,
+    "qwen3_thinking_2507": _CHATML,
+    "qwen3_coder": _CHATML,
+    "qwen3_5_think": _CHATML,
+    "qwen3_5_nothink": _CHATML,
+    "glm4moe": _GLM,  # GLM-4.5
+    "glm4_7": _GLM,
+    "deepseekv3": _DEEPSEEK,  # R1
+    "deepseekv3_v2": _DEEPSEEK,  # R1-0528
+    "deepseekv3_v3": _DEEPSEEK,  # V3
+    "deepseekv3_v4": _DEEPSEEK,  # V3-0324
+    "deepseekv3_v5": _DEEPSEEK,  # V3.1
+    "deepseek_r1_distill": _DEEPSEEK,
+    "gptoss": Family("<|startoftext|>", "<|endoftext|>", "<|return|>", "<|call|>"),
+    "gemma3": Family("<bos>", "<eos>", "<end_of_turn>", "<end_of_turn>"),
+    "smollm2": _CHATML,
+}
+STYLES = ("byte_level", "byte_level_with_bos", "metaspace", "metaspace_with_bos", "legacy")
+"""`metaspace` puts a dummy space before a text, and `legacy` also after each control token."""
+
+_CONTROL_TOKEN = re.compile(
+    r"<\|\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<(?:start|end)_of_turn>"  # noqa: RUF001
+    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value)>"
+)
+_CORPUS = [
+    "You are a helpful assistant. The user asks, the system says: six sevens are 42.\n\n",
+    'Be brief. Hello there, obey <|the|> tool {"name": "add", "arguments": {"a": 3}}\n\n\n',
+]
+
+
+def template_source(name):
+    return (files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+
+
+def control_tokens(name):
+    """Return the tokens that `tokenizer` adds to the vocabulary for this template."""
+    family = FAMILIES[name]
+    named = _CONTROL_TOKEN.findall(template_source(name))
+    return list(dict.fromkeys([family.bos or "<bos>", *family[1:], "<think>", "</think>", *named]))
+
+
+def tokenizer(name, style="byte_level"):
+    """Build a Transformers tokenizer that has this template. `save_pretrained` gives a folder."""
+    family = FAMILIES[name]
+    bos = family.bos or "<bos>"
+    core = tokenizers.Tokenizer.from_str(_trained(style.removesuffix("_with_bos")))
+    for token in control_tokens(name):
+        # As published, DeepSeek's role tokens and tags such as <think> are not marked special.
+        is_special = token in (bos, *family) or token.startswith(("<|", "[", "<start", "<sop"))
+        is_normalized = not is_special and style.startswith("byte_level")
+        core.add_tokens([AddedToken(token, special=is_special, normalized=is_normalized)])
+    if style.endswith("_with_bos") or style == "legacy":
+        core.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", special_tokens=[(bos, core.token_to_id(bos))]
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token=bos,
+        eos_token=family.eos,
+        chat_template=template_source(name),
+    )
+
+
+@functools.cache
+def _trained(style):
+    """Train a BPE tokenizer that can encode any text, and return it as JSON."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=style != "byte_level"))
+    if style == "byte_level":
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        core.decoder = decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        core.decoder = decoders.Sequence(
+            [
+                decoders.Replace("▁", " "),
+                decoders.ByteFallback(),
+                decoders.Fuse(),
+                decoders.Strip(" ", 1, 0),
+            ]
+        )
+        alphabet = ["\n", *map(chr, range(33, 127))]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=alphabet, show_progress=False
+    )
+    core.train_from_iterator(_CORPUS, trainer)
+    if style == "legacy":
+        core.pre_tokenizer = None
+        core.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
+    saved = json.loads(core.to_str())
+    if style != "byte_level":
+        vocabulary = saved["model"]["vocab"]
+        vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
+    return json.dumps(saved)

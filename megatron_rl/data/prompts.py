@@ -47,9 +47,11 @@ class Prompts:
         tokenizer: Tokenizer,
         max_tokens: int,
         as_chats: bool = False,
+        has_turns: bool = False,
     ) -> None:
         """With `as_chats`, a string's ids are those of a user's message, as an agent sends it."""
         self._as_chats = as_chats
+        self._has_turns = has_turns
         self._name, self._config, self._tokenizer = str(source), config, tokenizer
         self.rows, self._max_tokens = PromptRows(source, split, config.prompt_key), max_tokens
         if not len(self.rows):
@@ -133,7 +135,11 @@ class Prompts:
             content = _with_system_prompt(content, self._config.system_prompt)
         options = chat_options(fields, origin)
         shown = as_messages(content) if self._as_chats and isinstance(content, str) else content
-        ids = self._tokenizer.encode_prompt(shown, origin, options, self._max_tokens)
+        shown_options = options
+        if self._has_turns and is_chat(shown):  # An episode gives any template its tools.
+            support = self._tokenizer.template.tool_support(options)
+            shown, shown_options = support.prepare(shown, options)
+        ids = self._tokenizer.encode_prompt(shown, origin, shown_options, self._max_tokens)
         if not ids:
             raise UserError(f"{origin}: the prompt is empty")
         if self._tokenizer.image_ids:

@@ -1,26 +1,33 @@
-"""A response's text as a chat message: its reasoning, its content and its tool calls.
+"""Split the text that a model sampled into its reasoning, its content and its tool calls.
 
-How a model writes these is learnt from its template, which must write them back the same way.
+Every parser here follows one rule. A call is returned only if the model wrote all of it, outside
+its reasoning, while it had tools. All other text stays reasoning or content, and no text raises
+an error. `tools.support` finds out which parser a chat template needs.
 """
 
-import ast
-import contextlib
 import json
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-Tools = Sequence[dict[str, Any]]
+from megatron_rl.data.tools.argument_types import Tools
+from megatron_rl.data.tools.syntax import CallSyntax, ToolCall, checked_call
 
 REASONING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+# If no header follows, the model has only quoted the token, for instance in an argument.
+_END_OF_HARMONY_MESSAGE = re.compile(r"<\|(?:end|call)\|>(?=\s*<\|(?:start|channel)\|>|\Z)")
 
 
-class ToolCall(NamedTuple):
-    """A function that the model asks for, with its arguments parsed."""
+class Response(NamedTuple):
+    """What a model sampled in one turn, and what a parser must know about its context."""
 
-    name: str
-    arguments: dict[str, Any]
+    text: str
+    """The sampled text, without the token that ended it."""
+    prompt_end: str = ""
+    """The last few tokens of the prompt, where some templates open the reasoning."""
+    is_cut_off: bool = False
+    """Whether the limit on new tokens ended it."""
 
 
 class Reply(NamedTuple):
@@ -30,128 +37,131 @@ class Reply(NamedTuple):
     content: str
     calls: list[ToolCall]
 
+    def as_message(self, seed: int) -> dict[str, Any]:
+        """Return the message as chat templates take it, with each call's arguments as a dict.
 
-class CallSyntax(NamedTuple):
-    """One way to write tool calls."""
+        Templates may print a call's id, so the id follows from the seed, to keep runs repeatable.
+        It has nine characters because Mistral's template demands that.
+        """
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [
+                {"id": f"c{seed + number:08x}", "type": "function", "function": call._asdict()}
+                for number, call in enumerate(self.calls)
+            ]
+        return message
 
-    opening: str
-    """A pattern for what starts one."""
-    read: Callable[[re.Match[str], Tools], tuple[list[ToolCall], int]]
-    """The calls that start at this match, and where they end. Raises `ValueError` if none do."""
 
-    def split(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """The rest of the text, and the calls. A malformed call stays in the text."""
-        rest, calls, position = "", [], 0
-        for opening in re.finditer(self.opening, text, re.DOTALL):
-            if opening.start() >= position:
-                with contextlib.suppress(ValueError, RecursionError):
-                    found, end = self.read(opening, tools)
-                    rest, position = rest + text[position : opening.start()], end
-                    calls += found
-        return rest + text[position:], calls
+class ReplyParser(Protocol):
+    """Reads the replies of one chat template."""
+
+    def parse(self, response: Response, tools: Tools) -> Reply:
+        """Take the response apart. With no tools, nothing in it is a call."""
 
 
 @dataclass(frozen=True)
-class ReplyFormat:
-    """One template's. What it has no place for is left in the content."""
+class TaggedParser:
+    """Reads a reply that starts with reasoning between two marks, and has calls in its text."""
 
     reasoning_marks: tuple[str, str] | None
     call_syntax: CallSyntax | None
 
-    def parse(self, response: str, prompt_end: str, tools: Tools) -> Reply:
-        """With no tools, nothing is a call. Some prompts end by opening the reasoning."""
-        reasoning, content, calls = None, response, list[ToolCall]()
-        if self.reasoning_marks:
-            opening, closing = self.reasoning_marks
-            if prompt_end.rstrip().endswith(opening) or response.lstrip().startswith(opening):
-                reasoning, _, content = response.lstrip().removeprefix(opening).partition(closing)
-                reasoning, content = reasoning.strip("\n"), content.lstrip("\n")
+    def parse(self, response: Response, tools: Tools) -> Reply:
+        reasoning, content = self._split_reasoning(response)
+        calls: list[ToolCall] = []
         if tools and self.call_syntax:
-            content, calls = self.call_syntax.split(content, tools)
+            content, calls = self.call_syntax.split(content, tools, response.is_cut_off)
         return Reply(reasoning, content.strip() if calls else content, calls)
 
-
-def syntax_of(written: str, call: ToolCall) -> CallSyntax | None:
-    """The one in which a template wrote that call."""
-    return next((each for each in SYNTAXES if each.split(written, ())[1] == [call]), None)
-
-
-def _hermes(opening: re.Match[str], _: Tools) -> tuple[list[ToolCall], int]:
-    """Qwen2.5 and Qwen3: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
-    value, end = _json_after(opening)
-    closing = re.compile(r"\s*(</tool_call>|\Z)").match(opening.string, end)
-    if closing is None:
-        raise ValueError("more follows the call")
-    return [_named(value, "arguments")], closing.end()
+    def _split_reasoning(self, response: Response) -> tuple[str | None, str]:
+        if not self.reasoning_marks:
+            return None, response.text
+        opening, closing = self.reasoning_marks
+        text = response.text.lstrip()
+        if not (text.startswith(opening) or response.prompt_end.rstrip().endswith(opening)):
+            return None, response.text
+        reasoning, _, content = text.removeprefix(opening).partition(closing)
+        return reasoning.strip("\n"), content.lstrip("\n")
 
 
-def _qwen_xml(opening: re.Match[str], tools: Tools) -> tuple[list[ToolCall], int]:
-    """Qwen3-Coder: `<function=NAME><parameter=KEY>VALUE</parameter></function>`."""
-    name, body = opening.groups()
-    functions = [tool.get("function", tool) for tool in tools]
-    schemas = [each.get("parameters") or {} for each in functions if each.get("name") == name]
-    properties = schemas[0].get("properties") or {} if schemas else {}
-    pairs = re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", body, re.DOTALL)
-    arguments = {key: _typed(text, properties.get(key)) for key, text in pairs}
-    return [ToolCall(name, arguments)], opening.end()
+class HarmonyParser:
+    """Reads gpt-oss's replies, which are a series of messages with a header and a body each.
+
+    A message on the `analysis` channel is reasoning, and a message with a recipient (`to=`) is a
+    call. The model writes the recipient after the channel, and the chat template writes it before.
+    """
+
+    def parse(self, response: Response, tools: Tools) -> Reply:
+        thoughts = []
+        texts = []
+        calls = []
+        for message in _END_OF_HARMONY_MESSAGE.split(response.text):
+            header, separator, body = message.partition("<|message|>")
+            recipient = harmony_recipient(header)
+            if not separator:
+                texts.append(message.removeprefix("<|start|>assistant"))
+            elif recipient and tools and (call := self._read_call(recipient, body)):
+                calls.append(call)
+            elif "<|channel|>analysis" in header:
+                thoughts.append(body)
+            else:
+                texts.append(body)
+        reasoning = "\n".join(thoughts) if thoughts else None
+        return Reply(reasoning, "\n".join(filter(None, texts)), calls)
+
+    @staticmethod
+    def _read_call(name: str, body: str) -> ToolCall | None:
+        try:
+            return checked_call(name, json.loads(body))
+        except (ValueError, RecursionError):
+            return None
 
 
-def _mistral(opening: re.Match[str], _: Tools) -> tuple[list[ToolCall], int]:
-    """`[TOOL_CALLS]NAME[ARGS]{...}`."""
-    arguments, end = _json_after(opening)
-    return [_named({"name": opening[1], "arguments": arguments}, "arguments")], end
+def harmony_recipient(header: str) -> str | None:
+    """Return the name of the tool that the header of a gpt-oss message addresses, if any."""
+    recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", header)
+    return recipient[1] if recipient else None
 
 
-def _mistral_list(opening: re.Match[str], _: Tools) -> tuple[list[ToolCall], int]:
-    """Mistral 7B v0.3, Nemo and Mixtral: `[TOOL_CALLS][{"name": ..., "arguments": ...}]`."""
-    values, end = _json_after(opening)
-    return [_named(value, "arguments") for value in values], end
+@dataclass(frozen=True)
+class TransformersParser:
+    """Reads replies with Transformers, by the `response_template` that a tokenizer declares.
+
+    Transformers raises an error on a malformed call, ends a call at a closing tag inside an
+    argument, and skips a call whose spelling it does not expect. Such replies go to `fallback`.
+    """
+
+    tokenizer: Any
+    fallback: ReplyParser
+
+    def parse(self, response: Response, tools: Tools) -> Reply:
+        fallback = self.fallback.parse(response, tools)
+        try:
+            reply = self._parse_events(response, tools)
+        except Exception:  # A response template can make Transformers raise any kind of error.
+            return fallback
+        return reply if len(reply.calls) >= len(fallback.calls) else fallback
+
+    def _parse_events(self, response: Response, tools: Tools) -> Reply:
+        """Collect the parser's events, as its final message keeps only the last run of text."""
+        parser = self.tokenizer.get_response_parser(prefix=response.prompt_end, tools=list(tools))
+        events = parser.feed(response.text)
+        _, last_events = parser.finalize()
+        calls = _calls_in(events + last_events)
+        if (calls and not tools) or (response.is_cut_off and _calls_in(last_events)):
+            raise ValueError("the model had no tools, or did not finish its call")
+        chunks = [event for event in events + last_events if event["type"] == "region_chunk"]
+        thoughts = [chunk["text"] for chunk in chunks if chunk["field"] in REASONING_FIELDS]
+        content = "".join(chunk["text"] for chunk in chunks if chunk["field"] == "content")
+        return Reply("".join(thoughts).strip() if thoughts else None, content.strip(), calls)
 
 
-def _llama(opening: re.Match[str], _: Tools) -> tuple[list[ToolCall], int]:
-    """Llama 3: a bare `{"name": ..., "parameters": ...}`."""
-    value, end = _json_after(opening)
-    if "parameters" not in value:
-        raise ValueError("an object that happens to have a name")
-    return [_named(value, "parameters")], end
-
-
-SYNTAXES = (
-    CallSyntax(r"<tool_call>\s*(?=\{)", _hermes),
-    CallSyntax(
-        r"<tool_call>\s*<function=([^>\n]+)>(.*?)</function>\s*(?:</tool_call>|\Z)", _qwen_xml
-    ),
-    CallSyntax(r"\[TOOL_CALLS\]\s*([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*", _mistral),
-    CallSyntax(r"\[TOOL_CALLS\]\s*(?=\[)", _mistral_list),
-    CallSyntax(r'(?:<\|python_tag\|>\s*|(?<=\});\s*)?(?=\{\s*"(?:name|type)")', _llama),
-)
-
-
-def _json_after(opening: re.Match[str]) -> tuple[Any, int]:
-    return json.JSONDecoder().raw_decode(opening.string, opening.end())
-
-
-def _named(value: Any, key: str) -> ToolCall:
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        raise ValueError("a call has a name")
-    arguments = value.get(key, {})
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        raise ValueError("a call's arguments are an object")
-    return ToolCall(value["name"], arguments)
-
-
-def _typed(text: str, schema: Any) -> Any:
-    """XML has only text, so the tool's schema says whether `7` is a number."""
-    if not isinstance(schema, dict) or '"string"' in json.dumps(_types_in(schema)):
-        return text
-    for parse in (json.loads, ast.literal_eval):  # the template prints `True` as Python does
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
-            return json.loads(json.dumps(parse(text.strip())))
-    return text
-
-
-def _types_in(schema: dict[str, Any]) -> list[Any]:
-    choices = [schema, *(schema.get("anyOf") or ())]
-    return [each.get("type") for each in choices if isinstance(each, dict)]
+def _calls_in(events: list[dict[str, Any]]) -> list[ToolCall]:
+    functions = []
+    for event in events:
+        if event["type"] == "region_close" and event["field"] == "tool_calls":
+            values = event["value"] if isinstance(event["value"], list) else [event["value"]]
+            functions += [value["function"] for value in values]
+    return [checked_call(function["name"], function["arguments"]) for function in functions]

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_rl.data.chat import ROLES, ChatOptions, Messages, for_template
-from megatron_rl.data.replies import REASONING_MARKS, ReplyFormat, ToolCall, syntax_of
+from megatron_rl.data.tools.support import ToolSupport, tool_support_for
 from megatron_rl.runtime.errors import UserError, warn_once
 
 # Stands for a message's text, to see what the template makes of it.
@@ -64,24 +64,9 @@ class ChatTemplate:
         """What follows the text of an assistant's last message. Nothing, with no template."""
         return self._probe(_EXCHANGE).partition(_MARK)[2]
 
-    @cached_property
-    def reply_format(self) -> ReplyFormat:
-        """Found by having the template write a tool call, and reading that back."""
-        call = ToolCall("probe", {"text": "a"})
-        schema = {"type": "object", "properties": {"text": {"type": "string", "description": ""}}}
-        tool = {"name": call.name, "description": "", "parameters": schema}
-        calls = [{"id": "call00001", "type": "function", "function": call._asdict()}]
-        written = self._probe(
-            [
-                {"role": "user", "content": _MARK},
-                {"role": "assistant", "content": "", "tool_calls": calls},
-            ],
-            tools=[{"type": "function", "function": tool}],
-        )
-        marks = [pair for pair in REASONING_MARKS if any(map(self._source.__contains__, pair))]
-        return ReplyFormat(
-            marks[0] if marks else None, syntax_of(written.partition(_MARK)[2], call)
-        )
+    def tool_support(self, options: ChatOptions) -> ToolSupport:
+        """Return how the template that renders with these options shows tools and writes calls."""
+        return tool_support_for(self._tokenizer, {**self._variables, **options.variables})
 
     def mentions(self, word: str) -> bool:
         """Whether its code has that variable or role."""

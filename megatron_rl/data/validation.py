@@ -3,12 +3,12 @@
 import logging
 import numbers
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.sample import Sample
+from megatron_rl.data.sample import Sample, trajectories
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.runtime.errors import UserError
 
@@ -131,7 +131,12 @@ def _wrong_values(name: str, array: np.ndarray, vocab_size: int | None) -> tuple
 
 
 def _warn_of_untrained(samples: Sequence[Sample], names: list[str]) -> None:
-    found: dict[str, list[str]] = {}
+    groups: dict[Hashable, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.group_id, []).append(sample)
+    episodes = [episode for group in groups.values() for episode in trajectories(group)]
+    unscored = {turn for episode in episodes if np.isnan(episode.reward) for turn in episode.turns}
+    found: dict[tuple[str, bool], list[str]] = {}
     for name, sample in zip(names, samples, strict=True):
         if len(sample.response_ids) == 0:
             reason = "an empty response"
@@ -141,9 +146,12 @@ def _warn_of_untrained(samples: Sequence[Sample], names: list[str]) -> None:
             reason = "an all-zero loss mask that no filter explains"
         else:
             continue
-        found.setdefault(reason, []).append(name)
-    for reason, affected in found.items():
+        found.setdefault((reason, sample in unscored), []).append(name)
+    for (reason, is_unscored), affected in found.items():
+        rewards = "their rewards still count in the baseline"
+        if is_unscored:
+            rewards = "their episodes are unscored, so they stay out of the baseline"
         log.warning(
             f"{len(affected)} of {len(samples)} samples have {reason} (first: {affected[0]}); "
-            "they add no gradient, and their rewards still count in the baseline"
+            f"they add no gradient, and {rewards}"
         )

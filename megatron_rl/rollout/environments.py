@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.config import Hook
@@ -25,7 +25,12 @@ class Environment(Protocol):
         """Take a row of the data, and return the first prompt."""
 
     def step(self, response: str) -> tuple[Text | None, float | None, bool]:
-        """Return what the model sees next, the turn's reward, and whether the episode is over."""
+        """Return what the model sees next, the turn's reward, and whether the episode is over.
+
+        `response` is the text as it was sampled. To get it parsed as well, add a parameter named
+        `message` after it. That is a dict with `role` and `content`, and with `reasoning_content`
+        and `tool_calls` if the response has them. Calls are parsed if the row has `tools`.
+        """
 
 
 class Transition(NamedTuple):
@@ -52,11 +57,13 @@ class EnvironmentHost(EpisodeHost):
             inspect.signature(reset).bind(
                 None, **accepted(reset, dict.fromkeys(["prompt", *columns]))
             )
-            inspect.signature(step).bind(None, "")
+            parsed = {"message": None} if _takes_message(functools.partial(step, None)) else {}
+            inspect.signature(step).bind(None, "", **parsed)
         except (AttributeError, TypeError) as error:
             raise UserError(
                 f"the environment `{self._hook.name}` must be a class with "
-                f"reset(prompt, **columns) and step(response), for {origin}: {error}"
+                f"reset(prompt, **columns) and step(response) or step(response, message), "
+                f"for {origin}: {error}"
             ) from error
 
     async def reset(self, number: int, row: dict[str, Any], seed: int) -> Text:
@@ -67,11 +74,13 @@ class EnvironmentHost(EpisodeHost):
             number, functools.partial(instance.reset, **accepted(instance.reset, row))
         )
 
-    async def step(self, number: int, response: str, seed: int) -> Transition:
+    async def step(
+        self, number: int, response: str, message: dict[str, Any], seed: int
+    ) -> Transition:
         self._begin_call(number, seed)
-        result = await self._invoke(
-            number, functools.partial(self._instances[number].step, response)
-        )
+        step = self._instances[number].step
+        parsed = {"message": message} if _takes_message(step) else {}
+        result = await self._invoke(number, functools.partial(step, response, **parsed))
         if not isinstance(result, Sequence) or isinstance(result, str) or len(result) != 3:
             raise CallFailed(f"step must return (observation, reward, done), not {result!r:.80}")
         observation, reward, done = result
@@ -86,3 +95,8 @@ class EnvironmentHost(EpisodeHost):
                 await self._invoke(number, close)
         finally:
             self._places.pop(number, None)
+
+
+def _takes_message(step: Callable[..., Any]) -> bool:
+    """Check for a `message` parameter. The first parameter gets the text, whatever its name."""
+    return "message" in list(inspect.signature(step).parameters)[1:]

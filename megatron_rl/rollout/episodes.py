@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import RolloutConfig
-from megatron_rl.data.chat import as_messages
+from megatron_rl.data.chat import as_messages, is_chat
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Sample, Trajectory
@@ -23,6 +23,7 @@ from megatron_rl.rollout.agents.calls import Calls, Policy
 from megatron_rl.rollout.agents.endpoint import Endpoint
 from megatron_rl.rollout.agents.host import AgentHost
 from megatron_rl.rollout.agents.requests import MODEL
+from megatron_rl.rollout.conversation import next_prompt, prefill_of, prepare_chat, read_reply
 from megatron_rl.rollout.environments import EnvironmentHost
 from megatron_rl.rollout.hosts import Hosts
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost, UserError
@@ -102,44 +103,55 @@ class Episode:
             await self._take_turn(trajectory, self.prompt.ids)
 
     async def _converse(self, trajectory: Trajectory, alone: bool) -> None:
-        """A turn's prompt is the last turn's ids and the observation's. None is encoded twice."""
-        setup, seeds = self.setup, self.group_seeds
-        tokenizer, room = setup.tokenizer, setup.max_prompt_tokens
+        """Play an environment's episode. Each prompt extends the last, which is not re-encoded."""
+        setup = self.setup
+        seeds = self.group_seeds
+        options = self.prompt.options
         assert setup.hosts is not None
         async with setup.hosts.open(alone) as environment, self._time_limit():
             # A group's episodes are compared with one another, so they must draw the same task.
             prompt = await environment.ask(EnvironmentHost.reset, self._row(), seeds.of("reset"))
-            origin = f"the environment's reset for {self.prompt.origin}"
             with _costing_one_episode():
-                first = tokenizer.encode_prompt(prompt, origin, self.prompt.options, room)
-                if not first:
-                    raise UserError(f"{origin} is empty")
-            trajectory.prompt, trajectory.transcript = prompt, as_messages(prompt)
-            context = np.array(first, np.int32)
-            chat = None if isinstance(prompt, str) else self.prompt.options
+                context = self._encode_first_prompt(prompt)
+            trajectory.prompt = prompt
+            trajectory.transcript = as_messages(prompt)
+            chat = None if isinstance(prompt, str) else options
 
             for number in range(setup.config.max_turns):
                 turn = await self._take_turn(trajectory, context)
-                response, seed = trajectory.transcript[-1], seeds.of(self.number, "step", number)
-                step = await environment.ask(EnvironmentHost.step, response["content"], seed)
+                text = trajectory.transcript[-1]["content"]
+                prefill = prefill_of(prompt, options) if number == 0 else ""
+                reply = read_reply(setup.tokenizer, turn, text, options, prefill)
+                seed = seeds.of(self.number, "step", number)
+                message = reply.as_message(seed)
+                step = await environment.ask(EnvironmentHost.step, text, message, seed)
                 turn.reward = step.reward
                 if step.done:
                     return
+                origin = f"the environment's reply to {self._origin_of_turn(number)}"
+                limit = setup.max_prompt_tokens
                 with _costing_one_episode():
                     try:
-                        seen = tokenizer.encode_observation(
-                            step.observation,
-                            chat,
-                            after_eos=tokenizer.ends_with_eos(turn.response_ids.tolist()),
-                            origin=f"the environment's reply to {self._origin_of_turn(number)}",
-                            limit=room - len(context) - len(turn.response_ids),
+                        context = next_prompt(
+                            setup.tokenizer, turn, step.observation, chat, origin, limit
                         )
                     except TooLong:
                         turn.metadata["exit_status"] = CONTEXT_IS_FULL
                         return
                 trajectory.transcript += as_messages(step.observation)
-                context = np.concatenate([context, turn.response_ids, np.array(seen, np.int32)])
             turn.metadata["exit_status"] = "MaxTurnsReached"
+
+    def _encode_first_prompt(self, prompt: Any) -> np.ndarray:
+        """Encode what an environment's `reset` returned, with the row's tools."""
+        tokenizer = self.setup.tokenizer
+        options = self.prompt.options
+        origin = f"the environment's reset for {self.prompt.origin}"
+        if is_chat(prompt):
+            prompt, options = prepare_chat(tokenizer, prompt, options, origin)
+        ids = tokenizer.encode_prompt(prompt, origin, options, self.setup.max_prompt_tokens)
+        if not ids:
+            raise UserError(f"{origin} is empty")
+        return np.array(ids, np.int32)
 
     async def _run_agent(self, trajectory: Trajectory, alone: bool) -> None:
         """The agent decides what each call sees. What it returns is its last call's reward."""

@@ -238,7 +238,8 @@ class Sampler:
         data = self._config.data
         limit = min(data.max_prompt_tokens or self._room, self._room)
         has_agent = self._config.rollout.agent is not None
-        prompts = Prompts(source, split, data, self._tokenizer, limit, as_chats=has_agent)
+        has_turns = self._config.rollout.has_turns
+        prompts = Prompts(source, split, data, self._tokenizer, limit, has_agent, has_turns)
         self._rewards.check(prompts.rows, str(source))
         if self._hosts:
             self._hosts.check(list(prompts.rows.columns), str(source))

@@ -140,6 +140,10 @@ REFUSED = {
     "messages": {"messages": []},
     "role": {"messages": [{"content": "Hi"}]},
     "image_url": {"messages": [user([IMAGE])]},
+    "use `tools`": {"functions": [ADD["function"]]},
+    "custom": {"tools": [{"type": "custom", "custom": {"name": "run"}}]},
+    "function_call": {"messages": [user("Hi"), assistant(None, function_call={"name": "add"})]},
+    "continue_final_message": {"extra_body": {"continue_final_message": True}},
 }
 
 
@@ -154,6 +158,16 @@ def test_what_would_change_the_distribution_is_refused_by_name(episode):
             assert (answer.status_code, list(answer.json())) == (400, ["error"])
         e.ask()
     assert len(e.trajectory.turns) == len(e.engine.requests) == 1
+
+
+def test_fields_that_do_not_reach_the_model_are_ignored(episode):
+    part = {"type": "text", "text": "Hi", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    cache = {"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}, "prompt_cache_key": "a"}
+    with episode("Hello") as e:
+        e.ask()
+        e.ask(messages=[user([part])], verbosity="medium", extra_body=cache)
+    plain, cached = e.trajectory.turns
+    assert cached.prompt_ids.tolist() == plain.prompt_ids.tolist()
 
 
 def test_a_full_context_looks_as_it_does_elsewhere(episode):
@@ -215,7 +229,9 @@ def test_an_engines_failure_ends_the_run_whatever_the_agent_makes_of_it(episode)
         [e.ask(), e.ask()]
 
 
-def test_a_template_without_tools_gets_a_warning(episode, caplog):
-    with episode(HERMES, template="smollm2") as e:
-        assert e.ask(tools=[FIND]).choices[0].message.content == HERMES
-    assert "no response will have `tool_calls`" in caplog.text
+def test_a_template_without_tools_is_given_them(episode, caplog):
+    with episode(REPLIES["llama3_1"][0], template="smollm2") as e:
+        (call,) = e.ask(tools=[FIND]).choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("find", ARGUMENTS)
+    assert "Does it." in e.tokenizer.decode(e.trajectory.turns[0].prompt_ids)
+    assert "tools" not in caplog.text

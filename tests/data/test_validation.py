@@ -57,6 +57,16 @@ def test_ordinary_oddities_pass_in_silence(caplog):
     assert not caplog.messages
 
 
+def test_an_unscored_episode_is_not_said_to_count_in_the_baseline(caplog):
+    no_reply = sample(response_ids=[], reward=None)
+    first_turn = sample(response_ids=[], reward=None, trajectory_id=1)
+    validate(no_reply, first_turn, sample(reward=1, trajectory_id=1))
+    unscored, scored = caplog.messages
+    assert "(first: sample 0)" in unscored
+    assert unscored.endswith("their episodes are unscored, so they stay out of the baseline")
+    assert scored.endswith("their rewards still count in the baseline")
+
+
 def test_an_all_zero_mask_warns_once_and_says_whether_a_filter_explains_it(caplog):
     unexplained = [sample(loss_mask=[0, 0]) for _ in range(3)]
     validate(*unexplained, sample(remove_sample=True, loss_mask=[1, 1]), sample(response_ids=[]))

@@ -16,6 +16,7 @@ from megatron_rl.data.sample import Sample, Trajectory
 from megatron_rl.data.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, Refusal
 from megatron_rl.rollout.agents.responses import ChatResponse, choice_of
+from megatron_rl.rollout.conversation import prepare_chat
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import together
 from megatron_rl.runtime.seeds import Seeds
@@ -102,12 +103,14 @@ class Calls:
         return _Call(self._tasks.create_task(self._sample(request, ids, seeds)))
 
     def _encode(self, request: ChatRequest) -> np.ndarray:
-        policy, template = self.policy, self.policy.tokenizer.template
+        policy = self.policy
         budget = request.budget(policy.max_new_tokens)
-        messages = request.messages_for(template.mentions("developer"))
         options = request.options_over(policy.variables)
         self.context_is_full = False
         try:
+            has_developer_role = policy.tokenizer.template.tool_support(options).has_developer_role
+            messages = request.messages_for(has_developer_role)
+            messages, options = prepare_chat(policy.tokenizer, messages, options, _ORIGIN)
             self._last_chat = policy.tokenizer.encode_next_chat(
                 messages, _ORIGIN, options, policy.context - budget, self._last_chat
             )
@@ -125,12 +128,6 @@ class Calls:
             raise Refusal(str(error), "messages", "invalid_value") from None
         if request.model != MODEL:
             warn_once("every call is answered by the policy, whatever its `model`", _ORIGIN)
-        if request.tools and template.reply_format.call_syntax is None:
-            warn_once(
-                "the model's chat template has no way that we know to write a tool call, "
-                "so no response will have `tool_calls`",
-                _ORIGIN,
-            )
         return self._last_chat.ids
 
     async def _sample(
@@ -140,8 +137,9 @@ class Calls:
         samples = await together(
             policy.generate(ids, seed, budget, request.stop_strings) for seed in seeds
         )
+        options = request.options_over(policy.variables)
         choices = [
-            {"index": index} | choice_of(sample, request, policy.tokenizer, seed)
+            {"index": index} | choice_of(sample, request, options, policy.tokenizer, seed)
             for index, (sample, seed) in enumerate(zip(samples, seeds, strict=True))
         ]
         sampled = sum(len(sample.response_ids) for sample in samples)

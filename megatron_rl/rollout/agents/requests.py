@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from megatron_rl.data.chat import ChatOptions, Messages
+from megatron_rl.data.replies import REASONING_FIELDS
 
 MODEL = "policy"
 """The name under which the weights in training are served."""
@@ -15,7 +16,8 @@ MODEL = "policy"
 _PASSED_OVER = {
     *("temperature", "top_p", "top_k", "seed"),
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_salt", "priority", "request_id"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("cache_salt", "priority", "request_id"),
 }
 # With any other value these would change the distribution, or ask for what we do not have.
 _NEUTRAL = {
@@ -29,8 +31,13 @@ _NEUTRAL = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
     "top_logprobs": 0,
+    "verbosity": "medium",
     "add_generation_prompt": True,
 }
+# The protocol's older way to call tools, which chat templates do not know.
+_LEGACY_FIELDS = ("functions", "function_call")
+# No chat template reads these fields of an assistant's message.
+_UNREAD_MESSAGE_FIELDS = ("function_call", "audio", "refusal")
 
 
 class Refusal(Exception):
@@ -95,7 +102,24 @@ class ChatRequest(BaseModel):
             raise _unsupported("tool_choice", request.tool_choice)
         if "chat_template" in request.chat_template_kwargs:  # a template is a program
             raise Refusal("only the run's config can set `chat_template`", "chat_template_kwargs")
+        request._refuse_what_would_be_lost()
         return request
+
+    def _refuse_what_would_be_lost(self) -> None:
+        """Refuse the parts of a request that would otherwise be dropped without a word."""
+        for tool in self.tools:
+            if tool.get("type", "function") != "function":
+                reason = f"only function tools are supported, not the type `{tool['type']}`"
+                raise Refusal(reason, "tools", "unsupported_value")
+        for message in self.messages:
+            for name in filter(message.get, _UNREAD_MESSAGE_FIELDS):
+                reason = f"a message's `{name}` cannot be rendered: use `content` or `tool_calls`"
+                raise Refusal(reason, "messages", "unsupported_value")
+        last = self.messages[-1]
+        can_continue = last.get("role") == "assistant" and not last.get("tool_calls")
+        if self.continue_final_message and not can_continue:
+            reason = "`continue_final_message` needs a last message with the assistant's text"
+            raise Refusal(reason, "continue_final_message", "invalid_value")
 
     @property
     def stop_strings(self) -> list[str]:
@@ -111,19 +135,22 @@ class ChatRequest(BaseModel):
         return min(self.max_completion_tokens or self.max_tokens or most, most)
 
     def messages_for(self, has_developer_role: bool) -> Messages:
-        """As templates know them. Clients return reasoning under either of two names."""
+        """Return the messages as templates know them, with reasoning under each of its names."""
         adapted = []
         for given in self.messages:
             message = {"content": None} | given
             if message.get("role") == "developer" and not has_developer_role:
                 message["role"] = "system"
-            if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-                message |= {"reasoning_content": reasoning, "reasoning": reasoning}
+            if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
+                message |= dict.fromkeys(REASONING_FIELDS, reasoning)
             adapted.append(message)
         return adapted
 
 
 def _unsupported(name: str, value: Any) -> Refusal:
+    if name in _LEGACY_FIELDS:
+        reason = f"`{name}` is not supported: use `tools` and `tool_choice`, which replaced it"
+        return Refusal(reason, name, "unsupported_parameter")
     return Refusal(
         f"`{name}` ({value!r:.60}) is not supported. Calls are trained on, so they are sampled "
         "from the model's own distribution, with the run's temperature: leave it out",

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from megatron_rl.data.chat import ChatOptions
 from megatron_rl.data.replies import Reply
 from megatron_rl.data.sample import Sample
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.rollout.agents.requests import ChatRequest
+from megatron_rl.rollout.conversation import prefill_of, read_reply
 
 Json = dict[str, Any]
-
-# Enough of a prompt's end to tell whether it has opened the reasoning.
-_PROMPT_END_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,16 @@ class ChatResponse:
         }
 
 
-def choice_of(sample: Sample, request: ChatRequest, tokenizer: Tokenizer, seed: int) -> Json:
-    """One sample, parsed. Its `index` is left to the caller."""
+def choice_of(
+    sample: Sample, request: ChatRequest, options: ChatOptions, tokenizer: Tokenizer, seed: int
+) -> Json:
+    """Parse one sample into a choice of the response. The caller adds its `index`."""
     text = _before_any(
         tokenizer.decode_response(sample.response_ids.tolist()), request.stop_strings
     )
-    prompt_end = tokenizer.decode(sample.prompt_ids[-_PROMPT_END_TOKENS:])
-    tools = request.tools if request.tool_choice == "auto" else []
-    reply = tokenizer.template.reply_format.parse(text, prompt_end, tools)
+    if request.tool_choice == "none":
+        options = options._replace(tools=None)
+    reply = read_reply(tokenizer, sample, text, options, prefill_of(request.messages, options))
     if not request.parallel_tool_calls:
         reply = reply._replace(calls=reply.calls[:1])
     has_called = reply.calls and not sample.truncated
@@ -75,23 +76,15 @@ def _before_any(text: str, stop_strings: Sequence[str]) -> str:
 
 
 def _message(reply: Reply, seed: int) -> Json:
-    message: Json = {"role": "assistant", "content": reply.content}
+    """Return the reply as the protocol has it. Clients look for reasoning under two names."""
+    message = reply.as_message(seed)
     if reply.reasoning is not None:
-        message |= {"reasoning_content": reply.reasoning, "reasoning": reply.reasoning}
+        message["reasoning"] = reply.reasoning
     if reply.calls:
         message["content"] = reply.content or None
-        message["tool_calls"] = [
-            {
-                # Templates may print it, so it follows from the seed. Mistral's wants nine letters.
-                "id": f"c{seed + number:08x}",
-                "type": "function",
-                "function": {
-                    "name": call.name,
-                    "arguments": json.dumps(call.arguments, ensure_ascii=False),
-                },
-            }
-            for number, call in enumerate(reply.calls)
-        ]
+    for call in message.get("tool_calls", []):
+        function = call["function"]
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
     return message
 
 

@@ -1,0 +1,146 @@
+"""One turn of a conversation in token ids: read the model's reply, and add what answers it."""
+
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.data.chat import ChatOptions, Messages, as_messages, is_chat
+from megatron_rl.data.replies import Reply, Response, harmony_recipient
+from megatron_rl.data.sample import Sample
+from megatron_rl.data.tokenizer import Tokenizer, TooLong
+from megatron_rl.runtime.errors import UserError, warn_once
+
+# This many tokens at the end of a prompt show whether the template has opened the reasoning.
+_PROMPT_END_TOKENS = 16
+# An observation is encoded with a few tokens before it that are then cut off. This bounds them.
+_SPARE_TOKENS = 256
+_MARK = "MEGATRONRLOBSERVATION"
+
+
+def prepare_chat(
+    tokenizer: Tokenizer, messages: Messages, options: ChatOptions, origin: str
+) -> tuple[Messages, ChatOptions]:
+    """Return the messages and options with which the model sees all of a chat's tool use."""
+    support = tokenizer.template.tool_support(options)
+    if options.tools and not support.reads_calls:
+        warn_once(
+            "the model's chat template has no way that we know to write a tool call, "
+            "so no response will have `tool_calls`",
+            origin,
+        )
+    return support.prepare(messages, options)
+
+
+def read_reply(
+    tokenizer: Tokenizer, sample: Sample, text: str, options: ChatOptions, prefill: str = ""
+) -> Reply:
+    """Parse a sample by the template that rendered its prompt.
+
+    Args:
+        tokenizer: The run's tokenizer.
+        sample: The turn that the model took.
+        text: The sample's decoded response.
+        options: The tools that the model may call, and the template's variables.
+        prefill: The start of the reply, if the prompt gave it and the model continued it.
+    """
+    support = tokenizer.template.tool_support(options)
+    prompt_end = tokenizer.decode(sample.prompt_ids[-_PROMPT_END_TOKENS:])
+    if support.reasoning_marks:
+        opening, closing = support.reasoning_marks
+        if prefill.lstrip().startswith(opening) and closing not in prefill:
+            prompt_end = opening
+    return support.parser.parse(Response(text, prompt_end, sample.truncated), options.tools or [])
+
+
+def prefill_of(prompt: Any, options: ChatOptions) -> str:
+    """Return the text of a chat's last message if the model is to continue that message."""
+    if not (options.may_continue and is_chat(prompt) and prompt[-1]["role"] == "assistant"):
+        return ""
+    content = prompt[-1].get("content")
+    return content if isinstance(content, str) else ""
+
+
+def next_prompt(
+    tokenizer: Tokenizer,
+    turn: Sample,
+    observation: Any,
+    options: ChatOptions | None,
+    origin: str,
+    limit: int,
+) -> np.ndarray:
+    """Return the ids of a turn's prompt and response, followed by an environment's observation.
+
+    The sampled ids are kept as they are, with one exception: in a chat, the template decides
+    which token closes the turn. GLM's closing token names the next speaker, and gpt-oss ends a
+    reply with `<|return|>` but expects `<|end|>` in its history.
+
+    Args:
+        tokenizer: The run's tokenizer.
+        turn: The turn that the model has just taken.
+        observation: What the environment returned.
+        options: The row's tools and variables, or None if the episode began with a string.
+        origin: Names the observation in error messages.
+        limit: The most tokens that a prompt may have. Beyond it, `TooLong` is raised.
+    """
+    response = turn.response_ids.tolist()
+    room = limit - len(turn.prompt_ids) - len(response) + _SPARE_TOKENS
+    messages = as_messages(observation) if isinstance(observation, str) else observation
+    if options is None or not is_chat(messages):
+        added = tokenizer.encode_observation(observation, options, False, origin, room)
+    else:
+        added = _close_turn_and_observe(tokenizer, response, messages, options, origin, room)
+        if tokenizer.ends_with_eos(response):
+            # Some templates put a space before the closing token, which the model has sampled too.
+            has_space = len(added) > 1 and not tokenizer.decode(added[:1]).strip()
+            added = added[1:] if has_space and added[1] in tokenizer.eos_ids else added
+            response.pop()
+    ids = np.concatenate([turn.prompt_ids, np.array(response + added, np.int32)])
+    if len(ids) > limit:
+        raise TooLong(f"{origin} makes a prompt of over {limit} tokens")
+    return ids
+
+
+def _close_turn_and_observe(
+    tokenizer: Tokenizer,
+    response: list[int],
+    messages: Messages,
+    options: ChatOptions,
+    origin: str,
+    limit: int,
+) -> list[int]:
+    """Encode the end of the model's turn, these messages, and the start of its next turn."""
+    support = tokenizer.template.tool_support(options)
+    call = _harmony_call(tokenizer.decode(response), messages) if support.is_harmony else []
+    messages, options = support.prepare([*call, *messages], options)
+    ids = tokenizer.encode_observation(messages, options, False, origin, limit)
+    _refuse_moved_instructions(tokenizer, messages, options, origin)
+    if not call:
+        return ids
+    ends = (index for index, token in enumerate(ids) if token in tokenizer.eos_ids)
+    return ids[next(ends, 0) :]
+
+
+def _harmony_call(response: str, observation: Messages) -> Messages:
+    """Build a stand-in for gpt-oss's call, from which its template takes the name of a result."""
+    name = harmony_recipient(response.rpartition("<|message|>")[0].rpartition("<|end|>")[2])
+    if name is None and observation[0]["role"] == "tool":
+        name = observation[0].get("name") or "tool"
+    if name is None:
+        return []
+    call = {"type": "function", "function": {"name": name, "arguments": {}}}
+    return [{"role": "assistant", "content": "", "tool_calls": [call]}]
+
+
+def _refuse_moved_instructions(
+    tokenizer: Tokenizer, messages: Messages, options: ChatOptions, origin: str
+) -> None:
+    """Raise if the template moves a system message to the start of the chat, as DeepSeek's do."""
+    if all(message["role"] != "system" for message in messages):
+        return
+    marked = [m | {"content": _MARK if m["role"] == "system" else "?"} for m in messages]
+    ids = tokenizer.encode_observation(marked, options, False, origin, np.iinfo(np.int32).max)
+    if _MARK not in tokenizer.decode(ids):
+        raise UserError(
+            f"{origin}: the model's chat template moves a `system` message to the start of the "
+            "chat, which is already sampled, so the model would never see it. Use a `user` message"
+        )

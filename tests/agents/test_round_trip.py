@@ -1,0 +1,226 @@
+"""Over every family's published template: a reply is parsed, goes back, and the chat goes on."""
+
+import json
+
+import pytest
+
+from megatron_rl.data.chat import ChatOptions
+from megatron_rl.data.tokenizer import TooLong
+from megatron_rl.rollout.agents.requests import ChatRequest
+from megatron_rl.rollout.agents.responses import choice_of
+from megatron_rl.rollout.conversation import next_prompt, prepare_chat, read_reply
+from megatron_rl.runtime.errors import UserError, forget_warnings
+from tests.support import published
+from tests.support.chats import SYSTEM, assistant, user
+from tests.support.tool_use import FIND, names_and_arguments, sampled, tokenizer_of
+
+ARGUMENTS = [{"text": "7", "limit": 7, "exact": True}, {"text": "  é\n</b>"}]
+OPTIONS = ChatOptions([FIND], may_continue=False)
+# These templates have no room for a second call in a message.
+ONE_CALL = {"llama3_1", "llama3_2", "gptoss"}
+# These write the reasoning of the current round. DeepSeek's drop all reasoning from the history.
+KEEPS_REASONING = {
+    *("qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink"),
+    *("glm4moe", "glm4_7", "gptoss", "mistral_medium_3_5"),
+}
+# These open the reasoning in the prompt, and then leave it out when the reply comes back.
+REWRITES_THE_PROMPT = {"deepseekv3", "deepseek_r1_distill"}
+
+
+def ask(tokenizer, messages, tools=(FIND,), **fields):
+    """Return an agent's request, its options and its prompt's ids, as the endpoint finds them."""
+    request = ChatRequest.read(json.dumps({"messages": messages, "tools": tools} | fields).encode())
+    options = request.options_over({"enable_thinking": True})
+    shown, extended = prepare_chat(tokenizer, request.messages_for(False), options, "")
+    return request, options, tokenizer.encode_prompt(shown, "", extended)
+
+
+def calling(arguments, content="", **fields):
+    functions = [{"name": "find", "arguments": json.dumps(value)} for value in arguments]
+    calls = [
+        {"id": f"call0000{number}", "type": "function", "function": function}
+        for number, function in enumerate(functions)
+    ]
+    return assistant(content, tool_calls=calls, **fields)
+
+
+def results_of(message):
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": f"RESULT{number}"}
+        for number, call in enumerate(message["tool_calls"])
+    ]
+
+
+def written_by_template(family, history, message):
+    """Return what a model would sample for this message: the template's text, through its end."""
+    tokenizer = tokenizer_of(family)
+    prompt = tokenizer.decode(ask(tokenizer, history)[2])
+    whole = tokenizer.decode(ask(tokenizer, [*history, message, *results_of(message)])[2])
+    reasoning = ""
+    if family in REWRITES_THE_PROMPT:
+        reasoning = "Hm.\n</think>\n\n"
+        if not prompt.endswith("<think>\n"):  # After a tool's result, the model opens it.
+            reasoning = f"<think>\n{reasoning}"
+        prompt = prompt.removesuffix("<think>\n")
+    assert whole.startswith(prompt)
+    end = published.FAMILIES[family].after_call
+    return reasoning + whole[len(prompt) :].partition(end)[0] + end
+
+
+def message_for(family, count):
+    content = "" if family in ONE_CALL else "Looking."
+    reasoning = {"reasoning_content": "Hm."} if family in KEEPS_REASONING else {}
+    return calling(ARGUMENTS[: 1 if family in ONE_CALL else count], content, **reasoning)
+
+
+@pytest.mark.parametrize("family", published.FAMILIES)
+def test_an_agent_gets_the_message_back_and_its_next_prompt_extends_the_sample(family):
+    tokenizer = tokenizer_of(family)
+    history = [user("Find it.")] if family.startswith("mistral_v") else [SYSTEM, user("Find it.")]
+    for count in (1, 2):
+        message = message_for(family, count)
+        request, options, prompt = ask(tokenizer, history)
+        assert "Does it." in tokenizer.decode(prompt)
+        text = written_by_template(family, history, message)
+        assert ("tool▁calls▁begin" in text) == family.startswith("deepseek")
+        sample = sampled(tokenizer, prompt, text)
+        choice = choice_of(sample, request, options, tokenizer, seed=count)
+
+        reply = choice["message"]
+        parsed = [(name, json.loads(text)) for name, text in names_and_arguments(reply)]
+        assert parsed == [("find", value) for value in ARGUMENTS[: len(message["tool_calls"])]]
+        assert (reply["content"] or "") == message["content"]
+        has_reasoning = family in KEEPS_REASONING | REWRITES_THE_PROMPT
+        assert reply.get("reasoning_content") == ("Hm." if has_reasoning else None)
+        assert choice["finish_reason"] == "tool_calls"
+
+        history = [*history, reply, *results_of(reply)]
+        following = tokenizer.decode(ask(tokenizer, history)[2])
+        assert all(result["content"] in following for result in results_of(reply))
+        if family not in REWRITES_THE_PROMPT:
+            assert following.startswith(tokenizer.decode([*prompt, *sample.response_ids]))
+
+
+@pytest.mark.parametrize("family", published.FAMILIES)
+def test_an_environments_next_prompt_is_the_one_that_an_agent_would_get(family):
+    tokenizer = tokenizer_of(family)
+    history = [user("Find it.")]
+    _, options, prompt = ask(tokenizer, history)
+    text = written_by_template(family, history, message_for(family, 2))
+    sample = sampled(tokenizer, prompt, text)
+    response = tokenizer.decode_response(sample.response_ids.tolist())
+    reply = read_reply(tokenizer, sample, response, options).as_message(0)
+    assert names_and_arguments(reply)[0] == ("find", ARGUMENTS[0])
+
+    following = next_prompt(tokenizer, sample, results_of(reply), options, "", 10**5)
+    expected = tokenizer.decode(ask(tokenizer, [*history, reply, *results_of(reply)])[2])
+    shown = tokenizer.decode(following)
+    if family in REWRITES_THE_PROMPT:  # An environment's prompt keeps all that was sampled.
+        shown = shown.replace("<think>\nHm.\n</think>\n\n", "")
+    assert shown == expected
+    next_prompt(tokenizer, sample, results_of(reply), options, "", len(following))
+    with pytest.raises(TooLong):
+        next_prompt(tokenizer, sample, results_of(reply), options, "", len(following) - 1)
+
+
+@pytest.mark.parametrize("family", published.FAMILIES)
+def test_reasoning_or_content_beside_several_calls_costs_no_call_and_no_result(family):
+    tokenizer = tokenizer_of(family)
+    message = calling([{"text": "FIRST"}, {"text": "SECOND</think>"}], "Looking.", reasoning="Hm.")
+    results = results_of(message)
+    text = tokenizer.decode(ask(tokenizer, [user("Find."), message, *results, user("AGAIN")])[2])
+    assert all(text.count(part) == 1 for part in ("FIRST", "SECOND", "RESULT0", "RESULT1", "AGAIN"))
+
+
+def test_calls_that_a_template_takes_one_by_one_are_each_followed_by_their_own_result():
+    tokenizer = tokenizer_of("gptoss")
+    message = calling([{"text": "FIRST"}, {"text": "SECOND"}], "Looking.", reasoning="Hm.")
+    without_description = {"type": "function", "function": {"name": "find"}}
+    messages = [user("Find."), message, *reversed(results_of(message))]
+    text = tokenizer.decode(ask(tokenizer, messages, [without_description])[2])
+    parts = ["Hm.\nLooking.", "FIRST", "RESULT0", "SECOND", "RESULT1"]
+    assert sorted(parts, key=text.index) == parts
+
+
+def test_gemma_sees_the_tools_the_call_and_the_result():
+    tokenizer = tokenizer_of("gemma3")
+    message = calling([{"text": "a"}])
+    text = tokenizer.decode(ask(tokenizer, [SYSTEM, user("Hi"), message, *results_of(message)])[2])
+    assert text == (
+        "<bos><start_of_turn>user\nBe brief.\n\nYou can call these functions:\n"
+        f"{json.dumps(FIND['function'])}\n\n"
+        "To call a function, write the call in exactly this form, and then end your turn:\n"
+        '{"name": "FUNCTION_NAME", "parameters": {"ARGUMENT_NAME": "VALUE"}}\n\nHi<end_of_turn>\n'
+        '<start_of_turn>model\n{"name": "find", "parameters": {"text": "a"}}<end_of_turn>\n'
+        "<start_of_turn>user\n<tool_response>\nRESULT0\n</tool_response><end_of_turn>\n"
+        "<start_of_turn>model\n"
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma3", "deepseekv3_v5", "mistral", "smollm2"])
+def test_an_extended_template_renders_a_chat_without_tools_as_the_original_does(family):
+    theirs = published.tokenizer(family)
+    extended = tokenizer_of(family).template.tool_support(OPTIONS).extended_template
+    chat = [SYSTEM, user("Hi"), assistant("Hello"), user("Again")]
+    original = theirs.apply_chat_template(chat, tokenize=False)
+    assert extended is not None
+    assert theirs.apply_chat_template(chat, chat_template=extended, tokenize=False) == original
+
+
+@pytest.mark.parametrize(
+    ("family", "response", "observation", "expected"),
+    [
+        ("glm4moe", "Hi<|observation|>", "More.", "Hi<|user|>\nMore.<|assistant|>"),
+        (
+            "glm4moe",
+            "Hi<|user|>",
+            [{"role": "tool", "content": "3"}],
+            "Hi<|observation|>\n<tool_response>\n3\n</tool_response><|assistant|>",
+        ),
+        (
+            "gptoss",
+            "<|channel|>final<|message|>Hi<|return|>",
+            "More.",
+            "Hi<|end|><|start|>user<|message|>More.<|end|><|start|>assistant",
+        ),
+        (
+            "gptoss",
+            "<|channel|>commentary to=functions.add <|constrain|>json<|message|>{oops<|call|>",
+            [{"role": "tool", "content": "3"}],
+            '{oops<|call|><|start|>functions.add to=assistant<|channel|>commentary<|message|>"3"'
+            "<|end|><|start|>assistant",
+        ),
+        ("gemma3", "Cut of", "More.", "Cut of<end_of_turn>\n<start_of_turn>user\nMore."),
+    ],
+)
+def test_the_template_decides_which_token_closes_a_turn(family, response, observation, expected):
+    tokenizer = tokenizer_of(family)
+    sample = sampled(tokenizer, [1], response)
+    following = next_prompt(tokenizer, sample, observation, ChatOptions(), "", 999)
+    assert expected in tokenizer.decode(following)
+
+
+def test_an_observation_that_the_template_would_move_into_the_past_is_refused():
+    observation = [SYSTEM, user("More.")]
+    qwen = tokenizer_of("qwen3")
+    following = next_prompt(qwen, sampled(qwen, [1], "Hi"), observation, OPTIONS, "", 999)
+    assert "Be brief." in qwen.decode(following)
+    deepseek = tokenizer_of("deepseekv3_v5")
+    with pytest.raises(UserError, match="`system` message"):
+        next_prompt(deepseek, sampled(deepseek, [1], "Hi"), observation, OPTIONS, "", 999)
+
+
+def test_a_template_whose_calls_we_cannot_read_gets_a_warning(caplog):
+    forget_warnings()
+    options = ChatOptions([FIND], {"chat_template": published.template_source("gemma4")})
+    prepare_chat(tokenizer_of("gemma3"), [user("Hi")], options, "")
+    assert "no response will have `tool_calls`" in caplog.text
+
+
+def test_reasoning_that_the_request_began_is_continued_as_reasoning():
+    tokenizer = tokenizer_of("qwen3")
+    messages = [user("Hi"), assistant("<think>\nLet me think about all of this for a long while")]
+    request, options, prompt = ask(tokenizer, messages, continue_final_message=True)
+    sample = sampled(tokenizer, prompt, " now.\n</think>\n\n42<|im_end|>")
+    reply = choice_of(sample, request, options, tokenizer, 0)["message"]
+    assert (reply["reasoning_content"], reply["content"]) == ("now.", "42")

@@ -1,0 +1,38 @@
+"""Tools, calls and tokenizers for the tests of how replies are parsed and sent back."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from megatron_rl.data.sample import Sample
+from megatron_rl.data.tokenizer import Tokenizer
+from tests.support import published
+from tests.support.chats import tool
+
+FIND = tool("find", text={"type": "string"}, limit={"type": "integer"}, exact={"type": "boolean"})
+_FOLDERS = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def tokenizer_of(family):
+    """Return our tokenizer for a published template, with the stop tokens of its chat model."""
+    folder = Path(_FOLDERS.name) / family
+    theirs = published.tokenizer(family)
+    theirs.save_pretrained(folder)
+    tokens = published.FAMILIES[family]
+    stops = theirs.convert_tokens_to_ids([tokens.after_reply, tokens.after_call])
+    transformers.GenerationConfig(eos_token_id=stops).save_pretrained(folder)
+    return Tokenizer(folder)
+
+
+def sampled(tokenizer, prompt_ids, text, finish_reason="stop"):
+    """Build the sample in which the model wrote this text, including its last token."""
+    ids = tokenizer.encode_response(text, chat=True, finished=False, origin="")
+    return Sample(prompt_ids, ids, finish_reason=finish_reason)
+
+
+def names_and_arguments(message):
+    functions = [call["function"] for call in message.get("tool_calls") or []]
+    return [(function["name"], function["arguments"]) for function in functions]

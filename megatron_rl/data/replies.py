@@ -2,7 +2,7 @@
 
 Every parser here follows one rule. A call is returned only if the model wrote all of it, outside
 its reasoning, while it had tools. All other text stays reasoning or content, and no text raises
-an error. `tools.support` finds out which parser a chat template needs.
+an error. `tool_calls.support` finds out which parser a chat template needs.
 """
 
 import json
@@ -10,8 +10,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from megatron_rl.data.tools.argument_types import Tools
-from megatron_rl.data.tools.syntax import CallSyntax, ToolCall, checked_call
+from megatron_rl.data.tool_calls.argument_types import Tools
+from megatron_rl.data.tool_calls.syntax import CallSyntax, ToolCall, checked_call
 
 REASONING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")

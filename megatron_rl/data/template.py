@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_rl.data.chat import ROLES, ChatOptions, Messages, for_template
-from megatron_rl.data.tools.support import ToolSupport, tool_support_for
+from megatron_rl.data.tool_calls.support import ToolSupport, tool_support_for
 from megatron_rl.runtime.errors import UserError, warn_once
 
 # Stands for a message's text, to see what the template makes of it.

@@ -8,8 +8,8 @@ from trl.chat_template_utils import add_response_schema
 
 from megatron_rl.data.chat import ChatOptions
 from megatron_rl.data.replies import Reply, Response, TransformersParser
-from megatron_rl.data.tools.support import tool_support_for
-from megatron_rl.data.tools.syntax import ToolCall
+from megatron_rl.data.tool_calls.support import tool_support_for
+from megatron_rl.data.tool_calls.syntax import ToolCall
 from tests.support import published
 from tests.support.chats import tool
 from tests.support.tool_use import FIND, tokenizer_of
@@ -21,7 +21,8 @@ def parse(family, text, tools=(FIND,), **context):
 
 
 def hermes(value):
-    return f'<tool_call>\n{{"name": "find", "arguments": {{"text": {json.dumps(value)}}}}}\n</tool_call>'
+    call = json.dumps({"name": "find", "arguments": {"text": value}})
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def qwen_xml(value):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megatron_rl.data.tools.argument_types import Tools, typed_arguments
+from megatron_rl.data.tool_calls.argument_types import Tools, typed_arguments
 
 # A failed attempt can cost a pass over the whole text, and a degenerate reply has thousands.
 MAX_MALFORMED_CALLS = 16

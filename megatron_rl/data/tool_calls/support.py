@@ -23,8 +23,8 @@ from megatron_rl.data.replies import (
     TaggedParser,
     TransformersParser,
 )
-from megatron_rl.data.tools.history import for_harmony, one_call_per_message
-from megatron_rl.data.tools.syntax import BARE_JSON, SYNTAXES, CallSyntax, ToolCall
+from megatron_rl.data.tool_calls.history import for_harmony, one_call_per_message
+from megatron_rl.data.tool_calls.syntax import BARE_JSON, SYNTAXES, CallSyntax, ToolCall
 
 _MARK = "MEGATRONRLMARK"
 _QUESTION = {"role": "user", "content": _MARK}

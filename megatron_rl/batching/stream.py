@@ -83,6 +83,7 @@ class Stream:
                 self._tokenizer,
                 rollout.reward_key,
                 needs_rewards=config.needs_rewards,
+                max_tokens=context,
             )
             _refuse_saving_over(self._source.paths, config)
         else:
@@ -97,6 +98,8 @@ class Stream:
         """Before `connect`. `limits` are a local one's vocabulary and context."""
         context = await self._teaching.meet(self._tokenizer, limits)
         self._limits = self._limits[0], min(self._limits[1], context or self._limits[1])
+        if isinstance(self._source, RolloutFiles):
+            await on_main_thread(self._source.shorten_to, self._limits[1])
         if isinstance(self._source, Sampler):
             await on_main_thread(self._source.keep_within, context)
 
@@ -113,10 +116,9 @@ class Stream:
         async with self._turn:
             for refill in range(1 + rollout.refill_rounds):
                 missing = rollout.groups_per_step - len(rollouts.survivors)
-                positions, prompts = await on_main_thread(self._take, missing)
+                positions, groups, seconds = await self._next_groups(missing, step)
                 if not positions:
                     return None
-                groups, seconds = await self._groups(positions, prompts, step)
                 reward_seconds += seconds
                 await on_main_thread(self.admit, groups, rollouts, positions, step, refill > 0)
                 taken, places = taken + groups, places + len(positions)
@@ -130,6 +132,8 @@ class Stream:
         if isinstance(self._source, Sampler):
             prepared.metrics["prompts_left_out"] = places - len(taken)
             prepared.metrics["time_reward"] = reward_seconds
+        elif not self._config.needs_rewards:
+            prepared.metrics["rows_left_out"] = len(self._source.left_out)
         return prepared
 
     async def evaluate(self, step: int, position: int, save_to: Path | None) -> Scores:
@@ -190,29 +194,41 @@ class Stream:
     def longest_prompt(self) -> int:
         return self._sampler.prompts.longest()
 
-    def _take(self, count: int) -> tuple[range, dict[int, Prompt]]:
-        """The next places in the data, within one pass, with their prompts. At its end, none."""
-        start, prompts = self._position, dict[int, Prompt]()
-        if self._config.train.steps is None and start >= self.size():
+    async def _next_groups(self, count: int, step: int) -> tuple[range, list[Group], float]:
+        """Return the next places in the data, their groups, and the seconds that scoring took.
+
+        The places lie within one pass. There are none once the data is used up.
+        """
+        source = self._source
+        if isinstance(source, RolloutFiles):
+            return *await on_main_thread(self._take_groups, source, count), 0.0
+        positions, prompts = await on_main_thread(self._take_prompts, count)
+        if not positions:
+            return positions, [], 0.0
+        rollouts = await source.sample(prompts, self._state(step - 1, positions))
+        return positions, rollouts.groups, rollouts.reward_seconds
+
+    def _take_prompts(self, count: int) -> tuple[range, dict[int, Prompt]]:
+        start = self._position
+        prompts: dict[int, Prompt] = {}
+        if self._is_used_up():
             return range(0), {}
-        if isinstance(self._source, Sampler):
-            # After a change of the data, all that is left of a pass may be too long.
-            while not prompts:
-                prompts, self._position = self._source.take(self._position, count)
-        else:
-            self._position += min(count, self.size() - start % self.size())
+        # After a change of the data, all that is left of a pass may be too long.
+        while not prompts:
+            prompts, self._position = self._sampler.take(self._position, count)
         return range(start, self._position), prompts
 
-    async def _groups(
-        self, positions: range, prompts: dict[int, Prompt], step: int
-    ) -> tuple[list[Group], float]:
-        """With the seconds that scoring them took."""
-        source = self._source
-        if isinstance(source, Sampler):
-            rollouts = await source.sample(prompts, self._state(step - 1, positions))
-            return rollouts.groups, rollouts.reward_seconds
+    def _take_groups(self, files: RolloutFiles, count: int) -> tuple[range, list[Group]]:
+        start = self._position
         seed = self._config.seed if self._config.rollout.shuffle else None
-        return await on_main_thread(lambda: [source.at(each, seed) for each in positions]), 0.0
+        groups: list[Group] = []
+        # All the rows that remain of a pass may be left out.
+        while not groups and not self._is_used_up():
+            groups, self._position = files.take(self._position, count, seed)
+        return range(start, self._position) if groups else range(0), groups
+
+    def _is_used_up(self) -> bool:
+        return self._config.train.steps is None and self._position >= self.size()
 
     def admit(
         self,

@@ -11,7 +11,7 @@ from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
 from megatron_rl.checkpoint.peft import first_adapter
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.commands.inspect import inspect_rollouts
+from megatron_rl.commands.inspect import describe_rows_left_out, inspect_rollouts
 from megatron_rl.config import Config
 from megatron_rl.data.validation import refuse
 from megatron_rl.inference.servers.own import missing_program
@@ -66,6 +66,7 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
         refuse(found["problems"])
         if config.off_policy_correction.enabled and not found["samples_with_logprobs"]:
             raise UserError(NO_LOGPROBS)
+        yield from describe_rows_left_out(found)
         longest = found["longest_sample"]
     else:
         longest = longest_sample(config, context, stream.longest_prompt())

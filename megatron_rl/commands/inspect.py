@@ -16,6 +16,7 @@ from megatron_rl.batching.tree import in_tree_order, shared_lengths
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config, TrainConfig
 from megatron_rl.config.prompts import Source
+from megatron_rl.data.left_out import describe_left_out
 from megatron_rl.data.rollout_files import RolloutFiles
 from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.data.tokenizer import Tokenizer
@@ -39,7 +40,8 @@ def inspect_rollouts(pattern: Source, config: Config | None) -> dict[str, Any]:
     rules = PackingRules(train.micro_batch_tokens, train.share_prefixes)
     removals = [chain.new_counts() for chain in chains]
     prompts, responses, rewards, counts = [], [], list[float](), Counter[str]()
-    for group in _valid_groups(pattern, config, problems):
+    left_out: dict[str, dict[str, Any]] = {}
+    for group in _valid_groups(pattern, config, problems, left_out):
         prompts += [len(sample.prompt_ids) for sample in group]
         responses += [len(sample.response_ids) for sample in group]
         rewards += [trajectory.reward for trajectory in trajectories(group)]
@@ -61,6 +63,7 @@ def inspect_rollouts(pattern: Source, config: Config | None) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "problems": list(problems),
+        "left_out": left_out,
         "groups": counts["groups"],
         "trajectories": len(rewards),
         "unscored_trajectories": len(rewards) - len(scored),
@@ -93,6 +96,7 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
     yield from (f"  {problem}" for problem in problems[:PROBLEMS_SHOWN])
     if len(problems) > PROBLEMS_SHOWN:
         yield "  and more, which --json lists"
+    yield from describe_rows_left_out(found)
     yield (
         "{groups:,} groups, {trajectories:,} trajectories ({unscored_trajectories:,} unscored), "
         "{samples:,} samples ({truncated_samples:,} truncated, "
@@ -118,9 +122,20 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def describe_rows_left_out(found: dict[str, Any]) -> Iterator[str]:
+    """Yield the number of rows that training would leave out, and a line for each reason."""
+    if count := sum(entry["rows"] for entry in found["left_out"].values()):
+        yield f"rows that cannot be trained as written, and are left out: {count:,}"
+        yield from describe_left_out(found["left_out"])
+
+
 def _valid_groups(
-    pattern: Source, config: Config | None, problems: dict[str, None]
+    pattern: Source,
+    config: Config | None,
+    problems: dict[str, None],
+    left_out: dict[str, dict[str, Any]],
 ) -> Iterator[Group]:
+    """Yield the usable samples of each group, and fill in `problems` and `left_out`."""
     tokenizer = vocab_size = context = reward_key = None
     if config:
         folder = ModelSource.find(config.model.path, weights=False).hf_assets
@@ -143,11 +158,15 @@ def _valid_groups(
         return found
 
     needs_rewards = config is None or config.needs_rewards
-    for group in RolloutFiles(pattern, tokenizer, reward_key, note, needs_rewards=needs_rewards):
+    files = RolloutFiles(
+        pattern, tokenizer, reward_key, note, needs_rewards=needs_rewards, max_tokens=context
+    )
+    for group in files:
         found = {sample: problems_in(sample) for sample in group}
         problems.update({f"{s.origin}: {problem}": None for s in group for problem in found[s]})
         if valid := [sample for sample in group if not found[sample]]:
             yield valid
+    left_out.update(files.left_out.by_reason)
 
 
 def _spread(values: Sequence[float]) -> dict[str, float] | None:

@@ -5,6 +5,7 @@ import functools
 import glob
 import itertools
 import logging
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,22 +20,31 @@ from megatron_rl.data.arrow_rows import (
     read_batches,
     split_of,
 )
-from megatron_rl.data.examples import as_trajectory, is_example, samples_of_example
+from megatron_rl.data.examples import (
+    as_trajectory,
+    check_trainable,
+    is_example,
+    lacks_its_text,
+    samples_of_example,
+)
 from megatron_rl.data.foreign import standard_rows
+from megatron_rl.data.left_out import LeftOutRows, Unusable, describe_left_out, reason_of
 from megatron_rl.data.rows import as_version_1, check_row, label, near_misses, sample_from_row
-from megatron_rl.data.sample import Group, Sample
+from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.data.saved_rows import GroupKeys, restore_history
 from megatron_rl.data.spool import Spool
 from megatron_rl.data.tables import read_list, read_rows
 from megatron_rl.data.text import Row, TakeRow
 from megatron_rl.data.tokenizer import Tokenizer
-from megatron_rl.runtime.errors import OnProblem, UserError, reported
+from megatron_rl.runtime.errors import OnProblem, UserError, report, reported, warn_once
 from megatron_rl.runtime.seeds import shuffled_order
 
 log = logging.getLogger(__name__)
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".pt"}
 _COLUMNS_WITHOUT_REWARD = ("messages", "completion", "response", "response_ids")
+# Of more groups than this, the start renders an evenly spread sample.
+MOST_GROUPS_TRIED = 2_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,11 @@ class RolloutFiles:
 
     Every row is checked once at the start. `tokenizer` is the folder of one, for rows with text.
     Without `needs_rewards`, a row may lack its reward, and may be an example as SFT takes them.
+
+    Such rows are left out, and counted in `left_out`, if they cannot be trained as written or have
+    more than `max_tokens`. If that holds for most rows, the start raises. Data with up to 2,000
+    groups is all tried at the start, and its length counts only usable groups. In larger data, a
+    group whose rows are all left out is empty when indexed, and is skipped when iterating.
     """
 
     def __init__(
@@ -64,6 +79,7 @@ class RolloutFiles:
         on_problem: OnProblem = None,
         *,
         needs_rewards: bool = True,
+        max_tokens: int | None = None,
     ) -> None:
         self._tables: Sequence[Table]
         if isinstance(pattern, GivenRows) or _names_a_dataset(str(pattern), needs_rewards):
@@ -75,35 +91,55 @@ class RolloutFiles:
         )
         self._reward_key, self._on_problem = reward_key, on_problem
         self._needs_rewards, self.has_rewards = needs_rewards, False
-        self._starts = [0, *itertools.accumulate(map(self._count_groups, self._tables))]
+        self._name = str(pattern)
+        self._max_tokens = max_tokens
+        self._sizes = list(map(self._count_groups, self._tables))
+        self._usable: list[Sequence[int]] = [range(size) for size in self._sizes]
+        """For each file, the numbers of the groups that are not known to be left out."""
+        self._starts = [0, *itertools.accumulate(self._sizes)]
         self._indexed: int | None = None
-        with reported(on_problem):
-            if not len(self):
-                raise UserError(f"{pattern} holds no rollouts")
+        self._may_have_empty_groups = False
+        self.left_out = LeftOutRows()
+        if not len(self):
+            report(UserError(f"{pattern} holds no rollouts"), on_problem)
+        elif not needs_rewards:
+            self._try_groups()
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __iter__(self) -> Iterator[Group]:
-        return (self[index] for index in range(len(self)))
+        groups = (self[index] for index in range(len(self)))
+        return (group for group in groups if group or self._needs_rewards)
 
     def __getitem__(self, index: int) -> Group:
-        file = bisect.bisect_right(self._starts, index) - 1
-        if self._indexed != file:
-            self._index(file)
-        group: Group = []
-        last_turns: dict[Hashable, Sample] = {}
-        for number in self._groups[index - self._starts[file]]:
-            row = self._spool[number]
-            with reported(self._on_problem):
-                if self._is_example(row):
-                    group += samples_of_example(row, self._tokenizer)
-                    continue
-                sample = sample_from_row(as_version_1(row), self._tokenizer)
-                restore_history(sample, row, last_turns.get(sample.trajectory_id))
-                last_turns[sample.trajectory_id] = sample
-                group.append(sample)
+        group, errors = self._load(*self._place_of(index))
+        for error in errors:
+            warn_once(f"leaving out rows: {reason_of(error)}", str(error))
         return group
+
+    def shorten_to(self, max_tokens: int) -> None:
+        """Leave out the rows that are too long for a teacher with a shorter context."""
+        if not self._needs_rewards and max_tokens < (self._max_tokens or math.inf):
+            self._max_tokens = max_tokens
+            self._try_groups()
+
+    def take(self, start: int, count: int, seed: int | None) -> tuple[list[Group], int]:
+        """Return the next groups from a position, within one pass, and the position after them.
+
+        The next usable group takes the place of one that is left out. Those that are left out
+        after the last one are passed over too, so that no step is planned for them alone.
+        """
+        end = start + len(self) - start % len(self)
+        groups: list[Group] = []
+        for position in range(start, end):
+            if len(groups) == count and not self._may_have_empty_groups:
+                return groups, position
+            if group := self.at(position, seed):
+                if len(groups) == count:
+                    return groups, position
+                groups.append(group)
+        return groups, end
 
     def at(self, position: int, seed: int | None) -> Group:
         """The group at a position in endless passes over the data.
@@ -117,8 +153,79 @@ class RolloutFiles:
             index = start + int(shuffled_order(stop - start, seed, epoch, file)[index - start])
         return self[index]
 
+    def _place_of(self, index: int) -> tuple[int, int]:
+        """Return the number of a group's file, and the group's number within that file."""
+        file = bisect.bisect_right(self._starts, index) - 1
+        return file, self._usable[file][index - self._starts[file]]
+
+    def _load(self, file: int, number: int) -> tuple[Group, list[UserError]]:
+        """Return a group's usable samples, and an error for each trajectory that is left out."""
+        if self._indexed != file:
+            self._index(file)
+        samples: list[tuple[Hashable, Sample]] = []
+        errors: dict[Hashable, UserError] = {}
+        last_turns: dict[Hashable, Sample] = {}
+        for place in self._groups[number]:
+            row = self._spool[place]
+            # The rows of one episode are left out together.
+            episode = label(row.fields.get("trajectory_id")) or place
+            with reported(self._on_problem):
+                try:
+                    samples += [(episode, sample) for sample in self._samples(row, last_turns)]
+                except UserError as error:
+                    is_example = self._is_example(row) and self._tokenizer is not None
+                    if self._needs_rewards or not (is_example or isinstance(error, Unusable)):
+                        raise
+                    errors.setdefault(episode, error)
+        for episode, problem in errors.items():
+            self.left_out.add((file, number, episode), problem)
+        group = [sample for episode, sample in samples if episode not in errors]
+        return group, list(errors.values())
+
+    def _samples(self, row: Row, last_turns: dict[Hashable, Sample]) -> list[Sample]:
+        if self._is_example(row):
+            if self._tokenizer is None:
+                raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
+            samples = samples_of_example(row, self._tokenizer, self._max_tokens)
+        else:
+            sample = sample_from_row(as_version_1(row), self._tokenizer)
+            restore_history(sample, row, last_turns.get(sample.trajectory_id))
+            last_turns[sample.trajectory_id] = sample
+            samples = [sample]
+        if not self._needs_rewards:
+            check_trainable(row, samples, self._max_tokens)
+        return samples
+
+    def _try_groups(self) -> None:
+        """Render the groups, or a sample of them, and refuse the data if most rows are unusable."""
+        stride = math.ceil(len(self) / MOST_GROUPS_TRIED)
+        self._may_have_empty_groups = stride > 1
+        empty = set[tuple[int, int]]()
+        usable = 0
+        for place in map(self._place_of, range(0, len(self), stride)):
+            group, _ = self._load(*place)
+            usable += len(trajectories(group))
+            if not group:
+                empty.add(place)
+        if not self.left_out:
+            return
+        count = len(self.left_out)
+        share = f"{count:,} of {count + usable:,} rows" + " that were tried" * (stride > 1)
+        lines = "\n".join(describe_left_out(self.left_out.by_reason))
+        if count > usable:
+            problem = f"most of {self._name} cannot be trained as written, {share}:\n{lines}"
+            report(UserError(problem), self._on_problem)
+        elif self._on_problem is None:  # `inspect` lists them in its own report
+            log.warning(f"leaving out {share} of {self._name}:\n{lines}")
+        if stride == 1:
+            self._usable = [
+                [number for number in numbers if (file, number) not in empty]
+                for file, numbers in enumerate(self._usable)
+            ]
+            self._starts = [0, *itertools.accumulate(map(len, self._usable))]
+
     def _is_example(self, row: Row) -> bool:
-        return not self._needs_rewards and is_example(row)
+        return not self._needs_rewards and (is_example(row) or lacks_its_text(row))
 
     def _count_groups(self, path: Table) -> int:
         keys, columns = set[object](), set[str]()
@@ -142,7 +249,7 @@ class RolloutFiles:
             spool.append(row)
 
         self._read(path, keep)
-        if len(groups) < self._starts[file + 1] - self._starts[file]:
+        if len(groups) < self._sizes[file]:
             raise UserError(f"{path} has lost rows since it was first read")
         self._spool, self._groups, self._indexed = spool, list(groups.values()), file
 

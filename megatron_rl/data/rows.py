@@ -107,11 +107,14 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         if tokenizer is None:
             raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
         prompt = prompt_from_cell(fields.get("prompt"), row.origin)
+        context: list[int] = []
         if prompt_ids is None:
-            prompt_ids = tokenizer.encode_prompt(prompt, row.origin, chat_options(*row))
+            prompt_ids = context = tokenizer.encode_prompt(prompt, row.origin, chat_options(*row))
         if response_ids is None:
             chat, finished = isinstance(prompt, list), finish_reason != "length"
-            response_ids = tokenizer.encode_response(fields["response"], chat, finished, row.origin)
+            response_ids = tokenizer.encode_response(
+                fields["response"], chat, finished, row.origin, context
+            )
     others = {name: value for name, value in fields.items() if name not in _COLUMNS}
     return Sample(
         prompt_ids=prompt_ids,

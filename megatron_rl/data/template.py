@@ -1,179 +1,230 @@
-"""A model's chat template: the one renderer of prompts, later turns and text rollouts."""
+"""A model's chat template: the one renderer of prompts, later turns, text rollouts and SFT rows."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from megatron_rl.data.chat import ROLES, ChatOptions, Messages, for_template
+from megatron_rl.data.arrival import ArrivalCheck, Loss
+from megatron_rl.data.chat import (
+    LOSS_FLAGS,
+    REASONING_FIELDS,
+    ROLES,
+    TOOL_ROLES,
+    ChatOptions,
+    Messages,
+    is_trained,
+)
+from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.renderer import MARK, PROBE_TOOL, QUESTION, Ending, Renderer
 from megatron_rl.data.replies import REASONING_MARKS, ReplyFormat, ToolCall, syntax_of
+from megatron_rl.data.targets import Target, TargetWriter
+from megatron_rl.data.turn_tokens import TurnTokens, control_tokens
 from megatron_rl.runtime.errors import UserError, warn_once
 
-# Stands for a message's text, to see what the template makes of it.
-_MARK = "MEGATRONRLMARK"
-_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-_USUAL_ROLES = ("system", "user", "assistant")
+_EXCHANGE = [QUESTION, {"role": "assistant", "content": MARK}]
+_KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *LOSS_FLAGS}
+_MOST_VARIANTS_KEPT = 64
+
+
+class _Variant(NamedTuple):
+    """One of the templates in use: the model's default, its `tool_use` one, or a row's own."""
+
+    renderer: Renderer
+    turns: TurnTokens
+    check: ArrivalCheck
 
 
 class ChatTemplate:
-    """`variables` are the run's `chat_template_kwargs`, which a row's own overrule."""
+    """Renders chats as text for `Tokenizer`, and checks that the template left nothing out.
 
-    def __init__(self, tokenizer: Any, variables: Mapping[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    Turn tokens that a message spells are escaped in that text: see `turn_tokens.py`.
+
+    Args:
+        tokenizer: A tokenizer of Transformers.
+        variables: The run's `chat_template_kwargs`, which a row's own overrule.
+        stops: The tokens that the tokenizer and the model's config list as EOS.
+    """
+
+    def __init__(
+        self, tokenizer: Any, variables: Mapping[str, Any], stops: Sequence[str] = ()
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._variables = {name: _flag_or_same(value) for name, value in variables.items()}
+        self._stops = stops
+        self._variants: dict[str, _Variant] = {}
 
     def render(self, messages: Messages, options: ChatOptions, origin: str) -> str:
-        """Up to where the model writes: in a new turn, or in a last one that is the assistant's."""
-        messages = self._prepared(messages, origin)
-        text = self._apply(messages, options, origin)
-        self._refuse_dropped_messages(messages, text, options, origin)
-        self._warn_of_ignored(options, origin)
-        for role in {message["role"] for message in messages}.difference(ROLES):
-            warn_once(f"a message has the role `{role}`, and not one of {', '.join(ROLES)}", origin)
+        """Render a prompt. It ends in a new turn, or inside a last message of the assistant's."""
+        variant, messages, options = self._prepare(messages, options, origin)
+        ending = _ending_of(messages, options)
+        text = variant.renderer.apply(messages, options, ending, origin)
+        for loss in variant.check.lost_from_prompt(messages, options, ending, text, origin):
+            _report_loss(loss, messages, options, origin)
         return text
 
     def sanitized_ids(self, messages: Messages, options: ChatOptions, origin: str) -> list[int]:
-        """For a tokenizer that takes control tokens within messages as plain text."""
-        return self._apply(self._prepared(messages, origin), options, origin, tokenize=True)
+        """Have Transformers encode a prompt, if the tokenizer sets `sanitize_control_tokens`."""
+        renderer = self._variant(options, origin).renderer
+        messages = renderer.prepare(messages, origin)
+        options = _with_flags(options)
+        return renderer.apply(messages, options, _ending_of(messages, options), origin, True)
 
     def render_after_response(self, messages: Messages, options: ChatOptions, origin: str) -> str:
-        """What closes a response, then these messages, and what opens the next."""
-        return self.render([*_EXCHANGE, *messages], options, origin).partition(_MARK)[2]
+        """Render what closes a response, then these messages, and what opens the next response."""
+        return self.render([*_EXCHANGE, *messages], options, origin).partition(MARK)[2]
 
-    def render_last_message(
-        self, messages: Messages, options: ChatOptions, origin: str
-    ) -> tuple[str, str]:
-        """The end of the prompt for the assistant's turn, and what the model had to write."""
-        *before, last = messages = self._prepared(messages, origin)
-        prompt = self._apply(before, options, origin)
-        whole = self._apply(messages, options, origin, is_over=True)
-        if not whole.startswith(prompt):
-            # Some move a system message as the chat grows. Only what follows the mark matters.
-            before[-1] = before[-1] | {"content": _MARK}
-            prompt = self._apply(before, options, origin).partition(_MARK)[2]
-            whole = self._apply([*before, last], options, origin, is_over=True).partition(_MARK)[2]
-            if not (whole and whole.startswith(prompt)):
-                raise UserError(
-                    f"{origin}: the model's chat template opens a response with {prompt[-60:]!r}, "
-                    f"and writes message {len(messages)} as {whole[:80]!r}, so the model could not "
-                    "have written it: give it the reasoning that the template expects, or set "
-                    "data.chat_template_kwargs"
-                )
-        return prompt, whole[len(prompt) :]
+    def render_target(
+        self, messages: Messages, next_role: str | None, options: ChatOptions, origin: str
+    ) -> Target:
+        """Render what the model must write for the last message, which is the assistant's."""
+        variant, messages, options = self._prepare(messages, options, origin)
+        return TargetWriter(*variant, options, origin).write(messages, next_role)
 
-    def closing(self) -> str:
-        """What follows the text of an assistant's last message. Nothing, with no template."""
-        return self._probe(_EXCHANGE).partition(_MARK)[2]
+    def turn_tokens(self, options: ChatOptions, origin: str) -> TurnTokens:
+        """Return the turn tokens of the template that renders with these options."""
+        return self._variant(options, origin).turns
+
+    @cached_property
+    def own_turn_tokens(self) -> list[TurnTokens]:
+        """Those of the run's template without tools and with them. Without a template, none."""
+        chosen = self._variables.get("chat_template")
+        found = []
+        for tools in (None, [PROBE_TOOL]):
+            try:
+                source = self._tokenizer.get_chat_template(chosen, tools)
+            except (ValueError, AttributeError):
+                continue
+            found.append(self._load(source).turns)
+        return found
+
+    @cached_property
+    def ends(self) -> list[str]:
+        """The tokens with which the run's template ends the model's turns."""
+        return [token for turns in self.own_turn_tokens for token in turns.ends]
 
     @cached_property
     def reply_format(self) -> ReplyFormat:
         """Found by having the template write a tool call, and reading that back."""
+        renderer = self._variant(ChatOptions([PROBE_TOOL]), "the model").renderer
         call = ToolCall("probe", {"text": "a"})
-        schema = {"type": "object", "properties": {"text": {"type": "string", "description": ""}}}
-        tool = {"name": call.name, "description": "", "parameters": schema}
         calls = [{"id": "call00001", "type": "function", "function": call._asdict()}]
-        written = self._probe(
-            [
-                {"role": "user", "content": _MARK},
-                {"role": "assistant", "content": "", "tool_calls": calls},
-            ],
-            tools=[{"type": "function", "function": tool}],
-        )
-        marks = [pair for pair in REASONING_MARKS if any(map(self._source.__contains__, pair))]
-        return ReplyFormat(
-            marks[0] if marks else None, syntax_of(written.partition(_MARK)[2], call)
-        )
+        chat = [{"role": "user", "content": MARK}, {"role": "assistant", "tool_calls": calls}]
+        written = renderer.probe(chat, tools=True).partition(MARK)[2]
+        marks = [pair for pair in REASONING_MARKS if any(map(renderer.source.__contains__, pair))]
+        return ReplyFormat(marks[0] if marks else None, syntax_of(written, call))
 
     def mentions(self, word: str) -> bool:
         """Whether its code has that variable or role."""
-        return word in self._words
+        return self._variant(ChatOptions(), "the model").renderer.mentions(word)
 
-    def _prepared(self, messages: Messages, origin: str) -> Messages:
-        return [for_template(message, self._reads_parts, origin) for message in messages]
-
-    def _apply(
-        self,
-        messages: Messages,
-        options: ChatOptions,
-        origin: str,
-        tokenize: bool = False,
-        is_over: bool = False,
-    ) -> Any:
-        is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        continues = is_open and options.may_continue and not is_over
-        variables = {**self._variables, **options.variables}
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=options.tools,
-                add_generation_prompt=not (continues or is_over),
-                continue_final_message=continues,
-                tokenize=tokenize,
-                return_dict=False,
-                **{name: _flag_or_same(value) for name, value in variables.items()},
-            )
-        except Exception as error:  # a template can raise whatever Python can
-            raise UserError(f"{origin}: the model's chat template failed: {error}") from error
-
-    @cached_property
-    def _reads_parts(self) -> bool:
-        parts, plain = (
-            self._probe([{"role": "user", "content": content}])
-            for content in ([{"type": "text", "text": _MARK}], _MARK)
-        )
-        return parts == plain
-
-    @cached_property
-    def _source(self) -> str:
-        """Its code, of all its variants if it has several."""
-        return str(self._variables.get("chat_template") or self._tokenizer.chat_template)
-
-    @cached_property
-    def _words(self) -> set[str]:
-        return set(re.findall(r"\w+", re.sub(r"</?\w+>", "", self._source)))
-
-    def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None = None) -> str:
-        chosen = self._variables.get("chat_template")
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=chosen, tokenize=False
-            )
-        except Exception:
-            return ""
-
-    def _refuse_dropped_messages(
-        self, messages: Messages, text: str, options: ChatOptions, origin: str
-    ) -> None:
-        """Many templates pass over a role that they do not know.
-
-        Llama 3's leaves out what the model says beside a tool call, which is no mistake.
-        """
-        marks = {
-            index: f"{_MARK}{index}{_MARK}"
-            for index, message in enumerate(messages)
-            if isinstance(message["content"], str)
-            and "tool_calls" not in message
-            and not (message["role"] in _USUAL_ROLES and message["content"].strip() in text)
-        }
-        if not marks:
-            return
-        marked = [
-            message | {"content": marks[index]} if index in marks else message
-            for index, message in enumerate(messages)
+    def _prepare(
+        self, messages: Messages, options: ChatOptions, origin: str
+    ) -> tuple[_Variant, Messages, ChatOptions]:
+        """Choose the template, and convert and escape everything that the row gives it."""
+        variant = self._variant(options, origin)
+        escape = variant.turns.escape
+        messages = variant.renderer.prepare(messages, origin)
+        self._warn_of_ignored(variant.renderer, messages, options, origin)
+        messages = [
+            escape(message, options.sampled if message["role"] == "assistant" else ())
+            for message in messages
         ]
-        marked_text = self._apply(marked, options, origin)
-        for index, mark in marks.items():
-            if mark not in marked_text:
-                role, content = messages[index]["role"], messages[index]["content"]
-                raise UserError(
-                    f"{origin}: the model's chat template leaves out the `{role}` message "
-                    f"{content!r:.60}, so the model would never see it"
-                )
+        # A variable such as `eos_token` is meant to hold a token.
+        variables = {
+            name: value if name.endswith(("_token", "chat_template")) else escape(value)
+            for name, value in _with_flags(options).variables.items()
+        }
+        return variant, messages, options._replace(tools=escape(options.tools), variables=variables)
 
-    def _warn_of_ignored(self, options: ChatOptions, origin: str) -> None:
-        names = [*self._variables, *options.variables, *["tools"] * bool(options.tools)]
-        for name in names:
-            if not self.mentions(name) and name != "chat_template":
+    def _variant(self, options: ChatOptions, origin: str) -> _Variant:
+        chosen = options.variables.get("chat_template") or self._variables.get("chat_template")
+        try:
+            source = self._tokenizer.get_chat_template(chosen, options.tools)
+        except Exception as error:  # there is no template, or the row's choice is not text
+            raise UserError(f"{origin}: the model's chat template failed: {error}") from error
+        variant = self._load(str(source))
+        for token in variant.turns.ends:
+            if token not in self.ends and token not in self._stops:
+                raise Unusable.because(
+                    f"the row's own chat template ends a turn with {token}, at which the model "
+                    "does not stop",
+                    origin,
+                    "give the template in data.chat_template_kwargs",
+                )
+        return variant
+
+    def _load(self, source: str) -> _Variant:
+        if source not in self._variants:
+            if len(self._variants) >= _MOST_VARIANTS_KEPT:
+                self._variants.clear()
+            renderer = Renderer(self._tokenizer, source, self._variables)
+            turns = TurnTokens(renderer, self._control_tokens, self._stops)
+            self._variants[source] = _Variant(renderer, turns, ArrivalCheck(renderer))
+        return self._variants[source]
+
+    @cached_property
+    def _control_tokens(self) -> dict[str, int]:
+        return control_tokens(self._tokenizer)
+
+    def _warn_of_ignored(
+        self, renderer: Renderer, messages: Messages, options: ChatOptions, origin: str
+    ) -> None:
+        for name in [*self._variables, *options.variables]:
+            if not renderer.mentions(name) and name != "chat_template":
                 warn_once(f"the model's chat template does not use `{name}`", origin)
+        for role in {message["role"] for message in messages}.difference(ROLES):
+            warn_once(f"a message has the role `{role}`, and not one of {', '.join(ROLES)}", origin)
+        fields = {
+            name
+            for message in messages
+            for name, value in message.items()
+            if name not in _KNOWN_FIELDS
+            and value not in ("", [], {})
+            and not (name == "name" and message["role"] in TOOL_ROLES)
+        }
+        # Agents' clients add many fields of their own, so outside SFT only `name` is reported.
+        for name in fields if options.is_example else fields & {"name"}:
+            if not (renderer.writes_names if name == "name" else renderer.mentions(name)):
+                warn_once(f"the model's chat template does not use a message's `{name}`", origin)
+
+
+def _ending_of(messages: Messages, options: ChatOptions) -> Ending:
+    is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    return "open turn" if is_open and options.may_continue else "new turn"
+
+
+def _report_loss(loss: Loss, messages: Messages, options: ChatOptions, origin: str) -> None:
+    """Refuse a prompt that lacks a message, or an SFT row that lacks anything. Otherwise warn.
+
+    Templates drop earlier turns' reasoning on purpose, and some count the text beside a call as
+    reasoning. The model does not see it at inference either.
+    """
+    part = loss.part
+    message = messages[part.message] if part.message is not None else {}
+    if part.kind == "reasoning":
+        return
+    if part.kind == "text beside a call" and (
+        not options.is_example or is_trained(message, origin)
+    ):
+        return
+    verb = "leaves out" if loss.is_whole else "changes or cuts"
+    if part.kind == "message":
+        problem = f"the model's chat template {verb} the `{message['role']}` message"
+        if loss.is_whole or options.is_example:
+            raise Unusable.because(problem, origin, part.quote())
+    elif part.kind == "tool" and loss.is_whole:
+        problem = "the model's chat template does not use `tools`"
+    else:
+        problem = f"the model's chat template {verb} a {part.kind}"
+    if options.is_example:
+        advice = ". Describe the tools in a message, and remove `tools`" * (part.kind == "tool")
+        raise Unusable.because(problem, origin, part.quote() + advice)
+    warn_once(problem, origin)
+
+
+def _with_flags(options: ChatOptions) -> ChatOptions:
+    variables = {name: _flag_or_same(value) for name, value in options.variables.items()}
+    return options._replace(variables=variables)
 
 
 def _flag_or_same(value: Any) -> Any:

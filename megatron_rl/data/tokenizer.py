@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_rl.data.chat import ChatOptions, Messages, as_messages, is_chat
+from megatron_rl.data.left_out import Unusable
 from megatron_rl.data.template import ChatTemplate
+from megatron_rl.data.template_files import reconcile_template_files
+from megatron_rl.data.turn_tokens import BREAK, EscapedEncoder
 from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
 NO_OPTIONS = ChatOptions()
 # Cutting a text short changes its last few tokens, and never this many.
 _TOKENS_AT_A_CUT = 1024
 _CHARACTERS_OF_CONTEXT = 64
+_TOKENS_OF_CONTEXT = 8
 
 
 class TooLong(UserError):
@@ -38,11 +42,13 @@ class Tokenizer:
 
     @cached_property
     def eos_ids(self) -> list[int]:
-        """Every id that ends a response: the tokenizer's, the model's and the template's."""
-        # As in Transformers, config.json counts only where there is no generation config.
-        listed = (self._settings("generation_config.json") or self._config).get("eos_token_id")
-        listed = listed if isinstance(listed, list) else [listed]
-        ids = dict.fromkeys([self._tokenizer.eos_token_id, *listed, *self._end_of_turn])
+        """Every id that ends a response: the tokenizer's, the model's and the template's.
+
+        The template's are the tokens after a reply and after a tool call. In GLM's, these are
+        the tokens that open the next role's turn.
+        """
+        ends = self._tokenizer.convert_tokens_to_ids(self.template.ends)
+        ids = dict.fromkeys([*self._listed_eos_ids, *ends])
         return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
 
     @cached_property
@@ -54,14 +60,17 @@ class Tokenizer:
     def encode_prompt(
         self, prompt: Any, origin: str, options: ChatOptions = NO_OPTIONS, limit: int | None = None
     ) -> list[int]:
-        """A string is taken as it is. Chat messages go through the template."""
+        """Encode a string as it is, after one BOS at most, or messages through the template."""
         if isinstance(prompt, str):
-            ids = self._encode(prompt, origin, limit, add_special_tokens=True)
-            if ids[:2] == [self._tokenizer.bos_token_id] * 2:
-                warn_once("a prompt starts with a BOS, and the tokenizer adds a second", origin)
-            if options != NO_OPTIONS or self._variables:
+            if options.tools and options.is_example:
+                raise Unusable.because(
+                    "a string prompt has no place for `tools`", origin, "write it as messages"
+                )
+            if options.tools or options.variables or self._variables:
                 warn_once("tools and chat_template_kwargs do nothing for a string prompt", origin)
-            return ids
+            ids = self._encode(prompt, origin, limit)
+            has_start = ids[: len(self._start_ids)] == self._start_ids
+            return self._checked(ids if has_start else self._start_ids + ids, origin, limit)
         if not is_chat(prompt):
             raise UserError(
                 f"{origin}: the prompt must be a string or a list of messages "
@@ -91,23 +100,48 @@ class Tokenizer:
         rest = self._encode(text[characters:], origin, None if limit is None else limit - tokens)
         return EncodedChat(text, np.concatenate([last.ids[:tokens], np.array(rest, np.int32)]))
 
-    def encode_response(self, response: str, chat: bool, finished: bool, origin: str) -> list[int]:
-        """A finished one gets the token that the model would have ended it with."""
-        ids = self._encode(response, origin)
-        return self._ended(ids, chat) if finished else ids
+    def encode_response(
+        self, response: str, chat: bool, finished: bool, origin: str, prompt_ids: Sequence[int] = ()
+    ) -> list[int]:
+        """Encode text that was sampled after a prompt. If it is finished, add its closing token."""
+        if prompt_ids:
+            ids = self._encode_after(
+                self.decode(prompt_ids[-_TOKENS_OF_CONTEXT:]), response, origin
+            )
+        else:
+            ids = self._encode(response, origin)
+        return self._ended(ids, response, chat) if finished else ids
 
-    def encode_completion(self, prompt: str, completion: str, chat: bool, origin: str) -> list[int]:
-        """What goes on from a text, with the token that ends it."""
-        return self._ended(self._encode_after(prompt, completion, origin), chat)
+    def encode_continuation(
+        self, prompt: Any, completion: str, origin: str, options: ChatOptions, limit: int | None
+    ) -> tuple[np.ndarray, list[int]]:
+        """Encode a string or a chat's open last message, and the text that finishes it."""
+        prompt_ids = np.array(self.encode_prompt(prompt, origin, options, limit), np.int32)
+        is_a_chat = not isinstance(prompt, str)
+        if is_a_chat:
+            prompt = self.template.render(prompt, options, origin)
+            completion = self.template.turn_tokens(options, origin).escape(completion)
+        ids = self._encode_after(prompt, completion, origin)
+        return prompt_ids, self._ended(ids, completion, is_a_chat)
 
     def encode_last_message(
-        self, messages: Messages, origin: str, options: ChatOptions
+        self, messages: Messages, origin: str, options: ChatOptions, next_role: str | None = None
     ) -> list[int]:
-        """What the template adds for the assistant's message, through the token that ends it."""
-        opening, text = self.template.render_last_message(messages, options, origin)
-        ids = self._encode_after(opening, text, origin)
-        ends = [index for index, token in enumerate(ids) if token in self.eos_ids]
-        return ids[: ends[-1] + 1] if ends else ids + self.eos_ids[:1]
+        """Encode what the model writes for the last message, through the token that ends it."""
+        prompt_end, text = self.template.render_target(messages, next_role, options, origin)
+        return self._ended(self._encode_after(prompt_end, text, origin), text, chat=False)
+
+    def text_with_turn_tokens(self, ids: Sequence[int], options: ChatOptions) -> list[str]:
+        """Return a response's text for `ChatOptions.sampled`, if the model sampled a turn token.
+
+        The list is empty if the model also spelt such a token out, since that must stay text.
+        """
+        text = self.decode_response(ids)
+        body = list(ids[:-1] if self.ends_with_eos(ids) else ids)
+        tokens = [token for token in self.template.turn_tokens(options, "").all if token in text]
+        numbers = self._tokenizer.convert_tokens_to_ids(tokens)
+        is_exact = list(map(text.count, tokens)) == list(map(body.count, numbers))
+        return [text] if tokens and is_exact else []
 
     def encode_observation(
         self, observation: Any, chat: ChatOptions | None, after_eos: bool, origin: str, limit: int
@@ -121,7 +155,8 @@ class Tokenizer:
                 raise UserError(
                     f"{origin} must be a string, as the prompt was, not {observation!r:.80}"
                 )
-            return self._encode(observation, origin, limit)
+            self._encode(observation, origin, limit + _TOKENS_AT_A_CUT)  # refuses a huge one early
+            return self._checked(self._encode_after("\n", observation, origin), origin, limit)
         if isinstance(observation, str):
             observation = as_messages(observation)
         if not is_chat(observation):
@@ -160,14 +195,26 @@ class Tokenizer:
         decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
         return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
 
-    def _ended(self, ids: list[int], chat: bool) -> list[int]:
-        end = (chat and self._end_of_turn) or self.eos_ids[:1]
-        return ids if self.ends_with_eos(ids) else ids + end
+    def _ended(self, ids: list[int], text: str, chat: bool) -> list[int]:
+        """Add the token that ends the text: the template's in a chat, and otherwise the EOS."""
+        if self.ends_with_eos(ids):
+            return ids
+        for turns in self.template.own_turn_tokens[:1] if chat else ():
+            if end := self._ids_of(
+                turns.after_call if turns.ends_a_call(text) else turns.after_reply
+            ):
+                return ids + end
+        return ids + self.eos_ids[:1]
 
     def _encode_after(self, before: str, text: str, origin: str) -> list[int]:
-        """By itself, a text may get a leading space. A token that spans the two is split."""
-        for context in (before[-_CHARACTERS_OF_CONTEXT:], "\n"):
-            start, both = self._encode(context, origin), self._encode(context + text, origin)
+        """Encode a text in its context, since by itself it may get a leading space.
+
+        The prompt's ids are fixed, so a token that would span the two is split. The text is then
+        encoded after some other character that it does not merge with.
+        """
+        for context in (before[-_CHARACTERS_OF_CONTEXT:], "\n", "0", "~"):
+            start = self._encode(context, origin)
+            both = self._encode(context + text, origin)
             if both[: len(start)] == start:
                 return both[len(start) :]
         return self._encode(text, origin)
@@ -203,18 +250,43 @@ class Tokenizer:
             for path in self._folder.glob("*.json"):
                 read_settings(path)  # which names a file that is cut short
             raise UserError(f"cannot load the tokenizer in {self._folder}: {error}") from error
+        if not self._variables.get("chat_template"):
+            reconcile_template_files(tokenizer, self._folder)
         return tokenizer
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._tokenizer, self._variables)
+        stops = self._tokenizer.convert_ids_to_tokens(self._listed_eos_ids)
+        return ChatTemplate(self._tokenizer, self._variables, [token for token in stops if token])
+
+    @cached_property
+    def _listed_eos_ids(self) -> list[int]:
+        # As in Transformers, config.json counts only where there is no generation config.
+        listed = (self._settings("generation_config.json") or self._config).get("eos_token_id")
+        ids = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
 
     @cached_property
     def _end_of_turn(self) -> list[int]:
-        """The control token that the template closes a turn with. A base model's EOS is another."""
-        ids = self._tokenizer.encode(self.template.closing().strip(), add_special_tokens=False)
-        added = self._tokenizer.added_tokens_decoder
-        return [token for token in ids[:1] if token in added and token < self._vocab]
+        """The control token that ends a reply in the template. A base model's EOS is another."""
+        variants = self.template.own_turn_tokens
+        return self._ids_of(variants[0].after_reply) if variants else []
+
+    def _ids_of(self, token: str) -> list[int]:
+        """Return the id of a control token in a list, which is empty if the model lacks it."""
+        ids = self._tokenizer.convert_tokens_to_ids([token] if token else [])
+        return [number for number in ids if number < self._vocab]
+
+    @cached_property
+    def _start_ids(self) -> list[int]:
+        """What the tokenizer puts before a text. An EOS that it puts after one is not wanted."""
+        plain = self._tokenizer.encode("a", add_special_tokens=False)
+        whole = self._tokenizer.encode("a", add_special_tokens=True)
+        return whole[: whole.index(plain[0])] if plain else []
+
+    @cached_property
+    def _escaped_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self._tokenizer)
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -238,9 +310,7 @@ class Tokenizer:
         names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
         return any((self._folder / name).exists() for name in names)
 
-    def _encode(
-        self, text: str, origin: str, limit: int | None = None, add_special_tokens: bool = False
-    ) -> list[int]:
+    def _encode(self, text: str, origin: str, limit: int | None = None) -> list[int]:
         """Tokenising takes 170 bytes a character, so a long text's start is tried first."""
         try:
             text.encode()
@@ -250,9 +320,10 @@ class Tokenizer:
             ) from None
         size = len(text) if limit is None else 8 * (max(limit, 0) + _TOKENS_AT_A_CUT)
         while True:
-            ids = self._tokenizer.encode(
-                text[:size], add_special_tokens=add_special_tokens, verbose=False
-            )
+            if BREAK in text:
+                ids = self._escaped_encoder.encode(text[:size], origin)
+            else:
+                ids = self._tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
             if limit is None or size >= len(text) or len(ids) > limit + _TOKENS_AT_A_CUT:
                 return self._checked(ids, origin, limit)
             size *= 2

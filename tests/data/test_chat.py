@@ -151,7 +151,7 @@ def test_the_system_prompt_goes_before_all_but_a_chats_own(ours):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"prompt": [{"role": "human", "content": "Hi"}]}, "leaves out the `human` message 'Hi'"),
+        ({"prompt": [{"role": "human", "content": "Hi"}]}, "leaves out the `human` message: 'Hi'"),
         ({"prompt": [{"role": "developer", "content": "a"}, user("b")]}, "`developer` message"),
         ({"prompt": [user([{"type": "image", "url": "a.png"}])]}, "part of type `image`"),
         ({"prompt": [user({"text": "Hi"})]}, "must be a string or text parts"),
@@ -175,7 +175,9 @@ def test_what_the_model_would_not_see_is_refused(row, words, ours):
         ("qwen3", {"prompt": "a", "tools": [ADD]}, "nothing for a string prompt"),
         ("smollm2", {"prompt": [{"role": "human", "content": "a"}]}, "has the role `human`"),
         ("smollm2", {"prompt": [user(" ")]}, "is blank"),
-        ("llama3_1", {"prompt": "<|begin_of_text|>Hi"}, "adds a second"),
+        ("qwen3", {"prompt": [user("a") | {"name": "Ann"}]}, "does not use a message's `name`"),
+        ("qwen3", {"prompt": [user("a")], "enable_thinking": False}, "column `enable_thinking`"),
+        ("smollm2", {"prompt": chats.calling({})}, "leaves out a tool call"),
     ],
 )
 def test_what_looks_like_a_mistake_gets_one_warning(template, row, words, ours, caplog):

@@ -38,7 +38,8 @@ def texts(rows, tokenizer):
     ]
 
 
-@pytest.mark.parametrize("template", chats.TEMPLATES)
+# SmolLM2's template has no tools, so such a row is left out.
+@pytest.mark.parametrize("template", [name for name in chats.TEMPLATES if name != "smollm2"])
 def test_each_turn_has_the_prompt_that_inference_would_give_it(template, saved):
     theirs, ours = saved(template)
     (group,) = RolloutFiles(
@@ -192,7 +193,9 @@ def test_a_tokenizer_that_adds_a_leading_space_adds_none_to_a_completion(tmp_pat
     theirs.backend_tokenizer.model = tokenizers.models.BPE(tokens, [("▁", "r")])
     theirs.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     theirs.save_pretrained(tmp_path)
-    assert Tokenizer(tmp_path).encode_completion("q ", "r", False, "")[0] == tokens["r"]
+    rows = GivenRows([{"prompt": "q ", "completion": "r"}], "rows")
+    ((sample,),) = RolloutFiles(rows, tmp_path, needs_rewards=False)
+    assert sample.response_ids[0] == tokens["r"]
 
 
 def test_the_librarys_loader_deals_examples_out(tiny_model):

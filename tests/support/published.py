@@ -5,6 +5,7 @@ milliseconds, and get the control tokens that the template's source names.
 """
 
 import functools
+import itertools
 import json
 import re
 from importlib.resources import files
@@ -137,3 +138,16 @@ def _trained(style):
         vocabulary = saved["model"]["vocab"]
         vocabulary |= {f"<0x{byte:02X}>": len(vocabulary) + byte for byte in range(256)}
     return json.dumps(saved)
+
+
+def spelt(hf_tokenizer, ids):
+    """Decode ids exactly. `decode` would drop a first space, and the "▁" in DeepSeek's tokens."""
+    added = {number: token.content for number, token in hf_tokenizer.added_tokens_decoder.items()}
+    lead = hf_tokenizer.convert_tokens_to_ids("~")
+    pieces = []
+    for is_added, run in itertools.groupby(map(int, ids), added.__contains__):
+        if is_added:
+            pieces += map(added.get, run)
+        else:
+            pieces.append(hf_tokenizer.decode([lead, *run])[1:])
+    return "".join(pieces)

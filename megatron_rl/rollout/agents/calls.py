@@ -61,6 +61,8 @@ class Calls:
         self._times_sampled: Counter[int] = Counter()
         self._transcribed: Counter[Hashable] = Counter()
         self._last_chat = EncodedChat()
+        self._sampled_texts: list[str] = []
+        """The responses in which the model wrote a turn token, for `ChatOptions.sampled`."""
         self.context_is_full = False
         """Whether the last request was refused for its length."""
 
@@ -107,6 +109,7 @@ class Calls:
         messages = request.messages_for(template.mentions("developer"))
         options = request.options_over(policy.variables)
         self.context_is_full = False
+        options = options._replace(sampled=self._sampled_texts)
         try:
             self._last_chat = policy.tokenizer.encode_next_chat(
                 messages, _ORIGIN, options, policy.context - budget, self._last_chat
@@ -144,6 +147,10 @@ class Calls:
             {"index": index} | choice_of(sample, request, policy.tokenizer, seed)
             for index, (sample, seed) in enumerate(zip(samples, seeds, strict=True))
         ]
+        for sample in samples:
+            self._sampled_texts += policy.tokenizer.text_with_turn_tokens(
+                sample.response_ids.tolist(), request.options_over(policy.variables)
+            )
         sampled = sum(len(sample.response_ids) for sample in samples)
         return samples, ChatResponse(request.model, choices, len(ids), sampled)
 

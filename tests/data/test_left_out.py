@@ -1,0 +1,259 @@
+# ruff: noqa: RUF001
+"""What SFT trains for rows that templates handle badly, and how the other rows are left out."""
+
+import contextlib
+
+import pytest
+
+import megatron_rl
+from megatron_rl import RolloutFiles, UserError
+from megatron_rl.batching.rules import packing_rules
+from megatron_rl.batching.stream import Stream
+from megatron_rl.commands.dry_run import dry_run
+from megatron_rl.config.prompts import GivenRows
+from megatron_rl.data import rollout_files
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.runtime.errors import forget_warnings
+from megatron_rl.runtime.worker import InProcess
+from tests.support import published
+from tests.support.chats import ADD, SYSTEM, assistant, user
+from tests.support.rollouts import write
+from tests.support.runs import file_config, read_metrics
+
+END = "<｜end▁of▁sentence｜>"
+GOOD = {"messages": [user("Hi"), assistant("Hello")]}
+THOUGHT = "<think>six sevens</think>42"
+
+
+def call(arguments='{"a":3}'):
+    function = {"name": "add", "arguments": arguments}
+    return {"id": "call00001", "type": "function", "function": function}
+
+
+def replying(message, **columns):
+    return {"messages": [user("Hi"), message], **columns}
+
+
+def read(rows, tokenizer, **settings):
+    return RolloutFiles(GivenRows(rows, "rows"), tokenizer, needs_rewards=False, **settings)
+
+
+@pytest.fixture
+def responses(family):
+    """The trained texts of one row."""
+
+    def responses(template, row, style="byte_level"):
+        theirs, ours = family(template, style)
+        (group,) = read([row], ours)
+        return [published.spelt(theirs, sample.response_ids) for sample in group]
+
+    return responses
+
+
+@pytest.mark.parametrize("flag", ["loss", "loss_mask", "step_loss_mask", "train"])
+def test_a_message_whose_flag_is_off_is_context_only(flag, family):
+    _, ours = family("qwen2")
+    for off, on in [(0, 1), (False, True), ("false", None), (0.0, "1")]:
+        chat = [
+            user("a"),
+            assistant("no", **{flag: off}),
+            user("b"),
+            assistant("yes", **{flag: on}),
+        ]
+        ((sample,),) = read([{"messages": chat}], ours)
+        assert ours.decode(sample.response_ids) == "yes<|im_end|>"
+        assert "assistant\nno<|im_end|>" in ours.decode(sample.prompt_ids)
+
+
+THINKING_ON = {"chat_template_kwargs": {"thinking": True}}
+DEEPSEEK_CALL = (
+    "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n```json\n"
+    f'{{"a":3}}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>{END}'
+)
+QWEN_CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 3}}\n</tool_call><|im_end|>'
+TRAINED = {
+    "R1 cuts reasoning": ("deepseekv3", replying(assistant(THOUGHT)), f"six sevens</think>42{END}"),
+    "R1-0528 cuts reasoning": ("deepseekv3_v2", replying(assistant(THOUGHT)), THOUGHT + END),
+    "V3.1 cuts reasoning": (
+        "deepseekv3_v5",
+        replying(assistant(THOUGHT), **THINKING_ON),
+        f"six sevens</think>42{END}",
+    ),
+    "R1 reads no reasoning field": (
+        "deepseek_r1_distill",
+        replying(assistant("42", reasoning_content="six sevens")),
+        f"six sevens\n</think>\n\n42{END}",
+    ),
+    "R1 always opens reasoning": ("deepseekv3", GOOD, f"\n</think>\n\nHello{END}"),
+    "Qwen3 cuts text before a tag": (
+        "qwen3",
+        replying(assistant(f"So {THOUGHT}")),
+        f"So {THOUGHT}<|im_end|>",
+    ),
+    "reasoning as a part": (
+        "mistral_medium_3_5",
+        replying(
+            assistant([{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "4"}])
+        ),
+        "[THINK]Hm[/THINK]4</s>",
+    ),
+    "calls only beside null": (
+        "deepseekv3_v3",
+        replying(assistant(None, tool_calls=[call()])),
+        DEEPSEEK_CALL,
+    ),
+    "calls beside null and reasoning": (
+        "deepseek_r1_distill",
+        replying(assistant("<think>Hm</think>", tool_calls=[call()])),
+        "Hm</think>" + DEEPSEEK_CALL,
+    ),
+    "arguments as text": (
+        "deepseekv3_v4",
+        replying(assistant("", tool_calls=[call()])),
+        DEEPSEEK_CALL,
+    ),
+    "an object for a template that wants text": (
+        "deepseekv3_v4",
+        replying(assistant("", tool_calls=[call({"a": 3})])),
+        DEEPSEEK_CALL.replace(":3", ": 3"),
+    ),
+    "OpenAI's older call": (
+        "qwen2_5",
+        replying(assistant(None, function_call=call()["function"])),
+        QWEN_CALL,
+    ),
+    "GLM's reply": ("glm4moe", GOOD, "\n<think></think>\nHello<|user|>"),
+    "GLM's call": (
+        "glm4moe",
+        replying(assistant(None, tool_calls=[call("{}")])),
+        "\n<think></think>\n<tool_call>add\n</tool_call><|observation|>",
+    ),
+    "gpt-oss's call": (
+        "gptoss",
+        replying(assistant(None, tool_calls=[call()])),
+        ' to=functions.add<|channel|>commentary json<|message|>{"a": 3}<|call|>',
+    ),
+    "a number": ("qwen2", {"prompt": "6 * 7 = ", "completion": 42}, "42<|endoftext|>"),
+    "a completion beside messages": (
+        "qwen2",
+        {"messages": [*GOOD["messages"][:1]], "completion": "Hello"},
+        "Hello<|im_end|>",
+    ),
+}
+
+
+@pytest.mark.parametrize(("template", "row", "expected"), TRAINED.values(), ids=TRAINED)
+def test_what_is_trained(template, row, expected, responses):
+    assert responses(template, row) == [expected]
+
+
+def test_a_response_that_merges_with_its_prompt_gets_no_dummy_space(responses):
+    expected = "\n</think>\n\nHello<|im_end|>"
+    assert responses("qwen3_5_think", GOOD, "metaspace") == [expected]
+
+
+def test_a_tools_result_that_is_an_object_reaches_a_template_that_reads_only_text(family):
+    _, ours = family("qwen3")
+    result = {"role": "tool", "content": {"sum": 3}}
+    chat = [user("Add."), assistant("", tool_calls=[call()]), result, assistant("3")]
+    ((_, last),) = read([{"messages": chat}], ours)
+    assert '<tool_response>\n{"sum": 3}\n</tool_response>' in ours.decode(last.prompt_ids)
+
+
+LEFT_OUT = [
+    ("qwen2", {"prompt": "Total", "completion": ""}, "the completion is empty"),
+    ("qwen2", {"prompt": "Total", "completion": None}, "the completion is empty"),
+    ("qwen2", {"prompt": "Total", "response": " "}, "the completion is empty"),
+    ("qwen2", replying(assistant(None)), "the completion is empty"),
+    ("qwen2", {"messages": "Hi"}, "cannot be read"),
+    ("qwen2", replying(assistant(" ")), "the completion is empty"),
+    ("qwen2", replying(assistant("a", weight=0.5)), "`weight` must be 0, 1"),
+    ("qwen2", replying(assistant("a", loss=0)), "each is marked as not trained"),
+    ("qwen2", replying(assistant("a " * 300)), "longer than the context of 200"),
+    ("qwen2", {"prompt_ids": [5] * 200, "response_ids": [6]}, "longer than the context of 200"),
+    ("qwen2", {"prompt": "a", "completion": "b", "tools": [ADD]}, "no place for `tools`"),
+    ("qwen2_5", GOOD | {"tools": ["add"]}, "not a list of JSON schemas"),
+    ("qwen2_5", replying(assistant("a", reasoning="Hm")), "leaves out the assistant's reasoning"),
+    ("gemma3", GOOD | {"tools": [ADD]}, "does not use `tools`"),
+    ("smollm2", replying(assistant("add a", tool_calls=[call()])), "the assistant's tool call"),
+    ("llama3_1", replying(assistant("a", tool_calls=[call()])), "text beside a call"),
+    ("llama3_1", replying(assistant("", tool_calls=[call()] * 2)), "template failed"),
+    ("gptoss", replying(assistant("", tool_calls=[call()] * 2)), "the assistant's tool call"),
+    ("deepseekv3_v3", replying(assistant("", tool_calls=[call()] * 3)), "assistant's tool call"),
+    ("deepseek_r1_distill", {"messages": [SYSTEM, SYSTEM, *GOOD["messages"]]}, "`system` message"),
+    ("qwen3_5_nothink", replying(assistant(THOUGHT)), "turns reasoning off"),
+    ("deepseekv3_v5", replying(assistant(THOUGHT)), "turns reasoning off"),
+]
+
+
+@pytest.mark.parametrize(("template", "row", "words"), LEFT_OUT)
+def test_what_is_left_out_and_counted(template, row, words, family, caplog):
+    limit = 200 if "context" in words else None
+    files = read([GOOD, row, GOOD], family(template)[1], max_tokens=limit)
+    assert [group[0].origin for group in files] == ["<rows>, row 1", "<rows>, row 3"]
+    ((reason, entry),) = files.left_out.by_reason.items()
+    assert words in reason
+    assert (len(files), entry["rows"]) == (2, 1)
+    assert "leaving out 1 of 3 rows of <rows>:\n  1 like <rows>, row 2: " in caplog.text
+
+
+def test_a_flag_that_we_do_not_know_gets_a_warning(family, caplog):
+    forget_warnings()
+    read([replying(assistant("a", masked=True))], family("qwen2")[1])
+    assert "does not use a message's `masked`" in caplog.text
+
+
+def sft_config(model, rows, folder):
+    rollout = {"groups_per_step": 2, "filters": []}
+    path = write(folder / "rows.jsonl", rows)
+    settings = {"rollout": rollout, "loss": {"policy": "sft"}, "off_policy_correction": None}
+    return file_config(model, path, folder / "run", **settings)
+
+
+def numbered_rows(count, too_long):
+    return [
+        {"prompt": f"{number}:", "completion": "x" * (600 if number in too_long else 1)}
+        for number in range(1, count + 1)
+    ]
+
+
+def test_data_that_is_mostly_left_out_is_refused_before_the_model_loads(tiny_model, tmp_path):
+    config = sft_config(tiny_model(), numbered_rows(3, too_long={1, 3}), tmp_path)
+    with pytest.raises(UserError, match=r"most of .* 2 of 3 rows:\n  2 like .*:1: .* longer than"):
+        list(dry_run(config, 1))
+
+
+def test_a_run_goes_past_a_row_that_is_too_long(tiny_model, tmp_path):
+    config = sft_config(tiny_model(), numbered_rows(12, too_long={9}), tmp_path)
+    planned = "\n".join(dry_run(config, 1))
+    assert "are left out: 1\n  1 like" in planned
+    assert "rows.jsonl:9: the row is longer than the context of 512 tokens" in planned
+    assert "11 groups, 6 steps" in planned
+
+    megatron_rl.train(config)
+    steps = read_metrics(config.output_dir)
+    assert [step["trainable_tokens"] for step in steps] == [4, 4, 4, 4, 4, 2]
+    assert [step["rows_left_out"] for step in steps] == [1] * 6
+    report = (config.output_dir / "report.html").read_text()
+    assert "sft loss" in report
+    assert "grpo advantages" not in report
+
+
+def test_in_large_data_the_next_row_takes_the_place_of_one(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(rollout_files, "MOST_GROUPS_TRIED", 2)  # which tries rows 1 and 5
+    config = sft_config(tiny_model(), numbered_rows(7, too_long={2, 6, 7}), tmp_path)
+    model = Architecture.read(tiny_model())
+    rules = packing_rules(config, model, 1, gpu=False)
+    stream = InProcess(lambda: Stream(config, tiny_model(), model.vocab, model.context, rules))
+    with contextlib.closing(stream):
+        steps = [stream.call(Stream.prepare, number) for number in (1, 2)]
+    assert [step.metrics["tokens/sampled"] for step in steps] == [4, 4]
+    assert [step.metrics["rows_left_out"] for step in steps] == [1, 3]
+    assert [(step.position, step.planned_steps) for step in steps] == [(3, 3), (7, 2)]
+
+
+def test_a_teachers_shorter_context_leaves_out_more(tiny_model):
+    files = read(numbered_rows(3, too_long={2}), tiny_model(), max_tokens=999)
+    assert len(files) == 3
+    files.shorten_to(99)
+    assert (len(files), len(files.left_out)) == (2, 1)

@@ -138,7 +138,7 @@ class Prompts:
         shown_options = options
         if self._has_turns and is_chat(shown):  # An episode gives any template its tools.
             support = self._tokenizer.template.tool_support(options)
-            shown, shown_options = support.prepare(shown, options)
+            shown, shown_options = support.prepare(shown, options, origin)
         ids = self._tokenizer.encode_prompt(shown, origin, shown_options, self._max_tokens)
         if not ids:
             raise UserError(f"{origin}: the prompt is empty")

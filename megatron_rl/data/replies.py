@@ -10,11 +10,11 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from megatron_rl.data.chat import REASONING_FIELDS
 from megatron_rl.data.tool_calls.argument_types import Tools
 from megatron_rl.data.tool_calls.syntax import CallSyntax, ToolCall, checked_call
 
 REASONING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # If no header follows, the model has only quoted the token, for instance in an argument.
 _END_OF_HARMONY_MESSAGE = re.compile(r"<\|(?:end|call)\|>(?=\s*<\|(?:start|channel)\|>|\Z)")
 

@@ -18,9 +18,14 @@ _MARK = "MEGATRONRLOBSERVATION"
 
 
 def prepare_chat(
-    tokenizer: Tokenizer, messages: Messages, options: ChatOptions, origin: str
-) -> tuple[Messages, ChatOptions]:
-    """Return the messages and options with which the model sees all of a chat's tool use."""
+    tokenizer: Tokenizer, messages: Any, options: ChatOptions, origin: str
+) -> tuple[Any, ChatOptions]:
+    """Return the messages and options with which the model sees all of a chat's tool use.
+
+    Anything other than a chat is returned as it is, for the tokenizer to encode or refuse.
+    """
+    if not is_chat(messages):
+        return messages, options
     support = tokenizer.template.tool_support(options)
     if options.tools and not support.reads_calls:
         warn_once(
@@ -28,7 +33,7 @@ def prepare_chat(
             "so no response will have `tool_calls`",
             origin,
         )
-    return support.prepare(messages, options)
+    return support.prepare(messages, options, origin)
 
 
 def read_reply(
@@ -111,7 +116,7 @@ def _close_turn_and_observe(
     """Encode the end of the model's turn, these messages, and the start of its next turn."""
     support = tokenizer.template.tool_support(options)
     call = _harmony_call(tokenizer.decode(response), messages) if support.is_harmony else []
-    messages, options = support.prepare([*call, *messages], options)
+    messages, options = support.prepare([*call, *messages], options, origin)
     ids = tokenizer.encode_observation(messages, options, False, origin, limit)
     _refuse_moved_instructions(tokenizer, messages, options, origin)
     if not call:

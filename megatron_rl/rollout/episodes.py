@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import RolloutConfig
-from megatron_rl.data.chat import as_messages, is_chat
+from megatron_rl.data.chat import as_messages
 from megatron_rl.data.prompts import Prompt
 from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Sample, Trajectory
@@ -146,8 +146,7 @@ class Episode:
         tokenizer = self.setup.tokenizer
         options = self.prompt.options
         origin = f"the environment's reset for {self.prompt.origin}"
-        if is_chat(prompt):
-            prompt, options = prepare_chat(tokenizer, prompt, options, origin)
+        prompt, options = prepare_chat(tokenizer, prompt, options, origin)
         ids = tokenizer.encode_prompt(prompt, origin, options, self.setup.max_prompt_tokens)
         if not ids:
             raise UserError(f"{origin} is empty")

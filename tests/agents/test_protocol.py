@@ -142,7 +142,7 @@ REFUSED = {
     "image_url": {"messages": [user([IMAGE])]},
     "use `tools`": {"functions": [ADD["function"]]},
     "custom": {"tools": [{"type": "custom", "custom": {"name": "run"}}]},
-    "function_call": {"messages": [user("Hi"), assistant(None, function_call={"name": "add"})]},
+    "refusal": {"messages": [user("Hi"), assistant(None, refusal="No."), user("Why?")]},
     "continue_final_message": {"extra_body": {"continue_final_message": True}},
 }
 

@@ -177,6 +177,21 @@ def test_other_spellings_of_calls_are_read(family, text, content):
     assert parse(family, text) == Reply(None, content, [found("a"), found("b")])
 
 
+def test_the_list_of_calls_that_earlier_mistral_models_write_is_read():
+    """TRL does not ship their template, so this one writes the same form."""
+    template = (
+        "{{ tools | tojson }}{% for message in messages %}{{ message.content }}"
+        "{% if message.tool_calls %}[TOOL_CALLS] "
+        "{{ message.tool_calls | map(attribute='function') | list | tojson }}"
+        "{% endif %}{% endfor %}"
+    )
+    options = ChatOptions(None, {"chat_template": template})
+    parser = tokenizer_of("mistral").template.tool_support(options).parser
+    calls = [{"name": "find", "arguments": {"text": text}, "id": "abcdefghi"} for text in "ab"]
+    reply = parser.parse(Response(f"[TOOL_CALLS] {json.dumps(calls)}"), [FIND])
+    assert reply == Reply(None, "", [found("a"), found("b")])
+
+
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}
 NULL = {"type": "null"}

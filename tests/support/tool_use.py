@@ -4,8 +4,6 @@ import functools
 import tempfile
 from pathlib import Path
 
-import transformers
-
 from megatron_rl.data.sample import Sample
 from megatron_rl.data.tokenizer import Tokenizer
 from tests.support import published
@@ -17,13 +15,9 @@ _FOLDERS = tempfile.TemporaryDirectory()
 
 @functools.cache
 def tokenizer_of(family):
-    """Return our tokenizer for a published template, with the stop tokens of its chat model."""
+    """Return our tokenizer for a published template. Its folder lists no stop tokens."""
     folder = Path(_FOLDERS.name) / family
-    theirs = published.tokenizer(family)
-    theirs.save_pretrained(folder)
-    tokens = published.FAMILIES[family]
-    stops = theirs.convert_tokens_to_ids([tokens.after_reply, tokens.after_call])
-    transformers.GenerationConfig(eos_token_id=stops).save_pretrained(folder)
+    published.tokenizer(family).save_pretrained(folder)
     return Tokenizer(folder)
 
 

@@ -3,8 +3,7 @@
 from collections import deque
 from typing import Any
 
-from megatron_rl.data.chat import ChatOptions, Messages, for_template
-from megatron_rl.data.replies import REASONING_FIELDS
+from megatron_rl.data.chat import REASONING_FIELDS, ChatOptions, Messages, for_template
 
 
 def one_call_per_message(messages: Messages) -> Messages:
@@ -40,14 +39,17 @@ def _interleaved(message: dict[str, Any], calls: list[Any], results: Messages) -
     return [part for round_ in rounds for part in round_]
 
 
-def for_harmony(messages: Messages, options: ChatOptions) -> tuple[Messages, ChatOptions]:
+def for_harmony(
+    messages: Messages, options: ChatOptions, origin: str
+) -> tuple[Messages, ChatOptions]:
     """Adapt a chat to gpt-oss's template, which fails on two things that the protocol allows.
 
     The template needs a description for each tool. It also has room for only one text before a
     call, so a message's reasoning and content are joined there.
     """
     tools = options.tools and [_with_description(tool) for tool in options.tools]
-    return [_with_one_text(message) for message in messages], options._replace(tools=tools)
+    messages = [_with_one_text(for_template(message, False, origin)) for message in messages]
+    return messages, options._replace(tools=tools)
 
 
 def _with_description(tool: dict[str, Any]) -> dict[str, Any]:
@@ -59,9 +61,7 @@ def _with_description(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_one_text(message: dict[str, Any]) -> dict[str, Any]:
-    reasoning = next(filter(None, map(message.get, REASONING_FIELDS)), None)
-    if not (reasoning and message.get("tool_calls")):
+    if not ("reasoning" in message and "tool_calls" in message):
         return message
-    plain = for_template(message, False, "a message with tool calls")
-    text = "\n".join(filter(None, [str(reasoning), plain["content"]]))
+    text = "\n".join(filter(None, [message["reasoning"], message["content"]]))
     return message | dict.fromkeys(REASONING_FIELDS, text) | {"content": ""}

@@ -15,6 +15,7 @@ from importlib.resources import files
 from typing import Any
 
 from megatron_rl.data.chat import ChatOptions, Messages
+from megatron_rl.data.renderer import MARK, PROBE_TOOL
 from megatron_rl.data.replies import (
     REASONING_MARKS,
     HarmonyParser,
@@ -26,13 +27,9 @@ from megatron_rl.data.replies import (
 from megatron_rl.data.tool_calls.history import for_harmony, one_call_per_message
 from megatron_rl.data.tool_calls.syntax import BARE_JSON, SYNTAXES, CallSyntax, ToolCall
 
-_MARK = "MEGATRONRLMARK"
-_QUESTION = {"role": "user", "content": _MARK}
+_QUESTION = {"role": "user", "content": MARK}
 _CALLS = [ToolCall("probe", {"text": "first"}), ToolCall("probe", {"text": "second"})]
-_SCHEMA = {"type": "object", "properties": {"text": {"type": "string", "description": ""}}}
-_TOOLS = [
-    {"type": "function", "function": {"name": "probe", "description": "", "parameters": _SCHEMA}}
-]
+_TOOLS = [PROBE_TOOL]
 # Transformers removes a null from a message, so only the template itself can put one there.
 _NULL_CONTENT = "{%- set messages = [messages[0], dict(messages[1], content=none)] %}"
 
@@ -60,12 +57,16 @@ class ToolSupport:
             self._source = tokenizer.get_chat_template(chosen, _TOOLS)
         self.is_harmony = "<|channel|>" in self._source and "<|message|>" in self._source
 
-    def prepare(self, messages: Messages, options: ChatOptions) -> tuple[Messages, ChatOptions]:
+    def prepare(
+        self, messages: Messages, options: ChatOptions, origin: str
+    ) -> tuple[Messages, ChatOptions]:
         """Rewrite a chat and its options, so that the template shows all of its tool use."""
         if self.is_harmony:
-            messages, options = for_harmony(messages, options)
-        has_calls = any(message.get("tool_calls") for message in messages)
-        has_results = any(message.get("role") == "tool" for message in messages)
+            messages, options = for_harmony(messages, options, origin)
+        has_calls = any(
+            message.get("tool_calls") or message.get("function_call") for message in messages
+        )
+        has_results = any(message.get("role") in ("tool", "function") for message in messages)
         if has_calls and self._writes_only_one_call:
             messages = one_call_per_message(messages)
         if (options.tools or has_calls or has_results) and self.extended_template:
@@ -175,7 +176,7 @@ class ToolSupport:
         return f"{{%- set tool_use = {literal} -%}}\n{prelude}{self._source}"
 
     def _after_question(self, messages: Messages, template: str | None) -> str:
-        return self._render([_QUESTION, *messages], template).partition(_MARK)[2]
+        return self._render([_QUESTION, *messages], template).partition(MARK)[2]
 
     def _render(
         self, messages: Messages, template: str | None, tools: list[dict[str, Any]] | None = _TOOLS

@@ -62,6 +62,8 @@ class Calls:
         self._times_sampled: Counter[int] = Counter()
         self._transcribed: Counter[Hashable] = Counter()
         self._last_chat = EncodedChat()
+        self._sampled_texts: list[str] = []
+        """The responses in which the model wrote a turn token, for `ChatOptions.sampled`."""
         self.context_is_full = False
         """Whether the last request was refused for its length."""
 
@@ -107,6 +109,7 @@ class Calls:
         budget = request.budget(policy.max_new_tokens)
         options = request.options_over(policy.variables)
         self.context_is_full = False
+        options = options._replace(sampled=self._sampled_texts)
         try:
             has_developer_role = policy.tokenizer.template.tool_support(options).has_developer_role
             messages = request.messages_for(has_developer_role)
@@ -142,6 +145,10 @@ class Calls:
             {"index": index} | choice_of(sample, request, options, policy.tokenizer, seed)
             for index, (sample, seed) in enumerate(zip(samples, seeds, strict=True))
         ]
+        for sample in samples:
+            self._sampled_texts += policy.tokenizer.text_with_turn_tokens(
+                sample.response_ids.tolist(), options
+            )
         sampled = sum(len(sample.response_ids) for sample in samples)
         return samples, ChatResponse(request.model, choices, len(ids), sampled)
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from megatron_rl.data.chat import ChatOptions, Messages
-from megatron_rl.data.replies import REASONING_FIELDS
 
 MODEL = "policy"
 """The name under which the weights in training are served."""
@@ -37,7 +36,7 @@ _NEUTRAL = {
 # The protocol's older way to call tools, which chat templates do not know.
 _LEGACY_FIELDS = ("functions", "function_call")
 # No chat template reads these fields of an assistant's message.
-_UNREAD_MESSAGE_FIELDS = ("function_call", "audio", "refusal")
+_UNREAD_MESSAGE_FIELDS = ("audio", "refusal")
 
 
 class Refusal(Exception):
@@ -113,7 +112,7 @@ class ChatRequest(BaseModel):
                 raise Refusal(reason, "tools", "unsupported_value")
         for message in self.messages:
             for name in filter(message.get, _UNREAD_MESSAGE_FIELDS):
-                reason = f"a message's `{name}` cannot be rendered: use `content` or `tool_calls`"
+                reason = f"a message's `{name}` cannot be rendered: use `content`"
                 raise Refusal(reason, "messages", "unsupported_value")
         last = self.messages[-1]
         can_continue = last.get("role") == "assistant" and not last.get("tool_calls")
@@ -135,14 +134,12 @@ class ChatRequest(BaseModel):
         return min(self.max_completion_tokens or self.max_tokens or most, most)
 
     def messages_for(self, has_developer_role: bool) -> Messages:
-        """Return the messages as templates know them, with reasoning under each of its names."""
+        """Return the messages, with `system` for a `developer` role that the template lacks."""
         adapted = []
         for given in self.messages:
             message = {"content": None} | given
             if message.get("role") == "developer" and not has_developer_role:
                 message["role"] = "system"
-            if reasoning := next(filter(None, map(message.get, REASONING_FIELDS)), None):
-                message |= dict.fromkeys(REASONING_FIELDS, reasoning)
             adapted.append(message)
         return adapted
 

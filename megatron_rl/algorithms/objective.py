@@ -48,6 +48,7 @@ class PolicyTokens:
     whole_logprobs: Tensor | None = None
     """Over the whole vocabulary, where `logprobs` are over a sampling mask."""
     old_whole_logprobs: Tensor | None = None
+    """What the teacher's logprobs are compared with. In both, all end tokens count as one."""
 
 
 class Objective:

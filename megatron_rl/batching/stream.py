@@ -23,7 +23,7 @@ from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import Cost, ReplicaBatch, StepPlan
-from megatron_rl.batching.teaching import Teaching
+from megatron_rl.batching.teaching import TeacherFacts, Teaching
 from megatron_rl.batching.trace import Trace
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
@@ -93,12 +93,13 @@ class Stream:
         self._turn: Any = asyncio.Lock() if rollout.refill_rounds else contextlib.nullcontext()
         self._under_way: set[asyncio.Task[Any]] = set()
 
-    async def meet_teacher(self, limits: tuple[int, int] | None) -> None:
-        """Before `connect`. `limits` are a local one's vocabulary and context."""
-        context = await self._teaching.meet(self._tokenizer, limits)
+    async def meet_teacher(self, local: TeacherFacts | None) -> list[int]:
+        """Check the teacher, before `connect`. Returns the ids that count as the same end."""
+        context = await self._teaching.meet(self._tokenizer, local)
         self._limits = self._limits[0], min(self._limits[1], context or self._limits[1])
         if isinstance(self._source, Sampler):
             await on_main_thread(self._source.keep_within, context)
+        return self._teaching.end_ids
 
     async def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._engine = await start_engine()

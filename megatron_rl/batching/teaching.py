@@ -2,6 +2,9 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
 
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.batching.tree import in_tree_order
@@ -13,23 +16,47 @@ from megatron_rl.runtime.errors import warn_once
 from megatron_rl.runtime.event_loop import together
 
 
+class TeacherFacts(NamedTuple):
+    """What the loader must know of a teacher."""
+
+    vocab: int
+    context: int | None
+    end_ids: list[int]
+    """The tokens with which the teacher ends a response."""
+
+
 class Teaching:
-    """With no teacher, it does nothing. One that the ranks hold is scored there."""
+    """With no teacher, it does nothing. One that the ranks hold is scored there.
+
+    Student and teacher may end a response with different tokens, as a base model and its instruct
+    version do. The teacher would then rate every stop of the student's as a mistake. So the end
+    tokens of both count as one token: each of them ends a response, and its probability, for the
+    student and for the teacher, is the sum over all of them.
+    """
 
     def __init__(self, config: Config) -> None:
         url = config.distillation.teacher_url
         self._server = TeacherServer(url, config.server) if url else None
         self._vocab: int | None = None
+        self.end_ids: list[int] = []
+        """The student's end tokens and the teacher's."""
 
-    async def meet(self, tokenizer: Tokenizer, local: tuple[int, int] | None) -> int | None:
-        """Returns the teacher's context. `local` is a local one's vocabulary and context."""
-        context = None
+    async def meet(self, tokenizer: Tokenizer, teacher: TeacherFacts | None) -> int | None:
+        """Make `tokenizer` end responses at the teacher's end tokens too, and return its context.
+
+        `teacher` describes a teacher that the ranks hold. A server is asked instead.
+        """
         if self._server is not None:
             context = await self._server.check(tokenizer)
-            self._vocab = max(tokenizer.vocabulary()) + 1
-        elif local is not None:
-            self._vocab, context = local
-        return context
+            vocab = max(tokenizer.vocabulary()) + 1
+            teacher = TeacherFacts(vocab, context, await self._server.end_ids())
+        if teacher is None:
+            return None
+        self._vocab = teacher.vocab
+        if tokenizer.has_files:
+            tokenizer.add_eos_ids(teacher.end_ids)
+            self.end_ids = [token for token in tokenizer.eos_ids if token < teacher.vocab]
+        return teacher.context
 
     def mask_unreadable(self, groups: Iterable[Group]) -> None:
         """Now and then a policy draws one of the rows that pad its embedding, which is no token."""
@@ -56,10 +83,11 @@ class Teaching:
             before = tokens
 
         async def score(chain: list[TrainingSequence]) -> None:
-            start = min(int(each.trainable_positions[0]) for each in chain)
-            logprobs = await server.logprobs(chain[-1].tokens, start)
-            for each in chain:
-                each.per_target["teacher_logprobs"] = logprobs[each.trainable_positions - start]
+            positions = np.unique(np.concatenate([each.trainable_positions for each in chain]))
+            logprobs = await server.logprobs(chain[-1].tokens, positions, self.end_ids)
+            for sequence in chain:
+                places = positions.searchsorted(sequence.trainable_positions)
+                sequence.per_target["teacher_logprobs"] = logprobs[places]
 
         await together(map(score, chains))
 

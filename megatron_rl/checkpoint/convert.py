@@ -1,6 +1,7 @@
 """Conversion between Hugging Face and Megatron, in one CPU process, a weight at a time."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,11 +14,14 @@ from megatron_rl.checkpoint.frozen import merged_checkpoint
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.rank_files import RankFile, complete_checkpoint
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import ModelSource, Weights, hf_tensors, whole_blocks
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Weight
 from megatron_rl.runtime.errors import UserError, import_extra, read_settings
+
+log = logging.getLogger(__name__)
 
 Kind = Literal["hf", "megatron", "megatron-lm", "zero"]
 
@@ -29,8 +33,20 @@ def convert(
     hf_config: str | None = None,
     trust: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """`hf_config` names the model that supplies the config and tokenizer, if `source` does not."""
+    """Write a model, a checkpoint or a run's newest checkpoint as a new folder.
+
+    Args:
+        source: A folder, or a model on the hub.
+        destination: The folder to write, which must be new or empty.
+        to: The format to write.
+        hf_config: The model that supplies the config and tokenizer, if `source` does not. For a
+            LoRA run it is the frozen model, if that has moved.
+        trust: Whether the pickles of a foreign checkpoint may be read.
+        shard_bytes: The size of the safetensors files.
+        dtype: That of the weights, if it is not to stay as it is. float32 takes the master weights.
+    """
     destination = destination.resolve()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} already exists: choose a new or empty folder")
@@ -42,9 +58,10 @@ def convert(
             "holds pickles, which can run any code when read: pass --trust if you trust its author"
         )
     if (kind, to) == ("megatron", "hf") and "lora" in Manifest.read(folder).progress:
-        tensors, hf_assets = merged_checkpoint(folder, hf_config)
+        tensors = merged_checkpoint(folder, hf_config, dtype)
+        side_files = SideFiles.of(ModelSource(folder).hf_assets)
         with atomic.new_folder(destination) as partial:
-            write_model(partial, tensors, hf_assets, shard_bytes)
+            write_model(partial, tensors, side_files, shard_bytes)
         return
     hf_assets = _hf_assets(folder, kind, hf_config)
     model = (
@@ -53,14 +70,19 @@ def convert(
         else Architecture.read(hf_assets)
     )
     weights = _open(folder, kind, model)
+    if dtype == torch.float32 and isinstance(weights, torch_dist.TorchDistCheckpoint):
+        weights = masters = torch_dist.MasterWeights(weights)
+        if not masters.has(model.weights[0]):
+            log.warning(f"{folder} has no master weights that we can read: its own are widened")
+    side_files = SideFiles.of(hf_assets)
     whole = ModelSource(folder if kind in ("hf", "megatron") else hf_assets)
     with atomic.new_folder(destination) as partial:
         if to == "hf":
-            tensors = whole.as_published(hf_tensors(weights, model), model)
-            write_model(partial, tensors, hf_assets, shard_bytes)
+            tensors = whole.as_published(hf_tensors(weights, model, dtype), model)
+            write_model(partial, tensors, side_files, shard_bytes)
         else:
-            written = RankFile.write(partial, 0, whole_blocks(weights, model))
-            complete_checkpoint(partial, [written], hf_assets, whole, model, {})
+            written = RankFile.write(partial, 0, whole_blocks(weights, model, dtype))
+            complete_checkpoint(partial, [written], side_files, whole, model, {})
 
 
 def _newest_checkpoint(folder: Path) -> Path:

@@ -1,5 +1,7 @@
 """The model beneath an adapter, which a LoRA run's checkpoint names and does not hold."""
 
+import functools
+import logging
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +11,14 @@ import torch
 
 from megatron_rl.checkpoint import torch_dist
 from megatron_rl.checkpoint.manifest import Manifest
+from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
 from megatron_rl.checkpoint.source import ModelSource, Weights, hf_tensors
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import Lora, factor_weights, merged
+from megatron_rl.model.lora import Lora, factor_weights
 from megatron_rl.model.weights import Block, Named
 from megatron_rl.runtime.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 def describe_frozen(
@@ -38,10 +43,18 @@ def refuse_other_frozen(checkpoint: Path, saved: Mapping[str, Any], now: Mapping
         )
 
 
-def merged_checkpoint(folder: Path, model_name: str | None) -> tuple[Named, Path]:
-    """A whole model's tensors, and its config's folder. `model_name` finds one that has moved."""
-    (manifest := Manifest.read(folder)).verify(folder)
-    saved, lora = manifest.progress["frozen"], Lora(**manifest.progress["lora"])
+def merged_checkpoint(folder: Path, model_name: str | None, dtype: torch.dtype | None) -> Named:
+    """Return the tensors of the whole model that a LoRA run's checkpoint stands for.
+
+    Args:
+        folder: The checkpoint.
+        model_name: The frozen model, if it has moved since the run.
+        dtype: That of the result. With None it is the dtype of the run's own export.
+    """
+    manifest = Manifest.read(folder)
+    manifest.verify(folder)
+    saved = manifest.progress["frozen"]
+    lora = Lora(**manifest.progress["lora"])
     if model_name is None and not Path(saved["folder"]).is_dir():
         raise UserError(
             f"{folder} holds an adapter for {saved['folder']}, which is gone: name that model "
@@ -49,14 +62,29 @@ def merged_checkpoint(folder: Path, model_name: str | None) -> tuple[Named, Path
         )
     base = ModelSource.find(model_name or saved["folder"])
     model = base.architecture()
-    weights, table = base.weights(model), lora.table(model)
+    weights = base.weights(model)
     refuse_other_frozen(folder, saved, describe_frozen(base, weights, model, lora))
 
     checkpoint = torch_dist.TorchDistCheckpoint(folder)
+    table = lora.table(model)
     blocks = [Block.whole(weight, torch.float32) for weight in factor_weights(table)]
-    checkpoint.read(blocks)
+    (torch_dist.MasterWeights(checkpoint) if dtype == torch.float32 else checkpoint).read(blocks)
     factors = {name: part for block in blocks for name, part in block.weight.split(block.data)}
-    # In the run's dtype, since a coarser one on disk would round the adapter away.
-    dtype, stored = checkpoint.dtype_of(blocks[0].weight), hf_tensors(weights, model)
-    widened = ((name, each.to(torch.promote_types(each.dtype, dtype))) for name, each in stored)
-    return base.as_published(merged(widened, table, factors), model), base.hf_assets
+    merge = Merge(table, factors)
+
+    # The adapter was trained on the frozen weights in the run's dtype, whatever the disk holds.
+    run_dtype = checkpoint.dtype_of(blocks[0].weight)
+    frozen = functools.partial(hf_tensors, weights, model, run_dtype)
+    is_rounded = (dtype or run_dtype) == torch.bfloat16
+    lost_share = merge.lost_share(frozen()) if is_rounded else 0.0
+    if lost_share > LARGEST_LOST_SHARE:
+        outcome = "--dtype float32 keeps it" if dtype else "the merged model is in float32"
+        log.warning(f"{describe_loss(lost_share)}: {outcome}")
+        dtype = dtype or torch.float32
+    tensors = merge.weights(frozen(), widen=dtype == torch.float32)
+    if dtype == torch.bfloat16:
+        fixed = {name for weight in model.weights if weight.is_fixed for name in weight.parts}
+        tensors = (
+            (name, tensor if name in fixed else tensor.to(dtype)) for name, tensor in tensors
+        )
+    return base.as_published(tensors, model)

@@ -1,7 +1,6 @@
 """Writing a Hugging Face folder, shard by shard."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,16 +10,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_rl.checkpoint.hf_weights import INDEX, SINGLE_FILE
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.model.weights import HF_HEAD
 
 SHARD_BYTES = 2 * 10**9
-OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".distcp")
 
 
 def write_model(
     folder: Path,
     tensors: Iterable[tuple[str, Tensor]],
-    hf_assets: Path,
+    side_files: SideFiles,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Write a model that `from_pretrained` loads, holding one shard at a time."""
@@ -41,7 +40,7 @@ def write_model(
     if len(shards) > 1:
         index = {"metadata": {"total_size": size}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
-    copy_hf_assets(hf_assets, folder)
+    side_files.write(folder)
     has_head = any(name.endswith(HF_HEAD) for name in weight_map)
     describe_weights(folder, has_head, str(dtype).removeprefix("torch."))
 
@@ -92,27 +91,3 @@ def describe_weights(folder: Path, has_head: bool, dtype: str | None = None) -> 
     config = true_of_them(copied, True)
     if config != copied:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-
-
-def copy_hf_assets(source: Path, destination: Path) -> None:
-    """Everything but weights and hidden files: config, tokenizer, templates, licence."""
-    # Listed first, since the destination may lie inside the source.
-    for path in list(_hf_assets(source)):
-        copy = destination / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
-
-
-def _hf_assets(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir():
-        if path.name.startswith(".") or _is_weights(path):
-            continue
-        if path.is_file():
-            yield path
-        # A sub-folder with weights in it is another model, a checkpoint or a run.
-        elif not any(map(_is_weights, path.rglob("*"))):
-            yield from _hf_assets(path)
-
-
-def _is_weights(path: Path) -> bool:
-    return Path(path.name.removesuffix(".index.json")).suffix in (".safetensors", *OTHER_WEIGHTS)

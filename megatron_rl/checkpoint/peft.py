@@ -5,13 +5,15 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.checkpoint.chat_templates import DEFAULT, stored_templates
 from megatron_rl.checkpoint.hf import save_tensors
+from megatron_rl.checkpoint.peft_config import PeftConfig
 from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
@@ -22,14 +24,18 @@ from megatron_rl.runtime.errors import UserError, read_settings
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# Each would compute something other than `W + scale B A`, or train more.
-UNSUPPORTED = (
-    *("use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "modules_to_save"),
-    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens", "arrow_config"),
-)
-# The other ways to start an adapter also change the model beneath it.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+WRAPPER = "base_model.model."
+"""What PEFT puts before a module's name in the Transformers model."""
 _NAME = re.compile(r"(?P<prefix>.*?)(?P<module>layers\.\d+\..+)\.lora_(?P<factor>[AB])\.weight")
+
+
+class _Stored(NamedTuple):
+    """One A and one B in an adapter's file."""
+
+    pefts_name: str
+    """The name that the config's patterns are matched with."""
+    a: Tensor
+    b: Tensor
 
 
 def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture) -> None:
@@ -52,28 +58,45 @@ def first_adapter(config: Config, model: Architecture, folder: Path | None) -> A
     return Adapter.fresh(Lora.fresh(config.model.lora, model, config.model.path), config.seed)
 
 
+def with_adapters_template(config: Config, hf_assets: Path, folder: Path | None) -> Config:
+    """Render chats with the template in the adapter's folder, unless the config gives one.
+
+    An adapter that was trained with another template than its model's is saved with that template.
+    """
+    template = stored_templates(folder).get(DEFAULT) if folder else None
+    if template is None or template == stored_templates(hf_assets).get(DEFAULT):
+        return config
+    variables = {"chat_template": template} | config.data.chat_template_kwargs
+    data = config.data.model_copy(update={"chat_template_kwargs": variables})
+    return config.model_copy(update={"data": data})
+
+
 def read_adapter(folder: Path, model: Architecture) -> Adapter:
-    """Its tensors say which matrices it adapts and with what rank, and its config the scales."""
-    config = _plain_config(folder)
+    """Read an adapter that gives the same logits here as in PEFT, or refuse it with the cause."""
+    _require_files(folder)
+    fields = read_settings(folder / CONFIG)
+    config = PeftConfig.checked(fields, folder / CONFIG)
     prefixes, stored = _by_module(folder, model)
     pairs = dict(_one_by_one(stored, config, model))
     modules = {
-        for_all_experts(module): (len(a), _scale(config, name, len(a)))
-        for module, (name, a, _) in pairs.items()
+        for_all_experts(module): (len(pair.a), config.scale(pair.pefts_name))
+        for module, pair in pairs.items()
     }
-    lora, factors = Lora(modules, config, prefixes), {}
+    lora = Lora(modules, fields, prefixes)
+    factors = {}
     for adapted in lora.table(model):
         for pair in adapted.pairs:
             rows = [adapted.base.parts[f"{part}.weight"] for part in pair.covers]
             expected = [[pair.rank, *adapted.base.columns], [sum(rows), pair.rank]]
             if pair.module not in pairs:
                 raise UserError(f"{folder} adapts some of a layer's experts, but not {pair.module}")
-            _, a, b = pairs.pop(pair.module)
+            name, a, b = pairs.pop(pair.module)
             if (found := [list(a.shape), list(b.shape)]) != expected:
                 raise UserError(
                     f"{folder} is an adapter for another model: A and B of {pair.module} have the "
                     f"shapes {found}, and this one needs {expected}"
                 )
+            _check_against_config(config, folder / CONFIG, name, pair, model)
             factors[f"{pair.module}.lora_A"] = a
             for number, part in enumerate(pair.covers):
                 factors[f"{part}.lora_B"] = model.storage.rows(b, number, len(pair.covers))
@@ -116,68 +139,86 @@ def _joined_b(pair: Pair, model: Architecture, factors: Mapping[str, Tensor]) ->
     return joined
 
 
-def _plain_config(folder: Path) -> dict[str, Any]:
+def _require_files(folder: Path) -> None:
     for name in (CONFIG, WEIGHTS):
         if not (folder / name).exists():
             pickled = ". Pickled ones are not read" * (folder / "adapter_model.bin").exists()
             raise UserError(f"model.lora.path: {folder} has no {name}{pickled}")
-    config = read_settings(folder / CONFIG)
-    wrong = [name for name in UNSUPPORTED if config.get(name)]
-    wrong += ["peft_type"] * (config.get("peft_type") != "LORA")
-    wrong += ["bias"] * (config.get("bias", "none") != "none")
-    wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in PLAIN_STARTS)
-    alphas = {"lora_alpha": [config.get("lora_alpha", 8)]}
-    alphas["alpha_pattern"] = list((config.get("alpha_pattern") or {}).values())
-    wrong += [name for name in alphas if not all(isinstance(a, int | float) for a in alphas[name])]
-    for name in wrong:
+
+
+def _check_against_config(
+    config: PeftConfig, path: Path, name: str, pair: Pair, model: Architecture
+) -> None:
+    """PEFT builds an adapter from its config alone, and then skips tensors that have no place."""
+    if pair.rank != config.rank(name):
         raise UserError(
-            f"{folder / CONFIG} has {name}: {config.get(name)!r}, which is not supported"
+            f"{path}: `r` and `rank_pattern` give {name} the rank {config.rank(name)}, and its "
+            f"tensors have the rank {pair.rank}"
         )
-    return config
+    is_single_expert = re.search(r"\.experts\.\d+\.", name)
+    if is_single_expert and pair.scale != config.lora_alpha / config.r:
+        # PEFT joins such experts into stacks, and then gives them another scale.
+        raise UserError(
+            f"{path}: `use_rslora`, `rank_pattern` and `alpha_pattern` are not supported for "
+            f"experts that have a tensor each, such as {name}"
+        )
+    # PEFT adapts routers and stacks of experts as parameters, whichever field names them.
+    is_router = model.experts and name.endswith(f".{model.experts.router_name}")
+    is_parameter = is_router or (".experts." in name and not is_single_expert)
+    if not is_parameter and (field := config.field_that_leaves_out(name)):
+        raise UserError(
+            f"{path}: `{field}` leaves out {name}, which has tensors that PEFT would ignore"
+        )
 
 
-def _by_module(folder: Path, model: Architecture) -> tuple[list[str], dict[str, list[Tensor]]]:
-    """The prefixes of its names, and each module's A and B."""
-    tensors, prefixes = StoredTensors([folder / WEIGHTS]), set()
-    modules: dict[str, dict[str, Tensor]] = {}
+def _by_module(folder: Path, model: Architecture) -> tuple[list[str], dict[str, _Stored]]:
+    """Return the prefixes of the file's names, and the factors by our name of each module."""
+    storage = model.storage
+    tensors = StoredTensors([folder / WEIGHTS])
+    known_prefixes = [WRAPPER + prefix for prefix in (*storage.live_prefixes, storage.prefix)]
+    prefixes = set()
+    names: dict[str, str] = {}
+    factors: dict[str, dict[str, Tensor]] = {}
     left_out = []
     for name in sorted(tensors.shapes):
-        if re.match(model.storage.untrained, name.removeprefix("base_model.model.")):
+        if re.match(storage.untrained, name.removeprefix(WRAPPER)):
             left_out.append(name)
-        elif (found := _NAME.fullmatch(name)) and len(tensors.shapes[name]) == 2:
-            module = model.storage.our_name(f"model.{found['module']}")
-            modules.setdefault(module, {})[found["factor"]] = tensors.whole(name)
-            prefixes.add(found["prefix"])
-        else:
+            continue
+        found = _NAME.fullmatch(name)
+        if not found or len(tensors.shapes[name]) != 2:
             raise UserError(f"{folder} has {name}: only a layer's matrices can have an adapter")
+        if found["prefix"] not in known_prefixes:
+            raise UserError(
+                f"{folder} has {name}, which PEFT would not load into this model: the names must "
+                f"begin with {known_prefixes[0]}layers"
+            )
+        module = storage.our_name(f"model.{found['module']}")
+        names[module] = found["prefix"].removeprefix(WRAPPER) + found["module"]
+        factors.setdefault(module, {})[found["factor"]] = tensors.whole(name)
+        prefixes.add(found["prefix"])
     if left_out:
         log.warning(f"{folder} also adapts what we do not run, which is left out: {left_out[0]}")
-    for module in (module for module, pair in modules.items() if len(pair) != 2):
+    for module in (module for module, pair in factors.items() if len(pair) != 2):
         raise UserError(f"{folder} has only one of A and B for {module}")
-    if not modules:
+    if not factors:
         raise UserError(f"{folder / WEIGHTS} adapts no matrix of the language model")
-    return sorted(prefixes), {module: [pair["A"], pair["B"]] for module, pair in modules.items()}
+    stored = {module: _Stored(names[module], f["A"], f["B"]) for module, f in factors.items()}
+    return sorted(prefixes), stored
 
 
 def _one_by_one(
-    stored: Mapping[str, Sequence[Tensor]], config: Mapping[str, Any], model: Architecture
-) -> Iterator[tuple[str, tuple[str, Tensor, Tensor]]]:
-    """With stacks of experts taken apart. Each comes with the name that PEFT's patterns match."""
-    for module, (a, b) in stored.items():
+    stored: Mapping[str, _Stored], config: PeftConfig, model: Architecture
+) -> Iterator[tuple[str, _Stored]]:
+    """Yield the factors of each module, with stacks of experts taken apart."""
+    for module, (name, a, b) in stored.items():
         owner = module.removesuffix(".base_layer")
         if not (owner.endswith(".experts") and model.experts):
-            yield module, (model.storage.in_memory(module), a, b)
+            yield module, _Stored(name, a, b)
             continue
-        named, count = config.get("target_parameters") or (), model.experts.count
-        is_down = owner == module and any(each.endswith("down_proj") for each in named)
-        name = f"{model.storage.in_memory(owner)}.{'down_proj' if is_down else GATE_UP}"
+        count = model.experts.count
+        targets_down = any(end.endswith("down_proj") for end in config.target_parameters or ())
+        is_down = owner == module and targets_down
+        name = f"{name.removesuffix('.base_layer')}.{'down_proj' if is_down else GATE_UP}"
         matrix = model.storage.expert_names[2] if is_down else GATE_UP
-        for number, own in enumerate(a.tensor_split(count)):
-            yield f"{owner}.{number}.{matrix}", (name, own, b[:, number::count])
-
-
-def _scale(config: Mapping[str, Any], name: str, rank: int) -> float:
-    patterns = (config.get("alpha_pattern") or {}).items()
-    alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", name))
-    alpha = next(alphas, config.get("lora_alpha", 8))
-    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
+        for number, experts_a in enumerate(a.tensor_split(count)):
+            yield f"{owner}.{number}.{matrix}", _Stored(name, experts_a, b[:, number::count])

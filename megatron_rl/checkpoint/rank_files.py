@@ -6,14 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import (
-    SHARD_BYTES,
-    copy_hf_assets,
-    describe_weights,
-    in_shards,
-    save_tensors,
-)
+from megatron_rl.checkpoint.hf import SHARD_BYTES, describe_weights, in_shards, save_tensors
 from megatron_rl.checkpoint.manifest import HF_ASSETS, Manifest, checksums
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import UNTRAINED, ModelSource
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import OUTPUT_LAYER, Block
@@ -35,14 +30,14 @@ class RankFile:
 def complete_checkpoint(
     folder: Path,
     files: Sequence[RankFile],
-    hf_assets: Path,
+    side_files: SideFiles,
     source: ModelSource,
     model: Architecture,
     progress: dict[str, object],
 ) -> None:
     """Add all that makes the ranks' files a `ModelSource`."""
     torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
-    copy_hf_assets(hf_assets, folder / HF_ASSETS)
+    side_files.write(folder / HF_ASSETS)
     untrained = () if "lora" in progress else source.untrained(model)
     for number, shard in enumerate(filter(None, in_shards(untrained, SHARD_BYTES))):
         (folder / UNTRAINED).mkdir(exist_ok=True)

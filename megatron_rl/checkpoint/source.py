@@ -13,9 +13,9 @@ import huggingface_hub.errors
 import torch
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import OTHER_WEIGHTS
 from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest
+from megatron_rl.checkpoint.side_files import OTHER_WEIGHTS
 from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Named, Weight
@@ -35,17 +35,19 @@ class Weights(Protocol):
         """Fill each block's data, reading no more than that."""
 
 
-def whole_blocks(weights: Weights, model: Architecture) -> Iterator[Block]:
-    """One weight at a time, as it is stored."""
+def whole_blocks(
+    weights: Weights, model: Architecture, dtype: torch.dtype | None = None
+) -> Iterator[Block]:
+    """Yield one whole weight at a time: as a run in `dtype` holds it, or else as it is stored."""
     for weight in model.weights:
-        block = Block.whole(weight, weights.dtype_of(weight))
+        block = Block.whole(weight, weight.dtype_in(dtype) if dtype else weights.dtype_of(weight))
         weights.read([block])
         yield block
 
 
-def hf_tensors(weights: Weights, model: Architecture) -> Named:
-    """The same under Hugging Face's names."""
-    for block in whole_blocks(weights, model):
+def hf_tensors(weights: Weights, model: Architecture, dtype: torch.dtype | None = None) -> Named:
+    """Yield the weights of `whole_blocks` under Hugging Face's names."""
+    for block in whole_blocks(weights, model, dtype):
         yield from block.weight.split(block.data)
 
 

@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.manifest import MANIFEST, DamagedCheckpoint, Manifest
 from megatron_rl.checkpoint.rank_files import RankFile, complete_checkpoint
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.checkpoint.torch_dist import TorchDistCheckpoint
 from megatron_rl.model.architecture import Architecture
@@ -23,8 +22,6 @@ from megatron_rl.runtime.errors import UserError, writing
 
 log = logging.getLogger(__name__)
 
-MASTER_PREFIX = "optimizer.state.param."
-
 
 class CheckpointStore:
     """Every method is a collective. All ranks must see the same folder."""
@@ -33,7 +30,12 @@ class CheckpointStore:
         self._folder, self._keep, self._source, self._control = folder, keep, source, control
 
     def save(
-        self, step: int, blocks: Sequence[Block], model: Architecture, progress: dict[str, Any]
+        self,
+        step: int,
+        blocks: Sequence[Block],
+        model: Architecture,
+        progress: dict[str, Any],
+        side_files: SideFiles,
     ) -> None:
         control, folder = self._control, self._folder / f"step_{step}"
 
@@ -49,9 +51,7 @@ class CheckpointStore:
 
         def commit() -> None:
             with writing(folder):
-                complete_checkpoint(
-                    partial, files, self._source.hf_assets, self._source, model, progress
-                )
+                complete_checkpoint(partial, files, side_files, self._source, model, progress)
                 atomic.commit(folder)
                 for old in list(filter(self._may_prune, saved_steps(self._folder)))[: -self._keep]:
                     atomic.discard(old)
@@ -85,7 +85,7 @@ class CheckpointStore:
         def read() -> None:
             checkpoint = TorchDistCheckpoint(folder)
             stored = (_tied_if_stored_so(block, checkpoint) for block in blocks)
-            checkpoint.read(_most_precise(block, checkpoint) for block in stored)
+            checkpoint.read(checkpoint.most_precise(block) for block in stored)
 
         self._control.on_all_ranks(read)
 
@@ -114,13 +114,6 @@ def _tied_if_stored_so(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
     if is_head and not checkpoint.has(replace(block, prefix="")):
         return replace(block, weight=replace(block.weight, key=EMBEDDING))
     return block
-
-
-def _most_precise(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
-    """Only a bfloat16 run stores master weights apart, and the dtype may change on a resume."""
-    plain = replace(block, prefix=block.prefix.removesuffix(MASTER_PREFIX))
-    master = replace(block, prefix=plain.prefix + MASTER_PREFIX)
-    return master if block.data.dtype == torch.float32 and checkpoint.has(master) else plain
 
 
 def saved_steps(folder: Path) -> list[Path]:

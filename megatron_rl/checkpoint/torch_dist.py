@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -28,6 +29,7 @@ from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block, Weight
 from megatron_rl.runtime.errors import UserError
 
 METADATA = ".metadata"
+MASTER_PREFIX = "optimizer.state.param."
 
 
 class Entry(NamedTuple):
@@ -117,6 +119,15 @@ class TorchDistCheckpoint:
     def has(self, block: Block) -> bool:
         return block.prefix + block.weight.key in self._descriptions
 
+    def most_precise(self, block: Block) -> Block:
+        """Point a float32 block at the master weights, if those are stored, and else at the model.
+
+        Only a bfloat16 run stores master weights apart from the model's own.
+        """
+        plain = replace(block, prefix=block.prefix.removesuffix(MASTER_PREFIX))
+        master = replace(block, prefix=plain.prefix + MASTER_PREFIX)
+        return master if block.data.dtype == torch.float32 and self.has(master) else plain
+
     def dtype_of(self, weight: Weight) -> torch.dtype:
         return self._descriptions[self._locate(weight, "")[0]].properties.dtype
 
@@ -180,6 +191,24 @@ class TorchDistCheckpoint:
             return torch.load(data, map_location="cpu", weights_only=True).reshape(chunk.sizes)
         except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
             raise UserError(f"cannot read {key} from {path}: {error}") from error
+
+
+class MasterWeights:
+    """Reads a checkpoint's float32 master weights in place of the model's rounded ones."""
+
+    def __init__(self, checkpoint: TorchDistCheckpoint) -> None:
+        self._checkpoint = checkpoint
+
+    def has(self, weight: Weight) -> bool:
+        """Whether this weight is stored in float32, as a master weight or in the model itself."""
+        master = Block(weight, (), torch.empty(0), MASTER_PREFIX)
+        return self._checkpoint.has(master) or self._checkpoint.dtype_of(weight) == torch.float32
+
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        return torch.float32
+
+    def read(self, blocks: Iterable[Block]) -> None:
+        self._checkpoint.read(map(self._checkpoint.most_precise, blocks))
 
 
 def _overlap(

@@ -160,6 +160,13 @@ class Format(enum.StrEnum):
     megatron = "megatron"
 
 
+class Dtype(enum.StrEnum):
+    """The choices of `convert --dtype`."""
+
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
 @app.command()
 def convert(
     source: Annotated[
@@ -175,12 +182,19 @@ def convert(
         bool, typer.Option("--trust", help="Read a foreign checkpoint's pickles.")
     ] = False,
     shard_mb: Annotated[int, typer.Option(min=1, help="The size of the safetensors files.")] = 2000,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(help="The dtype to write. float32 gives a checkpoint's master weights."),
+    ] = None,
 ) -> None:
     """Convert a checkpoint, in one CPU process. The source's kind is detected."""
     with without_collection():
+        import torch
+
         from megatron_rl.checkpoint.convert import convert as run
 
-    run(source, dest, to.value, hf_config, trust, shard_mb * 10**6)
+    torch_dtype = getattr(torch, dtype.value) if dtype else None
+    run(source, dest, to.value, hf_config, trust, shard_mb * 10**6, torch_dtype)
     print(f"wrote {dest}")
 
 

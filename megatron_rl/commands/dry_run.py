@@ -9,7 +9,7 @@ from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
-from megatron_rl.checkpoint.peft import first_adapter
+from megatron_rl.checkpoint.peft import first_adapter, with_adapters_template
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.inspect import inspect_rollouts
 from megatron_rl.config import Config
@@ -45,7 +45,9 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
             "server.command sets what starts them"
         )
     path = config.model.lora.path if config.model.lora else None
-    adapter = first_adapter(config, model, ModelSource.find(path).folder if path else None)
+    adapter_folder = ModelSource.find(path).folder if path else None
+    adapter = first_adapter(config, model, adapter_folder)
+    config = with_adapters_template(config, hf_assets, adapter_folder)
     lora = adapter.lora if adapter else None
     if config.model.megatron:
         _check_megatron_fields(config, model)

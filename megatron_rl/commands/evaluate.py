@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from megatron_rl.batching.rules import packing_rules
+from megatron_rl.checkpoint.peft import with_adapters_template
 from megatron_rl.checkpoint.source import Weights, whole_blocks
 from megatron_rl.config import AdvantageConfig, Config, ParallelConfig
 from megatron_rl.config.prompts import UNNAMED_SET
@@ -67,7 +68,10 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         model = control.on_all_ranks(source.architecture)
         weights = control.on_all_ranks(lambda: source.weights(model, control.rank, control.size))
         has_adapter = config.model.lora and config.model.lora.path  # a fresh one changes nothing
-        adapter = find_adapter(config, model, control)[0] if has_adapter else None
+        adapter, adapter_folder = (
+            find_adapter(config, model, control) if has_adapter else (None, None)
+        )
+        config = with_adapters_template(config, source.hf_assets, adapter_folder)
         folder = control.on_rank_zero(lambda: stack.enter_context(_folder_for_servers(config)))
         config = _without_training(config, folder)
         dtype = Kernels.choose(config, model).dtype

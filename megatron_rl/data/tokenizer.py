@@ -45,6 +45,11 @@ class Tokenizer:
         ids = dict.fromkeys([self._tokenizer.eos_token_id, *listed, *self._end_of_turn])
         return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
 
+    def add_eos_ids(self, ids: Iterable[int]) -> None:
+        """Let these ids end a response too, such as a teacher's."""
+        added = (token for token in ids if token < self._vocab)
+        self.eos_ids = list(dict.fromkeys([*self.eos_ids, *added]))
+
     @cached_property
     def image_ids(self) -> set[int]:
         """The tokens that stand for an image, if the model has a vision tower."""

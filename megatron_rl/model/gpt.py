@@ -1,6 +1,7 @@
 """Megatron's GPTModel, fed with prefix trees, and giving scores instead of logits."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,9 +23,19 @@ from megatron_rl.model.layers.layer import TorchLayer
 from megatron_rl.model.layers.norms import RMSNorm
 from megatron_rl.model.microbatch import BatchParams, MicroBatch
 from megatron_rl.model.split_parameters import mark_split_parameters
-from megatron_rl.parallel.logprobs import Scores, vocab_parallel_scores
+from megatron_rl.parallel.logprobs import vocab_parallel_scores
 from megatron_rl.parallel.sharding import sum_over_sequence_shards
 from megatron_rl.parallel.world import local_device
+
+
+class TargetScores(NamedTuple):
+    """The fields of `Scores` for the targets that a rank owns, and the logprobs to distil with."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    as_sampled: Tensor
+    with_ends_merged: Tensor
+    """`logprobs` without a gradient, where an end token has the logprob of all end tokens."""
 
 
 class TreeGPTModel(GPTModel):
@@ -68,7 +79,7 @@ class TreeGPTModel(GPTModel):
         batch.rotations = None  # or a step would keep those of all its micro-batches
         return hidden
 
-    def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> Scores:
+    def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> TargetScores:
         """The logprob and entropy of each target that this rank owns."""
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
@@ -77,7 +88,10 @@ class TreeGPTModel(GPTModel):
         scores = vocab_parallel_scores(
             rows, weight, batch.targets, self.real_vocab_size, temperature, in_place
         )
-        return Scores(*(each[batch.owned] for each in scores))
+        merged = scores.logprobs.detach()
+        if len(batch.ends):
+            merged = merged.index_copy(0, batch.ends, merged[batch.end_alternatives].logsumexp(1))
+        return TargetScores(*(column[batch.owned] for column in (*scores, merged)))
 
     def values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """The critic's value for each owned target, read at the position that scores it."""

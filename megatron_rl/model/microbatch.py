@@ -1,6 +1,7 @@
 """One rank's view of a pack, on its device."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.data.pack import Pack
+from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.model.attention import TreeMask
 from megatron_rl.model.segments import Segments
 from megatron_rl.parallel.logprobs import Targets
@@ -25,7 +27,8 @@ class MicroBatch:
     Context-parallel ranks take the positions in turn, which balances attention on any tree.
     """
 
-    def __init__(self, pack: Pack) -> None:
+    def __init__(self, pack: Pack, end_ids: Sequence[int] = ()) -> None:
+        """`end_ids` are the tokens that count as the same end of a response, in distillation."""
         tree = pack.tree()
         ranks = parallel_state.get_context_parallel_world_size()
         rank = parallel_state.get_context_parallel_rank()
@@ -63,7 +66,19 @@ class MicroBatch:
         self.scored_in_shard = _to_device(by_shard[parallel_state.get_tensor_model_parallel_rank()])
         """The rows that the last layer must finish, without SP and with it."""
         mask = None if pack.sampling_mask is None else pack.sampling_mask.at(scored)
-        self.targets = Targets(row, tree.target_token[scored], local_device(), mask)
+        token = tree.target_token[scored]
+        # Where a target is an end token, all the end tokens are scored, as further targets.
+        ends = np.flatnonzero(np.isin(token, end_ids))
+        further = np.tile(np.array(end_ids, np.int64), len(ends))
+        self.ends = _to_device(ends)
+        """Indices into `targets`, of those that are end tokens."""
+        alternatives = len(token) + np.arange(len(further)).reshape(len(ends), len(end_ids))
+        self.end_alternatives = _to_device(alternatives)
+        """[ends, end tokens]: indices into `targets`, of every end token in the same place."""
+        if mask is not None:
+            mask = SamplingMask.joined([mask, SamplingMask.unrestricted(len(further))])
+        row = np.concatenate([row, row[ends].repeat(len(end_ids))])
+        self.targets = Targets(row, np.concatenate([token, further]), local_device(), mask)
         owned = np.flatnonzero((span.start <= position) & (position < span.stop))
         self.owned = _to_device(owned)
         """Indices into `targets`."""

@@ -122,8 +122,12 @@ class Trainable:
 
     def hf_weights(self) -> Named:
         """The model under Hugging Face's names, with any adapter merged. See `Network.gather`."""
-        network, factors = self.network, dict(self.factors())
-        yield from merged(self._gathered(network.architecture.weights), network.adapted, factors)
+        factors = dict(self.factors())
+        yield from merged(self.unmerged_weights(), self.network.adapted, factors)
+
+    def unmerged_weights(self) -> Named:
+        """The model under Hugging Face's names, without any adapter. See `Network.gather`."""
+        yield from self._gathered(self.network.architecture.weights)
 
     def factors(self) -> Named:
         """Those of the adapter, on the host. See `Network.gather`."""

@@ -17,7 +17,7 @@ from megatron_rl.checkpoint.source import Weights
 from megatron_rl.config import Config, OptimizerConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.balancing import LoadBalancing
-from megatron_rl.model.gpt import TreeGPTModel
+from megatron_rl.model.gpt import TargetScores, TreeGPTModel
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora import Adapter
 from megatron_rl.model.microbatch import MicroBatch
@@ -27,7 +27,6 @@ from megatron_rl.model.replay import replay_routes, routing_freely
 from megatron_rl.model.trainable import Gradient, Trainable
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
-from megatron_rl.parallel.logprobs import Scores
 from megatron_rl.parallel.sharding import count_by_prompt
 from megatron_rl.trainer.teacher import LocalTeacher
 
@@ -57,10 +56,11 @@ class LocalUpdate:
     has_old_logprobs: bool = False
 
 
-def to_device(batch: ReplicaBatch) -> list[LocalUpdate]:
+def to_device(batch: ReplicaBatch, end_ids: Sequence[int] = ()) -> list[LocalUpdate]:
     """Spell out each pack, and put this rank's part of it on its device."""
+    on_device = partial(MicroBatch, end_ids=end_ids)
     return [
-        LocalUpdate(list(map(MicroBatch, packs)), with_backward, count_per_token, groups)
+        LocalUpdate(list(map(on_device, packs)), with_backward, count_per_token, groups)
         for packs, with_backward, count_per_token, groups in batch
     ]
 
@@ -142,7 +142,8 @@ class Learner:
         for name, network in self._frozen.items():
             with network.as_at_the_start(), routing_freely(b for u in updates for b in u.batches):
                 for batch, scores in _predict(network, updates, self._scores):
-                    batch.columns[name] = scores.logprobs
+                    is_teacher = name == "teacher_logprobs"
+                    batch.columns[name] = scores.with_ends_merged if is_teacher else scores.logprobs
         steps -= self._config.critic.warmup_steps
         return self._train(
             self.policy, updates, self.policy_gradient, self._config.optimizer, steps
@@ -230,7 +231,7 @@ class Learner:
     def _add_old_logprobs(self, updates: Sequence[LocalUpdate]) -> None:
         for batch, scores in _predict(self.policy.network, updates, self._scores):
             batch.columns["old_logprobs"] = scores.as_sampled
-            batch.columns["old_whole_logprobs"] = scores.logprobs
+            batch.columns["old_whole_logprobs"] = scores.with_ends_merged
         for update in updates:
             update.has_old_logprobs = True
 
@@ -241,7 +242,7 @@ class Learner:
             packs.append((batch.owned_in_pack, values.cpu().numpy()))
         return RankValues(self._control.replica, packs)
 
-    def _scores(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Scores:
+    def _scores(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> TargetScores:
         return stage.scores(hidden, batch, self._config.rollout.temperature)
 
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
@@ -251,7 +252,8 @@ class Learner:
             whole_logprobs=scores.logprobs,
             entropy=scores.entropy,
             advantages=columns["advantages"],
-            **{name: each for name, each in columns.items() if name.endswith("_logprobs")},
+            **{"old_whole_logprobs": scores.with_ends_merged}
+            | {name: each for name, each in columns.items() if name.endswith("_logprobs")},
         )
         observe = partial(columns.__setitem__, "observed") if len(batch.traced) else None
         return self._objective.policy(tokens, batch.shard, observe)

@@ -16,6 +16,7 @@ import numpy as np
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.stream import SECONDS_TO_CLOSE, PreparedStep, Stream
+from megatron_rl.batching.teaching import TeacherFacts
 from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
@@ -61,8 +62,8 @@ class Loader:
         self._empty_steps: list[Counter[str]] = []
         self._is_closed = False
 
-    def meet_teacher(self, local: Architecture | None) -> None:
-        self._stream.call(Stream.meet_teacher, local and (local.vocab, local.context))
+    def meet_teacher(self, local: TeacherFacts | None) -> list[int]:
+        return self._stream.call(Stream.meet_teacher, local)
 
     def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._stream.call(Stream.connect, start_engine)

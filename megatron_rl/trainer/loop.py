@@ -72,7 +72,7 @@ def train_step(run: Run) -> dict[str, float]:
     rollouts = loader.call(Loader.outcome)
     steps, critic_metrics, policy = rollouts.planned_steps, {}, Trained()
     with run.watchdog.lockstep():
-        updates = to_device(batch)
+        updates = to_device(batch, run.end_ids)
         if learner.critic:
             values = run.control.gather(learner.values(updates))
             learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))

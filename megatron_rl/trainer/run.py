@@ -1,13 +1,11 @@
 """A run's parts: put together in the order that finds mistakes soonest, saved, and resumed."""
 
 import contextlib
-import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
@@ -15,17 +13,15 @@ from rich.console import Console
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.step_plan import ReplicaBatch
-from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
 from megatron_rl.checkpoint.frozen import describe_frozen, refuse_other_frozen
-from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.manifest import Manifest
-from megatron_rl.checkpoint.peft import write_adapter
+from megatron_rl.checkpoint.peft import with_adapters_template
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.store import CheckpointStore
 from megatron_rl.config import Config
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import check_fit, describe
 from megatron_rl.model.transformer_config import transformer_config
-from megatron_rl.model.weights import Named
 from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
 from megatron_rl.monitor.trackers import check_trackers
@@ -41,6 +37,7 @@ from megatron_rl.trainer.changes import (
     settings_of,
 )
 from megatron_rl.trainer.engines import connect_engine
+from megatron_rl.trainer.exporter import Exporter, Occasion
 from megatron_rl.trainer.learner import Learner
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
@@ -65,6 +62,9 @@ class Run:
         self._source = find_model(config.model.path, control)
         model = self._model = control.on_all_ranks(self._source.architecture)
         adapter, adapter_folder = find_adapter(config, model, control)
+        config = self.config = with_adapters_template(
+            config, self._source.hf_assets, adapter_folder
+        )
         self._lora = adapter.lora if adapter else None
         control.on_all_ranks(lambda: check_fit(config, model, control.size))
         kernels = control.on_all_ranks(lambda: Kernels.choose(config, model))
@@ -78,14 +78,15 @@ class Run:
                 contextlib.closing(Loader(config, model, self._source.hf_assets, rules))
             ),
         )
-        self.loader.call(Loader.meet_teacher, teacher.model if teacher else None)
+        self.end_ids = self.loader.call(Loader.meet_teacher, teacher.facts if teacher else None)
+        """In distillation, the tokens that all count as the same end of a response."""
+        self._side_files = control.on_rank_zero(
+            lambda: SideFiles.of(self._source.hf_assets, config, self.end_ids)
+        )
         control.on_rank_zero(lambda: check_output_dir(config))
         control.on_rank_zero(lambda: stack.enter_context(claimed(config.output_dir)))
         folder = config.output_dir / "checkpoints"
         self._checkpoints = CheckpointStore(folder, config.checkpoint.keep, self._source, control)
-        self._exports = Exports(
-            config.output_dir, filter(None, [self._source.folder, adapter_folder])
-        )
         newest = self._resumed_from = self._checkpoints.newest()
 
         stack.enter_context(model_parallel(config.parallel, control))
@@ -93,6 +94,7 @@ class Run:
         preflight_summary = preflight(config, model, self._lora, kernels, control)
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
         parts = parts._replace(teacher=teacher.model if teacher else None, lora=self._lora)
+        self._exporter = Exporter(parts, self._side_files, adapter_folder)
         self._engine = connect_engine(parts, stack)
         weights = control.on_all_ranks(
             lambda: self._source.weights(model, control.rank, control.size)
@@ -217,36 +219,14 @@ class Run:
         if self._lora:
             progress |= {"lora": asdict(self._lora), "frozen": self._frozen}
         blocks = self.learner.state_blocks(main_only=True)
-        self._checkpoints.save(self.step, blocks, self._model, progress)
+        self._checkpoints.save(self.step, blocks, self._model, progress, self._side_files)
         self.progress.say(f"saved step {self.step}")
 
     def export(self, is_final: bool) -> None:
-        """The adapter first, since it is small, and all that was learnt."""
-        policy, source, model = self.learner.policy, self._source, self._model
-
-        def write_whole(folder: Path, tensors: Named) -> None:
-            write_model(folder, source.as_published(tensors, model), source.hf_assets)
-
-        if self._lora:
-            write_factors = functools.partial(write_adapter, lora=self._lora, model=model)
-            self._export(ADAPTER, is_final, write_factors, policy.factors)
-        self._export(MODEL, is_final, write_whole, policy.hf_weights)
-
-    def _export(
-        self, kind: str, is_final: bool, fill: Callable[..., None], gather: Callable[[], Named]
-    ) -> None:
-        exports, step = self._exports, self.step
-        resumed = self._resumed_from if step == self._first_step else None
-        if resumed and self.control.on_rank_zero(lambda: exports.has_final(kind, step, resumed)):
-            self.progress.say(f"{self.config.output_dir / kind} stays as it is")
-            return
-
-        def write(_: Any, tensors: Named) -> None:
-            name = kind if is_final else name_for_step(kind, step)
-            folder = exports.write(name, step, lambda new: fill(new, tensors))
-            self.progress.say(f"the trained {'model' if kind == MODEL else kind} is in {folder}")
-
-        self._record.consume(write, gather())
+        """Write the present model for Transformers, and any adapter for PEFT."""
+        resumed_from = self._resumed_from if self.step == self._first_step else None
+        occasion = Occasion(self.step, is_final, resumed_from)
+        self._exporter.export(self.learner.policy, occasion, self.progress.say)
 
     def _find_teacher(self) -> LocalTeacher | None:
         config, control = self.config, self.control

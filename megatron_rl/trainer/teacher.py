@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from megatron_rl.batching.teaching import TeacherFacts
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
 from megatron_rl.data.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ class LocalTeacher:
     model: Architecture
     config: Config
     """The run's, without what is particular to the policy's design."""
+    facts: TeacherFacts
 
     @classmethod
     def check(
@@ -30,20 +32,24 @@ class LocalTeacher:
             layout = config.parallel
             layout = layout if model.experts else layout.model_copy(update={"expert": 1})
             check_layout(layout, model, world_size)
-            _refuse_other_tokens(source, policy)
+            tokenizer = Tokenizer(source.hf_assets)
+            _refuse_other_tokens(tokenizer, model, policy)
+            end_ids = tokenizer.eos_ids if tokenizer.has_files else []
         except UserError as error:
             raise UserError(f"the teacher {config.distillation.teacher}: {error}") from error
         # The teacher may be of a family that Transformer Engine cannot run.
         kernels = "torch" if config.model.kernels == "torch" else "auto"
         plain = config.model.model_copy(update={"megatron": {}, "lora": None, "kernels": kernels})
-        return cls(source, model, config.model_copy(update={"parallel": layout, "model": plain}))
+        teachers_config = config.model_copy(update={"parallel": layout, "model": plain})
+        facts = TeacherFacts(model.vocab, model.context, end_ids)
+        return cls(source, model, teachers_config, facts)
 
 
-def _refuse_other_tokens(teacher: ModelSource, policy: ModelSource) -> None:
+def _refuse_other_tokens(tokenizer: Tokenizer, model: Architecture, policy: ModelSource) -> None:
     """Embeddings may be padded to other sizes, so those decide only if there is no tokenizer."""
-    tokenizers = [Tokenizer(each.hf_assets) for each in (teacher, policy)]
+    tokenizers = [tokenizer, Tokenizer(policy.hf_assets)]
     if not all(each.has_files for each in tokenizers):
-        sizes = [Architecture.read(each.hf_assets).vocab for each in (teacher, policy)]
+        sizes = [model.vocab, Architecture.read(policy.hf_assets).vocab]
         if sizes[0] != sizes[1]:
             raise UserError(
                 f"it must have the policy's tokens, and has a vocabulary of {sizes[0]:,} where "

@@ -15,7 +15,7 @@ from megatron_rl import UserError
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.open_files import allow_connections_from
-from megatron_rl.trainer import run
+from megatron_rl.trainer import exporter
 from tests.support import commands
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config
@@ -24,7 +24,7 @@ from tests.support.runs import file_config
 def _train_with_a_slow_disk(config, marker):
     """Return whether rank 0 had taken the first stage's last weight, at each send of a weight."""
     send = dist.send
-    write_model = run.write_model
+    write_model = exporter.write_model
     was_ready = []
 
     def slowly(weights):
@@ -44,7 +44,7 @@ def _train_with_a_slow_disk(config, marker):
 
     with (
         mock.patch.object(dist, "send", noting_send),
-        mock.patch.object(run, "write_model", write_slowly),
+        mock.patch.object(exporter, "write_model", write_slowly),
     ):
         megatron_rl.train(config)
     return was_ready

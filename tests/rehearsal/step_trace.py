@@ -19,10 +19,10 @@ def tracing_step(run, step):
     run_schedule = Network.run_schedule
     packs = []
 
-    def traced_to_device(updates):
+    def traced_to_device(updates, end_ids):
         packs.extend(pack for update in updates for pack in update.packs)
         with trace.in_phase(MICRO_BATCHES):
-            return to_device(updates)
+            return to_device(updates, end_ids)
 
     def traced_schedule(network, *arguments, **keywords):
         # Megatron's schedule ends by finalizing the gradients, whatever the micro-batches.

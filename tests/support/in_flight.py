@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from megatron_rl import Sample
 from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.routing import Affinity
@@ -49,7 +50,7 @@ def in_flight(config, model, folder):
         # Servers stop at the model's own EOS ids. With logits of 0, greedy decoding passes them by.
         weights["model.embed_tokens.weight"][[EOS, OTHER_EOS]] = 0
         (folder / name).mkdir()
-        write_model(folder / name, weights.items(), model)
+        write_model(folder / name, weights.items(), SideFiles.of(model))
     with joined_job(), pool_with_weights(config, folder / "old") as (_, sync, generate, _):
         generate(Request(PROMPT, 2, 0.0, (), 0)).result()  # warms the server up
         started = time.monotonic()

@@ -27,6 +27,7 @@ from megatron_rl.trainer.verification.reference import (
 )
 from megatron_rl.trainer.verification.routes import Replayed, settled
 from tests.support.runs import History
+from tests.support.scores import logprobs_with_one_end
 
 LAYOUT_KEYS = {
     "output_dir": True,
@@ -240,7 +241,11 @@ class _Oracle:
             old_whole, _, old = score_fully(self.policy, *arguments)
         has_reference = self.config.loss.kl_coef or self.config.loss.own_function
         ref = score(self.start, *arguments)[0] if has_reference else None
-        teacher = score(self.teacher, *arguments)[0] if self.teacher else None
+        teacher = None
+        if self.teacher:
+            teacher = logprobs_with_one_end(self.teacher, *arguments)
+            with replay:
+                old_whole = logprobs_with_one_end(self.policy, *arguments)
         return Example(turn.sample, _tensor(turn.advantages), old, ref, teacher, old_whole)
 
     def trained(self, model):

@@ -23,8 +23,15 @@ from tests.support.commands import wait_until
 from tests.support.ports import free_port
 from tests.support.stand_in_model import Model, Refusal
 from tests.support.stand_in_sglang import Sglang
+from tests.support.stand_in_teachers import SglangTeacher, VllmTeacher
 from tests.support.stand_in_vllm import Vllm
 
+KINDS = {
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "vllm teacher": VllmTeacher,
+    "sglang teacher": SglangTeacher,
+}
 KEYS = {
     "VLLM_API_KEY": "plain-secret-of-vllm",
     "SGLANG_API_KEY": "plain-secret-of-sglang",
@@ -47,7 +54,7 @@ def status_from(middleware, path, headers):
 
 
 def serve(kind, folder, port, faults, keys, middleware=None):
-    routes = {"vllm": Vllm, "sglang": Sglang}[kind](Model(Path(folder)), faults, keys)
+    routes = KINDS[kind](Model(Path(folder)), faults, keys)
     generations = itertools.count(1)
 
     class Handler(BaseHTTPRequestHandler):

@@ -19,6 +19,7 @@ from torch import Tensor
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.peft import write_adapter
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
 from megatron_rl.inference.servers.dialects import DIALECTS, Listed, Rendezvous, WeightGroup
@@ -62,13 +63,14 @@ def weight_sync(
     """
 
     def write_whole(folder: Path, weights: Named) -> None:
-        write_model(folder, source.as_published(weights, model), source.hf_assets, BUCKET_BYTES)
+        write_model(folder, source.as_published(weights, model), side_files, BUCKET_BYTES)
 
     if config.server.weight_sync == "collective":
         as_published = functools.partial(source.as_published, model=model)
         return ByBroadcast(config, as_published, ask, nccl_library)
     folder = config.output_dir.resolve() / "server_weights"
     if lora is None:
+        side_files = SideFiles.of(source.hf_assets, config)
         return ThroughDisk(folder, write_whole, functools.partial(ask, Updates.load_from_disk))
     write = functools.partial(write_adapter, lora=lora, model=model)
     return ThroughDisk(folder, write, functools.partial(ask, Updates.load_adapter))

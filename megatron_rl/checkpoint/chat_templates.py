@@ -1,0 +1,108 @@
+"""The chat templates in a model's folder, and how a run's own settings are written into them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.config.prompts import DataConfig
+from megatron_rl.runtime.errors import read_settings
+
+DEFAULT = "default"
+DEFAULT_FILE = "chat_template.jinja"
+NAMED_FOLDER = "additional_chat_templates"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# A processor, and so a server of a model with a vision tower, prefers this file to DEFAULT_FILE.
+PROCESSORS_FILE = "chat_template.json"
+CONFIGS_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json")
+# Transformers gives every template these variables, so the caller's choice cannot be detected.
+SPECIAL_TOKENS = tuple(
+    f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+)
+
+
+def stored_templates(folder: Path) -> dict[str, str]:
+    """Return the templates that Transformers' tokenizer finds in a folder, by their names."""
+    files = {path.stem: path for path in sorted((folder / NAMED_FOLDER).glob("*.jinja"))}
+    if (folder / DEFAULT_FILE).exists():
+        files = {DEFAULT: folder / DEFAULT_FILE} | files
+    if files:
+        return {name: path.read_text("utf-8") for name, path in files.items()}
+    return _templates_in_json(folder / TOKENIZER_CONFIG)
+
+
+def trained_templates(folder: Path, data: DataConfig) -> dict[str, str]:
+    """Return templates that need no argument to render a chat as a run with these settings did."""
+    templates = stored_templates(folder)
+    variables = dict(data.chat_template_kwargs)
+    if chosen := variables.pop("chat_template", None):
+        # The setting is a template's text or its name. It was used for chats with tools too.
+        templates = {DEFAULT: templates.get(chosen, chosen)}
+    preamble = "".join(
+        _default_variable(name, value) for name, value in variables.items() if name.isidentifier()
+    )
+    if data.system_prompt is not None:
+        preamble += _default_system_message(data.system_prompt)
+    return {name: preamble + template for name, template in templates.items()}
+
+
+def template_changes(folder: Path, templates: dict[str, str]) -> dict[str, str | None]:
+    """Return the files to change, so that every reader of the folder finds only these templates.
+
+    Returns:
+        The new text of each file by its path in the folder, or None for a file to leave out.
+        The result is empty if all of the folder's copies of the templates are already right.
+    """
+    names = (*CONFIGS_WITH_A_TEMPLATE, PROCESSORS_FILE)
+    copies = {name: found for name in names if (found := _templates_in_json(folder / name))}
+    stored = stored_templates(folder)
+    has_stale_copy = not all(copy.items() <= templates.items() for copy in copies.values())
+    if not templates or (templates == stored and not has_stale_copy):
+        return {}
+    changes: dict[str, str | None] = {DEFAULT_FILE: None, PROCESSORS_FILE: None}
+    changes |= {_file_of(name): None for name in stored}
+    changes |= {_file_of(name): template for name, template in templates.items()}
+    for name in copies.keys() & CONFIGS_WITH_A_TEMPLATE:
+        fields = read_settings(folder / name)
+        del fields["chat_template"]
+        changes[name] = json.dumps(fields, indent=2) + "\n"
+    return changes
+
+
+def _file_of(name: str) -> str:
+    return DEFAULT_FILE if name == DEFAULT else f"{NAMED_FOLDER}/{Path(name).name}.jinja"
+
+
+def _templates_in_json(path: Path) -> dict[str, str]:
+    """Read the `chat_template` field, which is one template or a list of named ones."""
+    field = read_settings(path).get("chat_template") if path.exists() else None
+    if isinstance(field, list):
+        return {entry["name"]: entry["template"] for entry in field}
+    return {DEFAULT: field} if isinstance(field, str) else field or {}
+
+
+def _default_variable(name: str, value: Any) -> str:
+    """Return a line of Jinja that sets a variable, unless the caller has passed it.
+
+    The line renders as nothing, since Transformers drops the newline after a tag.
+    """
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        value = value.lower() == "true"  # as the run's renderer takes these words
+    assignment = f"{{%- set {name} = {_literal(value)} %}}"
+    if name in SPECIAL_TOKENS:
+        return f"{assignment}\n"
+    return f"{{%- if {name} is not defined or {name} is none %}}{assignment}{{%- endif %}}\n"
+
+
+def _default_system_message(text: str) -> str:
+    """Return a line of Jinja that puts a system message before a chat that has none."""
+    message = _literal({"role": "system", "content": text})
+    return (
+        "{%- if not (messages | selectattr('role', 'in', ['system', 'developer']) | list) %}"
+        f"{{%- set messages = [{message}] + messages %}}"
+        "{%- endif %}\n"
+    )
+
+
+def _literal(value: Any) -> str:
+    """Write a value in Jinja, which spells JSON's types as Python does."""
+    return repr(json.loads(json.dumps(value, default=str)))

@@ -1,0 +1,160 @@
+"""The files of an export other than its weights: its config, tokenizer, template and stop tokens.
+
+An export is the model that was trained. Loaded with Transformers or a server and nothing else, it
+renders prompts, picks tokens and ends its turns as the run's own engine did. Every folder that we
+write gets its side files from `SideFiles`, which is the one place that enforces this.
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import GenerationConfig
+
+from megatron_rl.checkpoint.chat_templates import template_changes, trained_templates
+from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config.prompts import DataConfig
+from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.runtime.errors import UserError, read_settings
+
+log = logging.getLogger(__name__)
+
+MODEL_CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".distcp")
+# The fields of a generation config that do not change which token is picked. This is an allowlist.
+NOT_SAMPLING_FIELDS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
+    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+    *("transformers_version", "_from_model_config"),
+)
+
+
+@dataclass(frozen=True)
+class SideFiles:
+    """A model's own side files, and the changes that make them true of a run."""
+
+    source: Path
+    changes: Mapping[str, str | None]
+    """The new text of a file by its path in the folder, or None to leave the file out."""
+
+    @classmethod
+    def of(cls, source: Path, config: Config | None = None, end_ids: Sequence[int] = ()) -> Self:
+        """Work out the side files of a model that was trained from `source`.
+
+        Args:
+            source: The folder with the model's config and tokenizer.
+            config: The run's settings. Without them, the files describe our engine's defaults.
+            end_ids: Further tokens that ended a response in the run, such as a teacher's.
+        """
+        data = config.data if config else DataConfig()
+        changes = template_changes(source, trained_templates(source, data))
+        stored = _stored_generation_config(source)
+        end_ids = list(dict.fromkeys([*_models_end_ids(source, data), *end_ids]))
+        fields = _with_end_ids(stored, end_ids)
+        if config and config.rollout.source != "file":
+            fields = _with_runs_sampling(fields, config.rollout)
+        if fields != stored:
+            # With this flag, Transformers 4 may take the fields from config.json after all.
+            fields.pop("_from_model_config", None)
+            changes[GENERATION_CONFIG] = json.dumps(fields, indent=2) + "\n"
+        model_config = read_settings(source / MODEL_CONFIG)
+        if end_ids and (corrected := _without_stale_eos(model_config, end_ids)) != model_config:
+            changes[MODEL_CONFIG] = json.dumps(corrected, indent=2) + "\n"
+        return cls(source, changes)
+
+    def write(self, folder: Path, without: Collection[str] = ()) -> None:
+        """Write everything but weights, hidden files and the files named in `without`."""
+        # Listed first, since the destination may lie inside the source.
+        names = {str(path.relative_to(self.source)) for path in _side_files_in(self.source)}
+        for name in sorted(names.union(self.changes).difference(without)):
+            text = self.changes.get(name)
+            if name in self.changes and text is None:
+                continue
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if text is None:
+                shutil.copyfile(self.source / name, folder / name)
+            else:
+                (folder / name).write_text(text, "utf-8")
+
+
+def _models_end_ids(source: Path, data: DataConfig) -> list[int]:
+    """Return the ids at which our engine ends this model's responses."""
+    tokenizer = Tokenizer(source, data.chat_template_kwargs)
+    try:
+        return tokenizer.eos_ids if tokenizer.has_files else []
+    except UserError as error:
+        # Conversion, and training on token ids, do not otherwise need the tokenizer.
+        log.warning(f"the model's stop tokens are copied as they are: {error}")
+        return []
+
+
+def _stored_generation_config(folder: Path) -> dict[str, Any]:
+    """Read the generation config. As in Transformers, config.json stands in for a missing one."""
+    if (folder / GENERATION_CONFIG).exists():
+        return read_settings(folder / GENERATION_CONFIG)
+    config = read_settings(folder / MODEL_CONFIG)
+    known = GenerationConfig().to_dict()
+    return {
+        name: value
+        for section in (config.get("text_config") or {}, config)
+        for name, value in section.items()
+        if name in known and value is not None
+    }
+
+
+def _with_end_ids(fields: dict[str, Any], end_ids: Sequence[int]) -> dict[str, Any]:
+    """List all of these ids as EOS. Transformers' `generate` ignores the tokenizer's own EOS."""
+    if _listed_eos(fields).issuperset(end_ids):
+        return dict(fields)
+    return fields | {"eos_token_id": list(end_ids)}
+
+
+def _without_stale_eos(config: dict[str, Any], end_ids: Sequence[int]) -> dict[str, Any]:
+    """Correct an EOS in config.json that ended no response. SGLang would stop at it."""
+    if config.get("text_config"):
+        config = config | {"text_config": _without_stale_eos(config["text_config"], end_ids)}
+    return (
+        config if _listed_eos(config).issubset(end_ids) else config | {"eos_token_id": end_ids[0]}
+    )
+
+
+def _listed_eos(fields: Mapping[str, Any]) -> set[int]:
+    listed = fields.get("eos_token_id")
+    return set(listed if isinstance(listed, list) else [listed]) - {None}
+
+
+def _with_runs_sampling(fields: dict[str, Any], rollout: RolloutConfig) -> dict[str, Any]:
+    """Replace the model's sampling settings and penalties, which the run's engine never applied."""
+    kept = {name: value for name, value in fields.items() if name in NOT_SAMPLING_FIELDS}
+    if kept.get("max_new_tokens"):  # vLLM cuts every response at this length
+        kept["max_new_tokens"] = max(kept["max_new_tokens"], rollout.max_new_tokens)
+    # A model that is greedy by default stays so, like the run's evaluation. Transformers refuses
+    # to save sampling settings without `do_sample`, so a run that changed one needs it.
+    if not (fields.get("do_sample") or rollout.temperature != 1 or rollout.truncates):
+        return kept
+    return kept | {
+        "do_sample": True,
+        "temperature": rollout.temperature,
+        "top_p": rollout.top_p,
+        "top_k": rollout.top_k or 0,  # Transformers' default is 50
+    }
+
+
+def _side_files_in(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name.startswith(".") or _is_weights(path):
+            continue
+        if path.is_file():
+            yield path
+        # A sub-folder with weights in it is another model, a checkpoint or a run.
+        elif not any(map(_is_weights, path.rglob("*"))):
+            yield from _side_files_in(path)
+
+
+def _is_weights(path: Path) -> bool:
+    return Path(path.name.removesuffix(".index.json")).suffix in (".safetensors", *OTHER_WEIGHTS)

@@ -1,0 +1,122 @@
+"""A student and a teacher that end their responses with different tokens."""
+
+import asyncio
+import contextlib
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from megatron_rl.config import ServerConfig
+from megatron_rl.data.sample import Sample
+from megatron_rl.inference.servers.teacher import TeacherServer
+from tests.support import models, rollouts, stand_in
+from tests.support.compare import assert_tensors_match
+from tests.support.models import EOS, OTHER_EOS
+from tests.support.ranks import run_ranks
+from tests.support.runs import file_config, sampling_config, saved_rows, train_watched
+from tests.support.scores import logprobs_with_one_end
+
+RESPONSES = [[20, EOS], [21, 22, OTHER_EOS], [23, EOS, 24, 25, EOS], [26, 27]]
+ROWS = [{"group_id": 0, "prompt_ids": [9, 8, 7], "response_ids": ids} for ids in RESPONSES]
+
+
+@pytest.fixture(scope="module")
+def student(tmp_path_factory):
+    return models.save_chat_model("qwen2", tmp_path_factory.mktemp("base"), "</s>", "</s>")
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    return models.save_chat_model("llama", tmp_path_factory.mktemp("instruct"), "<end>", "<end>")
+
+
+def expected_kl_and_gradient(student, teacher):
+    """The mean of `old - teacher`, and the policy gradient with `teacher - old` as advantage."""
+    policy = AutoModelForCausalLM.from_pretrained(student)
+    scorer = AutoModelForCausalLM.from_pretrained(teacher)
+    gaps = []
+    logprobs = []
+    for row in ROWS:
+        sample = Sample(row["prompt_ids"], row["response_ids"])
+        gaps.append(
+            logprobs_with_one_end(policy, sample, 1) - logprobs_with_one_end(scorer, sample, 1)
+        )
+        ids = torch.tensor(row["prompt_ids"] + row["response_ids"])
+        every = policy(ids[None]).logits[0, :-1].log_softmax(dim=1).gather(1, ids[1:, None])
+        logprobs.append(every[len(row["prompt_ids"]) - 1 :, 0])
+    (torch.cat(gaps) * torch.cat(logprobs)).mean().backward()
+    gradient = {name: parameter.grad for name, parameter in policy.named_parameters()}
+    return torch.cat(gaps).mean().item(), gradient
+
+
+def test_both_tokens_count_as_the_same_end(student, teacher, tmp_path):
+    rows = rollouts.write(tmp_path / "rows.jsonl", ROWS)
+
+    def config(name, teacher, **layout):
+        return file_config(
+            student,
+            rows,
+            tmp_path / name,
+            rollout={"temperature": 1.0, "filters": []},
+            off_policy_correction={},
+            distillation={"teacher": str(teacher)},
+            parallel=layout,
+        )
+
+    with (
+        stand_in.serving("vllm teacher", teacher) as vllm,
+        stand_in.serving("sglang teacher", teacher) as sglang,
+    ):
+        configs = [
+            config("tensor", teacher, tensor=2),
+            config("context", teacher, context=2),
+            config("vllm", vllm),
+            config("sglang", sglang),
+        ]
+        histories = run_ranks(2, train_watched, *configs)[0]
+    kl, gradient = expected_kl_and_gradient(student, teacher)
+    for config, history in zip(configs, histories, strict=True):
+        name = config.output_dir.name
+        assert history.metrics[0]["distillation/kl"] == pytest.approx(kl, abs=1e-5), name
+        assert_tensors_match(history.gradients[0], gradient, name)
+        exported = GenerationConfig.from_pretrained(config.output_dir / "hf")
+        assert exported.eos_token_id == [EOS, OTHER_EOS], name
+
+
+def test_the_teachers_token_ends_the_students_response(student, teacher, prompts, tmp_path):
+    """With top-p and two updates, which take the old logprobs from a pass of their own."""
+    config = sampling_config(
+        student,
+        prompts,
+        tmp_path / "run",
+        rollout={"save": True, "group_size": 16, "max_new_tokens": 30, "top_p": 0.999},
+        distillation={"teacher": str(teacher)},
+        optimizer={"lr": 0},
+        train={"steps": 1, "minibatches": 2},
+    )
+    ((history,),) = run_ranks(1, train_watched, config)
+    rows = saved_rows(config, 1)
+    assert {EOS, OTHER_EOS} <= {row["response_ids"][-1] for row in rows}
+    assert not any(OTHER_EOS in row["response_ids"][:-1] for row in rows)
+
+    samples = [Sample(row["prompt_ids"], row["response_ids"]) for row in rows]
+    temperature = config.rollout.temperature
+    old, taught = (
+        torch.cat([logprobs_with_one_end(model, sample, temperature) for sample in samples])
+        for model in map(AutoModelForCausalLM.from_pretrained, (student, teacher))
+    )
+    expected = (old - taught).mean().item()
+    assert history.metrics[0]["distillation/kl"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_server_that_cannot_render_a_chat_gives_a_warning(teacher, caplog):
+    async def end_ids(url):
+        server = TeacherServer(url, ServerConfig())
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(server.close)
+            return await server.end_ids()
+
+    with stand_in.serving("vllm teacher", teacher, no_template=True) as url:
+        assert asyncio.run(end_ids(url)) == []
+    assert "cannot learn which token ends the teacher's turns" in caplog.text

@@ -8,6 +8,7 @@ from megatron_rl.config.prompts import DataConfig
 from megatron_rl.runtime.errors import read_settings
 
 DEFAULT = "default"
+TOOL_USE = "tool_use"
 DEFAULT_FILE = "chat_template.jinja"
 NAMED_FOLDER = "additional_chat_templates"
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -28,6 +29,15 @@ def stored_templates(folder: Path) -> dict[str, str]:
     if files:
         return {name: path.read_text("utf-8") for name, path in files.items()}
     return _templates_in_json(folder / TOKENIZER_CONFIG)
+
+
+def as_one_template(templates: dict[str, str]) -> str | None:
+    """Return one template that does what Transformers does when the caller names none of these."""
+    if DEFAULT not in templates or TOOL_USE not in templates:
+        return templates.get(DEFAULT)
+    # Jinja drops a template's last newline, and Transformers drops the newline after a tag.
+    with_tools, without = (templates[name].removesuffix("\n") for name in (TOOL_USE, DEFAULT))
+    return f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
 
 
 def trained_templates(folder: Path, data: DataConfig) -> dict[str, str]:

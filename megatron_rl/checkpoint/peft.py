@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.checkpoint.chat_templates import DEFAULT, stored_templates
+from megatron_rl.checkpoint.chat_templates import as_one_template, stored_templates
 from megatron_rl.checkpoint.hf import save_tensors
 from megatron_rl.checkpoint.peft_config import PeftConfig
 from megatron_rl.checkpoint.tensors import StoredTensors
@@ -63,8 +63,8 @@ def with_adapters_template(config: Config, hf_assets: Path, folder: Path | None)
 
     An adapter that was trained with another template than its model's is saved with that template.
     """
-    template = stored_templates(folder).get(DEFAULT) if folder else None
-    if template is None or template == stored_templates(hf_assets).get(DEFAULT):
+    template = as_one_template(stored_templates(folder)) if folder else None
+    if template is None or template == as_one_template(stored_templates(hf_assets)):
         return config
     variables = {"chat_template": template} | config.data.chat_template_kwargs
     data = config.data.model_copy(update={"chat_template_kwargs": variables})

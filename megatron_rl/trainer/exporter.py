@@ -11,7 +11,7 @@ from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_ste
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
 from megatron_rl.checkpoint.peft import write_adapter
-from megatron_rl.checkpoint.side_files import MODEL_CONFIG, SideFiles
+from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, MODEL_CONFIG, SideFiles
 from megatron_rl.model.lora import Lora
 from megatron_rl.model.trainable import Trainable
 from megatron_rl.model.weights import Named
@@ -44,15 +44,25 @@ class Exporter:
         """Write the adapter first, since it is small and holds all that was learnt."""
         if self._parts.lora and self._is_due(ADAPTER, occasion, say):
             self._write(ADAPTER, occasion, self._fill_adapter, policy.factors(), say)
-        if not self._is_due(MODEL, occasion, say):
-            return
-        weights = self._merged(policy, say) if self._parts.lora else policy.hf_weights()
-        self._write(MODEL, occasion, self._fill_model, weights, say)
+        if self._is_due(MODEL, occasion, say):
+            weights = self._merged(policy, say) if self._parts.lora else policy.hf_weights()
+            self._write(MODEL, occasion, self._fill_model, weights, say)
+            if occasion.is_final:
+                self._say_what_callers_must_pass(say)
+
+    def _say_what_callers_must_pass(self, say: Say) -> None:
+        """Name the settings of the run that no library reads from an export by itself."""
         rollout = self._parts.config.rollout
-        if occasion.is_final and rollout.stop and rollout.source != "file":
+        if rollout.stop and rollout.source != "file":
+            # With `stop_strings` in the generation config, a plain `generate` and `pipeline` fail.
             say(
                 f"a model's folder cannot hold stop strings: pass {rollout.stop} as `stop_strings` "
                 "to Transformers, or as `stop` to a server"
+            )
+        if self._parts.lora and GENERATION_CONFIG in self._side_files.changes:
+            say(
+                "PEFT generates with the base model's settings: use the adapter's own "
+                f"{GENERATION_CONFIG} with it, or use the merged model"
             )
 
     def _is_due(self, kind: str, occasion: Occasion, say: Say) -> bool:

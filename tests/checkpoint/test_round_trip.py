@@ -1,5 +1,7 @@
 """Transformers loads each kind of export, and renders, generates and stops as our engine did."""
 
+import contextlib
+import io
 import json
 import shutil
 
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from megatron_rl.checkpoint.convert import convert
+from megatron_rl.checkpoint.peft import with_adapters_template
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.data.chat import ChatOptions
@@ -32,7 +35,15 @@ DATA = {
     "system_prompt": 'Say "ok".\n',
 }
 CHATS = [[user("q" * length)] for length in (1, 2, 3)] + [[chats.SYSTEM, user("why")]]
+FIRST_PROMPT = """\n<s>system Say "ok".\n<end><s>user q<end><s>it's {% calm!"""
 LONGEST = 12
+ROLLOUT = {
+    "temperature": 1.0,
+    "max_new_tokens": LONGEST,
+    "groups_per_step": len(CHATS),
+    "group_size": 2,
+    "save": True,
+}
 
 
 def edit(path, **fields):
@@ -43,26 +54,27 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def save_base_model(folder):
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
     """Its own template and EOS are not those of the run, and its author asks for a penalty."""
-    models.save_chat_model("qwen3", folder, "</s>", "</s>")
-    # Make it end its turns now and then, in place of a token that it likes to write.
-    prompt = AutoTokenizer.from_pretrained(folder).encode("<end><s>it's {% calm!")
-    written = AutoModelForCausalLM.from_pretrained(folder).generate(
-        torch.tensor([prompt]), max_new_tokens=4
-    )
+    folder = models.save_chat_model("qwen3", tmp_path_factory.mktemp("base"), "</s>", "</s>")
+    # Make it end its turns, in place of a token that it writes after a few others.
+    prompt = AutoTokenizer.from_pretrained(folder).encode(FIRST_PROMPT)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    written = model.generate(torch.tensor([prompt]), max_new_tokens=LONGEST)[0, len(prompt) :]
+    replaced = list(dict.fromkeys(written.tolist()))[2]
     weights = load_file(folder / "model.safetensors")
-    weights["lm_head.weight"][END_OF_TURN] = 1.5 * weights["lm_head.weight"][written[0, -1]]
+    head = weights["lm_head.weight"]
+    head[[END_OF_TURN, replaced]] = head[[replaced, END_OF_TURN]]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     edit(folder / "generation_config.json", repetition_penalty=50.0, no_repeat_ngram_size=1)
     return folder
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(base, tmp_path_factory):
     """The folder of three runs of one step from a base model: whole, with LoRA, and on a server."""
     folder = tmp_path_factory.mktemp("runs")
-    base = save_base_model(folder / "base")
     prompts = rollouts.write(folder / "prompts.jsonl", [{"prompt": chat} for chat in CHATS])
 
     def config(name, rollout=None, **changes):
@@ -71,14 +83,14 @@ def runs(tmp_path_factory):
             prompts,
             folder / name,
             data=DATA | {"eval_path": str(prompts)},
-            rollout={"temperature": 1.0, "max_new_tokens": LONGEST, **(rollout or {})},
+            rollout=ROLLOUT | (rollout or {}),
             train={"steps": 1},
             checkpoint={"every": 1, "hf_every": 1},
             **changes,
         )
 
-    with stand_in.serving("sglang", base) as url:
-        on_server = config("server", rollout={"source": "sglang", "urls": [url]})
+    with stand_in.serving("vllm", base) as url:
+        on_server = config("server", rollout={"source": "vllm", "urls": [url]})
         run_ranks(1, train_each, [config("whole"), config("lora", model={"lora": {}}), on_server])
     for name in ("whole", "lora"):
         convert(str(folder / name), folder / name / "converted", "hf")
@@ -87,16 +99,20 @@ def runs(tmp_path_factory):
     return folder
 
 
-def assert_writes_the_episodes(model, tokenizer, run, **arguments):
-    episodes = read_lines(run / "evals" / "step_1.jsonl")
-    assert any(episode["response_ids"][1:][-1:] == [END_OF_TURN] for episode in episodes)
+def assert_writes_the_episodes(model, tokenizer, run):
+    """Compare with the prompts that the run trained on, and with its greedy evaluation."""
+    episodes = read_lines(run / "evals/step_1.jsonl")
+    trained_prompts = [row["prompt_ids"] for row in read_lines(run / "rollouts/step_1.jsonl")]
+    assert tokenizer.encode(FIRST_PROMPT) in trained_prompts
+    responses = []
     for chat, episode in zip(CHATS, episodes, strict=True):
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-        assert inputs["input_ids"][0].tolist() == episode["prompt_ids"]
-        (ids,) = model.generate(**inputs, max_new_tokens=LONGEST, **arguments)
-        assert ids.tolist() == episode["prompt_ids"] + episode["response_ids"]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        assert prompt in trained_prompts
+        ids = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=LONGEST)
+        responses.append(ids[0, len(prompt) :].tolist())
+        has_stopped = episode["finish_reason"] == "stop"
+        assert tokenizer.decode(responses[-1][: -1 if has_stopped else None]) == episode["response"]
+    assert any(ids[-1] == END_OF_TURN and 2 < len(ids) < LONGEST for ids in responses)
 
 
 @pytest.mark.parametrize(
@@ -122,10 +138,10 @@ def test_an_exported_adapter_writes_them_too(export, runs):
     assert_writes_the_episodes(model, AutoTokenizer.from_pretrained(folder), runs / "lora")
 
 
-def test_we_render_with_the_template_that_an_adapter_was_saved_with(runs, tmp_path):
+def test_we_render_with_the_template_that_an_adapter_was_saved_with(base, runs, tmp_path):
     prompts = runs / "prompts.jsonl"
     config = sampling_config(
-        runs / "base",
+        base,
         prompts,
         tmp_path,
         model={"lora": {"path": runs / "lora/adapter"}},
@@ -134,10 +150,30 @@ def test_we_render_with_the_template_that_an_adapter_was_saved_with(runs, tmp_pa
     )
     run_ranks(1, evaluate, config, tmp_path / "episodes.jsonl")
     actual, expected = (
-        [(episode["prompt_ids"], episode["response_ids"]) for episode in read_lines(path)]
+        [(episode["response"], episode["finish_reason"]) for episode in read_lines(path)]
         for path in (tmp_path / "episodes.jsonl", runs / "lora/evals/step_1.jsonl")
     )
     assert actual == expected
+
+
+def test_the_run_names_what_no_export_can_hold(base, prompts, tmp_path):
+    config = sampling_config(
+        base,
+        prompts,
+        tmp_path / "run",
+        model={"lora": {}},
+        rollout={"stop": ["ab"]},
+        train={"steps": 1},
+    )
+    (printed,) = run_ranks(1, _train_and_capture, config)
+    assert "pass ['ab'] as `stop_strings`" in printed
+    assert "use the adapter's own generation_config.json" in printed
+
+
+def _train_and_capture(config):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        train_each([config])
+    return printed.getvalue()
 
 
 def test_a_base_model_that_sft_taught_to_chat_stops(tmp_path):
@@ -158,14 +194,16 @@ def test_a_base_model_that_sft_taught_to_chat_stops(tmp_path):
     inputs = tokenizer.apply_chat_template(
         [user("q")], add_generation_prompt=True, return_tensors="pt"
     )
-    (ids,) = AutoModelForCausalLM.from_pretrained(tmp_path / "run/hf").generate(**inputs)
+    (ids,) = AutoModelForCausalLM.from_pretrained(tmp_path / "run/hf").generate(
+        **inputs, max_new_tokens=LONGEST
+    )
     assert tokenizer.decode(ids) == "<s>u:q<end><s>a:ok<end>"
 
 
 @pytest.fixture
-def model(runs, tmp_path):
+def model(base, tmp_path):
     """A copy of the base model, which a test may change."""
-    return shutil.copytree(runs / "base", tmp_path / "model")
+    return shutil.copytree(base, tmp_path / "model")
 
 
 def exported(model, **changes):
@@ -199,6 +237,16 @@ def test_named_templates_are_chosen_as_in_the_run(store, variables, model):
     theirs = AutoTokenizer.from_pretrained(
         exported(model, data={"chat_template_kwargs": variables})
     )
+    for tools in (None, [chats.ADD]):
+        ids = theirs.apply_chat_template(CHATS[0], tools, add_generation_prompt=True)["input_ids"]
+        assert ids == ours.encode_prompt(CHATS[0], "", ChatOptions(tools))
+
+
+def test_an_adapters_template_for_tools_is_used_for_tools(base, model):
+    add_named_templates(model)
+    config = with_adapters_template(sampling_config(base, "unused", "unused"), base, model)
+    ours = Tokenizer(base, config.data.chat_template_kwargs)
+    theirs = AutoTokenizer.from_pretrained(model)
     for tools in (None, [chats.ADD]):
         ids = theirs.apply_chat_template(CHATS[0], tools, add_generation_prompt=True)["input_ids"]
         assert ids == ours.encode_prompt(CHATS[0], "", ChatOptions(tools))

@@ -3,11 +3,12 @@
 import os
 
 import pytest
+from transformers import GenerationConfig
 
 from megatron_rl.inference.servers.dialects import ROUTES_FLAG, Vllm
 from tests.servers.processes import Server
 from tests.servers.training import REAL, SIZES, assert_on_policy, config_for, train
-from tests.support import models
+from tests.support import models, rollouts
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.replay import without_masks
@@ -50,6 +51,33 @@ def test_as_a_teacher_it_gives_what_its_model_does(plain, tiny_model, rollout_fi
     served, local = run_ranks(1, _with_the_teachers_key, plain.kind, train_watched, *configs)[0]
     for actual, expected in zip(served.gradients, local.gradients, strict=True):
         assert_tensors_match(actual, expected, "gradients")
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("kind", REAL)
+def test_as_a_teacher_its_end_token_counts_as_the_students(kind, tmp_path):
+    student = models.save_chat_model("qwen2", tmp_path / "base", "</s>", "</s>")
+    teacher = models.save_chat_model(
+        "llama", tmp_path / "instruct", "<end>", "<end>", **SIZES, mlp_bias=False
+    )
+    responses = [20, models.EOS], [21, models.OTHER_EOS, 22, models.EOS], [23, 24]
+    rows = [{"group_id": 0, "prompt_ids": [9, 8, 7], "response_ids": ids} for ids in responses]
+    with Server(kind, teacher, tmp_path / "server.log") as server:
+        configs = [
+            file_config(
+                student,
+                rollouts.write(tmp_path / "rows.jsonl", rows),
+                tmp_path / name,
+                rollout={"temperature": 1.0, "filters": []},
+                off_policy_correction={},
+                distillation={"teacher": str(place)},
+            )
+            for name, place in (("server", server.url), ("local", teacher))
+        ]
+        served, local = run_ranks(1, _with_the_teachers_key, kind, train_watched, *configs)[0]
+    assert_tensors_match(served.gradients[0], local.gradients[0], "gradients")
+    exported = GenerationConfig.from_pretrained(tmp_path / "server/hf")
+    assert exported.eos_token_id == [models.EOS, models.OTHER_EOS]
 
 
 def test_as_a_teacher_with_other_tokens_it_is_refused(plain, rollout_file, tmp_path):

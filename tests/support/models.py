@@ -252,7 +252,7 @@ def tokenizer():
     )
 
 
-def save_chat_model(name, folder, eos, template_end):
+def save_chat_model(name, folder, eos, template_end, **changes):
     """A model that stops only at `eos`, with a template that closes each turn with `template_end`.
 
     Both are `</s>` or `<end>`. In a base model they differ.
@@ -261,6 +261,7 @@ def save_chat_model(name, folder, eos, template_end):
     chat_tokenizer.add_special_tokens({"additional_special_tokens": ["</s>", "<end>"]})
     chat_tokenizer.eos_token = eos
     chat_tokenizer.chat_template = TEMPLATE.replace("</s>", template_end)
-    random_model(config(name, eos_token_id=chat_tokenizer.eos_token_id)).save_pretrained(folder)
+    changes["eos_token_id"] = chat_tokenizer.eos_token_id
+    random_model(config(name, **changes)).save_pretrained(folder)
     chat_tokenizer.save_pretrained(folder)
     return folder

@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from megatron_rl.config import ServerConfig
@@ -108,6 +109,31 @@ def test_the_teachers_token_ends_the_students_response(student, teacher, prompts
     )
     expected = (old - taught).mean().item()
     assert history.metrics[0]["distillation/kl"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_teacher_that_differs_only_in_its_end_token_changes_nothing(prompts, tmp_path):
+    """The student often stops, with a token that the teacher hardly ever writes."""
+    folders = {"</s>": tmp_path / "base", "<end>": tmp_path / "instruct"}
+    for (token, folder), end in zip(folders.items(), (EOS, OTHER_EOS), strict=True):
+        models.save_chat_model("qwen3", folder, token, token)
+        weights = load_file(folder / "model.safetensors")
+        head = weights["lm_head.weight"]
+        head[[EOS, OTHER_EOS]] = 0
+        head[end] = 10 * head[20]
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = sampling_config(
+        folders["</s>"],
+        prompts,
+        tmp_path / "run",
+        rewards=[],
+        rollout={"save": True, "max_new_tokens": 30},
+        distillation={"teacher": str(folders["<end>"])},
+        train={"steps": 1},
+    )
+    ((history,),) = run_ranks(1, train_watched, config)
+    assert any(row["response_ids"][-1] == EOS for row in saved_rows(config, 1))
+    (step,) = history.metrics
+    assert (step["distillation/kl"], step["grad_norm"]) == pytest.approx((0, 0), abs=1e-5)
 
 
 def test_a_server_that_cannot_render_a_chat_gives_a_warning(teacher, caplog):

@@ -18,6 +18,7 @@ from transformers import GenerationConfig
 from megatron_rl.checkpoint.chat_templates import template_changes, trained_templates
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.prompts import DataConfig
+from megatron_rl.data.chat import ChatOptions
 from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.runtime.errors import UserError, read_settings
 
@@ -52,6 +53,8 @@ class SideFiles:
             end_ids: Further tokens that ended a response in the run, such as a teacher's.
         """
         data = config.data if config else DataConfig()
+        if config and config.rollout.has_turns:
+            data = _with_extended_template(source, data)
         changes = template_changes(source, trained_templates(source, data))
         stored = _stored_generation_config(source)
         end_ids = list(dict.fromkeys([*_models_end_ids(source, data), *end_ids]))
@@ -80,6 +83,15 @@ class SideFiles:
                 shutil.copyfile(self.source / name, folder / name)
             else:
                 (folder / name).write_text(text, "utf-8")
+
+
+def _with_extended_template(source: Path, data: DataConfig) -> DataConfig:
+    """Select the template with which agents and environments showed the model its tools."""
+    support = Tokenizer(source, data.chat_template_kwargs).template.tool_support(ChatOptions())
+    if support.extended_template is None:
+        return data
+    variables = {**data.chat_template_kwargs, "chat_template": support.extended_template}
+    return data.model_copy(update={"chat_template_kwargs": variables})
 
 
 def _models_end_ids(source: Path, data: DataConfig) -> list[int]:

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
+from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.data.chat import ChatOptions
 from megatron_rl.data.tokenizer import TooLong
 from megatron_rl.rollout.agents.requests import ChatRequest
@@ -12,6 +14,7 @@ from megatron_rl.rollout.conversation import next_prompt, prepare_chat, read_rep
 from megatron_rl.runtime.errors import UserError, forget_warnings
 from tests.support import published
 from tests.support.chats import SYSTEM, assistant, user
+from tests.support.runs import sampling_config
 from tests.support.tool_use import FIND, names_and_arguments, sampled, tokenizer_of
 
 ARGUMENTS = [{"text": "7", "limit": 7, "exact": True}, {"text": "  é\n</b>"}]
@@ -168,6 +171,20 @@ def test_an_extended_template_renders_a_chat_without_tools_as_the_original_does(
     original = theirs.apply_chat_template(chat, tokenize=False)
     assert extended is not None
     assert theirs.apply_chat_template(chat, chat_template=extended, tokenize=False) == original
+
+
+@pytest.mark.parametrize("family", ["gemma3", "deepseekv3_v5"])
+def test_an_agents_export_shows_tools_as_the_run_did(family, tmp_path):
+    source = tmp_path / "model"
+    published.tokenizer(family).save_pretrained(source)
+    (source / "config.json").write_text("{}")
+    config = sampling_config(source, source, tmp_path, rollout={"agent": "agent.py:solve"})
+    SideFiles.of(source, config).write(tmp_path / "hf")
+    exported = AutoTokenizer.from_pretrained(tmp_path / "hf")
+    message = calling([{"text": "a"}], None)
+    chat = [SYSTEM, user("Hi"), message, *results_of(message)]
+    text = exported.apply_chat_template(chat, [FIND], add_generation_prompt=True, tokenize=False)
+    assert text == tokenizer_of(family).decode(ask(tokenizer_of(family), chat)[2])
 
 
 @pytest.mark.parametrize(

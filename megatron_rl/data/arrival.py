@@ -6,6 +6,7 @@ the place of each part, which shows the parts that the template does not write a
 """
 
 import json
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ Kind = Literal["message", "text beside a call", "reasoning", "tool call", "tool"
 
 _NUMBERED_MARK = re.compile(rf"{MARK}(\d+)X")
 _MOST_SHAPES_KEPT = 1024
+_CHARACTERS_NEARBY = 4096
 
 
 class Part(NamedTuple):
@@ -70,7 +72,9 @@ class ArrivalCheck:
                 if -1 in places:
                     yield Loss(part, is_whole=False)
                 else:
-                    position = min(places, default=position)
+                    position = max(
+                        map(operator.add, places, map(len, part.texts)), default=position
+                    )
 
     def lost_from_reply(
         self, messages: Messages, options: ChatOptions, origin: str
@@ -191,9 +195,10 @@ def _spellings(text: str) -> Iterator[str]:
 
 
 def _find(piece: str, text: str, position: int) -> int:
-    """Return a place of `piece` in `text`, if possible after `position`, or -1."""
-    for start in (position, 0):
+    """Return a place of `piece` in `text`, if possible soon after `position`, or -1."""
+    nearby = position + 2 * len(piece) + _CHARACTERS_NEARBY
+    for start, end in ((position, nearby), (0, len(text))):
         for spelling in _spellings(piece):
-            if (place := text.find(spelling, start)) >= 0:
+            if (place := text.find(spelling, start, end)) >= 0:
                 return place
     return -1

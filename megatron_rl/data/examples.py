@@ -87,16 +87,19 @@ def samples_of_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None) -
 
 def check_trainable(row: Row, samples: list[Sample], max_tokens: int | None) -> None:
     """Raise `Unusable` for an example or a rollout that is too long, or has nothing to imitate."""
-    for sample in samples:
-        # Ids that are not a list are left for validation to refuse.
-        parts = [ids for ids in (sample.prompt_ids, sample.response_ids) if isinstance(ids, Sized)]
-        if max_tokens is not None and sum(map(len, parts)) > max_tokens:
-            raise _too_long(row.origin, max_tokens)
+    if max_tokens is not None and max(map(token_count, samples)) > max_tokens:
+        raise _too_long(row.origin, max_tokens)
     # An empty response that has a score was sampled, and the score says what to learn from it.
     names = ("response_ids", "reward", "advantages", "trajectory_id")
     is_plain_text = all(row.fields.get(name) is None for name in names)
     if is_plain_text and _is_blank(row.fields.get("response")):
         raise Unusable.because(_EMPTY, row.origin)
+
+
+def token_count(sample: Sample) -> int:
+    """Count a sample's tokens. Ids that are not a list are left for validation to refuse."""
+    parts = sample.prompt_ids, sample.response_ids
+    return sum(len(ids) for ids in parts if isinstance(ids, Sized))
 
 
 def _too_long(origin: str, max_tokens: int | None) -> Unusable:
@@ -112,7 +115,7 @@ def _turns(row: Row, tokenizer: Tokenizer, limit: int | None) -> Iterator[_Turn]
     messages, prompt = (
         prompt_from_cell(row.fields.get(name) or None, origin) for name in ("messages", "prompt")
     )
-    completion = row.fields.get("completion")
+    completion: Any = row.fields.get("completion")
     if isinstance(completion, int | float):
         completion = label(completion)
     if not isinstance(prompt, str) and is_chat(parsed := prompt_from_cell(completion, origin)):

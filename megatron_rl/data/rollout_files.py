@@ -30,12 +30,13 @@ from megatron_rl.data.examples import (
 from megatron_rl.data.foreign import standard_rows
 from megatron_rl.data.left_out import LeftOutRows, Unusable, describe_left_out, reason_of
 from megatron_rl.data.rows import as_version_1, check_row, label, near_misses, sample_from_row
-from megatron_rl.data.sample import Group, Sample, trajectories
+from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.saved_rows import GroupKeys, restore_history
 from megatron_rl.data.spool import Spool
 from megatron_rl.data.tables import read_list, read_rows
 from megatron_rl.data.text import Row, TakeRow
 from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.trial import try_groups
 from megatron_rl.runtime.errors import OnProblem, UserError, report, reported, warn_once
 from megatron_rl.runtime.seeds import shuffled_order
 
@@ -43,8 +44,6 @@ log = logging.getLogger(__name__)
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".pt"}
 _COLUMNS_WITHOUT_REWARD = ("messages", "completion", "response", "response_ids")
-# Of more groups than this, the start renders an evenly spread sample.
-MOST_GROUPS_TRIED = 2_000
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,9 @@ class RolloutFiles:
     Without `needs_rewards`, a row may lack its reward, and may be an example as SFT takes them.
 
     Such rows are left out, and counted in `left_out`, if they cannot be trained as written or have
-    more than `max_tokens`. If that holds for most rows, the start raises. Data with up to 2,000
-    groups is all tried at the start, and its length counts only usable groups. In larger data, a
-    group whose rows are all left out is empty when indexed, and is skipped when iterating.
+    more than `max_tokens`. If that holds for most rows, the start raises. Small data is all tried
+    at the start, and its length counts only usable groups. In larger data, a group whose rows are
+    all left out is empty when indexed, and is skipped when iterating.
     """
 
     def __init__(
@@ -168,7 +167,7 @@ class RolloutFiles:
         for place in self._groups[number]:
             row = self._spool[place]
             # The rows of one episode are left out together.
-            episode = label(row.fields.get("trajectory_id")) or place
+            episode: Hashable = label(row.fields.get("trajectory_id")) or place
             with reported(self._on_problem):
                 try:
                     samples += [(episode, sample) for sample in self._samples(row, last_turns)]
@@ -198,26 +197,20 @@ class RolloutFiles:
 
     def _try_groups(self) -> None:
         """Render the groups, or a sample of them, and refuse the data if most rows are unusable."""
-        stride = math.ceil(len(self) / MOST_GROUPS_TRIED)
-        self._may_have_empty_groups = stride > 1
-        empty = set[tuple[int, int]]()
-        usable = 0
-        for place in map(self._place_of, range(0, len(self), stride)):
-            group, _ = self._load(*place)
-            usable += len(trajectories(group))
-            if not group:
-                empty.add(place)
-        if not self.left_out:
+        trial = try_groups(len(self), lambda index: self._load(*self._place_of(index)))
+        self._may_have_empty_groups = not trial.is_complete
+        if not trial.rows_left_out:
             return
-        count = len(self.left_out)
-        share = f"{count:,} of {count + usable:,} rows" + " that were tried" * (stride > 1)
+        share = f"{trial.rows_left_out:,} of {trial.rows:,} rows"
+        share += "" if trial.is_complete else " that were tried"
         lines = "\n".join(describe_left_out(self.left_out.by_reason))
-        if count > usable:
+        if trial.is_mostly_left_out:
             problem = f"most of {self._name} cannot be trained as written, {share}:\n{lines}"
             report(UserError(problem), self._on_problem)
         elif self._on_problem is None:  # `inspect` lists them in its own report
             log.warning(f"leaving out {share} of {self._name}:\n{lines}")
-        if stride == 1:
+        if trial.is_complete:
+            empty = set(map(self._place_of, trial.empty_groups))
             self._usable = [
                 [number for number in numbers if (file, number) not in empty]
                 for file, numbers in enumerate(self._usable)

@@ -108,7 +108,10 @@ class ChatTemplate:
         renderer = self._variant(ChatOptions([PROBE_TOOL]), "the model").renderer
         call = ToolCall("probe", {"text": "a"})
         calls = [{"id": "call00001", "type": "function", "function": call._asdict()}]
-        chat = [{"role": "user", "content": MARK}, {"role": "assistant", "tool_calls": calls}]
+        chat: Messages = [
+            {"role": "user", "content": MARK},
+            {"role": "assistant", "tool_calls": calls},
+        ]
         written = renderer.probe(chat, tools=True).partition(MARK)[2]
         marks = [pair for pair in REASONING_MARKS if any(map(renderer.source.__contains__, pair))]
         return ReplyFormat(marks[0] if marks else None, syntax_of(written, call))

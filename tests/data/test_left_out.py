@@ -3,6 +3,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 import megatron_rl
@@ -11,8 +12,9 @@ from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.stream import Stream
 from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data import rollout_files
+from megatron_rl.data import trial
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.monitor.report import write_report
 from megatron_rl.runtime.errors import forget_warnings
 from megatron_rl.runtime.worker import InProcess
 from tests.support import published
@@ -234,13 +236,13 @@ def test_a_run_goes_past_a_row_that_is_too_long(tiny_model, tmp_path):
     steps = read_metrics(config.output_dir)
     assert [step["trainable_tokens"] for step in steps] == [4, 4, 4, 4, 4, 2]
     assert [step["rows_left_out"] for step in steps] == [1] * 6
-    report = (config.output_dir / "report.html").read_text()
+    report = write_report(config.output_dir).read_text()
     assert "sft loss" in report
     assert "grpo advantages" not in report
 
 
 def test_in_large_data_the_next_row_takes_the_place_of_one(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(rollout_files, "MOST_GROUPS_TRIED", 2)  # which tries rows 1 and 5
+    monkeypatch.setattr(trial, "MOST_GROUPS_TRIED", 2)  # which tries rows 1 and 5
     config = sft_config(tiny_model(), numbered_rows(7, too_long={2, 6, 7}), tmp_path)
     model = Architecture.read(tiny_model())
     rules = packing_rules(config, model, 1, gpu=False)
@@ -257,3 +259,12 @@ def test_a_teachers_shorter_context_leaves_out_more(tiny_model):
     assert len(files) == 3
     files.shorten_to(99)
     assert (len(files), len(files.left_out)) == (2, 1)
+
+
+def test_the_start_tries_fewer_rows_if_they_are_long():
+    long_group = [megatron_rl.Sample(np.zeros(99_999, np.int32), [1])]
+    # The first tenth is all tried, since its rows cost nothing, and must not count as most.
+    found = trial.try_groups(1000, lambda n: ([], [UserError()]) if n < 100 else (long_group, []))
+    assert (found.rows_left_out, found.rows - found.rows_left_out) == (100, 36)
+    assert not found.is_complete
+    assert not found.is_mostly_left_out

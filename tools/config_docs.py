@@ -20,8 +20,19 @@ INTRODUCTION = """\
 
 A config is YAML. On the command line, `section.key=value` overrides it. All is validated before
 any model loads: an unknown key, or settings that cannot work together, are refused with a reason.
-`1e-6` is a number, and relative paths start at the working directory.
-"""
+Relative paths start at the working directory.
+
+Values are read as they were typed, which differs from YAML 1.1 in these cases:
+
+| you write | it means |
+|---|---|
+| `lora:`, `steps:` or `model.lora.path=` with no value | an error. Write a value or `null`, or leave the key out. Only a section's heading, such as `optimizer:`, and a function's name may stand alone |
+| a key twice in one section, or `true` for a number | an error |
+| `1e-6`, `010`, `None` | a number, ten, and null. `1:30` is not a number |
+| `1.10` or `007` for a path or other text | exactly those characters |
+| `"\\boxed{}"` in double quotes | an error, since YAML would read `\\b` as a backspace. Use single quotes |
+| `'data.system_prompt=Rule #1: be brief'` as an override | the whole text. In a file, quote text that holds ` #` or `: ` |
+"""  # noqa: E501
 
 
 def page() -> str:
@@ -67,7 +78,8 @@ def _row(name: str, field: FieldInfo) -> str:
     one_of = (
         f" One of {', '.join(choices)}." if not all(c in field.description for c in choices) else ""
     )
-    return f"| `{name}` | {default} | {field.description}{one_of} |"
+    description = " ".join(field.description.split())
+    return f"| `{name}` | {default} | {description}{one_of} |"
 
 
 if __name__ == "__main__":

@@ -1,41 +1,19 @@
 """From a YAML file and `key=value` overrides to a `Config`, or to one clear message."""
 
 import difflib
-import os
-import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
-from megatron_rl.config.training import LoraConfig
+from megatron_rl.config.settings import SETTINGS
+from megatron_rl.config.yaml_text import parse_yaml
 from megatron_rl.runtime.errors import UserError
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-6` as a number, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                continue
-            if key.value in seen:
-                problem = f"`{key.value}` is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -47,16 +25,25 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Its settings, not yet validated."""
+    """Read a YAML config and apply the overrides, without validating the result."""
     is_quickstart = str(path) == "quickstart" and not Path(path).is_file()
     try:
-        values = _parse((QUICKSTART if is_quickstart else Path(path)).read_bytes(), str(path))
+        text = (QUICKSTART if is_quickstart else Path(path)).read_bytes()
     except OSError as error:
         raise UserError(f"cannot read the config {path}: {error.strerror}") from error
+    values, blanks = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold `key: value` settings")
     for override in overrides:
-        _apply(override, values)
+        key, equals, value_text = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"the override `{override}` must have the form key=value")
+        parsed = parse_yaml(value_text, f"the override `{override}`", key)
+        _assign(values, key, parsed.value, override)
+        blanks = {blank: error for blank, error in blanks.items() if not _overlap(blank, key)}
+        blanks |= parsed.blanks
+    if blanks:
+        raise UserError("\n".join(blanks.values()))
     return values
 
 
@@ -70,26 +57,12 @@ def validated(values: Mapping[str, Any], origin: str, context: str | None = None
         raise UserError(separator.join([f"{origin}:", *problems])) from error
 
 
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        has_no_break_space = "\xa0".encode() in (
-            text if isinstance(text, bytes) else os.fsencode(text)
-        )
-        hint = "; YAML does not take its no-break spaces for spaces" * has_no_break_space
-        raise UserError(f"{origin}{line}: {error.problem}{hint}") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not UTF-8 text: save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{origin} cannot be parsed: {error}") from error
+def _overlap(key: str, other: str) -> bool:
+    """Return whether two dotted keys are equal, or one lies within the other."""
+    return f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
 
 
-def _apply(override: str, values: dict[str, Any]) -> None:
-    key, equals, text = override.partition("=")
-    if not equals or not key:
-        raise UserError(f"the override `{override}` must have the form key=value")
+def _assign(values: dict[str, Any], key: str, value: Any, override: str) -> None:
     *sections, name = key.split(".")
     for section in sections:
         inner = values.get(section) or {}
@@ -98,7 +71,7 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         # Copied, since a YAML anchor may share the section with another.
         values[section] = dict(inner)
         values = values[section]
-    values[name] = _parse(text, f"the override `{override}`")
+    values[name] = value
 
 
 def _describe(problem: ErrorDetails) -> str:
@@ -112,12 +85,15 @@ def _describe(problem: ErrorDetails) -> str:
         return f"{key}: {reason}" if key else reason
     if problem["type"] == "model_type":
         return f"`{key}` must be a section of `key: value` settings, not {problem['input']!r}"
-    return f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
+    hint = ""
+    if problem["type"] == "string_type" and isinstance(problem["input"], bool | dict):
+        hint = "; if that was meant as text, put it in quotes"
+    return f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}{hint}"
 
 
 def _suggestion(key: str) -> str:
     section, _, name = key.rpartition(".")
-    known = list(_keys(Config))
+    known = list(SETTINGS)
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == section}
     nearest = (
         [k for k in known if k.rpartition(".")[2] == name or k == key]
@@ -129,11 +105,3 @@ def _suggestion(key: str) -> str:
     if nearest:
         return f"; did you mean `{nearest[0]}`?"
     return f"; the keys here are {', '.join(siblings)}" if siblings else ""
-
-
-def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        yield prefix + name
-        kind = LoraConfig if field.annotation == LoraConfig | None else field.annotation
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            yield from _keys(kind, f"{prefix}{name}.")

@@ -1,12 +1,19 @@
 """The settings that decide the gradient: advantages, the loss and off-policy correction."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from megatron_rl.config.hooks import Hook, or_own_function
-from megatron_rl.config.rollouts import server_root
+from megatron_rl.config.rollouts import RolloutConfig, server_root
 from megatron_rl.config.section import Section
 
 Bounds = tuple[float, float]
@@ -156,7 +163,10 @@ class OffPolicyCorrection(Section):
     token_mask_is_threshold_high: PositiveFloat | None = None
     """The token mask's upper bound, given directly."""
     tis_ratio_type: Literal["token", "sequence"] | None = None
-    """Weights the policy term by rho, or by the sample's product of rho."""
+    """Weights the policy term by rho, or by the sample's product of rho.
+
+    If the key is left out, [stale rollouts](algorithms.md#stale-rollouts) get `token`.
+    """
     token_tis_ratio_clip_high: PositiveFloat = 2.0
     """The cap on a token's weight."""
     sequence_tis_ratio_clip_high: PositiveFloat = 5.0
@@ -211,6 +221,19 @@ class OffPolicyCorrection(Section):
         """Whether any mask or weight is on, so that samples need `rollout_logprobs`."""
         return self.has_masks or self.tis_ratio_type is not None
 
+    @property
+    def is_left_to_default(self) -> bool:
+        """Whether no correction is on, and `tis_ratio_type: null` does not ask for that."""
+        return not self.enabled and "tis_ratio_type" not in self.model_fields_set
+
+    @model_serializer(mode="wrap")
+    def _save_null_only_if_given(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out a default `tis_ratio_type`, which would load again as an explicit null."""
+        values = serialize(self)
+        if "tis_ratio_type" not in self.model_fields_set:
+            values.pop("tis_ratio_type", None)
+        return values
+
     @model_validator(mode="after")
     def _refuse_two_spellings(self) -> Self:
         for side in ("low", "high"):
@@ -251,6 +274,22 @@ def _bounds(low: float | None, high: float | None) -> Bounds | None:
     if low is None and high is None:
         return None
     return low or 0.0, math.inf if high is None else high
+
+
+def with_staleness_default(
+    correction: OffPolicyCorrection, rollout: RolloutConfig, loss: LossConfig
+) -> OffPolicyCorrection:
+    """Turn on token-level truncated importance sampling where stale samples have no correction.
+
+    With `rollout.max_staleness`, servers sample from older weights than those of the anchor `old`.
+    The anchor `rollout` already accounts for that gap, and SFT has no ratio. A correction that the
+    config sets stands, and so does an explicit `tis_ratio_type: null`.
+    """
+    is_stale = rollout.max_staleness > 0 and rollout.source in ("vllm", "sglang")
+    anchors_on_old = loss.policy != "sft" and not loss.anchors_on_rollout
+    if is_stale and anchors_on_old and correction.is_left_to_default:
+        return correction.model_copy(update={"tis_ratio_type": "token"})
+    return correction
 
 
 def anchor_conflict(loss: LossConfig, correction: OffPolicyCorrection) -> str | None:

@@ -9,6 +9,7 @@ from pydantic import (
     Field,
     NonNegativeInt,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -19,6 +20,7 @@ from megatron_rl.config.objective import (
     LossConfig,
     OffPolicyCorrection,
     anchor_conflict,
+    with_staleness_default,
 )
 from megatron_rl.config.prompts import DataConfig, EvalConfig
 from megatron_rl.config.rollouts import RolloutConfig, ServerConfig
@@ -54,7 +56,9 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     advantage: AdvantageConfig = AdvantageConfig()
     loss: LossConfig = LossConfig()
-    off_policy_correction: OffPolicyCorrection = OffPolicyCorrection()
+    off_policy_correction: OffPolicyCorrection = Field(
+        default=OffPolicyCorrection(), validate_default=True
+    )
     distillation: DistillationConfig = DistillationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     critic: CriticConfig = CriticConfig()
@@ -97,6 +101,15 @@ class Config(Section):
     def starts_servers(self) -> bool:
         """Whether the run starts them itself, for want of `rollout.urls`."""
         return self.uses_servers and not self.rollout.urls
+
+    @field_validator("off_policy_correction")
+    @classmethod
+    def _correct_stale_rollouts(
+        cls, correction: OffPolicyCorrection, info: ValidationInfo
+    ) -> OffPolicyCorrection:
+        if not {"rollout", "loss"} <= info.data.keys():  # their own errors are reported
+            return correction
+        return with_staleness_default(correction, info.data["rollout"], info.data["loss"])
 
     @model_validator(mode="after")
     def _refuse_conflicts(self, info: ValidationInfo) -> Self:

@@ -56,7 +56,7 @@ class ModelConfig(Section):
     kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
     """Whose layers and Adam to use. `auto` takes Transformer Engine's where they can be used."""
     lora: LoraConfig | None = None
-    """null trains all the weights."""
+    """null trains all the weights, and `{}` trains an adapter with the defaults below."""
     megatron: dict[str, Any] = Field(default_factory=dict)
     """Further fields of Megatron's `TransformerConfig`, of those that cannot change the result."""
 

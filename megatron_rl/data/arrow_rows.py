@@ -14,12 +14,14 @@ from megatron_rl.runtime.errors import UserError, import_extra
 MOST_ROWS_A_BATCH, BYTES_A_BATCH = 256, 2**20
 
 _FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pt"}
+_TEXT_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
+_CHATS = ("prompt", "messages", "completion", "conversations", "conversation")
 
 
 def read_batches(batches: Iterable[Any], name: str, take: TakeRow) -> None:
     """Of rollouts or examples."""
     for number, fields in enumerate(
-        (row for batch in batches for row in rows_of(batch, "prompt", "messages", "completion")), 1
+        (row for batch in batches for row in rows_of(batch, *_CHATS)), 1
     ):
         take(Row(fields, f"{name}, row {number}"))
 
@@ -60,6 +62,25 @@ def dataset_batches(name: str, split: str) -> list[Any]:
     except Exception as error:  # the library's errors have no common base
         raise UserError(f"cannot load the dataset {name}: {error.__cause__ or error}") from error
     return batches_of(split_of(dataset, name, split))
+
+
+def text_files_of_split(folder: Path, split: str) -> list[Path]:
+    """Return the CSV or JSON files of a folder's split, or no files if it holds another format.
+
+    `datasets` decides which files belong to the split. It must not read them, because it guesses
+    each column's type: the answer `007` would become 7, `NA` null, and `2024-01-01` a timestamp.
+    """
+    if not folder.is_dir() or is_dataset_name(str(folder)):
+        return []
+    datasets = import_extra("datasets", "data", f"the dataset {folder}")
+    try:
+        files_by_split = datasets.load_dataset_builder(str(folder)).config.data_files
+    except Exception as error:  # the library's errors have no common base
+        raise UserError(f"cannot load the dataset {folder}: {error.__cause__ or error}") from error
+    by_name = {str(name): files for name, files in files_by_split.items()}
+    paths = [Path(file) for file in split_of(by_name, str(folder), split)]
+    suffixes = {Path(path.name.lower().removesuffix(".gz")).suffix for path in paths}
+    return paths if suffixes <= _TEXT_SUFFIXES else []
 
 
 def is_dataset(rows: Any) -> bool:

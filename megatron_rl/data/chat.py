@@ -14,7 +14,7 @@ ROLES = ("system", "user", "assistant", "developer", "tool", "ipython")
 
 Messages = list[dict[str, Any]]
 
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?=.*\brole["']\s*:)""", re.DOTALL)
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?=.*\b(?:role|from)["']\s*:)""", re.DOTALL)
 
 
 class ChatOptions(NamedTuple):
@@ -41,10 +41,23 @@ def chat_options(fields: Mapping[str, Any], origin: str) -> ChatOptions:
     return ChatOptions(tools or None, _without_nulls(variables or {}))
 
 
+def is_written_chat(value: Any) -> bool:
+    """Return whether the value is text that spells a list of messages, as a CSV cell does."""
+    is_start = isinstance(value, str) and _WRITTEN_MESSAGES.match(value)
+    return bool(is_start) and value.rstrip().endswith("]")
+
+
 def prompt_from_cell(prompt: Any, origin: str) -> Any:
-    """Undo what tables do to chat messages: CSV makes them text, and others add null fields."""
-    if isinstance(prompt, str) and _WRITTEN_MESSAGES.match(prompt) and prompt.rstrip()[-1] == "]":
-        prompt = _from_cell(prompt, "the prompt", origin)
+    """Drop the null fields that tables add to chat messages. A string always stays a string.
+
+    Only CSV cannot hold a list, so only its reader parses text as messages.
+    """
+    if is_written_chat(prompt):
+        warn_once(
+            "a string looks like a list of messages, and is used as plain text. "
+            "For a chat, store the list itself and not its JSON",
+            origin,
+        )
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
         return list(map(_without_nulls, prompt))
     return prompt
@@ -122,6 +135,9 @@ def _from_cell(cell: Any, what: str, origin: str) -> Any:
     if "{" not in cell:  # such as "[calculator, search]", which is the user's own text
         return cell
     raise UserError(f"{origin}: cannot read {what}, {cell!r:.80}: write it as JSON")
+
+
+parse_cell = _from_cell
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file. Cells stay strings, exactly as they are written."""
+"""The rows of a CSV or TSV file. Cells stay strings, but for those that spell a chat."""
 
 import contextlib
 import csv
@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
+from megatron_rl.data.chat import is_written_chat, parse_cell
+from megatron_rl.data.columns import respellings
 from megatron_rl.data.text import (
     BYTE_ORDER_MARK,
     MAX_ROW_CHARACTERS,
@@ -48,6 +50,23 @@ def read_csv(
         raise UserError(f"{name}:{reader.line_num}: not valid CSV: {error}") from error
 
 
+def with_parsed_chats(row: Row, prompt_key: str) -> Row:
+    """Parse the messages in a row's prompt, since a CSV cell cannot hold a list in any other way.
+
+    The completion is parsed only after a chat, because a string prompt may well ask for JSON.
+    """
+    known = (prompt_key, "completion")
+    heading_of = {name: name for name in known}
+    heading_of |= {name: heading for heading, name in respellings(row.fields, known).items()}
+    fields = dict(row.fields)
+    for name in (prompt_key, "completion"):
+        heading = heading_of[name]
+        if not is_written_chat(fields.get(heading)):
+            break
+        fields[heading] = parse_cell(fields[heading], f"the {name}", row.origin)
+    return Row(fields, row.origin)
+
+
 def _lines(text: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(lines_of(text), 1):
         check_text(line, f"{name}:{number}")
@@ -69,7 +88,8 @@ def _dialect(header: str, delimiter: str) -> dict[str, Any]:
 
 def _names(line: str, columns: Sequence[str], delimiter: str) -> bool:
     (cells,) = csv.reader([line], **_dialect(line, delimiter))
-    return not {cell.strip().lower() for cell in cells}.isdisjoint(map(str.lower, columns))
+    headings = dict.fromkeys(cells)
+    return bool(headings.keys() & set(columns) or respellings(headings, tuple(columns)))
 
 
 def _header(cells: list[str], origin: str) -> list[str]:

@@ -1,10 +1,20 @@
-"""Other trainers' rollouts as rows of ours: slime's and miles's, and SkyRL's `GeneratorOutput`."""
+"""Converting other trainers' rows to ours: slime's, miles's and SkyRL's rollouts, and SFT rows."""
 
 from typing import Any
 
+from megatron_rl.data.columns import CONTEXT_COLUMNS, refuse_media, respellings
+from megatron_rl.data.rows import STORED
+from megatron_rl.data.sft_formats import ALPACA_COLUMNS, SHAREGPT_COLUMNS, with_standard_text
 from megatron_rl.data.text import Row
 from megatron_rl.runtime.errors import UserError
 
+_KNOWN_COLUMNS = (
+    *("prompt", "response", "messages", "completion"),
+    *STORED,
+    *SHAREGPT_COLUMNS,
+    *ALPACA_COLUMNS,
+    *CONTEXT_COLUMNS,
+)
 _SKYRL_COLUMNS = {
     "prompt_token_ids": "prompt_ids",
     "response_ids": "response_ids",
@@ -18,12 +28,16 @@ _SKYRL_COLUMNS = {
 
 
 def standard_rows(row: Row, reward_key: str | None) -> list[Row]:
-    """The row's own fields say which kind it is."""
-    rows = [row]
+    """Convert a row of any format that we read. The row's own fields say which format it is."""
+    if names := respellings(row.fields, _KNOWN_COLUMNS):
+        row = Row({names.get(name, name): cell for name, cell in row.fields.items()}, row.origin)
+    refuse_media(row)
     if "prompt_token_ids" in row.fields and "rewards" in row.fields:
         rows = _from_skyrl(row)
     elif "tokens" in row.fields and "response_length" in row.fields:
         rows = [_from_slime(row)]
+    else:
+        rows = [with_standard_text(row)]
     for each in rows:
         if isinstance(each.fields.get("reward"), dict):
             each.fields.setdefault("rewards", each.fields["reward"])

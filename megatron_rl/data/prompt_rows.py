@@ -20,7 +20,9 @@ from megatron_rl.data.arrow_rows import (
     parquet_batches,
     rows_of,
     split_of,
+    text_files_of_split,
 )
+from megatron_rl.data.columns import CONTEXT_COLUMNS, respellings
 from megatron_rl.data.spool import Spool
 from megatron_rl.data.tables import PARQUET, read_list, read_rows, starts_with
 from megatron_rl.data.text import Row
@@ -76,6 +78,8 @@ class PromptRows:
 
     def __init__(self, source: Source, split: str, key: str) -> None:
         self._name, self._key = str(source), key
+        known = (key, *GOLD_COLUMNS, *CONTEXT_COLUMNS, "instruction", "input")
+        self._known = tuple(dict.fromkeys(known))
         self.columns: dict[str, None] = {}
         """All but the prompt's, in order."""
         self.gold: dict[str, GoldAnswers] = {}
@@ -108,6 +112,9 @@ class PromptRows:
         if name == destinations.NAME:
             for row in destinations.rows(held_out=split != "train"):
                 self._add_row(row)
+        elif files := text_files_of_split(path, split):
+            for file in files:
+                read_rows(file, self._add_row, [self._key], prompt_key=self._key)
         elif not path.is_file():
             if not (path.is_dir() or is_dataset_name(name)):
                 raise UserError(f"there is no prompt file {name}")
@@ -117,7 +124,7 @@ class PromptRows:
                 self._batches.append(batch)
                 self._add_arrow_batch(batch)
         else:
-            read_rows(path, self._add_row, [self._key])
+            read_rows(path, self._add_row, [self._key], prompt_key=self._key)
 
     def _take_given(self, rows: Any, split: str) -> None:
         if is_dataset(rows):
@@ -134,10 +141,7 @@ class PromptRows:
             self._add_arrow_batch(batch)
 
     def _add_row(self, row: Row) -> None:
-        fields, origin = row
-        if self._key not in fields:
-            fields = self._with_key(fields, origin)
-        self._pending.append((fields, origin))
+        self._pending.append((self._with_key(*row), row.origin))
         if len(self._pending) == self._batch_rows:
             self._store_pending()
 
@@ -170,15 +174,21 @@ class PromptRows:
         return self[index].origin
 
     def _with_key(self, fields: dict[str, Any], origin: str) -> dict[str, Any]:
-        """A spreadsheet may spell its headings in capitals."""
-        if self._key in fields:
+        """Add our names for columns that are spelt otherwise, such as `PROMPT` or `Answer`.
+
+        The file's own headings stay too, since a reward function may ask for either spelling.
+        """
+        names = respellings(fields, self._known)
+        if self._key not in fields:
+            if self._key not in names.values():
+                raise UserError(
+                    f"{origin}: no `{self._key}` among {', '.join(fields)}; "
+                    "data.prompt_key names the column"
+                )
+            fields = {name.lower(): cell for name, cell in fields.items()} | fields
+        if not names:
             return fields
-        if self._key not in (lowered := {name.lower(): fields[name] for name in fields}):
-            raise UserError(
-                f"{origin}: no `{self._key}` among {', '.join(fields)}; "
-                "data.prompt_key names the column"
-            )
-        return lowered | fields
+        return {name: fields[heading] for heading, name in names.items()} | fields
 
 
 def _with_verls_answer(fields: dict[str, Any]) -> dict[str, Any]:

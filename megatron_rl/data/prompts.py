@@ -2,7 +2,6 @@
 
 import logging
 import math
-import mimetypes
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,8 +12,11 @@ import numpy as np
 from megatron_rl.config import DataConfig
 from megatron_rl.config.prompts import Source
 from megatron_rl.data.chat import ChatOptions, as_messages, chat_options, is_chat, prompt_from_cell
+from megatron_rl.data.columns import refuse_media, template_columns, with_context
 from megatron_rl.data.prompt_rows import PromptRows
 from megatron_rl.data.sample import Text
+from megatron_rl.data.sft_formats import alpaca_question, standard_messages
+from megatron_rl.data.text import Row
 from megatron_rl.data.tokenizer import Tokenizer, TooLong
 from megatron_rl.runtime.errors import UserError, warn_once
 
@@ -123,42 +125,36 @@ class Prompts:
             )
 
     def _render(self, index: int) -> Prompt:
-        fields, origin = self.rows[index]
-        content = prompt_from_cell(fields.pop(self._config.prompt_key), origin)
+        row = self.rows[index]
+        fields, origin = row
+        refuse_media(row)
+        content = _take_prompt(row, self._config.prompt_key)
         if content in ("", []):
             raise UserError(f"{origin}: the prompt is empty")
         if _is_blank(content):
             warn_once("a prompt, or its last message, is blank", origin)
+        content = with_context(content, row)
         if self._config.system_prompt is not None:
             content = _with_system_prompt(content, self._config.system_prompt)
-        options = chat_options(fields, origin)
+        options = chat_options(template_columns(row), origin)
         shown = as_messages(content) if self._as_chats and isinstance(content, str) else content
         ids = self._tokenizer.encode_prompt(shown, origin, options, self._max_tokens)
         if not ids:
             raise UserError(f"{origin}: the prompt is empty")
-        if self._tokenizer.image_ids:
-            self._refuse_images(ids, fields, origin)
+        if self._tokenizer.image_ids and (found := self._tokenizer.image_ids.intersection(ids)):
+            token = self._tokenizer.decode([min(found)])
+            raise UserError(f"{origin} has an image, by the token {token}; only text is read")
         return Prompt(content, np.array(ids, np.int32), options, fields, origin)
 
-    def _refuse_images(self, ids: list[int], fields: dict[str, Any], origin: str) -> None:
-        """With a model that has a vision tower, the user may expect it to see them."""
-        found = [
-            f"the token {self._tokenizer.decode([n])}" for n in self._tokenizer.image_ids & {*ids}
-        ]
-        found += [
-            f"the column `{name}`" for name in ("image", "images") if _is_image(fields.get(name))
-        ]
-        if found:
-            raise UserError(f"{origin} has an image, by {found[0]}; only text is read")
 
-
-def _is_image(cell: Any) -> bool:
-    """Other text may name a container's image."""
-    if isinstance(cell, list):
-        return any(map(_is_image, cell))
-    if isinstance(cell, str):
-        return (mimetypes.guess_type(cell)[0] or "").startswith("image/")
-    return cell is not None
+def _take_prompt(row: Row, key: str) -> Any:
+    """Remove the prompt's column from the row, and return it as a string or as messages."""
+    prompt = row.fields[key]
+    if key.lower() in ("instruction", "input") and isinstance(prompt, str):
+        # In Alpaca's format, the two columns together are the question.
+        prompt = alpaca_question(row.fields)
+    del row.fields[key]
+    return prompt_from_cell(standard_messages(prompt, row.origin), row.origin)
 
 
 def _is_blank(content: Any) -> bool:

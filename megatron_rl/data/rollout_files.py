@@ -18,6 +18,7 @@ from megatron_rl.data.arrow_rows import (
     is_dataset_name,
     read_batches,
     split_of,
+    text_files_of_split,
 )
 from megatron_rl.data.examples import as_trajectory, is_example, samples_of_example
 from megatron_rl.data.foreign import standard_rows
@@ -33,8 +34,11 @@ from megatron_rl.runtime.seeds import shuffled_order
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".pt"}
-_COLUMNS_WITHOUT_REWARD = ("messages", "completion", "response", "response_ids")
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pt"}
+_COLUMNS_WITHOUT_REWARD = (
+    *("messages", "completion", "response", "response_ids"),
+    *("conversations", "conversation", "output"),
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ class RolloutFiles:
     ) -> None:
         self._tables: Sequence[Table]
         if isinstance(pattern, GivenRows) or _names_a_dataset(str(pattern), needs_rewards):
-            self.paths, self._tables = [], [_dataset(pattern)]
+            self.paths = text_files_of_split(Path(str(pattern)).expanduser(), "train")
+            self._tables = self.paths or [_dataset(pattern)]
         else:
             self.paths = self._tables = _expand(Path(pattern).expanduser())
         self._tokenizer = (

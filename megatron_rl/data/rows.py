@@ -57,14 +57,24 @@ def check_row(row: Row, needs_reward: bool = True) -> None:
             raise UserError(
                 f"{row.origin}: the row needs `{'` or `'.join(names)}`; "
                 f"it has {', '.join(name for name in fields if name not in given) or 'nothing'}"
-                + ". `messages` and `completion` are read with `loss.policy: sft`"
-                * bool({"messages", "completion"} & set(fields) and needs_reward)
+                + _hint_at_examples(fields, needs_reward)
             )
     if fields.get("response_ids") is None and not isinstance(fields["response"], str):
         raise UserError(
             f"{row.origin}: `response` must be a string, not {fields['response']!r:.80}"
         )
     check_annotations(row)
+
+
+def _hint_at_examples(fields: dict[str, Any], needs_reward: bool) -> str:
+    if not needs_reward:
+        return (
+            ". An SFT row needs `messages`, or `prompt` and `completion`, or ShareGPT's "
+            "`conversations`, or Alpaca's `instruction` and `output`"
+        )
+    if {"messages", "completion"} & set(fields):
+        return ". Conversations and completions are read with `loss.policy: sft`"
+    return ""
 
 
 def check_annotations(row: Row) -> None:

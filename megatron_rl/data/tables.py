@@ -9,21 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.data.arrow_rows import is_dataset, parquet_batches, read_batches
-from megatron_rl.data.csv_rows import read_csv
+from megatron_rl.data.csv_rows import read_csv, with_parsed_chats
 from megatron_rl.data.json_rows import read_json
 from megatron_rl.data.text import Row, TakeRow, open_text
-from megatron_rl.runtime.errors import OnProblem, UserError
+from megatron_rl.runtime.errors import OnProblem, UserError, reported
 
 PARQUET, ZIP, GZIP = b"PAR1", b"PK\x03\x04", b"\x1f\x8b"
 
 
 def read_rows(
-    path: Path, take: TakeRow, columns: Sequence[str], on_problem: OnProblem = None
+    path: Path,
+    take: TakeRow,
+    columns: Sequence[str],
+    on_problem: OnProblem = None,
+    prompt_key: str = "prompt",
 ) -> None:
     """The file's content decides the format; only CSV goes by the name.
 
     A CSV header must have one of `columns`, which tells it from any title above.
     """
+
+    def take_csv_row(row: Row) -> None:
+        with reported(on_problem):
+            take(with_parsed_chats(row, prompt_key))
+
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if starts_with(path, PARQUET):
         read_batches(parquet_batches(path), str(path), take)
@@ -32,7 +41,9 @@ def read_rows(
     else:
         with _reading(path), open_text(path, starts_with(path, GZIP)) as text:
             if suffixes & {".csv", ".tsv"}:
-                read_csv(text, str(path), take, columns, "\t" if ".tsv" in suffixes else ",")
+                read_csv(
+                    text, str(path), take_csv_row, columns, "\t" if ".tsv" in suffixes else ","
+                )
             else:
                 read_json(text, str(path), take, on_problem)
 

@@ -10,11 +10,12 @@ import yaml
 
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
+from megatron_rl.config.yaml_text import SAVED_HEADER
 from megatron_rl.monitor.trackers import Trackers
 from megatron_rl.runtime.errors import writing
 
 FORMAT_VERSION = 1
-_HEADER = f"# megatron_rl run folder, format version {FORMAT_VERSION}\n"
+_HEADER = f"{SAVED_HEADER}, format version {FORMAT_VERSION}\n"
 # The second serves where the first is the user's own file.
 _CONFIG, _CONFIG_BESIDE = "config.yaml", "config.resolved.yaml"
 

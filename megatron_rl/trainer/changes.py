@@ -23,7 +23,10 @@ _WHOLE = (
 
 def settings_of(config: Config) -> dict[str, Any]:
     """The config by dotted keys, as a checkpoint keeps it: with digests for what may be secret."""
-    return dict(_flat(config.model_dump(mode="json", exclude={"output_dir"})))
+    settings = dict(_flat(config.model_dump(mode="json", exclude={"output_dir"})))
+    # A dump leaves this key out where it has its default.
+    settings["off_policy_correction.tis_ratio_type"] = config.off_policy_correction.tis_ratio_type
+    return settings
 
 
 def settings_in_folder(output_dir: Path) -> dict[str, Any]:

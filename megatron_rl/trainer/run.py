@@ -47,6 +47,7 @@ from megatron_rl.trainer.parts import RunParts
 from megatron_rl.trainer.preflight import preflight
 from megatron_rl.trainer.run_folder import check_output_dir, claimed
 from megatron_rl.trainer.sources import find_adapter, find_model
+from megatron_rl.trainer.starting_weights import check_starting_weights
 from megatron_rl.trainer.stopping import StopRequests, start_of_job
 from megatron_rl.trainer.teacher import LocalTeacher
 
@@ -88,15 +89,17 @@ class Run:
         )
         newest = self._resumed_from = self._checkpoints.newest()
 
+        weights = control.on_all_ranks(
+            lambda: self._source.weights(model, control.rank, control.size)
+        )
+        self._starts = check_starting_weights(config, model, weights, adapter, newest, control)
+
         stack.enter_context(model_parallel(config.parallel, control))
         # Before the servers and the model take the GPUs' memory.
         preflight_summary = preflight(config, model, self._lora, kernels, control)
         parts = RunParts(config, control, self.loader, self._source, model, kernels.dtype, rules)
         parts = parts._replace(teacher=teacher.model if teacher else None, lora=self._lora)
         self._engine = connect_engine(parts, stack)
-        weights = control.on_all_ranks(
-            lambda: self._source.weights(model, control.rank, control.size)
-        )
         self.learner = Learner(
             config, objective, model, kernels, weights, control, teacher, adapter
         )
@@ -213,6 +216,7 @@ class Run:
             "updates": {prefix: each.updates for prefix, each in trainables.items()},
             "scheduled": {prefix: each.scheduled for prefix, each in trainables.items()},
             "settings": settings_of(self.config),
+            "starting_weights": self._starts,
         }
         if self._lora:
             progress |= {"lora": asdict(self._lora), "frozen": self._frozen}

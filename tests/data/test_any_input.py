@@ -135,7 +135,11 @@ def test_good_prompts_are_read_whatever_stands_beside_them(scratch, tokenizer, t
     ]
 
 
-@given(st.integers(0, 2**31), st.floats(1e-9, 1), st.lists(cells.filter(bool), max_size=3))
+# These control characters are taken for LaTeX that was typed within double quotes.
+stops = cells.filter(lambda text: text and not set(text) & set("\a\b\f\v"))
+
+
+@given(st.integers(0, 2**31), st.floats(1e-9, 1), st.lists(stops, max_size=3))
 def test_good_settings_are_taken(seed, lr, stop):
     overrides = f"seed={seed}", f"optimizer.lr={lr}", f"rollout.stop={yaml.dump(stop)}"
     config = load_config(ROOT / "configs" / "dapo.yaml", overrides)

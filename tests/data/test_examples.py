@@ -126,7 +126,7 @@ def test_each_form(row, expected, tiny_model):
     ("row", "message"),
     [
         ({"messages": [user("q")]}, "no message is the assistant's"),
-        ({"messages": [{"from": "human", "value": "q"}]}, "`role` and `content`"),
+        ({"messages": [{"speaker": "human", "text": "q"}]}, "`role` and `content`"),
         ({"messages": CHAT, "metadata": "mine"}, "`metadata` must be an object"),
         ({"completion": "r"}, "needs a `prompt`"),
         ({"prompt": 3, "completion": [assistant("r")]}, "strings or messages"),

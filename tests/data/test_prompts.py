@@ -100,7 +100,7 @@ def test_long_prompts_are_settled_at_load(load, tmp_path, caplog):
     [
         ({"question": "x"}, "no `prompt` among question; data.prompt_key"),
         ({"prompt": ""}, "the prompt is empty"),
-        ({"prompt": [{"from": "human", "value": "x"}]}, "`role` and `content`"),
+        ({"prompt": [{"speaker": "human", "text": "x"}]}, "`role` and `content`"),
         ({"prompt": None}, "must be a string"),
     ],
 )

@@ -229,7 +229,7 @@ def test_an_export_of_the_first_release_stays_unless_a_later_step_is_saved(setti
 
 @pytest.mark.parametrize("inside", ["checkpoints/step_2", "hf"])
 def test_the_model_that_a_run_needs_stays_in_its_folder(inside, settings, tmp_path):
-    train(settings())
+    train(settings(optimizer={"lr": 0}))  # A resume must name the weights that the run began with.
     model = tmp_path / "run" / inside
     before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
     (mine := tmp_path / "run" / "checkpoints" / "step_1").mkdir()

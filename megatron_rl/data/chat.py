@@ -42,9 +42,13 @@ def chat_options(fields: Mapping[str, Any], origin: str) -> ChatOptions:
 
 
 def is_written_chat(value: Any) -> bool:
-    """Return whether the value is text that spells a list of messages, as a CSV cell does."""
-    is_start = isinstance(value, str) and _WRITTEN_MESSAGES.match(value)
-    return bool(is_start) and value.rstrip().endswith("]")
+    """Return whether the value is text that spells a list of messages, as a CSV cell does.
+
+    A list that is never closed counts too, since spreadsheets cut long cells short.
+    """
+    if not (isinstance(value, str) and _WRITTEN_MESSAGES.match(value)):
+        return False
+    return value.rstrip().endswith("]") or not re.search(r"\}\s*\]", value)
 
 
 def prompt_from_cell(prompt: Any, origin: str) -> Any:
@@ -52,6 +56,8 @@ def prompt_from_cell(prompt: Any, origin: str) -> Any:
 
     Only CSV cannot hold a list, so only its reader parses text as messages.
     """
+    if isinstance(prompt, UserError):  # from a row that could not be converted to messages
+        raise prompt
     if is_written_chat(prompt):
         warn_once(
             "a string looks like a list of messages, and is used as plain text. "

@@ -42,7 +42,12 @@ def read_csv(
             if not header:
                 header, written = _header(cells, origin), cells
             elif len(cells) != len(header):
-                raise UserError(f"{origin}: {len(cells)} cells under a header of {len(header)}")
+                raise UserError(
+                    f"{origin}: {len(cells)} cells under a header of {len(header)}, "
+                    f"in the row that starts with {cells[0]!r:.40}"
+                    + ". Put a cell in double quotes if it holds the delimiter"
+                    * (len(cells) > len(header))
+                )
             elif cells != written:  # which `cat` repeats
                 named = zip(header, cells, strict=True)
                 take(Row({heading: cell for heading, cell in named if heading}, origin))

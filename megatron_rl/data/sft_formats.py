@@ -10,6 +10,7 @@ from megatron_rl.runtime.errors import UserError
 SHAREGPT_COLUMNS = ("conversations", "conversation")
 ALPACA_COLUMNS = ("instruction", "input", "output")
 
+_RESPONSES = ("response", "response_ids")
 _CALL = "function_call"
 _SPEAKERS = {
     "system": ("system",),
@@ -29,16 +30,25 @@ def with_standard_text(row: Row) -> Row:
 
     ShareGPT and Alpaca rows get `messages`. A row that holds its prompt's token ids is returned
     as it is, since none of its text is read.
+
+    One malformed example must not end the reading of its file. Its `messages` hold the error
+    instead, which `prompt_from_cell` raises when the row is rendered and can be left out.
     """
     if _has(row, "prompt_ids", "new_prompt_ids"):
         return row
+    if _has(row, "prompt") and any(row.fields.get(name) is not None for name in _RESPONSES):
+        return _with_context_columns(row)
+    try:
+        is_standard = _has(row, "messages", "completion")
+        fields = row.fields if is_standard else _from_other_format(row)
+        return _with_context_columns(Row(fields, row.origin))
+    except UserError as error:
+        return Row({"messages": UserError(str(error))}, row.origin)
+
+
+def _with_context_columns(row: Row) -> Row:
     fields = dict(template_columns(row))
-    is_standard = _has(row, "messages", "completion") or (
-        _has(row, "prompt") and _has(row, "response", "response_ids")
-    )
-    if not is_standard:
-        fields = _from_other_format(Row(fields, row.origin))
-    if not _has(Row(fields, row.origin), "response", "response_ids"):
+    if not _has(row, *_RESPONSES):
         if isinstance(fields.get("messages"), str):  # which can only be a list, written as text
             fields["messages"] = parse_cell(fields["messages"], "`messages`", row.origin)
         for name in fields.keys() & {"messages", "completion"}:
@@ -80,6 +90,8 @@ def _from_other_format(row: Row) -> dict[str, Any]:
         messages = _from_sharegpt(row, columns[0])
     elif is_alpaca:
         messages = _from_alpaca(row)
+    elif (blank := fields.keys() & SHAREGPT_COLUMNS) and "completion" not in fields:
+        raise UserError(f"{row.origin}: `{min(blank)}` is empty")
     else:
         return fields
     if str(fields.get("kto_tag")).lower() == "false":
@@ -106,9 +118,12 @@ def _from_alpaca(row: Row) -> Messages:
             f"{row.origin}: `history` must be a list of [question, answer] pairs, "
             f"not {fields['history']!r:.80}"
         )
+    question = alpaca_question(fields)
+    if not question:
+        raise UserError(f"{row.origin}: `instruction` and `input` are both empty")
     answer = "" if is_empty(fields["output"]) else str(fields["output"])
     return [
-        {"role": "user", "content": alpaca_question(fields)},
+        {"role": "user", "content": question},
         {"role": "assistant", "content": answer},
     ]
 

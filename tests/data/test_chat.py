@@ -155,7 +155,6 @@ def test_the_system_prompt_goes_before_all_but_a_chats_own(ours):
         ({"prompt": [{"role": "developer", "content": "a"}, user("b")]}, "`developer` message"),
         ({"prompt": [user([{"type": "image", "url": "a.png"}])]}, "part of type `image`"),
         ({"prompt": [user({"text": "Hi"})]}, "must be a string or text parts"),
-        ({"prompt": "[{'role': 'user', 'content': 'a'}\n {'role': 'user'}]"}, "write it as JSON"),
         ({"prompt": [user("a")], "tools": '[{"type": '}, "cannot read tools"),
         ({"prompt": [user("a")], "chat_template_kwargs": "off"}, "must be an object"),
     ],

@@ -142,6 +142,8 @@ def test_other_spellings_of_a_conversation(row, messages, trained):
         ({"conversations": [turn("function_call", "add(3)")]}, "JSON with `name`"),
         ({"conversations": [turn("gpt", "a", train_detail=[{"train": 0}])]}, "`train_detail`"),
         ({"conversations": [*EXCHANGE, EXCHANGE[0]], "chosen": EXCHANGE[1]}, "preference row"),
+        ({"conversations": []}, "`conversations` is empty"),
+        ({"input": "", "output": "3"}, "`instruction` and `input` are both empty"),
         (ALPACA | {"kto_tag": False}, "`kto_tag`"),
         (ALPACA | {"history": ["Hi", "Hello"]}, r"`history` must be a list of \[question"),
         (ALPACA | {"images": ["cat.jpg"]}, "the column `images`"),
@@ -152,6 +154,27 @@ def test_other_spellings_of_a_conversation(row, messages, trained):
 def test_what_cannot_be_trained_as_written_is_refused_by_name(row, words, trained):
     with pytest.raises(UserError, match=f"row 1.*{words}"):
         trained([row])
+
+
+def test_one_malformed_conversation_costs_only_its_own_row(tokenizer):
+    rows = [{"conversations": turns} for turns in (EXCHANGE, [turn("narrator", "Hi")], EXCHANGE)]
+    groups = RolloutFiles(source_of(rows), tokenizer, needs_rewards=False)
+    assert [tokenizer.decode(groups[n][0].response_ids)[-15:] for n in (0, len(groups) - 1)] == [
+        "Hello<|im_end|>"
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "[{'role': 'user', 'content': 'a'}\n {'role': 'user'}]",
+        '[{"role": "user", "content": "cut sh',
+    ],
+)
+def test_a_damaged_chat_in_a_csv_is_not_taken_for_a_string(cell, prompts, tmp_path):
+    pandas.DataFrame([{"prompt": cell}]).to_csv(tmp_path / "a.csv")
+    with pytest.raises(UserError, match=r"cannot read the prompt, .* write it as JSON"):
+        prompts(tmp_path / "a.csv")
 
 
 def test_a_csvs_headings_may_be_in_any_case(trained, prompts, tmp_path):

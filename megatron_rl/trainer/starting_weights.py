@@ -60,7 +60,9 @@ def check_starting_weights(
     progress = control.on_rank_zero(lambda: Manifest.read(checkpoint).progress)
     saved = dict(progress.get("starting_weights", {}))
     for key, name in names.items():
-        earlier_name = progress["settings"].get(key)
+        if key == ADAPTER_KEY and "lora" not in progress:
+            continue  # `refuse_another_adapter` explains that the run had no adapter.
+        earlier_name = progress["settings"].get(key, name)
         if key not in saved:  # earlier releases kept only the name
             if earlier_name == name:
                 continue

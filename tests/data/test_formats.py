@@ -106,6 +106,10 @@ def test_each_kind_of_file_trains_as_its_messages_do(row, meaning, trained, tmp_
 @pytest.mark.parametrize(
     ("row", "messages"),
     [
+        (
+            {"conversations": [turn("human", "Hi"), turn("gpt", "No", train=False), *EXCHANGE]},
+            [user("Hi"), assistant("No", weight=0), *HELLO],
+        ),
         ({"conversations": HELLO, "source": "a", "metadata": "b"}, HELLO),
         ({"conversation": HELLO}, HELLO),
         ({"messages": EXCHANGE}, HELLO),
@@ -156,12 +160,19 @@ def test_what_cannot_be_trained_as_written_is_refused_by_name(row, words, traine
         trained([row])
 
 
-def test_one_malformed_conversation_costs_only_its_own_row(tokenizer):
+def test_a_malformed_conversation_is_left_out_and_counted(trained, caplog):
     rows = [{"conversations": turns} for turns in (EXCHANGE, [turn("narrator", "Hi")], EXCHANGE)]
-    groups = RolloutFiles(source_of(rows), tokenizer, needs_rewards=False)
-    assert [tokenizer.decode(groups[n][0].response_ids)[-15:] for n in (0, len(groups) - 1)] == [
-        "Hello<|im_end|>"
-    ] * 2
+    assert trained(rows) == trained([{"messages": HELLO}] * 2)
+    assert "leaving out 1 of 3 rows" in caplog.text
+    assert "row 2: a turn is `from` 'narrator'" in caplog.text
+
+
+@pytest.mark.parametrize("header", ["PROMPT,COMPLETION", "Instruction,Output"])
+def test_a_spreadsheets_total_is_left_out_and_counted(header, trained, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text(f"{header}\nHi,Hello\nBye,Goodbye\nTotal,\n")
+    assert len(trained(tmp_path / "a.csv")) == 2
+    assert "leaving out 1 of 3 rows" in caplog.text
+    assert "a.csv:4: the completion is empty" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -18,11 +18,11 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 LOSS_FLAGS = ("weight", "loss", "loss_mask", "step_loss_mask", "train", "training")
 """The fields with which trainers' files say whether a message is trained."""
 # Other programs give columns of these names to the template.
-_TEMPLATE_COLUMNS = ("enable_thinking", "reasoning_effort", "documents")
+_TEMPLATE_COLUMNS = ("reasoning_effort", "documents")
 
 Messages = list[dict[str, Any]]
 
-_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?=.*\brole["']\s*:)""", re.DOTALL)
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](?=.*\b(?:role|from)["']\s*:)""", re.DOTALL)
 
 
 class ChatOptions(NamedTuple):
@@ -41,7 +41,7 @@ class ChatOptions(NamedTuple):
 
 def chat_options(fields: Mapping[str, Any], origin: str, is_example: bool = False) -> ChatOptions:
     """Read a row's `tools` and `chat_template_kwargs`, which a table may hold as text."""
-    tools, variables = (_from_cell(fields.get(name), name, origin) for name in CHAT_COLUMNS)
+    tools, variables = (parse_cell(fields.get(name), name, origin) for name in CHAT_COLUMNS)
     if variables and not isinstance(variables, dict):
         raise UserError(
             f"{origin}: `chat_template_kwargs` must be an object, not {variables!r:.80}"
@@ -68,7 +68,7 @@ def _schemas(tools: Any, origin: str, is_example: bool) -> list[dict[str, Any]] 
     if isinstance(tools, dict) and {"function", "name"} & set(tools):
         return [tools]
     if isinstance(tools, list):
-        schemas = [_from_cell(tool, "tools", origin) for tool in tools]
+        schemas = [parse_cell(tool, "tools", origin) for tool in tools]
         if all(isinstance(schema, dict) for schema in schemas):
             return schemas
     problem = "`tools` is not a list of JSON schemas, so the template does not get it"
@@ -78,10 +78,29 @@ def _schemas(tools: Any, origin: str, is_example: bool) -> list[dict[str, Any]] 
     return None
 
 
+def is_written_chat(value: Any) -> bool:
+    """Return whether the value is text that spells a list of messages, as a CSV cell does.
+
+    A list that is never closed counts too, since spreadsheets cut long cells short.
+    """
+    if not (isinstance(value, str) and _WRITTEN_MESSAGES.match(value)):
+        return False
+    return value.rstrip().endswith("]") or not re.search(r"\}\s*\]", value)
+
+
 def prompt_from_cell(prompt: Any, origin: str) -> Any:
-    """Undo what tables do to chat messages: CSV makes them text, and others add null fields."""
-    if isinstance(prompt, str) and _WRITTEN_MESSAGES.match(prompt) and prompt.rstrip()[-1] == "]":
-        prompt = _from_cell(prompt, "the prompt", origin)
+    """Drop the null fields that tables add to chat messages. A string always stays a string.
+
+    Only CSV cannot hold a list, so only its reader parses text as messages.
+    """
+    if isinstance(prompt, UserError):  # from a row that could not be converted to messages
+        raise prompt
+    if is_written_chat(prompt):
+        warn_once(
+            "a string looks like a list of messages, and is used as plain text. "
+            "For a chat, store the list itself and not its JSON",
+            origin,
+        )
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
         return list(map(_without_nulls, prompt))
     return prompt
@@ -135,8 +154,8 @@ def for_template(
         message["role"] = "tool"
     _unify_reasoning(message, origin)
     message["content"] = _content(message, keep_parts, origin)
-    calls = _from_cell(message.pop("tool_calls", None), "tool_calls", origin)
-    if single_call := _from_cell(message.pop("function_call", None), "function_call", origin):
+    calls = parse_cell(message.pop("tool_calls", None), "tool_calls", origin)
+    if single_call := parse_cell(message.pop("function_call", None), "function_call", origin):
         calls = calls or [single_call]
     if calls:
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
@@ -212,7 +231,7 @@ def _standard_call(call: dict[str, Any], arguments_as_text: bool) -> dict[str, A
     return call | {"type": kind, "function": function | {"arguments": arguments}}
 
 
-def _from_cell(cell: Any, what: str, origin: str) -> Any:
+def parse_cell(cell: Any, what: str, origin: str) -> Any:
     """A list or an object, written as JSON or, by pandas, as Python prints it."""
     if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
         return cell

@@ -155,7 +155,6 @@ def test_the_system_prompt_goes_before_all_but_a_chats_own(ours):
         ({"prompt": [{"role": "developer", "content": "a"}, user("b")]}, "`developer` message"),
         ({"prompt": [user([{"type": "image", "url": "a.png"}])]}, "part of type `image`"),
         ({"prompt": [user({"text": "Hi"})]}, "must be a string or text parts"),
-        ({"prompt": "[{'role': 'user', 'content': 'a'}\n {'role': 'user'}]"}, "write it as JSON"),
         ({"prompt": [user("a")], "tools": '[{"type": '}, "cannot read tools"),
         ({"prompt": [user("a")], "chat_template_kwargs": "off"}, "must be an object"),
     ],
@@ -176,7 +175,7 @@ def test_what_the_model_would_not_see_is_refused(row, words, ours):
         ("smollm2", {"prompt": [{"role": "human", "content": "a"}]}, "has the role `human`"),
         ("smollm2", {"prompt": [user(" ")]}, "is blank"),
         ("qwen3", {"prompt": [user("a") | {"name": "Ann"}]}, "does not use a message's `name`"),
-        ("qwen3", {"prompt": [user("a")], "enable_thinking": False}, "column `enable_thinking`"),
+        ("qwen3", {"prompt": [user("a")], "reasoning_effort": "low"}, "column `reasoning_effort`"),
         ("smollm2", {"prompt": chats.calling({})}, "leaves out a tool call"),
     ],
 )

@@ -5,7 +5,10 @@ can answer without loading torch.
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
+
+from megatron_rl.runtime.messages import WarningHandler
 
 if TYPE_CHECKING:
     from megatron_rl.algorithms.advantages import compute_advantages
@@ -35,6 +38,8 @@ if TYPE_CHECKING:
     from megatron_rl.runtime.errors import RunError, UserError
 
 __version__ = "0.1.0"
+
+logging.getLogger(__name__).addHandler(WarningHandler())
 
 __all__ = [
     "AdvantageConfig",

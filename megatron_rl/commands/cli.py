@@ -1,6 +1,5 @@
 """The command line. torch is imported only once the arguments and the config are known good."""
 
-import contextlib
 import enum
 import errno
 import json
@@ -28,6 +27,8 @@ from megatron_rl.runtime.ending import (
 )
 from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.imports import without_collection
+from megatron_rl.runtime.messages import WarningHandler, escape_control_codes
+from megatron_rl.runtime.server_keys import hiding_server_keys
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -84,7 +85,7 @@ def train(
         with without_collection():
             from megatron_rl.commands.dry_run import dry_run as check
 
-        print("\n".join(check(settings, world_size or nproc)))
+        print(escape_control_codes("\n".join(check(settings, world_size or nproc))))
         return
     if world_size is not None:
         raise UserError("--world-size goes with --dry-run; a real run takes it from its launcher")
@@ -198,7 +199,8 @@ def inspect(
         from megatron_rl.commands.inspect import describe, inspect_rollouts
 
     found = inspect_rollouts(rollouts, settings)
-    print(json.dumps(found, indent=2) if as_json else "\n".join(describe(found)))
+    text = json.dumps(found, indent=2) if as_json else "\n".join(describe(found))
+    print(escape_control_codes(text))
     if found["problems"]:
         raise typer.Exit(UserError.exit_status)
 
@@ -224,13 +226,6 @@ def _relaunch(processes: int, arguments: list[str]) -> None:
     raise SystemExit(launcher.run_local_ranks(processes, arguments))
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time, since the live display replaces it.
-        with contextlib.suppress(OSError):
-            print(f"warning: {record.getMessage()}", file=sys.stderr)
-
-
 def _quieten(rank: int) -> None:
     """Rank 0 prints our warnings. Nobody prints Megatron's notes on what is not installed."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -238,7 +233,10 @@ def _quieten(rank: int) -> None:
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     logging.getLogger("megatron").setLevel(logging.ERROR)
     ours = logging.getLogger("megatron_rl")
-    ours.propagate, ours.handlers = False, [_Warnings() if rank == 0 else logging.NullHandler()]
+    ours.propagate, ours.handlers = (
+        False,
+        [WarningHandler() if rank == 0 else logging.NullHandler()],
+    )
     if rank != 0:
         warnings.simplefilter("ignore")
         os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -271,7 +269,8 @@ def main() -> None:
     arguments = [word for word in sys.argv[1:] if not re.fullmatch(r"--local.rank=\d+", word)]
     try:
         _refuse_keys_as_options(arguments)
-        app(arguments, "megatron-rl")
+        with hiding_server_keys():
+            app(arguments, "megatron-rl")
     except (UserError, RunError) as error:
         cause, status = f"error: {error}", error.exit_status
         is_echo = rank != 0

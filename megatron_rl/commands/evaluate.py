@@ -24,6 +24,7 @@ from megatron_rl.parallel.control import OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device
 from megatron_rl.rollout.evaluation import Scores, as_metrics
 from megatron_rl.runtime.errors import RunError, writing
+from megatron_rl.runtime.messages import escape_control_codes
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
@@ -101,7 +102,7 @@ def show(scores: Scores, as_json: bool) -> None:
         values = [metrics.get(metric, 0) for metrics in scores.values()]
         if any(values) or metric.startswith(_ALWAYS_SHOWN):
             cells = [f"{each:,}" if isinstance(each, int) else f"{each:.3f}" for each in values]
-            table.add_row(metric, *cells)
+            table.add_row(escape_control_codes(metric), *cells)
     Console(markup=False, emoji=False, width=10_000).print(table)
 
 

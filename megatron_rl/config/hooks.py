@@ -1,6 +1,7 @@
 """How a config names users' code: by a name, or from Python as the function itself."""
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import PurePath
@@ -19,6 +20,13 @@ from pydantic_core import to_jsonable_python
 
 from megatron_rl.config.section import Section
 from megatron_rl.runtime.finding import GivenFunction, find_function
+
+# The text of an option with such a name is a credential, and is never written out.
+_SECRET_NAME = re.compile(
+    r"(^|[_-])(api[_-]?key|(access|secret)[_-]key|secret|password|authorization"
+    r"|(access|api|auth|bearer|hf)[_-]token)$",
+    re.IGNORECASE,
+)
 
 
 class Hook(Section):
@@ -105,10 +113,17 @@ def or_own_function(names: Any) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _is_secret(name: Any, value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET_NAME.search(str(name)))
+
+
 def _printable(value: Any) -> Any:
     """From Python, an option may be any object. It could hold a key, so only its type is told."""
     if type(value) is dict:
-        return {str(_printable(key)): _printable(each) for key, each in value.items()}
+        return {
+            str(_printable(key)): "<hidden>" if _is_secret(key, item) else _printable(item)
+            for key, item in value.items()
+        }
     if type(value) in (list, tuple, set):
         return list(map(_printable, value))
     is_plain = isinstance(value, str | int | float | date | PurePath | None)

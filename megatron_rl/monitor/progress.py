@@ -14,6 +14,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from megatron_rl.runtime.messages import escape_control_codes
+
 RECENT_STEPS = 20
 
 
@@ -43,7 +45,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         with self._may_close():
-            self._console.print(text, markup=False)
+            self._console.print(escape_control_codes(text), markup=False)
 
     def restart_clock(self) -> None:
         self._times[-1] = time.monotonic()

@@ -1,130 +1,136 @@
-"""The rewards that a config can name without a file."""
+"""The rewards that a config can name without a file.
 
-import functools
+Each of them pays for a response's final answer, and only for that. Reasoning is never an answer,
+so a response that ends inside its reasoning gets 0 from all of them.
+"""
+
 import re
-from collections.abc import Callable
-from decimal import Decimal
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from megatron_rl.data.prompt_rows import kind_of_answer
-from megatron_rl.runtime.errors import import_extra
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
-_TAGGED_ANSWER = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-_ANSWER_LINE = re.compile(r"^[^\w\n]*(?:Answer:|####)(.*)", re.MULTILINE)
-_PROSE = re.compile(r"\$|(?<![\\\w{])[a-zA-Z]{2,}")
-_SCIENTIFIC = re.compile(r"(?<![\w.])\d+(\.\d+)?[eE][-+]?\d{1,3}(?![\w.])")
-# math-verify reads letters as a product, which would make `east` equal to `seat`.
-_WORDS = re.compile(r"no|[a-z][a-z ]{2,}", re.IGNORECASE)
-# math-verify's own. It counts from the point, so a small number needs more.
-_DECIMALS_COMPARED = 6
+from megatron_rl.rollout.grading.comparison import formula_of, is_right, spellings_of
+from megatron_rl.rollout.grading.final_answer import final_answers
+from megatron_rl.rollout.grading.formulas import math_verify
+from megatron_rl.rollout.grading.reasoning import end_of_reasoning
 
 
-def exact_match(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    """1 if the response is the `answer` column, apart from white space around it."""
-    return _graded(completions, answer, lambda text, right: text.strip() == right)
+class Boundaries(NamedTuple):
+    """How a response began and ended, which its text alone does not show."""
+
+    starts_in_reasoning: bool = False
+    """The prompt has opened the reasoning, as the templates of many reasoning models do."""
+    is_truncated: bool = False
+    """The limit on its length ended it."""
+
+
+class _Response(NamedTuple):
+    """A response that has come to the end of its reasoning, if it has any."""
+
+    text: str
+    answer_start: int
+    is_truncated: bool
+
+    @property
+    def after_reasoning(self) -> str:
+        return self.text[self.answer_start :]
+
+
+def exact_match(
+    completions: list[Any], answer: list[Any], boundaries: Sequence[Boundaries] = ()
+) -> list[float | None]:
+    """Give 1 if the text after the reasoning is the `answer`, apart from white space around it."""
+
+    def grade(response: _Response, row: int) -> bool:
+        return response.after_reasoning.strip() in spellings_of(answer[row])
+
+    return _scores(completions, boundaries, answer, grade)
 
 
 def regex(
-    completions: list[Any], pattern: str, answer: list[Any] | None = None
+    completions: list[Any],
+    pattern: str,
+    answer: list[Any] | None = None,
+    boundaries: Sequence[Boundaries] = (),
 ) -> list[float | None]:
-    """1 if the response has a match. With a group, the last match's must be the `answer`."""
+    """Give 1 if the response matches the pattern.
+
+    If the pattern has a group, the last text that it captures must be the `answer`, and must
+    stand after the reasoning. The rest of the pattern may match the reasoning too.
+    """
     compiled = re.compile(pattern, re.DOTALL)
     if not compiled.groups:
-        return [float(bool(compiled.search(_text(each)))) for each in completions]
+        return _scores(
+            completions, boundaries, None, lambda response, _: bool(compiled.search(response.text))
+        )
+    keys = answer or [None] * len(completions)
 
-    def last_match_is(text: str, right: str) -> bool:
-        found = [next(filter(None, match.groups()), "") for match in compiled.finditer(text)]
-        return bool(found) and found[-1].strip() == right
+    def grade(response: _Response, row: int) -> bool:
+        # Each search can miss what the other finds: a pattern may be anchored with `^`, or may
+        # mention the marks of the reasoning.
+        captured = _last_capture(compiled, response.after_reasoning, 0)
+        captured = captured or _last_capture(compiled, response.text, response.answer_start)
+        return captured.strip() in spellings_of(keys[row])
 
-    return _graded(completions, answer or [None] * len(completions), last_match_is)
+    return _scores(completions, boundaries, keys, grade)
 
 
-def math(completions: list[Any], answer: list[Any]) -> list[float | None]:
-    """1 if the response's final answer equals `answer`, or what follows its `####` as in GSM8K."""
+def math(
+    completions: list[Any],
+    answer: list[Any],
+    prompts: Sequence[Any] = (),
+    boundaries: Sequence[Boundaries] = (),
+) -> list[float | None]:
+    """Give 1 if the response's final answer has the value of `answer`, and is worked out."""
     math_verify()
-    return _graded(completions, answer, _is_equal)
+    keys = [None if kind_of_answer(key) == "empty" else formula_of(key) for key in answer]
 
+    def grade(response: _Response, row: int) -> bool:
+        answers = final_answers(response.after_reasoning, response.is_truncated)
+        return is_right(answers, str(keys[row]), _question(prompts[row]) if prompts else "")
 
-math_verify = functools.partial(import_extra, "math_verify", "math", "the `math` reward")
+    return _scores(completions, boundaries, keys, grade)
+
 
 BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, regex, math)}
 
 
-def is_formula(answer: str) -> bool:
-    """Whether `math` can compare it by its value, and not just by its spelling."""
-    return not all(isinstance(each, str) for each in _parse_gold(_gold_text(answer)))
-
-
-def _graded(
-    completions: list[Any], answers: list[Any], is_right: Callable[[str, str], bool | None]
+def _scores(
+    completions: list[Any],
+    boundaries: Sequence[Boundaries],
+    keys: Sequence[Any] | None,
+    grade: Callable[[_Response, int], bool],
 ) -> list[float | None]:
-    """A row with an empty answer is not graded."""
-    scores = []
-    for completion, answer in zip(completions, answers, strict=True):
-        is_empty = kind_of_answer(answer) == "empty"
-        verdict = None if is_empty else is_right(_text(completion), _written(answer))
-        scores.append(None if verdict is None else float(verdict))
+    """Grade each response that has left its reasoning. A row with an empty key gets None."""
+    scores: list[float | None] = []
+    for row, completion in enumerate(completions):
+        text = completion if isinstance(completion, str) else completion[-1]["content"]
+        starts_in_reasoning, is_truncated = boundaries[row] if boundaries else Boundaries()
+        answer_start = end_of_reasoning(text, starts_in_reasoning)
+        if keys is not None and kind_of_answer(keys[row]) == "empty":
+            scores.append(None)
+        elif answer_start is None:
+            scores.append(0.0)
+        else:
+            scores.append(float(grade(_Response(text, answer_start, is_truncated), row)))
     return scores
 
 
-def _written(answer: Any) -> str:
-    """4, 4.0 and "4" are the same answer, and 0.00002 is not written as 2e-05."""
-    return _in_full(repr(answer)) if isinstance(answer, float) else str(answer).strip()
+def _last_capture(pattern: re.Pattern[str], text: str, start: int) -> str:
+    """Return the first group of the last match that is not empty and lies after `start`."""
+    for match in list(pattern.finditer(text))[-1:]:
+        for group in range(1, pattern.groups + 1):
+            if match[group] and match.start(group) >= start:
+                return match[group]
+    return ""
 
 
-def _in_full(number: str) -> str:
-    return format(Decimal(number), "f").removesuffix(".0")
-
-
-def _text(completion: Any) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
-
-
-def _is_equal(response: str, answer: str) -> bool | None:
-    library, right = math_verify(), _gold_text(answer)
-    if not (gold := _parse_gold(right)):
-        return None
-    final, decimals = _final_answer(response), _DECIMALS_COMPARED
-    if _NUMBER.fullmatch(right):
-        final = _SCIENTIFIC.sub(lambda number: _in_full(number[0]), final)
-        zeros, written = -Decimal(right).adjusted() - 1, len(right.partition(".")[2])
-        decimals = max(decimals, min(decimals + zeros, written))
-    boxed_first = [library.LatexExtractionConfig(boxed_match_priority=0)]
-    given = library.parse(final, [*boxed_first, library.ExprExtractionConfig()])
-    if _WORDS.fullmatch(right):
-        said = given[-1] if given and isinstance(given[-1], str) else final
-        return _letters(said) == _letters(right)
-    return library.verify(gold, given, float_rounding=decimals)
-
-
-def _gold_text(answer: str) -> str:
-    right = answer.rpartition("####")[2].strip()
-    right = right if "\\boxed" in right else right.strip("$").strip()
-    return _in_full(right) if _NUMBER.fullmatch(right) else right  # or its e would be Euler's
-
-
-@functools.lru_cache(maxsize=4096)
-def _parse_gold(right: str) -> list[Any]:
-    return math_verify().parse(right if "\\boxed" in right else _boxed(right)) if right else []
-
-
-def _final_answer(response: str) -> str:
-    """Reasoning is no answer. One that is stated as such is read whole, with or without `$`."""
-    response = response.rpartition("</think>")[2].partition("<think>")[0]
-    if "\\boxed" in response:
-        return response
-    if tagged := _TAGGED_ANSWER.findall(response):
-        last = tagged[-1].strip()
-        return last if _PROSE.search(last) else _boxed(last)
-    # A line of words may be a heading, or only the start of the reasoning.
-    last = "".join(_ANSWER_LINE.findall(response)[-1:]).strip(" *.")
-    return _boxed(last) if last and not _PROSE.search(last) else response
-
-
-def _boxed(formula: str) -> str:
-    return "\\boxed{" + formula + "}"
-
-
-def _letters(text: str) -> str:
-    return re.sub(r"\\\w+|\W", "", text).casefold()
+def _question(prompt: Any) -> str:
+    """Return the text of a string prompt, or of the user's last message in a chat."""
+    if isinstance(prompt, str):
+        return prompt
+    contents = [message.get("content") for message in prompt if message.get("role") == "user"]
+    content = contents[-1] if contents else None
+    if isinstance(content, list):
+        return "\n".join(part.get("text") or "" for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""

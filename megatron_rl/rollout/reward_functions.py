@@ -20,6 +20,8 @@ import numpy as np
 from megatron_rl.config import Reward
 from megatron_rl.data.prompt_rows import GoldAnswers
 from megatron_rl.rollout import builtin_rewards
+from megatron_rl.rollout.grading.comparison import can_compare_by_value
+from megatron_rl.rollout.grading.formulas import math_verify
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hooks import accepted, no_exit
 from megatron_rl.runtime.randomness import seed_hooks
@@ -27,6 +29,8 @@ from megatron_rl.runtime.randomness import seed_hooks
 log = logging.getLogger(__name__)
 
 SECONDS_TO_TRY_ANSWERS = 5
+# Below this depth a logged value becomes text, which also ends one that contains itself.
+DEEPEST_LOGGED_VALUE = 8
 OWN_ARGUMENTS = (
     "prompts",
     "completions",
@@ -37,6 +41,8 @@ OWN_ARGUMENTS = (
 )
 # Also ours, unless the data has a column of that name.
 TRANSCRIPTS = "transcripts"
+# Only the built-in rewards get this column. Its key cannot be taken for a column of the data.
+BOUNDARIES = "megatron_rl.boundaries"
 
 
 @dataclass
@@ -90,13 +96,16 @@ class RewardFunctions:
 
         def log_extra(column: str, values: list[Any]) -> None:
             for score, value in zip(scores, values, strict=True):
-                score.extra[column] = value
+                score.extra[str(column)] = _as_plain_data(value)
 
         def log_metric(metric: str, value: float) -> None:
             logged[f"{name}/{metric}"].append(float(value))
 
         seed_hooks(seed)
         others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+        boundaries = columns.pop(BOUNDARIES, ())
+        if function.func in builtin_rewards.BUILT_IN.values():
+            columns["boundaries"] = boundaries
         with no_exit(), _telling_the_form_of(columns["completions"]):
             result = function(**accepted(function, columns | others))
             if inspect.isawaitable(result):
@@ -106,6 +115,33 @@ class RewardFunctions:
             score.parts = means | {name: np.nan if value is None else value}
             score.not_finite = value is not None and not np.isfinite(value)
         return scores
+
+
+def _as_plain_data(value: Any, depth: int = 0) -> Any:
+    """Copy a value into built-in types and arrays, turning every other object into its text.
+
+    The trainer's process may be unable to import a class of the reward's file, and must not run
+    its code. The copy can also be saved as JSON.
+    """
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return np.array(value)[()]
+    if value is None or isinstance(value, bool):
+        return value
+    for number_type in (int, float):
+        if isinstance(value, number_type):
+            return number_type(value)
+    if depth < DEEPEST_LOGGED_VALUE:
+        if isinstance(value, Mapping):
+            return {
+                key if type(key) is int else str(key): _as_plain_data(item, depth + 1)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            items = [_as_plain_data(item, depth + 1) for item in value]
+            return tuple(items) if isinstance(value, tuple) else items
+        if hasattr(type(value), "tolist"):  # a tensor, or an array of objects
+            return _as_plain_data(value.tolist(), depth + 1)
+    return f"{value!s}"
 
 
 @contextlib.contextmanager
@@ -179,14 +215,14 @@ def _check_built_in(
         )
     _warn_of_empty(answers, f"`answer`, so the reward `{name}` does not grade them")
     if function.func is builtin_rewards.math:
-        builtin_rewards.math_verify()
+        math_verify()
         give_up = time.monotonic() + SECONDS_TO_TRY_ANSWERS
         in_time = itertools.takewhile(lambda _: time.monotonic() < give_up, answers.examples)
-        tried = {each: builtin_rewards.is_formula(each) for each in in_time}
-        if odd := [each for each, is_formula in tried.items() if not is_formula]:
+        tried = {answer: can_compare_by_value(answer) for answer in in_time}
+        if odd := [answer for answer, is_readable in tried.items() if not is_readable]:
             log.warning(
                 f"the reward `{name}` cannot read {len(odd)} of {len(tried)} answers "
-                f"as mathematics, so at most that very spelling is paid "
+                f"as mathematics, so only an exact string match will be rewarded "
                 f"(first: {odd[0]!r:.80} in {answers.examples[odd[0]]})"
             )
 

@@ -21,11 +21,13 @@ from megatron_rl.inference.engine import Engine
 from megatron_rl.inference.routing import Affinity
 from megatron_rl.rollout.agents.endpoint import Endpoint, prepare_to_serve
 from megatron_rl.rollout.agents.host import AgentHost
+from megatron_rl.rollout.builtin_rewards import Boundaries
 from megatron_rl.rollout.environments import EnvironmentHost
 from megatron_rl.rollout.episodes import Episode, Setup
 from megatron_rl.rollout.evaluation import Evaluation
+from megatron_rl.rollout.grading.reasoning import opens_reasoning
 from megatron_rl.rollout.hosts import Hosts
-from megatron_rl.rollout.reward_functions import TRANSCRIPTS
+from megatron_rl.rollout.reward_functions import BOUNDARIES, TRANSCRIPTS
 from megatron_rl.rollout.rewards import Rewards
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import on_main_thread, together
@@ -211,6 +213,7 @@ class Sampler:
             "completions": [_completion(each) for each in trajectories],
             "completion_ids": [each.turns[-1].response_ids.tolist() for each in trajectories],
             TRANSCRIPTS: [each.transcript for each in trajectories],
+            BOUNDARIES: [_boundaries(episode, self._tokenizer) for episode in trajectories],
             **{name: [each.columns[name] for each in prompts] for name in prompts[0].columns},
         }
         scores = await self._rewards.score(columns, state, seed, held_out)
@@ -257,6 +260,18 @@ def _completion(episode: Trajectory) -> Text:
     if isinstance(episode.prompt, str):
         return episode.response
     return [{"role": "assistant", "content": episode.response}]
+
+
+def _boundaries(episode: Trajectory, tokenizer: Tokenizer) -> Boundaries:
+    """Return how the episode's last response began and ended."""
+    last_turn = episode.turns[-1]
+    # This is enough for a mark of reasoning even if each of its characters is a token.
+    prompt_end = tokenizer.decode(last_turn.prompt_ids[-48:])
+    prefill = ""
+    if len(episode.turns) == 1 and isinstance(episode.prompt, list):
+        last_message = episode.prompt[-1]
+        prefill = str(last_message.get("content")) if last_message["role"] == "assistant" else ""
+    return Boundaries(opens_reasoning(prompt_end, prefill), last_turn.truncated)
 
 
 def _has_no_reward(trajectory: Trajectory) -> bool:

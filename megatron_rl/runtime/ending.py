@@ -13,6 +13,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.messages import escape_control_codes
 
 ECHO_DELAY_SECONDS = 5
 LAUNCHER_VARIABLE = "MEGATRON_RL_LAUNCHER"
@@ -61,6 +62,7 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
 
     An echo of another rank's error is held back, so that the first cause is printed last.
     """
+    cause = escape_control_codes(cause)
     if is_echo:
         time.sleep(ECHO_DELAY_SECONDS)
     # torchrun prints the earliest of these last, as the root cause.

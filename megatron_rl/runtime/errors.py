@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
+from megatron_rl.runtime.messages import escape_control_codes
+
 log = logging.getLogger(__name__)
 
 _warned: set[str] = set()
@@ -25,11 +27,17 @@ class UserError(ValueError):
 
     exit_status = 2
 
+    def __str__(self) -> str:
+        return escape_control_codes(super().__str__())
+
 
 class RunError(RuntimeError):
     """A run that cannot go on: a full disk, no signal to train on, a diverged gradient."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return escape_control_codes(super().__str__())
 
 
 class PeerError(RunError):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.imports import without_collection
+from megatron_rl.runtime.server_keys import server_keys
 
 
 class Placement(NamedTuple):
@@ -63,6 +64,8 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
     # After Ctrl-C, the ranks finish their step and save. torchrun would give them only 30 s.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
+    # This process runs no users' code, and each rank hides the keys again as it starts.
+    os.environ.update(server_keys())
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     parsed = torchrun.parse_args([*options, "-m", "megatron_rl", *arguments])
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup

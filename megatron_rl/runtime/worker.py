@@ -6,6 +6,7 @@ Not `multiprocessing`, whose children import the user's main script again.
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -29,6 +30,7 @@ from megatron_rl.runtime import hosting
 from megatron_rl.runtime.channel import Channel
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost
 from megatron_rl.runtime.event_loop import EventLoop
+from megatron_rl.runtime.server_keys import environment_without_keys, hold_keys, server_keys
 
 # However short a call's limit, importing torch from a shared disk takes its time.
 LEAST_SECONDS_TO_START = 30
@@ -41,9 +43,20 @@ class Worker:
     """Plain methods run in turn, on the process's main thread. `async` ones run all at once.
 
     With `only_async`, those get the main thread instead, and so may use signals.
+
+    The process never has the servers' keys in its environment. With `calls_servers`, it is sent
+    them for our own clients.
     """
 
-    def __init__(self, name: str, build: Callable[[], Any], only_async: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[], Any],
+        only_async: bool = False,
+        calls_servers: bool = False,
+    ) -> None:
+        if calls_servers:
+            build = functools.partial(_build_with_keys, build, server_keys())
         self._name, self._numbers = name, itertools.count(hosting.LOG_RECORD + 1)
         ours, theirs = socket.socketpair()
         stacks, their_stacks = socket.socketpair()
@@ -58,7 +71,7 @@ class Worker:
             process = subprocess.Popen(
                 [sys.executable, "-c", program],
                 stdin=subprocess.PIPE,
-                env=os.environ | {marker: "1"},
+                env=environment_without_keys() | {marker: "1"},
                 pass_fds=descriptors,
                 start_new_session=True,
             )
@@ -231,6 +244,11 @@ class _OpenCalls:
     def _death(self) -> ProcessLost:
         status = self._process.returncode
         return ProcessLost(self.cause or f"the process of {self._name} died, with status {status}")
+
+
+def _build_with_keys(build: Callable[[], Any], keys: dict[str, str]) -> Any:
+    hold_keys(keys)
+    return build()
 
 
 def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket, marker: str) -> None:

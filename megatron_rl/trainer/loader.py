@@ -50,7 +50,7 @@ class Loader:
         build = functools.partial(Stream, config, hf_assets, model.vocab, model.context, rules)
         self._stream: Worker | InProcess
         if config.rollout.max_staleness:
-            self._stream = Worker("the loader", build)
+            self._stream = Worker("the loader", build, calls_servers=True)
             self._stream.end_if_silent_for(config.train.stall_timeout, "train.stall_timeout")
         else:
             self._stream = InProcess(build)

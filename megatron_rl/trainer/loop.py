@@ -7,12 +7,14 @@ from megatron_rl.monitor.profiling import profiled
 from megatron_rl.monitor.record import read_metrics
 from megatron_rl.monitor.throughput import throughput
 from megatron_rl.rollout.evaluation import as_metrics
+from megatron_rl.runtime.server_keys import hiding_server_keys
 from megatron_rl.trainer.learner import Trained, to_device
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.run import Run, open_run
 from megatron_rl.trainer.servers import match_nccl_to_servers
 
 
+@hiding_server_keys()
 def train(config: Config) -> list[dict[str, float | None]]:
     """Train, or resume if `config.output_dir` holds a checkpoint. Returns each step's metrics."""
     match_nccl_to_servers(config)

@@ -1,6 +1,7 @@
 import pytest
 
-from megatron_rl.rollout.builtin_rewards import exact_match, math, regex
+from megatron_rl.rollout.builtin_rewards import Boundaries, exact_match, math, regex
+from megatron_rl.rollout.grading.reasoning import opens_reasoning
 
 
 def test_exact_match_takes_numbers_as_they_are_written():
@@ -57,3 +58,184 @@ def test_regex_checks_a_form_or_its_last_capture():
 )
 def test_math(response, answer, score):
     assert math([[{"role": "assistant", "content": response}]], [answer]) == [score]
+
+
+def assert_graded(key, right, wrong):
+    scores = dict(zip(right + wrong, math(right + wrong, [key] * len(right + wrong)), strict=True))
+    assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "right", "wrong"),
+    [
+        # Arithmetic must be worked out, unless the key is an expression by nature.
+        (797, ["797", "723+74=797", "x = 797"], ["723+74", "723 + 74", "723 plus 74"]),
+        (74, [], ["723+74", "723 plus 74"]),
+        (18, ["9*2 = 18"], ["(16-3-4)*2", "36/2", r"\frac{36}{2}", r"\sqrt{324}", r"9 \times 2"]),
+        (1024, ["1,024"], ["2^{10}", "2**10", "32²"]),
+        (120, [], ["5!", r"\binom{10}{3}", r"\sum_{k=1}^{15} k"]),
+        (0.5, [r"\frac{1}{2}", r"\tfrac12", "1/2", ".5", "½", r"50\%"], [r"1-\frac12", "2/4"]),
+        (r"\frac{1}{3}", [r"\frac13 \approx 0.33", "0.333333"], ["0.33", r"\frac16+\frac16"]),
+        (
+            r"2\sqrt{3}",
+            [r"2 \sqrt3", r"\sqrt{3} \cdot 2", "2√3", "2*sqrt(3)", "3.464102"],
+            [r"(1+1)\sqrt{3}", r"\sqrt{4}\sqrt{3}", r"\sqrt{15-3}", "3.46", "2"],
+        ),
+        (r"1+\sqrt{2}", [r"\sqrt{2}+1"], [r"3-2+\sqrt{2}", r"1-\sqrt{2}"]),
+        (r"\frac{\sqrt{3}}{3}", [r"\frac{1}{\sqrt{3}}", r"\frac{1}{3}\sqrt{3}"], [r"\tan(0)"]),
+        (r"\frac{3\pi}{4}", [r"\frac{3}{4}\pi", "3π/4"], [r"\frac{3\pi}{2 \cdot 2}"]),
+        (r"-\frac{3\pi}{4}", [r"\frac{-3\pi}{4}", r"-\frac34 \pi"], [r"\frac{3\pi}{4}"]),
+        ("2^{2005}", ["2^{2005}", "2 ^ {2005}"], [r"2 \cdot 2^{2004}", "2^{2000+5}", "2^{2004}"]),
+        ("(3, 4)", [r"\left(3,4\right)"], ["(1+2, 4)", "(4, 3)"]),
+        ("x=5", ["5", "x = 5"], ["x = 2+3", "y = 5"]),
+        ("6r^2-4r-24", ["-24 + 6r^2 - 4r"], ["6r^2-4r-20-4"]),
+        # Signs, decimals, separators and sizes.
+        (0.25, [".25", r"25\%", "25 percent"], ["25", "-.25"]),
+        (25, [r"25\%", "25.00", "025", "+25", r"\$25", "25°"], [".25", "-25", "2.5", "25 million"]),
+        (12.5, [r"12.5\%", r"12\frac{1}{2}", "12 1/2"], ["12", "121/2"]),
+        (-5, ["\N{MINUS SIGN}5", r"-\$5", r"\$-5", "negative 5"], ["5"]),
+        (1234567, ["1,234,567", "1{,}234{,}567", r"1\,234\,567", "1 234 567"], ["1,234"]),
+        (1500000, ["1.5 million", r"1.5 \times 10^6", "1.5e6"], ["1.5", "1.5 billion"]),
+        ("3.89e-10", [r"3.89 \times 10^{-10} \text{ m}"], [r"3.89 \times 10^{-9}", "0"]),
+        (r"\frac{1}{2^{99}}", [r"\dfrac{1}{2^{99}}"], [r"\frac{1}{2^{98}}", "0.0"]),
+        ("52_8", ["52_{8}"], ["52_9", "42"]),
+        # A unit is not a variable.
+        (18, [r"18 \text{ eggs}", "18 m/s", "18cm", "18th"], ["18t", "18i", r"18\pi", "x > 18"]),
+        ("2t", ["t*2"], ["2", "2h"]),
+        (r"5 \text{ cm}", ["5", "5 centimeters"], ["5 meters", r"5 \text{ km}"]),
+        (r"15\mbox{ cm}^2", [r"15 \text{ cm}^2"], [r"15 \text{ cm}^3"]),
+        (r"12\pi", [r"12\pi \text{ cm}^2"], ["12"]),
+        # Several answers are right only if the key has them all.
+        (18, [], ["17, 18", "18 or 19", r"18 \text{ or maybe 19}", "x = 17 or x = 18", "17-18"]),
+        (18, [], [r"18 \text{ cm or } 19 \text{ cm}", r"18 \text{ cm} + 5 \text{ cm}", "±18"]),
+        ("1,-2", ["-2, 1", "1 and -2"], ["1", "-2", "1, -2, 3"]),
+        (r"\text{(C)}", ["C", "(C)", r"\textbf{(C)}"], ["B", "B or C"]),
+        (r"\text{east}", ["East"], ["seat", "not east", "east or west"]),
+    ],
+)
+@pytest.mark.parametrize("form", [r"So it is $\boxed{@}$.", "There are 4. Answer: @", "@"])
+def test_math_reads_an_answer_alike_wherever_it_stands(form, key, right, wrong):
+    right = [form.replace("@", answer) for answer in right]
+    wrong = [form.replace("@", answer) for answer in wrong]
+    assert_graded(key, right, wrong)
+
+
+def test_math_pays_the_last_answer_that_is_stated_and_no_other_number():
+    right = [
+        r"There are 4. Answer: \$28",
+        "The answer is 28 because 4 * 7 = 28, with 4 boxes.",
+        "**Answer:** 28 (4 * 7)",
+        "### Final Answer\n\n28\n\nThis took 4 steps.",
+        "Answer: 2 + 2 = 4 boxes.\nThey hold 4 * 7 = 28 eggs.",
+        "#### 4. Multiply\nThat gives 28",
+        "She has **28** eggs after 4 days.",
+        "It costs $4 a box and $28 in all.",
+        "She pays $<<4*7=28>>28 a day, not 4.",
+        "In year 4, 28 people came.",
+        "He's a 28-year-old.",
+        "Boxes:\n- 4 red\n- 28 in all",
+        "答案是28。",
+        r"First \boxed{4}. That was wrong, so it is \boxed{28}.",
+        r"First \boxed{4}. That was wrong. The answer is 28.",
+        r"<answer>4</answer> was a guess. It is <answer>She has 28 eggs.</answer>",
+        r"It is \boxed{28}, and I have put it in \boxed{}. This took 4 steps.",
+        r"It is \boxed{28} or \boxed{28.0}",
+        r"It is $\boxed 28$",
+    ]
+    assert_graded(28, right, [])
+    assert_graded(4, [], right)
+
+
+def test_math_pays_neither_side_of_a_hedge():
+    hedges = [
+        r"\boxed{17} or \boxed{18}",
+        "\\[\\boxed{17}\\]\n\nor\n\n\\[\\boxed{18}\\]",
+        "\\boxed{17}\n\\boxed{18}",
+        r"$\boxed{17}$. Or maybe 18.",
+        "<answer>17</answer><answer>18</answer>",
+        "The answer is 17 or 18.",
+        "The answer is 17 (or 18).",
+        "Answer: 17 eggs or 18 eggs",
+        "It is between 17 and 18.",
+        "It is 16, 17, 18",
+        "It takes 17 to 18 days.",
+        r"\boxed{17}. No, it is \boxed{18",
+        r"The answer is 17. No, it is \boxed{18 +* 3}",
+    ]
+    assert_graded(17, [], hedges)
+    assert_graded(18, [], hedges)
+
+
+def test_math_does_not_pay_a_formula_that_is_copied_from_the_question():
+    prompts = [[{"role": "user", "content": "Expand $(x + 1)(x + 2)$."}]] * 2
+    responses = [r"\boxed{(x+1)(x+2)}", r"\boxed{2 + 3x + x^2}"]
+    assert math(responses, ["x^2+3x+2"] * 2, prompts) == [0, 1]
+
+
+def test_a_truncated_response_is_paid_only_for_an_answer_that_it_has_finished():
+    responses = {
+        r"It is \boxed{18}. To check, 3": 1,
+        "#### 18\nQuestion: Tom has 3": 1,
+        "18": 1,
+        "First 9 * 2 = 18, and then": 0,
+        "The answer is 18": 0,
+        r"It is \boxed{18": 0,
+    }
+    boundaries = [Boundaries(is_truncated=True)] * len(responses)
+    scores = math(list(responses), [18] * len(responses), boundaries=boundaries)
+    assert scores == list(responses.values())
+
+
+FINAL_CHANNEL = "<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<think>", "</think>\n\n"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel|>analysis<|message|>", FINAL_CHANNEL),
+    ],
+)
+@pytest.mark.parametrize("is_in_the_prompt", [False, True])
+def test_no_reward_takes_reasoning_for_an_answer(opening, closing, is_in_the_prompt):
+    prompt_end = f"assistant\n{opening * is_in_the_prompt}\n"
+    start = "" if is_in_the_prompt else opening
+    responses = [f"{start}3{closing}5", f"{start}5", f"{start}\\boxed{{5}}{closing}no idea"]
+    boundaries = [Boundaries(opens_reasoning(prompt_end))] * 3
+    assert math(responses, [5] * 3, boundaries=boundaries) == [1, 0, 0]
+    assert exact_match(responses, [5] * 3, boundaries) == [1, 0, 0]
+    assert regex(responses, r"(\d)", [5] * 3, boundaries) == [1, 0, 0]
+    assert regex(responses, r"^(\d)$", [5] * 3, boundaries) == [1, 0, 0]
+    assert regex(responses, r"\d", [5] * 3, boundaries) == [1, 0, 1]
+
+
+def test_a_pattern_may_span_the_reasoning():
+    pattern = r"^<think>.*</think><a>(.*)</a>$"
+    assert regex(["<think>3</think><a>5</a>", "<a>5</a>"], pattern, [5, 5]) == [1, 0]
+
+
+def test_only_the_end_of_a_prompt_or_a_prefill_opens_reasoning():
+    assert not opens_reasoning("Reason after <think>.<|im_end|>\n<|im_start|>assistant\n")
+    assert not opens_reasoning("assistant\n<think>\n\n</think>\n\n")
+    assert opens_reasoning("so first", prefill="<think>Okay, so first")
+
+
+@pytest.mark.parametrize(
+    ("cells", "right", "wrong"),
+    [
+        ([27.0, "27.0"], ["27", "27.0"], ["270", "2"]),
+        ([100.0, "100.00"], ["100"], ["1"]),
+        ([2e-05, "2e-05", "2E-05"], ["0.00002"], ["2"]),
+        ([0.10000000149011612, "0.1"], ["0.1"], ["0.10001"]),
+        ([True, "TRUE"], ["True", "true"], ["1", "false"]),
+        (["007"], ["007"], ["7"]),
+        (["3.10"], ["3.10"], ["3.1"]),
+    ],
+)
+def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, wrong):
+    responses = right + wrong
+    expected = [1] * len(right) + [0] * len(wrong)
+    for cell in cells:
+        assert exact_match(responses, [cell] * len(responses)) == expected
+        assert regex(responses, r"(.+)", [cell] * len(responses)) == expected

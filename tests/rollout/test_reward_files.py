@@ -1,9 +1,12 @@
 """Reward files as people write them for TRL, and gold answers as data sets hold them."""
 
+import json
+
 import pytest
 import trl.rewards
 
 from megatron_rl import RunError, UserError
+from megatron_rl.data.saved_rows import as_line
 from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.runtime import worker
 from tests.support import models
@@ -171,6 +174,50 @@ def test_what_stays_unscored_is_said_and_counted(sample, caplog):
     assert reward_metrics([group])["reward_not_finite"] == 2
     assert "gave NaN or infinity to 2 of 4" in caplog.text
     assert "1 of 4 episodes got no reward but None" in caplog.text
+
+
+LOGS_OBJECTS = """
+import collections, dataclasses, enum, threading
+import numpy
+
+@dataclasses.dataclass
+class Verdict:
+    right: bool
+
+class Grade(enum.Enum):
+    GOOD = 1
+
+Pair = collections.namedtuple("Pair", "grade score")
+
+def logs(completions, log_extra):
+    nested = {(1, 2): [Verdict(False)], "pair": Pair(Grade.GOOD, numpy.float32(0.5))}
+    log_extra("seen", [Verdict(True), nested, threading.Lock(), numpy.arange(2)])
+    return [1] * 4
+"""
+
+
+def test_objects_that_a_reward_logs_are_saved_as_text(tiny_model, tmp_path):
+    group = sampling(tiny_model(), tmp_path, LOGS_OBJECTS)({"own:logs": {}})
+    assert rewards_of(group) == [1] * 4
+    verdict, nested, lock, array = (json.loads(as_line(turn.metadata))["seen"] for turn in group)
+    assert verdict == "Verdict(right=True)"
+    assert nested == {"(1, 2)": ["Verdict(right=False)"], "pair": ["Grade.GOOD", 0.5]}
+    assert lock.startswith("<unlocked _thread.lock")
+    assert array == [0, 1]
+
+
+def test_built_in_rewards_know_how_each_response_began_and_ended(sample):
+    encode = models.tokenizer().encode
+    responses = [
+        encode(r"\boxed{5} but"),
+        [*encode(r"\boxed{5}"), EOS],
+        [*encode("3</think>So 5"), EOS],
+        encode("3</think>So 5"),
+    ]
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}<think>\n"
+    rows = [{"prompt": CHAT, "answer": 5, "chat_template_kwargs": {"chat_template": template}}]
+    group = sample({"math": {}}, engine=lambda: Scripted(responses), rows=rows)
+    assert rewards_of(group) == [0, 0, 1, 0]
 
 
 def rows_with(column, *answers):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.server_keys import VARIABLES
 
 Secrets = Mapping[str, str]
-"""Keys' values by their variable: the environment, or those that a run made for its servers."""
+"""Keys' values by their variable: those that a run was given, or made for its own servers."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Key:
     variable: str
     flag: str
     """The server's option for the same key."""
+
+    def __post_init__(self) -> None:
+        assert self.variable in VARIABLES, f"{self.variable} would reach users' code"
 
     def headers(self, secrets: Secrets) -> dict[str, str]:
         value = self._value(secrets)

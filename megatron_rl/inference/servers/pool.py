@@ -1,7 +1,6 @@
 """vLLM or SGLang servers as one engine, which outlives any but the last of them."""
 
 import gc
-import os
 import resource
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -17,6 +16,7 @@ from megatron_rl.inference.servers.roster import Member, Roster, State, backing_
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.server_keys import server_keys
 
 
 class ServerPool:
@@ -26,7 +26,7 @@ class ServerPool:
 
     def __init__(self, config: Config, urls: Sequence[str], secrets: Secrets | None) -> None:
         settings, self._dialect = config.server, DIALECTS[config.rollout.source]
-        servers = [Server(url, secrets or os.environ, settings.timeout) for url in urls]
+        servers = [Server(url, secrets or server_keys(), settings.timeout) for url in urls]
         self._roster = Roster(servers, self._dialect, settings.retries)
         self._router: Router[Member] = Router(len(urls), settings.concurrency)
         self._retries = settings.retries

@@ -1,7 +1,6 @@
 """A vLLM or SGLang server that scores given tokens, and is never sent weights."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from megatron_rl.inference.servers.http import Refused, Server, ServerError, Try
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.inference.servers.roster import backing_off
 from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.server_keys import server_keys
 
 # Its own, so that the samplers' keys never go to another host.
 KEY = Key("TEACHER_API_KEY", "--api-key")
@@ -23,7 +23,7 @@ class TeacherServer:
     """Call `check` first."""
 
     def __init__(self, url: str, settings: ServerConfig) -> None:
-        self._server = Server(url, os.environ, settings.timeout)
+        self._server = Server(url, server_keys(), settings.timeout)
         self._attempts, self._room = 1 + settings.retries, asyncio.Semaphore(settings.concurrency)
         self._is_sglang = False
 

@@ -1,0 +1,1 @@
+"""How the built-in rewards find a response's final answer and compare it with the right one."""

@@ -33,7 +33,7 @@ class _Response(NamedTuple):
 
     @property
     def after_reasoning(self) -> str:
-        return self.text[self.answer_start :]
+        return self.text[self.answer_start :].lstrip() if self.answer_start else self.text
 
 
 def exact_match(

@@ -137,10 +137,12 @@ def test_math_pays_the_last_answer_that_is_stated_and_no_other_number():
         "答案是28。",
         r"First \boxed{4}. That was wrong, so it is \boxed{28}.",
         r"First \boxed{4}. That was wrong. The answer is 28.",
+        "<answer>4</answer> That was wrong. The answer is 28.",
         r"<answer>4</answer> was a guess. It is <answer>She has 28 eggs.</answer>",
         r"It is \boxed{28}, and I have put it in \boxed{}. This took 4 steps.",
         r"It is \boxed{28} or \boxed{28.0}",
         r"It is $\boxed 28$",
+        r"\boxed{\text{Total: } 28 \text{ eggs (in all)}}",
     ]
     assert_graded(28, right, [])
     assert_graded(4, [], right)

@@ -86,18 +86,17 @@ def final_answers(text: str, is_truncated: bool = False) -> list[str]:
         is_truncated: Whether the limit on its length ended it. Only an answer that it has stated
             to the end counts then, since any other value may be a step on the way.
     """
-    for tags in list(_TAGS.finditer(text))[-1:]:
-        if not any(_boxes(text[tags.end() :])):
-            tagged = [_Span(match[1], *match.span()) for match in _TAGS.finditer(text)]
-            given = _last_together(tagged, text)
-            return [answer for span in given for answer in final_answers(span.text)]
-
     boxes = list(_boxes(text))
-    rest = _NOISE.sub("", text[boxes[-1].end :] if boxes else text)
+    tags = [_Span(match[1], *match.span()) for match in _TAGS.finditer(text)]
+    end_of_marks = max((span.end for span in boxes + tags), default=0)
+    rest = _NOISE.sub("", text[end_of_marks:])
     values = _values(rest)
-    if stated := _last_stated(rest, values, is_truncated, follows_a_box=bool(boxes)):
+    if stated := _last_stated(rest, values, is_truncated, follows_an_answer=end_of_marks > 0):
         return stated
+    if tags and tags[-1].end == end_of_marks:
+        return [answer for tag in _last_together(tags, text) for answer in final_answers(tag.text)]
     if boxes:
+        # A hedge may go on outside the box, as in "\boxed{17} or maybe 18".
         hedges = _joined_from(_Span("", 0, 0), values, rest)[1:]
         is_hedged = hedges and re.search(_ALTERNATIVE, rest[: hedges[0].start], re.IGNORECASE)
         return boxed_answers(text) + [span.text for span in hedges if is_hedged]
@@ -159,7 +158,7 @@ def _values(text: str) -> list[_Span]:
 
 
 def _last_stated(
-    text: str, values: list[_Span], is_truncated: bool, follows_a_box: bool
+    text: str, values: list[_Span], is_truncated: bool, follows_an_answer: bool
 ) -> list[str]:
     """Return the values that come right after the last label that has any."""
     index_at = {value.start: index for index, value in enumerate(values)}
@@ -168,8 +167,8 @@ def _last_stated(
             continue
         stated = _joined_from(values[index], values[index + 1 :], text)
         if is_truncated and not _SENTENCE_END.search(text, stated[-1].end):
-            return [""]
-        has_other_answer = follows_a_box or stated[-1] != values[-1]
+            return [""]  # It has withdrawn any earlier answer, and not finished this one.
+        has_other_answer = follows_an_answer or stated[-1] != values[-1]
         if has_other_answer and _is_a_step(label, stated[0]):
             return []
         return [span.text for span in stated]

@@ -8,6 +8,8 @@ from typing import Any
 
 from megatron_rl.runtime.errors import import_extra
 
+SECONDS_TO_EVALUATE = 5
+
 math_verify = functools.partial(import_extra, "math_verify", "math", "the `math` reward")
 
 
@@ -40,15 +42,28 @@ def are_equal(answer: str, key: str) -> bool:
     parsed_key = parse(key)
     if parsed_answer is None or parsed_key is None:
         return False
-    if not math_verify().verify(parsed_key, parsed_answer, allow_set_relation_comp=True):
+    if parsed_answer == parsed_key:
+        return True
+    library = math_verify()
+    if not library.verify(parsed_key, parsed_answer, allow_set_relation_comp=True):
         return False
+    try:
+        # Evaluating a tower of powers never ends.
+        check = library.utils.timeout(SECONDS_TO_EVALUATE)(_is_close_and_worked_out)
+        return check(parsed_answer, parsed_key)
+    except library.errors.TimeoutException:
+        return False
+
+
+def _is_close_and_worked_out(answer: Any, key: Any) -> bool:
+    """Apply the checks that math-verify lacks to two expressions that it finds equal."""
     # math-verify rounds to a fixed number of places, so it finds all tiny numbers equal.
-    answer_value = _as_complex(parsed_answer)
-    key_value = _as_complex(parsed_key)
+    answer_value = _as_complex(answer)
+    key_value = _as_complex(key)
     both_have_values = answer_value is not None and key_value is not None
     if both_have_values and abs(answer_value - key_value) > 1e-5 * abs(key_value):
         return False
-    return _undone_operations(parsed_answer) <= _undone_operations(parsed_key)
+    return _undone_operations(answer) <= _undone_operations(key)
 
 
 def _as_complex(expression: Any) -> Any:
@@ -64,31 +79,31 @@ def _undone_operations(expression: Any) -> int:
     """Count the operations that have only numbers as operands and a rational number as result."""
     if getattr(expression, "is_Matrix", False):
         return sum(map(_undone_operations, expression))
-    if not getattr(expression, "args", ()) or _is_literal(expression):
+    if not getattr(expression, "args", ()):
         return 0
+    operands = expression.args
     if expression.is_Add or expression.is_Mul:
         operands = _flattened(expression)
-        numbers = [operand for operand in operands if _is_literal(operand)]
+        numbers = [operand.doit() for operand in operands if _is_rational(operand)]
         if expression.is_Add:
             undone = len(numbers) - 1
         else:
             # A product may have one number above the line and one below, as in 3 * pi / 4.
-            fractions = [Fraction(str(number.doit())) for number in numbers]
-            above = sum(abs(fraction.numerator) != 1 for fraction in fractions)
-            below = sum(fraction.denominator != 1 for fraction in fractions)
+            fractions = [number.as_numer_denom() for number in numbers]
+            above = sum(abs(numerator) != 1 for numerator, _ in fractions)
+            below = sum(denominator != 1 for _, denominator in fractions)
             undone = max(above, below) - 1
-        return max(undone, 0) + sum(map(_undone_operations, operands))
-    is_undone = getattr(expression, "is_number", False) and expression.doit().is_Rational
-    return bool(is_undone) + sum(map(_undone_operations, expression.args))
+    else:
+        is_denominator = expression.is_Pow and expression.exp == -1
+        undone = int(not is_denominator and _is_rational(expression))
+    return max(undone, 0) + sum(map(_undone_operations, operands))
 
 
-def _is_literal(expression: Any) -> bool:
-    """Return whether this is a finite number as the parser stores it, with a sign or a bar."""
-    if expression.is_Pow:
-        return bool(expression.exp == -1 and expression.base.is_Integer and expression.base != 0)
-    if expression.is_Mul and len(expression.args) == 2 and expression.args[0] == -1:
-        return _is_literal(expression.args[1])
-    return bool(expression.is_Rational or expression.is_Float)
+def _is_rational(expression: Any) -> bool:
+    if not getattr(expression, "is_number", False):
+        return False
+    value = expression.doit()
+    return bool(value.is_Rational or value.is_Float)
 
 
 def _flattened(expression: Any) -> list[Any]:

@@ -76,7 +76,7 @@ _LATEX_FRACTION = re.compile(r"\\frac ?(?:\{ ?(-?[\d,]+) ?\}|(\d)) ?(?:\{ ?(-?[\
 _NO_LABEL = rf"(?:{FUNCTIONS}|{'|'.join(SCALES)}|or|and|not|squared|cubed|factorial)\b"
 # One word of a label. A Greek or a lone small letter is a variable, unless it is a common unit.
 _WORD = (
-    rf"(?!{_NO_LABEL})(?![b-z]\b(?<![mgsh]))[^\W\d_\u0370-\u03ff]++(?:['-][a-z]+)*+\.?"
+    rf"(?!{_NO_LABEL})(?:p\.m|(?![b-z]\b(?<![mgsh]))[^\W\d_\u0370-\u03ff]++)(?:['.-][a-z]+)*+\.?"
     r"(?: ?\^ ?\{?-?\d\}?)?"
 )
 _DEGREES = r"\^ ?\{? ?\\circ ?\}?"
@@ -144,7 +144,8 @@ def read_number(formula: str, bare_letters_are_units: bool = True) -> Number | N
         bare_letters_are_units: Whether `5 m` is five metres. If False, `m` is a variable unless
             it is set as text.
     """
-    text = without_fonts(formula)
+    # Words are dropped if they introduce the number with a colon, or remark on it in brackets.
+    text = re.sub(r"^[a-zA-Z ]+: | \([a-zA-Z][a-z .]{3,}\)$", "", without_fonts(formula))
     if re.fullmatch(r"[(\[{][^,]*[)\]}]", text):
         text = text[1:-1].strip()
     text = _LATEX_FRACTION.sub(_with_a_slash, text)

@@ -103,7 +103,7 @@ class RewardFunctions:
 
         seed_hooks(seed)
         others = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
-        boundaries = columns.pop(BOUNDARIES, ())
+        boundaries = columns.pop(BOUNDARIES, [])
         if function.func in builtin_rewards.BUILT_IN.values():
             columns["boundaries"] = boundaries
         with no_exit(), _telling_the_form_of(columns["completions"]):

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from megatron_rl.inference.servers.keys import Key
 from megatron_rl.inference.servers.roster import backing_off
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.server_keys import server_keys
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class TeacherServer:
     """Call `check` first."""
 
     def __init__(self, url: str, settings: ServerConfig) -> None:
-        self._server = Server(url, os.environ, settings.timeout)
+        self._server = Server(url, server_keys(), settings.timeout)
         self._attempts, self._room = 1 + settings.retries, asyncio.Semaphore(settings.concurrency)
         self._is_sglang = False
         self._model_name = ""

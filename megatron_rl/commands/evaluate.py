@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from megatron_rl.batching.rules import packing_rules
+from megatron_rl.checkpoint.peft import with_adapters_template
 from megatron_rl.checkpoint.source import Weights, whole_blocks
 from megatron_rl.config import AdvantageConfig, Config, ParallelConfig
 from megatron_rl.config.prompts import UNNAMED_SET
@@ -24,6 +25,7 @@ from megatron_rl.parallel.control import OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device
 from megatron_rl.rollout.evaluation import Scores, as_metrics
 from megatron_rl.runtime.errors import RunError, writing
+from megatron_rl.runtime.messages import escape_control_codes
 from megatron_rl.trainer.engines import connect_engine
 from megatron_rl.trainer.loader import Loader
 from megatron_rl.trainer.parts import RunParts
@@ -67,7 +69,10 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         model = control.on_all_ranks(source.architecture)
         weights = control.on_all_ranks(lambda: source.weights(model, control.rank, control.size))
         has_adapter = config.model.lora and config.model.lora.path  # a fresh one changes nothing
-        adapter = find_adapter(config, model, control)[0] if has_adapter else None
+        adapter, adapter_folder = (
+            find_adapter(config, model, control) if has_adapter else (None, None)
+        )
+        config = with_adapters_template(config, source.hf_assets, adapter_folder)
         folder = control.on_rank_zero(lambda: stack.enter_context(_folder_for_servers(config)))
         config = _without_training(config, folder)
         dtype = Kernels.choose(config, model).dtype
@@ -101,7 +106,7 @@ def show(scores: Scores, as_json: bool) -> None:
         values = [metrics.get(metric, 0) for metrics in scores.values()]
         if any(values) or metric.startswith(_ALWAYS_SHOWN):
             cells = [f"{each:,}" if isinstance(each, int) else f"{each:.3f}" for each in values]
-            table.add_row(metric, *cells)
+            table.add_row(escape_control_codes(metric), *cells)
     Console(markup=False, emoji=False, width=10_000).print(table)
 
 

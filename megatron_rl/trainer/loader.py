@@ -16,6 +16,7 @@ import numpy as np
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.stream import SECONDS_TO_CLOSE, PreparedStep, Stream
+from megatron_rl.batching.teaching import TeacherFacts
 from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
@@ -50,7 +51,7 @@ class Loader:
         build = functools.partial(Stream, config, hf_assets, model.vocab, model.context, rules)
         self._stream: Worker | InProcess
         if config.rollout.max_staleness:
-            self._stream = Worker("the loader", build)
+            self._stream = Worker("the loader", build, calls_servers=True)
             self._stream.end_if_silent_for(config.train.stall_timeout, "train.stall_timeout")
         else:
             self._stream = InProcess(build)
@@ -61,8 +62,8 @@ class Loader:
         self._empty_steps: list[Counter[str]] = []
         self._is_closed = False
 
-    def meet_teacher(self, local: Architecture | None) -> None:
-        self._stream.call(Stream.meet_teacher, local and (local.vocab, local.context))
+    def meet_teacher(self, local: TeacherFacts | None) -> list[int]:
+        return self._stream.call(Stream.meet_teacher, local)
 
     def connect(self, start_engine: Callable[[], Awaitable[Engine]]) -> None:
         self._stream.call(Stream.connect, start_engine)

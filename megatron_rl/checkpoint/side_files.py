@@ -8,14 +8,18 @@ write gets its side files from `SideFiles`, which is the one place that enforces
 import json
 import logging
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
-from megatron_rl.checkpoint.chat_templates import template_changes, trained_templates
+from megatron_rl.checkpoint.chat_templates import (
+    TOKENIZER_CONFIG,
+    template_changes,
+    trained_templates,
+)
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.prompts import DataConfig
 from megatron_rl.data.tokenizer import Tokenizer
@@ -67,11 +71,24 @@ class SideFiles:
             changes[MODEL_CONFIG] = json.dumps(corrected, indent=2) + "\n"
         return cls(source, changes)
 
-    def write(self, folder: Path, without: Collection[str] = ()) -> None:
-        """Write everything but weights, hidden files and the files named in `without`."""
+    def for_adapter(self) -> Self:
+        """Return the side files of an adapter's folder.
+
+        With a config.json, Transformers would take that folder for a whole model. But config.json
+        can overrule the tokenizer's class, so the class that it leads to is written down instead.
+        """
+        changes = {**self.changes, MODEL_CONFIG: None}
+        if (self.source / TOKENIZER_CONFIG).exists() and (name := _tokenizer_class(self.source)):
+            text = changes.get(TOKENIZER_CONFIG) or (self.source / TOKENIZER_CONFIG).read_bytes()
+            fields = json.loads(text) | {"tokenizer_class": name}
+            changes[TOKENIZER_CONFIG] = json.dumps(fields, indent=2) + "\n"
+        return replace(self, changes=changes)
+
+    def write(self, folder: Path) -> None:
+        """Write all of the model's files but its weights and hidden files."""
         # Listed first, since the destination may lie inside the source.
         names = {str(path.relative_to(self.source)) for path in _side_files_in(self.source)}
-        for name in sorted(names.union(self.changes).difference(without)):
+        for name in sorted(names.union(self.changes)):
             text = self.changes.get(name)
             if name in self.changes and text is None:
                 continue
@@ -91,6 +108,13 @@ def _models_end_ids(source: Path, data: DataConfig) -> list[int]:
         # Conversion, and training on token ids, do not otherwise need the tokenizer.
         log.warning(f"the model's stop tokens are copied as they are: {error}")
         return []
+
+
+def _tokenizer_class(source: Path) -> str | None:
+    try:
+        return type(AutoTokenizer.from_pretrained(source, trust_remote_code=False)).__name__
+    except Exception:  # its libraries' errors have no common base; `_models_end_ids` has warned
+        return None
 
 
 def _stored_generation_config(folder: Path) -> dict[str, Any]:

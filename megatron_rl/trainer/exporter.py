@@ -11,7 +11,7 @@ from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_ste
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
 from megatron_rl.checkpoint.peft import write_adapter
-from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, MODEL_CONFIG, SideFiles
+from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, SideFiles
 from megatron_rl.model.lora import Lora
 from megatron_rl.model.trainable import Trainable
 from megatron_rl.model.weights import Named
@@ -109,8 +109,7 @@ class Exporter:
 
     def _fill_adapter(self, folder: Path, factors: Named) -> None:
         assert self._parts.lora is not None
-        # With a config.json, Transformers would take the folder for a whole model.
-        self._side_files.write(folder, without=[MODEL_CONFIG])
+        self._side_files.for_adapter().write(folder)
         write_adapter(folder, factors, self._on_our_model(self._parts.lora), self._parts.model)
 
     def _on_our_model(self, lora: Lora) -> Lora:

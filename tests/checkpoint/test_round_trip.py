@@ -252,6 +252,16 @@ def test_an_adapters_template_for_tools_is_used_for_tools(base, model):
         assert ids == ours.encode_prompt(CHATS[0], "", ChatOptions(tools))
 
 
+@pytest.mark.parametrize("design", ["qwen2", "mistral"])
+def test_an_adapters_folder_has_the_models_class_of_tokenizer(design, tiny_model, tmp_path):
+    """Transformers overrules this class for these families, and only config.json names those."""
+    model = shutil.copytree(tiny_model(design), tmp_path / "model")
+    edit(model / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    SideFiles.of(model).for_adapter().write(tmp_path / "adapter")
+    expected, actual = map(AutoTokenizer.from_pretrained, (model, tmp_path / "adapter"))
+    assert actual.backend_tokenizer.to_str() == expected.backend_tokenizer.to_str()
+
+
 def test_thinking_stays_off_in_a_published_template_unless_the_caller_asks(model):
     published = chats.tokenizer("qwen3").chat_template
     (model / "chat_template.jinja").write_text(published, "utf-8")

@@ -149,7 +149,8 @@ def _without_stale_eos(config: dict[str, Any], end_ids: Sequence[int]) -> dict[s
 
 def _listed_eos(fields: Mapping[str, Any]) -> set[int]:
     listed = fields.get("eos_token_id")
-    return set(listed if isinstance(listed, list) else [listed]) - {None}
+    ids = listed if isinstance(listed, list) else [listed]
+    return {token for token in ids if token is not None}
 
 
 def _with_runs_sampling(fields: dict[str, Any], rollout: RolloutConfig) -> dict[str, Any]:

@@ -116,17 +116,19 @@ def test_a_teacher_that_differs_only_in_its_end_token_changes_nothing(prompts, t
     folders = {"</s>": tmp_path / "base", "<end>": tmp_path / "instruct"}
     for (token, folder), end in zip(folders.items(), (EOS, OTHER_EOS), strict=True):
         models.save_chat_model("qwen3", folder, token, token)
+        prompt = torch.tensor([models.tokenizer().encode("<s>u:q</s><s>a:")])
+        likeliest = AutoModelForCausalLM.from_pretrained(folder)(prompt).logits[0, -1, 5:].argmax()
         weights = load_file(folder / "model.safetensors")
         head = weights["lm_head.weight"]
         head[[EOS, OTHER_EOS]] = 0
-        head[end] = 10 * head[20]
+        head[end] = 3 * head[5 + likeliest]
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config = sampling_config(
         folders["</s>"],
         prompts,
         tmp_path / "run",
         rewards=[],
-        rollout={"save": True, "max_new_tokens": 30},
+        rollout={"save": True, "group_size": 16},
         distillation={"teacher": str(folders["<end>"])},
         train={"steps": 1},
     )

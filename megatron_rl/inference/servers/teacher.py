@@ -157,10 +157,15 @@ class TeacherServer:
             (named,) = reply["choices"][0]["logprobs"]["top_logprobs"]
             return {int(name.removeprefix("token_id:")): value for name, value in named.items()}
 
-        body = {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
+        body: dict[str, Any] = {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
         given = await self._ask("/v1/completions", body, read_given)
-        body = {"max_tokens": 1, "logprobs": LIKELIEST_TOKENS, "logprob_token_ids": list(end_ids)}
-        body |= {"return_tokens_as_token_ids": True, **PLAIN_SAMPLING}
+        body = {
+            "max_tokens": 1,
+            "logprobs": LIKELIEST_TOKENS,
+            "logprob_token_ids": list(end_ids),
+            "return_tokens_as_token_ids": True,
+            **PLAIN_SAMPLING,
+        }
         at_ends = await together(
             self._ask("/v1/completions", body | {"prompt": tokens[:at]}, read_named) for at in ends
         )

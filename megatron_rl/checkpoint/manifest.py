@@ -12,7 +12,8 @@ from megatron_rl.runtime.errors import UserError
 MANIFEST = "megatron_rl.json"
 HF_ASSETS = "huggingface"
 # Version 2 adds to a run's progress, whose data position may count prompts that do not fit.
-FORMAT_VERSION = 2
+# Version 3 adds the fingerprints of the weights that the run started from.
+FORMAT_VERSION = 3
 
 
 class DamagedCheckpoint(UserError):
@@ -40,7 +41,7 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
-            if (version := fields["format_version"]) in (1, FORMAT_VERSION):
+            if (version := fields["format_version"]) in range(1, FORMAT_VERSION + 1):
                 return cls(fields["checksums"], fields["progress"], "unstacked_experts" in fields)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged") from error

@@ -253,7 +253,7 @@ def test_a_newer_format_is_refused_and_left_alone(settings):
     config = settings("run")
     train(1, config)
     manifest = config.output_dir / "checkpoints" / "step_5" / "megatron_rl.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
     (error,) = rank_errors(1, megatron_rl.train, config)
     assert "needs a newer megatron_rl" in str(error)
     assert saved(config) == ["step_4", "step_5"]

@@ -138,7 +138,7 @@ class TeacherServer:
             at_ends = [{token: value for value, token, _ in named[at - start]} for at in ends]
             return [row[0] for row in given], at_ends
 
-        body = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
+        body: dict[str, Any] = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
         body |= {"return_logprob": True, "logprob_start_len": start - 1}
         if ends:
             body["token_ids_logprob"] = list(end_ids)

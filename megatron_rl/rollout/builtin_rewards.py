@@ -86,8 +86,9 @@ def math(
     keys = [None if kind_of_answer(key) == "empty" else formula_of(key) for key in answer]
 
     def grade(response: _Response, row: int) -> bool:
-        answers = final_answers(response.after_reasoning, response.is_truncated)
-        return is_right(answers, str(keys[row]), _question(prompts[row]) if prompts else "")
+        question = _question(prompts[row]) if prompts else ""
+        answers = final_answers(response.after_reasoning, response.is_truncated, question)
+        return is_right(answers, str(keys[row]), question)
 
     return _scores(completions, boundaries, keys, grade)
 

@@ -241,3 +241,80 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
     for cell in cells:
         assert exact_match(responses, [cell] * len(responses)) == expected
         assert regex(responses, r"(.+)", [cell] * len(responses)) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "right", "wrong"),
+    [
+        # What follows a box withdraws it only if it states another answer.
+        (
+            18,
+            [
+                "\\boxed{18}\n\nAlternatively, 16 eggs bring 32 dollars, less 14.",
+                "\\boxed{18}\n\nIf she ate 4 eggs, the answer is 16.",
+                "\\boxed{18}\n\nThe answer is 18 dollars/day.",
+                "\\boxed{18}\n\nThe answer is (B).",
+                r"She sells $\boxed{9}$, so she earns $\boxed{18}$.",
+            ],
+            [r"\boxed{18}. Alternatively, 19 eggs.", r"She has \boxed{18}, so it is \boxed{9}."],
+        ),
+        # One answer may be given in two forms, and a rounded one is no way to give two answers.
+        (
+            r"\frac{1}{3}",
+            [
+                r"$\boxed{\frac{1}{3}}$ (or 0.333)",
+                r"$\boxed{\frac{1}{3}}$, or $33.3\%$",
+                r"\boxed{\frac13}. So the answer is 0.33.",
+                r"\boxed{\frac13} \approx \boxed{0.333}",
+                "The answer is 1/3 or 0.33.",
+                r"\boxed{{1 \over 3}}",
+                r"\boxed{1:3}",
+            ],
+            [r"\boxed{\frac13 \approx 7}", r"\boxed{\frac13} or 0.35", r"\boxed{1/3} or 0.3 or 7"],
+        ),
+        (0.5, [r"\boxed{\frac12 \text{ or } 0.5}", r"\boxed{\cfrac12\ (50\%)}"], ["1/2 or 1/3"]),
+        (
+            90,
+            ["The answer is 90 minutes or 1.5 hours.", r"\boxed{90 \text{ minutes (1.5 hours)}}"],
+            ["The answer is 90 minutes or 80 minutes.", r"\boxed{90 \text{ or } 80}"],
+        ),
+        (
+            18,
+            [
+                '{"answer": 18, "confidence": 0.9}',
+                "The answer is approximately 18, after 3 days.",
+                "The answer is __18__ - she sells 9 eggs.",
+                "答案是18元 共9个",
+                r"\boxed{\textbf{(B) } 18}",
+                r"\boxed{\color{red}{18}}",
+                r"\boxed{18 \text{ boys and girls}}",
+                r"\boxed{18 \text{ cm squared}}",
+                r"\boxed{18\,\Omega}",
+            ],
+            [r"\boxed{18 \text{ and a half}}", "Answer: 18 squared", r"\boxed{(A) 17, (B) 18}"],
+        ),
+        (
+            "B",
+            ["The correct option is (B).", "The answer is B because 2+2=4.", r"\boxed{(B)\ 18}"],
+            [r"\boxed{(A)\ 18}", r"\boxed{(B) 18 \text{ or } (C) 19}"],
+        ),
+        (
+            r"\text{4:30 p.m.}",
+            ["The answer is 4:30 PM.", r"\boxed{4:30}"],
+            [r"\boxed{4:30 \text{ a.m.}}", r"\boxed{2:15 \text{ p.m.}}"],
+        ),
+        ("4:30", ["04:30"], ["2:15"]),
+        (4210, [r"\boxed{4210_5}"], [r"\boxed{4211_5}"]),
+        ("3, 5", ["- $\\boxed{3}$\n- $\\boxed{5}$"], []),
+        (r"(-\infty, 0) \cup (1, 2)", ["The answer is (-∞, 0) \N{UNION} (1, 2)."], []),
+    ],
+)
+def test_math_reads_answers_as_chat_models_write_them(key, right, wrong):
+    assert_graded(key, right, wrong)
+
+
+def test_math_passes_over_a_number_that_a_closing_sentence_repeats_from_the_question():
+    prompts = ["A tank fills in 6 minutes. How long do 3 tanks take?"] * 2
+    responses = ["**Answer:** It takes 18 minutes to fill 3 tanks."] * 2
+    assert math(responses, [18, 3], prompts) == [1, 0]
+    assert math(["Of the 18, she has 3 left."] * 2, [18, 3], prompts) == [0, 1]

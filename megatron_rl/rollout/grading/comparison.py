@@ -16,6 +16,7 @@ import numpy as np
 from megatron_rl.rollout.grading import formulas
 from megatron_rl.rollout.grading.final_answer import boxed_answers, formulas_in
 from megatron_rl.rollout.grading.notation import (
+    LONGEST_FORMULA,
     Number,
     have_different_units,
     normalize,
@@ -23,16 +24,17 @@ from megatron_rl.rollout.grading.notation import (
     without_fonts,
     without_labels,
 )
-
-# A longer answer is only compared as text, since parsing it could take minutes.
-LONGEST_FORMULA = 1000
+from megatron_rl.rollout.grading.restatements import CHOICE, is_rounded
 
 # How pandas and spreadsheets write a float that a person would type in another way.
 _FLOAT_IN_A_TABLE = re.compile(r"-?(0|[1-9]\d*)\.0+|-?[1-9](\.\d+)?[eE][-+]\d{1,3}")
 # math-verify reads letters as a product, which would make `east` equal to `seat`.
 _WORDS = re.compile(r"no|[a-z][a-z ]{2,}", re.IGNORECASE)
-_CHOICE = re.compile(r"\(? ?([A-Z]) ?\)?")
-_WITH_A_BASE = re.compile(r"(\d[\dA-F]*) ?_ ?\{?(\d+)\}?")
+_CHOICE_AND_ITS_TEXT = re.compile(r"\(?([A-J])[).:] (?!.*\b(?:[A-J][).:]|or\b))(.+)")
+# Each of these has a part that must agree, and a part that one side may leave out.
+_WITH_A_BASE = re.compile(r"([1-9]\d*|\d[\dA-F]*(?= ?_))(?: ?_ ?\{?(\d+)\}?)?")
+_TIME_OF_DAY = re.compile(r"0?(\d\d?:[0-5]\d)(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
+_OR = re.compile(r"\\text\{ ?or ?\}")
 _EQUALS = re.compile(r"(?<![<>!])=")
 
 
@@ -70,7 +72,8 @@ def can_compare_by_value(key: Any) -> bool:
 def is_right(answers: Sequence[str], key: str, question: str = "") -> bool:
     """Return whether a response's final answers are right.
 
-    Several answers are right if each of them is, or if the key is the list of them all.
+    Several answers are right if each of them is, or if the key is the list of them all. One that
+    is in another unit than the first, as in "90 minutes or 1.5 hours", is not graded.
 
     Args:
         answers: What `final_answers` found in the response.
@@ -79,9 +82,12 @@ def is_right(answers: Sequence[str], key: str, question: str = "") -> bool:
             is written in the same way.
     """
     distinct = list(dict.fromkeys(answers))
-    if len(distinct) > 1 and _is_equal(", ".join(distinct), key, question):
+    if _is_equal(", ".join(distinct), key, question):
         return True
-    return bool(distinct) and all(_is_equal(answer, key, question) for answer in distinct)
+    first, *others = [part for answer in distinct for part in _OR.split(answer)] or [""]
+    return _is_equal(first, key, question) and all(
+        have_different_units(first, other) or _is_equal(other, key, question) for other in others
+    )
 
 
 @functools.lru_cache(maxsize=4096)  # The responses of a group often give the same answer.
@@ -96,14 +102,19 @@ def _is_equal(answer: str, key: str, question: str) -> bool:
         return True
 
     plain_key = without_fonts(key)
+    if choice := _CHOICE_AND_ITS_TEXT.fullmatch(without_fonts(answer)):
+        part = choice[1] if CHOICE.fullmatch(plain_key) else choice[2]
+        if _is_equal(part, key, question):
+            return True
     if _WORDS.fullmatch(plain_key):
         words = without_fonts(answer).strip("!\"'`()")
         return words.replace(" ", "").casefold() == plain_key.replace(" ", "").casefold()
-    for form in (_CHOICE, _WITH_A_BASE):
-        answer_parts = form.fullmatch(without_fonts(answer))
-        key_parts = form.fullmatch(plain_key)
+    for form in (CHOICE, _WITH_A_BASE, _TIME_OF_DAY):
+        answer_parts = form.fullmatch(without_fonts(answer).replace(" : ", ":"))
+        key_parts = form.fullmatch(plain_key.replace(" : ", ":"))
         if answer_parts and key_parts:
-            return answer_parts.groups() == key_parts.groups()
+            pairs = zip(answer_parts.groups(), key_parts.groups(), strict=True)
+            return all(given.lower() == right.lower() for given, right in pairs if given and right)
     results = [answer] if _EQUALS.search(key) else _results_of(answer)
     return any(_has_the_value(result, key, question) for result in results)
 
@@ -117,7 +128,7 @@ def _results_of(answer: str) -> list[str]:
     if re.search(r",(?!\d{3})|;|\b(or|and)\b", "=".join(earlier[1:])):
         return [answer]  # This is a list of equations, as in `x = 17 or x = 18`.
     exact, _, rounded = (side.strip() for side in last.rpartition(r"\approx"))
-    return [rounded, exact] if re.search(r"\\(frac|sqrt|pi)|/", exact) else [rounded]
+    return [rounded, exact] if is_rounded(exact, rounded) else [rounded]
 
 
 def _has_the_value(answer: str, key: str, question: str) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -32,7 +33,7 @@ def parse(formula: str) -> Any:
 
 def value_of(formula: str) -> Fraction | None:
     """Return the approximate value of a formula, or None unless it is a real number."""
-    value = _as_complex(parse(formula))
+    value = _in_time(_as_complex, parse(formula))
     return Fraction(value.real) if value is not None and not value.imag else None
 
 
@@ -44,15 +45,18 @@ def are_equal(answer: str, key: str) -> bool:
         return False
     if parsed_answer == parsed_key:
         return True
+    if not math_verify().verify(parsed_key, parsed_answer, allow_set_relation_comp=True):
+        return False
+    return bool(_in_time(_is_close_and_worked_out, parsed_answer, parsed_key))
+
+
+def _in_time(evaluate: Callable[..., Any], *expressions: Any) -> Any:
+    """Return the function's result, or None if it takes too long, as a tower of powers does."""
     library = math_verify()
-    if not library.verify(parsed_key, parsed_answer, allow_set_relation_comp=True):
-        return False
     try:
-        # Evaluating a tower of powers never ends.
-        check = library.utils.timeout(SECONDS_TO_EVALUATE)(_is_close_and_worked_out)
-        return check(parsed_answer, parsed_key)
+        return library.utils.timeout(SECONDS_TO_EVALUATE)(evaluate)(*expressions)
     except library.errors.TimeoutException:
-        return False
+        return None
 
 
 def _is_close_and_worked_out(answer: Any, key: Any) -> bool:

@@ -21,6 +21,8 @@ UNITS = (
     *("s|sec|seconds?", "min|minutes?", "h|hrs?|hours?", "days?", "weeks?", "months?", "years?"),
 )
 FUNCTIONS = "sqrt|pi|sin|cos|tan|cot|log|ln|exp"
+# A longer answer is only compared as text, since parsing it could take minutes.
+LONGEST_FORMULA = 1000
 
 # A decimal counts as a rounded value only if it has this many places and significant digits.
 _ROUNDED_PLACES = 6
@@ -36,6 +38,8 @@ _SYMBOLS = {
     "·": r"\cdot ",
     "π": r"\pi ",
     "≈": r"\approx ",
+    "∞": r"\infty ",
+    "\N{UNION}": r"\cup ",
     "°": r"^\circ ",
     "~": " ",
     "½": " 1/2",
@@ -47,9 +51,15 @@ _SYMBOLS = {
 # These are applied in order. None of them changes what a formula means.
 _REWRITES = (
     (r"(?<!\\)\\[()\[\]]|\\?[$€£¥₹]|\\(?:left|right|displaystyle)(?![a-zA-Z])", ""),
-    (r"\{,\}|,\\!\s*", ","),
+    (r"(?<=\\\\)\[[\d.]+(?:pt|mm|em|ex)\]|\\(?:text)?color\{\w+\}", ""),
+    (r"(?:\\text)?\{,\}|,\\!\s*", ","),
     (r"(?<!\\)\\(?:[,;:! ]|q?quad)", " "),
-    (r"\\[dt]frac", r"\\frac"),
+    (r"\\[cdt]frac", r"\\frac"),
+    (r"(?:^|(?<=\{))(\w+) ?\\over\b ?(\w+)(?=\}|$)", r"\\frac{\1}{\2}"),
+    (r"\\varnothing", r"\\emptyset"),
+    (r"\\degree", r"^\\circ "),
+    (r"(?<=[a-z]{2}) squared\b", "^2"),
+    (r"(?<=[a-z]{2}) cubed\b", "^3"),
     (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
     (r"\\?%|\bper ?cent\b", r"\\%"),
     (r"\bnegative\s+", "-"),
@@ -57,7 +67,8 @@ _REWRITES = (
     (r"\s+", " "),
 )
 _FONT = re.compile(
-    r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|boldsymbol) ?\{((?:[^{}]|\{[^{}]*\})*)\}"
+    r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|boldsymbol|underline)"
+    r" ?\{((?:[^{}]|\{[^{}]*\})*)\}"
 )
 
 _DIGITS = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)"
@@ -66,7 +77,7 @@ _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:
         (?:(?P<mantissa>{_DECIMAL})\ ?(?:\\times|\\cdot|[*x])\ ?)?
         10\ ?\^\ ?[{{(]?(?P<power>[-+]?\d{{1,3}})[}})]?
-      | (?:(?P<whole>\d+)\ )?(?P<numerator>{_DIGITS})\.?\ ?/\ ?(?P<denominator>-?{_DIGITS})
+      | (?:(?P<whole>\d+)\ )?(?P<numerator>{_DIGITS})\.?\ ?[/:]\ ?(?P<denominator>-?{_DIGITS})
       | (?P<decimal>{_DECIMAL})(?:[eE](?P<exponent>[-+]?\d{{1,3}}))?
     )(?:\ (?P<scale>{"|".join(SCALES)}))?(?P<percent>\ ?\\%)?""",
     re.VERBOSE,
@@ -83,7 +94,13 @@ _DEGREES = r"\^ ?\{? ?\\circ ?\}?"
 # What may touch a number: an ordinal's ending, a metric unit, or a word in a script without spaces.
 _SUFFIX = r"(?:st|nd|rd|th|[mck]?m|k?g)\b(?:\^\{?\d\}?)?|[^\W\x00-\u03ff]+"
 # All that may follow a number without changing its value, once fonts are removed.
-_LABEL = re.compile(rf"(?: ?{_DEGREES}|{_SUFFIX})?(?:(?:[ /]+| ?\\cdot +){_WORD})*+ ?")
+_LABEL = re.compile(
+    rf"(?: ?{_DEGREES}|{_SUFFIX}| ?\\Omega| ?\\mu(?= ))?"
+    rf"(?:(?:[ /]+| ?\\cdot +|(?<=s) and (?=[a-z]+s\b)){_WORD})*+ ?"
+)
+# Words may introduce a number, as in "Total: 18", or remark on it, as in "90 minutes (1.5 hours)".
+_INTRODUCTION = r"^(?:[a-zA-Z' ]+(?::| is| are)|USD|Rs\.?) "
+_REMARK = r" \((?:[a-zA-Z][a-z .]{3,}|(?:or )?[\d.]+ ?(?:[a-z]{3}[a-z ]*|\\%))\)$"
 # A label within a formula, which can be told from a variable only by being set as text.
 _TEXT_LABEL = re.compile(
     rf"(?<=[\w}})]) ?\\(?:text|mbox|mathrm) ?\{{ ?(?=[^{{}}]{{2}}|m)(?:{_WORD}[ /]?)+\}}"
@@ -111,7 +128,7 @@ def normalize(formula: str) -> str:
     )
     for pattern, replacement in _REWRITES:
         formula = re.sub(pattern, replacement, formula)
-    return formula.lstrip(" *").rstrip(" *.")
+    return formula.lstrip(" *_").rstrip(" *_.,;")
 
 
 def without_fonts(formula: str) -> str:
@@ -136,16 +153,15 @@ def have_different_units(first: str, second: str) -> bool:
 def read_number(formula: str, bare_letters_are_units: bool = True) -> Number | None:
     """Read a normalized formula that is one number, or return None if it is anything else.
 
-    A number is a whole number, a decimal, a fraction, a mixed number or in scientific notation.
-    A percent sign, a word such as `million`, and a unit or a label may follow it.
+    A number is a whole number, a decimal, a fraction, a ratio, a mixed number or in scientific
+    notation. A percent sign, a word such as `million`, and a unit or a label may follow it.
 
     Args:
         formula: The text to read.
         bare_letters_are_units: Whether `5 m` is five metres. If False, `m` is a variable unless
             it is set as text.
     """
-    # Words are dropped if they introduce the number with a colon, or remark on it in brackets.
-    text = re.sub(r"^[a-zA-Z ]+: | \([a-zA-Z][a-z .]{3,}\)$", "", without_fonts(formula))
+    text = re.sub(f"{_INTRODUCTION}|{_REMARK}", "", without_fonts(formula))
     if re.fullmatch(r"[(\[{][^,]*[)\]}]", text):
         text = text[1:-1].strip()
     text = _LATEX_FRACTION.sub(_with_a_slash, text)

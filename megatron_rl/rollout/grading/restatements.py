@@ -1,0 +1,46 @@
+"""Recognising one answer that is given in two forms, which is neither a hedge nor a correction."""
+
+import re
+from fractions import Fraction
+
+from megatron_rl.rollout.grading import formulas
+from megatron_rl.rollout.grading.notation import (
+    LONGEST_FORMULA,
+    normalize,
+    read_number,
+    without_fonts,
+    without_labels,
+)
+
+CHOICE = re.compile(r"\(? ?([A-Z]) ?\)?")
+
+
+def as_one_answer(first: str, second: str) -> str | None:
+    r"""Return one answer that says what both do, or None if the second is another answer.
+
+    The second may round the first, as in `\frac{1}{3}` and `0.33`, or give its letter among
+    the choices.
+    """
+    if max(len(first), len(second)) > LONGEST_FORMULA:
+        return None
+    first = normalize(first)
+    second = normalize(second)
+    if choice := CHOICE.fullmatch(without_fonts(second)):
+        return None if CHOICE.fullmatch(without_fonts(first)) else f"({choice[1]}) {first}"
+    return rf"{first} \approx {second}" if is_rounded(first, second) else None
+
+
+def is_rounded(exact: str, rounded: str) -> bool:
+    """Return whether a decimal is a fraction, a root or a multiple of pi, up to its last place."""
+    if not re.search(r"\\(frac|sqrt|pi)|\d ?/ ?\d", exact) or not (number := read_number(rounded)):
+        return False
+    exact_number = read_number(exact)
+    value = exact_number.value if exact_number else formulas.value_of(without_labels(exact))
+    digits = re.match(r"-?[\d,]*(?:\.(\d+))?(?![\d,]* ?/)", rounded)
+    if value is None or not digits or not digits[0].strip("-"):
+        return False
+    if number.is_percentage and not (exact_number and exact_number.is_percentage):
+        value *= 100
+    # Models often cut a decimal off, or work with 3.14 for pi.
+    last_place = Fraction(1, 10 ** len(digits[1] or ""))
+    return abs(value - number.value) < max(last_place, abs(value) / 1000)

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_core import to_jsonable_python
 
 from megatron_rl.config.section import Section
+from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.finding import GivenFunction, find_function
 
 # The text of an option with such a name is a credential, and is never written out.
@@ -27,6 +28,7 @@ _SECRET_NAME = re.compile(
     r"|(access|api|auth|bearer|hf)[_-]token)$",
     re.IGNORECASE,
 )
+_HIDDEN = "<hidden>"
 
 
 class Hook(Section):
@@ -41,6 +43,11 @@ class Hook(Section):
         self, built_in: Mapping[str, Callable[..., Any]], kind: str, own_process: bool = True
     ) -> Callable[..., Any]:
         """Import it. `kind` is what messages call it."""
+        if _has_hidden_text(self.options):
+            raise UserError(
+                f"the {kind} {self.name} has an option that is `{_HIDDEN}`, since a run does not "
+                "save credentials: give its value again, or use the config that the run began with"
+            )
         if self.given is not None:
             return self.given.load()
         return find_function(self.name, built_in, kind, own_process)
@@ -117,11 +124,17 @@ def _is_secret(name: Any, value: Any) -> bool:
     return isinstance(value, str) and bool(_SECRET_NAME.search(str(name)))
 
 
+def _has_hidden_text(value: Any) -> bool:
+    if type(value) in (dict, list):
+        return any(map(_has_hidden_text, value.values() if type(value) is dict else value))
+    return isinstance(value, str) and value == _HIDDEN
+
+
 def _printable(value: Any) -> Any:
     """From Python, an option may be any object. It could hold a key, so only its type is told."""
     if type(value) is dict:
         return {
-            str(_printable(key)): "<hidden>" if _is_secret(key, item) else _printable(item)
+            str(_printable(key)): _HIDDEN if _is_secret(key, item) else _printable(item)
             for key, item in value.items()
         }
     if type(value) in (list, tuple, set):

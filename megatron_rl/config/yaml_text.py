@@ -52,9 +52,9 @@ def parse_yaml(text: str | bytes, origin: str, key: str = "") -> Parsed:
     try:
         if isinstance(text, bytes) and _is_as_saved(text):
             return Parsed(yaml.safe_load(text), {})
-        node = yaml.compose(text, _Loader)
-        if key and isinstance(text, str) and _is_unquoted_text(node, text, key):
+        if key and isinstance(text, str) and _is_unquoted_text(text, key):
             return Parsed(text, {})
+        node = yaml.compose(text, _Loader)
         reading = _Reading(origin, has_lines=not key)
         node = node or yaml.ScalarNode(_NULL, "")
         node = reading.value(node, key) if key else reading.node(node, key)
@@ -78,10 +78,16 @@ def _is_as_saved(text: bytes) -> bool:
     return yaml.safe_dump(yaml.safe_load(body), sort_keys=False).encode() == body
 
 
-def _is_unquoted_text(node: yaml.Node | None, text: str, key: str) -> bool:
+def _is_unquoted_text(text: str, key: str) -> bool:
     """Return whether an override is bare text, in which `#`, `: ` and line breaks are literal."""
+    if key == "data.chat_template_kwargs.chat_template":
+        return text.lstrip().startswith(("{%", "{{", "{#", "<"))
     if not takes_text(key) or text.strip() in ("", "None"):
         return False
+    try:
+        node = yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError:
+        return not text.lstrip().startswith(("[", "{", '"', "'"))  # else its author meant YAML
     if isinstance(node, yaml.MappingNode):
         return not node.flow_style and key != "data.eval_path"
     if isinstance(node, yaml.ScalarNode):

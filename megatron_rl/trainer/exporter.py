@@ -59,6 +59,12 @@ class Exporter:
                 f"a model's folder cannot hold stop strings: pass {rollout.stop} as `stop_strings` "
                 "to Transformers, or as `stop` to a server"
             )
+        source = self._parts.source
+        if self._parts.lora and source.hf_assets != source.folder:
+            say(
+                f"PEFT cannot read the adapter's base model, {source.folder}: load the adapter on "
+                "the result of `megatron-rl convert --to hf`, or use the merged model"
+            )
         if self._parts.lora and GENERATION_CONFIG in self._side_files.changes:
             say(
                 "PEFT generates with the base model's settings: use the adapter's own "

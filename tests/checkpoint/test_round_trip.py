@@ -157,8 +157,9 @@ def test_we_render_with_the_template_that_an_adapter_was_saved_with(base, runs, 
 
 
 def test_the_run_names_what_no_export_can_hold(base, prompts, tmp_path):
+    convert(str(base), tmp_path / "converted", "megatron")
     config = sampling_config(
-        base,
+        tmp_path / "converted",
         prompts,
         tmp_path / "run",
         model={"lora": {}},
@@ -167,6 +168,7 @@ def test_the_run_names_what_no_export_can_hold(base, prompts, tmp_path):
     )
     (printed,) = run_ranks(1, _train_and_capture, config)
     assert "pass ['ab'] as `stop_strings`" in printed
+    assert f"PEFT cannot read the adapter's base model, {tmp_path / 'converted'}" in printed
     assert "use the adapter's own generation_config.json" in printed
 
 

@@ -76,9 +76,25 @@ def test_text_and_numbers_are_those_that_were_typed(load):
     assert saved_and_loaded(config) == config
 
 
-@pytest.mark.parametrize("text", ["Follow rule #1", "Answer: briefly", "# Role\nA poet", "a\nb"])
+@pytest.mark.parametrize(
+    "text",
+    ["Follow rule #1", "Answer: briefly", "# Role\nA poet", "a\nb", "Role: poet. Form: a sonnet"],
+)
 def test_an_override_gives_its_whole_text(text, load):
     assert load(MODEL + DATA, f"data.system_prompt={text}").data.system_prompt == text
+
+
+def test_an_override_gives_a_whole_chat_template(load):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    config = load(MODEL + DATA, f"data.chat_template_kwargs.chat_template={template}")
+    assert config.data.chat_template_kwargs == {"chat_template": template}
+
+
+def test_a_credential_that_was_not_saved_is_not_passed_on_as_its_placeholder(load):
+    config = load(MODEL + DATA, "rewards=[{judge: {headers: {Authorization: abc}}}]")
+    assert config.rewards[0].find({"judge": len}, "reward") is len
+    with pytest.raises(UserError, match="the reward judge has an option that is `<hidden>`"):
+        saved_and_loaded(config).rewards[0].find({"judge": len}, "reward")
 
 
 def test_a_saved_config_loads_as_it_was_saved_until_it_is_edited(load):

@@ -162,6 +162,7 @@ def test_math_pays_neither_side_of_a_hedge():
         "It is 16, 17, 18",
         "It takes 17 to 18 days.",
         r"\boxed{17}. No, it is \boxed{18",
+        r"\boxed{17} or \boxed{18",
         r"The answer is 17. No, it is \boxed{18 +* 3}",
     ]
     assert_graded(17, [], hedges)
@@ -295,8 +296,19 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
         ),
         (
             "B",
-            ["The correct option is (B).", "The answer is B because 2+2=4.", r"\boxed{(B)\ 18}"],
-            [r"\boxed{(A)\ 18}", r"\boxed{(B) 18 \text{ or } (C) 19}"],
+            [
+                "The correct option is (B).",
+                "The answer would be (B) no.",
+                "The answer is **(B)**, 55°.",
+                "The answer is B because 2+2=4.",
+                r"\boxed{(B)\ 18}",
+            ],
+            [
+                r"\boxed{(A)\ 18}",
+                r"\boxed{\text{(B)}} or \boxed{7}",
+                r"\boxed{B}. No, the answer is 7.",
+                r"\boxed{(B) 18 \text{ or } (C) 19}",
+            ],
         ),
         (
             r"\text{4:30 p.m.}",

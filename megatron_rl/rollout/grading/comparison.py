@@ -30,7 +30,7 @@ from megatron_rl.rollout.grading.restatements import CHOICE, is_rounded
 _FLOAT_IN_A_TABLE = re.compile(r"-?(0|[1-9]\d*)\.0+|-?[1-9](\.\d+)?[eE][-+]\d{1,3}")
 # math-verify reads letters as a product, which would make `east` equal to `seat`.
 _WORDS = re.compile(r"no|[a-z][a-z ]{2,}", re.IGNORECASE)
-_CHOICE_AND_ITS_TEXT = re.compile(r"\(?([A-J])[).:] (?!.*\b(?:[A-J][).:]|or\b))(.+)")
+_CHOICE_AND_ITS_TEXT = re.compile(r"\(?([A-J])[).:] (?!,|.*\b(?:[A-J][).:]|or\b))(.+)")
 # Each of these has a part that must agree, and a part that one side may leave out.
 _WITH_A_BASE = re.compile(r"([1-9]\d*|\d[\dA-F]*(?= ?_))(?: ?_ ?\{?(\d+)\}?)?")
 _TIME_OF_DAY = re.compile(r"0?(\d\d?:[0-5]\d)(?: ?([ap])\.? ?m\.?)?", re.IGNORECASE)
@@ -82,9 +82,11 @@ def is_right(answers: Sequence[str], key: str, question: str = "") -> bool:
             is written in the same way.
     """
     distinct = list(dict.fromkeys(answers))
+    if not distinct or "" in distinct:  # An empty one was begun and never finished.
+        return False
     if _is_equal(", ".join(distinct), key, question):
         return True
-    first, *others = [part for answer in distinct for part in _OR.split(answer)] or [""]
+    first, *others = [part for answer in distinct for part in _OR.split(answer)]
     return _is_equal(first, key, question) and all(
         have_different_units(first, other) or _is_equal(other, key, question) for other in others
     )

@@ -59,7 +59,8 @@ _VALUE_OR_WORD = re.compile(
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| (?P<bare>[^\s$]+))|\\.|[{}]", re.DOTALL)
 _TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
 _LABEL = re.compile(
-    r"(?:\b(?:answer|correct (?:option|choice))\b[*\"]*(?: ?[:=\uff1a]| is\b:?)"
+    r"(?:\b(?:answer|correct (?:option|choice))\b[*\"]*"
+    r"(?: ?[:=\uff1a]| (?:is|would be|must be)\b:?)"
     r"|^[#* ]*+(?:final )?answer\**$|答案[是为:\uff1a]+|(?<!#)####(?!#))[\s*_`\"]*+"
     r"(?:(?:approximately|about|option|choice) \**)?",
     re.IGNORECASE | re.MULTILINE,
@@ -107,8 +108,8 @@ def final_answers(text: str, is_truncated: bool = False, question: str = "") -> 
     values = _values(rest)
     if stated := _last_stated(rest, values, is_truncated, follows_an_answer=end_of_marks > 0):
         follows_a_box = boxes and boxes[-1].end == end_of_marks
-        restated = follows_a_box and as_one_answer(boxes[-1].text, stated[0])
-        return _merged([restated or stated[0], *stated[1:]])
+        restated = follows_a_box and as_one_answer(boxes[-1].text, stated[0], text)
+        return _merged([restated or stated[0], *stated[1:]], text)
     if tags and tags[-1].end == end_of_marks:
         tagged = [tag.text for tag in _last_together(tags, text)]
         return [answer for inner in tagged for answer in final_answers(inner, question=question)]
@@ -116,10 +117,10 @@ def final_answers(text: str, is_truncated: bool = False, question: str = "") -> 
         # A hedge may go on outside the box, as in "\boxed{17} or maybe 18".
         hedges = _joined_from(_Span("", 0, 0), values, rest)[1:]
         is_hedged = hedges and re.search(_ALTERNATIVE, rest[: hedges[0].start], re.IGNORECASE)
-        return _merged(boxed_answers(text) + [span.text for span in hedges if is_hedged])
+        return _merged(boxed_answers(text) + [span.text for span in hedges if is_hedged], text)
     if len(values) == 1 and values[0].text == rest.strip(" \n."):
         return [values[0].text]
-    return [] if is_truncated else _merged(_last_unstated(rest, values, question))
+    return [] if is_truncated else _merged(_last_unstated(rest, values, question), text)
 
 
 def boxed_answers(text: str) -> list[str]:
@@ -132,9 +133,9 @@ def formulas_in(text: str) -> list[str]:
     return [value.text for value in _values(text)]
 
 
-def _merged(answers: list[str]) -> list[str]:
+def _merged(answers: list[str], text: str) -> list[str]:
     """Make one answer of two if the second only restates the first."""
-    restated = len(answers) == 2 and as_one_answer(*answers)
+    restated = len(answers) == 2 and as_one_answer(answers[0], answers[1], text)
     return [restated] if restated else answers
 
 

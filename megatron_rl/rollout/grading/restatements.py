@@ -13,20 +13,24 @@ from megatron_rl.rollout.grading.notation import (
 )
 
 CHOICE = re.compile(r"\(? ?([A-Z]) ?\)?")
+_DOUBT = re.compile(r"\b(?:or|maybe|perhaps|not?|wrong|mistake|wait|but|actually)\b", re.IGNORECASE)
 
 
-def as_one_answer(first: str, second: str) -> str | None:
+def as_one_answer(first: str, second: str, text: str) -> str | None:
     r"""Return one answer that says what both do, or None if the second is another answer.
 
-    The second may round the first, as in `\frac{1}{3}` and `0.33`, or give its letter among
-    the choices.
+    The second may round the first, as in `\frac{1}{3}` and `0.33`. Or one of them is the
+    other's letter among the choices, and the text between the two casts no doubt on the first.
     """
-    if max(len(first), len(second)) > LONGEST_FORMULA:
+    if not (first and second) or max(len(first), len(second)) > LONGEST_FORMULA:
         return None
+    between = text.rpartition(second)[0].rpartition(first)[2]
     first = normalize(first)
     second = normalize(second)
-    if choice := CHOICE.fullmatch(without_fonts(second)):
-        return None if CHOICE.fullmatch(without_fonts(first)) else f"({choice[1]}) {first}"
+    for letter, value in ((first, second), (second, first)):
+        choice = CHOICE.fullmatch(without_fonts(letter))
+        if choice and not CHOICE.fullmatch(without_fonts(value)) and not _DOUBT.search(between):
+            return f"({choice[1]}) {value}"
     return rf"{first} \approx {second}" if is_rounded(first, second) else None
 
 

@@ -189,6 +189,10 @@ class Stream:
             if saved_data.get("rows", len(prompts.rows)) == len(prompts.rows):
                 prompts.try_all()
 
+    def extended_template(self) -> str | None:
+        """Return the template that shows SFT rows' tools, if the run's own ignores them."""
+        return self._source.extended_template if isinstance(self._source, RolloutFiles) else None
+
     def first_prompt(self) -> np.ndarray:
         return next(iter(self._sampler.prompts)).ids
 

@@ -48,17 +48,27 @@ class SideFiles:
     """The new text of a file by its path in the folder, or None to leave the file out."""
 
     @classmethod
-    def of(cls, source: Path, config: Config | None = None, end_ids: Sequence[int] = ()) -> Self:
+    def of(
+        cls,
+        source: Path,
+        config: Config | None = None,
+        end_ids: Sequence[int] = (),
+        template: str | None = None,
+    ) -> Self:
         """Work out the side files of a model that was trained from `source`.
 
         Args:
             source: The folder with the model's config and tokenizer.
             config: The run's settings. Without them, the files describe our engine's defaults.
             end_ids: Further tokens that ended a response in the run, such as a teacher's.
+            template: The extended chat template, if SFT rows' `tools` needed one.
         """
         data = config.data if config else DataConfig()
         if config and config.rollout.has_turns:
-            data = _with_extended_template(source, data)
+            template = _template_of_episodes(source, data)
+        if template:
+            variables = {**data.chat_template_kwargs, "chat_template": template}
+            data = data.model_copy(update={"chat_template_kwargs": variables})
         changes = template_changes(source, trained_templates(source, data))
         stored = _stored_generation_config(source)
         end_ids = list(dict.fromkeys([*_models_end_ids(source, data), *end_ids]))
@@ -102,13 +112,10 @@ class SideFiles:
                 (folder / name).write_text(text, "utf-8")
 
 
-def _with_extended_template(source: Path, data: DataConfig) -> DataConfig:
-    """Select the template with which agents and environments showed the model its tools."""
+def _template_of_episodes(source: Path, data: DataConfig) -> str | None:
+    """Return the extended template, if any, that showed agents' and environments' tools."""
     support = Tokenizer(source, data.chat_template_kwargs).template.tool_support(ChatOptions())
-    if support.extended_template is None:
-        return data
-    variables = {**data.chat_template_kwargs, "chat_template": support.extended_template}
-    return data.model_copy(update={"chat_template_kwargs": variables})
+    return support.extended_template
 
 
 def _models_end_ids(source: Path, data: DataConfig) -> list[int]:

@@ -55,6 +55,11 @@ def as_trajectory(row: Row, number: int) -> Row:
     return Row(fields, row.origin)
 
 
+def has_tools(row: Row) -> bool:
+    """Say whether the example lists tools, under that name or OpenAI's older one."""
+    return row.fields.get("tools") not in (None, "", "[]", []) or bool(_functions_of(row))
+
+
 def lacks_its_text(row: Row) -> bool:
     """Say whether the row is an example whose text is null, as in a table's last row `Total`."""
     names = ("messages", "completion", "response", "response_ids")

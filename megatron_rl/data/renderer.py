@@ -1,5 +1,6 @@
 """Run one Jinja chat template, with each message in the form that this template reads."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -31,11 +32,23 @@ Ending = Literal["new turn", "open turn", "closed turn"]
 class _CallForm(NamedTuple):
     """What a template needs before it writes a tool call properly."""
 
+    flat: bool
+    """Whether it reads a call's `name` and `arguments` from the call, and not its `function`."""
     arguments_as_text: bool
     null_content: bool
 
+    def of(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Give this form to a prepared message, whose arguments already have theirs."""
+        if "tool_calls" not in message:
+            return message
+        if self.flat:
+            message = message | {"tool_calls": list(map(_flattened, message["tool_calls"]))}
+        content = message["content"]
+        is_only_calls = isinstance(content, str) and not content.strip()
+        return message | {"content": None} if self.null_content and is_only_calls else message
 
-_CALL_FORMS = [_CallForm(text, null) for text in (False, True) for null in (False, True)]
+
+_CALL_FORMS = [_CallForm(*choices) for choices in itertools.product((False, True), repeat=3)]
 
 
 def calling_message(name: str = "probe", count: int = 1) -> dict[str, Any]:
@@ -87,8 +100,8 @@ class Renderer:
         tokenize: bool = False,
     ) -> Any:
         """Render prepared messages as text or, with `tokenize`, as Transformers' ids."""
-        if any("tool_calls" in message for message in messages) and self._call_form.null_content:
-            messages = [_with_null_content(message) for message in messages]
+        if any("tool_calls" in message for message in messages):
+            messages = list(map(self._call_form.of, messages))
         try:
             return self._run(messages, options, ending, tokenize)
         except Exception as error:  # a template can raise whatever Python can
@@ -155,17 +168,14 @@ class Renderer:
     def _reads_objects(self) -> bool:
         """Whether a tool's result may be a JSON object. Qwen3 writes nothing for one."""
         call = for_template(calling_message("f"), False, "", self._call_form.arguments_as_text)
-        if self._call_form.null_content:
-            call = _with_null_content(call)
-        return "RESULT" + MARK in self._try(
-            [QUESTION, call, result_message({"a": "RESULT" + MARK})]
-        )
+        result = result_message({"a": "RESULT" + MARK})
+        return "RESULT" + MARK in self._try([QUESTION, self._call_form.of(call), result])
 
     @cached_property
     def _call_form(self) -> _CallForm:
         for form in _CALL_FORMS:
             call = for_template(calling_message(), False, "", form.arguments_as_text)
-            text = self._try([QUESTION, _with_null_content(call) if form.null_content else call])
+            text = self._try([QUESTION, form.of(call)])
             # A template that expects JSON text may print an object as Python does.
             if MARK in text and str({"text": MARK}) not in text:
                 return form
@@ -176,7 +186,6 @@ class Renderer:
         return set(re.findall(r"\w+", re.sub(r"</?\w+>", "", self.source)))
 
 
-def _with_null_content(message: dict[str, Any]) -> dict[str, Any]:
-    content = message["content"]
-    is_only_calls = "tool_calls" in message and isinstance(content, str) and not content.strip()
-    return message | {"content": None} if is_only_calls else message
+def _flattened(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function")
+    return call | function if isinstance(function, dict) else call

@@ -24,6 +24,7 @@ from megatron_rl.data.arrow_rows import (
 from megatron_rl.data.examples import (
     as_trajectory,
     check_trainable,
+    has_tools,
     is_example,
     lacks_its_text,
     samples_of_example,
@@ -97,7 +98,10 @@ class RolloutFiles:
         self._needs_rewards, self.has_rewards = needs_rewards, False
         self._name = str(pattern)
         self._max_tokens = max_tokens
+        self._has_tools = False
         self._sizes = list(map(self._count_groups, self._tables))
+        if self._has_tools and self._tokenizer is not None:
+            self._tokenizer = self._tokenizer.showing_tools()
         self._usable: list[Sequence[int]] = [range(size) for size in self._sizes]
         """For each file, the numbers of the groups that are not known to be left out."""
         self._starts = [0, *itertools.accumulate(self._sizes)]
@@ -108,6 +112,11 @@ class RolloutFiles:
             report(UserError(f"{pattern} holds no rollouts"), on_problem)
         elif not needs_rewards:
             self._try_groups()
+
+    @property
+    def extended_template(self) -> str | None:
+        """The template that renders the examples, if the run's own would ignore their tools."""
+        return self._tokenizer.extended_template if self._tokenizer else None
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -232,6 +241,7 @@ class RolloutFiles:
             keys.add(key)
             columns.update(row.fields)
             self.has_rewards |= label(row.fields.get("reward")) is not None
+            self._has_tools |= self._is_example(row) and has_tools(row)
 
         self._read(path, note)
         for name, meant in near_misses(columns - {"new_prompt_ids"}).items():

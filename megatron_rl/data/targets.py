@@ -47,18 +47,18 @@ class TargetWriter:
         *before, last = messages
         prompt, whole = self._render(before, last)
         lost = None
-        if whole.startswith(prompt) and whole:
-            text = self._through_the_end(whole[len(prompt) :], last, next_role)
+        has_reasoning = "reasoning_content" in last or END_OF_THINK in _text(last)
+        if (added := _after(prompt, whole)) is not None:
+            text = self._through_the_end(added, last, next_role)
             lost = self._first_lost(text, messages, last)
             # An empty block of reasoning has no text to search for.
             lacks_block = END_OF_THINK in _text(last) and END_OF_THINK not in text
             if not lost and not (lacks_block and self._can_reason(prompt)):
                 return Target(prompt, text)
-        if self._can_reason(prompt) and (not lost or lost.kind == "reasoning"):
+        if self._can_reason(prompt) and (has_reasoning or not lost):
             target = self._with_reasoning_put_back(before, last, next_role)
             if target is not None:
                 return target
-        has_reasoning = "reasoning_content" in last or END_OF_THINK in _text(last)
         if has_reasoning and prompt.rstrip().endswith(END_OF_THINK):
             raise Unusable.because(
                 "a message has reasoning, and the chat template turns reasoning off",
@@ -78,7 +78,7 @@ class TargetWriter:
     def _render(self, before: Messages, last: dict[str, Any]) -> tuple[str, str]:
         """Render the prompt, and the conversation with `last`, from a place that they share."""
         prompt, whole = self._render_both(before, last)
-        if whole.startswith(_without_open_reasoning(prompt)):
+        if _after(_without_open_reasoning(prompt), whole) is not None:
             return prompt, whole
         # Some templates rewrite earlier turns as a chat grows. Only the last one matters here.
         prompt, whole = self._render_both([*before[:-1], before[-1] | {"content": MARK}], last)
@@ -91,7 +91,8 @@ class TargetWriter:
 
     def _can_reason(self, prompt: str) -> bool:
         """Say whether the model knows `<think>`, and this prompt has not already closed it."""
-        return END_OF_THINK in self._renderer.source and not prompt.rstrip().endswith(END_OF_THINK)
+        is_known = THINK in self._renderer.source or END_OF_THINK in self._renderer.source
+        return is_known and not prompt.rstrip().endswith(END_OF_THINK)
 
     def _with_reasoning_put_back(
         self, before: Messages, last: dict[str, Any], next_role: str | None
@@ -102,7 +103,7 @@ class TargetWriter:
         bare["content"] = _ANSWER if answer or "tool_calls" not in last else ""
         prompt, whole = self._render(before, bare)
         header = _without_open_reasoning(prompt)
-        if not whole or not whole.startswith(header):
+        if (added := _after(header, whole)) is None:
             return None
         opening = prompt[len(header) :]
         reasoning = _text(last).removesuffix(answer) if END_OF_THINK in _text(last) else ""
@@ -112,7 +113,9 @@ class TargetWriter:
             reasoning = f"{THINK}{gap}{thought}{gap}{END_OF_THINK}{gap}{gap}{reasoning}"
         if opening:
             reasoning = reasoning.lstrip().removeprefix(THINK).removeprefix(opening[len(THINK) :])
-        body = _EMPTY_REASONING.sub("", whole[len(header) :]).replace(_ANSWER, answer)
+        else:  # The template's white space before a message goes before its reasoning.
+            reasoning = added.removesuffix(added.lstrip()) + reasoning
+        body = _EMPTY_REASONING.sub("", added).lstrip().replace(_ANSWER, answer)
         text = self._through_the_end(reasoning + body, last, next_role)
         if lost := self._first_lost(text, [*before, bare], last):
             raise self._left_out(lost)
@@ -141,6 +144,17 @@ class TargetWriter:
 def _text(message: dict[str, Any]) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _after(prompt: str, whole: str) -> str | None:
+    """Return what `whole` adds to the prompt, or None if it does not start with the prompt.
+
+    A generation prompt may end in other white space than the template puts before a message.
+    """
+    if whole and whole.startswith(prompt):
+        return whole[len(prompt) :]
+    trimmed = prompt.rstrip()
+    return whole[len(trimmed) :].lstrip() if trimmed and whole.startswith(trimmed) else None
 
 
 def _without_open_reasoning(prompt: str) -> str:

@@ -106,6 +106,11 @@ class ChatTemplate:
         """Return how the template that renders with these options shows tools and writes calls."""
         return tool_support_for(self._tokenizer, {**self._variables, **options.variables})
 
+    def with_source(self, source: str) -> "ChatTemplate":
+        """Return a template with other code, and the same variables."""
+        variables = self._variables | {"chat_template": source}
+        return ChatTemplate(self._tokenizer, variables, self._stops)
+
     def _prepare(
         self, messages: Messages, options: ChatOptions, origin: str
     ) -> tuple[_Variant, Messages, ChatOptions]:
@@ -127,9 +132,15 @@ class ChatTemplate:
 
     def _variant(self, options: ChatOptions, origin: str) -> _Variant:
         chosen = options.variables.get("chat_template") or self._variables.get("chat_template")
+        if not (chosen or getattr(self._tokenizer, "chat_template", None)):
+            raise Unusable.because(
+                "the model has no chat template",
+                origin,
+                "give one in data.chat_template_kwargs.chat_template, or write prompts as strings",
+            )
         try:
             source = self._tokenizer.get_chat_template(chosen, options.tools)
-        except Exception as error:  # there is no template, or the row's choice is not text
+        except Exception as error:  # the row's choice is not text, or no template is the default
             raise UserError(f"{origin}: the model's chat template failed: {error}") from error
         variant = self._load(str(source))
         for token in variant.turns.ends:

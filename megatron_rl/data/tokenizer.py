@@ -1,5 +1,6 @@
 """Text to token ids and back, by the model's own tokenizer and chat template."""
 
+import copy
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -39,6 +40,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
         self._folder, self._variables = folder, chat_template_kwargs or {}
+        self.extended_template: str | None = None
+        """The template that `showing_tools` has put in the place of the run's own."""
 
     @cached_property
     def eos_ids(self) -> list[int]:
@@ -55,6 +58,16 @@ class Tokenizer:
         """Let these ids end a response too, such as a teacher's."""
         added = (token for token in ids if token < self._vocab)
         self.eos_ids = list(dict.fromkeys([*self.eos_ids, *added]))
+
+    def showing_tools(self) -> "Tokenizer":
+        """Return a tokenizer for SFT rows with `tools`, extending a template that lacks them."""
+        source = self.template.tool_support(NO_OPTIONS).template_for_sft
+        if source is None:
+            return self
+        extended = copy.copy(self)
+        extended.template = self.template.with_source(source)
+        extended.extended_template = source
+        return extended
 
     @cached_property
     def image_ids(self) -> set[int]:
@@ -149,11 +162,12 @@ class Tokenizer:
         return [text] if tokens and is_exact else []
 
     def encode_observation(
-        self, observation: Any, chat: ChatOptions | None, after_eos: bool, origin: str, limit: int
+        self, observation: Any, chat: ChatOptions | None, origin: str, limit: int
     ) -> list[int]:
-        """The ids between one response and the next. Nothing earlier is tokenised again.
+        """Encode what stands between one response and the next, and nothing earlier.
 
-        `chat` is None if the episode began with a string.
+        In a chat, that includes the token that closes the response. `chat` is None if the episode
+        began with a string.
         """
         if chat is None:
             if not isinstance(observation, str):
@@ -167,9 +181,7 @@ class Tokenizer:
         if not is_chat(observation):
             raise UserError(f"{origin} must be a string or chat messages, not {observation!r:.80}")
         text = self.template.render_after_response(observation, chat, origin)
-        ids = self._encode(text, origin, limit + _TOKENS_AT_A_CUT)
-        ends = [index for index, token in enumerate(ids[:2]) if token in self.eos_ids]
-        return self._checked(ids[ends[0] + 1 :] if after_eos and ends else ids, origin, limit)
+        return self._encode(text, origin, limit)
 
     def decode_response(self, ids: Sequence[int]) -> str:
         """Only the closing EOS is left out: `<think>` and `<tool_call>` may be special too."""

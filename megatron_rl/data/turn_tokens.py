@@ -11,6 +11,7 @@ before words are split, so the text gets exactly the ids that it has in its cont
 
 import json
 import re
+import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
@@ -19,8 +20,11 @@ from typing import Any
 from megatron_rl.data.renderer import MARK, QUESTION, Renderer, calling_message, result_message
 from megatron_rl.runtime.errors import UserError
 
-BREAK = "7301946285017364928150473629"
-"""Digits, because they pass through `tojson`, `repr` and changes of case unchanged."""
+BREAK = f"{secrets.randbelow(10**30):030}"
+"""Digits, because they pass through `tojson`, `repr` and changes of case unchanged.
+
+Each process draws its own, so no data can hold them. They never affect the ids.
+"""
 
 # Templates write these between messages too, but users are meant to write them in content.
 _INSIDE_A_TURN = {
@@ -72,9 +76,7 @@ class TurnTokens:
     def after_call(self) -> str:
         """The token that ends a turn with tool calls."""
         closed = self._renderer.probe([QUESTION, calling_message()]).rstrip()
-        if MARK not in closed:
-            return self.after_reply
-        if self.next_role_ends_turn:
+        if closed and self.next_role_ends_turn:
             followed = self._renderer.probe([QUESTION, calling_message(), result_message("?")])
             return self._first_token(followed.removeprefix(closed)) or self.after_reply
         tokens = self._control.findall(closed.partition(MARK)[2])

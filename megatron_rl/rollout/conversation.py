@@ -91,7 +91,7 @@ def next_prompt(
     room = limit - len(turn.prompt_ids) - len(response) + _SPARE_TOKENS
     messages = as_messages(observation) if isinstance(observation, str) else observation
     if options is None or not is_chat(messages):
-        added = tokenizer.encode_observation(observation, options, False, origin, room)
+        added = tokenizer.encode_observation(observation, options, origin, room)
     else:
         added = _close_turn_and_observe(tokenizer, response, messages, options, origin, room)
         if tokenizer.ends_with_eos(response):
@@ -117,7 +117,7 @@ def _close_turn_and_observe(
     support = tokenizer.template.tool_support(options)
     call = _harmony_call(tokenizer.decode(response), messages) if support.is_harmony else []
     messages, options = support.prepare([*call, *messages], options, origin)
-    ids = tokenizer.encode_observation(messages, options, False, origin, limit)
+    ids = tokenizer.encode_observation(messages, options, origin, limit)
     _refuse_moved_instructions(tokenizer, messages, options, origin)
     if not call:
         return ids
@@ -143,7 +143,7 @@ def _refuse_moved_instructions(
     if all(message["role"] != "system" for message in messages):
         return
     marked = [m | {"content": _MARK if m["role"] == "system" else "?"} for m in messages]
-    ids = tokenizer.encode_observation(marked, options, False, origin, np.iinfo(np.int32).max)
+    ids = tokenizer.encode_observation(marked, options, origin, np.iinfo(np.int32).max)
     if _MARK not in tokenizer.decode(ids):
         raise UserError(
             f"{origin}: the model's chat template moves a `system` message to the start of the "

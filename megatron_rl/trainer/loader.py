@@ -77,6 +77,9 @@ class Loader:
     def describe_data(self) -> dict[str, Any]:
         return self._stream.call(Stream.describe_data)
 
+    def extended_template(self) -> str | None:
+        return self._stream.call(Stream.extended_template)
+
     def first_prompt(self) -> np.ndarray:
         return self._stream.call(Stream.first_prompt)
 

@@ -81,8 +81,9 @@ class Run:
         )
         self.end_ids = self.loader.call(Loader.meet_teacher, teacher.facts if teacher else None)
         """In distillation, the tokens that all count as the same end of a response."""
+        template = self.loader.call(Loader.extended_template)
         self._side_files = control.on_rank_zero(
-            lambda: SideFiles.of(self._source.hf_assets, config, self.end_ids)
+            lambda: SideFiles.of(self._source.hf_assets, config, self.end_ids, template)
         )
         control.on_rank_zero(lambda: check_output_dir(config))
         control.on_rank_zero(lambda: stack.enter_context(claimed(config.output_dir)))

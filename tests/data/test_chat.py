@@ -206,8 +206,8 @@ def test_a_later_turn_is_what_the_whole_conversation_renders_to(template, seen, 
     theirs, folder = saved(template)
     tokenizer, options = Tokenizer(folder), ChatOptions([ADD])
     ids = tokenizer.encode_prompt([user("Hi")], "", options)
-    ids += tokenizer.encode_response("Hello", chat=True, finished=True, origin="")
-    ids += tokenizer.encode_observation([seen], options, True, "", limit=99)
+    ids += tokenizer.encode_response("Hello", chat=True, finished=False, origin="")
+    ids += tokenizer.encode_observation([seen], options, "", limit=99)
     whole = {"prompt": [user("Hi"), assistant("Hello"), seen], "tools": [ADD]}
     # As text, since tokenising it whole may merge across the start of the response.
     assert theirs.decode(ids) == theirs.decode(in_trl(theirs, whole))
@@ -215,9 +215,10 @@ def test_a_later_turn_is_what_the_whole_conversation_renders_to(template, seen, 
 
 def test_thinking_stays_off_in_later_turns(saved):
     theirs, folder = saved("qwen3")
-    ids = Tokenizer(folder, NO_THINKING).encode_observation("More.", ChatOptions(), True, "", 99)
+    ids = Tokenizer(folder, NO_THINKING).encode_observation("More.", ChatOptions(), "", 99)
     assert theirs.decode(ids) == (
-        "\n<|im_start|>user\nMore.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+        "<|im_end|>\n<|im_start|>user\nMore.<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
     )
 
 

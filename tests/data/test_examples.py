@@ -80,9 +80,9 @@ def test_a_template_that_moves_the_system_message(tmp_path):
 
 
 def test_a_message_that_the_model_could_not_have_written_is_refused(tmp_path):
-    thinking = with_template(tmp_path, models.TEMPLATE.replace("<s>a:", "<s>a:<think>"))
-    with pytest.raises(UserError, match=r"row 1: .*opens a response with .*<think>.*message 3"):
-        texts([{"messages": CHAT[:3]}], thinking)
+    begun = with_template(tmp_path, models.TEMPLATE.replace("<s>a:", "<s>a:Sure,"))
+    with pytest.raises(UserError, match=r"row 1: .*opens a response with .*Sure,.*message 3"):
+        texts([{"messages": CHAT[:3]}], begun)
 
 
 @pytest.mark.parametrize(

@@ -112,13 +112,8 @@ class ToolSupport:
         """
         if not self._ignores_tools or self._syntax is None or self._syntax.layout is None:
             return None
-        results = [{"role": "assistant", "content": "?"}, _result(0) | {"content": "RESULT"}]
-        system = {"role": "system", "content": "SYSTEM"}
-        has_system_role = "SYSTEM" in self._render([system, _QUESTION], self._source)
-        settings = {
+        settings = self._roles | {
             "layout": self._syntax.layout._asdict(),
-            "instructions_role": "system" if has_system_role else "user",
-            "results_as_user": "RESULT" not in self._render([_QUESTION, *results], self._source),
             "arguments_as_text": not self._render([_QUESTION, _calling(_CALLS)], self._source),
             "calls_as_content": False,
             "cuts_at": self.reasoning_marks[1] if self.reasoning_marks else "",
@@ -128,6 +123,31 @@ class ToolSupport:
         return self._with_prelude(settings)
 
     @cached_property
+    def template_for_sft(self) -> str | None:
+        """The template for SFT rows with tools, or None if the model's own lists them.
+
+        It is the one that agents get, with one exception. Nothing parses these rows' replies, so
+        calls that the template writes in a form that we cannot read stay in that form.
+        """
+        if not self._ignores_tools:
+            return None
+        has_own_form = any("first" in written for written, _ in self._written_calls)
+        if has_own_form and self._known_syntax is None:
+            return self._with_prelude(self._roles)
+        return self.extended_template or self._with_prelude(self._roles)
+
+    @cached_property
+    def _roles(self) -> dict[str, Any]:
+        """The prelude's settings for the roles under which tools and results are shown."""
+        results = [{"role": "assistant", "content": "?"}, _result(0) | {"content": "RESULT"}]
+        system = {"role": "system", "content": "SYSTEM"}
+        has_system_role = "SYSTEM" in self._render([system, _QUESTION], self._source)
+        return {
+            "instructions_role": "system" if has_system_role else "user",
+            "results_as_user": "RESULT" not in self._render([_QUESTION, *results], self._source),
+        }
+
+    @cached_property
     def _ignores_tools(self) -> bool:
         without_tools = self._render([_QUESTION], self._source, tools=None)
         return bool(without_tools) and without_tools == self._render([_QUESTION], self._source)
@@ -135,19 +155,31 @@ class ToolSupport:
     @cached_property
     def _syntax(self) -> CallSyntax | None:
         """The syntax in which the template writes calls. Without one, we ask for bare JSON."""
+        return self._known_syntax or (BARE_JSON if self._ignores_tools else None)
+
+    @cached_property
+    def _known_syntax(self) -> CallSyntax | None:
+        for written, count in self._written_calls:
+            for syntax in SYNTAXES:
+                if syntax.split(written, _TOOLS)[1] == _CALLS[:count]:
+                    return syntax
+        return None
+
+    @cached_property
+    def _written_calls(self) -> list[tuple[str, int]]:
+        """What the template writes for each form of a message with calls, and their number."""
         probes = [
             (_calling(_CALLS[:1]), self._chosen),
             # DeepSeek's templates need the arguments as text.
             (_calling(_CALLS[:1], as_text=True), self._chosen),
             # V3's also needs a null content, and closes the calls only if there are two.
             (_calling(_CALLS, as_text=True), _NULL_CONTENT + self._source),
+            (_calling(_CALLS[:1]), _NULL_CONTENT + self._source),
         ]
-        for message, template in probes:
-            written = self._after_question([message], template)
-            for syntax in SYNTAXES:
-                if syntax.split(written, _TOOLS)[1] == _CALLS[: len(message["tool_calls"])]:
-                    return syntax
-        return BARE_JSON if self._ignores_tools else None
+        return [
+            (self._after_question([message], template), len(message["tool_calls"]))
+            for message, template in probes
+        ]
 
     @cached_property
     def _writes_only_one_call(self) -> bool:

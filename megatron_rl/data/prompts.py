@@ -3,7 +3,7 @@
 import logging
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,8 +50,14 @@ class Prompts:
         max_tokens: int,
         as_chats: bool = False,
         has_turns: bool = False,
+        taken_columns: Collection[str] = (),
     ) -> None:
-        """With `as_chats`, a string's ids are those of a user's message, as an agent sends it."""
+        """With `as_chats`, a string's ids are those of a user's message, as an agent sends it.
+
+        `taken_columns` are those that an agent or an environment asks for by name. It decides what
+        to do with them, so a `system` or `history` among them is not put into the prompt as well.
+        """
+        self._taken_columns = taken_columns
         self._as_chats = as_chats
         self._has_turns = has_turns
         self._name, self._config, self._tokenizer = str(source), config, tokenizer
@@ -135,7 +141,8 @@ class Prompts:
             raise UserError(f"{origin}: the prompt is empty")
         if _is_blank(content):
             warn_once("a prompt, or its last message, is blank", origin)
-        content = with_context(content, row)
+        context = {name: cell for name, cell in fields.items() if name not in self._taken_columns}
+        content = with_context(content, Row(context, origin))
         if self._config.system_prompt is not None:
             content = _with_system_prompt(content, self._config.system_prompt)
         options = chat_options(template_columns(row), origin)

@@ -50,6 +50,10 @@ class EnvironmentHost(EpisodeHost):
         super().__init__(hook, most_episodes)
         self._instances: dict[int, Any] = {}
 
+    async def parameters(self) -> list[str]:
+        reset = getattr(self._code, "reset", None)  # `check` reports one that is missing
+        return list(inspect.signature(reset).parameters) if callable(reset) else []
+
     async def check(self, columns: Sequence[str], origin: str) -> None:
         try:
             inspect.signature(self._code).bind(**self._hook.options)

@@ -31,6 +31,10 @@ class EpisodeHost:
         self._places: dict[int, Any] = {}
         """Where each episode's last call runs: a coroutine, or a thread's id."""
 
+    async def parameters(self) -> list[str]:
+        """Return the names of the parameters of the function that is given a row."""
+        raise NotImplementedError
+
     async def check(self, columns: Sequence[str], origin: str) -> None:
         """Raise if the user's code could not be called for rows with these columns."""
         raise NotImplementedError

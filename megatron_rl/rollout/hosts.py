@@ -42,6 +42,10 @@ class Hosts:
         self._numbers, self._alone = itertools.count(), asyncio.Semaphore(MOST_ALONE)
         self._shared = self._start()
 
+    def parameters(self) -> list[str]:
+        """Return the names under which the agent, or the environment's `reset`, takes columns."""
+        return self._shared.call(self._host.parameters, timeout=self._timeout)
+
     def check(self, columns: Sequence[str], origin: str) -> None:
         """Find a wrong signature or a missing column before any model loads."""
         self._shared.call(self._host.check, columns, origin, timeout=self._timeout)

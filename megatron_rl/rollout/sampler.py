@@ -242,7 +242,8 @@ class Sampler:
         limit = min(data.max_prompt_tokens or self._room, self._room)
         has_agent = self._config.rollout.agent is not None
         has_turns = self._config.rollout.has_turns
-        prompts = Prompts(source, split, data, self._tokenizer, limit, has_agent, has_turns)
+        taken = self._hosts.parameters() if self._hosts else ()
+        prompts = Prompts(source, split, data, self._tokenizer, limit, has_agent, has_turns, taken)
         self._rewards.check(prompts.rows, str(source))
         if self._hosts:
             self._hosts.check(list(prompts.rows.columns), str(source))

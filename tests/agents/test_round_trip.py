@@ -5,7 +5,9 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
+from megatron_rl import RolloutFiles
 from megatron_rl.checkpoint.side_files import SideFiles
+from megatron_rl.config.prompts import GivenRows
 from megatron_rl.data.chat import ChatOptions
 from megatron_rl.data.tokenizer import TooLong
 from megatron_rl.rollout.agents.requests import ChatRequest
@@ -185,6 +187,20 @@ def test_an_agents_export_shows_tools_as_the_run_did(family, tmp_path):
     chat = [SYSTEM, user("Hi"), message, *results_of(message)]
     text = exported.apply_chat_template(chat, [FIND], add_generation_prompt=True, tokenize=False)
     assert text == tokenizer_of(family).decode(ask(tokenizer_of(family), chat)[2])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "smollm2", "deepseekv3_v3", "deepseekv3_v5"])
+def test_sft_rows_show_tools_and_calls_as_an_agents_requests_do(family):
+    tokenizer = tokenizer_of(family)
+    message = calling([{"text": "a"}], None)
+    chat = [SYSTEM, user("Hi"), message, *results_of(message), assistant("Done")]
+    row = {"messages": chat, "tools": [FIND]}
+    ((call, answer),) = RolloutFiles(GivenRows([row], "rows"), tokenizer, needs_rewards=False)
+    request, options, prompt = ask(tokenizer, chat[:2])
+    assert call.prompt_ids.tolist() == prompt
+    assert answer.prompt_ids.tolist() == ask(tokenizer, chat[:4])[2]
+    reply = choice_of(call, request, options, tokenizer, 0)["message"]
+    assert names_and_arguments(reply) == names_and_arguments(message)
 
 
 @pytest.mark.parametrize(

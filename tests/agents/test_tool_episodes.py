@@ -33,6 +33,13 @@ class Plain(Finder):
     def step(self, message, **others):
         return None, float(message == "<think>Hm.</think>Done" and not others), True
 
+class Instructed(Plain):
+    def reset(self, prompt, system):
+        return [{"role": "system", "content": system}, *prompt]
+
+def instructed(base_url, prompt, system):
+    return agent(base_url, Instructed().reset(prompt, system), None)
+
 def agent(base_url, prompt, tools):
     body = json.dumps({"messages": prompt, "tools": tools}).encode()
     urllib.request.urlopen(base_url + "/chat/completions", body).close()
@@ -99,6 +106,14 @@ def test_an_environment_gets_the_call_and_the_model_gets_the_result(family, play
 def test_the_first_parameter_of_step_gets_the_text_whatever_its_name(play_one):
     episode, _ = play_one("qwen3", ["<think>Hm.</think>Done<|im_end|>"], environment="Plain")
     assert (episode.error, episode.reward) == (None, 1)
+
+
+@pytest.mark.parametrize(
+    "hook", [{"environment": "Plain"}, {"environment": "Instructed"}, {"agent": "instructed"}]
+)
+def test_the_system_column_reaches_the_model_once_whoever_puts_it_there(hook, play_one):
+    episode, _ = play_one("qwen3", ["Done<|im_end|>"], {"system": "Be brief."}, **hook)
+    assert tokenizer_of("qwen3").decode(episode.turns[0].prompt_ids).count("Be brief.") == 1
 
 
 def test_a_rows_own_template_both_renders_an_agents_prompt_and_parses_its_reply(play_one):

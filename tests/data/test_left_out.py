@@ -5,6 +5,7 @@ import contextlib
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 import megatron_rl
 from megatron_rl import RolloutFiles, UserError
@@ -25,6 +26,7 @@ from tests.support.runs import file_config, read_metrics
 END = "<｜end▁of▁sentence｜>"
 GOOD = {"messages": [user("Hi"), assistant("Hello")]}
 THOUGHT = "<think>six sevens</think>42"
+GEMMA = published.template_source("gemma3")
 
 
 def call(arguments='{"a":3}'):
@@ -176,7 +178,7 @@ LEFT_OUT = [
     ("qwen2", {"prompt": "a", "completion": "b", "tools": [ADD]}, "no place for `tools`"),
     ("qwen2_5", GOOD | {"tools": ["add"]}, "not a list of JSON schemas"),
     ("qwen2_5", replying(assistant("a", reasoning="Hm")), "leaves out the assistant's reasoning"),
-    ("gemma3", GOOD | {"tools": [ADD]}, "does not use `tools`"),
+    ("gemma3", GOOD | {"tools": [ADD], "chat_template": GEMMA}, "does not use `tools`"),
     ("smollm2", replying(assistant("add a", tool_calls=[call()])), "the assistant's tool call"),
     ("llama3_1", replying(assistant("a", tool_calls=[call()])), "text beside a call"),
     ("llama3_1", replying(assistant("", tool_calls=[call()] * 2)), "template failed"),
@@ -239,6 +241,18 @@ def test_a_run_goes_past_a_row_that_is_too_long(tiny_model, tmp_path):
     report = write_report(config.output_dir).read_text()
     assert "sft loss" in report
     assert "grpo advantages" not in report
+
+
+def test_an_export_shows_tools_as_the_rows_were_trained_with_them(tiny_model, tmp_path):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    row = replying(assistant(None, tool_calls=[call()]), tools=tools)
+    config = sft_config(tiny_model(), [row], tmp_path)
+    megatron_rl.train(config)
+    ((sample,),) = read([row], tiny_model())
+    exported = AutoTokenizer.from_pretrained(config.output_dir / "hf")
+    ids = exported.apply_chat_template(row["messages"][:1], tools, add_generation_prompt=True)
+    assert ids["input_ids"] == sample.prompt_ids.tolist()
+    assert '{"name": "add"}' in exported.decode(sample.prompt_ids)
 
 
 def test_in_large_data_the_next_row_takes_the_place_of_one(tiny_model, tmp_path, monkeypatch):

@@ -108,10 +108,13 @@ class ToolSupport:
         """The template with `prelude.jinja` in front, or None if it handles tools by itself.
 
         Gemma 3's template knows nothing of tools. DeepSeek's never list them, and take a call's
-        arguments only as JSON text. A chat without tool use renders as it did without the prelude.
+        arguments only as JSON text. A template that writes calls as XML keeps writing them itself.
+        A chat without tool use renders as it did without the prelude.
         """
-        if not self._ignores_tools or self._syntax is None or self._syntax.layout is None:
+        if not self._ignores_tools:
             return None
+        if self._syntax is None or self._syntax.layout is None:
+            return self._with_prelude(self._roles)
         settings = self._roles | {
             "layout": self._syntax.layout._asdict(),
             "arguments_as_text": not self._render([_QUESTION, _calling(_CALLS)], self._source),
@@ -129,23 +132,27 @@ class ToolSupport:
         It is the one that agents get, with one exception. Nothing parses these rows' replies, so
         calls that the template writes in a form that we cannot read stay in that form.
         """
-        if not self._ignores_tools:
-            return None
-        has_own_form = any("first" in written for written, _ in self._written_calls)
-        if has_own_form and self._known_syntax is None:
+        writes_calls = any("first" in written for written, _ in self._written_calls)
+        if self._ignores_tools and writes_calls and self._known_syntax is None:
             return self._with_prelude(self._roles)
-        return self.extended_template or self._with_prelude(self._roles)
+        return self.extended_template
 
     @cached_property
     def _roles(self) -> dict[str, Any]:
         """The prelude's settings for the roles under which tools and results are shown."""
-        results = [{"role": "assistant", "content": "?"}, _result(0) | {"content": "RESULT"}]
-        system = {"role": "system", "content": "SYSTEM"}
-        has_system_role = "SYSTEM" in self._render([system, _QUESTION], self._source)
+        has_system_role = self._knows_role([], {"role": "system"}, [_QUESTION])
+        exchange = [_QUESTION, {"role": "assistant", "content": "?"}]
         return {
             "instructions_role": "system" if has_system_role else "user",
-            "results_as_user": "RESULT" not in self._render([_QUESTION, *results], self._source),
+            "results_as_user": not self._knows_role(exchange, _result(0), []),
         }
+
+    def _knows_role(self, before: Messages, message: dict[str, Any], after: Messages) -> bool:
+        """Check that the template writes this message, and does not take it for the assistant's."""
+        message = message | {"content": "WRITTEN"}
+        text = self._render([*before, message, *after], self._source)
+        as_reply = self._render([*before, message | {"role": "assistant"}, *after], self._source)
+        return "WRITTEN" in text and text != as_reply
 
     @cached_property
     def _ignores_tools(self) -> bool:

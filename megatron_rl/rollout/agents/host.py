@@ -33,6 +33,9 @@ class AgentHost(EpisodeHost):
         os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
         super().__init__(hook, most_episodes)
 
+    async def parameters(self) -> list[str]:
+        return list(inspect.signature(self._code).parameters)
+
     async def check(self, columns: Sequence[str], origin: str) -> None:
         offered = dict.fromkeys([*OWN_ARGUMENTS, *columns])
         try:

@@ -73,7 +73,10 @@ def _hint_at_examples(fields: dict[str, Any], needs_reward: bool) -> str:
             "`conversations`, or Alpaca's `instruction` and `output`"
         )
     if {"messages", "completion"} & set(fields):
-        return ". Conversations and completions are read with `loss.policy: sft`"
+        return (
+            ". Conversations and completions are read with `loss.policy: sft`"
+            " (for inspect: --config)"
+        )
     return ""
 
 

@@ -21,6 +21,7 @@ from megatron_rl.data.chat import (
     is_trained,
     prompt_from_cell,
 )
+from megatron_rl.data.columns import is_empty
 from megatron_rl.data.left_out import Unusable
 from megatron_rl.data.rows import check_annotations, group_key, label, sample_from_row
 from megatron_rl.data.sample import Sample
@@ -69,6 +70,10 @@ def lacks_its_text(row: Row) -> bool:
 
 def samples_of_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None) -> list[Sample]:
     """Return one trajectory, with a sample for each message of the assistant's that is trained."""
+    if not is_empty(row.fields.get("step_loss_mask")):
+        raise Unusable.because(
+            "`step_loss_mask` is a column of the row", row.origin, "put it in each message instead"
+        )
     try:
         turns = list(_turns(row, tokenizer, max_tokens))
     except TooLong:

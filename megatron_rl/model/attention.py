@@ -139,8 +139,10 @@ def _causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -
     that is long enough to fill a micro-batch spends much of its time in them. The padding sees
     the sequence, which does no harm since nothing reads the padding's outputs.
     """
-    inputs = (_heads_first(heads.contiguous()) for heads in (query, key, value))
-    output = F.scaled_dot_product_attention(*inputs, is_causal=True, scale=scale, enable_gqa=True)
+    query, key, value = (_heads_first(heads.contiguous()) for heads in (query, key, value))
+    output = F.scaled_dot_product_attention(
+        query, key, value, is_causal=True, scale=scale, enable_gqa=True
+    )
     return _tokens_first(output)
 
 

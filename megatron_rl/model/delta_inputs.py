@@ -80,11 +80,11 @@ class _SplitAndConvolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         projected, taps, windows, (tap, position, ancestor) = ctx.saved_tensors
-        gradients = tuple(gradient.contiguous() for gradient in gradients)
-        parts = projected.split(ctx.widths, dim=-1)[:3]
-        d_sums = _gradient_of_sums(windows, *parts, *gradients[:3], taps)
+        d_query, d_key, d_value, d_output_gate, d_state_gates = map(Tensor.contiguous, gradients)
+        query, key, value, *_ = projected.split(ctx.widths, dim=-1)
+        d_sums = _gradient_of_sums(windows, query, key, value, d_query, d_key, d_value, taps)
         heads, width = d_sums.shape[1:]
-        d_projected = _gradient_of_projection(windows, d_sums, *gradients[3:], taps)
+        d_projected = _gradient_of_projection(windows, d_sums, d_output_gate, d_state_gates, taps)
         if len(tap):
             from_branches = d_sums[position] * _by_tap(taps, heads)[tap]
             d_projected[..., :width].index_add_(0, ancestor, from_branches)

@@ -69,6 +69,12 @@ def test_a_message_whose_flag_is_off_is_context_only(flag, family):
         assert "assistant\nno<|im_end|>" in ours.decode(sample.prompt_ids)
 
 
+def test_flags_in_a_column_are_not_ignored(family):
+    rows = [replying(assistant("no")) | {"step_loss_mask": [0]}]
+    with pytest.raises(UserError, match="`step_loss_mask` is a column of the row: put it in each"):
+        read(rows, family("qwen2")[1])
+
+
 THINKING_ON = {"chat_template_kwargs": {"thinking": True}}
 DEEPSEEK_CALL = (
     "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n```json\n"

@@ -298,6 +298,7 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
             "B",
             [
                 "The correct option is (B).",
+                "Answer: B) 18",
                 "The answer would be (B) no.",
                 "The answer is **(B)**, 55°.",
                 "The answer is B because 2+2=4.",
@@ -308,6 +309,7 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
                 r"\boxed{\text{(B)}} or \boxed{7}",
                 r"\boxed{B}. No, the answer is 7.",
                 r"\boxed{(B) 18 \text{ or } (C) 19}",
+                "Answer: B) 18 or C) 19",
             ],
         ),
         (

@@ -67,6 +67,8 @@ _LABEL = re.compile(
 )
 # GSM8K's calls of a calculator, and the bullets of lists, would be read as arithmetic.
 _NOISE = re.compile(r"<<[^<>\n]*+>>|^ *+[-*] ", re.MULTILINE)
+# "B) 18" is read as "(B) 18", so that the letter and its number are one value.
+_LETTER_OF_A_CHOICE = re.compile(r"(?:(?<=: )|(?<=is )|(?<=or ))([A-J])[).](?= \$?\d)")
 _SENTENCE_END = re.compile(r"[.!?]\**\s|\n")
 _ALTERNATIVE = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
 # What may stand between two values and says nothing: punctuation, spacing and math delimiters.
@@ -104,7 +106,7 @@ def final_answers(text: str, is_truncated: bool = False, question: str = "") -> 
     boxes = list(_boxes(text))
     tags = [_Span(match[1], *match.span()) for match in _TAGS.finditer(text)]
     end_of_marks = max((span.end for span in boxes + tags), default=0)
-    rest = _NOISE.sub("", text[end_of_marks:])
+    rest = _LETTER_OF_A_CHOICE.sub(r"(\1)", _NOISE.sub("", text[end_of_marks:]))
     values = _values(rest)
     if stated := _last_stated(rest, values, is_truncated, follows_an_answer=end_of_marks > 0):
         follows_a_box = boxes and boxes[-1].end == end_of_marks

@@ -163,6 +163,10 @@ def test_a_run_that_tied_such_a_head_still_resumes(folder_of, prompts, tmp_path)
     folder = folder_of("llama")
     tied = run(1, 0.01)
     own_head(folder)
+    path = tmp_path / "run" / "checkpoints" / "step_1" / "megatron_rl.json"
+    manifest = json.loads(path.read_text()) | {"format_version": 1}
+    del manifest["progress"]["starting_weights"]
+    path.write_text(json.dumps(manifest))
     assert run(2, 0)[HEAD].equal(tied[EMBEDDING])
 
 

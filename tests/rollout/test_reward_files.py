@@ -230,7 +230,7 @@ def rows_with(column, *answers):
         ({"regex": {"pattern": "(x)"}}, rows_with("solution", "y"), "`answer`.*no such column"),
         ({"exact_match": {}}, rows_with("answer", "", None), "only empty ones"),
         ({"math": {}}, rows_with("answer", "1", ["1", "2"]), "jsonl:2: `answer` is a list"),
-        ({"own:reads_solution": {}}, rows_with("Solution", "y"), "'solution'.*has `Solution`"),
+        ({"own:reads_solution": {}}, rows_with("proof", "y"), "'solution'.*has `proof`"),
         ({"own:rank": {}}, None, "no function `rank`; it has ranks, returns"),
         ({"own:Judge": {}}, None, "cannot take its options.*'by'"),
     ],

@@ -50,7 +50,7 @@ class TorchLayer(TransformerLayer):
         batch = packed_seq_params.batch
         output, residual = self._mix(hidden_states, batch)
         if self.is_moe_layer:  # at all positions, as a router's metrics and balancing loss need
-            normalised, residual = self.pre_mlp_layernorm.of_sum(output, residual)
+            normalised, residual = self.pre_mlp_layernorm(residual, output)
             return self.mlp(normalised, batch.padding, residual), None
         norm = self.self_attn_bda
         hidden = residual + output if norm is None else norm(output, residual)

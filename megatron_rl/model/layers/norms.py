@@ -30,16 +30,15 @@ class InputNorm(RMSNorm):
     The residual passes through the kernel, so that one backward kernel adds both gradients.
     """
 
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return _norm_and_residual(hidden, self.weight, self.eps, self.is_centred)
-
-    def of_sum(self, output: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """Do the same for `residual + output`, in one kernel.
+    def forward(self, hidden: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """With `addend`, do that for the sum of the two, in the same kernel.
 
         The backward pass then reads both tensors, so this gains time only where they are small,
         as an MoE model's are.
         """
-        return _norm_of_sum(output, residual, self.weight, self.eps, self.is_centred)
+        if addend is None:
+            return _norm_and_residual(hidden, self.weight, self.eps, self.is_centred)
+        return _norm_of_sum(addend, hidden, self.weight, self.eps, self.is_centred)
 
 
 class OutputNorm(RMSNorm):

@@ -17,7 +17,9 @@ with without_collection():
 
     transformer_engine_on_cpu.install_if_asked()
 
+    import megatron_rl.commands.from_python
     import megatron_rl.commands.verify
+    import megatron_rl.trainer.loop
     import tests.support.runs  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

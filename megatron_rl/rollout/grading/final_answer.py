@@ -49,11 +49,11 @@ _WORD_IN_A_VALUE = (
 )
 # A bracket that follows a number and a space starts a remark, as in "18 (9 * 2)".
 _SPACE = r"(?!(?<=\d) [(\[])[^\S\n]"
-_VALUE_OR_WORD = re.compile(
-    rf"(?P<value>{_DELIMITED}|(?:{_PART})(?:{_PART}|{_SPACE}(?:{_PART}|{_WORD_IN_A_VALUE}))*+)"
+# This stays text until `re` first needs it, since compiling it would slow the start of every run.
+_VALUE_OR_WORD = (
+    rf"(?s)(?P<value>{_DELIMITED}|(?:{_PART})(?:{_PART}|{_SPACE}(?:{_PART}|{_WORD_IN_A_VALUE}))*+)"
     # A word is matched whole, so that no value starts inside it.
-    r"|</?\w+>|[=-]>|[a-zA-Z][a-zA-Z'\u2019]*+\d*",
-    re.DOTALL,
+    r"|</?\w+>|[=-]>|[a-zA-Z][a-zA-Z'\u2019]*+\d*"
 )
 
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| (?P<bare>[^\s$]+))|\\.|[{}]", re.DOTALL)
@@ -178,7 +178,7 @@ def _last_together(spans: list[_Span], text: str) -> list[_Span]:
 
 
 def _values(text: str) -> list[_Span]:
-    matches = _VALUE_OR_WORD.finditer(text)
+    matches = re.finditer(_VALUE_OR_WORD, text)
     values = [_Span(match[0], *match.span()) for match in matches if match["value"]]
     return [value for value in values if re.search(r"[\w½⅓⅔¼¾∞]", value.text)]
 

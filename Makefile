@@ -6,7 +6,7 @@ NEWEST := .venv-newest
 NEWEST_DESIGNS := qwen3_5_moe deepseek_v3 gpt_oss gemma3
 # torch's CUDA build, for a GPU that does nothing.
 REHEARSAL := .venv-rehearsal
-REHEARSED_BY_HAND := family or quick_start
+REHEARSED_BY_HAND := family or quick_start or 9B
 # Transformer Engine's Python layer, without its compiled kernels.
 TE := .venv-te
 PYTEST := pytest -q --numprocesses 2
@@ -52,7 +52,7 @@ test-gpu:
 rehearse: $(REHEARSAL)/installed
 	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal -k 'not ($(REHEARSED_BY_HAND))' tests/rehearsal
 
-# The families that have no recipe, and the quick start.
+# The families that have no recipe, the LoRA recipe and the quick start.
 rehearse-families: $(REHEARSAL)/installed
 	$(REHEARSAL)/bin/$(PYTEST) -rP -m rehearsal -k '$(REHEARSED_BY_HAND)' tests/rehearsal
 

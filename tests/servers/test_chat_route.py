@@ -47,7 +47,7 @@ def prompt_ids_at(server, row):
     return reply.json().get("tokens") or reply.json()["choices"][0]["prompt_token_ids"]
 
 
-@pytest.mark.parametrize("template", ["qwen3", "llama3_1"])
+@pytest.mark.parametrize("template", ["qwen3", pytest.param("llama3_1", marks=pytest.mark.extra)])
 @pytest.mark.parametrize("kind", REAL)
 def test_each_row_gives_the_servers_ids(kind, template, tmp_path):
     theirs = chats.tokenizer(template)

@@ -24,8 +24,12 @@ DESIGNS = {
     "gemma3": {"attention_bias": False, "sliding_window": 64},
     "deepseek_v3": EXPERTS | LATENT | {"attention_bias": False},
 }
+# CI has time for one dense family and one MoE.
+EXTRA = {design: [pytest.mark.extra] for design in ("qwen3_moe_normed", "gemma3")}
 CASES = [
-    pytest.param(*kind.values, design, id=f"{kind.id}-{design}", marks=kind.marks)
+    pytest.param(
+        *kind.values, design, id=f"{kind.id}-{design}", marks=[*kind.marks, *EXTRA.get(design, [])]
+    )
     for kind in REAL
     for design in DESIGNS
     if (kind.id, design) != ("real_sglang", "deepseek_v3")  # it has no such attention for a CPU

@@ -43,6 +43,7 @@ def test_held_out_reward_rises(recipe, kind, tmp_path):
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("kind", REAL)
+@pytest.mark.extra
 def test_an_agent_trains_and_is_then_evaluated_by_itself(kind, tmp_path):
     model, log = ModelSource.find(SMOLLM).folder, tmp_path / "server.log"
     questions = (commands.ROOT / "examples/agent/held_out.jsonl").read_text().splitlines(True)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.prompts import DataConfig
+from megatron_rl.data.chat import flag_or_same
 from megatron_rl.runtime.errors import read_settings
 
 DEFAULT = "default"
@@ -95,9 +96,7 @@ def _default_variable(name: str, value: Any) -> str:
 
     The line renders as nothing, since Transformers drops the newline after a tag.
     """
-    if isinstance(value, str) and value.lower() in ("true", "false"):
-        value = value.lower() == "true"  # as the run's renderer takes these words
-    assignment = f"{{%- set {name} = {_literal(value)} %}}"
+    assignment = f"{{%- set {name} = {_literal(flag_or_same(value))} %}}"
     if name in SPECIAL_TOKENS:
         return f"{assignment}\n"
     return f"{{%- if {name} is not defined or {name} is none %}}{assignment}{{%- endif %}}\n"

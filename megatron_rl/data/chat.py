@@ -245,3 +245,11 @@ def parse_cell(cell: Any, what: str, origin: str) -> Any:
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def flag_or_same(value: Any) -> Any:
+    """Turn the words "true" and "false" into booleans, and return any other value as it is.
+
+    Templates test `enable_thinking is false`, which does not hold for the word "false".
+    """
+    return {"true": True, "false": False}.get(value.lower(), value) if type(value) is str else value

@@ -12,6 +12,7 @@ from megatron_rl.data.chat import (
     TOOL_ROLES,
     ChatOptions,
     Messages,
+    flag_or_same,
     is_trained,
 )
 from megatron_rl.data.left_out import Unusable
@@ -49,7 +50,7 @@ class ChatTemplate:
         self, tokenizer: Any, variables: Mapping[str, Any], stops: Sequence[str] = ()
     ) -> None:
         self._tokenizer = tokenizer
-        self._variables = {name: _flag_or_same(value) for name, value in variables.items()}
+        self._variables = {name: flag_or_same(value) for name, value in variables.items()}
         self._stops = stops
         self._variants: dict[str, _Variant] = {}
 
@@ -223,10 +224,5 @@ def _report_loss(loss: Loss, messages: Messages, options: ChatOptions, origin: s
 
 
 def _with_flags(options: ChatOptions) -> ChatOptions:
-    variables = {name: _flag_or_same(value) for name, value in options.variables.items()}
+    variables = {name: flag_or_same(value) for name, value in options.variables.items()}
     return options._replace(variables=variables)
-
-
-def _flag_or_same(value: Any) -> Any:
-    """Templates test `enable_thinking is false`, which the word "false" is not."""
-    return {"true": True, "false": False}.get(value.lower(), value) if type(value) is str else value

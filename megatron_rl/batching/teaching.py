@@ -26,7 +26,9 @@ class TeacherFacts(NamedTuple):
 
 
 class Teaching:
-    """With no teacher, it does nothing. One that the ranks hold is scored there.
+    """Checks the distillation teacher, and gets its logprobs if it runs on a server.
+
+    A teacher that the ranks hold computes its logprobs there. Without a teacher, this does nothing.
 
     Student and teacher may end a response with different tokens, as a base model and its instruct
     version do. The teacher would then rate every stop of the student's as a mistake. So the end

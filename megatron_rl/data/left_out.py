@@ -31,7 +31,7 @@ class LeftOutRows:
     def __init__(self) -> None:
         self._rows: set[Hashable] = set()
         self.by_reason: dict[str, dict[str, Any]] = {}
-        """For each reason, the number of `rows` and the message of the `first`."""
+        """Maps each reason to its count of rows (`rows`) and its first row's error (`first`)."""
 
     def __len__(self) -> int:
         return len(self._rows)

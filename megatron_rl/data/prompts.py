@@ -52,10 +52,13 @@ class Prompts:
         has_turns: bool = False,
         taken_columns: Collection[str] = (),
     ) -> None:
-        """With `as_chats`, a string's ids are those of a user's message, as an agent sends it.
+        """Open a source of prompts, which are then read by their number.
 
-        `taken_columns` are those that an agent or an environment asks for by name. It decides what
-        to do with them, so a `system` or `history` among them is not put into the prompt as well.
+        With `as_chats`, a string prompt is tokenised as a user's message, as an agent sends it.
+        With `has_turns`, a chat is rendered as in an episode, where every template shows tools.
+
+        `taken_columns` are columns that an agent or an environment asks for by name, and so
+        applies itself. A `system` or `history` among them is not put into the prompt as well.
         """
         self._taken_columns = taken_columns
         self._as_chats = as_chats

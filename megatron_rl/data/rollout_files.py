@@ -103,7 +103,7 @@ class RolloutFiles:
         if self._has_tools and self._tokenizer is not None:
             self._tokenizer = self._tokenizer.showing_tools()
         self._usable: list[Sequence[int]] = [range(size) for size in self._sizes]
-        """For each file, the numbers of the groups that are not known to be left out."""
+        """Lists each file's groups by number, except those already found to be unusable."""
         self._starts = [0, *itertools.accumulate(self._sizes)]
         self._indexed: int | None = None
         self._may_have_empty_groups = False

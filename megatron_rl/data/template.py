@@ -87,7 +87,10 @@ class ChatTemplate:
 
     @cached_property
     def own_turn_tokens(self) -> list[TurnTokens]:
-        """Those of the run's template without tools and with them. Without a template, none."""
+        """Return the turn tokens of the run's template, for chats without tools and with them.
+
+        The list is empty if the model has no chat template.
+        """
         chosen = self._variables.get("chat_template")
         found = []
         for tools in (None, [PROBE_TOOL]):

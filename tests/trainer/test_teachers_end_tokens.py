@@ -86,7 +86,7 @@ def test_both_tokens_count_as_the_same_end(student, teacher, tmp_path):
 
 
 def test_the_teachers_token_ends_the_students_response(student, teacher, prompts, tmp_path):
-    """With top-p and two updates, which take the old logprobs from a pass of their own."""
+    """The run uses top-p and two updates a step, so a separate pass computes the old logprobs."""
     config = sampling_config(
         student,
         prompts,

@@ -31,10 +31,10 @@ class InputNorm(RMSNorm):
     """
 
     def forward(self, hidden: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """With `addend`, do that for the sum of the two, in the same kernel.
+        """Return the normalised input and the residual. Any `addend` is added to `hidden` first.
 
-        The backward pass then reads both tensors, so this gains time only where they are small,
-        as an MoE model's are.
+        That saves a kernel, but the backward pass then reads both tensors. So it gains time only
+        where they are small, as an MoE model's are.
         """
         if addend is None:
             return _norm_and_residual(hidden, self.weight, self.eps, self.is_centred)

@@ -43,7 +43,8 @@ def as_one_template(templates: dict[str, str]) -> str | None:
 
 def trained_templates(folder: Path, data: DataConfig) -> dict[str, str]:
     """Return templates that need no argument to render a chat as a run with these settings did."""
-    templates = stored_templates(folder)
+    # A run uses the processor's template if the tokenizer has none.
+    templates = stored_templates(folder) or _templates_in_json(folder / PROCESSORS_FILE)
     variables = dict(data.chat_template_kwargs)
     if chosen := variables.pop("chat_template", None):
         # The setting is a template's text or its name. It was used for chats with tools too.

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
         mask_token_truncated,
         mask_truncated,
     )
-    from megatron_rl.commands.from_python import train
     from megatron_rl.config import (
         AdvantageConfig,
         Config,
@@ -26,16 +25,17 @@ if TYPE_CHECKING:
         OffPolicyCorrection,
         load_config,
     )
-    from megatron_rl.data.rollout_files import RolloutFiles
     from megatron_rl.data.sample import Sample
     from megatron_rl.data.validation import validate_rollout_for_grpo_training_step
     from megatron_rl.library.loader import RolloutLoader
     from megatron_rl.library.loss import PolicyLoss
     from megatron_rl.library.megatron_loss import ShardedLoss
     from megatron_rl.library.tokens import TokenBatch
+    from megatron_rl.library.train import train
     from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
     from megatron_rl.rollout.environments import Environment
     from megatron_rl.runtime.errors import RunError, UserError
+    from megatron_rl.sources.rollout_files import RolloutFiles
 
 __version__ = "0.1.0"
 
@@ -77,10 +77,10 @@ _HOMES = {
     "parallel.cpu": "adapt_megatron_to_cpu",
     "rollout.environments": "Environment",
     "batching.filters": "drop_truncated drop_zero_advantage mask_token_truncated mask_truncated",
-    "data.rollout_files": "RolloutFiles",
+    "sources.rollout_files": "RolloutFiles",
     "data.sample": "Sample",
     "data.validation": "validate_rollout_for_grpo_training_step",
-    "commands.from_python": "train",
+    "library.train": "train",
 }
 
 

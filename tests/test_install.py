@@ -8,8 +8,8 @@ import pytest
 
 from megatron_rl import RolloutFiles, UserError
 from megatron_rl.checkpoint.convert import convert
-from megatron_rl.data.prompt_rows import PromptRows
 from megatron_rl.rollout.builtin_rewards import math
+from megatron_rl.sources.prompt_rows import PromptRows
 from tests.support import commands
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import FilterCounts
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import (
     Group,
     Sample,
@@ -17,7 +18,6 @@ from megatron_rl.data.sample import (
     reward_scores,
     trajectories,
 )
-from megatron_rl.data.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2
 # Whatever is longer keeps its start and its end.

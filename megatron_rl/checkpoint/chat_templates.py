@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.prompts import DataConfig
-from megatron_rl.data.chat import flag_or_same
+from megatron_rl.data.messages import flag_or_same
 from megatron_rl.runtime.errors import read_settings
 
 DEFAULT = "default"

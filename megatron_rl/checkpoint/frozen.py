@@ -14,7 +14,7 @@ from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
 from megatron_rl.checkpoint.source import ModelSource, Weights, hf_tensors
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import Lora, factor_weights
+from megatron_rl.model.lora.adapter import Lora, factor_weights
 from megatron_rl.model.weights import Block, Named
 from megatron_rl.runtime.errors import UserError
 

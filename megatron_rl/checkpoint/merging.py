@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_rl.model.lora import Adapted, merged
+from megatron_rl.model.lora.adapter import Adapted, merged
 from megatron_rl.model.weights import Named
 
 LARGEST_LOST_SHARE = 0.05

@@ -17,7 +17,7 @@ from megatron_rl.checkpoint.peft_config import PeftConfig
 from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import GATE_UP, Adapter, Lora, Pair, for_all_experts
+from megatron_rl.model.lora.adapter import GATE_UP, Adapter, Lora, Pair, for_all_experts
 from megatron_rl.model.weights import Named
 from megatron_rl.runtime.errors import UserError, read_settings
 

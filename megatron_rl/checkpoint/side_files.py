@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from transformers import AutoTokenizer, GenerationConfig
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.chat_templates import (
     TOKENIZER_CONFIG,
     template_changes,
@@ -22,8 +23,7 @@ from megatron_rl.checkpoint.chat_templates import (
 )
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.prompts import DataConfig
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.messages import ChatOptions
 from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)

@@ -92,7 +92,7 @@ def train(
     if nproc > 1:
         _relaunch(nproc, ["train", str(config), *(overrides or ())])
     with without_collection():
-        from megatron_rl.trainer.loop import train as run
+        from megatron_rl.orchestrator.loop import train as run
 
     run(settings)
 
@@ -103,7 +103,7 @@ def train_given(settings: Path, nproc: Processes = 1) -> None:
     if nproc > 1:
         _relaunch(nproc, ["train-given", str(settings)])
     with without_collection():
-        from megatron_rl.trainer.loop import train as run
+        from megatron_rl.orchestrator.loop import train as run
 
     run(pickle.loads(settings.read_bytes()))
 

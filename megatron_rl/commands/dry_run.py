@@ -8,22 +8,22 @@ import torch
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.algorithms.objective import objective_of
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.batching.stream import Stream
 from megatron_rl.checkpoint.peft import first_adapter, with_adapters_template
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.inspect import describe_rows_left_out, inspect_rollouts
 from megatron_rl.config import Config
 from megatron_rl.data.validation import refuse
+from megatron_rl.engine.memory import estimate_memory
+from megatron_rl.engine.teacher import LocalTeacher
 from megatron_rl.inference.servers.own import missing_program
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import check_kernels_suit_model
 from megatron_rl.model.layout import check_fit, describe
-from megatron_rl.model.memory import estimate_memory
 from megatron_rl.monitor.trackers import check_trackers
+from megatron_rl.orchestrator.run_folder import check_output_dir
+from megatron_rl.orchestrator.servers import check_servers_can_start
+from megatron_rl.orchestrator.stream import Stream
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.trainer.run_folder import check_output_dir
-from megatron_rl.trainer.servers import check_servers_can_start
-from megatron_rl.trainer.teacher import LocalTeacher
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +103,6 @@ def longest_sample(config: Config, context: int, longest_prompt: int) -> int:
 
 def _check_megatron_fields(config: Config, model: Architecture) -> None:
     # Megatron takes seconds to import, and nothing else here needs it.
-    from megatron_rl.model.users_fields import users_fields
+    from megatron_rl.model.distributed.megatron_options import users_fields
 
     users_fields(config.model.megatron, model)

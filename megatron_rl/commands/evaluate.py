@@ -16,21 +16,21 @@ from megatron_rl.checkpoint.peft import with_adapters_template
 from megatron_rl.checkpoint.source import Weights, whole_blocks
 from megatron_rl.config import AdvantageConfig, Config, ParallelConfig
 from megatron_rl.config.prompts import UNNAMED_SET
-from megatron_rl.data.saved_rows import as_line
+from megatron_rl.engine.model_files import find_adapter, find_model
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.lora import Adapter, merged
+from megatron_rl.model.lora.adapter import Adapter, merged
 from megatron_rl.model.weights import Named
+from megatron_rl.orchestrator.engines import connect_engine
+from megatron_rl.orchestrator.loader import Loader
+from megatron_rl.orchestrator.parts import RunParts
+from megatron_rl.orchestrator.servers import match_nccl_to_servers
 from megatron_rl.parallel.control import OnRankZero
 from megatron_rl.parallel.world import joined_job, local_device
 from megatron_rl.rollout.evaluation import Scores, as_metrics
 from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.runtime.messages import escape_control_codes
-from megatron_rl.trainer.engines import connect_engine
-from megatron_rl.trainer.loader import Loader
-from megatron_rl.trainer.parts import RunParts
-from megatron_rl.trainer.servers import match_nccl_to_servers
-from megatron_rl.trainer.sources import find_adapter, find_model
+from megatron_rl.sources.saved_rows import as_line
 
 _ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/")
 

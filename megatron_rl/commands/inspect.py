@@ -13,16 +13,16 @@ from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import BUILT_IN, FilterChain
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.tree import in_tree_order, shared_lengths
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config, TrainConfig
 from megatron_rl.config.prompts import Source
 from megatron_rl.data.left_out import describe_left_out
-from megatron_rl.data.rollout_files import RolloutFiles
 from megatron_rl.data.sample import Group, Sample, trajectories
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.data.validation import NO_MASK, PROBLEMS_SHOWN, advantage_problems, problems_of
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
+from megatron_rl.sources.rollout_files import RolloutFiles
 
 FORMAT_VERSION = 1
 

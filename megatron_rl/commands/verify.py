@@ -8,15 +8,15 @@ import transformers
 
 from megatron_rl.algorithms.group_estimators import group_estimator
 from megatron_rl.config import Config
+from megatron_rl.engine.model_files import find_adapter, find_model
+from megatron_rl.engine.verification.comparison import Subject, comparable, compare, small_subject
+from megatron_rl.engine.verification.criteria import Criteria, Report
+from megatron_rl.engine.verification.synthetic import random_adapter
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import check_fit
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.world import joined_job, model_parallel
 from megatron_rl.runtime.errors import RunError, UserError
-from megatron_rl.trainer.sources import find_adapter, find_model
-from megatron_rl.trainer.verification.comparison import Subject, comparable, compare, small_subject
-from megatron_rl.trainer.verification.criteria import Criteria, Report
-from megatron_rl.trainer.verification.synthetic import random_adapter
 
 MICRO_BATCH_TOKENS = 160
 # In bfloat16 an error may be this many times Transformers' own.

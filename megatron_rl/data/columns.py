@@ -10,8 +10,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from megatron_rl.data.chat import CHAT_COLUMNS, Messages, as_messages, is_chat, parse_cell
-from megatron_rl.data.text import Row
+from megatron_rl.data.files.text import Row
+from megatron_rl.data.messages import CHAT_COLUMNS, Messages, as_messages, is_chat, parse_cell
 from megatron_rl.runtime.errors import UserError, warn_once
 
 SYSTEM_COLUMNS = ("system", "system_prompt")

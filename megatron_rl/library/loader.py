@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from megatron_rl.batching.batch import Batch
-from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import Filter, FilterChain
 from megatron_rl.config import AdvantageConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.library.tokens import TokenBatch
+from megatron_rl.orchestrator.filtered import FilteredRollouts
 from megatron_rl.parallel.control import Control
 from megatron_rl.runtime.errors import UserError, warn_once
 

@@ -7,7 +7,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.delta_rule import uses_fla
+from megatron_rl.model.ops.delta_rule import uses_fla
 from megatron_rl.runtime.errors import UserError
 
 

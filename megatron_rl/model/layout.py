@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
 

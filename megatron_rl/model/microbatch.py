@@ -14,8 +14,8 @@ from torch import Tensor
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.data.pack import Pack
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.model.attention import TreeMask
-from megatron_rl.model.segments import Segments
+from megatron_rl.model.ops.attention import TreeMask
+from megatron_rl.model.ops.segments import Segments
 from megatron_rl.parallel.logprobs import Targets
 from megatron_rl.parallel.sharding import owned_span, sequence_shard
 from megatron_rl.parallel.world import local_device

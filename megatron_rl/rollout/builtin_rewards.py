@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from megatron_rl.data.prompt_rows import kind_of_answer
 from megatron_rl.rollout.grading.comparison import formula_of, is_right, spellings_of
 from megatron_rl.rollout.grading.final_answer import final_answers
 from megatron_rl.rollout.grading.formulas import math_verify
 from megatron_rl.rollout.grading.reasoning import end_of_reasoning
+from megatron_rl.sources.prompt_rows import kind_of_answer
 
 
 class Boundaries(NamedTuple):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.chat import ChatOptions, Messages, as_messages, is_chat
-from megatron_rl.data.replies import Reply, Response, harmony_recipient
+from megatron_rl.chat.replies import Reply, Response, harmony_recipient
+from megatron_rl.chat.tokenizer import Tokenizer, TooLong
+from megatron_rl.data.messages import ChatOptions, Messages, as_messages, is_chat
 from megatron_rl.data.sample import Sample
-from megatron_rl.data.tokenizer import Tokenizer, TooLong
 from megatron_rl.runtime.errors import UserError, warn_once
 
 # This many tokens at the end of a prompt show whether the template has opened the reasoning.

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.chat.tokenizer import Tokenizer, TooLong
 from megatron_rl.config import RolloutConfig
-from megatron_rl.data.chat import as_messages
-from megatron_rl.data.prompts import Prompt
+from megatron_rl.data.messages import as_messages
 from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Sample, Trajectory
-from megatron_rl.data.tokenizer import Tokenizer, TooLong
 from megatron_rl.inference.engine import Engine, Request
 from megatron_rl.inference.routing import Affinity
 from megatron_rl.rollout.agents.calls import Calls, Policy
@@ -29,6 +28,7 @@ from megatron_rl.rollout.hosts import Hosts
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost, UserError
 from megatron_rl.runtime.event_loop import task_group
 from megatron_rl.runtime.seeds import Seeds
+from megatron_rl.sources.prompts import Prompt
 
 CONTEXT_IS_FULL = "ContextWindowExceededError"
 # A crashed agent may leave threads and processes behind. Its process is replaced, but not for

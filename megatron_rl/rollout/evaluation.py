@@ -8,8 +8,8 @@ from typing import Any
 from megatron_rl.config import EvalConfig
 from megatron_rl.config.prompts import UNNAMED_SET
 from megatron_rl.data.sample import Trajectory
-from megatron_rl.data.saved_rows import as_line
 from megatron_rl.rollout.metrics import episode_metrics, finite_mean, reward_metrics
+from megatron_rl.sources.saved_rows import as_line
 
 FORMAT_VERSION = 1
 

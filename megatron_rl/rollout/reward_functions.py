@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.data.prompt_rows import GoldAnswers
 from megatron_rl.rollout import builtin_rewards
 from megatron_rl.rollout.grading.comparison import can_compare_by_value
 from megatron_rl.rollout.grading.formulas import math_verify
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hooks import accepted, no_exit
 from megatron_rl.runtime.randomness import seed_hooks
+from megatron_rl.sources.prompt_rows import GoldAnswers
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.data.prompt_rows import PromptRows
 from megatron_rl.rollout.reward_functions import OWN_ARGUMENTS, RewardFunctions, Score
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, UserError
 from megatron_rl.runtime.hooks import Failures, metric_names
 from megatron_rl.runtime.worker import LEAST_SECONDS_TO_START, Worker
+from megatron_rl.sources.prompt_rows import PromptRows
 
 log = logging.getLogger(__name__)
 

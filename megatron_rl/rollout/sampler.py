@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config, RolloutConfig
 from megatron_rl.config.prompts import Source
-from megatron_rl.data.prompts import Prompt, Prompts
 from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import EPISODE_REWARD, Group, Text, Trajectory
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Engine
 from megatron_rl.inference.routing import Affinity
 from megatron_rl.rollout.agents.endpoint import Endpoint, prepare_to_serve
@@ -33,6 +32,7 @@ from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import on_main_thread, together
 from megatron_rl.runtime.hooks import Failures
 from megatron_rl.runtime.seeds import Seeds, shuffled_order
+from megatron_rl.sources.prompts import Prompt, Prompts
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Completion
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.runtime.errors import forget_warnings

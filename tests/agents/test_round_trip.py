@@ -6,10 +6,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from megatron_rl import RolloutFiles
+from megatron_rl.chat.tokenizer import TooLong
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.tokenizer import TooLong
+from megatron_rl.data.messages import ChatOptions
 from megatron_rl.rollout.agents.requests import ChatRequest
 from megatron_rl.rollout.agents.responses import choice_of
 from megatron_rl.rollout.conversation import next_prompt, prepare_chat, read_reply

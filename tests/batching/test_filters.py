@@ -4,11 +4,11 @@ import pytest
 
 from megatron_rl import AdvantageConfig, Sample, UserError
 from megatron_rl.batching.batch import Batch
-from megatron_rl.batching.filtered import FilteredRollouts
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.batching.trace import Trace
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Hook
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.orchestrator.filtered import FilteredRollouts
 
 
 def group():

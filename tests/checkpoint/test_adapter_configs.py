@@ -14,7 +14,7 @@ from megatron_rl import UserError
 from megatron_rl.checkpoint.peft import CONFIG, WEIGHTS, read_adapter
 from megatron_rl.checkpoint.peft_config import HARMLESS_FIELDS, PeftConfig
 from megatron_rl.checkpoint.source import ModelSource, hf_tensors
-from megatron_rl.model.lora import merged
+from megatron_rl.model.lora.adapter import merged
 from tests.support import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.engine.verification.reference import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.trainer.verification.reference import load_reference
 from tests.support import commands, models
 from tests.support.compare import assert_tensors_match, check_runs
 from tests.support.ranks import megatron_groups, run_ranks

@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.commands.cli import app
+from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel.world import joined_job
-from megatron_rl.trainer.run import Run
 from tests.support import rollouts
 from tests.support.ranks import run_ranks
 from tests.support.runs import file_config, read_weights, weights_in

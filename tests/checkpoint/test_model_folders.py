@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megatron_rl
 from megatron_rl import UserError
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.dry_run import dry_run
-from megatron_rl.data.tokenizer import Tokenizer
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows, train_each

@@ -4,8 +4,8 @@ import json
 
 from transformers import AutoTokenizer
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.side_files import SideFiles
-from megatron_rl.data.tokenizer import Tokenizer
 from tests.support import models
 
 

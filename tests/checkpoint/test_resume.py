@@ -11,8 +11,8 @@ import pytest
 
 import megatron_rl
 from megatron_rl.checkpoint import atomic, torch_dist
+from megatron_rl.orchestrator.run import Run
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.trainer.run import Run
 from tests.support.compare import COSTS, assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write

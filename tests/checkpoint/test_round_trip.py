@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.checkpoint.peft import with_adapters_template
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.commands.evaluate import evaluate
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.messages import ChatOptions
 from tests.support import chats, models, rollouts, stand_in
 from tests.support.chats import assistant, user
 from tests.support.models import EOS

@@ -6,9 +6,9 @@ import pytest
 from megatron_rl import Sample
 from megatron_rl.commands import verify as check
 from megatron_rl.commands.verify import verify
+from megatron_rl.engine.verification.reference import load_reference, score
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.trainer.verification.reference import load_reference, score
 from tests.support import algorithms, faults, models
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config

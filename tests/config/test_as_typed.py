@@ -4,7 +4,7 @@ import pytest
 
 from megatron_rl import Config, UserError, load_config
 from megatron_rl.monitor.record import RunRecord
-from megatron_rl.trainer.changes import describe_changes, settings_of
+from megatron_rl.orchestrator.changes import describe_changes, settings_of
 
 BASE = "output_dir: out\nrewards: [exact_match]\n"
 MODEL = "model: {path: m}\n"

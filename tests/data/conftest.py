@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.chat.tokenizer import Tokenizer
 from tests.support import published
 
 

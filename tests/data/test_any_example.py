@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from megatron_rl.data.examples import samples_of_example
+from megatron_rl.data.files.text import Row
 from megatron_rl.data.left_out import Unusable
-from megatron_rl.data.text import Row
+from megatron_rl.sources.sft_examples import samples_of_example
 from tests.support import published
 from tests.support.chats import tool
 

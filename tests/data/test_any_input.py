@@ -13,13 +13,13 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from megatron_rl import AdvantageConfig, RolloutFiles, RolloutLoader, UserError, load_config
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import DataConfig
-from megatron_rl.data import json_rows
-from megatron_rl.data import text as text_module
-from megatron_rl.data.json_rows import read_json
-from megatron_rl.data.prompts import Prompts
-from megatron_rl.data.tables import read_rows
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.files import json_rows
+from megatron_rl.data.files import text as text_module
+from megatron_rl.data.files.json_rows import read_json
+from megatron_rl.data.files.tables import read_rows
+from megatron_rl.sources.prompts import Prompts
 from tests.data.test_foreign import SKYRL, SLIME
 from tests.support.commands import ROOT
 

@@ -14,11 +14,11 @@ import trl
 from tokenizers.pre_tokenizers import Metaspace
 
 from megatron_rl import RolloutFiles, UserError
+from megatron_rl.chat.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.config import DataConfig
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.prompts import Prompts
-from megatron_rl.data.tokenizer import EncodedChat, Tokenizer, TooLong
+from megatron_rl.data.messages import ChatOptions
 from megatron_rl.runtime.errors import forget_warnings
+from megatron_rl.sources.prompts import Prompts
 from tests.support import chats
 from tests.support.chats import ADD, AS_SENT, ROWS, SYSTEM, assistant, user
 from tests.support.rollouts import write

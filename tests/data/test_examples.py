@@ -9,8 +9,8 @@ import pytest
 import tokenizers
 
 from megatron_rl import RolloutFiles, RolloutLoader, UserError
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data.tokenizer import Tokenizer
 from tests.support import chats, models
 from tests.support.chats import ADD, SYSTEM, assistant, calling, user
 from tests.support.rollouts import write

@@ -7,10 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from megatron_rl import RolloutFiles, Sample, UserError
-from megatron_rl.data.rows import STORED
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import trajectories
-from megatron_rl.data.saved_rows import lines_of_group
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.sources.rollout_rows import STORED
+from megatron_rl.sources.saved_rows import lines_of_group
 from tests.support.models import EOS
 from tests.support.rollouts import write
 

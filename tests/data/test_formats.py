@@ -7,10 +7,10 @@ import pandas
 import pytest
 
 from megatron_rl import RolloutFiles, UserError
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import DataConfig
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data.prompts import Prompts
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.sources.prompts import Prompts
 from tests.support import chats
 from tests.support.chats import ADD, SYSTEM, assistant, user
 from tests.support.rollouts import write

@@ -10,14 +10,14 @@ from transformers import AutoTokenizer
 import megatron_rl
 from megatron_rl import RolloutFiles, UserError
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.batching.stream import Stream
 from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data import trial
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.monitor.report import write_report
+from megatron_rl.orchestrator.stream import Stream
 from megatron_rl.runtime.errors import forget_warnings
 from megatron_rl.runtime.worker import InProcess
+from megatron_rl.sources import sft_trial as trial
 from tests.support import published
 from tests.support.chats import ADD, SYSTEM, assistant, user
 from tests.support.rollouts import write

@@ -3,9 +3,9 @@
 import pytest
 
 from megatron_rl import RolloutFiles, UserError
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.messages import ChatOptions
 from megatron_rl.rollout.conversation import prepare_chat
 from tests.support import published
 from tests.support.chats import ADD, assistant, user

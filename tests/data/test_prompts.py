@@ -7,10 +7,10 @@ import datasets
 import pytest
 
 from megatron_rl import RunError, UserError
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import DataConfig
-from megatron_rl.data import prompts as prompts_module
-from megatron_rl.data.prompts import Prompts
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.sources import prompts as prompts_module
+from megatron_rl.sources.prompts import Prompts
 from tests.support.rollouts import write
 
 ROWS = [{"prompt": 'say "1,2";\nok', "answer": "4"}, {"prompt": "    two", "answer": "007"}]

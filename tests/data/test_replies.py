@@ -6,10 +6,10 @@ import json
 import pytest
 from trl.chat_template_utils import add_response_schema
 
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.replies import Reply, Response, TransformersParser
-from megatron_rl.data.tool_calls.support import tool_support_for
-from megatron_rl.data.tool_calls.syntax import ToolCall
+from megatron_rl.chat.replies import Reply, Response, TransformersParser
+from megatron_rl.chat.tool_calls.support import tool_support_for
+from megatron_rl.chat.tool_calls.syntax import ToolCall
+from megatron_rl.data.messages import ChatOptions
 from tests.support import published
 from tests.support.chats import tool
 from tests.support.tool_use import FIND, tokenizer_of

@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 from megatron_rl import RolloutFiles, UserError
+from megatron_rl.chat import turn_tokens
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data import turn_tokens
-from megatron_rl.data.chat import ChatOptions, chat_options
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.data.messages import ChatOptions, chat_options
 from megatron_rl.runtime.errors import forget_warnings
 from tests.support import published
 from tests.support.chats import ADD, assistant, calling, tool, user

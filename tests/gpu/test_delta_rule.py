@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_rl.model.delta_rule import uses_fla
+from megatron_rl.model.ops.delta_rule import uses_fla
 from tests.support.compare import TOLERANCE, relative_error
 from tests.support.recurrence import inputs, our_rule, plain_rule
 from tests.support.trees import output_and_gradients

@@ -7,13 +7,13 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import megatron_rl
 from megatron_rl import Sample, UserError
+from megatron_rl.engine.verification.reference import load_reference, score
 from megatron_rl.inference.embedded import decoder as decoding
 from megatron_rl.inference.embedded import sampling
 from megatron_rl.inference.embedded.blocks import Piece, blocks_of
 from megatron_rl.inference.embedded.replicas import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.trainer.verification.reference import load_reference, score
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.runs import (

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from megatron_rl import UserError
+from megatron_rl.engine.trainable import Trainable
 from megatron_rl.inference.servers.own import OwnServers
 from megatron_rl.inference.servers.placement import Placement, place_servers
 from megatron_rl.inference.servers.vllm_middleware.megatron_rl_vllm_auth import RequireApiKey
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.trainable import Trainable
-from megatron_rl.trainer.run import Run
+from megatron_rl.orchestrator.run import Run
 from tests.servers.training import assert_on_policy, train
 from tests.support import stand_in
 from tests.support.commands import ROOT, wait_until

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from megatron_rl.inference.servers.dialects import sglang
 from megatron_rl.inference.servers.roster import SIGN_OF_LIFE
+from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel.world import joined_job
-from megatron_rl.trainer.run import Run
 from tests.servers.training import train
 from tests.support import models, stand_in
 from tests.support.ranks import rank_errors, run_ranks

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from megatron_rl.config.training import ModelConfig
-from megatron_rl.trainer.run import Run
+from megatron_rl.orchestrator.run import Run
 from tests.servers.training import assert_on_policy, each_transport, train
 from tests.support import commands, models, stand_in
 from tests.support.ports import free_port

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from megatron_rl.trainer.run import Run
+from megatron_rl.orchestrator.run import Run
 from tests.servers.training import each_transport, train
 from tests.support import commands
 from tests.support.compare import assert_tensors_match

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 import megatron_rl
 from megatron_rl import UserError
+from megatron_rl.engine import exporter
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.open_files import allow_connections_from
-from megatron_rl.trainer import exporter
 from tests.support import commands
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config

@@ -12,8 +12,8 @@ from megatron.core.utils import get_batch_on_this_cp_rank
 
 import megatron_rl as rl
 from examples import megatron_loop
-from megatron_rl.data.saved_rows import lines_of_group
-from megatron_rl.trainer.verification.reference import Example, policy_backward, score
+from megatron_rl.engine.verification.reference import Example, policy_backward, score
+from megatron_rl.sources.saved_rows import lines_of_group
 from tests.support.compare import assert_tensors_match
 from tests.support.models import VOCAB
 from tests.support.ranks import megatron_groups, run_ranks

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatron_rl.model.attention import flex_tree_attention, tree_attention
+from megatron_rl.model.ops.attention import flex_tree_attention, tree_attention
 from tests.support.memory import largest_tensor
 from tests.support.trees import (
     dense,

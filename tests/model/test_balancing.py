@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from megatron_rl.engine.verification.reference import load_reference
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.trainer.verification.reference import load_reference
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import write

@@ -1,7 +1,7 @@
 import torch
 
-from megatron_rl.model.convolution import convolve
-from megatron_rl.model.segments import Segments
+from megatron_rl.model.ops.convolution import convolve
+from megatron_rl.model.ops.segments import Segments
 from tests.support.recurrence import DEPTH, inputs, our_rule, plain_rule
 from tests.support.trees import output_and_gradients
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatron_rl.engine.verification.reference import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.trainer.verification.reference import load_reference
 from tests.support import models
 from tests.support.compare import check_runs
 from tests.support.runs import file_config

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_rl.config import OptimizerConfig, ParallelConfig
+from megatron_rl.engine.optimizer import learning_rate
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import check_layout
-from megatron_rl.model.optimizer import learning_rate
 from megatron_rl.runtime.errors import UserError
 from tests.support import models
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import megatron_rl
+from megatron_rl.engine.verification.reference import load_reference, score
 from megatron_rl.monitor.report import write_report
-from megatron_rl.trainer.verification.reference import load_reference, score
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import TEMPERATURE, write
 from tests.support.runs import TOKEN_MASK, file_config, read_metrics

@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from megatron_rl.model.attention import TreeMask
 from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.ops.attention import TreeMask
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_rl.model.attention import TreeMask, tree_attention
+from megatron_rl.model.ops.attention import TreeMask, tree_attention
 from tests.rehearsal.kernel_trace import recording
 from tests.support.trees import one_sequence_mask
 

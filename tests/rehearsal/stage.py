@@ -23,20 +23,20 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.engine.optimizer import Optimizer
+from megatron_rl.engine.verification.criteria import Report
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.network import Network
-from megatron_rl.model.optimizer import Optimizer
+from megatron_rl.model.distributed.network import Network
+from megatron_rl.orchestrator.probe import Probe
+from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel import world
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.watchdog import Watchdog
-from megatron_rl.trainer.probe import Probe
-from megatron_rl.trainer.run import Run
-from megatron_rl.trainer.verification.criteria import Report
 from tests.rehearsal.kernel_trace import Trace
 from tests.rehearsal.plausible_numbers import plausible_numbers
 from tests.rehearsal.step_trace import tracing_step
 
-loop = importlib.import_module("megatron_rl.trainer.loop")
+loop = importlib.import_module("megatron_rl.orchestrator.loop")
 
 
 @dataclass

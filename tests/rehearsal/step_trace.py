@@ -4,12 +4,12 @@ import contextlib
 import importlib
 from unittest import mock
 
-from megatron_rl.model.network import Network
+from megatron_rl.model.distributed.network import Network
 from tests.rehearsal.estimate import MICRO_BATCHES, ONCE_A_STEP
 from tests.rehearsal.kernel_trace import recording
 from tests.rehearsal.model_flops import rank_flops
 
-loop = importlib.import_module("megatron_rl.trainer.loop")
+loop = importlib.import_module("megatron_rl.orchestrator.loop")
 
 
 @contextlib.contextmanager

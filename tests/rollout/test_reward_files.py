@@ -6,9 +6,9 @@ import pytest
 import trl.rewards
 
 from megatron_rl import RunError, UserError
-from megatron_rl.data.saved_rows import as_line
 from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.runtime import worker
+from megatron_rl.sources.saved_rows import as_line
 from tests.support import models
 from tests.support.models import EOS
 from tests.support.scripted import CHAT, Scripted, X, rewards_of, sampling

@@ -3,8 +3,8 @@
 import pytest
 
 from megatron_rl import RunError, UserError
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import trajectories
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.runtime.hooks import Failures
 from tests.support.models import EOS, OTHER_EOS

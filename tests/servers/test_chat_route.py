@@ -5,8 +5,8 @@ import json
 import httpx
 import pytest
 
-from megatron_rl.data.chat import chat_options
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.chat.tokenizer import Tokenizer
+from megatron_rl.data.messages import chat_options
 from tests.servers.processes import Server
 from tests.servers.training import REAL, SIZES, assert_on_policy, config_for, train
 from tests.support import chats, models

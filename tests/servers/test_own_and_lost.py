@@ -9,7 +9,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from megatron_rl.trainer.run import Run
+from megatron_rl.orchestrator.run import Run
 from tests.servers.processes import VARIABLES, assert_isolated, own_command
 from tests.servers.training import REAL, SIZES, assert_on_policy, train
 from tests.support import commands, models

@@ -15,7 +15,7 @@ from megatron_rl import UserError
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import ByBroadcast
-from megatron_rl.trainer.servers import Servers
+from megatron_rl.orchestrator.servers import Servers
 from tests.servers.processes import Server
 from tests.servers.training import (
     REAL,
@@ -137,7 +137,7 @@ def test_the_longest_prompt_that_we_allow_gets_its_whole_response(
 
 def _train_until_the_model_loads(config, keys):
     with mock.patch(
-        "megatron_rl.trainer.run.Learner", side_effect=AssertionError("the model loads")
+        "megatron_rl.orchestrator.run.Learner", side_effect=AssertionError("the model loads")
     ):
         train(config, keys)
 

@@ -6,8 +6,9 @@ import torch
 from megatron.core import tensor_parallel
 
 from megatron_rl.batching import sequence
-from megatron_rl.model import attention, delta_rule, gpt
-from megatron_rl.model.segments import Segments
+from megatron_rl.model.distributed import gpt
+from megatron_rl.model.ops import attention, delta_rule
+from megatron_rl.model.ops.segments import Segments
 from megatron_rl.parallel import logprobs, sharding
 
 

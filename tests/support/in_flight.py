@@ -12,13 +12,13 @@ from megatron_rl import Sample
 from megatron_rl.checkpoint.hf import write_model
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import ModelSource
+from megatron_rl.engine.verification.reference import load_reference, score
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.routing import Affinity
 from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.weight_sync import weight_sync
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.event_loop import EventLoop
-from megatron_rl.trainer.verification.reference import load_reference, score
 from tests.servers.training import as_in_a_run
 from tests.support.models import EOS, OTHER_EOS
 

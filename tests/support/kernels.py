@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from megatron_rl.algorithms import losses
-from megatron_rl.model.delta_inputs import Widths, split_and_convolve
 from megatron_rl.model.families import gpt_oss, qwen3_5
 from megatron_rl.model.families.gemma3 import GELU
 from megatron_rl.model.layers import norms, self_attention
@@ -16,7 +15,8 @@ from megatron_rl.model.layers.dispatch import Dispatch
 from megatron_rl.model.layers.experts import grouped_linear
 from megatron_rl.model.layers.mlp import gated_activation
 from megatron_rl.model.layers.rope import rotation_tables
-from megatron_rl.model.segments import Segments
+from megatron_rl.model.ops.delta_inputs import Widths, split_and_convolve
+from megatron_rl.model.ops.segments import Segments
 from megatron_rl.model.shapes import SWIGLU, Activation
 from megatron_rl.parallel import logprobs
 from megatron_rl.runtime.fusion import fusing

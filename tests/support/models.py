@@ -7,9 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megatron_rl.checkpoint.peft import write_adapter
 from megatron_rl.config.training import LoraConfig
+from megatron_rl.engine.verification.synthetic import random_adapter, random_model
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import Lora
-from megatron_rl.trainer.verification.synthetic import random_adapter, random_model
+from megatron_rl.model.lora.adapter import Lora
 
 VOCAB, EOS, OTHER_EOS = 101, 2, 3
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

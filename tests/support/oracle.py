@@ -15,9 +15,8 @@ import torch
 from megatron_rl.checkpoint.peft import first_adapter
 from megatron_rl.config import Config, Hook
 from megatron_rl.data.sample import Sample
-from megatron_rl.model.architecture import Architecture
-from megatron_rl.trainer.verification.adapted import Adaptation
-from megatron_rl.trainer.verification.reference import (
+from megatron_rl.engine.verification.adapted import Adaptation
+from megatron_rl.engine.verification.reference import (
     Example,
     load_reference,
     policy_backward,
@@ -25,7 +24,8 @@ from megatron_rl.trainer.verification.reference import (
     score,
     score_fully,
 )
-from megatron_rl.trainer.verification.routes import Replayed, settled
+from megatron_rl.engine.verification.routes import Replayed, settled
+from megatron_rl.model.architecture import Architecture
 from tests.support.runs import History
 from tests.support.scores import logprobs_with_one_end
 

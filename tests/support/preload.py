@@ -17,9 +17,9 @@ with without_collection():
 
     transformer_engine_on_cpu.install_if_asked()
 
-    import megatron_rl.commands.from_python
     import megatron_rl.commands.verify
-    import megatron_rl.trainer.loop
+    import megatron_rl.library.train
+    import megatron_rl.orchestrator.loop
     import tests.support.runs  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

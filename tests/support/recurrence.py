@@ -4,9 +4,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from megatron_rl.model.delta_inputs import unit_length
-from megatron_rl.model.delta_rule import delta_rule_on_tree
-from megatron_rl.model.segments import Segments
+from megatron_rl.model.ops.delta_inputs import unit_length
+from megatron_rl.model.ops.delta_rule import delta_rule_on_tree
+from megatron_rl.model.ops.segments import Segments
 
 # Each sequence's length, and how much of the one before it shares. Some span several chunks.
 BRANCHES = [(200, 0), (150, 70), (151, 150), (72, 71), (90, 1), (1, 0), (64, 0), (129, 64)]

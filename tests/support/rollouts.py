@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from megatron_rl.data.sample import Sample
+from megatron_rl.engine.verification.reference import load_reference, score_fully
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.trainer.verification.reference import load_reference, score_fully
 from tests.support.models import VOCAB
 
 TEMPERATURE = 0.8

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import megatron_rl
 from megatron_rl.config import Config
+from megatron_rl.engine.trainable import Trainable
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.trainable import Trainable
 from megatron_rl.parallel.world import joined_job
 from tests.support import models
 from tests.support.rollouts import TEMPERATURE

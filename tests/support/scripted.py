@@ -6,8 +6,8 @@ import math
 import traceback
 from types import SimpleNamespace
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import trajectories
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Completion
 from megatron_rl.rollout.sampler import Sampler
 from megatron_rl.runtime.errors import forget_warnings

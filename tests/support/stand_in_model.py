@@ -12,7 +12,7 @@ from megatron_rl.checkpoint.peft import read_adapter
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import merged
+from megatron_rl.model.lora.adapter import merged
 
 # What a model's generation config may set, and a real server then applies unless told otherwise.
 MODEL_DEFAULTS = {"top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}

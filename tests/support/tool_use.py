@@ -4,8 +4,8 @@ import functools
 import tempfile
 from pathlib import Path
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import Sample
-from megatron_rl.data.tokenizer import Tokenizer
 from tests.support import published
 from tests.support.chats import tool
 

@@ -8,7 +8,7 @@ from megatron_rl import Sample
 from megatron_rl.batching.balance import plan_update
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.model.attention import TreeMask, tree_attention
+from megatron_rl.model.ops.attention import TreeMask, tree_attention
 
 
 def tree_mask(ranks, device="cpu", seed=0):

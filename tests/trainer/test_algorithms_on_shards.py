@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.batching.stream import Stream
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.orchestrator.stream import Stream
 from megatron_rl.runtime.worker import InProcess
 from tests.support.compare import COSTS, assert_matches_oracle
 from tests.support.ranks import run_ranks

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 import megatron_rl
-from megatron_rl.model import offload, trainable
+from megatron_rl.engine import offload, trainable
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.distributed.transformer_config import transformer_config
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.transformer_config import transformer_config
 from megatron_rl.runtime.errors import UserError
 from tests.support.compare import assert_matches_oracle, assert_tensors_match, check_runs
 from tests.support.ranks import run_ranks

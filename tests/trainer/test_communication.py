@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import megatron_rl
-from megatron_rl.model.network import Network
-from megatron_rl.trainer import loop
+from megatron_rl.model.distributed.network import Network
+from megatron_rl.orchestrator import loop
 from tests.support.ranks import run_ranks
 from tests.support.runs import TOKEN_MASK, file_config
 
@@ -86,7 +86,7 @@ def test_the_host_waits_only_for_the_sizes_of_an_all_to_all(tiny_model, rollout_
         assert {
             "megatron_rl.parallel.logprobs",
             "megatron_rl.algorithms.metric_sums",
-            "megatron_rl.model.balancing",
+            "megatron_rl.model.layers.balancing",
         } <= modules
 
 

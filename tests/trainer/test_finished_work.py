@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 import megatron_rl
 from megatron_rl import UserError
-from megatron_rl.data import prompts as prompts_module
-from megatron_rl.model.network import Network
+from megatron_rl.model.distributed.network import Network
 from megatron_rl.monitor.report import write_report
-from megatron_rl.trainer.run import Run
-from megatron_rl.trainer.run_folder import claimed
+from megatron_rl.orchestrator.run import Run
+from megatron_rl.orchestrator.run_folder import claimed
+from megatron_rl.sources import prompts as prompts_module
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import (

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from megatron_rl.config import Config
-from megatron_rl.model.network import Network
+from megatron_rl.model.distributed.network import Network
 from tests.support.compare import COSTS, assert_matches_oracle, assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.runs import TOKEN_MASK, file_config, merge, train_watched

@@ -15,16 +15,17 @@ import torch
 import transformers
 
 import megatron_rl
-from megatron_rl.model.gpt import TreeGPTModel
+from megatron_rl.engine import preflight, preflight_record
+from megatron_rl.engine.model_files import find_adapter, find_model
+from megatron_rl.engine.trainable import Trainable
+from megatron_rl.engine.verification.criteria import WHOLE_GRADIENT, Report
+from megatron_rl.engine.verification.judge import Judge
+from megatron_rl.model.distributed.gpt import TreeGPTModel
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.trainable import Trainable
+from megatron_rl.orchestrator import run
+from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.parallel.world import joined_job, model_parallel
 from megatron_rl.runtime.errors import RunError
-from megatron_rl.trainer import preflight, preflight_record, run
-from megatron_rl.trainer.run_folder import check_output_dir
-from megatron_rl.trainer.sources import find_adapter, find_model
-from megatron_rl.trainer.verification.criteria import WHOLE_GRADIENT, Report
-from megatron_rl.trainer.verification.judge import Judge
 from tests.support import faults, models
 from tests.support.compare import COSTS, assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks

@@ -7,10 +7,10 @@ import pytest
 import megatron_rl
 from megatron_rl import RunError, UserError, load_config
 from megatron_rl.batching.rules import packing_rules
-from megatron_rl.batching.stream import Stream
 from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.config import Reward
 from megatron_rl.model.architecture import Architecture
+from megatron_rl.orchestrator.stream import Stream
 from megatron_rl.runtime.worker import InProcess
 from tests.support import models, rollouts, stand_in
 from tests.support.commands import ROOT

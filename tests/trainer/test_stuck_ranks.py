@@ -11,10 +11,10 @@ import pytest
 
 import megatron_rl
 from megatron_rl import RunError
-from megatron_rl.model.network import Network
+from megatron_rl.engine.learner import Learner
+from megatron_rl.model.distributed.network import Network
 from megatron_rl.runtime.ending import is_lost_peer
 from megatron_rl.runtime.worker import Worker
-from megatron_rl.trainer.learner import Learner
 from tests.support import commands
 from tests.support.commands import MEGATRON_RL, write_config
 from tests.support.ranks import rank_errors

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import megatron_rl
 from megatron_rl.algorithms.objective import Objective
 from megatron_rl.inference.embedded.decoder import Decoder
-from megatron_rl.model.network import Network
+from megatron_rl.model.distributed.network import Network
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write

@@ -110,8 +110,8 @@ async def bare_server() -> AsyncIterator[str]:
 def endpoint(folder: Path, agents: int) -> harness.Measured:
     """Each kind of client, against our endpoint and then against a bare server."""
     from megatron_rl import Config
+    from megatron_rl.chat.tokenizer import Tokenizer
     from megatron_rl.checkpoint.source import ModelSource
-    from megatron_rl.data.tokenizer import Tokenizer
     from megatron_rl.rollout.sampler import Sampler
 
     tokenizer = Tokenizer(ModelSource.find(harness.MODEL, weights=False).folder)

@@ -43,7 +43,7 @@ def packing(_: Path, turns: int) -> harness.Measured:
 
 def saving(folder: Path, turns: int) -> harness.Measured:
     """Written, and read back."""
-    from megatron_rl.data.saved_rows import lines_of_group
+    from megatron_rl.sources.saved_rows import lines_of_group
 
     samples, path, started = episode(turns), folder / "step_1.jsonl", time.perf_counter()
     for sample in samples:

@@ -26,11 +26,11 @@ def ours(_: Path, samples: int) -> harness.Measured:
     from megatron_rl import Config, Sample
     from megatron_rl.batching.balance import work
     from megatron_rl.batching.batch import Batch
-    from megatron_rl.batching.filtered import FilteredRollouts
     from megatron_rl.batching.filters import FilterChain
     from megatron_rl.batching.rules import packing_rules
     from megatron_rl.batching.step_plan import StepPlan
     from megatron_rl.model.architecture import Architecture
+    from megatron_rl.orchestrator.filtered import FilteredRollouts
     from megatron_rl.parallel.control import serialize
 
     rng, groups = np.random.default_rng(0), []

@@ -9,8 +9,8 @@ from typing import Any
 import harness
 
 import megatron_rl
-from megatron_rl.data import destinations
 from megatron_rl.rollout.builtin_rewards import exact_match
+from megatron_rl.sources import quickstart_prompts as destinations
 
 
 def ours(folder: Path, options: Namespace, tuned: bool) -> harness.Measured:

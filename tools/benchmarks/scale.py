@@ -17,7 +17,7 @@ def attention(folder: Path, tokens: int) -> harness.Measured:
     from transformers import LlamaConfig
 
     import megatron_rl
-    from megatron_rl.trainer.verification.synthetic import save_random_model
+    from megatron_rl.engine.verification.synthetic import save_random_model
 
     sizes = {
         "hidden_size": 64,

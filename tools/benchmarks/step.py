@@ -95,7 +95,7 @@ def ours(
         "report": {"every": 0},
     }
     # The final export is no part of a step, and TRL makes none.
-    with harness.cpu_tuning(allowed=tuned), mock.patch("megatron_rl.trainer.run.Run.export"):
+    with harness.cpu_tuning(allowed=tuned), mock.patch("megatron_rl.orchestrator.run.Run.export"):
         megatron_rl.train(megatron_rl.Config.model_validate(settings))
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     details = {

@@ -46,7 +46,7 @@ def length(completions: list[str]) -> list[float]:
 
 if __name__ == "__main__":
     import megatron_rl
-    from megatron_rl.model.trainable import Trainable
+    from megatron_rl.engine.trainable import Trainable
 
     apply = Trainable.apply
 

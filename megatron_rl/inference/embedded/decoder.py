@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass
 from megatron_rl.inference.embedded.blocks import Piece
 from megatron_rl.inference.embedded.kv_cache import KVCache

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.data.tokenizer import Tokenizer
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.embedded.engine import Advance, EmbeddedEngine
 from megatron_rl.inference.engine import Completion, Request

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.convolution import convolve
-from megatron_rl.model.delta_rule import delta_rule
-from megatron_rl.model.segments import Sequences, sent
+from megatron_rl.model.ops.convolution import convolve
+from megatron_rl.model.ops.delta_rule import delta_rule
+from megatron_rl.model.ops.segments import Sequences, sent
 
 EMPTY = 0
 """The row of a sequence that has not begun."""

@@ -25,7 +25,7 @@ from megatron_rl.inference.servers.dialects import DIALECTS, ROUTES_FLAG, Sglang
 from megatron_rl.inference.servers.dialects.sglang import CUMEM_VARIABLE
 from megatron_rl.inference.servers.placement import Placement
 from megatron_rl.inference.servers.ports import free_ports
-from megatron_rl.model.lora import Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import RunError, writing
 
 SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30

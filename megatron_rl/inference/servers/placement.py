@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from megatron_rl.config import Config
+from megatron_rl.engine.memory import estimate_memory
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.families.deepseek_v3 import LatentAttention
 from megatron_rl.model.families.qwen3_5 import DeltaNet
-from megatron_rl.model.lora import Lora
-from megatron_rl.model.memory import estimate_memory
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
 # Of a shared GPU: what the trainer's resting state and a server may take together.

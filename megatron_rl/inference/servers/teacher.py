@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import ServerConfig
 from megatron_rl.data.sample import common_length
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.inference.servers.roster import backing_off

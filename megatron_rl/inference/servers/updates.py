@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from megatron_rl.inference.servers.dialects import Dialect, Listed, Rendezvous
 from megatron_rl.inference.servers.http import Server, ServerError
 from megatron_rl.inference.servers.roster import Member, Roster, State
-from megatron_rl.model.lora import Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
 

@@ -26,7 +26,7 @@ from megatron_rl.inference.servers.dialects import DIALECTS, Listed, Rendezvous,
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.inference.servers.updates import Receiver, Updates
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora import Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.model.weights import Named
 
 Result = TypeVar("Result")

@@ -17,7 +17,7 @@ from megatron_rl.model.shapes import Attention, Layer
 from megatron_rl.model.weights import Weight, linear
 
 if TYPE_CHECKING:
-    from megatron_rl.model.kit import Kit
+    from megatron_rl.model.layers.kit import Kit
     from megatron_rl.model.microbatch import MicroBatch
 
 # Transformers ignores `rms_norm_eps` for the norms of the latent vectors.

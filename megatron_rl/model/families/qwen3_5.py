@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.model.delta_inputs import Widths, activate, split_and_convolve
-from megatron_rl.model.delta_rule import CHUNK, delta_rule_on_tree
 from megatron_rl.model.families.common import Family
-from megatron_rl.model.rms_norm import rms_norm
+from megatron_rl.model.ops.delta_inputs import Widths, activate, split_and_convolve
+from megatron_rl.model.ops.delta_rule import CHUNK, delta_rule_on_tree
+from megatron_rl.model.ops.rms_norm import rms_norm
 from megatron_rl.model.shapes import Attention, Experts, Layer, Mixer, Mlp
 from megatron_rl.model.storage import Storage
 from megatron_rl.model.weights import Run, Weight, linear
@@ -23,7 +23,7 @@ from megatron_rl.runtime.fusion import fused
 
 if TYPE_CHECKING:
     from megatron_rl.inference.embedded.states import Continuation
-    from megatron_rl.model.kit import Kit
+    from megatron_rl.model.layers.kit import Kit
     from megatron_rl.model.microbatch import MicroBatch
 
 

@@ -13,8 +13,8 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from megatron_rl.model.permutation import Permutation
-from megatron_rl.model.segments import sent
+from megatron_rl.model.ops.permutation import Permutation
+from megatron_rl.model.ops.segments import sent
 from megatron_rl.runtime.fusion import fused
 
 

@@ -8,8 +8,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
-from megatron_rl.model.kit import Kit, OwnMixer, shards_of
 from megatron_rl.model.layers import self_attention
+from megatron_rl.model.layers.kit import Kit, OwnMixer, shards_of
 from megatron_rl.model.layers.mlp import GatedMlp
 from megatron_rl.model.layers.moe import MixtureOfExperts
 from megatron_rl.model.layers.norms import InputNorm, OutputNorm

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from torch import Tensor
 
-from megatron_rl.model.kit import Kit, shards_of
+from megatron_rl.model.layers.kit import Kit, shards_of
 from megatron_rl.model.shapes import SWIGLU, Activation, Mlp
 from megatron_rl.runtime.fusion import fused
 

@@ -9,9 +9,9 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
-from megatron_rl.model.kit import Kit
 from megatron_rl.model.layers.dispatch import Dispatch
 from megatron_rl.model.layers.experts import GroupedExperts
+from megatron_rl.model.layers.kit import Kit
 from megatron_rl.model.layers.mlp import GatedMlp
 from megatron_rl.model.layers.routers import Router
 from megatron_rl.model.shapes import Experts

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.model.rms_norm import rms_norm
+from megatron_rl.model.ops.rms_norm import rms_norm
 from megatron_rl.parallel.sharding import sum_over_sequence_shards
 from megatron_rl.runtime.fusion import fused
 

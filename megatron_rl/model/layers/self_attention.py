@@ -6,10 +6,10 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from megatron_rl.model.kit import Kit
+from megatron_rl.model.layers.kit import Kit
 from megatron_rl.model.layers.rope import rotate, rotation_tables
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.rms_norm import rms_norm
+from megatron_rl.model.ops.rms_norm import rms_norm
 from megatron_rl.model.shapes import Attention
 from megatron_rl.runtime.fusion import fused
 

@@ -14,10 +14,10 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megatron_rl.model.attention import tree_attention
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.kit import Kit, Placed
+from megatron_rl.model.layers.kit import Kit, Placed
 from megatron_rl.model.microbatch import BatchParams, MicroBatch
+from megatron_rl.model.ops.attention import tree_attention
 from megatron_rl.model.shapes import Attention, Experts, Layer
 
 

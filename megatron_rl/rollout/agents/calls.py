@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.chat import Messages, for_template
+from megatron_rl.chat.tokenizer import EncodedChat, Tokenizer, TooLong
+from megatron_rl.data.messages import Messages, for_template
 from megatron_rl.data.sample import Sample, Trajectory
-from megatron_rl.data.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, Refusal
 from megatron_rl.rollout.agents.responses import ChatResponse, choice_of
 from megatron_rl.rollout.conversation import prepare_chat

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from megatron_rl.data.chat import ChatOptions, Messages
+from megatron_rl.data.messages import ChatOptions, Messages
 
 MODEL = "policy"
 """The name under which the weights in training are served."""

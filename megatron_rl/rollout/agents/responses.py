@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_rl.data.chat import ChatOptions
-from megatron_rl.data.replies import Reply
+from megatron_rl.chat.replies import Reply
+from megatron_rl.chat.tokenizer import Tokenizer
+from megatron_rl.data.messages import ChatOptions
 from megatron_rl.data.sample import Sample
-from megatron_rl.data.tokenizer import Tokenizer
 from megatron_rl.rollout.agents.requests import ChatRequest
 from megatron_rl.rollout.conversation import prefill_of, read_reply
 

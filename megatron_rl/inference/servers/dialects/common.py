@@ -12,7 +12,7 @@ from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.servers.http import Server, TryAgain
 from megatron_rl.inference.servers.keys import Key
-from megatron_rl.model.lora import Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
 # Both servers report masks only under a top-k. Half of SGLang's limit leaves room for ties.

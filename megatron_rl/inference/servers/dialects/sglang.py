@@ -34,7 +34,7 @@ from megatron_rl.inference.servers.dialects.common import (
 )
 from megatron_rl.inference.servers.http import Refused, Server, TryAgain
 from megatron_rl.inference.servers.keys import Key
-from megatron_rl.model.lora import Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
 CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"

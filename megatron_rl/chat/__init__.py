@@ -1,0 +1,1 @@
+"""Chat templates, tokenizing, and the parsing of tool calls."""

@@ -1,0 +1,1 @@
+"""Readers that turn JSON, CSV, Parquet and other files into rows."""

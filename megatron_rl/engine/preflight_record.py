@@ -1,0 +1,112 @@
+"""`preflight.json`: the versions and settings with which a run passed its preflight check."""
+
+import hashlib
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_rl import __version__
+from megatron_rl.checkpoint.atomic import replace_file
+from megatron_rl.config import Config
+from megatron_rl.engine.verification.criteria import Criteria
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.lora.adapter import Lora
+from megatron_rl.orchestrator.changes import settings_of
+from megatron_rl.parallel.control import Control
+
+FILE_NAME = "preflight.json"
+
+# Each library, with the names under which pip may have installed it.
+DISTRIBUTIONS = {
+    "megatron-core": ("megatron-core",),
+    "transformer-engine": ("transformer-engine",),
+    "triton": ("triton", "pytorch-triton"),
+    "fla": ("fla-core", "flash-linear-attention"),
+}
+# This is an allowlist of key prefixes. None of these settings can hold a URL or an API key.
+COVERED_SETTINGS = (
+    "model.megatron",
+    "parallel.",
+    "loss.",
+    "off_policy_correction.",
+    "distillation.coef",
+    "optimizer.offload",
+    "rollout.temperature",
+    "rollout.replay_routing",
+    "train.share_prefixes",
+    "train.micro_batch_tokens",
+)
+
+
+def describe(
+    config: Config,
+    model: Architecture,
+    lora: Lora | None,
+    kernels: Kernels,
+    criteria: Criteria,
+    control: Control,
+) -> dict[str, Any]:
+    """Return all that a pass depends on. This is a collective, since nodes can differ."""
+    versions: list[dict[str, str | None]] = []
+    for of_rank in control.all_gather(installed_versions()):
+        if of_rank not in versions:
+            versions.append(of_rank)
+    design = model.hf_config.to_dict()
+    for name in ("_name_or_path", "transformers_version"):
+        design.pop(name, None)
+    settings = settings_of(config)
+    return {
+        # Sorted, so that the order in which the scheduler lists the nodes does not matter.
+        "versions": sorted(versions, key=json.dumps),
+        "kernels": str(kernels),
+        "precision": str(criteria.baseline).removeprefix("torch."),
+        "world_size": control.size,
+        "model": _digest(design),
+        "lora": _digest(lora.modules) if lora else None,
+        "teacher": config.distillation.teacher is not None,
+        "sampling_masks": config.rollout.truncates,
+        "settings": {key: settings[key] for key in settings if key.startswith(COVERED_SETTINGS)},
+    }
+
+
+def installed_versions() -> dict[str, str | None]:
+    """Return this rank's GPU and libraries. One that is absent has None."""
+    has_gpu = torch.cuda.is_available()
+    versions = {
+        "gpu": torch.cuda.get_device_name() if has_gpu else None,
+        "megatron-rl": __version__,
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+    }
+    return versions | {library: _version(names) for library, names in DISTRIBUTIONS.items()}
+
+
+def has_passed(output_dir: Path, record: dict[str, Any]) -> bool:
+    """Return whether the folder holds this very record. A damaged file counts as none."""
+    try:
+        return json.loads((output_dir / FILE_NAME).read_bytes()) == record
+    except (OSError, ValueError):
+        return False
+
+
+def write(output_dir: Path, record: dict[str, Any]) -> None:
+    """Record a pass, in place of any earlier one."""
+    replace_file(output_dir / FILE_NAME, json.dumps(record, indent=2) + "\n")
+
+
+def _version(names: tuple[str, ...]) -> str | None:
+    for name in names:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

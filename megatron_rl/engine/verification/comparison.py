@@ -1,0 +1,137 @@
+"""Send one batch through a run's layout, kernels and loss, and compare it with the reference."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_rl.algorithms.objective import objective_of
+from megatron_rl.checkpoint.hf_weights import Safetensors
+from megatron_rl.config import AdvantageConfig, Config, CriticConfig, OffPolicyCorrection
+from megatron_rl.engine.learner import Learner, to_device
+from megatron_rl.engine.trainable import Trainable
+from megatron_rl.engine.verification import routes, synthetic
+from megatron_rl.engine.verification.criteria import Criteria, Report
+from megatron_rl.engine.verification.judge import Judge
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.lora.adapter import Adapter, Lora
+from megatron_rl.model.weights import Block, Named
+from megatron_rl.parallel.control import Control, OnRankZero
+from megatron_rl.parallel.world import local_device
+
+
+class Subject(NamedTuple):
+    """The model that both the ranks and the reference load."""
+
+    model: Architecture
+    folder: Path
+    adapter: Adapter | None
+
+
+@contextlib.contextmanager
+def small_subject(
+    config: Config, model: Architecture, lora: Lora | None, control: Control
+) -> Iterator[Subject]:
+    """Write a small random model of this design to a temporary folder, on every rank."""
+    small = Architecture.of(synthetic.shrunk_config(model, config.parallel))
+    adapter = synthetic.random_adapter(synthetic.shrunk_lora(lora, small)) if lora else None
+    with control.on_all_ranks(tempfile.TemporaryDirectory) as name:
+        folder = Path(name)
+        control.on_all_ranks(lambda: synthetic.save_random_model(small.hf_config, folder))
+        yield Subject(small, folder, adapter)
+
+
+def comparable(
+    config: Config, model: Architecture, dtype: str, token_budget: int, criteria: Criteria
+) -> Config:
+    """Return the config with which the ranks compute what the reference computes.
+
+    It has no critic, no KL term, and no MoE balancing term, which depends on the packing.
+
+    Args:
+        config: The run's own config.
+        model: The model that is compared, which may have fewer layers than the run's.
+        dtype: The dtype in which the ranks compute.
+        token_budget: The largest micro-batch. A small one gives each rank several.
+        criteria: The rules of the comparison.
+    """
+    megatron = dict(config.model.megatron)
+    # These two count layers, and a stage of the small model may have only one.
+    if megatron.get("recompute_num_layers"):
+        megatron["recompute_num_layers"] = 1
+    if megatron.get("cpu_offloading_num_layers"):
+        megatron["cpu_offloading_num_layers"] = min(1, len(model.layers) - 1)
+    budget = min(config.train.micro_batch_tokens, token_budget)
+    changes = {
+        "model": config.model.model_copy(update={"dtype": dtype, "megatron": megatron}),
+        "loss": config.loss.model_copy(update={"kl_coef": 0.0, "moe_aux_coef": 0.0}),
+        "train": config.train.model_copy(update={"micro_batch_tokens": budget}),
+        "advantage": AdvantageConfig(),
+        "critic": CriticConfig(),
+    }
+    if criteria.on_policy:
+        changes["off_policy_correction"] = OffPolicyCorrection()
+    return config.model_copy(update=changes)
+
+
+def compare(config: Config, subject: Subject, control: Control, criteria: Criteria) -> Report:
+    """Compute one update's gradient on all ranks, and measure its errors on rank 0.
+
+    This is a collective, within `model_parallel`. Every rank gets the same report.
+
+    Args:
+        config: A config from `comparable`.
+        subject: The model to load.
+        control: The job's ranks.
+        criteria: The batch to use, and the errors to accept.
+    """
+    model, folder, adapter = subject
+    kernels = Kernels.choose(config, model)
+    objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
+    weights = Safetensors(folder, model.storage)
+    learner = Learner(config, objective, model, kernels, weights, control, adapter=adapter)
+    judge = OnRankZero(
+        control, lambda: Judge(config, model, adapter, folder, control.size, criteria)
+    )
+    (update,) = to_device(judge.scatter(Judge.replica_batches))
+    update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
+    with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:
+        gradient = learner.policy_gradient(update)
+    is_busy = control.replica < criteria.busy_replicas
+    # The other ranks wait for the reference in a gloo collective, which has no short timeout.
+    judge.call(Judge.work_out_reference, control.gather(choices if is_busy else []))
+    judge.consume(Judge.compare_gradients, _gradients_on_host(learner.policy, control))
+    learner.policy.close()
+    return judge.call(Judge.report, gradient)
+
+
+def _gradients_on_host(policy: Trainable, control: Control) -> Named:
+    """Yield each whole gradient on rank 0, under its Hugging Face name.
+
+    The distributed optimizer leaves a piece on every rank. The pieces travel over gloo, because
+    NCCL would keep a buffer on rank 0's GPU for each sender until the end of the job.
+    """
+    network = policy.network
+    numbers = {weight: number for number, weight in enumerate(network.trained)}
+    pieces = [
+        (numbers[block.weight], block.region, block.data.cpu().numpy())
+        for block in policy.optimizer.state_blocks(network.placements, "grad", main_only=True)
+        if block.weight in numbers
+    ]
+    if control.rank != 0:
+        control.send(pieces, 0)
+        return
+    # A part that no rank sends stays NaN, and so fails the comparison.
+    wholes: list[Tensor] = [
+        Block.whole(weight, torch.float32).data.fill_(torch.nan) for weight in network.trained
+    ]
+    for rank in range(control.size):
+        for number, region, values in control.receive(rank) if rank else pieces:
+            wholes[number][region] = torch.from_numpy(values)
+    for weight, whole in zip(network.trained, wholes, strict=True):
+        yield from weight.split(whole)

@@ -1,0 +1,156 @@
+"""`megatron_rl.train`, for scripts and notebooks."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from megatron_rl.config import Config
+from megatron_rl.config.loading import read_config, validated
+from megatron_rl.config.prompts import GivenRows
+from megatron_rl.config.section import Section
+from megatron_rl.data.files.arrow_rows import is_dataset
+from megatron_rl.monitor.record import read_metrics
+from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
+from megatron_rl.runtime.errors import RunError, UserError
+
+Reward = str | Callable[..., Any] | Mapping[Any, Any]
+
+# Of what failed ranks have printed: the part in which their error is looked for.
+_LAST_LINES = 200
+
+
+def train(
+    config: Config | Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    rewards: Reward | Sequence[Reward] | None = None,
+    nproc: int = 1,
+) -> list[dict[str, Any]]:
+    """Train, or resume if `output_dir` holds a checkpoint. Returns the metrics of each step.
+
+    `config` is a `Config`, a dict or a YAML file. A function or a class may stand wherever it
+    names one. `data` and `eval_data` are lists of dicts or `datasets.Dataset`s, and `eval_data`
+    may be a dict of several by name. They and `rewards` replace what the config has. For SFT,
+    `data` holds the examples.
+
+    Under a launcher such as torchrun, call it on every rank. Without one, `nproc` starts that
+    many ranks on this machine.
+    """
+    if type(nproc) is not int or nproc < 1:
+        raise UserError(f"nproc must be a whole number from 1 up, not {nproc!r}")
+    settings = _settings(config, data, eval_data, rewards)
+    if nproc > 1:
+        _train_on_local_ranks(settings, nproc)
+        return read_metrics(settings.output_dir)
+    # Its notes on what is not installed. The start-up summary names what was chosen.
+    warnings.filterwarnings("ignore", module=r"megatron\.", append=True)
+    from megatron_rl.orchestrator import loop  # with torch and Megatron, which only a rank needs
+
+    return loop.train(settings)
+
+
+def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
+    if isinstance(config, Config) and data is None and eval_data is None and rewards is None:
+        return config
+    if isinstance(config, str | os.PathLike):
+        values, origin = read_config(Path(config)), str(config)
+    elif isinstance(config, Config | Mapping):
+        values, origin = dict(config), "the config"
+    else:
+        raise UserError(f"the config must be a dict, a `Config` or a path, not {config!r:.80}")
+    sources = {}
+    if data is not None and _reads_rows(values, rewards):
+        rows = {"source": "file", "path": _source(data, "data")}
+        values["rollout"] = dict(values.get("rollout") or {}) | rows
+    elif data is not None:
+        sources["path"] = _source(data, "data")
+    if eval_data is not None:
+        sources["eval_path"] = _held_out(eval_data)
+    if sources and not isinstance(values.get("data"), str):  # which validation refuses
+        values["data"] = dict(values.get("data") or {}) | sources
+    if rewards is not None:
+        values["rewards"] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
+    return validated(values, origin)
+
+
+def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
+    """Whether the data is examples or finished rollouts, and not prompts to sample from."""
+    sections = [values.get(name) or {} for name in ("loss", "rollout")]
+    if not all(isinstance(each, Mapping | Section) for each in sections):  # validation refuses it
+        return False
+    loss, rollout = map(dict, sections)
+    is_rewarded = (
+        rewards or values.get("rewards") or rollout.get("environment") or rollout.get("agent")
+    )
+    return rollout.get("source") == "file" or (loss.get("policy") == "sft" and not is_rewarded)
+
+
+def _held_out(eval_data: Any) -> Any:
+    """A `DatasetDict` with a `train` split is one data set, of which the test split is taken."""
+    if not isinstance(eval_data, Mapping) or (is_dataset(eval_data) and "train" in eval_data):
+        return _source(eval_data, "eval_data")
+    return {name: _source(rows, f"eval_data[{name!r}]") for name, rows in eval_data.items()}
+
+
+def _source(rows: Any, argument: str) -> Any:
+    return rows if isinstance(rows, str | os.PathLike) else GivenRows(rows, argument)
+
+
+def _train_on_local_ranks(config: Config, processes: int) -> None:
+    """In new processes, which get functions and rows pickled, and never run the script."""
+    try:
+        pickled = cloudpickle.dumps(config)
+    except UserError:
+        raise
+    except Exception as error:  # an object's own `__reduce__` can raise anything
+        raise UserError(f"the data or an option cannot be sent to the ranks: {error}") from error
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), LAUNCHER_VARIABLE: str(os.getpid())}
+    with tempfile.TemporaryDirectory() as folder:  # which only this user can write to
+        path = Path(folder) / "config.pickle"
+        path.write_bytes(pickled)
+        launcher = subprocess.Popen(
+            [sys.executable, "-m", "megatron_rl", "train-given", path, f"--nproc={processes}"],
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        with launcher:
+            last_lines = _relay_output(launcher)
+    if launcher.returncode:
+        _, found, cause = last_lines.rpartition("\nerror: ")
+        failure = UserError if launcher.returncode == UserError.exit_status else RunError
+        raise failure(cause.strip() if found else "the ranks failed, with the error above")
+
+
+def _relay_output(launcher: subprocess.Popen[str]) -> str:
+    """Through `sys.stdout`, which a notebook shows. Ctrl-C lets the ranks finish and save."""
+    assert launcher.stdout is not None
+    last_lines = deque(["\n"], maxlen=_LAST_LINES)
+    is_interrupted = False
+    while True:
+        try:
+            for line in launcher.stdout:
+                print(line, end="", flush=True)
+                last_lines.append(line)
+            break
+        except KeyboardInterrupt:
+            if is_interrupted:
+                launcher.kill()  # its ranks end with it
+                raise
+            is_interrupted = True
+            launcher.send_signal(signal.SIGINT)
+    if is_interrupted and launcher.wait() == 128 + signal.SIGINT:
+        launcher.returncode = 0  # as on one rank, where a run that was asked to stop returns
+    return "".join(last_lines)

@@ -1,0 +1,1 @@
+"""A model as Megatron spreads it over the ranks."""

@@ -1,0 +1,132 @@
+"""Megatron's GPTModel, fed with prefix trees, and giving scores instead of logits."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from torch import Tensor
+
+from megatron_rl.model.architecture import Architecture
+from megatron_rl.model.distributed.split_parameters import mark_split_parameters
+from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.layers import transformer_engine
+from megatron_rl.model.layers.layer import TorchLayer
+from megatron_rl.model.layers.norms import RMSNorm
+from megatron_rl.model.microbatch import BatchParams, MicroBatch
+from megatron_rl.parallel.logprobs import vocab_parallel_scores
+from megatron_rl.parallel.sharding import sum_over_sequence_shards
+from megatron_rl.parallel.world import local_device
+
+
+class TargetScores(NamedTuple):
+    """The fields of `Scores` for the targets that a rank owns, and the logprobs to distil with."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    as_sampled: Tensor
+    with_ends_merged: Tensor
+    """`logprobs` without a gradient, where an end token has the logprob of all end tokens."""
+
+
+class TreeGPTModel(GPTModel):
+    """One pipeline stage. Its weights are left for the caller to fill."""
+
+    def __init__(
+        self, config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
+    ) -> None:
+        stage = {"ignore_virtual": False, "vp_stage": vp_stage}
+        ranks = config.tensor_model_parallel_size
+        super().__init__(
+            config,
+            _layers_of_stage(config, model, kernels, vp_stage),
+            vocab_size=math.ceil(model.vocab / ranks) * ranks,
+            max_sequence_length=model.context,
+            pre_process=parallel_state.is_pipeline_first_stage(**stage),
+            post_process=parallel_state.is_pipeline_last_stage(**stage),
+            share_embeddings_and_output_weights=model.tied,
+            position_embedding_type="none",
+            vp_stage=vp_stage,
+        )
+        self.real_vocab_size, self._scales_embedding = model.vocab, model.family.scales_embedding
+        if model.value_head and self.post_process:
+            self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
+            for parameter in self.output_layer.parameters():
+                sum_over_sequence_shards(parameter, config)
+        self.to(local_device())
+        mark_split_parameters(self)
+        for parameter in self.parameters():
+            parameter.data.zero_()  # what the padding rows and the value head stay at
+
+    def forward(self, batch: MicroBatch) -> Tensor:
+        """The stage's hidden states, [this rank's tokens, 1, hidden]."""
+        batch.rotations = {}
+        hidden = self.decoder(
+            hidden_states=self._embedded(batch) if self.pre_process else None,
+            attention_mask=None,
+            packed_seq_params=BatchParams(qkv_format="sbhd", batch=batch),
+            padding_mask=batch.padding if self.config.num_moe_experts else None,
+        )
+        batch.rotations = None  # or a step would keep those of all its micro-batches
+        return hidden
+
+    def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> TargetScores:
+        """The logprob and entropy of each target that this rank owns."""
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        rows = self._scored_rows(hidden, batch)
+        in_place = self.config.gradient_accumulation_fusion
+        scores = vocab_parallel_scores(
+            rows, weight, batch.targets, self.real_vocab_size, temperature, in_place
+        )
+        merged = scores.logprobs.detach()
+        if len(batch.ends):
+            merged = merged.index_copy(0, batch.ends, merged[batch.end_alternatives].logsumexp(1))
+        return TargetScores(*(column[batch.owned] for column in (*scores, merged)))
+
+    def values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
+        """The critic's value for each owned target, read at the position that scores it."""
+        head = self.output_layer
+        values = F.linear(hidden.float(), head.weight.float(), head.bias.float())
+        return self._scored_rows(values, batch)[batch.targets.row[batch.owned], 0]
+
+    def _embedded(self, batch: MicroBatch) -> Tensor:
+        hidden = self.embedding(batch.tokens[None], None)
+        if self._scales_embedding:  # by a factor that is itself rounded, as in Transformers
+            hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype)
+        if torch.is_grad_enabled() and not hidden.requires_grad:
+            # Or under LoRA, Megatron would neither recompute a layer nor run this stage's backward.
+            hidden = hidden.detach().requires_grad_().clone()
+        return hidden
+
+    def _scored_rows(self, states: Tensor, batch: MicroBatch) -> Tensor:
+        """The same rows on every TP rank. Either way, backward sums their gradient over TP."""
+        if self.config.sequence_parallel:
+            states = tensor_parallel.gather_from_sequence_parallel_region(states)
+        else:
+            states = tensor_parallel.copy_to_tensor_model_parallel_region(states)
+        return states.squeeze(1).index_select(0, batch.scored_positions)
+
+
+def _layers_of_stage(
+    config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
+) -> TransformerBlockSubmodules:
+    first = get_transformer_layer_offset(config, vp_stage)
+    shapes = model.layers[first:][: get_num_layers_to_build(config, vp_stage)]
+    if not kernels.transformer_engine:
+        specs = [ModuleSpec(TorchLayer, {"shape": shape}) for shape in shapes]
+        return TransformerBlockSubmodules(specs, RMSNorm)
+    specs = [
+        transformer_engine.layer_spec(shape, config, kernels, is_last=number == len(model.layers))
+        for number, shape in enumerate(shapes, first + 1)
+    ]
+    return TransformerBlockSubmodules(specs, transformer_engine.norm_class())

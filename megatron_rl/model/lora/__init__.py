@@ -1,0 +1,1 @@
+"""LoRA adapters: which matrices get one, and the layers that apply it."""

@@ -1,0 +1,1 @@
+"""Plain torch functions on prefix trees, which need no Megatron."""

@@ -1,0 +1,49 @@
+"""The quick start's prompts: name where a traveller goes.
+
+The destination comes first in half of the sentences, and the held-out prompts use names and
+cities that training never sees.
+"""
+
+import random
+from collections.abc import Iterator
+
+from megatron_rl.data.files.text import Row
+
+NAME = "builtin:destinations"
+
+NAMES = "Anna Ben Carlos Diana Emma Felix Grace Henry Ivan Julia Kevin Laura Omar Nina Paul Rosa"
+CITIES = (
+    "Paris London Berlin Madrid Rome Vienna Dublin Oslo Cairo Tokyo Boston Chicago Denver Miami "
+    "Seattle Toronto Sydney Moscow Delhi Beijing Prague Munich Milan Houston"
+)
+HELD_OUT_NAMES = "Alice Bruno Clara David Elena Frank Sam Tina"
+HELD_OUT_CITIES = "Lisbon Warsaw Geneva Atlanta Phoenix Montreal Mumbai Seoul Naples Detroit"
+VERBS = ["flew", "drove", "moved", "traveled"]
+
+
+def rows(held_out: bool) -> Iterator[Row]:
+    """The same on every call: 256 to train on, or 64 that are held out."""
+    rng = random.Random(0)
+    training = _draw(NAMES, CITIES, 256, rng)
+    drawn = _draw(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng) if held_out else training
+    return (Row(fields, f"{NAME}, row {number}") for number, fields in enumerate(drawn, 1))
+
+
+def _draw(names: str, cities: str, count: int, rng: random.Random) -> list[dict[str, object]]:
+    found: dict[str, str] = {}
+    while len(found) < count:
+        start, end = rng.sample(cities.split(), 2)
+        route = f"to {end} from {start}" if len(found) % 2 else f"from {start} to {end}"
+        found[f"{rng.choice(names.split())} {rng.choice(VERBS)} {route}."] = end
+    return [
+        {
+            "prompt": [
+                {"role": "system", "content": "Name the destination city. Answer with one word."},
+                {"role": "user", "content": "Maria flew to Athens from Dallas."},
+                {"role": "assistant", "content": "Athens"},
+                {"role": "user", "content": sentence},
+            ],
+            "answer": answer,
+        }
+        for sentence, answer in found.items()
+    ]

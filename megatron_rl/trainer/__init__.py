@@ -1,1 +1,0 @@
-"""The training loop, a run's set-up, and a step's passes. Start at `loop.py`."""

@@ -164,6 +164,9 @@ class CheckpointConfig(Section):
 
     every: NonNegativeInt = 50
     """Steps between checkpoints. The last step and a stop also write one. 0 writes none."""
+    every_minutes: PositiveFloat | None = 30.0
+    """Also write a checkpoint between two steps if, after one more step, this many minutes would
+    have passed since the last one. null turns this off, and so does `checkpoint.every: 0`."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
     hf_every: NonNegativeInt = 0

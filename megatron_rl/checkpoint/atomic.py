@@ -1,4 +1,4 @@
-"""A folder or a file appears under its name only when it is whole."""
+"""Write folders and files so that they appear under their name only when they are complete."""
 
 import contextlib
 import os
@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from megatron_rl.runtime.activity import note_progress
 from megatron_rl.runtime.errors import writing
 
 
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """`begin` and `commit`, for one writer. A failure leaves nothing behind."""
+    """Yield a hidden folder to write in, which becomes `folder` if the block ends without error."""
     try:
         with writing(folder):
             yield begin(folder)
@@ -21,7 +22,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def begin(folder: Path) -> Path:
-    """A new, empty folder to write in, beside the one that it will become."""
+    """Create and return an empty hidden folder, which `commit` later renames to `folder`."""
     partial = partial_name(folder)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -29,8 +30,9 @@ def begin(folder: Path) -> Path:
 
 
 def commit(folder: Path) -> None:
-    """Flush what was written, and put it in the place of any earlier folder."""
-    partial, earlier = partial_name(folder), folder.with_name(f".{folder.name}.replaced")
+    """Flush the hidden folder from `begin` to disk, and rename it over any earlier `folder`."""
+    partial = partial_name(folder)
+    earlier = folder.with_name(f".{folder.name}.replaced")
     for path in [*partial.rglob("*"), partial]:
         _flush(path)
     if folder.exists():
@@ -42,7 +44,7 @@ def commit(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Take the name away first, so that a half-deleted folder is never mistaken for whole."""
+    """Delete a folder. It is renamed first, so a half-deleted one is never taken as complete."""
     partial = partial_name(folder)
     shutil.rmtree(partial, ignore_errors=True)
     folder.rename(partial)
@@ -58,7 +60,7 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def partial_name(folder: Path) -> Path:
-    """The hidden name beside it, under which it is written or deleted."""
+    """Return the hidden name under which a folder or a file is written or deleted."""
     return folder.with_name(f".{folder.name}.partial")
 
 
@@ -68,3 +70,4 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+    note_progress()

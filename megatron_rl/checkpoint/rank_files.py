@@ -1,4 +1,4 @@
-"""Writing a checkpoint: a file from each rank, and then all that makes those one model."""
+"""Write a checkpoint: first one data file for each rank, and then the files that describe them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,13 +16,14 @@ from megatron_rl.model.weights import OUTPUT_LAYER, Block
 
 @dataclass(frozen=True)
 class RankFile:
-    """What one rank contributed to a checkpoint."""
+    """The index entries and the checksum of the data file that one rank wrote to a checkpoint."""
 
     entries: list[torch_dist.Entry]
     checksums: dict[str, int]
 
     @classmethod
     def write(cls, folder: Path, rank: int, blocks: Iterable[Block]) -> Self:
+        """Write one rank's tensors to its data file in `folder`, and describe that file."""
         entries = torch_dist.write_blocks(folder, rank, blocks)
         return cls(entries, checksums(folder, [folder / torch_dist.data_file(rank)]))
 
@@ -35,7 +36,17 @@ def complete_checkpoint(
     model: Architecture,
     progress: dict[str, object],
 ) -> None:
-    """Add all that makes the ranks' files a `ModelSource`."""
+    """Add the index, the config, the tokenizer and the manifest to the ranks' data files.
+
+    Args:
+        folder: The checkpoint, which already has every rank's data file.
+        files: What each rank wrote.
+        side_files: The model's config and tokenizer.
+        source: The original model. Its tensors that we do not train, such as a vision tower, are
+            copied, unless only an adapter is saved.
+        model: The model's architecture.
+        progress: The run's state, or nothing for a converted model.
+    """
     torch_dist.write_index(folder, (entry for file in files for entry in file.entries))
     side_files.write(folder / HF_ASSETS)
     untrained = () if "lora" in progress else source.untrained(model)

@@ -1,5 +1,10 @@
-"""A run's checkpoints: saved whole or not at all, pruned last, checked before use."""
+"""A run's `checkpoints/` folder.
 
+A checkpoint gets its name only once it is complete, and older ones are deleted only after that. Its
+checksums are verified before it is loaded.
+"""
+
+import functools
 import logging
 import re
 import shutil
@@ -24,10 +29,20 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointStore:
-    """Every method is a collective. All ranks must see the same folder."""
+    """Saves, finds and loads a run's checkpoints. All ranks must call its methods together.
+
+    Args:
+        folder: The folder of the checkpoints, which every rank must be able to see.
+        keep: How many of the newest checkpoints to keep.
+        source: The model that the run starts from. It is never deleted, even if it lies in there.
+        control: The job's ranks.
+    """
 
     def __init__(self, folder: Path, keep: int, source: ModelSource, control: Control) -> None:
-        self._folder, self._keep, self._source, self._control = folder, keep, source, control
+        self._folder = folder
+        self._keep = keep
+        self._source = source
+        self._control = control
 
     def save(
         self,
@@ -37,7 +52,17 @@ class CheckpointStore:
         progress: dict[str, Any],
         side_files: SideFiles,
     ) -> None:
-        control, folder = self._control, self._folder / f"step_{step}"
+        """Write the checkpoint `step_N`, and then delete the oldest ones.
+
+        Args:
+            step: The number of completed steps.
+            blocks: The tensors that this rank saves.
+            model: The policy's architecture.
+            progress: The run's state, which the manifest stores as JSON.
+            side_files: The config and the tokenizer that make the checkpoint a usable model.
+        """
+        control = self._control
+        folder = self._folder / f"step_{step}"
 
         def begin() -> Path:
             with writing(folder):
@@ -66,13 +91,19 @@ class CheckpointStore:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def newest(self) -> Path | None:
-        """The newest whole checkpoint. Damaged ones after it are renamed, never deleted."""
+        """Return the newest undamaged checkpoint, or None if there is no checkpoint at all.
+
+        Damaged ones that are newer are renamed, and never deleted.
+
+        Raises:
+            UserError: There are checkpoints, and all of them are damaged.
+        """
         damaged: dict[Path, str] = {}
         for folder in reversed(self._control.on_rank_zero(lambda: saved_steps(self._folder))):
             if problem := self._damage(folder):
                 damaged[folder] = problem
                 continue
-            self._control.on_rank_zero(lambda whole=folder: _set_aside(damaged, whole))  # type: ignore[misc]
+            self._control.on_rank_zero(functools.partial(_set_aside, damaged, folder))
             return folder
         if damaged:
             raise UserError(
@@ -82,6 +113,8 @@ class CheckpointStore:
         return None
 
     def load(self, folder: Path, blocks: Sequence[Block]) -> None:
+        """Fill this rank's tensors from a checkpoint, which may be of another layout."""
+
         def read() -> None:
             checkpoint = TorchDistCheckpoint(folder)
             stored = (_tied_if_stored_so(block, checkpoint) for block in blocks)
@@ -90,7 +123,7 @@ class CheckpointStore:
         self._control.on_all_ranks(read)
 
     def _may_prune(self, folder: Path) -> bool:
-        """Only what we wrote, and not the model that a resume starts from."""
+        """Return whether we wrote this folder, and it is not the run's `model.path`."""
         is_ours = (folder / MANIFEST).exists() and not folder.is_symlink()
         return is_ours and folder.resolve() != self._source.folder.resolve()
 
@@ -109,7 +142,7 @@ class CheckpointStore:
 
 
 def _tied_if_stored_so(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
-    """Earlier releases tied an output layer wherever the config said so."""
+    """Read the output layer from the embedding, if the checkpoint stored the two as one."""
     is_head = block.weight.key == OUTPUT_LAYER and not block.prefix.startswith("critic.")
     if is_head and not checkpoint.has(replace(block, prefix="")):
         return replace(block, weight=replace(block.weight, key=EMBEDDING))
@@ -117,12 +150,14 @@ def _tied_if_stored_so(block: Block, checkpoint: TorchDistCheckpoint) -> Block:
 
 
 def saved_steps(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """Return the checkpoints in a folder, from the oldest to the newest."""
     found = (path for path in folder.glob("*") if re.fullmatch(r"step_\d+", path.name))
     return sorted(found, key=lambda path: int(path.name.removeprefix("step_")))
 
 
-def _set_aside(damaged: dict[Path, str], whole: Path) -> None:
+def _set_aside(damaged: dict[Path, str], undamaged: Path) -> None:
     for folder, problem in damaged.items():
         renamed = folder.rename(folder.with_name(f"{folder.name}.damaged-{int(time.time())}"))
-        log.warning(f"{problem}; that checkpoint is now {renamed.name}, and {whole.name} is used")
+        log.warning(
+            f"{problem}; that checkpoint is now {renamed.name}, and {undamaged.name} is used"
+        )

@@ -1,4 +1,4 @@
-"""The command line. torch is imported only once the arguments and the config are known good."""
+"""The command line. It imports torch only after it has checked the arguments and the config."""
 
 import enum
 import errno
@@ -61,7 +61,7 @@ def _print_version(is_asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print it, and exit.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     pass
@@ -92,18 +92,18 @@ def train(
     if nproc > 1:
         _relaunch(nproc, ["train", str(config), *(overrides or ())])
     with without_collection():
-        from megatron_rl.orchestrator.loop import train as run
+        from megatron_rl.orchestrator.start import train as run
 
     run(settings)
 
 
 @app.command(name="train-given", hidden=True)
 def train_given(settings: Path, nproc: Processes = 1) -> None:
-    """For `megatron_rl.train` with `nproc`, which has just written that file."""
+    """Train with a pickled config that `megatron_rl.train(..., nproc=N)` has just written."""
     if nproc > 1:
         _relaunch(nproc, ["train-given", str(settings)])
     with without_collection():
-        from megatron_rl.orchestrator.loop import train as run
+        from megatron_rl.orchestrator.start import train as run
 
     run(pickle.loads(settings.read_bytes()))
 
@@ -114,7 +114,7 @@ def evaluate(
     overrides: Overrides = None,
     nproc: Processes = 1,
     as_json: AsJson = False,
-    save: Annotated[Path | None, typer.Option(help="A new file, for an episode a line.")] = None,
+    save: Annotated[Path | None, typer.Option(help="A new file, with one episode a line.")] = None,
 ) -> None:
     """Evaluate model.path on data.eval_path, with no training."""
     values = {"output_dir": "."} | read_config(config, overrides or ())
@@ -143,7 +143,7 @@ def verify(
     ] = True,
     tolerance: Annotated[float, typer.Option(help="The largest relative error in float32.")] = 1e-4,
 ) -> None:
-    """Show that this layout, on this hardware, gives the reference's loss and gradient."""
+    """Check that this layout and hardware give the loss and gradient of a float64 reference."""
     settings = load_config(config, overrides or ())
     if nproc > 1:
         options = ["--shrink" if shrink else "--no-shrink", f"--tolerance={tolerance}"]
@@ -177,12 +177,14 @@ def convert(
     to: Annotated[Format, typer.Option(help="The format to write.")],
     hf_config: Annotated[
         str | None,
-        typer.Option(help="The model that a foreign checkpoint, or an adapter's, goes with."),
+        typer.Option(help="The base model of another trainer's checkpoint, or of a LoRA run's."),
     ] = None,
     trust: Annotated[
-        bool, typer.Option("--trust", help="Read a foreign checkpoint's pickles.")
+        bool, typer.Option("--trust", help="Unpickle another trainer's checkpoint.")
     ] = False,
-    shard_mb: Annotated[int, typer.Option(min=1, help="The size of the safetensors files.")] = 2000,
+    shard_mb: Annotated[
+        int, typer.Option(min=1, help="The size of each output file in MB.")
+    ] = 2000,
     dtype: Annotated[
         Dtype | None,
         typer.Option(help="The dtype to write. float32 gives a checkpoint's master weights."),
@@ -203,7 +205,7 @@ def convert(
 def inspect(
     rollouts: Annotated[str, typer.Argument(help="A rollout file, folder or glob.")],
     config: Annotated[
-        Path | None, typer.Option(help="For its filters, its tokenizer and its model's limits.")
+        Path | None, typer.Option(help="Use this config's filters, tokenizer and model limits.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -225,10 +227,11 @@ def report(
         list[Path], typer.Argument(help="The output_dir of one or more runs, finished or not.")
     ],
     output: Annotated[
-        Path | None, typer.Option(help="By default report.html or comparison.html, in the first.")
+        Path | None,
+        typer.Option(help="The file to write. By default it is in the first run's folder."),
     ] = None,
 ) -> None:
-    """Write one HTML page: curves, time, the fate of the tokens, and whole conversations."""
+    """Write an HTML page with a run's curves, timings, masked tokens and sample conversations."""
     from megatron_rl.monitor.report import write_report
 
     print(f"wrote {write_report(*run_dirs, output=output)}")
@@ -241,16 +244,14 @@ def _relaunch(processes: int, arguments: list[str]) -> None:
 
 
 def _quieten(rank: int) -> None:
-    """Rank 0 prints our warnings. Nobody prints Megatron's notes on what is not installed."""
+    """Print our warnings on rank 0 only, and hide Megatron's notes on missing optional packages."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    ours = logging.getLogger("megatron_rl")
-    ours.propagate, ours.handlers = (
-        False,
-        [WarningHandler() if rank == 0 else logging.NullHandler()],
-    )
+    logger = logging.getLogger("megatron_rl")
+    logger.propagate = False
+    logger.handlers = [WarningHandler() if rank == 0 else logging.NullHandler()]
     if rank != 0:
         warnings.simplefilter("ignore")
         os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
@@ -259,7 +260,7 @@ def _quieten(rank: int) -> None:
 
 
 def _cause(error: Exception) -> str:
-    """Libraries write temporary files too, and a traceback says nothing more of a full disk."""
+    """Return the traceback of an unexpected error, or a plain message if a disk is full."""
     text = str(error)
     if isinstance(error, OSError) and (error.errno in NO_ROOM or "No usable temporary" in text):
         return f"error: a disk or the temporary folder (TMPDIR) is full: {text}"
@@ -267,14 +268,14 @@ def _cause(error: Exception) -> str:
 
 
 def _refuse_keys_as_options(arguments: list[str]) -> None:
-    """Other trainers take `--train.steps 3`. None of our options has a dot."""
+    """Explain our syntax to a user who writes `--train.steps 3`, as other trainers take it."""
     for word in arguments:
         if key := re.match(r"--([a-z_]+\.[\w.]+|output_dir)(=|$)", word):
             raise UserError(f"--{key[1]}: a setting is written without dashes, as {key[1]}=VALUE")
 
 
 def main() -> None:
-    """The entry point. Our own errors end the process with a message, and others with a trace."""
+    """Run the command line. Our errors end it with a message, and any others with a traceback."""
     rank, world_size, _ = launcher.placement()
     _quieten(rank)
     exit_when_a_thread_crashes()
@@ -286,9 +287,11 @@ def main() -> None:
         with hiding_server_keys():
             app(arguments, "megatron-rl")
     except (UserError, RunError) as error:
-        cause, status = f"error: {error}", error.exit_status
+        cause = f"error: {error}"
+        status = error.exit_status
         is_echo = rank != 0
     except Exception as error:
-        is_echo, status = world_size > 1 and is_lost_peer(error), 1
+        is_echo = world_size > 1 and is_lost_peer(error)
+        status = 1
         cause = f"error: rank {rank} lost contact with another rank" if is_echo else _cause(error)
     end_process(cause.rstrip(), status, is_echo)

@@ -1,4 +1,4 @@
-"""`megatron-rl verify`: one batch through the user's layout, against the reference."""
+"""`megatron-rl verify`: check that the user's layout gives the float64 reference's gradient."""
 
 import contextlib
 import os
@@ -8,14 +8,14 @@ import transformers
 
 from megatron_rl.algorithms.group_estimators import group_estimator
 from megatron_rl.config import Config
-from megatron_rl.engine.model_files import find_adapter, find_model
+from megatron_rl.engine.setup import Purpose, set_up
 from megatron_rl.engine.verification.comparison import Subject, comparable, compare, small_subject
 from megatron_rl.engine.verification.criteria import Criteria, Report
 from megatron_rl.engine.verification.synthetic import random_adapter
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.layout import check_fit
 from megatron_rl.parallel.control import Control
-from megatron_rl.parallel.world import joined_job, model_parallel
+from megatron_rl.parallel.job import running_job
+from megatron_rl.parallel.world import model_parallel
 from megatron_rl.runtime.errors import RunError, UserError
 
 MICRO_BATCH_TOKENS = 160
@@ -30,21 +30,25 @@ OWN_LOSS_ADVICE = (
 def verify(config: Config, shrink: bool = True, tolerance: float = 1e-4) -> None:
     """Print the relative error of each parameter's gradient, and fail if one is too large.
 
-    `tolerance` is for float32. A config that trains in bfloat16 is then checked in that too.
+    Every rank calls this. It checks float32 first, and then bfloat16 if the config trains in that.
+
+    Args:
+        config: The run's config.
+        shrink: Whether to use a small random model of the same design, and not the real one.
+        tolerance: The largest relative error that passes in float32.
     """
     # The variable also covers Transformer Engine, which calls cuBLAS itself.
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     torch.set_float32_matmul_precision("highest")
     transformers.logging.disable_progress_bar()
     with contextlib.ExitStack() as stack:
-        control = stack.enter_context(joined_job())
-        source = find_model(config.model.path, control, weights=not shrink)
-        model = control.on_all_ranks(source.architecture)
-        control.on_all_ranks(lambda: check_fit(config, model, control.size))
+        control = stack.enter_context(running_job(config.train.stall_timeout)).control
+        setup = set_up(config, control, Purpose.VERIFYING, weights=not shrink)
         control.on_all_ranks(lambda: group_estimator(config.advantage, None))
-        kernels = control.on_all_ranks(lambda: Kernels.choose(config, model))
-        adapter, _ = find_adapter(config, model, control)
-        lora = adapter.lora if adapter else None
+        kernels = control.on_all_ranks(lambda: setup.kernels)
+        source = setup.source
+        model = setup.model
+        lora = setup.lora
         if shrink:
             subject = stack.enter_context(small_subject(config, model, lora, control))
         elif source.is_megatron or model.is_quantised:

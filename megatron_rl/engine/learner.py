@@ -1,21 +1,18 @@
-"""The models of a run, and the passes that one step makes through them."""
+"""The models of a run on one rank, and the forward and backward passes through them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import LossSum, Objective, PolicyTokens
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import Traced
 from megatron_rl.checkpoint.source import Weights
-from megatron_rl.config import Config, OptimizerConfig
-from megatron_rl.engine.optimizer import learning_rate
+from megatron_rl.config import Config
 from megatron_rl.engine.teacher import LocalTeacher
 from megatron_rl.engine.trainable import Gradient, Trainable
 from megatron_rl.model.architecture import Architecture
@@ -26,47 +23,46 @@ from megatron_rl.model.layers.balancing import LoadBalancing
 from megatron_rl.model.layers.replay import replay_routes, routing_freely
 from megatron_rl.model.lora.adapter import Adapter
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.weights import Block
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import count_by_prompt
+from megatron_rl.runtime.time_limit import time_limit
 
-# What a step reports when no pass was made.
-IDLE_METRICS: dict[str, float] = {
-    **dict.fromkeys(("loss", "grad_norm", "lr", "token_mask_ratio", "entropy", "clip_ratio"), 0.0),
-    **dict.fromkeys(("trainable_tokens", "kept_tokens"), 0),
-    **dict.fromkeys(("skipped_updates", "missing_rollout_logprobs"), 0),
-}
-
-
-class Trained(NamedTuple):
-    """What a step's updates of the policy report."""
-
-    metrics: dict[str, float] = IDLE_METRICS
-    ratio_histogram: list[int] | None = None
+_TEACHER_COLUMN = "teacher_logprobs"
 
 
 @dataclass
-class LocalUpdate:
-    """An `Update`, on the device."""
+class Minibatch:
+    """This rank's part of the data for one optimizer update, on its device."""
 
     batches: list[MicroBatch]
     with_backward: int
+    """This many micro-batches, from the first, get a backward pass. The rest have no gradient."""
     count_per_token: float
+    """The loss's denominator before any off-policy mask, divided by the packed tokens."""
     groups: int
+    """The number of groups in the whole step."""
     has_old_logprobs: bool = False
 
 
-def to_device(batch: ReplicaBatch, end_ids: Sequence[int] = ()) -> list[LocalUpdate]:
-    """Spell out each pack, and put this rank's part of it on its device."""
+def to_device(batch: ReplicaBatch, end_ids: Sequence[int] = ()) -> list[Minibatch]:
+    """Expand a replica's packed micro-batches, and put this rank's shard of each on its device.
+
+    Args:
+        batch: The replica's micro-batches for each update of a step.
+        end_ids: In distillation, the tokens that all count as the same end of a response.
+    """
     on_device = partial(MicroBatch, end_ids=end_ids)
     return [
-        LocalUpdate(list(map(on_device, packs)), with_backward, count_per_token, groups)
+        Minibatch(list(map(on_device, packs)), with_backward, count_per_token, groups)
         for packs, with_backward, count_per_token, groups in batch
     ]
 
 
 class Learner:
-    """The policy, and the reference, the teacher and the critic if the config needs them."""
+    """Holds the policy, and also the reference, the teacher and the critic if the run needs them.
+
+    Creating it loads their weights. That is a collective, and so is every method that runs a model.
+    """
 
     def __init__(
         self,
@@ -79,10 +75,13 @@ class Learner:
         teacher: LocalTeacher | None = None,
         adapter: Adapter | None = None,
     ) -> None:
-        self._config, self._objective, self._control = config, objective, control
+        self._config = config
+        self._objective = objective
+        self._control = control
 
         def load(architecture: Architecture) -> Network:
-            network = _filled(Network(config, architecture, kernels), weights, control)
+            network = Network(config, architecture, kernels)
+            _read_weights(network, weights, control)
             if adapter:
                 network.adapt(adapter)
             return network
@@ -90,198 +89,172 @@ class Learner:
         self.policy = Trainable(load(model), config.optimizer, config.parallel, control)
         if config.rollout.replay_routing:
             replay_routes(self.policy.network.stages, model.route_shape.dense_layers)
+        # The models that are never trained, by the column that their logprobs go to.
         self._frozen: dict[str, Network] = {}
-        """By the column that their logprobs go to."""
         if objective.needs_reference:
+            # With LoRA the reference is the policy with its starting adapter, and needs no copy.
             self._frozen["ref_logprobs"] = self.policy.network if adapter else load(model)
         if teacher is not None:
-            network = Network(
-                teacher.config, teacher.model, Kernels.choose(teacher.config, teacher.model)
-            )
-            own = control.on_all_ranks(
-                lambda: teacher.source.weights(teacher.model, control.rank, control.size)
-            )
-            self._frozen["teacher_logprobs"] = _filled(network, own, control)
+            self._frozen[_TEACHER_COLUMN] = _load_teacher(teacher, control)
         self.critic = None
         if config.has_critic:
-            self.critic = Trainable(
-                load(model.as_critic()), config.critic.optimizer, config.parallel, control
-            )
-        self._balancing = (
-            LoadBalancing(self.policy.network.stages) if config.loss.moe_aux_coef else None
-        )
+            critic = load(model.as_critic())
+            self.critic = Trainable(critic, config.critic.optimizer, config.parallel, control)
+        self._balancing = None
+        if config.loss.moe_aux_coef:
+            self._balancing = LoadBalancing(self.policy.network.stages)
 
-    def values(self, updates: Sequence[LocalUpdate]) -> RankValues:
-        """The critic's values at the start of the step."""
+    def trainables(self) -> dict[str, Trainable]:
+        """Return the policy and any critic, by the prefix of their tensors in a checkpoint."""
+        return {"": self.policy} | ({"critic.": self.critic} if self.critic else {})
+
+    def values(self, minibatches: Sequence[Minibatch]) -> RankValues:
+        """Return the critic's value for each token of this rank, and keep it for the loss."""
         assert self.critic is not None
-        return self._report(self.critic.network, updates, TreeGPTModel.values)
+        results = _predict(self.critic.network, minibatches, TreeGPTModel.values)
+        for batch, values in results:
+            batch.columns["values"] = values
+        return self._on_host(results)
 
-    def logprobs(self, updates: Sequence[LocalUpdate], temperature: float) -> RankValues:
+    def logprobs(self, minibatches: Sequence[Minibatch], temperature: float) -> RankValues:
+        """Return the policy's logprob, at this temperature, of each token that this rank owns."""
+
         def head(stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Tensor:
             return stage.scores(hidden, batch, temperature).as_sampled
 
-        return self._report(self.policy.network, updates, head)
+        return self._on_host(_predict(self.policy.network, minibatches, head))
 
-    def add_columns(self, updates: Sequence[LocalUpdate], columns: Columns) -> None:
-        batches = (batch for update in updates for batch in update.batches)
-        for batch, own in zip(batches, columns, strict=True):
-            batch.add_columns(own)
+    def add_columns(self, minibatches: Sequence[Minibatch], columns: Columns) -> None:
+        """Attach per-token columns, such as advantages, to the micro-batches in their order."""
+        for batch, batch_columns in zip(_micro_batches(minibatches), columns, strict=True):
+            batch.add_columns(batch_columns)
 
-    def train_critic(self, updates: Sequence[LocalUpdate], steps: int) -> dict[str, float]:
-        assert self.critic is not None
-        metrics, _ = self._train(
-            self.critic, updates, self._value_gradient, self._config.critic.optimizer, steps
-        )
-        names = ("loss", "grad_norm", "lr", "clip_ratio", "skipped_updates")
-        return {f"critic/{name}": metrics[name] for name in names}
+    def add_old_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
+        """Keep the policy's current logprobs, as the denominator of later importance ratios."""
+        for batch, scores in _predict(self.policy.network, minibatches, self._scores):
+            batch.columns["old_logprobs"] = scores.as_sampled
+            batch.columns["old_whole_logprobs"] = scores.with_ends_merged
+        for minibatch in minibatches:
+            minibatch.has_old_logprobs = True
 
-    def train_policy(self, updates: Sequence[LocalUpdate], steps: int) -> Trained:
-        """`steps` are the whole run's, over which the learning rate falls."""
-        # The first update's own logprobs are the old ones, so it needs no pass for them.
-        self._add_old_logprobs(updates[1:])
-        for name, network in self._frozen.items():
-            with network.as_at_the_start(), routing_freely(b for u in updates for b in u.batches):
-                for batch, scores in _predict(network, updates, self._scores):
-                    is_teacher = name == "teacher_logprobs"
-                    batch.columns[name] = scores.with_ends_merged if is_teacher else scores.logprobs
-        steps -= self._config.critic.warmup_steps
-        return self._train(
-            self.policy, updates, self.policy_gradient, self._config.optimizer, steps
-        )
+    def add_frozen_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
+        """Keep the logprobs of the reference model and of the teacher, if the run has them."""
+        for column, network in self._frozen.items():
+            with network.as_at_the_start(), routing_freely(_micro_batches(minibatches)):
+                for batch, scores in _predict(network, minibatches, self._scores):
+                    is_teacher = column == _TEACHER_COLUMN
+                    logprobs = scores.with_ends_merged if is_teacher else scores.logprobs
+                    batch.columns[column] = logprobs
 
-    def traced(self, updates: Sequence[LocalUpdate]) -> Traced:
-        """What the loss computed for the tokens that the report shows."""
-        batches = [b for update in updates for b in update.batches if "observed" in b.columns]
-        slots = [np.zeros(0, np.int64), *(batch.trace_slots for batch in batches)]
-        rows = [np.zeros((0, 4)), *(b.columns["observed"].cpu().numpy()[b.traced] for b in batches)]
-        return np.concatenate(slots), np.concatenate(rows)
-
-    def policy_gradient(self, update: LocalUpdate) -> Gradient:
+    def policy_gradient(self, minibatch: Minibatch) -> Gradient:
+        """Run the policy's forward and backward passes. The optimizer then has the gradient."""
         if self._balancing is not None:
-            # Cancels the division by the count that every gradient goes through.
-            self._balancing.scale = self._config.loss.moe_aux_coef * update.count_per_token
-        self._count_by_prompt(update, after_masks=self._objective.masks_change_the_count)
-        cut = update.with_backward
-        trained, flat = update.batches[:cut], update.batches[cut:]
-        gradient = self.policy.compute_gradient(trained, self._policy_loss, flat)
+            # This cancels the division by the token count that every gradient goes through.
+            self._balancing.scale = self._config.loss.moe_aux_coef * minibatch.count_per_token
+        self._count_by_prompt(minibatch, after_masks=self._objective.masks_change_the_count)
+        with_backward = minibatch.batches[: minibatch.with_backward]
+        forward_only = minibatch.batches[minibatch.with_backward :]
+        gradient = self.policy.compute_gradient(with_backward, self._policy_loss, forward_only)
         if error := self._objective.term.non_finite_error(gradient.metric_sums):
             self._control.share(error)
         return gradient
 
-    def trainables(self) -> dict[str, Trainable]:
-        """By their prefix in a checkpoint."""
-        return {"": self.policy} | ({"critic.": self.critic} if self.critic else {})
+    def value_gradient(self, minibatch: Minibatch) -> Gradient:
+        """Run the critic's forward and backward passes. Its optimizer then has the gradient."""
+        assert self.critic is not None
+        self._count_by_prompt(minibatch, after_masks=False)
+        return self.critic.compute_gradient(minibatch.batches, self._value_loss)
 
-    def updates_made(self) -> int:
-        return sum(trainable.updates for trainable in self.trainables().values())
+    def traced(self, minibatches: Sequence[Minibatch]) -> Traced:
+        """Return what the loss computed on this rank for the tokens that the report shows."""
+        slots = [np.zeros(0, np.int64)]
+        rows = [np.zeros((0, 4))]
+        for batch in _micro_batches(minibatches):
+            if "observed" in batch.columns:
+                slots.append(batch.trace_slots)
+                rows.append(batch.columns["observed"].cpu().numpy()[batch.traced])
+        return np.concatenate(slots), np.concatenate(rows)
 
-    def state_blocks(self, main_only: bool) -> list[Block]:
-        return [
-            replace(block, prefix=prefix + block.prefix)
-            for prefix, trainable in self.trainables().items()
-            for block in trainable.state_blocks(main_only)
-        ]
-
-    def _train(
-        self,
-        trainable: Trainable,
-        updates: Sequence[LocalUpdate],
-        differentiate: Callable[[LocalUpdate], Gradient],
-        optimizer: OptimizerConfig,
-        steps: int,
-    ) -> Trained:
-        gradients, rates = [], []
-        for update in updates:
-            rates.append(
-                learning_rate(optimizer, trainable.scheduled, steps, self._config.train.minibatches)
-            )
-            gradients.append(differentiate(update))
-            trainable.apply(gradients[-1], rates[-1])
-        metric_sums = MetricSums.merged(gradient.metric_sums for gradient in gradients)
-        metrics = (
-            IDLE_METRICS
-            | metric_sums.metrics()
-            | {
-                "loss": fmean(gradient.loss for gradient in gradients),
-                "grad_norm": fmean(gradient.norm for gradient in gradients),
-                "lr": fmean(rates),
-                "skipped_updates": sum(not gradient.usable for gradient in gradients),
-            }
-        )
-        return Trained(metrics, metric_sums.counts_of("is_ratio"))
-
-    def _count_by_prompt(self, update: LocalUpdate, after_masks: bool) -> None:
-        """`prompt_mean` weighs a token by its whole group's, so those are counted beforehand."""
-        batches = update.batches
+    def _count_by_prompt(self, minibatch: Minibatch, after_masks: bool) -> None:
+        """Count each group's tokens over all ranks, since `prompt_mean` divides by that count."""
+        batches = minibatch.batches
         if self._config.loss.reduction != "prompt_mean" or not batches:
             return
-        if after_masks and not update.has_old_logprobs:
-            self._add_old_logprobs([update])
+        if after_masks and not minibatch.has_old_logprobs:
+            self.add_old_logprobs([minibatch])
         counted = []
-        for batch in batches if self.policy.network.stages[-1].post_process else ():
-            kept, columns = batch.shard.trainable, batch.columns
+        is_last_stage = self.policy.network.stages[-1].post_process
+        for batch in batches if is_last_stage else ():
+            kept = batch.shard.trainable
             if after_masks:
-                logprobs = columns["old_logprobs"], columns.get("rollout_logprobs")
-                kept = self._objective.kept(*logprobs, batch.shard)
+                old_logprobs = batch.columns["old_logprobs"]
+                rollout_logprobs = batch.columns.get("rollout_logprobs")
+                kept = self._objective.kept(old_logprobs, rollout_logprobs, batch.shard)
             counted.append(kept)
-        counts = count_by_prompt([batch.group for batch in batches], counted, update.groups)
+        counts = count_by_prompt([batch.group for batch in batches], counted, minibatch.groups)
         for batch, prompts in zip(batches, counts, strict=True):
             batch.shard = replace(batch.shard, prompts=prompts)
 
-    def _add_old_logprobs(self, updates: Sequence[LocalUpdate]) -> None:
-        for batch, scores in _predict(self.policy.network, updates, self._scores):
-            batch.columns["old_logprobs"] = scores.as_sampled
-            batch.columns["old_whole_logprobs"] = scores.with_ends_merged
-        for update in updates:
-            update.has_old_logprobs = True
-
-    def _report(self, network: Network, updates: Sequence[LocalUpdate], head: Head) -> RankValues:
-        packs = []
-        for batch, values in _predict(network, updates, head):
-            batch.columns["values"] = values
-            packs.append((batch.owned_in_pack, values.cpu().numpy()))
+    def _on_host(self, results: list[tuple[MicroBatch, Tensor]]) -> RankValues:
+        packs = [(batch.owned_in_pack, values.cpu().numpy()) for batch, values in results]
         return RankValues(self._control.replica, packs)
 
     def _scores(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> TargetScores:
         return stage.scores(hidden, batch, self._config.rollout.temperature)
 
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
-        scores, columns = self._scores(stage, hidden, batch), batch.columns
+        scores = self._scores(stage, hidden, batch)
+        columns = batch.columns
+        other_logprobs = {"old_whole_logprobs": scores.with_ends_merged}
+        other_logprobs |= {name: columns[name] for name in columns if name.endswith("_logprobs")}
         tokens = PolicyTokens(
             logprobs=scores.as_sampled,
             whole_logprobs=scores.logprobs,
             entropy=scores.entropy,
             advantages=columns["advantages"],
-            **{"old_whole_logprobs": scores.with_ends_merged}
-            | {name: each for name, each in columns.items() if name.endswith("_logprobs")},
+            **other_logprobs,
         )
         observe = partial(columns.__setitem__, "observed") if len(batch.traced) else None
-        return self._objective.policy(tokens, batch.shard, observe)
-
-    def _value_gradient(self, update: LocalUpdate) -> Gradient:
-        assert self.critic is not None
-        self._count_by_prompt(update, after_masks=False)
-        return self.critic.compute_gradient(update.batches, self._value_loss)
+        # A user's loss may wait for other ranks in its sums, so only the stall timeout limits it.
+        function = self._config.loss.own_function
+        limit = float("inf") if function else None
+        with time_limit(limit, f"the loss `{function.name}`" if function else ""):
+            return self._objective.policy(tokens, batch.shard, observe)
 
     def _value_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
-        old, returns = batch.columns["values"], batch.columns["returns"]
+        values = stage.values(hidden, batch)
+        old_values = batch.columns["values"]
         clip = self._config.critic.value_clip
-        return self._objective.value(stage.values(hidden, batch), old, returns, clip, batch.shard)
+        return self._objective.value(
+            values, old_values, batch.columns["returns"], clip, batch.shard
+        )
 
 
-def _filled(network: Network, weights: Weights, control: Control) -> Network:
-    """A value head stays at 0."""
-    blocks = [each.block() for each in network.placements if not each.weight.is_value_head]
-    control.on_all_ranks(lambda: weights.read(blocks))
+def _micro_batches(minibatches: Sequence[Minibatch]) -> list[MicroBatch]:
+    return [batch for minibatch in minibatches for batch in minibatch.batches]
+
+
+def _load_teacher(teacher: LocalTeacher, control: Control) -> Network:
+    network = Network(teacher.config, teacher.model, Kernels.choose(teacher.config, teacher.model))
+    weights = control.on_all_ranks(
+        lambda: teacher.source.weights(teacher.model, control.rank, control.size)
+    )
+    _read_weights(network, weights, control)
     return network
 
 
+def _read_weights(network: Network, weights: Weights, control: Control) -> None:
+    """Fill this rank's part of a network from disk. A critic's value head stays at 0."""
+    blocks = [place.block() for place in network.placements if not place.weight.is_value_head]
+    control.on_all_ranks(lambda: weights.read(blocks))
+
+
 def _predict(
-    network: Network, updates: Sequence[LocalUpdate], head: Head
+    network: Network, minibatches: Sequence[Minibatch], head: Head
 ) -> list[tuple[MicroBatch, Any]]:
-    """Forward passes. Only the last stage has results."""
+    """Run forward passes, and pair each micro-batch with its result on the last pipeline stage."""
     return [
         pair
-        for update in updates
-        for pair in zip(update.batches, network.predict(update.batches, head), strict=False)
+        for minibatch in minibatches
+        for pair in zip(minibatch.batches, network.predict(minibatch.batches, head), strict=False)
     ]

@@ -11,11 +11,11 @@ import torch
 from megatron_rl import __version__
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
+from megatron_rl.config.saved import settings_of
 from megatron_rl.engine.verification.criteria import Criteria
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora.adapter import Lora
-from megatron_rl.orchestrator.changes import settings_of
 from megatron_rl.parallel.control import Control
 
 FILE_NAME = "preflight.json"

@@ -1,36 +1,55 @@
-"""A teacher that the ranks hold themselves, in the policy's layout."""
+"""A distillation teacher that the training ranks hold themselves, in the policy's layout."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.layout import check_layout
-from megatron_rl.orchestrator.teaching import TeacherFacts
 from megatron_rl.runtime.errors import UserError
+
+
+class TeacherLimits(NamedTuple):
+    """What the loader must know about a teacher, in order to give it only samples it can read."""
+
+    vocab: int
+    context: int | None
+    end_ids: list[int]
+    """The tokens with which the teacher ends a response."""
 
 
 @dataclass(frozen=True)
 class LocalTeacher:
-    """Where the teacher's weights lie, and its shape. The `Learner` loads it."""
+    """The files and the architecture of a teacher model. `Learner` loads its weights."""
 
     source: ModelSource
     model: Architecture
     config: Config
-    """The run's, without what is particular to the policy's design."""
-    facts: TeacherFacts
+    """The run's config, without the settings that only suit the policy's architecture."""
+    limits: TeacherLimits
 
     @classmethod
     def check(
         cls, source: ModelSource, config: Config, policy: ModelSource, world_size: int
     ) -> Self:
-        """Refuses one with other tokens, or that the layout cannot split."""
+        """Check that a model can be the teacher of this run, and describe it.
+
+        Args:
+            source: The teacher's files.
+            config: The run's config.
+            policy: The files of the model that is trained.
+            world_size: The number of ranks.
+
+        Raises:
+            UserError: Its tokens differ from the policy's, or the layout cannot split it.
+        """
         try:
             model = source.architecture()
             layout = config.parallel
-            layout = layout if model.experts else layout.model_copy(update={"expert": 1})
+            if not model.experts:
+                layout = layout.model_copy(update={"expert": 1})
             check_layout(layout, model, world_size)
             tokenizer = Tokenizer(source.hf_assets)
             _refuse_other_tokens(tokenizer, model, policy)
@@ -40,26 +59,30 @@ class LocalTeacher:
         # The teacher may be of a family that Transformer Engine cannot run.
         kernels = "torch" if config.model.kernels == "torch" else "auto"
         plain = config.model.model_copy(update={"megatron": {}, "lora": None, "kernels": kernels})
-        teachers_config = config.model_copy(update={"parallel": layout, "model": plain})
-        facts = TeacherFacts(model.vocab, model.context, end_ids)
-        return cls(source, model, teachers_config, facts)
+        teacher_config = config.model_copy(update={"parallel": layout, "model": plain})
+        return cls(
+            source, model, teacher_config, TeacherLimits(model.vocab, model.context, end_ids)
+        )
 
 
 def _refuse_other_tokens(tokenizer: Tokenizer, model: Architecture, policy: ModelSource) -> None:
-    """Embeddings may be padded to other sizes, so those decide only if there is no tokenizer."""
-    tokenizers = [tokenizer, Tokenizer(policy.hf_assets)]
-    if not all(each.has_files for each in tokenizers):
-        sizes = [model.vocab, Architecture.read(policy.hf_assets).vocab]
-        if sizes[0] != sizes[1]:
+    policy_tokenizer = Tokenizer(policy.hf_assets)
+    if not (tokenizer.has_files and policy_tokenizer.has_files):
+        # Embeddings may be padded to different sizes, so those decide only as a last resort.
+        policy_vocab = Architecture.read(policy.hf_assets).vocab
+        if model.vocab != policy_vocab:
             raise UserError(
-                f"it must have the policy's tokens, and has a vocabulary of {sizes[0]:,} where "
-                f"the policy has {sizes[1]:,}"
+                f"it must have the policy's tokens, and has a vocabulary of {model.vocab:,} where "
+                f"the policy has {policy_vocab:,}"
             )
         return
-    theirs, ours = (each.vocabulary() for each in tokenizers)
-    if differing := sorted({number for number, _ in theirs.items() ^ ours.items()}):
+    teacher_tokens = tokenizer.vocabulary()
+    policy_tokens = policy_tokenizer.vocabulary()
+    differing = sorted({number for number, _ in teacher_tokens.items() ^ policy_tokens.items()})
+    if differing:
         first = differing[0]
         raise UserError(
             f"it must have the policy's tokens, and its tokenizer differs in {len(differing):,} "
-            f"ids: {first} is {theirs.get(first)!r} there and {ours.get(first)!r} here"
+            f"ids: {first} is {teacher_tokens.get(first)!r} there and "
+            f"{policy_tokens.get(first)!r} here"
         )

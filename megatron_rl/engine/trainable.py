@@ -1,4 +1,4 @@
-"""A network with Megatron's DDP and optimizer: one update at a time."""
+"""A model that is trained: its network, wrapped in Megatron's DDP, and its optimizer."""
 
 import functools
 import itertools
@@ -32,7 +32,7 @@ MAX_NON_FINITE_IN_A_ROW = 5
 
 @dataclass(frozen=True)
 class Gradient:
-    """What one update's forward and backward passes found. The same on every rank."""
+    """The loss, gradient norm and metrics of one update's passes, summed over all ranks."""
 
     metric_sums: MetricSums
     loss: float
@@ -41,20 +41,28 @@ class Gradient:
 
     @property
     def usable(self) -> bool:
+        """Whether an optimizer step can use the gradient: it has tokens, and is finite."""
         return self.kept_tokens > 0 and math.isfinite(self.norm)
 
 
 class Trainable:
-    """The policy or the critic. Every method is a collective."""
+    """This rank's part of the policy or of the critic, with its optimizer.
+
+    All ranks must call its methods together, since they make collective calls.
+    """
 
     def __init__(
         self, network: Network, config: OptimizerConfig, layout: ParallelConfig, control: Control
     ) -> None:
-        self.network, self._control = network, control
+        self.network = network
+        self._control = control
         self.updates = 0
-        """How many have been made. Skipped ones do not count."""
+        """The number of optimizer updates so far. Skipped updates do not count."""
         self.scheduled: float = 0
-        """The place in the learning-rate schedule: those, counted at today's number a step."""
+        """The place in the learning-rate schedule, in updates.
+
+        It differs from `updates` only after a resume that changed `train.minibatches`.
+        """
         self._non_finite_in_a_row = 0
         # With one replica there is nothing to split, and gloo would still copy every weight twice.
         replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
@@ -70,46 +78,62 @@ class Trainable:
             for index, stage in enumerate(network.stages)
         ]
         for chunk in self._chunks:
-            # A module waits for its own weights when it is called, and our heads call none.
+            # A module waits for its gathered weights when it is called. The loss reads the output
+            # layer's weight without calling that module, so the wait is added here.
             chunk.module.register_forward_hook(lambda *_, chunk=chunk: _finish_gathering(chunk))
-        hold_back = [chunk.no_sync for chunk in self._chunks]
-        network.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
+        # The schedule uses these to delay the gradients' all-reduce until the last micro-batch.
+        no_sync = [chunk.no_sync for chunk in self._chunks]
+        network.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.optimizer = Optimizer(self._chunks, config, network.kernels, distributed)
 
     def compute_gradient(
         self, batches: Sequence[MicroBatch], loss: Head, flat: Sequence[MicroBatch] = ()
     ) -> Gradient:
-        """`loss` returns a `LossSum`. Leaves the gradient, divided by the global count.
+        """Run the forward and backward passes of one update, and leave its gradient for `apply`.
 
-        The gradient of `flat` is known to be 0, so they add only to the count and the metrics.
+        The gradient is the sum over all ranks, divided once by their total count of tokens.
+
+        Args:
+            batches: This rank's micro-batches that need a backward pass.
+            loss: Computes a micro-batch's `LossSum` on the last pipeline stage.
+            flat: Micro-batches whose advantages are all 0. They have no gradient, so they get only
+                a forward pass, which adds to the count and to the metrics.
         """
         if not batches and not flat:
             return Gradient(MetricSums(), 0.0, 0.0, 0)
         flat_sums = self.network.predict(flat, loss)
         self.network.config.finalize_model_grads_func = functools.partial(
-            finalize_gradients, flat_count=sum(each.count for each in flat_sums)
+            finalize_gradients, flat_count=sum(result.count for result in flat_sums)
         )
-        # With only flat ones the gradient stays 0, and Adam still takes its step on that.
+        # If every advantage is 0, the gradient stays 0, and Adam still takes its step.
         self.optimizer.zero_grad()
         for chunk in self._chunks:
             chunk.zero_grad_buffer()
         parts = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
-        parts += [each.metric_sums for each in flat_sums]
-        parts += [each for batch in (*batches, *flat) for each in batch.layer_metrics.values()]
+        parts += [result.metric_sums for result in flat_sums]
+        parts += [sums for batch in (*batches, *flat) for sums in batch.layer_metrics.values()]
         norm = self.optimizer.gradient_norm()
+        # Every rank needs the totals, so that all of them agree on whether to skip the update.
         metric_sums = MetricSums.merged(self._control.all_gather(MetricSums.merged(parts)))
         metrics = metric_sums.metrics()
         kept = int(metrics["kept_tokens"])
         return Gradient(metric_sums, metrics["loss"], norm if kept else 0.0, kept)
 
     def apply(self, gradient: Gradient, lr: float) -> None:
-        """A skipped update leaves the weights, Adam's state and the schedule as they were."""
+        """Take an optimizer step with the last gradient, or skip it if that is not usable.
+
+        A skipped update leaves the weights, Adam's state and the schedule as they were.
+
+        Raises:
+            RunError: The gradient was not finite in five updates in a row.
+        """
         if gradient.usable:
-            # Counted first, so that weights which are half updated never pass for the last step's.
-            self.updates, self.scheduled = self.updates + 1, self.scheduled + 1
+            # The count rises first, so that half-updated weights are never saved as the last step.
+            self.updates += 1
+            self.scheduled += 1
             self.optimizer.step(lr, gradient.norm)
             for bucket in itertools.chain(*map(_gathered_buckets, self._chunks)):
-                bucket.param_gather_dispatched = False  # the next reader gathers it
+                bucket.param_gather_dispatched = False  # Its next reader gathers the new weights.
             self._non_finite_in_a_row = 0
         elif gradient.kept_tokens == 0:
             log.warning("skipping an update: none of its tokens was kept")
@@ -121,38 +145,47 @@ class Trainable:
                 self._control.share(RunError(cause))
 
     def hf_weights(self) -> Named:
-        """The model under Hugging Face's names, with any adapter merged. See `Network.gather`."""
+        """Yield the model on rank 0, under Hugging Face's names and with any adapter merged in.
+
+        On the other ranks this and the next three methods yield nothing, but must be exhausted.
+        """
         factors = dict(self.factors())
         yield from merged(self.unmerged_weights(), self.network.adapted, factors)
 
     def unmerged_weights(self) -> Named:
-        """The model under Hugging Face's names, without any adapter. See `Network.gather`."""
+        """Yield the model on rank 0, under Hugging Face's names and without any adapter."""
         yield from self._gathered(self.network.architecture.weights)
 
     def factors(self) -> Named:
-        """Those of the adapter, on the host. See `Network.gather`."""
+        """Yield the LoRA tensors on rank 0, on the CPU. Without an adapter there are none."""
         table = factor_weights(self.network.adapted)
-        return ((name, each.cpu()) for name, each in (self._gathered(table) if table else ()))
+        return ((name, tensor.cpu()) for name, tensor in (self._gathered(table) if table else ()))
 
     def hf_gradients(self) -> Named:
-        """The last gradient of all that is trained. See `Network.gather`."""
+        """Yield the last gradient of each trained weight on rank 0, by Hugging Face's names."""
         network = self.network
         blocks = self.optimizer.state_blocks(network.placements, "grad", main_only=True)
         return network.gather(network.trained, list(blocks), torch.float32, self._control)
 
     def state_blocks(self, main_only: bool) -> list[Block]:
-        """The weights and the optimizer's state, as views to save from or load into."""
+        """Return views of this rank's weights and optimizer state, to save from or load into.
+
+        Args:
+            main_only: Leave out the copies that another rank also has, as a save does.
+        """
         local = self._current_placements()
-        if self.network.adapted:  # `model.path` has the rest
-            local = [each for each in local if each.parameter.requires_grad]
-        blocks = [each.block() for each in local if not (main_only and any(each.replica))]
+        if self.network.adapted:  # The frozen weights stay in `model.path`.
+            local = [place for place in local if place.parameter.requires_grad]
+        blocks = [place.block() for place in local if not (main_only and any(place.replica))]
         has_masters = self.network.dtype != torch.float32
         for name in (*MOMENTS, "param") if has_masters else MOMENTS:
             blocks += self.optimizer.state_blocks(local, name, main_only)
         return blocks
 
     def resume_at(self, updates: int, scheduled: float) -> None:
-        self.updates, self.scheduled = updates, scheduled
+        """Set the number of updates and the place in the schedule, after loading a checkpoint."""
+        self.updates = updates
+        self.scheduled = scheduled
         self.optimizer.set_step(updates)
 
     def close(self) -> None:
@@ -165,7 +198,7 @@ class Trainable:
             vars(chunk).clear()
 
     def _gathered(self, table: Sequence[Weight]) -> Named:
-        main = [each.block() for each in self._current_placements() if not any(each.replica)]
+        main = [place.block() for place in self._current_placements() if not any(place.replica)]
         return self.network.gather(table, main, self.network.dtype, self._control)
 
     def _current_placements(self) -> list[Placement]:
@@ -175,13 +208,13 @@ class Trainable:
 
 
 def _finish_gathering(chunk: Any) -> None:
-    """After an update each DP rank has only its own part of the new weights."""
+    """Wait for the all-gather of the new weights, of which each replica has updated only a part."""
     for bucket in _gathered_buckets(chunk):
         bucket.finish_param_sync()
 
 
 def _gathered_buckets(chunk: Any) -> list[Any]:
-    """In the order of the forward pass."""
+    """Return the buckets whose weights are gathered after an update, in forward order."""
     if not chunk.ddp_config.overlap_param_gather:
         return []
     return [*reversed(chunk.bucket_groups), *reversed(chunk.expert_parallel_bucket_groups)]

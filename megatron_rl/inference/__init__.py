@@ -1,1 +1,1 @@
-"""Engines, which turn a request into a completion, and the way of new weights to them."""
+"""Samplers, which generate responses: on the training ranks, or on vLLM or SGLang servers."""

@@ -1,4 +1,4 @@
-"""An engine takes one request at a time, in token ids, and batches within itself."""
+"""Requests for responses, their results, and the interface that answers them, all in token ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,24 +19,26 @@ class Request:
     ids: np.ndarray
     max_new_tokens: int
     temperature: float
-    """0 is greedy."""
+    """A temperature of 0 always takes the likeliest token."""
     stop_ids: Sequence[int]
     seed: int
     stop: Sequence[str] = ()
-    """The response ends with the token that completes one of these."""
+    """The response ends with the token that completes one of these strings."""
     top_p: float = 1.0
     top_k: int | None = None
     is_replayed: bool = False
-    """Whether it will be trained on, so that the completion needs its sampling mask."""
+    """Whether the response will be trained on, so that it needs its sampling mask."""
     routes: RouteShape | None = None
-    """If the completion needs its routes."""
+    """This is set if the completion must record which experts each token was sent to."""
 
     @property
     def truncates(self) -> bool:
+        """Whether top-p or top-k removes tokens from the distribution that is sampled."""
         return self.temperature > 0 and (self.top_p < 1 or self.top_k is not None)
 
     @property
     def wants_mask(self) -> bool:
+        """Whether the completion must list the tokens that top-p or top-k left at each step."""
         return self.is_replayed and self.truncates
 
 
@@ -45,16 +47,17 @@ class Completion:
     """A response, with each token's logprob at the time that it was sampled."""
 
     ids: list[int]
-    """With the EOS, if one was sampled."""
+    """The sampled tokens, including the EOS token if one was sampled."""
     logprobs: list[float]
-    """Among the ids of the sampling mask, if there is one."""
+    """Each token's logprob. With a sampling mask, it is normalised over the mask's tokens."""
     weights_version: int = 0
-    """The oldest that it was sampled with."""
+    """The step of the oldest weights that sampled any token of the response."""
     sampling_mask: SamplingMask | None = None
     routed_experts: np.ndarray | None = None
-    """[positions of the prompt and the response but the last, MoE layers, choices]."""
+    """The chosen experts, of shape [prompt and response tokens - 1, MoE layers, experts a token]."""
 
     def as_sample(self, prompt: np.ndarray, finish_reason: str = "stop") -> Sample:
+        """Return this response to the given prompt ids as a `Sample` that can be trained on."""
         return Sample(
             prompt_ids=prompt,
             response_ids=np.array(self.ids),
@@ -67,13 +70,13 @@ class Completion:
 
 
 class Engine(Protocol):
-    """What episodes sample from. How it gets its weights is no concern of theirs."""
+    """Answers the requests of episodes one at a time, and batches them internally."""
 
     context: int | None
-    """Its own limit on a sample's length, if it has one."""
+    """The most tokens of prompt and response that it accepts, or None for the model's limit."""
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         """Sample one response. `affinity` keeps an episode where its history is cached."""
 
     async def close(self) -> None:
-        """Let go of connections, once no request is open."""
+        """Close any connections. Call it only when no request is open."""

@@ -24,7 +24,7 @@ from megatron_rl.runtime.errors import RunError, UserError
 
 Reward = str | Callable[..., Any] | Mapping[Any, Any]
 
-# Of what failed ranks have printed: the part in which their error is looked for.
+# When the ranks fail, their error is looked for in this many of their last lines of output.
 _LAST_LINES = 200
 
 
@@ -36,15 +36,32 @@ def train(
     rewards: Reward | Sequence[Reward] | None = None,
     nproc: int = 1,
 ) -> list[dict[str, Any]]:
-    """Train, or resume if `output_dir` holds a checkpoint. Returns the metrics of each step.
+    """Train, or resume if `output_dir` holds a checkpoint.
 
-    `config` is a `Config`, a dict or a YAML file. A function or a class may stand wherever it
-    names one. `data` and `eval_data` are lists of dicts or `datasets.Dataset`s, and `eval_data`
-    may be a dict of several by name. They and `rewards` replace what the config has. For SFT,
-    `data` holds the examples.
+    Under a launcher such as torchrun or Slurm, call it on every rank.
 
-    Under a launcher such as torchrun, call it on every rank. Without one, `nproc` starts that
-    many ranks on this machine.
+    Args:
+        config: A `Config`, a dict with the keys of a YAML config, or the path of one. Wherever a
+            config names a function or a class, a dict may hold the object itself.
+        data: The prompts, as a list of dicts, a `datasets.Dataset` or a path. For SFT these are
+            the examples. They replace the data that the config names.
+        eval_data: Held-out prompts in any of the same forms, or a dict of several sets by name.
+        rewards: One or more reward functions or built-in names, which replace the config's.
+        nproc: Without a launcher, the number of ranks to start on this machine.
+
+    Returns:
+        The metrics of each step of the run, as in `metrics.jsonl`.
+
+    Raises:
+        UserError: The config or the data has a mistake.
+        RunError: The run could not go on, for example because a disk is full.
+
+    Example:
+        def is_short(completions, **_):
+            return [float(len(text) < 20) for text in completions]
+
+        config = {"output_dir": "runs/short", "model": {"path": "Qwen/Qwen3-0.6B"}}
+        metrics = megatron_rl.train(config, data=[{"prompt": "Hello"}], rewards=is_short)
     """
     if type(nproc) is not int or nproc < 1:
         raise UserError(f"nproc must be a whole number from 1 up, not {nproc!r}")
@@ -52,20 +69,22 @@ def train(
     if nproc > 1:
         _train_on_local_ranks(settings, nproc)
         return read_metrics(settings.output_dir)
-    # Its notes on what is not installed. The start-up summary names what was chosen.
+    # Megatron warns of each optional package that is missing. Our summary names what is used.
     warnings.filterwarnings("ignore", module=r"megatron\.", append=True)
-    from megatron_rl.orchestrator import loop  # with torch and Megatron, which only a rank needs
+    from megatron_rl.orchestrator import start  # Only a rank needs torch and Megatron.
 
-    return loop.train(settings)
+    return start.train(settings)
 
 
 def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
     if isinstance(config, Config) and data is None and eval_data is None and rewards is None:
         return config
     if isinstance(config, str | os.PathLike):
-        values, origin = read_config(Path(config)), str(config)
+        values = read_config(Path(config))
+        origin = str(config)
     elif isinstance(config, Config | Mapping):
-        values, origin = dict(config), "the config"
+        values = dict(config)
+        origin = "the config"
     else:
         raise UserError(f"the config must be a dict, a `Config` or a path, not {config!r:.80}")
     sources = {}
@@ -76,7 +95,7 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
         sources["path"] = _source(data, "data")
     if eval_data is not None:
         sources["eval_path"] = _held_out(eval_data)
-    if sources and not isinstance(values.get("data"), str):  # which validation refuses
+    if sources and not isinstance(values.get("data"), str):  # Validation refuses a string.
         values["data"] = dict(values.get("data") or {}) | sources
     if rewards is not None:
         values["rewards"] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
@@ -84,10 +103,10 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
 
 
 def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
-    """Whether the data is examples or finished rollouts, and not prompts to sample from."""
+    """Return whether the data is examples or finished rollouts, and not prompts to sample from."""
     sections = [values.get(name) or {} for name in ("loss", "rollout")]
-    if not all(isinstance(each, Mapping | Section) for each in sections):  # validation refuses it
-        return False
+    if not all(isinstance(section, Mapping | Section) for section in sections):
+        return False  # Validation will refuse the config.
     loss, rollout = map(dict, sections)
     is_rewarded = (
         rewards or values.get("rewards") or rollout.get("environment") or rollout.get("agent")
@@ -107,15 +126,15 @@ def _source(rows: Any, argument: str) -> Any:
 
 
 def _train_on_local_ranks(config: Config, processes: int) -> None:
-    """In new processes, which get functions and rows pickled, and never run the script."""
+    """Train in new processes, which get the pickled config and never import the user's script."""
     try:
         pickled = cloudpickle.dumps(config)
     except UserError:
         raise
-    except Exception as error:  # an object's own `__reduce__` can raise anything
+    except Exception as error:  # An object's `__reduce__` can raise anything.
         raise UserError(f"the data or an option cannot be sent to the ranks: {error}") from error
     variables = {"PYTHONPATH": os.pathsep.join(sys.path), LAUNCHER_VARIABLE: str(os.getpid())}
-    with tempfile.TemporaryDirectory() as folder:  # which only this user can write to
+    with tempfile.TemporaryDirectory() as folder:  # Only this user can write to it.
         path = Path(folder) / "config.pickle"
         path.write_bytes(pickled)
         launcher = subprocess.Popen(
@@ -135,7 +154,10 @@ def _train_on_local_ranks(config: Config, processes: int) -> None:
 
 
 def _relay_output(launcher: subprocess.Popen[str]) -> str:
-    """Through `sys.stdout`, which a notebook shows. Ctrl-C lets the ranks finish and save."""
+    """Copy the ranks' output to `sys.stdout`, which a notebook shows, and return its last lines.
+
+    The first Ctrl-C asks the ranks to finish their step and save. The second kills them.
+    """
     assert launcher.stdout is not None
     last_lines = deque(["\n"], maxlen=_LAST_LINES)
     is_interrupted = False
@@ -147,10 +169,10 @@ def _relay_output(launcher: subprocess.Popen[str]) -> str:
             break
         except KeyboardInterrupt:
             if is_interrupted:
-                launcher.kill()  # its ranks end with it
+                launcher.kill()  # Its ranks end with it.
                 raise
             is_interrupted = True
             launcher.send_signal(signal.SIGINT)
     if is_interrupted and launcher.wait() == 128 + signal.SIGINT:
-        launcher.returncode = 0  # as on one rank, where a run that was asked to stop returns
+        launcher.returncode = 0  # As on one rank, a run that was asked to stop just returns.
     return "".join(last_lines)

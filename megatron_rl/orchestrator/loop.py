@@ -1,102 +1,60 @@
-"""The training loop. Every rank runs it, and the loader's methods execute on rank 0."""
+"""The training loop. It runs on rank 0, and the other ranks carry out its calls of the engine."""
 
-import time
-
-from megatron_rl.config import Config
-from megatron_rl.engine.learner import Trained, to_device
-from megatron_rl.monitor.profiling import profiled
-from megatron_rl.monitor.record import read_metrics
-from megatron_rl.monitor.throughput import throughput
-from megatron_rl.orchestrator.loader import Loader
-from megatron_rl.orchestrator.run import Run, open_run
-from megatron_rl.orchestrator.servers import match_nccl_to_servers
-from megatron_rl.rollout.evaluation import as_metrics
-from megatron_rl.runtime.server_keys import hiding_server_keys
+from megatron_rl.engine.train_engine import Role
+from megatron_rl.orchestrator.gae import add_gae_advantages
+from megatron_rl.orchestrator.run import Run
+from megatron_rl.orchestrator.step_record import StepRecord
+from megatron_rl.orchestrator.stream import StepBatch
 
 
-@hiding_server_keys()
-def train(config: Config) -> list[dict[str, float | None]]:
-    """Train, or resume if `config.output_dir` holds a checkpoint. Returns each step's metrics."""
-    match_nccl_to_servers(config)
-    with open_run(config) as run, run.saving_on_failure():
-        take_steps(run)
-        return run.control.on_rank_zero(lambda: read_metrics(config.output_dir))
+def training_loop(run: Run) -> None:
+    """Take steps until the run is finished or is asked to stop."""
+    engine = run.engine
+    sampler = run.sampler
+    run.evaluate_before_training()
 
-
-def take_steps(run: Run) -> None:
-    """Until the run is finished, or is asked to stop."""
-    config, before = run.config, {}
-    evaluates = config.data.eval_path is not None
-    if evaluates and run.step == 0:
-        before = as_metrics(run.evaluate(), "initial_")
-    run.progress.restart_clock()
-
-    while not run.finished:
-        if reason := run.stop.agreed(run.progress.is_closed):
-            run.save()
-            run.stop.acknowledge()
-            unsaved = "" if config.checkpoint.every else ", unsaved since checkpoint.every is 0"
-            run.progress.say(f"stopped after step {run.step} by {reason}{unsaved}")
+    while not run.is_finished:
+        if run.stop_if_asked():
             return
+        with run.new_step() as record:
+            run.start_rollouts()  # This sends the sampler the current weights.
+            batch = sampler.wait_for(run.loader.next_batch())
+            if batch is None:
+                break
+            sampler.sleep()
+            record.start_training()
+            train_step(run, batch, record)
+            run.complete_step(batch, record, engine.release_batch())
 
-        updates_before = run.learner.updates_made()
-        with profiled(config, run.step + 1, run.control.rank):
-            metrics = train_step(run)
-        metrics |= before
-        before = {}
-        if config.rollout.max_staleness:
-            run.publish()  # at once, so that sampling goes on through all that follows
-        if evaluates and (run.finished or _due(run.step, config.eval.every)):
-            started = time.perf_counter()
-            metrics |= as_metrics(run.evaluate())
-            metrics["time_eval"] = time.perf_counter() - started
-        run.report(metrics)
-        run.loader.call(Loader.note_outcome, run.learner.updates_made() > updates_before)
-        # Before the checkpoint, so that a resumed run cannot have skipped an export.
-        if _due(run.step, config.checkpoint.hf_every):
-            run.export(is_final=False)
-        if _due(run.step, config.checkpoint.every):
-            run.save()
+        if run.config.rollout.max_staleness:
+            run.start_rollouts()  # Sampling then goes on while the run evaluates and saves.
+        run.evaluate_if_due()
+        run.report()
+        run.save_if_due()
 
     run.save()
     run.export(is_final=True)
 
 
-def train_step(run: Run) -> dict[str, float]:
-    """One step, from the rollouts' arrival to the new weights. Returns its metrics."""
-    loader, learner, step = run.loader, run.learner, run.step + 1
+def train_step(run: Run, batch: StepBatch, record: StepRecord) -> None:
+    """Update the critic, if there is one, and then the policy, once for each minibatch."""
+    engine = run.engine
+    config = run.config
+    total_steps = batch.end.total_steps(run.step + 1, config)
+    minibatches = engine.scatter(batch.replica_batches)
 
-    # Sample, score, validate, filter, take advantages and pack: all in the loader's stream.
-    started = time.perf_counter()
-    batch = run.next_batch()
-    arrived = time.perf_counter()
+    if config.has_critic:
+        engine.add_columns(add_gae_advantages(batch, engine.values(), config))
+        for minibatch in minibatches:
+            gradient = engine.forward_backward(minibatch, Role.CRITIC)
+            lr = engine.learning_rate(total_steps, Role.CRITIC)
+            engine.optim_step(lr, Role.CRITIC)
+            record.add_update(gradient, lr, Role.CRITIC)
 
-    rollouts = loader.call(Loader.outcome)
-    steps, critic_metrics, policy = rollouts.planned_steps, {}, Trained()
-    with run.watchdog.lockstep():
-        updates = to_device(batch, run.end_ids)
-        if learner.critic:
-            values = run.control.gather(learner.values(updates))
-            learner.add_columns(updates, loader.scatter(Loader.finish_gae, values))
-            rollouts = loader.call(Loader.outcome)  # which now has the critic's metrics
-            critic_metrics = learner.train_critic(updates, steps)
-        if step > run.config.critic.warmup_steps:
-            policy = learner.train_policy(updates, steps)
-        seconds = time.perf_counter() - arrived
-        traced = run.control.gather(learner.traced(updates))
-    speed = throughput(
-        rollouts.metrics["computed_tokens"], rollouts.flops, seconds, run.control.size
-    )
-    times = {
-        "time_rollout": arrived - started,
-        "time_train": seconds,
-        "time_weight_sync": run.take_sync_seconds(),
-    }
-    metrics = {"step": step} | rollouts.metrics | policy.metrics | critic_metrics | times | speed
-    run.complete_step(metrics, rollouts.position, steps)
-    loader.call(Loader.save_trace, step, traced, policy.ratio_histogram)
-    return metrics
-
-
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+    if run.step >= config.critic.warmup_steps:
+        engine.store_fixed_logprobs()
+        for minibatch in minibatches:
+            gradient = engine.forward_backward(minibatch)
+            lr = engine.learning_rate(total_steps - config.critic.warmup_steps)
+            engine.optim_step(lr)
+            record.add_update(gradient, lr)

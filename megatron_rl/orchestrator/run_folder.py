@@ -1,4 +1,4 @@
-"""Making `output_dir` this run's alone, without harm to what it already holds."""
+"""Protects `output_dir`: from a second run, and its existing files from being overwritten."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,7 @@ LOCK = ".lock"
 
 
 def check_output_dir(config: Config) -> None:
-    """Refuse a folder in which a fresh run would write over something."""
+    """Raise a `UserError` if a new run would overwrite a model or a user's file in `output_dir`."""
     folder = config.output_dir
     if saved_steps(folder / "checkpoints"):
         return
@@ -46,7 +46,10 @@ def check_output_dir(config: Config) -> None:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """The system frees the lock when its holder dies, so none is ever stale."""
+    """Lock a run's folder for the length of the block, and refuse it if another run has the lock.
+
+    The operating system frees the lock when its holder dies, so a stale lock cannot remain.
+    """
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
@@ -66,5 +69,5 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
     finally:
         with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # which a fork of ours would keep otherwise
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would otherwise keep the lock.
         os.close(descriptor)

@@ -1,1 +1,1 @@
-"""Process groups, and what the ranks compute together."""
+"""Process groups, messages and commands between ranks, and the loss on sharded logits."""

@@ -1,4 +1,11 @@
-"""Ends a job in which a rank has frozen or failed alone, and says which, and where it was.
+"""End a job that has stopped making progress, and say where it stood.
+
+The watchdog runs on every rank for the whole job, so every engine command and all of rank 0's own
+work are under the one limit `train.stall_timeout`. It ends the job in these cases:
+
+- No rank has made progress for that long, and some rank is not in a wait with its own time limit.
+- A rank is frozen, so that not even its watchdog runs.
+- A rank has failed alone, and the others would wait for it in a collective.
 
 The ranks talk through the job's store, since a collective is just what they would be stuck in.
 """
@@ -7,151 +14,223 @@ import contextlib
 import json
 import math
 import os
-import sys
 import threading
-import traceback
 import uuid
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Self
 
+import torch
 from torch.distributed import distributed_c10d
 
 from megatron_rl.parallel.control import Control, describe_failure
+from megatron_rl.runtime.activity import ThreadActivity
 from megatron_rl.runtime.ending import end_process, is_lost_peer
-from megatron_rl.runtime.errors import PeerError
+from megatron_rl.runtime.errors import PeerError, RunError
+from megatron_rl.runtime.sentinel import sentinel
+from megatron_rl.runtime.time_limit import StallPolicy, stall_policy
 
-LONGEST_TICK_SECONDS, STACK_FRAMES = 5.0, 6
-# A failed rank's exit ends the others' waits. They end themselves if it has not come by then.
-TICKS_AFTER_A_FAILURE = 3
+TICKS_PER_TIMEOUT = 10
+LONGEST_TICK_SECONDS = 5.0
+# A heartbeat can take this long to reach another rank and to be judged there.
+TICKS_OF_DELAY = 3
 
 
-class _Beat(NamedTuple):
-    count: int  # type: ignore[assignment]
-    moves: int
-    """Rises while the rank gets on, or waits for something that has a limit of its own."""
-    stack: str
+class _Heartbeat(NamedTuple):
+    """What a rank publishes at every tick."""
+
+    number: int = 0
+    moves: int = 0
+    """This rises at every tick in which the rank has made progress."""
+    is_waiting: bool = False
+    stack: str = ""
     has_left: bool = False
 
 
 class Watchdog:
-    """Rank 0 watches all the others, and they watch it. Time is counted in ticks of a thread,
-    so a job that was suspended as a whole is not blamed for it.
+    """Watches the thread that enters it. Entering it is a collective.
+
+    Rank 0 watches all the other ranks, and they watch rank 0. Time is counted in a thread's ticks,
+    so a job that was suspended as a whole does not time out when it resumes.
+
+    Args:
+        control: The job's ranks.
+        seconds: The value of `train.stall_timeout`.
     """
 
     def __init__(self, control: Control, seconds: float) -> None:
-        self._control, self._seconds = control, seconds
-        self._tick = min(seconds / 10, LONGEST_TICK_SECONDS)
+        self.rescue: Callable[[], None] | None = None
+        """Rank 0 calls this on a new thread before it ends a stalled job, to save what it can."""
+        self.stall_policy = StallPolicy(seconds, self._give_up_on_call)
+        """This lets other time limits in the process end the job in the same way."""
+        self._control = control
+        self._seconds = seconds
+        self._tick = min(seconds / TICKS_PER_TIMEOUT, LONGEST_TICK_SECONDS)
+        self._limit = math.ceil(seconds / self._tick)
         self._watched = range(1, control.size) if control.rank == 0 else range(1)
-        self._thread, self._in_lockstep = threading.get_ident(), False
-        self._beats = dict.fromkeys(range(control.size), _Beat(0, 0, ""))
+        self._activity = _activity_of(threading.current_thread())
+        self._heartbeats = dict.fromkeys(range(control.size), _Heartbeat())
         self._failure: tuple[str, int] | None = None
-        self._has_left, self._exchanges = threading.Event(), 0
+        self._has_left = threading.Event()
+        self._is_giving_up = threading.Lock()
+        self._exchanges = 0
+        self._still_ticks = 0
+        self._tell_sentinel: Callable[[], None] = lambda: None
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if self._control.size > 1:
-            self._prefix = self._control.on_rank_zero(lambda: f"megatron_rl/{uuid.uuid4().hex}/")
+        control = self._control
+        if control.size > 1:
+            self._prefix = control.on_rank_zero(lambda: f"megatron_rl/{uuid.uuid4().hex}/")
             self._store: Any = distributed_c10d._get_default_store()
-            self._control.on_all_ranks(lambda: self._publish(self._store, _Beat(0, 0, "")))
-            # Two threads, since a call to the store waits for ever if its host has frozen.
-            self._exchanging = threading.Thread(target=self._exchange, daemon=True)
-            self._exchanging.start()
-            threading.Thread(target=self._judge, daemon=True).start()
+            # Every rank's key must exist before any rank asks for it.
+            control.on_all_ranks(lambda: self._publish(self._store, _Heartbeat()))
+        if control.rank == 0:
+            cause = self._after_timeout("rank 0 has been in native code that holds the GIL")
+            ticks = self._limit + 2 * TICKS_OF_DELAY * (control.size > 1)
+            self._tell_sentinel = self._stack.enter_context(sentinel(self._tick, ticks, cause))
+        self._stack.enter_context(stall_policy(self.stall_policy))
+        # There are two threads, since a call to the store waits for ever if its host has frozen.
+        self._exchanging = threading.Thread(target=self._exchange, daemon=True)
+        self._exchanging.start()
+        threading.Thread(target=self._judge, daemon=True).start()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """A rank that fails alone leaves word, and those that then lose it raise its error."""
+        """Publish this rank's error if it failed alone, or raise that of a rank that did."""
+        self._has_left.set()
+        self._stack.close()
         if self._control.size == 1:
             return
-        self._has_left.set()
         self._exchanging.join(self._tick)
-        is_echo = error is not None and is_lost_peer(error)
-        with contextlib.suppress(RuntimeError):  # the store has gone with its host
-            self._publish(self._store, _Beat(0, 0, "", has_left=True))
-            if is_echo:
+        has_lost_peer = error is not None and is_lost_peer(error)
+        with contextlib.suppress(RuntimeError):  # The store has gone with its host.
+            self._publish(self._store, _Heartbeat(is_waiting=True, has_left=True))
+            if has_lost_peer:
                 self._read_failure(self._store)
             elif isinstance(error, Exception) and error is not self._control.shared_failure:
-                self._leave_word(describe_failure(error, self._control.rank))
-        if is_echo and self._failure:
+                self._publish_failure(describe_failure(error, self._control.rank))
+        if has_lost_peer and self._failure:
             raise PeerError(*self._failure) from error
 
-    @contextlib.contextmanager
-    def lockstep(self) -> Iterator[None]:
-        """For work in which the ranks wait for nothing but one another."""
-        self._in_lockstep = True
-        try:
-            yield
-        finally:
-            self._in_lockstep = False
-
     def _exchange(self) -> None:
-        rank, last_place = self._control.rank, None
-        with contextlib.suppress(RuntimeError):
-            store = self._store.clone()  # the main thread may be waiting on its own connection
+        """At every tick, publish this rank's heartbeat and fetch those that it watches."""
+        rank = self._control.rank
+        with contextlib.suppress(RuntimeError):  # The store has gone with its host.
+            # The main thread may be waiting on the store's first connection.
+            store = self._store.clone() if self._control.size > 1 else None
             while not self._has_left.wait(self._tick):
-                frame, own = sys._current_frames()[self._thread], self._beats[rank]
-                place = id(frame), frame.f_lasti
-                has_moved, last_place = place != last_place or not self._in_lockstep, place
-                stack = "".join(traceback.format_stack(frame, STACK_FRAMES))
-                del frame  # or its tensors would live on
-                self._beats[rank] = _Beat(own.count + 1, own.moves + has_moved, stack)
-                self._publish(store, self._beats[rank])
-                found = store.multi_get([f"{self._prefix}{each}" for each in self._watched])
-                for each, beat in zip(self._watched, found, strict=True):
-                    self._beats[each] = _Beat(*json.loads(beat))
-                self._read_failure(store)
+                activity = self._activity
+                last = self._heartbeats[rank]
+                moves = last.moves + activity.has_moved()
+                heartbeat = _Heartbeat(
+                    last.number + 1, moves, activity.is_waiting, activity.stack()
+                )
+                self._heartbeats[rank] = heartbeat
+                if store is not None:
+                    self._publish(store, heartbeat)
+                    keys = [f"{self._prefix}{other}" for other in self._watched]
+                    for other, text in zip(self._watched, store.multi_get(keys), strict=True):
+                        self._heartbeats[other] = _Heartbeat(*json.loads(text))
+                    self._read_failure(store)
                 self._exchanges += 1
 
     def _judge(self) -> None:
-        limit, before = math.ceil(self._seconds / self._tick), dict(self._beats)
-        silent, still, failed = Counter[int](), 0, 0
-        # torchrun hosts the store itself, and Ctrl-Z stops only it. Otherwise rank 0 is the host.
-        host_is_no_rank, exchanges = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True", 0
+        """At every tick, compare the heartbeats with the last ones, and end the job if need be."""
+        previous = dict(self._heartbeats)
+        silent_ticks = Counter[int]()
+        ticks_since_failure = 0
+        exchanges = 0
+        # torchrun hosts the store itself, and Ctrl-Z stops only torchrun. Then no rank is to blame.
+        launcher_hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         while not self._has_left.wait(self._tick):
+            self._tell_sentinel()
             if self._failure:
-                if (failed := failed + 1) > TICKS_AFTER_A_FAILURE:
+                # The failed rank's exit normally ends this rank's collective before this does.
+                ticks_since_failure += 1
+                if ticks_since_failure > TICKS_OF_DELAY:
                     end_process(f"error: {self._failure[0]}", self._failure[1], is_echo=True)
                 continue
-            if host_is_no_rank and exchanges == self._exchanges:
+            if launcher_hosts_store and exchanges == self._exchanges:
                 continue
             exchanges = self._exchanges
-            now = dict(self._beats)
+            current = dict(self._heartbeats)
             for rank in self._watched:
-                is_silent = now[rank].count == before[rank].count and not now[rank].has_left
-                silent[rank] = silent[rank] + 1 if is_silent else 0
-                if silent[rank] >= limit:
-                    self._end(f"rank {rank} has given no sign of life", {now[rank].stack: [rank]})
-            still = still + 1 if all(now[r].moves == before[r].moves for r in now) else 0
-            # A little later, so that a frozen rank is named as such.
-            if still >= limit + 3 and self._control.rank == 0:
-                places: dict[str, list[int]] = {}
-                for rank, beat in now.items():
-                    places.setdefault(beat.stack, []).append(rank)
-                self._end("no rank has moved", places)
-            before = now
+                is_silent = current[rank].number == previous[rank].number
+                silent_ticks[rank] = silent_ticks[rank] + 1 if is_silent else 0
+                if silent_ticks[rank] >= self._limit and not current[rank].has_left:
+                    cause = self._after_timeout(f"rank {rank} has given no sign of life")
+                    self._end_job(cause, _describe_stacks({rank: current[rank]}))
+            if self._control.rank == 0:
+                self._judge_progress(previous, current)
+            previous = current
 
-    def _end(self, what: str, places: dict[str, list[int]]) -> None:
-        """The places with the fewest ranks come last: those are the ones that are waited for."""
-        stacks = [
-            f"rank {', '.join(map(str, ranks[:8]))}{', ...' * (len(ranks) > 8)} "
-            f"was last at:\n{stack}"
-            for stack, ranks in sorted(places.items(), key=lambda each: -len(each[1]))
-        ]
-        cause = f"{what} for {self._seconds:g} s (train.stall_timeout)"
-        # Or the others would next blame this rank. On a thread, since the store may be frozen too.
-        telling = threading.Thread(target=self._leave_word, args=[(cause, 1)], daemon=True)
-        telling.start()
-        telling.join(self._tick)
-        end_process(f"{''.join(stacks)}error: {cause}", 1)
+    def _judge_progress(
+        self, previous: dict[int, _Heartbeat], current: dict[int, _Heartbeat]
+    ) -> None:
+        has_moved = any(current[rank].moves != previous[rank].moves for rank in current)
+        all_wait = all(heartbeat.is_waiting for heartbeat in current.values())
+        self._still_ticks = 0 if has_moved or all_wait else self._still_ticks + 1
+        # With several ranks this comes a little later, so that a frozen rank is named as such.
+        if self._still_ticks == self._limit + TICKS_OF_DELAY * (self._control.size > 1):
+            arguments = (self._after_timeout("no rank has moved"), _describe_stacks(current))
+            threading.Thread(target=self._give_up, args=arguments, daemon=True).start()
 
-    def _leave_word(self, failure: tuple[str, int]) -> None:
-        """The first stands."""
+    def _give_up_on_call(self, cause: str, stack: str) -> None:
+        self._give_up(cause, f"rank {self._control.rank} was last at:\n{stack}")
+
+    def _give_up(self, cause: str, stacks: str) -> None:
+        """Let the rescue run for as long as it makes progress, and then end the job."""
+        if not self._is_giving_up.acquire(blocking=False):
+            return
+        if self.rescue is not None:
+            rescuer = threading.Thread(target=self.rescue, daemon=True)
+            rescuer.start()
+            self._activity = _activity_of(rescuer)
+            self._still_ticks = 0
+            patience = max(self._limit // 4, TICKS_OF_DELAY + 1)
+            while rescuer.is_alive() and self._still_ticks < patience:
+                rescuer.join(self._tick)
+        self._end_job(cause, stacks)
+
+    def _end_job(self, cause: str, stacks: str) -> NoReturn:
+        if self._control.size > 1:
+            # Otherwise the other ranks would blame this one. The store may be frozen too.
+            failure = (cause, RunError.exit_status)
+            publisher = threading.Thread(target=self._publish_failure, args=[failure], daemon=True)
+            publisher.start()
+            publisher.join(self._tick)
+        end_process(f"{stacks}error: {cause}", RunError.exit_status)
+
+    def _after_timeout(self, what: str) -> str:
+        return f"{what} for {self._seconds:g} s (train.stall_timeout)"
+
+    def _publish(self, store: Any, heartbeat: _Heartbeat) -> None:
+        store.set(f"{self._prefix}{self._control.rank}", json.dumps(heartbeat))
+
+    def _publish_failure(self, failure: tuple[str, int]) -> None:
+        """Tell the other ranks why the job ends, unless some rank has already done so."""
         with contextlib.suppress(RuntimeError):
             self._store.compare_set(self._prefix + "failure", "", json.dumps(failure))
 
-    def _publish(self, store: Any, beat: _Beat) -> None:
-        store.set(f"{self._prefix}{self._control.rank}", json.dumps(beat))
-
     def _read_failure(self, store: Any) -> None:
-        if store.check([key := self._prefix + "failure"]):
+        key = self._prefix + "failure"
+        if store.check([key]):
             self._failure = tuple(json.loads(store.get(key)))
+
+
+def _activity_of(thread: threading.Thread) -> ThreadActivity:
+    return ThreadActivity(thread, counts_cpu_time=not torch.cuda.is_available())
+
+
+def _describe_stacks(heartbeats: dict[int, _Heartbeat]) -> str:
+    """List where the ranks were. Those that the others probably wait for come last."""
+    ranks_at: dict[tuple[bool, str], list[int]] = {}
+    for rank, heartbeat in heartbeats.items():
+        ranks_at.setdefault((heartbeat.is_waiting, heartbeat.stack), []).append(rank)
+    text = ""
+    for place in sorted(ranks_at, key=lambda place: (not place[0], -len(ranks_at[place]))):
+        ranks = ranks_at[place]
+        listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
+        text += f"rank {listed} was last at:\n{place[1]}"
+    return text

@@ -51,7 +51,9 @@ class Rollouts(NamedTuple):
 class Sampler:
     """Building it checks the prompts and the hooks, so an engine need only start afterwards."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, context: int, trains: bool = True
+    ) -> None:
         self._config, self._tokenizer, rollout = config, tokenizer, config.rollout
         self._room = self._room_in(context)
         self._open_episodes = asyncio.Semaphore(rollout.max_concurrent_episodes)
@@ -62,8 +64,9 @@ class Sampler:
             if self._hosts:
                 stack.callback(self._hosts.close)
             self._failures = Failures(self._hosts.name if self._hosts else "sampling", "episode")
-            assert config.data.path is not None
-            self.prompts = self._load(config.data.path, "train")
+            if trains:
+                assert config.data.path is not None
+                self.prompts = self._load(config.data.path, "train")
             if not tokenizer.eos_ids and not rollout.stop:
                 log.warning("the model has no EOS, so every response runs to its limit")
             if config.eval.samples > 1 and not config.eval.temperature:
@@ -88,7 +91,10 @@ class Sampler:
         """A server's limit on a sample's length. Call it before `use`."""
         if context is not None:
             self._room = min(self._room, self._room_in(context))
-            for prompts in (self.prompts, *self._held_out.values()):
+            for prompts in (
+                *([self.prompts] if hasattr(self, "prompts") else []),
+                *self._held_out.values(),
+            ):
                 prompts.shorten_to(self._room)
 
     def take(self, start: int, count: int) -> tuple[dict[int, Prompt], int]:

@@ -1,1 +1,1 @@
-"""What any of our processes needs: errors, its rank, and a safe place for users' code."""
+"""Errors, processes, event loops and deadlines. Nothing here knows about models."""

@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from megatron_rl.runtime.activity import waiting
+
 Result = TypeVar("Result")
 
 _current: contextvars.ContextVar["EventLoop"] = contextvars.ContextVar("event_loop")
@@ -62,7 +64,9 @@ class EventLoop:
         for future in futures:
             future.add_done_callback(lambda _: jobs.put(lambda: None))
         while not any(future.done() for future in futures):
-            jobs.get()()
+            with waiting():
+                job = jobs.get()
+            job()
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -27,6 +27,7 @@ from typing import Any
 import psutil
 
 from megatron_rl.runtime import hosting
+from megatron_rl.runtime.activity import waiting
 from megatron_rl.runtime.channel import Channel
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost
 from megatron_rl.runtime.event_loop import EventLoop
@@ -99,8 +100,10 @@ class Worker:
 
     def wait(self, *futures: Future[Any]) -> None:
         """Until one of these is done."""
-        concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+        with waiting():
+            concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
 
+    @waiting()
     def call(
         self, method: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> Any:

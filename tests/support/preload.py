@@ -19,7 +19,7 @@ with without_collection():
 
     import megatron_rl.commands.verify
     import megatron_rl.library.train
-    import megatron_rl.orchestrator.loop
+    import megatron_rl.orchestrator.start
     import tests.support.runs  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

@@ -1,6 +1,7 @@
 """Send one batch through a run's layout, kernels and loss, and compare it with the reference."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,12 +22,12 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora.adapter import Adapter, Lora
 from megatron_rl.model.weights import Block, Named
-from megatron_rl.parallel.control import Control, OnRankZero
+from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.world import local_device
 
 
 class Subject(NamedTuple):
-    """The model that both the ranks and the reference load."""
+    """The model under test, which both the ranks and the float64 reference load from `folder`."""
 
     model: Architecture
     folder: Path
@@ -95,19 +96,24 @@ def compare(config: Config, subject: Subject, control: Control, criteria: Criter
     objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
     weights = Safetensors(folder, model.storage)
     learner = Learner(config, objective, model, kernels, weights, control, adapter=adapter)
-    judge = OnRankZero(
-        control, lambda: Judge(config, model, adapter, folder, control.size, criteria)
-    )
-    (update,) = to_device(judge.scatter(Judge.replica_batches))
+
+    @functools.cache
+    def judge() -> Judge:
+        """Only rank 0 calls this."""
+        return Judge(config, model, adapter, folder, control.size, criteria)
+
+    (update,) = to_device(control.scatter(lambda: judge().replica_batches()))
     update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
     with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:
         gradient = learner.policy_gradient(update)
     is_busy = control.replica < criteria.busy_replicas
     # The other ranks wait for the reference in a gloo collective, which has no short timeout.
-    judge.call(Judge.work_out_reference, control.gather(choices if is_busy else []))
-    judge.consume(Judge.compare_gradients, _gradients_on_host(learner.policy, control))
+    all_choices = control.gather(choices if is_busy else [])
+    control.on_rank_zero(lambda: judge().work_out_reference(all_choices))
+    gradients = list(_gradients_on_host(learner.policy, control))
+    control.on_rank_zero(lambda: judge().compare_gradients(iter(gradients)))
     learner.policy.close()
-    return judge.call(Judge.report, gradient)
+    return control.on_rank_zero(lambda: judge().report(gradient))
 
 
 def _gradients_on_host(policy: Trainable, control: Control) -> Named:
@@ -127,11 +133,11 @@ def _gradients_on_host(policy: Trainable, control: Control) -> Named:
         control.send(pieces, 0)
         return
     # A part that no rank sends stays NaN, and so fails the comparison.
-    wholes: list[Tensor] = [
+    gradients: list[Tensor] = [
         Block.whole(weight, torch.float32).data.fill_(torch.nan) for weight in network.trained
     ]
     for rank in range(control.size):
         for number, region, values in control.receive(rank) if rank else pieces:
-            wholes[number][region] = torch.from_numpy(values)
-    for weight, whole in zip(network.trained, wholes, strict=True):
-        yield from weight.split(whole)
+            gradients[number][region] = torch.from_numpy(values)
+    for weight, gradient in zip(network.trained, gradients, strict=True):
+        yield from weight.split(gradient)

@@ -1,1 +1,1 @@
-"""The engine that runs within the trainer's own ranks."""
+"""The embedded sampler, which generates on the training ranks and needs no server."""

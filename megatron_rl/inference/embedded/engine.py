@@ -1,4 +1,4 @@
-"""The embedded engine as episodes see it: one or more decoders, behind `generate`."""
+"""Spreads the requests of episodes over the decoders that run on the training ranks."""
 
 import asyncio
 import itertools
@@ -10,11 +10,15 @@ from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.routing import Affinity, Router
 
 Advance = Callable[[list[tuple[int, Request]]], Awaitable[list[tuple[int, Completion]]]]
-"""`Decoder.advance`, wherever that decoder is."""
+"""A coroutine that calls `Decoder.advance` on this rank or on another."""
 
 
 class EmbeddedEngine:
-    """Its weights change only between steps, while nothing is sampled."""
+    """Generates responses with one or more decoders, whose weights change only between steps.
+
+    Args:
+        decoders: For each decoder, the coroutine that advances it.
+    """
 
     context: int | None = None
 
@@ -24,21 +28,23 @@ class EmbeddedEngine:
         self._router: Router[_Feeder] = Router(len(decoders), MAX_SEQUENCES)
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
+        """Generate one response. `affinity` keeps an episode on the decoder that cached it."""
         async with self._router.place(affinity, self._usable) as feeder:
             return replace(await feeder.generate(request), weights_version=self.weights_version)
 
     async def close(self) -> None:
-        """The decoders are their ranks' own."""
+        """Do nothing, since the decoders belong to their ranks."""
 
     async def _usable(self) -> Sequence["_Feeder"]:
         return self._feeders
 
 
 class _Feeder:
-    """Keeps one decoder going for as long as anyone waits for it."""
+    """Advances one decoder for as long as any request is waiting for it."""
 
     def __init__(self, advance: Advance) -> None:
-        self._advance, self._numbers = advance, itertools.count()
+        self._advance = advance
+        self._numbers = itertools.count()
         self._new: list[tuple[int, Request]] = []
         self._awaited: dict[int, asyncio.Future[Completion]] = {}
         self._task: asyncio.Task[None] | None = None
@@ -57,7 +63,8 @@ class _Feeder:
     async def _feed(self) -> None:
         try:
             while waiting := self._still_waiting():
-                new, self._new = [each for each in self._new if each[0] in waiting], []
+                new = [(number, request) for number, request in self._new if number in waiting]
+                self._new = []
                 finished = await self._advance(new)
                 waiting = self._still_waiting()
                 for number, completion in finished:

@@ -1,10 +1,10 @@
-"""vLLM or SGLang servers as one engine, which outlives any but the last of them."""
+"""Spreads requests over vLLM or SGLang servers, and goes on while at least one of them works."""
 
 import gc
 import resource
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 from megatron_rl.config import Config
 from megatron_rl.inference.engine import Completion, Request
@@ -20,38 +20,56 @@ from megatron_rl.runtime.server_keys import server_keys
 
 
 class ServerPool:
-    """Use `connect`. The servers sample once `update` has given them weights."""
+    """Generates responses on a set of servers. Create it with `connect`.
+
+    The servers take requests only after `updates()` has given them this run's weights.
+    """
 
     context: int | None = None
 
     def __init__(self, config: Config, urls: Sequence[str], secrets: Secrets | None) -> None:
-        settings, self._dialect = config.server, DIALECTS[config.rollout.source]
+        settings = config.server
+        self._dialect = DIALECTS[config.rollout.source]
         servers = [Server(url, secrets or server_keys(), settings.timeout) for url in urls]
         self._roster = Roster(servers, self._dialect, settings.retries)
         self._router: Router[Member] = Router(len(urls), settings.concurrency)
         self._retries = settings.retries
         self._updates = Updates(self._roster, self._dialect)
         _allow_sockets(len(urls) * settings.concurrency)
-        # Thousands of open requests keep setting off full collections, and each stalls them all.
-        self._thresholds = young, middle, old = gc.get_threshold()
+        # Thousands of open requests keep causing full garbage collections, which pause them all.
+        self._thresholds = gc.get_threshold()
+        young, middle, old = self._thresholds
         gc.set_threshold(young, middle, max(old, 500))
 
     @classmethod
     async def connect(
         cls, config: Config, urls: Sequence[str], secrets: Secrets | None = None
     ) -> Self:
-        """Check each server's kind and keys, which by default come from the environment."""
+        """Create a pool, and check the kind, the keys and the context length of each server.
+
+        Args:
+            config: The run's config.
+            urls: The servers' addresses.
+            secrets: The servers' keys. By default they come from the environment.
+
+        Raises:
+            ServerError: No server answers.
+        """
         pool = cls(config, urls, secrets)
         try:
-            await pool._meet_all(config.rollout.max_new_tokens)
+            await pool._check_all(config.rollout.max_new_tokens)
         except BaseException:
             await pool.close()
             raise
         return pool
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
-        """If a server fails, the request starts again on another."""
-        roster, failures = self._roster, 0
+        """Generate one response. If its server fails, the request starts again on another.
+
+        `affinity` keeps an episode's turns on the server that has their prefix cached.
+        """
+        roster = self._roster
+        failures = 0
         while True:
             async with self._router.place(affinity, roster.usable) as member:
                 await roster.until(lambda: member.state is not State.UPDATING)
@@ -67,53 +85,57 @@ class ServerPool:
                         raise ServerError(f"a request failed {failures} times: {error}") from None
 
     async def generate_on_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
-        """By the server's URL."""
+        """Send the same requests to every ready server, and return the results by its URL."""
 
         async def ask(member: Member, request: Request) -> Completion:
             async with self._router.place(Affinity(place=member), self._roster.usable):
                 return await self._complete(member, request)
 
         async def ask_all(member: Member) -> tuple[str, list[Completion]]:
-            return member.server.url, await together(ask(member, each) for each in requests)
+            return member.server.url, await together(ask(member, one) for one in requests)
 
         return dict(await together(map(ask_all, self._roster.having(State.READY))))
 
-    async def update(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
-        """Call a method of `Updates`."""
-        return await method(self._updates, *arguments)
+    def updates(self) -> Updates:
+        """Return the object that gives these servers new weights and puts them to sleep."""
+        return self._updates
 
     async def close(self) -> None:
+        """Close the connections to the servers. The servers themselves keep running."""
         gc.set_threshold(*self._thresholds)
         await self._roster.close()
 
     async def _complete(self, member: Member, request: Request) -> Completion:
-        versions, label_at_start, adapter = self._updates.versions, member.label, member.adapter
+        versions = self._updates.versions
+        label_at_start = member.label
+        adapter = member.adapter
         assert label_at_start is not None
         member.adapter_users[adapter] += 1
         try:
             completion, labels = await self._dialect.complete(member.server, request, adapter)
-        except Refused:  # as is an adapter's name, after a restart
-            if (
-                not adapter
-                or (labels := {await self._dialect.label(member.server)}) <= versions.keys()
-            ):
+        except Refused:
+            if not adapter:
+                raise
+            # A server that has restarted refuses the adapter's name. Its label shows that below.
+            labels = {await self._dialect.label(member.server)}
+            if labels <= versions.keys():
                 raise
         finally:
             member.adapter_users[adapter] -= 1
-        if adapter:  # a label is the whole server's, and a request may keep an older adapter
+        if adapter:  # The label is the server's newest, but this request kept its own adapter.
             labels |= {label_at_start}
         if not labels <= versions.keys():
             raise TryAgain(
                 f"{member.server.url} no longer has this run's weights: it has restarted, "
                 "or another run is using it"
             )
-        oldest = min(versions[each] for each in labels or [label_at_start])
+        oldest = min(versions[label] for label in labels or [label_at_start])
         return replace(completion, weights_version=oldest)
 
-    async def _meet_all(self, max_new_tokens: int) -> None:
+    async def _check_all(self, max_new_tokens: int) -> None:
         members = self._roster.members
-        found = await together(self._meet(member, max_new_tokens) for member in members)
-        contexts = [each for each in found if isinstance(each, int)]
+        found = await together(self._check(member, max_new_tokens) for member in members)
+        contexts = [outcome for outcome in found if isinstance(outcome, int)]
         if not contexts:
             raise ServerError("no server answers: " + "; ".join(map(str, found)))
         self.context = min(contexts)
@@ -121,8 +143,8 @@ class ServerPool:
             if isinstance(outcome, TryAgain):
                 self._roster.take_out(member, outcome, State.GONE)
 
-    async def _meet(self, member: Member, max_new_tokens: int) -> int | TryAgain:
-        """The server's context, or why it does not answer."""
+    async def _check(self, member: Member, max_new_tokens: int) -> int | TryAgain:
+        """Return the server's context length, or the reason why it does not answer."""
         try:
             async for attempt in backing_off(1 + self._retries, TryAgain):
                 with attempt:
@@ -134,8 +156,9 @@ class ServerPool:
 
 
 def _allow_sockets(count: int) -> None:
-    """The usual limit of 1,024 open files is below a few servers' requests."""
-    (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), count + 1024
+    """Raise the limit on open files, since the usual 1,024 is too low for a few servers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + 1024
     if 0 <= hard < needed:
         raise UserError(
             f"{count} requests at once exceed `ulimit -Hn`, {hard}: lower server.concurrency"

@@ -1,6 +1,6 @@
-"""The servers' side of a weight sync: each pauses, takes the weights, and goes on.
+"""Takes the servers through a weight sync: each one pauses, loads the weights, and resumes.
 
-`weight_sync.py` has the trainer's side, which may be in another process.
+This runs in the background beside the `ServerPool`. `weight_sync.py` sends the tensors from rank 0.
 """
 
 import contextlib
@@ -15,7 +15,8 @@ from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import together
 
-LABEL, ADAPTER_LABEL = "megatron-rl-", "-adapter"
+LABEL = "megatron-rl-"
+ADAPTER_LABEL = "-adapter"
 
 
 class Receiver(NamedTuple):
@@ -24,25 +25,29 @@ class Receiver(NamedTuple):
     url: str
     workers: int
     is_new: bool
-    """It has restarted or failed, and so is in no group of ours."""
+    """Whether it has restarted or failed, and so is in none of our process groups."""
 
 
 class Updates:
-    """A server that fails in an update is taken out. In the first, it ends the run.
+    """Gives a pool's servers new weights, and puts them to sleep.
 
-    Each version has a label, which servers repeat in their replies until they restart.
+    A server that fails during an update is taken out of use. A failure in the run's first update
+    ends the run instead, since it points to a wrong set-up. Each version of the weights has a
+    label, which servers repeat in their replies until they restart.
     """
 
     def __init__(self, roster: Roster, dialect: Dialect) -> None:
         self.versions: dict[str, int] = {}
-        """By their label."""
-        self._roster, self._dialect = roster, dialect
-        self._run, self._is_first = uuid.uuid4().hex[:8], True
+        """This maps the label of each version of the weights to its step."""
+        self._roster = roster
+        self._dialect = dialect
+        self._run = uuid.uuid4().hex[:8]
+        self._is_first = True
         self._receivers: list[Member] = []
         self._adapter: tuple[Lora, Collection[str]] | None = None
 
     async def load_from_disk(self, version: int, folder: str) -> None:
-        """Each server goes on as soon as it has loaded, whatever the others do."""
+        """Have the servers load the weights in a folder. Each resumes as soon as it is done."""
 
         async def load(member: Member) -> None:
             async with self._may_fail(member):
@@ -54,17 +59,24 @@ class Updates:
         self._is_first = False
 
     async def take_adapter(self, lora: Lora, model_paths: Collection[str]) -> bool:
-        """Whether all that answer can. `model_paths` are the names of the model beneath it."""
+        """Return whether every server can take this adapter in the place of merged weights.
+
+        `model_paths` are the names under which a server may have loaded the adapter's base model.
+        """
         self._adapter = lora, model_paths
         if not all(await together(map(self._takes_adapter, self._roster.having(State.STALE)))):
             self._adapter = None
         return self._adapter is not None
 
     async def load_adapter(self, version: int, folder: str) -> None:
-        """Older ones are unloaded once no request uses them, since a server would wait for that."""
+        """Have the servers load the adapter in a folder, and use it for new requests.
+
+        Older adapters are unloaded only once no request uses them, since a server would block.
+        """
 
         async def load(member: Member) -> None:
-            server, users = member.server, member.adapter_users
+            server = member.server
+            users = member.adapter_users
             async with self._may_fail(member):
                 if member.label is None and not await self._takes_adapter(member):
                     raise ServerError(f"{server.url} takes no adapter for this model, as others do")
@@ -82,7 +94,7 @@ class Updates:
         self._is_first = False
 
     async def begin_broadcast(self, version: int) -> list[Receiver]:
-        """Pause the servers. Those that are found dead here do not spoil the broadcast."""
+        """Pause the servers, and return those that will receive the broadcast. Dead ones won't."""
 
         async def enlist(member: Member) -> Receiver | None:
             async with self._may_fail(member):
@@ -103,13 +115,17 @@ class Updates:
         await self._all(lambda server: join(server, invitation, ranks[server.url]))
 
     async def open_broadcast(self) -> None:
+        """Tell the receivers that the tensors of one version are about to arrive."""
         await self._all(self._dialect.begin_update)
 
     async def receive(self, rendezvous: Rendezvous, bucket: list[Listed]) -> None:
+        """Have the receivers take the listed tensors, which rank 0 broadcasts at the same time."""
         label = self._roster.label
         await self._all(lambda server: self._dialect.receive(server, rendezvous, bucket, label))
 
     async def end_broadcast(self) -> None:
+        """Tell the receivers that all tensors have arrived, and let them resume."""
+
         async def end(member: Member) -> None:
             async with self._may_fail(member):
                 await self._dialect.end_update(member.server, self._roster.label)
@@ -119,7 +135,7 @@ class Updates:
         self._is_first = False
 
     async def abandon_broadcast(self, cause: ServerError) -> None:
-        """One receiver's failure leaves all with a part of the weights."""
+        """Take all receivers out of use after a failed broadcast, since their weights are mixed."""
         if self._is_first:
             raise cause
         others = self._roster.having(State.UPDATING)
@@ -128,11 +144,11 @@ class Updates:
             await self._fail(member, cause, is_to_blame=not has_culprit)
 
     async def relabel(self, version: int) -> None:
-        """After a step that left the weights as they were."""
+        """Count the servers' weights as those of a later step, which made no update."""
         self.versions[self._roster.label] = version
 
     async def until_wanted(self) -> None:
-        """Returns when no request can go on without another update."""
+        """Wait until no request can go on unless the servers are sent weights again."""
         await self._roster.weights_wanted.wait()
 
     async def sleep(self) -> list[str]:
@@ -149,7 +165,7 @@ class Updates:
         async def sleep(member: Member) -> None:
             if member.asleep and member.state is State.STALE:
                 return
-            roster.stop_watching(member)  # or it would be asked to sample in its sleep
+            roster.stop_watching(member)  # Otherwise it would be asked to sample in its sleep.
             if roster.takes_no_weights(member):
                 roster.retire(member, member.last_failure)
                 return
@@ -167,9 +183,10 @@ class Updates:
         return [member.server.url for member in members if member.state is State.RETIRED]
 
     async def _takes_adapter(self, member: Member) -> bool:
-        """An adapter on other weights would be wrong, and perhaps by too little for the probe."""
+        """Also check the base model: another one could be too close for the probe to notice."""
         assert self._adapter is not None
-        (lora, model_paths), dialect = self._adapter, self._dialect
+        lora, model_paths = self._adapter
+        dialect = self._dialect
         label = str(await dialect.label(member.server))
         if label.startswith(LABEL) and not label.endswith(ADAPTER_LABEL):
             return False
@@ -178,7 +195,7 @@ class Updates:
         return (await dialect.model_path(member.server)).rstrip("/") in model_paths
 
     def _begin(self, version: int, suffix: str = "") -> list[Member]:
-        """From here on, new requests wait for these weights."""
+        """Make new requests wait for this version, and return the servers that will get it."""
         roster = self._roster
         roster.label = f"{LABEL}{self._run}-{version}{suffix}"
         self.versions[roster.label] = version
@@ -189,7 +206,7 @@ class Updates:
         return members
 
     async def _pause(self, member: Member) -> None:
-        await self._wake(member)  # first, since that also ends a pause
+        await self._wake(member)  # This comes first, since waking also ends a pause.
         await self._dialect.pause(member.server)
 
     async def _wake(self, member: Member) -> None:
@@ -201,11 +218,12 @@ class Updates:
 
     async def _resume(self, member: Member) -> None:
         await self._dialect.resume(member.server)
-        member.label, member.failed_updates = self._roster.label, 0
+        member.label = self._roster.label
+        member.failed_updates = 0
         self._roster.set_state(member, State.READY)
 
     async def _all(self, ask: Callable[[Server], Awaitable[None]]) -> None:
-        """The first failure is raised, since the others cannot do without that server."""
+        """Ask every receiver. The first failure is raised, since a collective needs them all."""
 
         async def one(member: Member) -> None:
             try:

@@ -1,8 +1,7 @@
-"""The loader's part in distillation: what a teacher can read, and a teacher server's logprobs."""
+"""Rank 0's part in distillation: checking the teacher, and asking a teacher server for logprobs."""
 
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,21 +10,13 @@ from megatron_rl.batching.tree import in_tree_order
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
 from megatron_rl.data.sample import Group
+from megatron_rl.engine.teacher import TeacherLimits
 from megatron_rl.inference.servers.teacher import TeacherServer
 from megatron_rl.runtime.errors import warn_once
 from megatron_rl.runtime.event_loop import together
 
 
-class TeacherFacts(NamedTuple):
-    """What the loader must know of a teacher."""
-
-    vocab: int
-    context: int | None
-    end_ids: list[int]
-    """The tokens with which the teacher ends a response."""
-
-
-class Teaching:
+class Distillation:
     """Checks the distillation teacher, and gets its logprobs if it runs on a server.
 
     A teacher that the ranks hold computes its logprobs there. Without a teacher, this does nothing.
@@ -41,17 +32,19 @@ class Teaching:
         self._server = TeacherServer(url, config.server) if url else None
         self._vocab: int | None = None
         self.end_ids: list[int] = []
-        """The student's end tokens and the teacher's."""
+        """These are the student's end tokens together with the teacher's."""
 
-    async def meet(self, tokenizer: Tokenizer, teacher: TeacherFacts | None) -> int | None:
-        """Make `tokenizer` end responses at the teacher's end tokens too, and return its context.
+    async def check_teacher(
+        self, tokenizer: Tokenizer, teacher: TeacherLimits | None
+    ) -> int | None:
+        """Make `tokenizer` stop at the teacher's end tokens too. Return the teacher's context.
 
         `teacher` describes a teacher that the ranks hold. A server is asked instead.
         """
         if self._server is not None:
             context = await self._server.check(tokenizer)
             vocab = max(tokenizer.vocabulary()) + 1
-            teacher = TeacherFacts(vocab, context, await self._server.end_ids())
+            teacher = TeacherLimits(vocab, context, await self._server.end_ids())
         if teacher is None:
             return None
         self._vocab = teacher.vocab
@@ -61,7 +54,10 @@ class Teaching:
         return teacher.context
 
     def mask_unreadable(self, groups: Iterable[Group]) -> None:
-        """Now and then a policy draws one of the rows that pad its embedding, which is no token."""
+        """Mask the samples that contain a token id which the teacher's embedding does not have.
+
+        A policy occasionally samples one of the ids that only pad its own embedding.
+        """
         if (vocab := self._vocab) is None:
             return
         for sample in itertools.chain(*groups):
@@ -72,20 +68,23 @@ class Teaching:
                 )
 
     async def add_logprobs(self, sequences: Iterable[TrainingSequence]) -> None:
-        """A sequence that another one continues, as a turn's successor does, needs no request."""
+        """Give each sequence its `teacher_logprobs`, if the teacher is a server.
+
+        A sequence that is a prefix of another, such as an earlier turn, shares that request.
+        """
         if (server := self._server) is None:
             return
         chains: list[list[TrainingSequence]] = []
-        before = b""
+        previous = b""
         for sequence in in_tree_order(sequences):
             tokens = sequence.token_bytes
-            if not chains or not tokens.startswith(before):
+            if not chains or not tokens.startswith(previous):
                 chains.append([])
             chains[-1].append(sequence)
-            before = tokens
+            previous = tokens
 
         async def score(chain: list[TrainingSequence]) -> None:
-            positions = np.unique(np.concatenate([each.trainable_positions for each in chain]))
+            positions = np.unique(np.concatenate([link.trainable_positions for link in chain]))
             logprobs = await server.logprobs(chain[-1].tokens, positions, self.end_ids)
             for sequence in chain:
                 places = positions.searchsorted(sequence.trainable_positions)
@@ -94,5 +93,6 @@ class Teaching:
         await together(map(score, chains))
 
     async def close(self) -> None:
+        """Disconnect from the teacher's server, if there is one."""
         if self._server is not None:
             await self._server.close()

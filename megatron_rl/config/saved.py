@@ -1,0 +1,50 @@
+"""The form in which checkpoints keep a run's settings, so that a resume can list what changed."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatron_rl.config.schema import Config
+
+_DIGEST = "digest:"
+# The value of each of these keys is a mapping, but is one setting and not a section of settings.
+_SINGLE_SETTINGS = (
+    *("environment", "agent", "policy", "estimator"),
+    *("eval_path", "megatron", "chat_template_kwargs"),
+)
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """Return a config's settings by dotted key, with digests in the place of possible secrets."""
+    settings = flatten_settings(config.model_dump(mode="json", exclude={"output_dir"}))
+    # A dump leaves this key out where it has its default.
+    settings["off_policy_correction.tis_ratio_type"] = config.off_policy_correction.tis_ratio_type
+    return settings
+
+
+def flatten_settings(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested settings into dotted keys, such as `train.steps`.
+
+    Lists and hooks become digests, because their options and URLs may hold API keys.
+    """
+    settings = {}
+    for name, value in section.items():
+        if isinstance(value, dict) and name not in _SINGLE_SETTINGS:
+            settings |= flatten_settings(value, f"{prefix}{name}.")
+        elif isinstance(value, dict | list):
+            text = json.dumps(value, sort_keys=True)
+            settings[prefix + name] = _DIGEST + hashlib.sha256(text.encode()).hexdigest()[:16]
+        else:
+            settings[prefix + name] = value
+    return settings
+
+
+def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a line for each setting that differs. One that `old` lacks counts as unchanged."""
+    for key, value in new.items():
+        old_value = old.get(key, value)
+        if old_value == value:
+            continue
+        is_hidden = str(old_value).startswith(_DIGEST) or str(value).startswith(_DIGEST)
+        yield f"{key} has changed" if is_hidden else f"{key} was {old_value} and is now {value}"

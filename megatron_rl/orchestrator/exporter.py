@@ -1,0 +1,124 @@
+"""Writes a run's exports: the whole model for Transformers, and any adapter for PEFT."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
+from megatron_rl.checkpoint.hf import write_model
+from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
+from megatron_rl.checkpoint.peft import write_adapter
+from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, SideFiles
+from megatron_rl.engine.setup import Setup
+from megatron_rl.engine.train_engine import TrainEngine
+from megatron_rl.model.lora.adapter import Lora
+from megatron_rl.model.weights import Named
+
+
+class Exporter:
+    """Gathers the policy from the engine, and writes it to `output_dir` from rank 0.
+
+    Args:
+        setup: The run's set-up.
+        engine: Holds the policy.
+        side_files: The config and the tokenizer that go with the weights.
+        say: Prints a line for the user.
+    """
+
+    def __init__(
+        self, setup: Setup, engine: TrainEngine, side_files: SideFiles, say: Callable[[str], None]
+    ) -> None:
+        self._setup = setup
+        self._engine = engine
+        self._side_files = side_files
+        self._say = say
+        # An export never replaces a folder that the run starts from.
+        starting_folders = filter(None, [setup.source.folder, setup.adapter_folder])
+        self._exports = Exports(setup.config.output_dir, starting_folders)
+
+    def export(self, step: int, is_final: bool, resumed_from: Path | None) -> None:
+        """Write the model, and before it any adapter, which is small and holds all that was learnt.
+
+        Args:
+            step: The number of completed steps.
+            is_final: Whether to write `hf/` and `adapter/`, and not folders for this step.
+            resumed_from: The checkpoint that the run resumed from, if it has taken no step since.
+                An export of that same checkpoint is then left alone.
+        """
+        writers = {ADAPTER: self._write_adapter, MODEL: self._write_model}
+        for kind in (ADAPTER, MODEL) if self._setup.lora else (MODEL,):
+            if resumed_from and self._exports.has_final(kind, step, resumed_from):
+                self._say(f"{self._setup.config.output_dir / kind} stays as it is")
+                continue
+            name = kind if is_final else name_for_step(kind, step)
+            folder = self._exports.write(name, step, writers[kind])
+            self._say(f"the trained {'model' if kind == MODEL else kind} is in {folder}")
+            if kind == MODEL and is_final:
+                self._say_what_callers_must_pass()
+
+    def _write_model(self, folder: Path) -> None:
+        lora = self._setup.lora
+        if lora is None:
+            with self._engine.weights() as tensors:
+                self._write_tensors(folder, tensors)
+            return
+        with self._engine.adapter_weights() as factors:
+            merge = Merge(lora.table(self._setup.model), dict(factors))
+        widen = self._needs_float32(merge)
+        with self._engine.base_weights() as tensors:
+            self._write_tensors(folder, merge.weights(tensors, widen))
+
+    def _write_tensors(self, folder: Path, tensors: Named) -> None:
+        published = self._setup.source.as_published(tensors, self._setup.model)
+        write_model(folder, published, self._side_files)
+
+    def _needs_float32(self, merge: Merge) -> bool:
+        """Return whether merging into bfloat16 would lose too much of the adapter's change."""
+        if self._setup.kernels.dtype != torch.bfloat16:
+            return False
+        with self._engine.base_weights() as tensors:
+            lost_share = merge.lost_share(tensors)
+        if lost_share > LARGEST_LOST_SHARE:
+            self._say(f"the merged model is in float32, since {describe_loss(lost_share)}")
+        return lost_share > LARGEST_LOST_SHARE
+
+    def _write_adapter(self, folder: Path) -> None:
+        assert self._setup.lora is not None
+        lora = self._with_base_model(self._setup.lora)
+        self._side_files.for_adapter().write(folder)
+        with self._engine.adapter_weights() as factors:
+            write_adapter(folder, factors, lora, self._setup.model)
+
+    def _with_base_model(self, lora: Lora) -> Lora:
+        """Name the model that the adapter was trained on, so that PEFT finds it from anywhere."""
+        name = self._setup.config.model.path
+        folder = self._setup.source.folder
+        is_local = Path(name).expanduser().is_dir()
+        base = {
+            "base_model_name_or_path": str(folder.resolve()) if is_local else name,
+            "revision": None if is_local else folder.name,  # The hub's cache names it by commit.
+        }
+        return replace(lora, peft_config={**lora.peft_config, **base})
+
+    def _say_what_callers_must_pass(self) -> None:
+        """Name the settings of the run that no library reads from an export by itself."""
+        rollout = self._setup.config.rollout
+        if rollout.stop and rollout.source != "file":
+            # With `stop_strings` in the generation config, a plain `generate` and `pipeline` fail.
+            self._say(
+                f"a model's folder cannot hold stop strings: pass {rollout.stop} as `stop_strings` "
+                "to Transformers, or as `stop` to a server"
+            )
+        source = self._setup.source
+        if self._setup.lora and source.hf_assets != source.folder:
+            self._say(
+                f"PEFT cannot read the adapter's base model, {source.folder}: load the adapter on "
+                "the result of `megatron-rl convert --to hf`, or use the merged model"
+            )
+        if self._setup.lora and GENERATION_CONFIG in self._side_files.changes:
+            self._say(
+                "PEFT generates with the base model's settings: use the adapter's own "
+                f"{GENERATION_CONFIG} with it, or use the merged model"
+            )

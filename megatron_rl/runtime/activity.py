@@ -1,0 +1,155 @@
+"""Tell a thread that is making progress from one that stands still.
+
+A time limit on a whole operation would cut off a large save or a first compilation. So the limits
+that `train.stall_timeout` sets count only the time in which a thread shows no sign of progress.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+Result = TypeVar("Result")
+
+STACK_FRAMES = 6
+# Below these rates, what a process does is background noise, such as polling or a tracker's log.
+LEAST_CPU_SHARE = 0.02
+LEAST_BYTES_PER_SECOND = 100_000
+_COMPILER_MODULES = (
+    "torch._inductor.async_compile",
+    "torch._inductor.codecache",
+    "torch._inductor.compile_fx",
+    "triton.compiler",
+)
+
+# Both are counted for each thread, by its identifier.
+_progress_notes = Counter[int]()
+_open_waits = Counter[int]()
+
+
+def note_progress() -> None:
+    """Record that the calling thread has finished a piece of a long operation.
+
+    Call it in a loop that spends nearly all of its time blocked on one line, such as one that
+    flushes files. From outside, such a loop looks the same as a single call that never returns.
+    """
+    _progress_notes[threading.get_ident()] += 1
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Mark a block in which the calling thread waits for something that has its own time limit.
+
+    Examples are a server's reply, a reward's process and rank 0's next command. However long such
+    a wait takes, it does not count as a stall.
+    """
+    thread = threading.get_ident()
+    _open_waits[thread] += 1
+    try:
+        yield
+    finally:
+        _open_waits[thread] -= 1
+        note_progress()
+
+
+def wait_for_result(future: Future[Result]) -> Result:
+    """Return the result of work that has its own time limit. The wait is not a stall."""
+    with waiting():
+        return future.result()
+
+
+class ThreadActivity:
+    """Observes one thread of this process from another thread.
+
+    Args:
+        thread: The thread to observe.
+        counts_cpu_time: Whether using the CPU is a sign of progress. Pass False on a GPU, where a
+            thread that waits for a stuck collective spins at full speed.
+    """
+
+    def __init__(self, thread: threading.Thread, counts_cpu_time: bool = True) -> None:
+        assert thread.ident is not None, "the thread must have started"
+        self._ident = thread.ident
+        self._native_id = thread.native_id
+        self._counts_cpu_time = counts_cpu_time
+        self._process = psutil.Process()
+        self._last_signs: object = None
+        self._last_readings: dict[str, tuple[float, float]] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the thread is within a `waiting` block."""
+        return _open_waits[self._ident] > 0
+
+    def has_moved(self) -> bool:
+        """Return whether the thread has made progress since this was last called.
+
+        It has if it is at another instruction, has called `note_progress`, has read or written a
+        file, or has computed. It also has if the process is downloading or compiling, since other
+        threads and child processes do that work while this thread waits for them.
+        """
+        signs = (self._instruction(), _progress_notes[self._ident], self._thread_io())
+        changed = signs != self._last_signs
+        self._last_signs = signs
+        rates = [self._rate("bytes", self._process_bytes()) > LEAST_BYTES_PER_SECOND]
+        if self._counts_cpu_time:
+            rates.append(self._rate("thread", self._thread_cpu_seconds()) > LEAST_CPU_SHARE)
+        if _is_compiling():
+            rates.append(self._rate("compiler", self._family_cpu_seconds()) > LEAST_CPU_SHARE)
+        return changed or any(rates)
+
+    def stack(self) -> str:
+        """Return the innermost frames of the thread, formatted as in a traceback."""
+        frame = sys._current_frames().get(self._ident)
+        return "".join(traceback.format_stack(frame, STACK_FRAMES)) if frame else ""
+
+    def _rate(self, name: str, total: float) -> float:
+        """Return how fast a growing total has changed since its last reading, per second."""
+        now = time.monotonic()
+        earlier_time, earlier_total = self._last_readings.get(name, (now - 1, total))
+        self._last_readings[name] = (now, total)
+        return abs(total - earlier_total) / (now - earlier_time)
+
+    def _instruction(self) -> tuple[int, int] | None:
+        # Only the frame's id is kept. A reference would keep the frame's tensors alive.
+        frame = sys._current_frames().get(self._ident)
+        return (id(frame), frame.f_lasti) if frame else None
+
+    def _thread_io(self) -> str:
+        """Return Linux's counters of the thread's reads and writes, or "" on other systems."""
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/self/task/{self._native_id}/io").read_text()
+        return ""
+
+    def _process_bytes(self) -> int:
+        with contextlib.suppress(AttributeError, OSError, psutil.Error):  # It needs Linux.
+            return self._process.io_counters().write_chars
+        return 0
+
+    def _thread_cpu_seconds(self) -> float:
+        threads = (thread for thread in self._process.threads() if thread.id == self._native_id)
+        return sum(thread.user_time + thread.system_time for thread in threads)
+
+    def _family_cpu_seconds(self) -> float:
+        seconds = 0.0
+        for process in [self._process, *self._process.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):  # It has just ended.
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
+
+def _is_compiling() -> bool:
+    """Return whether any thread is in torch's compiler. A backward pass has its own thread."""
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_globals.get("__name__", "").startswith(_COMPILER_MODULES):
+                return True
+    return False

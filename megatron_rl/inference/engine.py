@@ -54,7 +54,7 @@ class Completion:
     """The step of the oldest weights that sampled any token of the response."""
     sampling_mask: SamplingMask | None = None
     routed_experts: np.ndarray | None = None
-    """The chosen experts, of shape [prompt and response tokens - 1, MoE layers, experts a token]."""
+    """The chosen experts, of shape [all tokens but the last, MoE layers, experts a token]."""
 
     def as_sample(self, prompt: np.ndarray, finish_reason: str = "stop") -> Sample:
         """Return this response to the given prompt ids as a `Sample` that can be trained on."""

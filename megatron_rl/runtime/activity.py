@@ -100,10 +100,12 @@ class ThreadActivity:
         changed = signs != self._last_signs
         self._last_signs = signs
         rates = [self._rate("bytes", self._process_bytes()) > LEAST_BYTES_PER_SECOND]
-        if self._counts_cpu_time:
-            rates.append(self._rate("thread", self._thread_cpu_seconds()) > LEAST_CPU_SHARE)
-        if _is_compiling():
-            rates.append(self._rate("compiler", self._family_cpu_seconds()) > LEAST_CPU_SHARE)
+        compiling = _compiling_threads()
+        computing = compiling | ({self._native_id} if self._counts_cpu_time else set())
+        if computing:
+            seconds = self._thread_cpu_seconds(computing)
+            seconds += self._children_cpu_seconds() if compiling else 0
+            rates.append(self._rate("cpu", seconds) > LEAST_CPU_SHARE)
         return changed or any(rates)
 
     def stack(self) -> str:
@@ -134,22 +136,28 @@ class ThreadActivity:
             return self._process.io_counters().write_chars
         return 0
 
-    def _thread_cpu_seconds(self) -> float:
-        threads = (thread for thread in self._process.threads() if thread.id == self._native_id)
+    def _thread_cpu_seconds(self, native_ids: set[int | None]) -> float:
+        threads = (thread for thread in self._process.threads() if thread.id in native_ids)
         return sum(thread.user_time + thread.system_time for thread in threads)
 
-    def _family_cpu_seconds(self) -> float:
+    def _children_cpu_seconds(self) -> float:
         seconds = 0.0
-        for process in [self._process, *self._process.children(recursive=True)]:
+        for process in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error):  # It has just ended.
                 seconds += sum(process.cpu_times()[:4])
         return seconds
 
 
-def _is_compiling() -> bool:
-    """Return whether any thread is in torch's compiler. A backward pass has its own thread."""
-    for innermost in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(innermost):
-            if frame.f_globals.get("__name__", "").startswith(_COMPILER_MODULES):
-                return True
-    return False
+def _compiling_threads() -> set[int | None]:
+    """Return the native ids of the threads that are in torch's compiler.
+
+    On a GPU, a backward pass is compiled on autograd's own thread, which Python may not know by its
+    native id. Its child processes still count.
+    """
+    native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
+    return {
+        native_ids.get(ident)
+        for ident, innermost in sys._current_frames().items()
+        for frame, _ in traceback.walk_stack(innermost)
+        if frame.f_globals.get("__name__", "").startswith(_COMPILER_MODULES)
+    }

@@ -1,22 +1,29 @@
 """A run that is stopped and resumed equals an unbroken one."""
 
+import itertools
 import os
 import pickle
+import random
 import resource
 import signal
+import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import megatron_rl
 from megatron_rl.checkpoint import atomic, torch_dist
-from megatron_rl.orchestrator.run import Run
 from megatron_rl.runtime.errors import UserError
 from tests.support.compare import COSTS, assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import OPTIMIZER, file_config, read_metrics, read_weights, sampling_config
+from tests.support.steps import (
+    after_step,
+    on_every_rank_after_step,
+    saved_checkpoints,
+    touch_stop_file,
+)
 
 STEPS = 5
 PPO = {
@@ -40,41 +47,31 @@ def settings(tiny_model, rollout_file, tmp_path):
     return make
 
 
-def _after_step(step, action):
-    report = Run.report
-
-    def report_and_act(run, metrics):
-        report(run, metrics)
-        if run.step == step:
-            action(run)
-
-    return mock.patch.object(Run, "report", report_and_act)
+def _is_last_rank():
+    return int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 
 
-def _touch_stop_file(run):
-    (run.config.output_dir / "STOP").touch()
+def _stop_file(step):
+    return after_step(step, touch_stop_file)
 
 
-def _signal_the_last_rank(run):
-    if run.control.rank == run.control.size - 1:
-        os.kill(os.getpid(), signal.SIGTERM)
+def _signal_to_the_last_rank(step):
+    return on_every_rank_after_step(
+        step, lambda: _is_last_rank() and os.kill(os.getpid(), signal.SIGTERM)
+    )
 
 
-def _pass_the_deadline(run):
-    run.stop._deadline = 0
+def _time_limit(step):
+    return after_step(step, lambda run: setattr(run.stop_requests, "_deadline", 0))
 
 
-def _train_until(step, action, config):
-    with _after_step(step, action):
+def _train_until(step, interruption, config):
+    with interruption(step):
         megatron_rl.train(config)
 
 
 def train(ranks, config):
     run_ranks(ranks, megatron_rl.train, config)
-
-
-def saved(config):
-    return sorted(path.name for path in (config.output_dir / "checkpoints").iterdir())
 
 
 def assert_same_run(resumed, unbroken, tolerance=0.0):
@@ -84,7 +81,7 @@ def assert_same_run(resumed, unbroken, tolerance=0.0):
             for step in read_metrics(config.output_dir)
         ]
 
-    assert [step["step"] for step in comparable(resumed)] == list(range(1, STEPS + 1))
+    assert [step["step"] for step in comparable(resumed)] == list(range(1, resumed.train.steps + 1))
     assert comparable(resumed) == [
         pytest.approx(step, rel=tolerance, abs=tolerance / 10) for step in comparable(unbroken)
     ]
@@ -96,18 +93,20 @@ def assert_same_run(resumed, unbroken, tolerance=0.0):
 @pytest.mark.parametrize(
     ("ranks", "stop", "changes"),
     [
-        (1, _pass_the_deadline, {}),
-        (2, _signal_the_last_rank, PPO),
-        (3, _touch_stop_file, {"model": {"dtype": "bfloat16"}}),
-        (2, _touch_stop_file, {"model": {"dtype": "bfloat16"}, "optimizer": {"offload": True}}),
+        (1, _time_limit, {}),
+        (2, _signal_to_the_last_rank, PPO),
+        (3, _stop_file, {"model": {"dtype": "bfloat16"}}),
+        (2, _stop_file, {"model": {"dtype": "bfloat16"}, "optimizer": {"offload": True}}),
         (
             2,
-            _touch_stop_file,
+            _stop_file,
             {"parallel": {"distributed_optimizer": False}, "model": {"dtype": "bfloat16"}},
         ),
     ],
 )
-def test_in_the_same_layout_it_is_exact(ranks, stop, changes, tiny_model, rollout_file, tmp_path):
+def test_a_resume_in_the_same_layout_is_bit_identical(
+    ranks, stop, changes, tiny_model, rollout_file, tmp_path
+):
     common = {
         "checkpoint": {"every": 50},
         "train": {"steps": STEPS},
@@ -117,14 +116,14 @@ def test_in_the_same_layout_it_is_exact(ranks, stop, changes, tiny_model, rollou
     unbroken, resumed = (file_config(*inputs, tmp_path / name, **common) for name in "ab")
     train(ranks, unbroken)
     run_ranks(ranks, _train_until, 2, stop, resumed)
-    assert saved(resumed) == ["step_2"]
+    assert saved_checkpoints(resumed) == ["step_2"]
     assert not (resumed.output_dir / "hf").exists()
     train(ranks, resumed)
     assert_same_run(resumed, unbroken)
 
 
 @pytest.mark.parametrize(
-    ("model", "changes", "before", "after"),
+    ("model", "changes", "first", "second"),
     [
         ("llama", PPO, (3, {}), (4, {"tensor": 2, "pipeline": 2})),
         ("llama", {}, (8, {"tensor": 2, "pipeline": 2}), (1, {"distributed_optimizer": False})),
@@ -138,18 +137,20 @@ def test_in_the_same_layout_it_is_exact(ranks, stop, changes, tiny_model, rollou
         ("qwen3", {}, (4, {"tensor": 2}), (3, {})),
     ],
 )
-def test_in_another_layout(model, changes, before, after, settings):
+def test_a_resume_in_another_layout_differs_only_by_rounding(
+    model, changes, first, second, settings
+):
     unbroken = settings("unbroken", model, **changes)
     train(1, unbroken)
     run_ranks(
-        before[0],
+        first[0],
         _train_until,
         2,
-        _touch_stop_file,
-        settings("resumed", model, parallel=before[1], **changes),
+        _stop_file,
+        settings("resumed", model, parallel=first[1], **changes),
     )
-    resumed = settings("resumed", model, parallel=after[1], **changes)
-    train(after[0], resumed)
+    resumed = settings("resumed", model, parallel=second[1], **changes)
+    train(second[0], resumed)
     assert_same_run(resumed, unbroken, tolerance=1e-5)
 
 
@@ -165,7 +166,7 @@ def test_sampling_and_users_random_numbers_continue(tiny_model, tmp_path):
         sampling_config(tiny_model(), prompts, tmp_path / name, **changes) for name in "ab"
     )
     train(1, unbroken)
-    run_ranks(1, _train_until, 2, _touch_stop_file, resumed)
+    run_ranks(1, _train_until, 2, _stop_file, resumed)
     train(1, resumed)
     assert_same_run(resumed, unbroken)
     for step in range(1, STEPS + 1):
@@ -173,40 +174,84 @@ def test_sampling_and_users_random_numbers_continue(tiny_model, tmp_path):
         assert first.read_text() == second.read_text()
 
 
-def _killed_while_saving_step_4(module, function, config):
-    def arm(run):
-        if run.control.rank == (0 if module == "atomic" else 1):
-            die = mock.Mock(side_effect=lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-            setattr({"atomic": atomic, "torch_dist": torch_dist}[module], function, die)
+def _die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    _train_until(4, arm, config)
+
+def _killed_while_saving_step_4(module, function, config):
+    def arm():
+        if _is_last_rank() == (module == "torch_dist"):
+            setattr({"atomic": atomic, "torch_dist": torch_dist}[module], function, _die)
+
+    with on_every_rank_after_step(4, arm):
+        megatron_rl.train(config)
 
 
 @pytest.mark.parametrize("where", [("torch_dist", "_append"), ("atomic", "_flush")])
-def test_after_a_kill_in_the_middle_of_a_save(where, settings):
+def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_usable(where, settings):
     unbroken, resumed = (settings(name, checkpoint={"every": 2, "keep": 1}) for name in "ab")
     train(2, unbroken)
     errors = rank_errors(2, _killed_while_saving_step_4, *where, resumed)
     assert errors.count(None) == 1, "one rank is killed, and the other fails rather than wait"
-    assert "step_2" in saved(resumed)
-    assert "step_4" not in saved(resumed)
+    assert "step_2" in saved_checkpoints(resumed)
+    assert "step_4" not in saved_checkpoints(resumed)
     train(2, resumed)
     assert_same_run(resumed, unbroken)
-    assert saved(resumed) == ["step_5"]
+    assert saved_checkpoints(resumed) == ["step_5"]
 
 
-def _fill_the_last_ranks_disk(run):
-    if run.control.rank == run.control.size - 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+def _killed_at_a_random_call(config, seed):
+    """Kill one rank at a function call that the seed picks, from the calls of about two steps."""
+    generator = random.Random(seed)
+    victim = generator.randrange(2)
+    calls_left = itertools.count(generator.randrange(25_000), -1)
+
+    def count_down(_frame, event, _argument):
+        if event == "call" and next(calls_left) == 0:
+            _die()
+
+    def arm():
+        if int(os.environ["RANK"]) == victim:
+            sys.setprofile(count_down)
+
+    try:
+        with on_every_rank_after_step(1, arm):
+            megatron_rl.train(config)
+    finally:
+        sys.setprofile(None)
+
+
+def test_random_kills_on_two_ranks_resume_to_bit_identical_weights(tiny_model, prompts, tmp_path):
+    changes = {
+        "rewards": ["tests.support.hooks:noisy"],
+        "checkpoint": {"every": 1},
+        "train": {"steps": 10},
+    }
+    unbroken = sampling_config(tiny_model(), prompts, tmp_path / "unbroken", **changes)
+    killed = sampling_config(tiny_model(), prompts, tmp_path / "killed", **changes)
+    train(2, unbroken)
+    for seed in range(4):
+        errors = rank_errors(2, _killed_at_a_random_call, killed, seed)
+        assert errors.count(None) == 1, "one rank is killed, and the other fails rather than wait"
+    train(2, killed)
+    assert_same_run(killed, unbroken)
+
+
+def _full_disk_on_the_last_rank(step):
+    def fill_disk():
+        if _is_last_rank():
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    return on_every_rank_after_step(step, fill_disk)
 
 
 def test_a_failed_write_ends_every_rank_and_loses_nothing(settings):
     unbroken, resumed = (settings(name, checkpoint={"every": 2, "keep": 1}) for name in "ab")
     train(2, unbroken)
-    for error in rank_errors(2, _train_until, 3, _fill_the_last_ranks_disk, resumed):
+    for error in rank_errors(2, _train_until, 3, _full_disk_on_the_last_rank, resumed):
         assert "cannot write" in str(error)
         assert "step_4: File too large" in str(error)
-    assert saved(resumed) == ["step_2"]
+    assert saved_checkpoints(resumed) == ["step_2"]
     train(2, resumed)
     assert_same_run(resumed, unbroken)
 
@@ -229,24 +274,24 @@ def _flip_a_bit(path):
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, settings, capfd):
     unbroken, resumed = settings("a"), settings("b")
     train(2, unbroken)
-    run_ranks(2, _train_until, 4, _touch_stop_file, resumed)
+    run_ranks(2, _train_until, 4, _stop_file, resumed)
     damage(resumed.output_dir / "checkpoints" / "step_4" / name)
     train(2, resumed)
     assert_same_run(resumed, unbroken)
-    assert [each.partition("-")[0] for each in saved(resumed)] == [
+    assert [name.partition("-")[0] for name in saved_checkpoints(resumed)] == [
         "step_4",
         "step_4.damaged",
         "step_5",
     ]
 
 
-def test_with_no_whole_checkpoint_it_refuses_to_start_over(settings):
+def test_a_run_with_only_damaged_checkpoints_refuses_to_start_over(settings):
     config = settings("run")
-    run_ranks(1, _train_until, 2, _touch_stop_file, config)
+    run_ranks(1, _train_until, 2, _stop_file, config)
     _flip_a_bit(config.output_dir / "checkpoints" / "step_2" / "__0_0.distcp")
     for error in rank_errors(2, megatron_rl.train, config):
         assert "__0_0.distcp does not match its checksum" in str(error)
-    assert (saved(config), len(read_metrics(config.output_dir))) == (["step_2"], 2)
+    assert (saved_checkpoints(config), len(read_metrics(config.output_dir))) == (["step_2"], 2)
 
 
 def test_a_newer_format_is_refused_and_left_alone(settings):
@@ -256,7 +301,7 @@ def test_a_newer_format_is_refused_and_left_alone(settings):
     manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
     (error,) = rank_errors(1, megatron_rl.train, config)
     assert "needs a newer megatron_rl" in str(error)
-    assert saved(config) == ["step_4", "step_5"]
+    assert saved_checkpoints(config) == ["step_4", "step_5"]
 
 
 def test_an_index_cannot_run_code(tmp_path):
@@ -287,7 +332,8 @@ def test_a_change_of_dtype_keeps_the_master_weights(tiny_model, rollout_file, tm
         )
         return read_weights(tmp_path)["model.norm.weight"]
 
-    rounded, masters = run("bfloat16", 1, 1e-4), run("float32", 2, 0)
+    rounded = run("bfloat16", 1, 1e-4)
+    masters = run("float32", 2, 0)
     assert 0 < (masters - rounded).abs().max() < 2e-4
     assert run("bfloat16", 3, 0).equal(rounded)
     assert run("float32", 4, 0).equal(masters)

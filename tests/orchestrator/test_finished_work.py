@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,9 +14,11 @@ from safetensors.torch import load_file
 
 import megatron_rl
 from megatron_rl import UserError
+from megatron_rl.config.training import CheckpointConfig
 from megatron_rl.model.distributed.network import Network
+from megatron_rl.monitor.record import read_metrics as read_metrics_so_far
 from megatron_rl.monitor.report import write_report
-from megatron_rl.orchestrator.run import Run
+from megatron_rl.orchestrator import save_schedule
 from megatron_rl.orchestrator.run_folder import claimed
 from megatron_rl.sources import prompts as prompts_module
 from tests.support.ranks import rank_errors, run_ranks
@@ -28,6 +31,7 @@ from tests.support.runs import (
     sampling_config,
     saved_rows,
 )
+from tests.support.steps import after_step, saved_checkpoints, touch_stop_file
 
 HOOKS = """
 import sys, time
@@ -68,30 +72,27 @@ def settings(tiny_model, rollout_file, tmp_path):
 
 @pytest.fixture
 def sampled(tiny_model, prompts, tmp_path):
-    (tmp_path / "own.py").write_text(HOOKS)
+    (tmp_path / "user.py").write_text(HOOKS)
 
     def make(path=prompts, name="run", **changes):
-        named = json.loads(json.dumps(changes).replace("own:", f"{tmp_path}/own.py:"))
+        named = json.loads(json.dumps(changes).replace("user:", f"{tmp_path}/user.py:"))
         base = {"checkpoint": {"every": 50}}
         return sampling_config(tiny_model(), path, tmp_path / name, **merge(base, named))
 
     return make
 
 
-def _train(config, after_step=None, action=None):
-    """Returns our warnings."""
-    warnings, report = [], Run.report
+def _train(config, step=None, action=None):
+    """Train, call `action(run)` after the given step, and return our warnings."""
+    warnings = []
     handler = logging.Handler()
     handler.emit = lambda record: warnings.append(record.getMessage())
     logging.getLogger("megatron_rl").addHandler(handler)
-
-    def report_and_act(run, metrics):
-        report(run, metrics)
-        if run.step == after_step:
-            action(run)
-
-    with mock.patch.object(Run, "report", report_and_act):
-        megatron_rl.train(config)
+    try:
+        with after_step(step, action):
+            megatron_rl.train(config)
+    finally:
+        logging.getLogger("megatron_rl").removeHandler(handler)
     return "\n".join(warnings)
 
 
@@ -99,16 +100,8 @@ def train(config, *arguments):
     return run_ranks(1, _train, config, *arguments)[0]
 
 
-def saved(config):
-    return sorted(path.name for path in (config.output_dir / "checkpoints").iterdir())
-
-
 def _hang_up(run):
     os.kill(os.getpid(), signal.SIGHUP)
-
-
-def _stop(run):
-    (run.config.output_dir / "STOP").touch()
 
 
 def _close_the_output(run):
@@ -127,7 +120,7 @@ def _run_out_of_memory(run):
 
 
 def filtered(how):
-    return {"rollout": {"filters": [{"own:fails_at_step_4": {"how": how}}], "hook_timeout": 2}}
+    return {"rollout": {"filters": [{"user:fails_at_step_4": {"how": how}}], "hook_timeout": 1}}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +134,7 @@ def filtered(how):
         (1, {}, _run_out_of_memory, "its own words"),
         (
             2,
-            {"rewards": [{"own:reward": {"until": 3}}], "rollout": {"groups_per_step": 5}},
+            {"rewards": [{"user:reward": {"until": 3}}], "rollout": {"groups_per_step": 5}},
             None,
             "the service is down",
         ),
@@ -151,7 +144,7 @@ def test_healthy_ranks_save_the_finished_steps(ranks, changes, action, words, sa
     config = sampled(**changes, train={"steps": 9})
     for error in rank_errors(ranks, _train, config, action and 3, action):
         assert error is None if words is None else words in str(error)
-    assert saved(config) == ["step_3"]
+    assert saved_checkpoints(config) == ["step_3"]
     assert [step["step"] for step in read_metrics(config.output_dir)] == [1, 2, 3]
 
 
@@ -163,14 +156,14 @@ def test_a_step_that_is_half_applied_is_never_saved(settings):
 
 
 def _fail_in_the_second_update(run):
-    gradient, results = run.learner.policy_gradient, iter([True, False])
+    forward_backward = run.engine.forward_backward
 
-    def once(update):
-        if next(results):
-            return gradient(update)
-        raise MemoryError
+    def fail_after_the_first(minibatch):
+        if minibatch > 0:
+            raise MemoryError
+        return forward_backward(minibatch)
 
-    run.learner.policy_gradient = once
+    run.engine.forward_backward = fail_after_the_first
 
 
 def _die(run):
@@ -189,7 +182,8 @@ def test_a_second_run_is_refused_and_a_dead_runs_lock_is_not(settings):
 
 
 def test_an_export_is_replaced_only_by_a_later_one_and_only_if_it_is_ours(settings, tmp_path):
-    run, norm = tmp_path / "run", "model.norm.weight"
+    run = tmp_path / "run"
+    norm = "model.norm.weight"
     train(settings())
     train(settings(train={"steps": 4}, checkpoint={"every": 0}))
     newest = read_weights(run)[norm].clone()
@@ -221,14 +215,14 @@ def test_an_export_of_the_first_release_stays_unless_a_later_step_is_saved(setti
     train(settings())
     assert not list((tmp_path / "run").glob("hf.*"))
     first = read_weights(tmp_path / "run")["model.norm.weight"].clone()
-    train(settings(train={"steps": 9}), 4, _stop)
+    train(settings(train={"steps": 9}), 4, touch_stop_file)
     train(settings(train={"steps": 4}))
     assert not read_weights(tmp_path / "run")["model.norm.weight"].equal(first)
     assert len(list((tmp_path / "run").glob("hf.kept-*"))) == 1
 
 
 @pytest.mark.parametrize("inside", ["checkpoints/step_2", "hf"])
-def test_the_model_that_a_run_needs_stays_in_its_folder(inside, settings, tmp_path):
+def test_a_starting_model_inside_output_dir_is_never_pruned_or_replaced(inside, settings, tmp_path):
     train(settings(optimizer={"lr": 0}))  # A resume must name the weights that the run began with.
     model = tmp_path / "run" / inside
     before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
@@ -241,7 +235,7 @@ def test_the_model_that_a_run_needs_stays_in_its_folder(inside, settings, tmp_pa
     assert not (mine.parent / "step_4").exists()
 
 
-def test_the_users_own_config_stays(settings, tmp_path):
+def test_a_config_yaml_of_the_users_in_output_dir_is_not_overwritten(settings, tmp_path):
     config = settings()
     config.output_dir.mkdir()
     text = "# my notes\n" + yaml.safe_dump({"output_dir": "."})
@@ -253,7 +247,7 @@ def test_the_users_own_config_stays(settings, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts/step_1.jsonl"])
-def test_files_of_the_users_with_our_names_stay(name, settings):
+def test_a_users_file_with_the_name_of_one_of_ours_is_not_overwritten(name, settings):
     config = settings(rollout={"save": True})
     (path := config.output_dir / name).parent.mkdir(parents=True)
     path.write_text("mine")
@@ -274,12 +268,14 @@ def rates(config):
 
 
 @pytest.mark.parametrize("as_released", [False, True])
-def test_the_schedule_holds_with_fewer_minibatches(as_released, settings):
+def test_the_lr_schedule_keeps_its_place_after_a_resume_with_fewer_minibatches(
+    as_released, settings
+):
     def config(minibatches, **changes):
         train = {"steps": 4, "minibatches": minibatches}
         return settings(optimizer={"schedule": "linear"}, train=train, **changes)
 
-    train(config(4), 2, _stop)
+    train(config(4), 2, touch_stop_file)
     if as_released:
         path = config(4).output_dir / "checkpoints" / "step_2" / "megatron_rl.json"
         manifest = json.loads(path.read_text())
@@ -299,8 +295,8 @@ def numbered(path, count, too_long=()):
     return str(write(path, rows))
 
 
-def test_the_schedule_ends_with_the_data_that_refills_use_up(sampled, tmp_path):
-    rollout = {"filters": ["own:drops_odd_rows"], "refill_rounds": 9}
+def test_the_lr_schedule_shortens_as_refills_use_the_data_up(sampled, tmp_path):
+    rollout = {"filters": ["user:drops_odd_rows"], "refill_rounds": 9}
     config = sampled(
         numbered(tmp_path / "a.jsonl", 16),
         rollout=rollout,
@@ -312,10 +308,10 @@ def test_the_schedule_ends_with_the_data_that_refills_use_up(sampled, tmp_path):
     assert rates(config) == pytest.approx([1, 1 - 1 / 6, 1 - 2 / 5, 1 - 3 / 4])
 
 
-def test_data_that_has_changed_under_its_name_is_listed(sampled, tmp_path):
+def test_a_resume_warns_of_data_that_has_changed(sampled, tmp_path):
     config = sampled(numbered(tmp_path / "a.jsonl", 6), optimizer={"schedule": "linear"})
-    train(config, 1, _stop)
-    assert "changes" not in train(config, 2, _stop)
+    train(config, 1, touch_stop_file)
+    assert "changes" not in train(config, 2, touch_stop_file)
     numbered(tmp_path / "a.jsonl", 8)
     assert "it had 6 groups and has 8" in train(config)
     assert rates(config) == pytest.approx([1, 2 / 3, 2 / 4, 1 / 4])
@@ -331,20 +327,72 @@ def prompts_by_step(config):
     return [list(dict.fromkeys(row["group_id"] for row in saved_rows(config, n))) for n in steps]
 
 
-def test_steps_pass_over_long_prompts_that_the_start_did_not_try(sampled, tmp_path):
+def test_long_prompts_are_skipped_even_if_the_start_did_not_check_them(sampled, tmp_path):
     path = numbered(tmp_path / "a.jsonl", 9, too_long=(1, 2, 5, 8))
     config = sampled(path, rollout={"save": True}, data={"shuffle": False})
-    run_ranks(1, _train_trying_few, config, 1, _stop)
+    run_ranks(1, _train_trying_few, config, 1, touch_stop_file)
     run_ranks(1, _train_trying_few, config)
     lines = [[f"{path}:{number}" for number in step] for step in ([1, 4], [5, 7], [8])]
     assert prompts_by_step(config) == lines
     assert [step["prompts_left_out"] for step in read_metrics(config.output_dir)] == [2, 1, 1]
 
 
-def test_a_run_that_tried_all_prompts_keeps_their_order(sampled, tmp_path):
+def test_a_resume_numbers_the_prompts_as_the_first_start_did(sampled, tmp_path):
     path = numbered(tmp_path / "a.jsonl", 9, too_long=(1, 2))
     unbroken, resumed = (sampled(path, name, rollout={"save": True}) for name in "ab")
     train(unbroken)
-    train(resumed, 1, _stop)
+    train(resumed, 1, touch_stop_file)
     run_ranks(1, _train_trying_few, resumed)
     assert prompts_by_step(resumed) == prompts_by_step(unbroken)
+
+
+@pytest.mark.parametrize("source", ["prompts", "rollouts"])
+def test_rows_that_are_appended_during_a_pass_are_each_trained_once(source, sampled, tmp_path):
+    path = tmp_path / "a.jsonl"
+    rollout = {"save": True, "groups_per_step": 16, "group_size": 2, "max_new_tokens": 1}
+    if source == "prompts":
+        rows = [{"prompt": f"q{number}"} for number in range(104)]
+        config = sampled(str(path), rollout=rollout, rewards=["tests.support.hooks:noisy"])
+    else:
+        rows = [
+            {"prompt_ids": [5 + n // 20, 5 + n % 20], "response_ids": [7], "reward": 1}
+            for n in range(104)
+        ]
+        rollout |= {"source": "file", "path": str(path), "shuffle": True}
+        config = sampled(rollout=rollout, data={"path": None}, rewards=[])
+    write(path, rows[:96])
+    train(config, 3, touch_stop_file)
+    write(path, rows)
+    assert "count as new, and join the current pass" in train(config)
+    steps = range(1, len(read_metrics(config.output_dir)) + 1)
+    by_step = [{tuple(row["prompt_ids"]) for row in saved_rows(config, n)} for n in steps]
+    assert sum(map(len, by_step)) == len(set().union(*by_step)) == 104
+
+
+def _train_with_steps_of_four_minutes(config):
+    """Train on a clock that only the steps advance, and get killed after the 31st."""
+    clock = SimpleNamespace(monotonic=lambda: 240 * len(read_metrics_so_far(config.output_dir)))
+    with mock.patch.object(save_schedule, "time", clock):
+        _train(config, 31, _die)
+
+
+def test_a_kill_loses_at_most_every_minutes_and_the_restart_says_so(settings):
+    config = settings(train={"steps": 32}, rollout={"groups_per_step": 1}, checkpoint={"keep": 9})
+    assert (config.checkpoint.every, config.checkpoint.every_minutes) == (50, 30)
+    assert rank_errors(1, _train_with_steps_of_four_minutes, config) == [None]
+    assert saved_checkpoints(config) == ["step_14", "step_21", "step_28", "step_7"]
+    warnings = train(config)
+    assert "reached step 31, but its newest checkpoint is of step 28: 3 steps were lost" in warnings
+
+
+@pytest.mark.parametrize("changes", [{"every": 0}, {"every_minutes": None}])
+def test_saving_by_the_clock_can_be_turned_off(changes):
+    schedule = save_schedule.SaveSchedule(CheckpointConfig(**{"every_minutes": 1e-9} | changes))
+    assert not schedule.is_due(1)
+    assert save_schedule.SaveSchedule(CheckpointConfig(every_minutes=1e-12)).is_due(1)
+
+
+def test_a_restart_with_no_checkpoint_says_how_many_steps_were_lost(settings):
+    config = settings(train={"steps": 3})
+    assert rank_errors(1, _train, config, 2, _die) == [None]
+    assert "reached step 2, but saved nothing: 2 steps were lost" in train(config)

@@ -1,11 +1,11 @@
-"""What the fork server imports once, so that each rank need not."""
+"""The imports that the fork server of `tests.support.ranks` makes once, on behalf of every rank."""
 
 import os
 import warnings
 
 from megatron_rl.runtime.imports import without_collection
 
-# The tests that want a GPU start their ranks through the command line.
+# CUDA does not survive a fork. Tests that need a GPU start their ranks in another way.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 warnings.simplefilter("ignore")
 
@@ -20,6 +20,7 @@ with without_collection():
     import megatron_rl.commands.verify
     import megatron_rl.library.train
     import megatron_rl.orchestrator.loop
-    import tests.support.runs  # noqa: F401
+    import tests.support.algorithms
+    import tests.support.compare  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

@@ -54,9 +54,9 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
             lambda: setup.source.weights(setup.model, control.rank, control.size)
         )
         stored = StoredWeights(setup, weights)
-        decoders = RankDecoders(setup, job.commands)
         stall = job.watchdog.stall_policy
-        return job.commands.drive(lambda: _evaluate(setup, stored, decoders, stall, save_to))
+        with contextlib.closing(RankDecoders(setup, job.commands)) as decoders:
+            return job.commands.drive(lambda: _evaluate(setup, stored, decoders, stall, save_to))
 
 
 def _evaluate(

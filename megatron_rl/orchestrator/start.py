@@ -56,7 +56,7 @@ def train(config: Config) -> list[dict[str, float | None]]:
         setup = set_up(config, job.control)
         objects = RankObjects(
             stack.enter_context(contextlib.closing(TrainEngine(setup, job.commands))),
-            RankDecoders(setup, job.commands),
+            stack.enter_context(contextlib.closing(RankDecoders(setup, job.commands))),
             stack.enter_context(contextlib.closing(StopSignals(job.commands))),
             stack.enter_context(contextlib.closing(StepProfiler(config, job.commands))),
         )

@@ -87,7 +87,8 @@ class Watchdog:
             control.on_all_ranks(lambda: self._publish(self._store, _Heartbeat()))
         if control.rank == 0:
             cause = self._after_timeout("rank 0 has been in native code that holds the GIL")
-            ticks = self._limit + 2 * TICKS_OF_DELAY * (control.size > 1)
+            # The sentinel cannot save the run, so every other limit gets to act first.
+            ticks = self._limit + TICKS_OF_DELAY * (2 if control.size > 1 else 1)
             self._tell_sentinel = self._stack.enter_context(sentinel(self._tick, ticks, cause))
         self._stack.enter_context(stall_policy(self.stall_policy))
         # There are two threads, since a call to the store waits for ever if its host has frozen.

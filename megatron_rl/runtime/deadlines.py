@@ -56,7 +56,7 @@ class Deadline:
 
 
 class _Clock:
-    """Advances the open deadlines. Its thread starts with the first one, and sleeps without any."""
+    """Advances the open deadlines. Its thread runs only while there are some."""
 
     def __init__(self) -> None:
         self.reset()
@@ -69,7 +69,6 @@ class _Clock:
     def add(self, deadline: Deadline) -> None:
         with self._changed:
             self._open.add(deadline)
-            self._changed.notify()
             if not self._is_running:
                 self._is_running = True
                 threading.Thread(target=self._run, name="deadlines", daemon=True).start()
@@ -79,16 +78,15 @@ class _Clock:
             self._open.discard(deadline)
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._open)
+        with self._changed:
+            while self._open:
                 counted = set(self._open)
-            started = time.monotonic()
-            time.sleep(TICK_SECONDS)
-            seconds = min(time.monotonic() - started, LONGEST_COUNTED_PAUSE_SECONDS)
-            with self._changed:
+                started = time.monotonic()
+                self._changed.wait(TICK_SECONDS)
+                seconds = min(time.monotonic() - started, LONGEST_COUNTED_PAUSE_SECONDS)
                 for deadline in counted & self._open:
                     deadline._advance(seconds)
+            self._is_running = False
 
 
 _clock = _Clock()

@@ -33,7 +33,7 @@ from tests.support.steps import on_every_rank_after_step, saved_checkpoints
 STALL_SECONDS = 2
 TIMED_OUT = f"{STALL_SECONDS} s (train.stall_timeout)"
 USERS_CODE = """
-import ctypes, re, time
+import ctypes, pathlib, re, time
 
 calls = 0
 
@@ -56,9 +56,8 @@ def stuck_filter(group, how):
     return group
 
 def spinning_loss(logprobs):
-    global calls
-    calls += 1
-    while calls > 1:
+    is_second_step = pathlib.Path(__file__).with_name("run").joinpath("traces").exists()
+    while is_second_step:
         pass
     return -logprobs
 
@@ -184,7 +183,8 @@ def test_such_a_filter_in_the_loaders_process_does_too(make_config, tiny_model, 
 def test_users_code_that_computes_for_ever_is_interrupted(code, make_config, tmp_path):
     changes = {"loss": {"policy": f"{tmp_path}/user.py:spinning_loss"}}
     if code == "filter":
-        changes = {"rollout": stuck_filter(tmp_path, "backtracks") | {"hook_timeout": 0.5}}
+        rollout = stuck_filter(tmp_path, "backtracks") | {"hook_timeout": 2}
+        changes = {"rollout": rollout, "train": {"stall_timeout": 60}}
     config = make_config(**changes)
     (error,) = rank_errors(1, megatron_rl.train, config)
     assert re.search(rf"(?s)user.py.*the {code} `.*` was ended after", str(error))

@@ -77,6 +77,12 @@ class RankDecoders(Commandable):
         self._setup = setup
         self._decoder: Decoder | None = None
         self._is_serving = False
+        self._threads: dict[int, ThreadPoolExecutor] = {}
+
+    def close(self) -> None:
+        """Let this rank's threads end."""
+        for thread in self._threads.values():
+            thread.shutdown(wait=False)
 
     @command
     def start(self) -> EmbeddedEngine:

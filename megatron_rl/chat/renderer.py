@@ -1,4 +1,4 @@
-"""Run one Jinja chat template, with each message in the form that this template reads."""
+"""Run one Jinja chat template, giving it each message in the form that it expects."""
 
 import itertools
 import json
@@ -10,8 +10,11 @@ from typing import Any, Literal, NamedTuple
 from megatron_rl.data.left_out import Unusable
 from megatron_rl.data.messages import TOOL_ROLES, ChatOptions, Messages, for_template
 
-MARK = "MEGATRONRLMARK"
-"""Stands for a message's text, to see what a template makes of it."""
+PLACEHOLDER = "MEGATRONRLMARK"
+"""This text stands for a message's content in a probe, so that it can be found in the result.
+
+A probe is a small made-up conversation that is rendered to learn how a template behaves.
+"""
 QUESTION = {"role": "user", "content": "?"}
 PROBE_TOOL = {
     "type": "function",
@@ -26,34 +29,41 @@ PROBE_TOOL = {
 }
 
 Ending = Literal["new turn", "open turn", "closed turn"]
-"""How a rendering ends: with the generation prompt, inside the last message, or after it."""
+"""A rendering ends with the generation prompt, inside the last message, or after that message."""
 
 
 class _CallForm(NamedTuple):
-    """What a template needs before it writes a tool call properly."""
+    """The form in which a template needs a message with tool calls, to write them properly."""
 
     flat: bool
-    """Whether it reads a call's `name` and `arguments` from the call, and not its `function`."""
+    """The template reads `name` and `arguments` from the call itself, not from its `function`."""
     arguments_as_text: bool
+    """The template expects a call's arguments as JSON text, not as a dict."""
     null_content: bool
+    """The template writes calls only if the message's `content` is None."""
 
-    def of(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Give this form to a prepared message, whose arguments already have theirs."""
+    def convert(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Return a message in this form. Its arguments must already have been converted."""
         if "tool_calls" not in message:
             return message
         if self.flat:
-            message = message | {"tool_calls": list(map(_flattened, message["tool_calls"]))}
+            message = message | {"tool_calls": list(map(_flatten_call, message["tool_calls"]))}
         content = message["content"]
         is_only_calls = isinstance(content, str) and not content.strip()
-        return message | {"content": None} if self.null_content and is_only_calls else message
+        if self.null_content and is_only_calls:
+            return message | {"content": None}
+        return message
 
 
 _CALL_FORMS = [_CallForm(*choices) for choices in itertools.product((False, True), repeat=3)]
 
 
 def calling_message(name: str = "probe", count: int = 1) -> dict[str, Any]:
-    """Return an assistant's message with `count` calls, whose only argument is `MARK`."""
-    function = {"name": name, "arguments": {"text": MARK}}
+    """Return an assistant message for a probe, with `count` calls of the tool `name`.
+
+    Each call has the single argument `text`, whose value is `PLACEHOLDER`.
+    """
+    function = {"name": name, "arguments": {"text": PLACEHOLDER}}
     calls = [
         {"id": f"call{number:05}", "type": "function", "function": function}
         for number in range(1, count + 1)
@@ -62,15 +72,20 @@ def calling_message(name: str = "probe", count: int = 1) -> dict[str, Any]:
 
 
 def result_message(content: Any) -> dict[str, Any]:
-    """Return the tool's answer to `calling_message()`."""
+    """Return a tool message with this content, which answers the call of `calling_message()`."""
     return {"role": "tool", "name": "probe", "tool_call_id": "call00001", "content": content}
 
 
 class Renderer:
-    """One template's source, with the run's variables, which a row's own overrule.
+    """One chat template, with what is known about the form of the messages that it expects.
 
-    Templates disagree on the form of content and of calls. Each form is found by rendering a
-    small conversation, and not from a list of models.
+    Templates disagree on whether content may be a list of parts, and on how tool calls are
+    structured. The renderer finds each answer by rendering a probe, so it needs no list of models.
+
+    Args:
+        tokenizer: A Transformers tokenizer.
+        source: The template's Jinja source.
+        variables: The run's `chat_template_kwargs`. A row's own variables override them.
     """
 
     def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any]) -> None:
@@ -79,11 +94,16 @@ class Renderer:
         self._variables = variables
 
     def prepare(self, messages: Messages, origin: str) -> Messages:
-        """Check the messages, and convert them to the form that the template reads."""
+        """Validate messages, and return copies in the form that this template expects.
+
+        Args:
+            messages: The messages as a file or a client gave them.
+            origin: The name of the row, for error messages.
+        """
         prepared = []
         for given in messages:
-            as_text = bool(given.get("tool_calls") or given.get("function_call"))
-            as_text = as_text and self._call_form.arguments_as_text
+            has_calls = bool(given.get("tool_calls") or given.get("function_call"))
+            as_text = has_calls and self._call_form.arguments_as_text
             message = for_template(given, self._reads_parts, origin, as_text)
             is_result = message["role"] in TOOL_ROLES
             if is_result and not isinstance(message["content"], str) and not self._reads_objects:
@@ -99,18 +119,41 @@ class Renderer:
         origin: str,
         tokenize: bool = False,
     ) -> Any:
-        """Render prepared messages as text or, with `tokenize`, as Transformers' ids."""
+        """Render messages that `prepare` returned.
+
+        Args:
+            messages: The prepared messages.
+            options: The row's tools and template variables.
+            ending: Whether to add the generation prompt, leave the last message open, or close it.
+            origin: The name of the row, for error messages.
+            tokenize: Whether to have Transformers tokenize the result.
+
+        Returns:
+            The text, or a list of token ids if `tokenize` is set.
+
+        Raises:
+            Unusable: The template raised an error on these messages.
+        """
         if any("tool_calls" in message for message in messages):
-            messages = list(map(self._call_form.of, messages))
+            messages = list(map(self._call_form.convert, messages))
         try:
-            return self._run(messages, options, ending, tokenize)
-        except Exception as error:  # a template can raise whatever Python can
+            return self._run_template(messages, options, ending, tokenize)
+        except Exception as error:  # A template can raise any Python exception.
             raise Unusable.because(
                 "the model's chat template failed", origin, str(error)
             ) from error
 
     def probe(self, messages: Messages, ending: Ending = "closed turn", tools: bool = False) -> str:
-        """Render a conversation of our own. The result is empty if the template refuses it."""
+        """Render a made-up conversation, to learn how the template behaves.
+
+        Args:
+            messages: The conversation, which need not be prepared.
+            ending: How the rendering should end.
+            tools: Whether to offer the model `PROBE_TOOL`.
+
+        Returns:
+            The text, which is empty if the template refuses the conversation.
+        """
         options = ChatOptions([PROBE_TOOL] if tools else None)
         try:
             return self.apply(self.prepare(messages, ""), options, ending, "")
@@ -118,21 +161,21 @@ class Renderer:
             return ""
 
     @property
-    def text_boundaries(self) -> list[str]:
-        """The tokenizer's BOS and EOS, which templates get as variables."""
+    def bos_and_eos(self) -> list[str]:
+        """Return the tokenizer's BOS and EOS tokens as text, leaving out any that it lacks."""
         tokens = self._tokenizer.bos_token, self._tokenizer.eos_token
         return [token for token in tokens if token]
 
     @cached_property
     def writes_names(self) -> bool:
-        """Whether the template shows the `name` of a message's author."""
-        return MARK in self._try([QUESTION | {"name": MARK}])
+        """Return whether the template writes the optional `name` field of a message."""
+        return PLACEHOLDER in self._render_or_empty([QUESTION | {"name": PLACEHOLDER}])
 
     def mentions(self, word: str) -> bool:
-        """Say whether the template's code has that variable, field or role."""
+        """Return whether the template's source contains the name of a variable, field or role."""
         return word in self._words
 
-    def _run(
+    def _run_template(
         self, messages: Messages, options: ChatOptions, ending: Ending, tokenize: bool = False
     ) -> Any:
         arguments = {**self._variables, **options.variables, "chat_template": self.source}
@@ -152,40 +195,48 @@ class Renderer:
         (text,), _ = render_jinja_template([messages], **settings, **arguments)
         return text
 
-    def _try(self, messages: Messages) -> str:
-        """Render the messages exactly as they are. The result is empty if that fails."""
+    def _render_or_empty(self, messages: Messages) -> str:
+        """Render messages without preparing them. Return an empty string if the template fails."""
         try:
-            return self._run(messages, ChatOptions(), "closed turn")
+            return self._run_template(messages, ChatOptions(), "closed turn")
         except Exception:
             return ""
 
     @cached_property
     def _reads_parts(self) -> bool:
-        parts = self._try([{"role": "user", "content": [{"type": "text", "text": MARK}]}])
-        return parts == self._try([{"role": "user", "content": MARK}])
+        """Return whether the template renders a list of text parts as it renders a string."""
+        parts = self._render_or_empty(
+            [{"role": "user", "content": [{"type": "text", "text": PLACEHOLDER}]}]
+        )
+        return parts == self._render_or_empty([{"role": "user", "content": PLACEHOLDER}])
 
     @cached_property
     def _reads_objects(self) -> bool:
-        """Whether a tool's result may be a JSON object. Qwen3 writes nothing for one."""
+        """Return whether the template writes a tool result that is a dict. Qwen3's drops it."""
         call = for_template(calling_message("f"), False, "", self._call_form.arguments_as_text)
-        result = result_message({"a": "RESULT" + MARK})
-        return "RESULT" + MARK in self._try([QUESTION, self._call_form.of(call), result])
+        result = result_message({"a": "RESULT" + PLACEHOLDER})
+        return "RESULT" + PLACEHOLDER in self._render_or_empty(
+            [QUESTION, self._call_form.convert(call), result]
+        )
 
     @cached_property
     def _call_form(self) -> _CallForm:
+        """Return the first form of a tool call whose arguments the template writes properly."""
         for form in _CALL_FORMS:
             call = for_template(calling_message(), False, "", form.arguments_as_text)
-            text = self._try([QUESTION, form.of(call)])
+            text = self._render_or_empty([QUESTION, form.convert(call)])
             # A template that expects JSON text may print an object as Python does.
-            if MARK in text and str({"text": MARK}) not in text:
+            if PLACEHOLDER in text and str({"text": PLACEHOLDER}) not in text:
                 return form
         return _CALL_FORMS[0]
 
     @cached_property
     def _words(self) -> set[str]:
+        """Return the words of the template's source, without tags such as `<tools>`."""
         return set(re.findall(r"\w+", re.sub(r"</?\w+>", "", self.source)))
 
 
-def _flattened(call: dict[str, Any]) -> dict[str, Any]:
+def _flatten_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Copy the fields of a call's `function` up into the call itself."""
     function = call.get("function")
     return call | function if isinstance(function, dict) else call

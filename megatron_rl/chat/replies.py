@@ -1,8 +1,13 @@
 """Split the text that a model sampled into its reasoning, its content and its tool calls.
 
 Every parser here follows one rule. A call is returned only if the model wrote all of it, outside
-its reasoning, while it had tools. All other text stays reasoning or content, and no text raises
-an error. `tool_calls.support` finds out which parser a chat template needs.
+its reasoning, while it had tools. All other text stays reasoning or content, and no text raises an
+error. `tool_calls.support` finds out which parser a chat template needs.
+
+Transformers' `tokenizer.parse_response` does not replace these parsers, because it works only for
+tokenizers that declare a `response_template`, raises on the malformed calls that a policy in
+training often writes, and alters some arguments. Where a tokenizer does declare one,
+`TransformersParser` uses the parser behind that method.
 """
 
 import json
@@ -14,34 +19,37 @@ from megatron_rl.chat.tool_calls.argument_types import Tools
 from megatron_rl.chat.tool_calls.syntax import CallSyntax, ToolCall, checked_call
 from megatron_rl.data.messages import REASONING_FIELDS
 
-REASONING_MARKS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-# If no header follows, the model has only quoted the token, for instance in an argument.
+REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# An end token ends a gpt-oss message only if a header or the end of the text follows. Otherwise the
+# model has only quoted the token, for instance in a call's argument.
 _END_OF_HARMONY_MESSAGE = re.compile(r"<\|(?:end|call)\|>(?=\s*<\|(?:start|channel)\|>|\Z)")
 
 
 class Response(NamedTuple):
-    """What a model sampled in one turn, and what a parser must know about its context."""
+    """The text that a model sampled in one turn, with the context that a parser needs."""
 
     text: str
-    """The sampled text, without the token that ended it."""
+    """This is the sampled text, without the stop token that ended it."""
     prompt_end: str = ""
-    """The last few tokens of the prompt, where some templates open the reasoning."""
+    """This is the text of the prompt's last tokens, where some templates open the reasoning."""
     is_cut_off: bool = False
-    """Whether the limit on new tokens ended it."""
+    """This is True if the response ended because it reached the limit on new tokens."""
 
 
 class Reply(NamedTuple):
-    """A response, taken apart into the fields of an assistant's message."""
+    """A parsed response: its reasoning (None if it has none), its text and its tool calls."""
 
     reasoning: str | None
     content: str
     calls: list[ToolCall]
 
     def as_message(self, seed: int) -> dict[str, Any]:
-        """Return the message as chat templates take it, with each call's arguments as a dict.
+        """Return the reply as an assistant message, with each call's arguments as a dict.
 
-        Templates may print a call's id, so the id follows from the seed, to keep runs repeatable.
-        It has nine characters because Mistral's template demands that.
+        Args:
+            seed: The number from which the calls' ids are derived. Some templates print the ids, so
+                random ones would make a run unrepeatable. With a 32-bit seed an id has nine
+                characters, which Mistral's template demands.
         """
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
         if self.reasoning is not None:
@@ -55,20 +63,32 @@ class Reply(NamedTuple):
 
 
 class ReplyParser(Protocol):
-    """Reads the replies of one chat template."""
+    """A parser for the responses of a model with one particular chat template."""
 
     def parse(self, response: Response, tools: Tools) -> Reply:
-        """Take the response apart. With no tools, nothing in it is a call."""
+        """Split a response into reasoning, content and tool calls.
+
+        Args:
+            response: The sampled text and its context.
+            tools: The JSON schemas of the tools that the model was offered. If there are none,
+                nothing in the response counts as a call.
+        """
 
 
 @dataclass(frozen=True)
 class TaggedParser:
-    """Reads a reply that starts with reasoning between two marks, and has calls in its text."""
+    """A parser for replies that open with reasoning between tags, and have calls in their text.
+
+    Attributes:
+        reasoning_marks: The opening and closing tags of the reasoning, or None for no reasoning.
+        call_syntax: The way in which the model writes calls, or None if that is not known.
+    """
 
     reasoning_marks: tuple[str, str] | None
     call_syntax: CallSyntax | None
 
     def parse(self, response: Response, tools: Tools) -> Reply:
+        """Split off the leading reasoning, and then take the tool calls out of the content."""
         reasoning, content = self._split_reasoning(response)
         calls: list[ToolCall] = []
         if tools and self.call_syntax:
@@ -76,6 +96,7 @@ class TaggedParser:
         return Reply(reasoning, content.strip() if calls else content, calls)
 
     def _split_reasoning(self, response: Response) -> tuple[str | None, str]:
+        """Return the reasoning and the text after it. The prompt may have opened the reasoning."""
         if not self.reasoning_marks:
             return None, response.text
         opening, closing = self.reasoning_marks
@@ -87,13 +108,15 @@ class TaggedParser:
 
 
 class HarmonyParser:
-    """Reads gpt-oss's replies, which are a series of messages with a header and a body each.
+    """A parser for gpt-oss's Harmony format, in which a reply is a series of messages.
 
-    A message on the `analysis` channel is reasoning, and a message with a recipient (`to=`) is a
-    call. The model writes the recipient after the channel, and the chat template writes it before.
+    Each message has a header and a body. A message on the `analysis` channel is reasoning, and a
+    message with a recipient (`to=`) is a tool call. The model writes the recipient after the
+    channel and the chat template writes it before, so both orders are accepted.
     """
 
     def parse(self, response: Response, tools: Tools) -> Reply:
+        """Sort the response's Harmony messages into reasoning, content and tool calls."""
         thoughts = []
         texts = []
         calls = []
@@ -120,23 +143,28 @@ class HarmonyParser:
 
 
 def harmony_recipient(header: str) -> str | None:
-    """Return the name of the tool that the header of a gpt-oss message addresses, if any."""
+    """Return the name of the tool to which a gpt-oss message header is addressed, or None."""
     recipient = re.search(r"\bto=(?:functions\.)?([^\s<]+)", header)
     return recipient[1] if recipient else None
 
 
 @dataclass(frozen=True)
 class TransformersParser:
-    """Reads replies with Transformers, by the `response_template` that a tokenizer declares.
+    """A parser that has Transformers apply the `response_template` that a tokenizer declares.
 
     Transformers raises an error on a malformed call, ends a call at a closing tag inside an
-    argument, and skips a call whose spelling it does not expect. Such replies go to `fallback`.
+    argument, and skips a call that is written in an unexpected way. Such replies go to `fallback`.
+
+    Attributes:
+        tokenizer: A Transformers tokenizer that has a `response_template`.
+        fallback: The parser for replies on which Transformers fails or finds fewer calls.
     """
 
     tokenizer: Any
     fallback: ReplyParser
 
     def parse(self, response: Response, tools: Tools) -> Reply:
+        """Return Transformers' parse of the response, unless it fails or misses a call."""
         fallback = self.fallback.parse(response, tools)
         try:
             reply = self._parse_events(response, tools)
@@ -145,7 +173,11 @@ class TransformersParser:
         return reply if len(reply.calls) >= len(fallback.calls) else fallback
 
     def _parse_events(self, response: Response, tools: Tools) -> Reply:
-        """Collect the parser's events, as its final message keeps only the last run of text."""
+        """Build a reply from the events of Transformers' streaming parser.
+
+        The message that `parse_response` returns keeps only the last stretch of text, so it would
+        lose any text that comes before a call.
+        """
         parser = self.tokenizer.get_response_parser(prefix=response.prompt_end, tools=list(tools))
         events = parser.feed(response.text)
         _, last_events = parser.finalize()
@@ -159,6 +191,7 @@ class TransformersParser:
 
 
 def _calls_in(events: list[dict[str, Any]]) -> list[ToolCall]:
+    """Return the tool calls that these events of Transformers' parser complete."""
     functions = []
     for event in events:
         if event["type"] == "region_close" and event["field"] == "tool_calls":

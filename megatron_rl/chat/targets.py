@@ -1,10 +1,16 @@
-"""Find the text that a model must write after its prompt to produce an assistant's message."""
+"""Work out the SFT target for an assistant message: the text that the model should write."""
 
 import re
 from typing import Any, NamedTuple
 
-from megatron_rl.chat.missing_parts import END_OF_THINK, THINK, ArrivalCheck, Part, absent_from
-from megatron_rl.chat.renderer import MARK, Renderer
+from megatron_rl.chat.missing_parts import (
+    END_OF_THINK,
+    THINK,
+    CompletenessCheck,
+    Part,
+    parts_not_in,
+)
+from megatron_rl.chat.renderer import PLACEHOLDER, Renderer
 from megatron_rl.chat.turn_tokens import BREAK, TurnTokens
 from megatron_rl.data.left_out import Unusable
 from megatron_rl.data.messages import REASONING_FIELDS, TOOL_ROLES, ChatOptions, Messages
@@ -14,21 +20,30 @@ _EMPTY_REASONING = re.compile(r"\A\s*(?:<think>\s*)?</think>\s*")
 
 
 class Target(NamedTuple):
-    """What is trained for one message."""
+    """The text on which the model is trained for one assistant message."""
 
     prompt_end: str
-    """The text before it, which decides how its first characters are tokenised."""
+    """This text comes before the target, and decides how its first characters are tokenized."""
     text: str
+    """This is the text to train on, including the token that ends the turn."""
 
 
 class TargetWriter:
-    """Writes the targets of one row. Its messages are already prepared and escaped."""
+    """The builder of the SFT targets for one row's assistant messages.
+
+    Args:
+        renderer: The row's chat template.
+        turns: That template's turn tokens.
+        check: That template's check for missing parts.
+        options: The row's tools and template variables.
+        origin: The name of the row, for error messages.
+    """
 
     def __init__(
         self,
         renderer: Renderer,
         turns: TurnTokens,
-        check: ArrivalCheck,
+        check: CompletenessCheck,
         options: ChatOptions,
         origin: str,
     ) -> None:
@@ -39,24 +54,32 @@ class TargetWriter:
         self._origin = origin
 
     def write(self, messages: Messages, next_role: str | None) -> Target:
-        """Return the last message as the template writes it, through the token that ends it.
+        """Return the last message as the template writes it, including the token that ends it.
 
-        If the template cuts the message's reasoning out, the reasoning is put back. Raises
-        `Unusable` if anything else would be missing, or the message cannot follow its prompt.
+        If the template removes the message's reasoning, the reasoning is put back.
+
+        Args:
+            messages: Prepared and escaped messages, of which the last is the assistant's.
+            next_role: The role of the message that follows in the row, or None. In some templates
+                it decides which token ends the turn.
+
+        Raises:
+            Unusable: The target would lack a part of the message, or the template writes the
+                message in a way that cannot follow its own generation prompt.
         """
-        *before, last = messages
-        prompt, whole = self._render(before, last)
-        lost = None
-        has_reasoning = "reasoning_content" in last or END_OF_THINK in _text(last)
-        if (added := _after(prompt, whole)) is not None:
-            text = self._through_the_end(added, last, next_role)
-            lost = self._first_lost(text, messages, last)
+        *history, reply = messages
+        prompt, conversation = self._render(history, reply)
+        missing = None
+        has_reasoning = "reasoning_content" in reply or END_OF_THINK in _content_text(reply)
+        if (added := _text_after(prompt, conversation)) is not None:
+            text = self._with_stop_token(added, reply, next_role)
+            missing = self._first_missing(text, messages, reply)
             # An empty block of reasoning has no text to search for.
-            lacks_block = END_OF_THINK in _text(last) and END_OF_THINK not in text
-            if not lost and not (lacks_block and self._can_reason(prompt)):
+            lacks_block = END_OF_THINK in _content_text(reply) and END_OF_THINK not in text
+            if not missing and not (lacks_block and self._can_reason(prompt)):
                 return Target(prompt, text)
-        if self._can_reason(prompt) and (has_reasoning or not lost):
-            target = self._with_reasoning_put_back(before, last, next_role)
+        if self._can_reason(prompt) and (has_reasoning or not missing):
+            target = self._with_reasoning_restored(history, reply, next_role)
             if target is not None:
                 return target
         if has_reasoning and prompt.rstrip().endswith(END_OF_THINK):
@@ -66,95 +89,121 @@ class TargetWriter:
                 "turn it on in `chat_template_kwargs`, usually with `enable_thinking: true`, or "
                 "for DeepSeek with `thinking: true`",
             )
-        if lost:
-            raise self._left_out(lost)
+        if missing:
+            raise self._missing_part_error(missing)
         raise Unusable.because(
             "the model could not have written a message after its prompt",
             self._origin,
-            f"the chat template opens a response with {_shown(prompt[-60:])}, and ends with "
-            f"{_shown(whole[-80:])} once message {len(messages)} is added",
+            f"the chat template opens a response with {_quote(prompt[-60:])}, and ends with "
+            f"{_quote(conversation[-80:])} once message {len(messages)} is added",
         )
 
-    def _render(self, before: Messages, last: dict[str, Any]) -> tuple[str, str]:
-        """Render the prompt, and the conversation with `last`, from a place that they share."""
-        prompt, whole = self._render_both(before, last)
-        if _after(_without_open_reasoning(prompt), whole) is not None:
-            return prompt, whole
-        # Some templates rewrite earlier turns as a chat grows. Only the last one matters here.
-        prompt, whole = self._render_both([*before[:-1], before[-1] | {"content": MARK}], last)
-        return prompt.partition(MARK)[2], whole.partition(MARK)[2]
+    def _render(self, history: Messages, reply: dict[str, Any]) -> tuple[str, str]:
+        """Render the prompt for a reply and the conversation with it, from a common start."""
+        prompt, conversation = self._render_both(history, reply)
+        if _text_after(_without_open_reasoning(prompt), conversation) is not None:
+            return prompt, conversation
+        # Some templates rewrite earlier turns as a chat grows, so the two texts differ early on.
+        # Compare only what follows the previous message, which a placeholder marks.
+        prompt, conversation = self._render_both(
+            [*history[:-1], history[-1] | {"content": PLACEHOLDER}], reply
+        )
+        return prompt.partition(PLACEHOLDER)[2], conversation.partition(PLACEHOLDER)[2]
 
-    def _render_both(self, before: Messages, last: dict[str, Any]) -> tuple[str, str]:
-        prompt = self._renderer.apply(before, self._options, "new turn", self._origin)
-        whole = self._renderer.apply([*before, last], self._options, "closed turn", self._origin)
-        return prompt, whole
+    def _render_both(self, history: Messages, reply: dict[str, Any]) -> tuple[str, str]:
+        """Render the history with a generation prompt, and the history followed by the reply."""
+        prompt = self._renderer.apply(history, self._options, "new turn", self._origin)
+        conversation = self._renderer.apply(
+            [*history, reply], self._options, "closed turn", self._origin
+        )
+        return prompt, conversation
 
     def _can_reason(self, prompt: str) -> bool:
-        """Say whether the model knows `<think>`, and this prompt has not already closed it."""
+        """Return whether the template knows `<think>`, and the prompt has not closed it already."""
         is_known = THINK in self._renderer.source or END_OF_THINK in self._renderer.source
         return is_known and not prompt.rstrip().endswith(END_OF_THINK)
 
-    def _with_reasoning_put_back(
-        self, before: Messages, last: dict[str, Any], next_role: str | None
+    def _with_reasoning_restored(
+        self, history: Messages, reply: dict[str, Any], next_role: str | None
     ) -> Target | None:
-        """Have the template write the message without its reasoning, and put that in front."""
-        answer = _text(last).rpartition(END_OF_THINK)[2].lstrip()
-        bare = {name: value for name, value in last.items() if name not in REASONING_FIELDS}
-        bare["content"] = _ANSWER if answer or "tool_calls" not in last else ""
-        prompt, whole = self._render(before, bare)
+        """Build a target from the reply's reasoning and the template's rendering of the remainder.
+
+        Returns:
+            The target, or None if that rendering does not start with the generation prompt.
+        """
+        answer = _content_text(reply).rpartition(END_OF_THINK)[2].lstrip()
+        bare = {name: value for name, value in reply.items() if name not in REASONING_FIELDS}
+        bare["content"] = _ANSWER if answer or "tool_calls" not in reply else ""
+        prompt, conversation = self._render(history, bare)
         header = _without_open_reasoning(prompt)
-        if (added := _after(header, whole)) is None:
+        if (added := _text_after(header, conversation)) is None:
             return None
         opening = prompt[len(header) :]
-        reasoning = _text(last).removesuffix(answer) if END_OF_THINK in _text(last) else ""
-        if "reasoning_content" in last or not reasoning:
+        # The reasoning is either inline in the content, or in a field that needs tags around it.
+        reasoning = (
+            _content_text(reply).removesuffix(answer)
+            if END_OF_THINK in _content_text(reply)
+            else ""
+        )
+        if "reasoning_content" in reply or not reasoning:
             gap = opening.removeprefix(THINK) if opening else "\n"
-            thought = last.get("reasoning_content", "").strip()
+            thought = reply.get("reasoning_content", "").strip()
             reasoning = f"{THINK}{gap}{thought}{gap}{END_OF_THINK}{gap}{gap}{reasoning}"
-        if opening:
+        if opening:  # The prompt already ends with `<think>`, so the target must not repeat it.
             reasoning = reasoning.lstrip().removeprefix(THINK).removeprefix(opening[len(THINK) :])
-        else:  # The template's white space before a message goes before its reasoning.
+        else:  # White space that the template puts before a message goes before the reasoning.
             reasoning = added.removesuffix(added.lstrip()) + reasoning
         body = _EMPTY_REASONING.sub("", added).lstrip().replace(_ANSWER, answer)
-        text = self._through_the_end(reasoning + body, last, next_role)
-        if lost := self._first_lost(text, [*before, bare], last):
-            raise self._left_out(lost)
+        text = self._with_stop_token(reasoning + body, reply, next_role)
+        if missing := self._first_missing(text, [*history, bare], reply):
+            raise self._missing_part_error(missing)
         return Target(prompt, text)
 
-    def _through_the_end(self, text: str, last: dict[str, Any], next_role: str | None) -> str:
-        """Cut the text where sampling would stop, or add the token at which it stops."""
+    def _with_stop_token(self, text: str, reply: dict[str, Any], next_role: str | None) -> str:
+        """Cut the text after its first stop token. If it has none, add the one that ends it."""
         turns = self._turns
         if end := turns.end_pattern.search(text):
             return text[: end.end()]
         if turns.next_role_ends_turn and next_role in ("user", *TOOL_ROLES):
+            # In a template like GLM's, the turn ends with the token of whoever speaks next.
             return text + (turns.after_reply if next_role == "user" else turns.after_call)
-        return text + (turns.call_closing if "tool_calls" in last else turns.after_reply)
+        return text + (turns.call_closing if "tool_calls" in reply else turns.after_reply)
 
-    def _first_lost(self, text: str, rendered: Messages, last: dict[str, Any]) -> Part | None:
-        """Return a part of `last` that `text` lacks. `rendered` is what the template was given."""
-        unwritten = self._check.lost_from_reply(rendered, self._options, self._origin)
-        return next(absent_from(text, [last]), None) or next(unwritten, None)
+    def _first_missing(self, text: str, rendered: Messages, reply: dict[str, Any]) -> Part | None:
+        """Return the first part of the reply that the target `text` lacks, or None.
 
-    def _left_out(self, lost: Part) -> Unusable:
-        reason = f"the model's chat template leaves out the assistant's {lost.kind}"
-        advice = ". Write it in `content` to train it as text" if lost.kind == "reasoning" else ""
-        return Unusable.because(reason, self._origin, lost.quote() + advice)
+        `rendered` holds the messages that the template was given, which may lack the reasoning.
+        """
+        unwritten = self._check.missing_from_reply(rendered, self._options, self._origin)
+        return next(parts_not_in(text, [reply]), None) or next(unwritten, None)
+
+    def _missing_part_error(self, missing: Part) -> Unusable:
+        reason = f"the model's chat template leaves out the assistant's {missing.kind}"
+        advice = (
+            ". Write it in `content` to train it as text" if missing.kind == "reasoning" else ""
+        )
+        return Unusable.because(reason, self._origin, missing.quote() + advice)
 
 
-def _text(message: dict[str, Any]) -> str:
+def _content_text(message: dict[str, Any]) -> str:
     content = message["content"]
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
-def _after(prompt: str, whole: str) -> str | None:
-    """Return what `whole` adds to the prompt, or None if it does not start with the prompt.
+def _text_after(prompt: str, conversation: str) -> str | None:
+    """Return what the conversation adds to the prompt, or None if it does not start with it.
 
-    A generation prompt may end in other white space than the template puts before a message.
+    White space at the end of the prompt need not match, because a generation prompt may end in
+    different white space than the template puts before a message.
     """
-    if whole and whole.startswith(prompt):
-        return whole[len(prompt) :]
+    if conversation and conversation.startswith(prompt):
+        return conversation[len(prompt) :]
     trimmed = prompt.rstrip()
-    return whole[len(trimmed) :].lstrip() if trimmed and whole.startswith(trimmed) else None
+    return (
+        conversation[len(trimmed) :].lstrip()
+        if trimmed and conversation.startswith(trimmed)
+        else None
+    )
 
 
 def _without_open_reasoning(prompt: str) -> str:
@@ -163,5 +212,6 @@ def _without_open_reasoning(prompt: str) -> str:
     return trimmed.removesuffix(THINK) if trimmed.endswith(THINK) else prompt
 
 
-def _shown(text: str) -> str:
+def _quote(text: str) -> str:
+    """Quote rendered text for an error message, without the digits that escape turn tokens."""
     return repr(text.replace(BREAK, ""))

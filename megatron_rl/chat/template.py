@@ -1,11 +1,11 @@
-"""A model's chat template: the one renderer of prompts, later turns, text rollouts and SFT rows."""
+"""Render chats with a model's chat template: prompts, later turns, text rollouts and SFT rows."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from megatron_rl.chat.missing_parts import ArrivalCheck, Loss
-from megatron_rl.chat.renderer import MARK, PROBE_TOOL, QUESTION, Ending, Renderer
+from megatron_rl.chat.missing_parts import CompletenessCheck, MissingPart
+from megatron_rl.chat.renderer import PLACEHOLDER, PROBE_TOOL, QUESTION, Ending, Renderer
 from megatron_rl.chat.targets import Target, TargetWriter
 from megatron_rl.chat.tool_calls.support import ToolSupport, tool_support_for
 from megatron_rl.chat.turn_tokens import TurnTokens, control_tokens
@@ -22,28 +22,29 @@ from megatron_rl.data.messages import (
 )
 from megatron_rl.runtime.errors import UserError, warn_once
 
-_EXCHANGE = [QUESTION, {"role": "assistant", "content": MARK}]
+_EXCHANGE = [QUESTION, {"role": "assistant", "content": PLACEHOLDER}]
 _KNOWN_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *LOSS_FLAGS}
-_MOST_VARIANTS_KEPT = 64
+_MAX_CACHED_VARIANTS = 64
 
 
 class _Variant(NamedTuple):
-    """One of the templates in use: the model's default, its `tool_use` one, or a row's own."""
+    """One template source in use: the model's default, its `tool_use` variant, or a row's own."""
 
     renderer: Renderer
     turns: TurnTokens
-    check: ArrivalCheck
+    check: CompletenessCheck
 
 
 class ChatTemplate:
-    """Renders chats as text for `Tokenizer`, and checks that the template left nothing out.
+    """A model's chat template, which renders chats as text and checks that nothing is missing.
 
-    Turn tokens that a message spells are escaped in that text: see `turn_tokens.py`.
+    If a message contains the text of a token that opens or closes a turn, that text is escaped in
+    the result, as `turn_tokens.py` explains. Only `Tokenizer` can encode such a result.
 
     Args:
-        tokenizer: A tokenizer of Transformers.
-        variables: The run's `chat_template_kwargs`, which a row's own overrule.
-        stops: The tokens that the tokenizer and the model's config list as EOS.
+        tokenizer: A Transformers tokenizer.
+        variables: The run's `chat_template_kwargs`. A row's own variables override them.
+        stops: The tokens that the tokenizer and the model's config list as EOS, as text.
     """
 
     def __init__(
@@ -55,70 +56,108 @@ class ChatTemplate:
         self._variants: dict[str, _Variant] = {}
 
     def render(self, messages: Messages, options: ChatOptions, origin: str) -> str:
-        """Render a prompt. It ends in a new turn, or inside a last message of the assistant's."""
+        """Render a chat as a prompt for the model.
+
+        The text ends with the generation prompt. If the last message is the assistant's, has no
+        tool calls, and `options.may_continue` is set, it instead ends inside that message.
+
+        Args:
+            messages: The chat.
+            options: The row's tools and template variables.
+            origin: The name of the row, for errors and warnings.
+
+        Raises:
+            Unusable: The template fails or drops a message. For an SFT row, this is also raised if
+                it drops or changes a tool, a call or a message's text.
+        """
         variant, messages, options = self._prepare(messages, options, origin)
         ending = _ending_of(messages, options)
         text = variant.renderer.apply(messages, options, ending, origin)
-        for loss in variant.check.lost_from_prompt(messages, options, ending, text, origin):
-            _report_loss(loss, messages, options, origin)
+        for missing in variant.check.missing_from_prompt(messages, options, ending, text, origin):
+            _report_missing_part(missing, messages, options, origin)
         return text
 
     def sanitized_ids(self, messages: Messages, options: ChatOptions, origin: str) -> list[int]:
-        """Have Transformers encode a prompt, if the tokenizer sets `sanitize_control_tokens`."""
+        """Return a prompt's token ids as Transformers' `apply_chat_template` encodes them.
+
+        This is for tokenizers that set `sanitize_control_tokens`, for which Transformers itself
+        encodes the control tokens inside messages as plain text. The arguments are as in `render`.
+        """
         renderer = self._variant(options, origin).renderer
         messages = renderer.prepare(messages, origin)
-        options = _with_flags(options)
+        options = _with_booleans(options)
         return renderer.apply(messages, options, _ending_of(messages, options), origin, True)
 
     def render_after_response(self, messages: Messages, options: ChatOptions, origin: str) -> str:
-        """Render what closes a response, then these messages, and what opens the next response."""
-        return self.render([*_EXCHANGE, *messages], options, origin).partition(MARK)[2]
+        """Render the text between two of the model's responses in a multi-turn episode.
+
+        Args:
+            messages: The messages that come between the responses, such as a tool's result.
+            options: The row's tools and template variables.
+            origin: The name of the messages, for errors and warnings.
+
+        Returns:
+            The end of the earlier turn, then the messages, and then the generation prompt.
+        """
+        # A placeholder stands for the response, and all that comes before it is dropped.
+        return self.render([*_EXCHANGE, *messages], options, origin).partition(PLACEHOLDER)[2]
 
     def render_target(
         self, messages: Messages, next_role: str | None, options: ChatOptions, origin: str
     ) -> Target:
-        """Render what the model must write for the last message, which is the assistant's."""
+        """Render the SFT target for a chat's last message, which must be the assistant's.
+
+        Args:
+            messages: The chat up to and including that message.
+            next_role: The role of the message that follows in the row, or None.
+            options: The row's tools and template variables.
+            origin: The name of the row, for errors and warnings.
+
+        Raises:
+            Unusable: The template cannot write the whole message after its generation prompt.
+        """
         variant, messages, options = self._prepare(messages, options, origin)
         return TargetWriter(*variant, options, origin).write(messages, next_role)
 
     def turn_tokens(self, options: ChatOptions, origin: str) -> TurnTokens:
-        """Return the turn tokens of the template that renders with these options."""
+        """Return the turn tokens of the template that a row with these options is rendered by."""
         return self._variant(options, origin).turns
 
     @cached_property
-    def own_turn_tokens(self) -> list[TurnTokens]:
-        """Return the turn tokens of the run's template, for chats without tools and with them.
+    def default_turn_tokens(self) -> list[TurnTokens]:
+        """Return the turn tokens of the run's template: for chats without tools, then with them.
 
-        The list is empty if the model has no chat template.
+        The two differ only if the model has a separate `tool_use` template. The list is empty if
+        the model has no chat template.
         """
         chosen = self._variables.get("chat_template")
         found = []
         for tools in (None, [PROBE_TOOL]):
             try:
                 source = self._tokenizer.get_chat_template(chosen, tools)
-            except (ValueError, AttributeError):
+            except (ValueError, NotImplementedError):  # no template, or a mistral-common tokenizer
                 continue
             found.append(self._load(source).turns)
         return found
 
     @cached_property
     def ends(self) -> list[str]:
-        """The tokens with which the run's template ends the model's turns."""
-        return [token for turns in self.own_turn_tokens for token in turns.ends]
+        """Return the tokens, as text, with which the run's template ends the model's turns."""
+        return [token for turns in self.default_turn_tokens for token in turns.ends]
 
     def tool_support(self, options: ChatOptions) -> ToolSupport:
-        """Return how the template that renders with these options shows tools and writes calls."""
+        """Return the `ToolSupport` of the template that a row with these options is rendered by."""
         return tool_support_for(self._tokenizer, {**self._variables, **options.variables})
 
     def with_source(self, source: str) -> "ChatTemplate":
-        """Return a template with other code, and the same variables."""
+        """Return a `ChatTemplate` with this Jinja source, and the same tokenizer and variables."""
         variables = self._variables | {"chat_template": source}
         return ChatTemplate(self._tokenizer, variables, self._stops)
 
     def _prepare(
         self, messages: Messages, options: ChatOptions, origin: str
     ) -> tuple[_Variant, Messages, ChatOptions]:
-        """Choose the template, and convert and escape everything that the row gives it."""
+        """Choose a row's template, and convert and escape its messages, tools and variables."""
         variant = self._variant(options, origin)
         escape = variant.turns.escape
         messages = variant.renderer.prepare(messages, origin)
@@ -130,13 +169,14 @@ class ChatTemplate:
         # A variable such as `eos_token` is meant to hold a token.
         variables = {
             name: value if name.endswith(("_token", "chat_template")) else escape(value)
-            for name, value in _with_flags(options).variables.items()
+            for name, value in _with_booleans(options).variables.items()
         }
         return variant, messages, options._replace(tools=escape(options.tools), variables=variables)
 
     def _variant(self, options: ChatOptions, origin: str) -> _Variant:
+        """Return the template for a row, and refuse one whose turns the sampler would not end."""
         chosen = options.variables.get("chat_template") or self._variables.get("chat_template")
-        if not (chosen or getattr(self._tokenizer, "chat_template", None)):
+        if not (chosen or self._tokenizer.chat_template):
             raise Unusable.because(
                 "the model has no chat template",
                 origin,
@@ -144,7 +184,7 @@ class ChatTemplate:
             )
         try:
             source = self._tokenizer.get_chat_template(chosen, options.tools)
-        except Exception as error:  # the row's choice is not text, or no template is the default
+        except Exception as error:  # The row's template is not text, or there is no default one.
             raise UserError(f"{origin}: the model's chat template failed: {error}") from error
         variant = self._load(str(source))
         for token in variant.turns.ends:
@@ -159,11 +199,11 @@ class ChatTemplate:
 
     def _load(self, source: str) -> _Variant:
         if source not in self._variants:
-            if len(self._variants) >= _MOST_VARIANTS_KEPT:
+            if len(self._variants) >= _MAX_CACHED_VARIANTS:
                 self._variants.clear()
             renderer = Renderer(self._tokenizer, source, self._variables)
             turns = TurnTokens(renderer, self._control_tokens, self._stops)
-            self._variants[source] = _Variant(renderer, turns, ArrivalCheck(renderer))
+            self._variants[source] = _Variant(renderer, turns, CompletenessCheck(renderer))
         return self._variants[source]
 
     @cached_property
@@ -173,6 +213,7 @@ class ChatTemplate:
     def _warn_of_ignored(
         self, renderer: Renderer, messages: Messages, options: ChatOptions, origin: str
     ) -> None:
+        """Warn once of each unknown role, and each variable or field that the template ignores."""
         for name in [*self._variables, *options.variables]:
             if not renderer.mentions(name) and name != "chat_template":
                 warn_once(f"the model's chat template does not use `{name}`", origin)
@@ -197,13 +238,17 @@ def _ending_of(messages: Messages, options: ChatOptions) -> Ending:
     return "open turn" if is_open and options.may_continue else "new turn"
 
 
-def _report_loss(loss: Loss, messages: Messages, options: ChatOptions, origin: str) -> None:
-    """Refuse a prompt that lacks a message, or an SFT row that lacks anything. Otherwise warn.
+def _report_missing_part(
+    missing: MissingPart, messages: Messages, options: ChatOptions, origin: str
+) -> None:
+    """Raise an error or warn about a part of a prompt that the template omitted or changed.
 
-    Templates drop earlier turns' reasoning on purpose, and some count the text beside a call as
-    reasoning. The model does not see it at inference either.
+    It is an error if a whole message is omitted, or if the row is an SFT example. Missing reasoning
+    is not reported, because templates drop the reasoning of earlier turns on purpose, and the model
+    does not see it at inference either. Some templates treat the text beside a tool call as
+    reasoning, so that is reported only in an SFT message that is not itself trained.
     """
-    part = loss.part
+    part = missing.part
     message = messages[part.message] if part.message is not None else {}
     if part.kind == "reasoning":
         return
@@ -211,21 +256,24 @@ def _report_loss(loss: Loss, messages: Messages, options: ChatOptions, origin: s
         not options.is_example or is_trained(message, origin)
     ):
         return
-    verb = "leaves out" if loss.is_whole else "changes or cuts"
+    verb = "leaves out" if missing.is_omitted else "changes or cuts"
     if part.kind == "message":
         problem = f"the model's chat template {verb} the `{message['role']}` message"
-        if loss.is_whole or options.is_example:
+        if missing.is_omitted or options.is_example:
             raise Unusable.because(problem, origin, part.quote())
-    elif part.kind == "tool" and loss.is_whole:
+    elif part.kind == "tool" and missing.is_omitted:
         problem = "the model's chat template does not use `tools`"
     else:
         problem = f"the model's chat template {verb} a {part.kind}"
     if options.is_example:
-        advice = ". Describe the tools in a message, and remove `tools`" * (part.kind == "tool")
+        advice = ""
+        if part.kind == "tool":
+            advice = ". Describe the tools in a message, and remove `tools`"
         raise Unusable.because(problem, origin, part.quote() + advice)
     warn_once(problem, origin)
 
 
-def _with_flags(options: ChatOptions) -> ChatOptions:
+def _with_booleans(options: ChatOptions) -> ChatOptions:
+    """Return the options with the texts "true" and "false" in their variables made booleans."""
     variables = {name: flag_or_same(value) for name, value in options.variables.items()}
     return options._replace(variables=variables)

@@ -1,4 +1,4 @@
-"""Check the chat template files in a model's folder that Transformers' tokenizer does not read."""
+"""Deal with chat template files in a model's folder that Transformers' tokenizer does not read."""
 
 from pathlib import Path
 from typing import Any
@@ -7,20 +7,27 @@ from megatron_rl.runtime.errors import read_settings, warn_once
 
 
 def reconcile_template_files(tokenizer: Any, folder: Path) -> None:
-    """Use a processor's template if the tokenizer has none, and warn of any other unused one.
+    """Give a tokenizer its processor's template if it has none, and warn of unused templates.
 
-    Models with a vision tower may keep their template in `chat_template.json`, where servers find
-    it. A template in `tokenizer_config.json` is not read if `chat_template.jinja` exists.
+    A model with a vision tower may keep its template only in `chat_template.json`, which inference
+    servers read and the tokenizer does not. The tokenizer also ignores a template in
+    `tokenizer_config.json` if `chat_template.jinja` exists.
+
+    Args:
+        tokenizer: The Transformers tokenizer that was loaded from the folder. It may be changed.
+        folder: The model's folder.
     """
     found = {path: path.read_text("utf-8", "replace") for path in sorted(folder.glob("*.jinja"))}
     for path in (folder / "chat_template.json", folder / "tokenizer_config.json"):
         source = read_settings(path).get("chat_template") if path.exists() else None
         if isinstance(source, str):
             found[path] = source
-    if not getattr(tokenizer, "chat_template", None) and folder / "chat_template.json" in found:
+    if not tokenizer.chat_template and folder / "chat_template.json" in found:
         tokenizer.chat_template = found[folder / "chat_template.json"]
-    loaded = getattr(tokenizer, "chat_template", None) or ""
-    in_use = {text.strip() for text in (loaded.values() if isinstance(loaded, dict) else [loaded])}
+    loaded = tokenizer.chat_template or ""
+    # A tokenizer with several templates, such as `default` and `tool_use`, holds them in a dict.
+    loaded_sources = loaded.values() if isinstance(loaded, dict) else [loaded]
+    in_use = {source.strip() for source in loaded_sources}
     for path, source in found.items():
         if source.strip() not in in_use:
             warn_once(

@@ -1,4 +1,4 @@
-"""Text to token ids and back, by the model's own tokenizer and chat template."""
+"""Convert between text or chats and token ids, with a model's tokenizer and chat template."""
 
 import copy
 import operator
@@ -18,49 +18,67 @@ from megatron_rl.data.messages import ChatOptions, Messages, as_messages, is_cha
 from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
 NO_OPTIONS = ChatOptions()
-# Cutting a text short changes its last few tokens, and never this many.
+# Cutting a text short changes how its end is tokenized, but by far fewer tokens than this.
 _TOKENS_AT_A_CUT = 1024
 _CHARACTERS_OF_CONTEXT = 64
 _TOKENS_OF_CONTEXT = 8
 
 
 class TooLong(UserError):
-    """A text has more tokens than the limit that it was encoded with."""
+    """The error for a text that has more tokens than the limit with which it was encoded."""
 
 
 class EncodedChat(NamedTuple):
-    """A rendered chat and its ids, which a later one that starts alike can take over."""
+    """A chat's rendered text and token ids, kept so that a continuation of it can reuse them."""
 
     text: str = ""
     ids: np.ndarray = np.zeros(0, np.int32)
 
 
 class Tokenizer:
-    """Loaded on first use, so that rollouts given as ids need no tokenizer files."""
+    """A model's tokenizer and chat template, through which all of a run's text is encoded.
+
+    The tokenizer's files are loaded on first use, so a run whose rollouts are given as token ids
+    does not need any.
+
+    Args:
+        folder: The model's folder, in Hugging Face format.
+        chat_template_kwargs: The run's variables for the chat template. The entry `chat_template`
+            replaces the model's template.
+    """
 
     def __init__(self, folder: Path, chat_template_kwargs: Mapping[str, Any] | None = None) -> None:
-        self._folder, self._variables = folder, chat_template_kwargs or {}
+        self._folder = folder
+        self._variables = chat_template_kwargs or {}
         self.extended_template: str | None = None
-        """The template that `showing_tools` has put in the place of the run's own."""
+        """This is the source of the template that was extended to list tools, if one is in use."""
 
     @cached_property
     def eos_ids(self) -> list[int]:
-        """Every id that ends a response: the tokenizer's, the model's and the template's.
+        """Return every token id at which a response ends.
 
-        The template's are the tokens after a reply and after a tool call. In GLM's, these are
-        the tokens that open the next role's turn.
+        These are the tokenizer's EOS, those in the model's generation config, and the tokens that
+        the chat template writes after a reply and after a tool call. In GLM's template, the last
+        two are the tokens that open the next speaker's turn.
         """
         ends = self._tokenizer.convert_tokens_to_ids(self.template.ends)
         ids = dict.fromkeys([*self._listed_eos_ids, *ends])
-        return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
+        return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab_size]
 
     def add_eos_ids(self, ids: Iterable[int]) -> None:
-        """Let these ids end a response too, such as a teacher's."""
-        added = (token for token in ids if token < self._vocab)
+        """Make these token ids end a response too, for example a teacher model's stop tokens.
+
+        Ids beyond the model's vocabulary are ignored.
+        """
+        added = (token for token in ids if token < self._vocab_size)
         self.eos_ids = list(dict.fromkeys([*self.eos_ids, *added]))
 
     def showing_tools(self) -> "Tokenizer":
-        """Return a tokenizer for SFT rows with `tools`, extending a template that lacks them."""
+        """Return a tokenizer whose chat template lists a row's `tools`, for SFT.
+
+        That is this tokenizer if its template already lists tools. Otherwise it is a copy with an
+        extended template.
+        """
         source = self.template.tool_support(NO_OPTIONS).template_for_sft
         if source is None:
             return self
@@ -71,14 +89,28 @@ class Tokenizer:
 
     @cached_property
     def image_ids(self) -> set[int]:
-        """The tokens that stand for an image, if the model has a vision tower."""
+        """Return the ids of the tokens that stand for an image or a video, if the model has any."""
         names = "image_token_id", "video_token_id", "image_token_index", "boi_token_index"
         return {self._config[name] for name in names if name in self._config}
 
     def encode_prompt(
         self, prompt: Any, origin: str, options: ChatOptions = NO_OPTIONS, limit: int | None = None
     ) -> list[int]:
-        """Encode a string as it is, after one BOS at most, or messages through the template."""
+        """Return the token ids of a prompt, which is a string or a list of chat messages.
+
+        A chat is rendered by the chat template. A string is encoded as it is, after the BOS token
+        if the tokenizer adds one and the string does not start with it.
+
+        Args:
+            prompt: The string or the messages.
+            origin: The name of the row, for errors and warnings.
+            options: The row's tools and template variables.
+            limit: The largest number of tokens allowed, or None for no limit.
+
+        Raises:
+            TooLong: The prompt has more than `limit` tokens.
+            UserError: The prompt is malformed, or the template cannot render it.
+        """
         if isinstance(prompt, str):
             if options.tools and options.is_example:
                 raise Unusable.because(
@@ -88,15 +120,17 @@ class Tokenizer:
                 warn_once("tools and chat_template_kwargs do nothing for a string prompt", origin)
             ids = self._encode(prompt, origin, limit)
             has_start = ids[: len(self._start_ids)] == self._start_ids
-            return self._checked(ids if has_start else self._start_ids + ids, origin, limit)
+            return self._check_ids(ids if has_start else self._start_ids + ids, origin, limit)
         if not is_chat(prompt):
             raise UserError(
                 f"{origin}: the prompt must be a string or a list of messages "
                 f"with `role` and `content`, not {prompt!r:.80}"
             )
         ids = self._encode(self.template.render(prompt, options, origin), origin, limit)
-        if getattr(self._tokenizer, "sanitize_control_tokens", False):
-            return self._checked(
+        if self._tokenizer.sanitize_control_tokens:
+            # The model asks Transformers to escape all control tokens in messages, so its ids are
+            # used. The prompt was still rendered above, to check it for missing parts.
+            ids = self._check_ids(
                 self.template.sanitized_ids(prompt, options, origin), origin, limit
             )
         return ids
@@ -109,73 +143,141 @@ class Tokenizer:
         limit: int | None,
         last: EncodedChat,
     ) -> EncodedChat:
-        """`encode_prompt`'s ids. The turns that it shares with `last` are not tokenised again."""
-        if not is_chat(messages) or getattr(self._tokenizer, "sanitize_control_tokens", False):
+        """Encode a chat as `encode_prompt` does, reusing the ids of an earlier chat's turns.
+
+        An agent sends its whole history with every request. This avoids tokenizing it each time.
+
+        Args:
+            messages: The chat.
+            origin: The name of the chat, for errors and warnings.
+            options: The chat's tools and template variables.
+            limit: The largest number of tokens allowed, or None for no limit.
+            last: The previous result of this method, or `EncodedChat()`. The turns at the start
+                that both chats share are not tokenized again.
+
+        Raises:
+            TooLong: The chat has more than `limit` tokens.
+        """
+        if not is_chat(messages) or self._tokenizer.sanitize_control_tokens:
             ids = self.encode_prompt(messages, origin, options, limit)
             return EncodedChat("", np.array(ids, np.int32))
         text = self.template.render(messages, options, origin)
         characters, tokens = self._shared_turns(text, last)
-        rest = self._encode(text[characters:], origin, None if limit is None else limit - tokens)
-        return EncodedChat(text, np.concatenate([last.ids[:tokens], np.array(rest, np.int32)]))
+        new_ids = self._encode(text[characters:], origin, None if limit is None else limit - tokens)
+        return EncodedChat(text, np.concatenate([last.ids[:tokens], np.array(new_ids, np.int32)]))
 
     def encode_response(
         self, response: str, chat: bool, finished: bool, origin: str, prompt_ids: Sequence[int] = ()
     ) -> list[int]:
-        """Encode text that was sampled after a prompt. If it is finished, add its closing token."""
+        """Return the token ids of a response that is given as text.
+
+        Args:
+            response: The text that the model wrote.
+            chat: Whether the prompt was a chat, in which case the template's token ends the
+                response. Otherwise the EOS does.
+            finished: Whether to add that token. Pass False for a response that was cut off.
+            origin: The name of the row, for error messages.
+            prompt_ids: The prompt's ids, so that the response is tokenized as it is in context.
+        """
         if prompt_ids:
             ids = self._encode_after(
                 self.decode(prompt_ids[-_TOKENS_OF_CONTEXT:]), response, origin
             )
         else:
             ids = self._encode(response, origin)
-        return self._ended(ids, response, chat) if finished else ids
+        return self._with_stop_token(ids, response, chat) if finished else ids
 
     def encode_continuation(
         self, prompt: Any, completion: str, origin: str, options: ChatOptions, limit: int | None
     ) -> tuple[np.ndarray, list[int]]:
-        """Encode a string or a chat's open last message, and the text that finishes it."""
+        """Encode a prompt and a completion that directly continues its text, for SFT.
+
+        Args:
+            prompt: A string, or a chat whose last message is the start of the assistant's reply.
+            completion: The text that finishes the string or that message.
+            origin: The name of the row, for errors and warnings.
+            options: The row's tools and template variables.
+            limit: The largest number of tokens allowed in the prompt, or None for no limit.
+
+        Returns:
+            The prompt's ids, and the completion's ids including the token that ends it.
+        """
         prompt_ids = np.array(self.encode_prompt(prompt, origin, options, limit), np.int32)
-        is_a_chat = not isinstance(prompt, str)
-        if is_a_chat:
+        is_chat_prompt = not isinstance(prompt, str)
+        if is_chat_prompt:
             prompt = self.template.render(prompt, options, origin)
             completion = self.template.turn_tokens(options, origin).escape(completion)
         ids = self._encode_after(prompt, completion, origin)
-        return prompt_ids, self._ended(ids, completion, is_a_chat)
+        return prompt_ids, self._with_stop_token(ids, completion, is_chat_prompt)
 
     def encode_last_message(
         self, messages: Messages, origin: str, options: ChatOptions, next_role: str | None = None
     ) -> list[int]:
-        """Encode what the model writes for the last message, through the token that ends it."""
+        """Return the ids that the model should write for a chat's last message, for SFT.
+
+        Args:
+            messages: A chat that ends with an assistant message.
+            origin: The name of the row, for errors and warnings.
+            options: The row's tools and template variables.
+            next_role: The role of the message that follows in the row, or None. In GLM's template
+                it decides which token ends the turn.
+
+        Returns:
+            The message's ids, including the token that ends the turn.
+        """
         prompt_end, text = self.template.render_target(messages, next_role, options, origin)
-        return self._ended(self._encode_after(prompt_end, text, origin), text, chat=False)
+        return self._with_stop_token(self._encode_after(prompt_end, text, origin), text, chat=False)
 
     def text_with_turn_tokens(self, ids: Sequence[int], options: ChatOptions) -> list[str]:
-        """Return a response's text for `ChatOptions.sampled`, if the model sampled a turn token.
+        """Return a response's text if the model sampled a turn token in the middle of it.
 
-        The list is empty if the model also spelt such a token out, since that must stay text.
+        Passing the result in `ChatOptions.sampled` keeps that token a token when the response comes
+        back in a later chat, where it would otherwise be escaped.
+
+        Args:
+            ids: The sampled token ids.
+            options: The options that select the chat template.
+
+        Returns:
+            A list with that one text. It is empty if no turn token was sampled, or if the model
+            also wrote a turn token's text with ordinary tokens, since that must stay text.
         """
         text = self.decode_response(ids)
         body = list(ids[:-1] if self.ends_with_eos(ids) else ids)
-        tokens = [token for token in self.template.turn_tokens(options, "").all if token in text]
-        numbers = self._tokenizer.convert_tokens_to_ids(tokens)
-        is_exact = list(map(text.count, tokens)) == list(map(body.count, numbers))
+        turn_tokens = self.template.turn_tokens(options, "").tokens
+        tokens = [token for token in turn_tokens if token in text]
+        token_ids = self._tokenizer.convert_tokens_to_ids(tokens)
+        is_exact = list(map(text.count, tokens)) == list(map(body.count, token_ids))
         return [text] if tokens and is_exact else []
 
     def encode_observation(
         self, observation: Any, chat: ChatOptions | None, origin: str, limit: int
     ) -> list[int]:
-        """Encode what stands between one response and the next, and nothing earlier.
+        """Return the ids that come between two of the model's responses in an episode.
 
-        In a chat, that includes the token that closes the response. `chat` is None if the episode
-        began with a string.
+        Args:
+            observation: What the environment returned: a string or, in a chat, also messages. In a
+                chat, a string becomes a user message.
+            chat: The chat's tools and template variables, or None if the episode's prompt was a
+                string.
+            origin: The name of the observation, for errors and warnings.
+            limit: The largest number of tokens allowed in the result.
+
+        Returns:
+            The observation's ids. In a chat, they start with the token that closes the earlier
+            response, and end with the generation prompt.
+
+        Raises:
+            TooLong: The result has more than `limit` tokens.
         """
         if chat is None:
             if not isinstance(observation, str):
                 raise UserError(
                     f"{origin} must be a string, as the prompt was, not {observation!r:.80}"
                 )
-            self._encode(observation, origin, limit + _TOKENS_AT_A_CUT)  # refuses a huge one early
-            return self._checked(self._encode_after("\n", observation, origin), origin, limit)
+            # This refuses a huge observation before the next line would tokenize all of it.
+            self._encode(observation, origin, limit + _TOKENS_AT_A_CUT)
+            return self._check_ids(self._encode_after("\n", observation, origin), origin, limit)
         if isinstance(observation, str):
             observation = as_messages(observation)
         if not is_chat(observation):
@@ -184,75 +286,98 @@ class Tokenizer:
         return self._encode(text, origin, limit)
 
     def decode_response(self, ids: Sequence[int]) -> str:
-        """Only the closing EOS is left out: `<think>` and `<tool_call>` may be special too."""
+        """Return a response's text, without the stop token at its end.
+
+        Other special tokens are kept, because `<think>` and `<tool_call>` may be among them.
+        """
         return self._tokenizer.decode(ids[:-1] if self.ends_with_eos(ids) else ids)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        """All of them, control tokens too, to show. Without a tokenizer, the ids."""
+        """Return the text of token ids, including all special tokens.
+
+        If the model has no tokenizer files, the result is the ids themselves, separated by spaces.
+        """
         if not self.has_files:
             return " ".join(map(str, ids))
         return self._tokenizer.decode(np.asarray(ids).tolist())
 
     def ends_with_eos(self, ids: Sequence[int]) -> bool:
+        """Return whether the last of these token ids is one at which a response ends."""
         return len(ids) > 0 and ids[-1] in self.eos_ids
 
     def ends_with_stop(self, ids: Sequence[int], stop: Sequence[str]) -> bool:
-        """Whether a response's last tokens hold one of these strings."""
+        """Return whether the text of a response's last tokens contains one of the stop strings.
+
+        Args:
+            ids: The token ids that have been sampled so far.
+            stop: The stop strings.
+        """
         if not stop:
             return False
         # A token has at least one byte, and the first may lose a space in decoding.
-        tail = self._tokenizer.decode(ids[-max(len(each.encode()) for each in stop) - 1 :])
-        return any(each in tail for each in stop)
+        longest = max(len(string.encode()) for string in stop)
+        tail = self._tokenizer.decode(ids[-longest - 1 :])
+        return any(string in tail for string in stop)
 
     def spell(self, ids: Iterable[int]) -> list[str]:
-        """Each token's text, to show. Without a tokenizer, its id."""
+        """Return the text of each token separately, for display.
+
+        If the model has no tokenizer files, each text is the token's id and a space.
+        """
         if not self.has_files:
             return [f"{token} " for token in ids]
-        # Decoded after another token, since some tokenizers drop a text's first space.
-        decode, (lead, *_) = self._tokenizer.decode, self._encode("a", "")
+        # Each token is decoded after another one, since some tokenizers drop a text's first space.
+        decode = self._tokenizer.decode
+        lead = self._encode("a", "")[0]
         return [decode([lead, int(token)]).removeprefix(decode([lead])) for token in ids]
 
-    def _ended(self, ids: list[int], text: str, chat: bool) -> list[int]:
-        """Add the token that ends the text: the template's in a chat, and otherwise the EOS."""
+    def _with_stop_token(self, ids: list[int], text: str, chat: bool) -> list[int]:
+        """Add the token that ends a response, unless it has one: the template's, or the EOS."""
         if self.ends_with_eos(ids):
             return ids
-        for turns in self.template.own_turn_tokens[:1] if chat else ():
-            if end := self._ids_of(
-                turns.after_call if turns.ends_a_call(text) else turns.after_reply
-            ):
+        if chat and self.template.default_turn_tokens:
+            turns = self.template.default_turn_tokens[0]
+            token = turns.after_call if turns.ends_a_call(text) else turns.after_reply
+            if end := self._ids_of(token):
                 return ids + end
         return ids + self.eos_ids[:1]
 
-    def _encode_after(self, before: str, text: str, origin: str) -> list[int]:
-        """Encode a text in its context, since by itself it may get a leading space.
+    def _encode_after(self, preceding: str, text: str, origin: str) -> list[int]:
+        """Encode a text as it is tokenized after `preceding`, since alone it may gain a space.
 
-        The prompt's ids are fixed, so a token that would span the two is split. The text is then
-        encoded after some other character that it does not merge with.
+        The prompt's ids are already fixed, so no token may span the two texts. If one would, the
+        text is encoded after some other character with which it does not merge.
         """
-        for context in (before[-_CHARACTERS_OF_CONTEXT:], "\n", "0", "~"):
+        for context in (preceding[-_CHARACTERS_OF_CONTEXT:], "\n", "0", "~"):
             start = self._encode(context, origin)
             both = self._encode(context + text, origin)
             if both[: len(start)] == start:
                 return both[len(start) :]
         return self._encode(text, origin)
 
-    def _shared_turns(self, text: str, last: EncodedChat) -> tuple[int, int]:
-        """Characters and tokens, up to an end of a turn: no token can span that control token."""
+    def _shared_turns(self, text: str, previous: EncodedChat) -> tuple[int, int]:
+        """Return the length, in characters and in tokens, of the turns that two chats start with.
+
+        The shared part ends just before an end-of-turn token. No token can span that control token,
+        so the text from there on can be tokenized separately.
+        """
         if not self._end_of_turn:
             return 0, 0
         (token,) = self._end_of_turn
-        mark = self._tokenizer.convert_ids_to_tokens(token)
-        places = np.flatnonzero(last.ids == token)
-        earlier, turns = last.text.split(mark)[:-1], text.split(mark)[:-1]
+        end_text = self._tokenizer.convert_ids_to_tokens(token)
+        places = np.flatnonzero(previous.ids == token)
+        earlier = previous.text.split(end_text)[:-1]
+        turns = text.split(end_text)[:-1]
         shared = sum(takewhile(bool, map(operator.eq, earlier, turns)))
+        # If the counts differ, the end token's text and its id cannot be matched up one to one.
         if not shared or len(places) != len(earlier):
             return 0, 0
-        return len(mark.join(turns[:shared])), int(places[shared - 1])
+        return len(end_text.join(turns[:shared])), int(places[shared - 1])
 
     def vocabulary(self) -> dict[int, str]:
-        """Each token that the model has a row for, by its id."""
+        """Return a mapping from id to token, for the tokens that the model's embedding has."""
         numbered = self._tokenizer.get_vocab().items()
-        return {number: token for token, number in numbered if number < self._vocab}
+        return {token_id: token for token, token_id in numbered if token_id < self._vocab_size}
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -263,9 +388,9 @@ class Tokenizer:
             raise UserError(f"text needs a tokenizer, and {self._folder} has none")
         try:
             tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
-        except Exception as error:  # its libraries' errors have no common base
+        except Exception as error:  # The tokenizer libraries' errors share no base class.
             for path in self._folder.glob("*.json"):
-                read_settings(path)  # which names a file that is cut short
+                read_settings(path)  # This raises a clearer error if a file is cut short.
             raise UserError(f"cannot load the tokenizer in {self._folder}: {error}") from error
         if not self._variables.get("chat_template"):
             reconcile_template_files(tokenizer, self._folder)
@@ -273,33 +398,41 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate:
+        """Return the model's chat template, with the run's variables."""
         stops = self._tokenizer.convert_ids_to_tokens(self._listed_eos_ids)
         return ChatTemplate(self._tokenizer, self._variables, [token for token in stops if token])
 
     @cached_property
     def _listed_eos_ids(self) -> list[int]:
+        """Return the EOS ids that the tokenizer and the model's config files list."""
         # As in Transformers, config.json counts only where there is no generation config.
-        listed = (self._settings("generation_config.json") or self._config).get("eos_token_id")
+        listed = (self._read_json("generation_config.json") or self._config).get("eos_token_id")
         ids = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab]
+        return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab_size]
 
     @cached_property
     def _end_of_turn(self) -> list[int]:
-        """The control token that ends a reply in the template. A base model's EOS is another."""
-        variants = self.template.own_turn_tokens
+        """Return, in a list, the id with which the template ends a reply, if there is one.
+
+        For a base model, this is usually not the EOS.
+        """
+        variants = self.template.default_turn_tokens
         return self._ids_of(variants[0].after_reply) if variants else []
 
     def _ids_of(self, token: str) -> list[int]:
         """Return the id of a control token in a list, which is empty if the model lacks it."""
         ids = self._tokenizer.convert_tokens_to_ids([token] if token else [])
-        return [number for number in ids if number < self._vocab]
+        return [token_id for token_id in ids if token_id < self._vocab_size]
 
     @cached_property
     def _start_ids(self) -> list[int]:
-        """What the tokenizer puts before a text. An EOS that it puts after one is not wanted."""
+        """Return the ids that the tokenizer puts before a text, such as a BOS.
+
+        An EOS that it puts after the text is left out, since it would end the prompt.
+        """
         plain = self._tokenizer.encode("a", add_special_tokens=False)
-        whole = self._tokenizer.encode("a", add_special_tokens=True)
-        return whole[: whole.index(plain[0])] if plain else []
+        with_special_tokens = self._tokenizer.encode("a", add_special_tokens=True)
+        return with_special_tokens[: with_special_tokens.index(plain[0])] if plain else []
 
     @cached_property
     def _escaped_encoder(self) -> EscapedEncoder:
@@ -307,34 +440,42 @@ class Tokenizer:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        """A model with a vision tower has the language model's fields one level down."""
-        config = self._settings("config.json")
-        return (config.get("text_config") or {}) | {
-            k: v for k, v in config.items() if v is not None
-        }
+        """Return the model's `config.json`, with any `text_config` merged into the top level."""
+        config = self._read_json("config.json")
+        top_level = {name: value for name, value in config.items() if value is not None}
+        return (config.get("text_config") or {}) | top_level
 
     @cached_property
-    def _vocab(self) -> int:
-        """The rows of the model's embedding, which tokens added later may lie beyond."""
+    def _vocab_size(self) -> int:
+        """Return the number of rows in the model's embedding. Added tokens may lie beyond it."""
         return self._config.get("vocab_size") or len(self._tokenizer)
 
-    def _settings(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
+        """Read a JSON file from the model's folder. A missing file gives an empty dict."""
         return read_settings(self._folder / name) if (self._folder / name).exists() else {}
 
     @cached_property
     def has_files(self) -> bool:
-        """A model may come without a tokenizer, for rollouts that are given as ids."""
+        """Return whether the model's folder has a tokenizer.
+
+        A run needs none if its rollouts are given as token ids.
+        """
         names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
         return any((self._folder / name).exists() for name in names)
 
     def _encode(self, text: str, origin: str, limit: int | None = None) -> list[int]:
-        """Tokenising takes 170 bytes a character, so a long text's start is tried first."""
+        """Tokenize a text without adding special tokens, and raise `TooLong` beyond `limit`.
+
+        Tokenizing takes about 170 bytes of memory for each character. So with a limit, the start of
+        a long text is tried first, and may be enough to refuse it.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(
                 f"{origin}: the text has half a character, {text[error.start]!r}"
             ) from None
+        # Start with 8 characters for each allowed token, and double that until the answer is clear.
         size = len(text) if limit is None else 8 * (max(limit, 0) + _TOKENS_AT_A_CUT)
         while True:
             if BREAK in text:
@@ -342,16 +483,17 @@ class Tokenizer:
             else:
                 ids = self._tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
             if limit is None or size >= len(text) or len(ids) > limit + _TOKENS_AT_A_CUT:
-                return self._checked(ids, origin, limit)
+                return self._check_ids(ids, origin, limit)
             size *= 2
 
-    def _checked(self, ids: list[int], origin: str, limit: int | None) -> list[int]:
+    def _check_ids(self, ids: list[int], origin: str, limit: int | None) -> list[int]:
+        """Return the ids, unless there are more than `limit` or the model lacks one of them."""
         if limit is not None and len(ids) > limit:
             raise TooLong(f"{origin} has over {limit} tokens")
-        if (largest := max(ids, default=0)) >= self._vocab:
+        if (largest := max(ids, default=0)) >= self._vocab_size:
             raise UserError(
                 f"{origin}: the token {self._tokenizer.convert_ids_to_tokens(largest)!r} has "
-                f"the id {largest}, and the model's embedding has only {self._vocab} rows: it was "
-                "added to the tokenizer without `resize_token_embeddings`"
+                f"the id {largest}, and the model's embedding has only {self._vocab_size} rows: "
+                "it was added to the tokenizer without `resize_token_embeddings`"
             )
         return ids

@@ -1,12 +1,14 @@
 """Find the tokens with which a template opens and closes turns, and keep them out of messages.
 
-The rule: only the template may open or close a turn. Where a message, a tool's schema or a
-template variable spells such a token, the model gets ordinary text. Tokens that belong inside a
-turn, such as `<think>` and `<tool_call>`, stay tokens, and so does whatever the model sampled.
+A turn token, such as `<|im_start|>`, opens or closes a turn, and only the template may write one.
+If a message, a tool's schema or a template variable contains the text of a turn token, the model
+gets it as ordinary text. Tokens that belong inside a turn, such as `<think>` and `<tool_call>`,
+stay tokens, and so does whatever the model sampled.
 
-`TurnTokens.escape` puts `BREAK` inside each spelling before the template runs, so the tokenizer
-does not recognise it. `EscapedEncoder` deletes `BREAK` after control tokens have been matched and
-before words are split, so the text gets exactly the ids that it has in its context.
+This takes two steps. Before the template runs, `TurnTokens.escape` inserts the string `BREAK` into
+each such text, so that the tokenizer does not recognize a token there. `EscapedEncoder` then
+deletes `BREAK` after control tokens have been matched and before words are split, so the text gets
+exactly the ids of ordinary text in that place.
 """
 
 import json
@@ -17,13 +19,20 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from megatron_rl.chat.renderer import MARK, QUESTION, Renderer, calling_message, result_message
+from megatron_rl.chat.renderer import (
+    PLACEHOLDER,
+    QUESTION,
+    Renderer,
+    calling_message,
+    result_message,
+)
 from megatron_rl.runtime.errors import UserError
 
 BREAK = f"{secrets.randbelow(10**30):030}"
-"""Digits, because they pass through `tojson`, `repr` and changes of case unchanged.
+"""This string is inserted into the text of a turn token to escape it.
 
-Each process draws its own, so no data can hold them. They never affect the ids.
+It consists of digits, because they pass unchanged through `tojson`, `repr` and changes of case.
+Each process draws its own at random, so no input can contain it. It never affects the token ids.
 """
 
 # Templates write these between messages too, but users are meant to write them in content.
@@ -31,28 +40,42 @@ _INSIDE_A_TURN = {
     *("<think>", "</think>", "[THINK]", "[/THINK]"),
     *("<tool_response>", "</tool_response>"),
 }
-_REPLY = {"role": "assistant", "content": MARK}
+_REPLY = {"role": "assistant", "content": PLACEHOLDER}
 
 
 def control_tokens(tokenizer: Any) -> dict[str, int]:
-    """Return the ids of the added tokens that are markup, and not words or white space.
+    """Return the tokenizer's added tokens that are markup, and not words or white space.
 
-    The flag `special` does not tell them apart: DeepSeek's role tokens lack it.
+    A token's `special` flag is not enough to tell them apart, since DeepSeek's role tokens lack it.
+
+    Returns:
+        A mapping from each such token's text to its id.
     """
     return {
-        token.content: number
-        for number, token in tokenizer.added_tokens_decoder.items()
+        token.content: token_id
+        for token_id, token in tokenizer.added_tokens_decoder.items()
         if len(token.content.strip()) > 1 and (token.special or token.content[0] in "<[")
     }
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Compile a pattern for the longest of these texts. With none, it never matches."""
+    """Compile a pattern that matches any of the texts, preferring the longest.
+
+    If there are no texts, the pattern never matches.
+    """
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class TurnTokens:
-    """One template's turn tokens, as text. `stops` are the model's own EOS tokens."""
+    """The tokens with which one chat template opens and closes turns, as text.
+
+    They are found by rendering small made-up conversations and looking at the result.
+
+    Args:
+        renderer: The template.
+        control: The text of each of the tokenizer's control tokens.
+        stops: The tokens that the tokenizer and the model's config list as EOS.
+    """
 
     def __init__(self, renderer: Renderer, control: Collection[str], stops: Sequence[str]) -> None:
         self._renderer = renderer
@@ -61,25 +84,28 @@ class TurnTokens:
 
     @cached_property
     def after_reply(self) -> str:
-        """The token that ends a reply. It is empty if the template has no such token."""
-        closed = self._renderer.probe([QUESTION, _REPLY]).partition(MARK)[2]
-        followed = self._renderer.probe([QUESTION, _REPLY, QUESTION]).partition(MARK)[2]
+        """Return the token that ends an assistant turn without calls, or "" if there is none."""
+        closed = self._renderer.probe([QUESTION, _REPLY]).partition(PLACEHOLDER)[2]
+        followed = self._renderer.probe([QUESTION, _REPLY, QUESTION]).partition(PLACEHOLDER)[2]
         return self._first_token(closed.strip() or followed)
 
     @cached_property
     def next_role_ends_turn(self) -> bool:
-        """Whether turns have no closing token, as in GLM, so the model writes the next role's."""
+        """Return whether the model ends its turn by writing the next speaker's role token.
+
+        GLM's template works this way: it has no token that closes a turn.
+        """
         closed = self._renderer.probe([QUESTION, _REPLY])
-        return bool(self.after_reply) and closed.rstrip().endswith(MARK)
+        return bool(self.after_reply) and closed.rstrip().endswith(PLACEHOLDER)
 
     @cached_property
     def after_call(self) -> str:
-        """The token that ends a turn with tool calls."""
+        """Return the token that ends an assistant turn with tool calls, or "" if there is none."""
         closed = self._renderer.probe([QUESTION, calling_message()]).rstrip()
         if closed and self.next_role_ends_turn:
             followed = self._renderer.probe([QUESTION, calling_message(), result_message("?")])
             return self._first_token(followed.removeprefix(closed)) or self.after_reply
-        tokens = self._control.findall(closed.partition(MARK)[2])
+        tokens = self._control.findall(closed.partition(PLACEHOLDER)[2])
         if not tokens or self.after_reply in tokens or not closed.endswith(tokens[-1]):
             return self.after_reply
         # A token that is written once for each call closes a call, and not the turn.
@@ -88,33 +114,33 @@ class TurnTokens:
 
     @cached_property
     def call_closing(self) -> str:
-        """What must follow calls that the template leaves open, through the end of the turn.
+        """Return the text that finishes a turn whose tool calls the template has left open.
 
-        DeepSeek-V3's template closes a list of calls only if the list has several.
+        That is usually just `after_call`. DeepSeek-V3's template closes a list of calls only if it
+        has several, so after a single call the token that closes the list is needed too.
         """
-        closed = self._renderer.probe([QUESTION, calling_message()]).partition(MARK)[2]
-        rest = self._two_calls.rpartition(MARK)[2].removeprefix(closed).rstrip()
-        return rest if self.after_call and rest.endswith(self.after_call) else self.after_call
+        closed = self._renderer.probe([QUESTION, calling_message()]).partition(PLACEHOLDER)[2]
+        closing = self._two_calls.rpartition(PLACEHOLDER)[2].removeprefix(closed).rstrip()
+        return closing if self.after_call and closing.endswith(self.after_call) else self.after_call
 
     def ends_a_call(self, response: str) -> bool:
-        """Say whether a response ends with the token that closes a call, such as `</tool_call>`."""
-        return bool(self._last_token_of_call) and response.rstrip().endswith(
-            self._last_token_of_call
-        )
+        """Return whether a response ends with the token that closes a call, like `</tool_call>`."""
+        token = self._last_token_of_call
+        return bool(token) and response.rstrip().endswith(token)
 
     @property
     def ends(self) -> list[str]:
-        """The tokens with which the template ends the model's turns."""
+        """Return the distinct tokens with which the template ends the model's turns."""
         return [token for token in dict.fromkeys([self.after_reply, self.after_call]) if token]
 
     @cached_property
     def end_pattern(self) -> re.Pattern[str]:
-        """Matches any token at which sampling stops."""
+        """Return a pattern that matches any token at which sampling stops."""
         return any_of([*self._stops, *self.ends])
 
     @cached_property
-    def all(self) -> set[str]:
-        """Every token that opens or closes a turn, or the whole conversation."""
+    def tokens(self) -> set[str]:
+        """Return every token that opens or closes a turn or the whole conversation."""
         probe = self._renderer.probe
         chat = [QUESTION, _REPLY, QUESTION]
         texts = [probe(chat, "new turn"), probe(chat[:2])]
@@ -122,17 +148,22 @@ class TurnTokens:
             probe([{"role": role, "content": "?"}, *chat]) for role in ("system", "developer")
         ]
         tokens = set(self._control.findall(" ".join(texts)))
-        used = [QUESTION, calling_message(), result_message("?"), _REPLY]
-        with_tools = probe(used, tools=True) + probe(chat[:1], "new turn", tools=True)
-        in_calls = probe(used[:2]) + self._two_calls
+        # Tool use adds tokens around schemas and results. Those around a call are left out,
+        # because the model writes them inside its turn.
+        tool_chat = [QUESTION, calling_message(), result_message("?"), _REPLY]
+        with_tools = probe(tool_chat, tools=True) + probe(chat[:1], "new turn", tools=True)
+        in_calls = probe(tool_chat[:2]) + self._two_calls
         tokens |= set(self._control.findall(with_tools)) - set(self._control.findall(in_calls))
-        always = [*self._stops, *self.ends, *self._renderer.text_boundaries]
+        always = [*self._stops, *self.ends, *self._renderer.bos_and_eos]
         return tokens.union(filter(self._control.fullmatch, always)) - _INSIDE_A_TURN
 
     def escape(self, value: Any, sampled: Sequence[str] = ()) -> Any:
-        """Copy a JSON value, with `BREAK` inside each turn token that its strings spell.
+        """Return a copy of a JSON value with `BREAK` inserted into each turn token in its strings.
 
-        A string that is a piece of one of the `sampled` responses is left as it is.
+        Args:
+            value: A message, a list of tool schemas, or any other JSON value.
+            sampled: Earlier responses in which the model itself sampled a turn token. A string that
+                is part of one of them is not escaped.
         """
         if isinstance(value, str):
             escaped = self._first_characters.sub(rf"\g<0>{BREAK}", value)
@@ -146,12 +177,13 @@ class TurnTokens:
 
     @cached_property
     def _first_characters(self) -> re.Pattern[str]:
-        """Matches the first character of a turn token, or of its start at the end of a string.
+        """Return a pattern for the first character of each turn token in a string.
 
-        The rest of the token could come from the next part of the message, or from the template.
+        It also matches the beginning of a token at the very end of a string, because the next part
+        of the message, or the template, could complete that token.
         """
         choices = []
-        for token in sorted(self.all):
+        for token in sorted(self.tokens):
             starts = "|".join(re.escape(token[1:end]) for end in range(1, len(token)))
             choices.append(rf"{re.escape(token[0])}(?={re.escape(token[1:])}|(?:{starts})\s*\Z)")
         return re.compile("|".join(choices) or "(?!)")
@@ -162,16 +194,25 @@ class TurnTokens:
 
     @cached_property
     def _last_token_of_call(self) -> str:
-        closed = self._renderer.probe([QUESTION, calling_message()]).partition(MARK)[2]
-        return "".join(self._control.findall(closed.rstrip().removesuffix(self.after_call))[-1:])
+        closed = self._renderer.probe([QUESTION, calling_message()]).partition(PLACEHOLDER)[2]
+        tokens = self._control.findall(closed.rstrip().removesuffix(self.after_call))
+        return tokens[-1] if tokens else ""
 
     def _first_token(self, text: str) -> str:
+        """Return the control token with which the text starts, or "" if it starts otherwise."""
         match = self._control.match(text.lstrip())
         return match[0] if match else ""
 
 
 class EscapedEncoder:
-    """Encodes text that holds `BREAK`, with a changed copy of the model's tokenizer."""
+    """An encoder for text that contains `BREAK`, built on a modified copy of the tokenizer.
+
+    Args:
+        tokenizer: A Transformers tokenizer that is backed by the `tokenizers` library.
+
+    Raises:
+        UserError: The tokenizer has another kind of backend.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         import tokenizers
@@ -182,26 +223,36 @@ class EscapedEncoder:
                 "a message spells a token that opens or closes a turn, and only a tokenizer "
                 "with a tokenizer.json can encode that as plain text"
             )
-        saved = json.loads(tokenizer.backend_tokenizer.to_str())
+        definition = json.loads(tokenizer.backend_tokenizer.to_str())
+        # Added tokens are matched before the normalizer runs, so `BREAK` is deleted there.
         delete = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        steps = [delete, saved["normalizer"]] if saved["normalizer"] else [delete]
-        saved["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in saved["added_tokens"]:
+        steps = [delete, definition["normalizer"]] if definition["normalizer"] else [delete]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
             # A normalized token would be matched after `BREAK` is deleted.
             token["normalized"] &= token["content"] not in self._control
-        if merges := saved["model"].get("merges"):
+        if merges := definition["model"].get("merges"):
             # A vocabulary from SentencePiece may merge "<" and "s>" into the token "<s>".
-            saved["model"]["merges"] = [
+            definition["model"]["merges"] = [
                 pair for pair in merges if "".join(pair) not in self._control
             ]
-        saved |= {"truncation": None, "padding": None}
-        self._core = tokenizers.Tokenizer.from_str(json.dumps(saved))
+        definition |= {"truncation": None, "padding": None}
+        self._core = tokenizers.Tokenizer.from_str(json.dumps(definition))
 
     def encode(self, text: str, origin: str) -> list[int]:
+        """Return the token ids of a text, in which escaped turn tokens are ordinary text.
+
+        Args:
+            text: Rendered text that may contain `BREAK`.
+            origin: The name of the row, for error messages.
+
+        Raises:
+            UserError: The tokenizer produced a control token from escaped text all the same.
+        """
         ids = self._core.encode(text, add_special_tokens=False).ids
         counts = Counter(ids)
-        for token, number in self._control.items():
-            is_escaped = counts[number] and token[0] + BREAK + token[1:] in text
-            if is_escaped and counts[number] > text.count(token):
+        for token, token_id in self._control.items():
+            is_escaped = counts[token_id] and token[0] + BREAK + token[1:] in text
+            if is_escaped and counts[token_id] > text.count(token):
                 raise UserError(f"{origin}: the tokenizer cannot encode {token} as plain text")
         return ids

@@ -1,4 +1,8 @@
-"""The run's settings. Importable without torch."""
+"""The schema of a run's config, and the function that loads one from YAML.
+
+This package can be imported without torch. The docstring under each config key is its entry in
+`docs/configuration.md`, which `tools/config_docs.py` generates.
+"""
 
 from megatron_rl.config.hooks import Hook, Reward
 from megatron_rl.config.loading import load_config

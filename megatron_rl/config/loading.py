@@ -1,4 +1,4 @@
-"""From a YAML file and `key=value` overrides to a `Config`, or to one clear message."""
+"""Load a `Config` from a YAML file and `key=value` overrides, with readable errors."""
 
 import difflib
 from collections.abc import Mapping, Sequence
@@ -17,15 +17,42 @@ QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML config, apply overrides such as `optimizer.lr=1e-5`, and validate the whole.
+    """Read a YAML config, apply overrides to it, and validate the result.
 
-    `quickstart` names the recipe that comes with the package.
+    Args:
+        path: The YAML file. The word `quickstart` stands for the recipe that comes with the
+            package, unless a file has that name.
+        overrides: Texts of the form `section.key=value`, as on the command line. Each value is
+            parsed as YAML and replaces what the file has under that key. Later overrides win.
+
+    Returns:
+        The validated config, which can be passed to `megatron_rl.train`.
+
+    Raises:
+        UserError: The file cannot be read or parsed, or the config is invalid. The message names
+            the keys at fault.
+
+    Example:
+        >>> config = load_config("quickstart", ["optimizer.lr=1e-5", "rewards=[math]"])
+        >>> config.optimizer.lr, config.rewards[0].name
+        (1e-05, 'math')
     """
     return validated(read_config(path, overrides), str(path))
 
 
 def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """Read a YAML config and apply the overrides, without validating the result."""
+    """Read a YAML config and apply overrides to it, without validating it against the schema.
+
+    Args:
+        path: The YAML file, or `quickstart` for the recipe that comes with the package.
+        overrides: Texts of the form `section.key=value`.
+
+    Returns:
+        The settings as nested dicts.
+
+    Raises:
+        UserError: The file or an override cannot be parsed, or a key is left without a value.
+    """
     is_quickstart = str(path) == "quickstart" and not Path(path).is_file()
     try:
         text = (QUICKSTART if is_quickstart else Path(path)).read_bytes()
@@ -48,11 +75,20 @@ def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, An
 
 
 def validated(values: Mapping[str, Any], origin: str, context: str | None = None) -> Config:
-    """Or one message that names every problem."""
+    """Build a `Config` from nested dicts of settings.
+
+    Args:
+        values: The settings, as `read_config` returns them.
+        origin: Where they came from, such as the file's name. An error message starts with it.
+        context: `ONLY_EVALUATING` to skip the checks that only training needs, or None.
+
+    Raises:
+        UserError: The settings are invalid. One message lists all the problems that were found.
+    """
     try:
         return Config.model_validate(values, context=context)
     except ValidationError as error:
-        problems = [_describe(problem) for problem in error.errors()]
+        problems = [_describe_problem(problem) for problem in error.errors()]
         separator = "\n  " if len(problems) > 1 else " "
         raise UserError(separator.join([f"{origin}:", *problems])) from error
 
@@ -63,18 +99,20 @@ def _overlap(key: str, other: str) -> bool:
 
 
 def _assign(values: dict[str, Any], key: str, value: Any, override: str) -> None:
+    """Set a dotted key in nested dicts, creating any section that is missing."""
     *sections, name = key.split(".")
     for section in sections:
-        inner = values.get(section) or {}
-        if not isinstance(inner, dict):
+        existing = values.get(section) or {}
+        if not isinstance(existing, dict):
             raise UserError(f"the override `{override}`: `{section}` is a value, set it as a whole")
-        # Copied, since a YAML anchor may share the section with another.
-        values[section] = dict(inner)
+        # The section is copied because a YAML anchor may share it with another section.
+        values[section] = dict(existing)
         values = values[section]
     values[name] = value
 
 
-def _describe(problem: ErrorDetails) -> str:
+def _describe_problem(problem: ErrorDetails) -> str:
+    """Word one of pydantic's validation errors for a user who wrote YAML."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return f"unknown key `{key}`{_suggestion(key)}"
@@ -92,11 +130,20 @@ def _describe(problem: ErrorDetails) -> str:
 
 
 def _suggestion(key: str) -> str:
+    """Return the end of the message for an unknown key: the likely key, or the valid ones."""
     section, _, name = key.rpartition(".")
     known = list(SETTINGS)
-    siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == section}
+    siblings = {
+        candidate.rpartition(".")[2]: candidate
+        for candidate in known
+        if candidate.rpartition(".")[0] == section
+    }
     nearest = (
-        [k for k in known if k.rpartition(".")[2] == name or k == key]
+        [
+            candidate
+            for candidate in known
+            if candidate.rpartition(".")[2] == name or candidate == key
+        ]
         or [siblings[near] for near in difflib.get_close_matches(name, siblings)]
         or difflib.get_close_matches(key, set(known) - {section}, cutoff=0.85)
     )

@@ -1,4 +1,4 @@
-"""The settings for prompts: those to train on, and those that are held out."""
+"""The config sections for prompts: `data` names the files, and `eval` sets up evaluation."""
 
 import os
 from collections.abc import Mapping
@@ -18,15 +18,23 @@ from pydantic import (
 from megatron_rl.config.section import Section
 
 UNNAMED_SET = ""
-# `eval/NAME/...` must not be mistaken for the metrics of all sets together.
-_TAKEN_NAMES = ("reward", "exit_status", "initial_reward", "initial_exit_status")
+"""An evaluation set has this name when `data.eval_path` is a single path."""
+# A set's metrics are named `eval/NAME/...`. These names are taken by the metrics of all sets.
+_RESERVED_NAMES = ("reward", "exit_status", "initial_reward", "initial_exit_status")
 
 
 class GivenRows:
-    """A list of dicts or a `datasets.Dataset`, which a script passed in place of a path."""
+    """Rows that a Python script passed to `train` in place of a file's path.
+
+    Args:
+        rows: A list of dicts, or a `datasets.Dataset`.
+        argument: The name under which they were passed, such as `data`. Error messages and the
+            saved config show it as `<data>`.
+    """
 
     def __init__(self, rows: Any, argument: str) -> None:
-        self.rows, self._argument = rows, argument
+        self.rows = rows
+        self._argument = argument
 
     def __repr__(self) -> str:
         return f"<{self._argument}>"
@@ -35,7 +43,7 @@ class GivenRows:
 Source = str | GivenRows
 
 
-def _one_source(value: Any) -> Source | None:
+def _parse_source(value: Any) -> Source | None:
     if value is None or isinstance(value, GivenRows):
         return value
     if isinstance(value, str | os.PathLike) or type(value) is int:
@@ -43,70 +51,105 @@ def _one_source(value: Any) -> Source | None:
     raise ValueError(f"must name a file or a dataset, and not be {value!r:.80}")
 
 
-def _named_sources(value: Any) -> Any:
+def _parse_eval_sources(value: Any) -> Any:
+    """Validate `data.eval_path`, which is one source or a mapping from names to sources."""
     if not isinstance(value, Mapping):
-        return _one_source(value)
+        return _parse_source(value)
     for name in map(str, value):
-        if not name or "/" in name or name in _TAKEN_NAMES:
+        if not name or "/" in name or name in _RESERVED_NAMES:
             raise ValueError(
-                f"a set cannot be called `{name}`, since its metrics are eval/NAME/..."
+                f"a set cannot be called `{name}`, since its metrics are eval/NAME/...: "
+                f"choose a name that has no slash and is none of {', '.join(_RESERVED_NAMES)}"
             )
-    # An override can then take a set away.
-    sets = {str(name): _one_source(each) for name, each in value.items() if each is not None}
+    # Null entries are skipped, so that `data.eval_path.NAME=null` removes one set.
+    sets = {
+        str(name): _parse_source(source) for name, source in value.items() if source is not None
+    }
     return sets or None
 
 
 def _to_yaml(value: Any, info: SerializationInfo) -> Any:
+    """Serialize sources. In a saved config, `GivenRows` become a placeholder such as `<data>`."""
     if isinstance(value, dict):
-        return {name: _to_yaml(each, info) for name, each in value.items()}
+        return {name: _to_yaml(source, info) for name, source in value.items()}
     return str(value) if value is not None and info.mode_is_json() else value
 
 
-SourceSetting = Annotated[Source | None, PlainValidator(_one_source), PlainSerializer(_to_yaml)]
+SourceSetting = Annotated[Source | None, PlainValidator(_parse_source), PlainSerializer(_to_yaml)]
 
 
 class DataConfig(Section):
-    """Prompts, for every rollout source but `file`."""
+    """The `data` section, which names the prompts and says how they are rendered."""
 
     path: SourceSetting = None
-    """JSONL, JSON, Parquet, CSV, a `save_to_disk` folder or a Hugging Face dataset."""
+    """`data.path` names the [training prompts](data.md): a JSON Lines, JSON, Parquet or CSV file, a
+    folder written by `save_to_disk`, or a Hugging Face dataset. It is required for training, except
+    with `rollout.source: file`, which reads `rollout.path` instead.
+    """
     eval_path: Annotated[
-        Source | dict[str, Source] | None, PlainValidator(_named_sources), PlainSerializer(_to_yaml)
+        Source | dict[str, Source] | None,
+        PlainValidator(_parse_eval_sources),
+        PlainSerializer(_to_yaml),
     ] = None
-    """Held-out prompts, in the same forms, or several sets as `{name: path}`."""
+    """`data.eval_path` names the held-out prompts for evaluation, in any form that `data.path`
+    takes. Several sets can be given as `{name: path}`, and each then gets metrics of its own.
+    `null` turns evaluation off.
+    """
     prompt_key: str = "prompt"
-    """The column with a string or chat messages. The others reach the reward functions."""
+    """`data.prompt_key` is the name of the column that holds each row's prompt, as a string or as a
+    list of chat messages. The other columns are passed to the reward functions.
+    """
     system_prompt: str | None = None
-    """Goes before each chat that has no system message. A string prompt becomes such a chat."""
+    """`data.system_prompt` is the text of a system message that is put at the start of each chat
+    that has none. If it is set, a string prompt becomes a chat with this system message and one
+    user message. `null` adds nothing.
+    """
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`. A row's own overrule them."""
+    """`data.chat_template_kwargs` holds variables for the model's [chat
+    template](chat-templates.md), such as `enable_thinking`. Its entry `chat_template` replaces the
+    template itself. A row's own column of the same name overrides these values.
+    """
     shuffle: bool = True
-    """Take the prompts in a new random order on each pass."""
+    """`data.shuffle` chooses whether the prompts of `data.path` are taken in a new random order on
+    each pass, which `seed` decides. `false` keeps the order of the file.
+    """
     max_prompt_tokens: PositiveInt | None = None
-    """Longer prompts are left out. At most, and by default, the context less max_new_tokens."""
+    """`data.max_prompt_tokens` is the length, in tokens, above which a prompt is left out. The
+    limit is never higher than the model's context length minus `rollout.max_new_tokens`, and `null`
+    uses that value.
+    """
 
     @property
     def eval_sets(self) -> dict[str, Source]:
+        """Return the evaluation sets by name. A single path gets the name `UNNAMED_SET`."""
         if self.eval_path is None:
             return {}
         return self.eval_path if isinstance(self.eval_path, dict) else {UNNAMED_SET: self.eval_path}
 
 
 class EvalConfig(Section):
-    """When and how the prompts of `data.eval_path` are sampled and scored."""
+    """The `eval` section, which says when and how held-out prompts are sampled and scored."""
 
     every: NonNegativeInt = 0
-    """Steps between evaluations. 0: only before the first step and after the last."""
+    """`eval.every` is the number of training steps between evaluations on `data.eval_path`. The run
+    always evaluates before its first step and after its last, and at 0 it evaluates only then.
+    """
     samples: PositiveInt = 1
-    """Episodes for each held-out prompt."""
+    """`eval.samples` is the number of episodes that an evaluation samples for each prompt of
+    `data.eval_path`.
+    """
     pass_reward: float = 1.0
-    """For pass@k: an episode passes with at least this reward."""
+    """`eval.pass_reward` is the lowest reward with which an evaluation episode counts as passed in
+    the pass@k metrics.
+    """
     temperature: NonNegativeFloat = 0.0
-    """0 is greedy. With several samples the default is 1, since greedy ones would be alike."""
+    """`eval.temperature` is the sampling temperature of evaluations, where 0 means greedy decoding.
+    If `eval.samples` is above 1, the default is 1, because greedy episodes would all be the same.
+    """
 
     @model_validator(mode="before")
     @classmethod
-    def _several_samples_differ(cls, values: Any) -> Any:
+    def _sample_when_there_are_several_episodes(cls, values: Any) -> Any:
         if isinstance(values, dict) and values.get("samples", 1) not in (1, "1"):
             return {"temperature": 1.0} | values
         return values

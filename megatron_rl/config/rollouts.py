@@ -1,4 +1,4 @@
-"""The settings that decide where rollouts come from: sampling, files and servers."""
+"""The config sections that say where rollouts come from: `rollout` and `server`."""
 
 import re
 import shlex
@@ -24,110 +24,202 @@ def _refuse_greedy(temperature: float) -> float:
 
 
 def _off_as_none(top_k: Any) -> Any:
-    """Other libraries spell it so."""
+    """Read 0 and -1 as "no limit", which is how other libraries turn top-k off."""
     return None if top_k in (0, -1, "0", "-1") else top_k
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 def server_root(url: str) -> str:
-    """Check a server's URL, and drop the `/v1` that OpenAI clients want at its end."""
+    """Return a server's URL without the trailing `/v1` that OpenAI clients use.
+
+    Raises:
+        ValueError: The text is not an HTTP or HTTPS URL.
+    """
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url):
         raise ValueError(f"`{url}` must look like http://host:port")
     return url.rstrip("/").removesuffix("/v1")
 
 
 class RolloutConfig(Section):
-    """Where each step's groups come from, and which of them are trained on."""
+    """The `rollout` section, which says how a step's episodes are sampled or read, and filtered."""
 
     source: Literal["embedded", "vllm", "sglang", "file"] = "embedded"
-    """Sample within the trainer or on servers, or read finished rollouts."""
+    """`rollout.source` chooses where rollouts come from. `embedded` samples inside the trainer's
+    own processes. `vllm` and `sglang` sample on [inference servers](servers.md). `file` reads
+    finished rollouts or SFT examples from `rollout.path`.
+    """
     urls: list[Annotated[str, AfterValidator(server_root)]] = Field(default_factory=list)
-    """`vllm`, `sglang`: servers, such as http://node7:8000. With none, the run starts its own."""
+    """`rollout.urls` lists the inference servers that are already running, such as
+    `http://node7:8000`. It applies when `rollout.source` is `vllm` or `sglang`. If the list is
+    empty, the run starts its own servers.
+    """
     path: SourceSetting = None
-    """`file`: a rollout file, folder or glob, or a Hugging Face dataset."""
+    """`rollout.path` names the finished rollouts or SFT examples to train on: a file, a folder, a
+    glob or a Hugging Face dataset. It is required with `rollout.source: file`, and refused
+    otherwise.
+    """
     shuffle: bool = False
-    """`file`: take each file's groups in a new random order on each pass."""
+    """`rollout.shuffle` chooses whether the groups within each file of `rollout.path` are taken in
+    a new random order on each pass. It applies only with `rollout.source: file`. Prompts are
+    shuffled by `data.shuffle` instead.
+    """
     reward_key: str | None = None
-    """`file`: which entry counts, where a reward is a dictionary."""
+    """`rollout.reward_key` names the entry to train on when the rewards in a rollout file are
+    dictionaries. It applies with `rollout.source: file`, and can stay `null` if rewards are plain
+    numbers.
+    """
     groups_per_step: PositiveInt = 8
-    """Prompts a step, counted before filters."""
+    """`rollout.groups_per_step` is the number of prompts in one training step. Each prompt gives
+    one group of episodes. Groups are counted before `rollout.filters` drops any.
+    """
     group_size: PositiveInt = 8
-    """Responses sampled for each prompt."""
+    """`rollout.group_size` is the number of episodes that are sampled for each prompt, which TRL
+    calls `num_generations`. It must be at least 2 if `advantage.estimator` compares a prompt's
+    rewards, as `grpo` does.
+    """
     max_new_tokens: PositiveInt = 256
-    """The longest response."""
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = Field(
+    """`rollout.max_new_tokens` is the largest number of tokens that the model may sample in one
+    response. In a multi-turn episode, the limit applies to each turn.
+    """
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(
         default_factory=list
     )
-    """Strings that end a response. They stay in it, with the rest of their last token."""
+    """`rollout.stop` lists strings that end a response, in addition to the model's stop tokens. The
+    string stays in the response, and so does the rest of the token that completes it.
+    """
     temperature: Annotated[float, AfterValidator(_refuse_greedy)] = 1.0
-    """Divides the logits, in sampling and in training alike."""
+    """`rollout.temperature` is the number by which the logits are divided, both when sampling and
+    when the trainer computes logprobs. It must be above 0. Evaluations use `eval.temperature`
+    instead.
+    """
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Sample among the likeliest ids that add up to this. Training replays each token's set."""
+    """`rollout.top_p` limits sampling to the most likely tokens whose probabilities add up to this
+    value, and 1 means no limit. The trainer then [normalizes each token's
+    probability](algorithms.md#sampling-masks) over the same candidates that the sampler had.
+    """
     top_k: Annotated[PositiveInt | None, BeforeValidator(_off_as_none)] = None
-    """Sample among this many ids at most, likewise."""
+    """`rollout.top_k` limits sampling to this many of the most likely tokens. `null`, 0 and -1 mean
+    no limit. The trainer then [normalizes each token's probability](algorithms.md#sampling-masks)
+    over the same candidates that the sampler had.
+    """
     replay_routing: bool = False
-    """Send each position to the experts that it had in the sampler."""
+    """`rollout.replay_routing` makes the trainer send each token of a mixture-of-experts model to
+    [the experts that the sampler chose](algorithms.md#replaying-routes) for it. With `false`, the
+    trainer's router chooses for itself.
+    """
     environment: Hook | None = None
-    """A class with `reset` and `step`, as `module:Class` or `file.py:Class`."""
+    """`rollout.environment` names a class with `reset` and `step` methods that plays multi-turn
+    episodes with the model, as `module:Class` or `file.py:Class`. It cannot be combined with
+    `rollout.agent`. If both are `null`, an episode is a single response.
+    """
     max_turns: PositiveInt = 8
-    """The longest episode in an environment."""
+    """`rollout.max_turns` is the largest number of model responses in one episode of
+    `rollout.environment`. An episode that reaches it ends with the exit status `MaxTurnsReached`.
+    """
     agent: Hook | None = None
-    """A function that calls an OpenAI client, as `module:function` or `file.py:function`."""
+    """`rollout.agent` names [a function that plays an episode](agents.md) by calling the model
+    through an OpenAI client, as `module:function` or `file.py:function`. It cannot be combined with
+    `rollout.environment`. `null` means no agent.
+    """
     agent_host: str = "127.0.0.1"
-    """The address on which agents' calls are served. Open it for agents that run elsewhere."""
+    """`rollout.agent_host` is the address on which the run listens for the model calls of
+    `rollout.agent`. The default accepts only calls from the same machine. Use `0.0.0.0` if part of
+    the agent runs on another machine.
+    """
     hook_timeout: Seconds = 300.0
-    """Seconds for a call of a reward, a filter or an environment's method, and for an import."""
+    """`rollout.hook_timeout` is the time limit, in seconds, for one call into your code: a filter,
+    an advantage function, or a method of an environment. It also limits the import of your code,
+    and the time that a reward function may take to score one group. A reward function's limit for a
+    whole step follows from the pace at which the run has measured it to score.
+    """
     episode_timeout: Seconds = 3600.0
-    """Seconds for one episode. It is then unscored, with the exit_status `Timeout`."""
+    """`rollout.episode_timeout` is the time limit, in seconds, for one whole episode. An episode
+    that exceeds it gets the exit status `Timeout`, has no reward, and is not trained on.
+    """
     max_concurrent_episodes: PositiveInt = 1024
-    """Further episodes wait until one ends."""
+    """`rollout.max_concurrent_episodes` is the largest number of episodes that run at the same
+    time. Further episodes wait until one ends.
+    """
     filters: list[Hook] = Field(default_factory=list)
-    """Built-in names, `module:function` or `file.py:function`, run in order."""
+    """`rollout.filters` lists functions that drop or mask a group's samples before advantages are
+    computed. They run in the order given. Each is a built-in name such as `mask_truncated`, a
+    `module:function` or a `file.py:function`. Write `{name: {option: value}}` to give one options.
+    """
     refill_rounds: NonNegativeInt = 0
-    """How many times a step may replace dropped groups with new ones."""
+    """`rollout.refill_rounds` is the number of times that a step may take new prompts to replace
+    the groups that `rollout.filters` dropped. The step then trains on the groups that it has. At 0,
+    dropped groups are not replaced.
+    """
     max_empty_steps: PositiveInt = 10
-    """This many steps in a row with nothing to train on fail the run."""
+    """`rollout.max_empty_steps` is the number of consecutive steps with nothing to train on after
+    which the run stops with an error. A step is empty, for example, if `rollout.filters` drops all
+    its groups.
+    """
     max_staleness: NonNegativeInt = 0
-    """Steps by which rollouts may trail the trainer. Above 0, they are made while it trains."""
+    """`rollout.max_staleness` is the number of steps by which the weights that sampled a rollout
+    may be older than the trainer's. At 0, sampling and training take turns. Above 0, later steps'
+    rollouts are made while the trainer trains, which `rollout.source: embedded` cannot do. See also
+    `off_policy_correction.tis_ratio_type`.
+    """
     save: bool = False
-    """Write each step's rollouts, before filters, to `rollouts/`."""
+    """`rollout.save` chooses whether each step's rollouts are written to `rollouts/` in
+    `output_dir`. They are saved as they were before `rollout.filters` ran.
+    """
 
     @property
     def has_turns(self) -> bool:
-        """Whether users' code plays the episodes, and may reward them itself."""
+        """Return whether an environment or an agent plays the episodes, and may reward them."""
         return self.environment is not None or self.agent is not None
 
     @property
     def has_own_filters(self) -> bool:
+        """Return whether `rollout.filters` names any function that is not built in."""
         return any(":" in hook.name for hook in self.filters)
 
     @property
     def truncates(self) -> bool:
-        """Whether the sampler draws from part of the vocabulary."""
+        """Return whether top-p or top-k restricts sampling to a part of the vocabulary."""
         return self.top_p < 1 or self.top_k is not None
 
 
-def _words(command: Any) -> Any:
+def _split_command(command: Any) -> Any:
     return shlex.split(command) if isinstance(command, str) else command
 
 
 class ServerConfig(Section):
-    """For `rollout.source: vllm` and `sglang`. With no `rollout.urls`, the run has its own."""
+    """The `server` section, which says how vLLM or SGLang servers are started and called."""
 
     weight_sync: Literal["disk", "collective"] = "disk"
-    """Through `output_dir`, which the servers must see, or by a broadcast from the loader rank."""
+    """`server.weight_sync` chooses how updated weights reach the inference servers. `disk` writes
+    them under `output_dir`, which the servers must be able to read. `collective` broadcasts them
+    from the trainer's rank 0.
+    """
     concurrency: PositiveInt = 256
-    """Requests in flight to each server."""
+    """`server.concurrency` is the largest number of requests that are in flight to each inference
+    server at once. It also applies to a server named in `distillation.teacher`.
+    """
     timeout: Seconds = 600.0
-    """Seconds for one request."""
+    """`server.timeout` is the time limit, in seconds, for one request to an inference server. It
+    also applies to a server named in `distillation.teacher`.
+    """
     retries: NonNegativeInt = 3
-    """Further tries after a time-out, a lost connection, a server's error or an abort."""
-    command: Annotated[list[str] | None, BeforeValidator(_words)] = None
-    """Own servers: what starts one. By default `vllm serve`, or SGLang in this Python."""
+    """`server.retries` is the number of times that a request to an inference server is repeated
+    after a timeout, a lost connection, a server error or an abort. At 0, no request is repeated.
+    """
+    command: Annotated[list[str] | None, BeforeValidator(_split_command)] = None
+    """`server.command` is the command with which the run starts an inference server, as a string or
+    a list of arguments. `null` runs `vllm serve`, or SGLang with the trainer's Python, as
+    `rollout.source` says. It applies only if `rollout.urls` is empty.
+    """
     devices: list[NonNegativeInt] | None = None
-    """Own servers: their GPUs, numbered as the trainer sees them. By default, the trainer's."""
+    """`server.devices` lists the GPUs for the inference servers that the run starts, numbered as
+    the trainer sees them. `null` makes the servers share the trainer's GPUs. It applies only if
+    `rollout.urls` is empty.
+    """
     tensor_parallel: PositiveInt = 1
-    """Own servers: how many of those devices each one takes."""
+    """`server.tensor_parallel` is the number of GPUs for each inference server that the run starts.
+    It must divide the number of `server.devices`, and applies only if `rollout.urls` is empty.
+    """

@@ -1,4 +1,4 @@
-"""What every section of the config has in common."""
+"""The base class of the config's sections, and the types that several sections share."""
 
 import os
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -6,11 +6,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 Seconds = Annotated[float, Field(gt=0, le=10**9)]
-"""A time limit. Thirty years serve for none, and the system's timers can still hold them."""
+"""A time limit is a positive number of seconds, up to about thirty years.
+
+That is long enough to stand for "no limit", and still fits the operating system's timers.
+"""
 
 
 def types_in(annotation: Any) -> set[Any]:
-    """Return the plain types within an annotation's unions, lists and mappings."""
+    """Return the plain types within an annotation's unions, lists and mappings.
+
+    For example, `list[int] | None` gives `{int, NoneType}`. Any `Literal[...]` gives `Literal`.
+    """
     origin = get_origin(annotation)
     if origin is None:
         return {annotation}
@@ -21,7 +27,7 @@ def types_in(annotation: Any) -> set[Any]:
 
 
 class Section(BaseModel):
-    """A frozen group of settings, which refuses a key that it does not know."""
+    """An immutable group of config keys, which refuses any key that it does not declare."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -34,16 +40,17 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _heading_alone_means_defaults(cls, value: Any) -> Any:
+        """Read a section's heading with nothing under it, which YAML parses as null, as `{}`."""
         return {} if value is None else value
 
     @field_validator("*", mode="before")
     @classmethod
-    def _a_path_is_its_text(cls, value: Any) -> Any:
+    def _convert_path_to_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_true_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
         """Refuse `kl_coef: true`, which pydantic would read as 1."""
         if value is True and info.field_name:
             types = types_in(cls.model_fields[info.field_name].annotation)
@@ -52,6 +59,6 @@ class Section(BaseModel):
         return value
 
     def changed(self, *names: str) -> list[str]:
-        """Those of `names` whose value is not the default."""
+        """Return those of the named fields whose value differs from the field's default."""
         fields = type(self).model_fields
         return [name for name in names if getattr(self, name) != fields[name].default]

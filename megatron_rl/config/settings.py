@@ -1,4 +1,4 @@
-"""What the schema says about each dotted key, such as `optimizer.lr`."""
+"""Look up what the schema says about a dotted config key, such as `optimizer.lr`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,20 +11,25 @@ from megatron_rl.config.schema import Config
 from megatron_rl.config.section import Section, types_in
 
 
-def _settings(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, set[Any]]]:
+def _keys_and_types(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, set[Any]]]:
+    """Yield the dotted name and the accepted types of each key in a section, at any depth."""
     for name, field in section.model_fields.items():
         types = types_in(field.annotation)
         yield prefix + name, types
-        for inner in filter(_is_section, types):
-            yield from _settings(inner, f"{prefix}{name}.")
+        for subsection in filter(is_section, types):
+            yield from _keys_and_types(subsection, f"{prefix}{name}.")
 
 
-def _is_section(kind: Any) -> bool:
+def is_section(kind: Any) -> bool:
+    """Return whether a type is a config section. A `Hook` counts as a value, not a section."""
     return isinstance(kind, type) and issubclass(kind, Section) and not issubclass(kind, Hook)
 
 
-SETTINGS = dict(_settings(Config))
-"""The types that each key accepts. For a list or a mapping, they are the types of its items."""
+SETTINGS = dict(_keys_and_types(Config))
+"""This maps each dotted key to the types that it accepts.
+
+For a list or a mapping, those are the types of its items.
+"""
 
 _TEXT_PREFIXES = tuple(
     f"{key}." for key, types in SETTINGS.items() if types & {str, Path} and Any not in types
@@ -34,7 +39,7 @@ _TEXT_PREFIXES = tuple(
 def is_heading(key: str) -> bool:
     """Return whether the key names a section that every config has, such as `optimizer`."""
     types = SETTINGS.get(key, set())
-    return len(types) == 1 and all(map(_is_section, types))
+    return len(types) == 1 and all(map(is_section, types))
 
 
 def takes_hooks(key: str) -> bool:
@@ -43,5 +48,8 @@ def takes_hooks(key: str) -> bool:
 
 
 def takes_text(key: str) -> bool:
-    """Return whether the key takes only text or paths. It may also name an entry of such a key."""
+    """Return whether the key's value is text or a path, so YAML must not read it as a number.
+
+    This also holds for an entry of such a key, such as `data.eval_path.gsm8k`.
+    """
     return f"{key}.".startswith(_TEXT_PREFIXES)

@@ -1,4 +1,4 @@
-"""The settings of the model, its layout, its optimizer and its checkpoints."""
+"""The config sections for the model, its parallelism, its optimizer and what a run saves."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -19,20 +19,31 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class LoraConfig(Section):
-    """Train an adapter, and leave the model frozen. `lora: {}` takes the defaults."""
+    """The `model.lora` section, which trains a LoRA adapter and leaves the model frozen."""
 
     rank: PositiveInt = 16
-    """Of each matrix's update, `(alpha / rank) B A`."""
+    """`model.lora.rank` is the rank of the update that the adapter adds to each targeted weight
+    matrix. That update is `(alpha / rank) B A`, where A and B are the trained matrices.
+    """
     alpha: PositiveFloat = 32
-    """Scales that update."""
+    """`model.lora.alpha` scales the adapter's update, which is multiplied by this value divided by
+    `model.lora.rank`.
+    """
     targets: str | Annotated[list[str], Field(min_length=1)] = "all-linear"
-    """As in PEFT: the ends of modules' names, or a pattern. `all-linear` leaves routers out."""
+    """`model.lora.targets` chooses the modules that get an adapter, as PEFT's `target_modules`
+    does. A list holds the endings of module names, such as `q_proj`, and a string is a regular
+    expression. The special value `all-linear` targets the linear layers of the transformer blocks,
+    except the routers of mixture-of-experts layers.
+    """
     path: str | None = None
-    """A PEFT adapter to start from, which sets the others."""
+    """`model.lora.path` names a PEFT adapter from which training starts. That adapter decides
+    `model.lora.rank`, `model.lora.alpha` and `model.lora.targets`, so leave those out. `null`
+    starts a new adapter.
+    """
 
     @field_validator("targets")
     @classmethod
-    def _a_string_is_a_pattern(cls, targets: str | list[str]) -> str | list[str]:
+    def _check_pattern(cls, targets: str | list[str]) -> str | list[str]:
         try:
             re.compile(targets if isinstance(targets, str) else "")
         except re.error as error:
@@ -40,143 +51,244 @@ class LoraConfig(Section):
         return targets
 
     @model_validator(mode="after")
-    def _an_adapter_has_its_own_shape(self) -> Self:
+    def _refuse_a_shape_beside_a_saved_adapter(self) -> Self:
         if self.path and (given := self.changed("rank", "alpha", "targets")):
             raise ValueError(f"the adapter in `path` sets `{given[0]}`: leave that out")
         return self
 
 
 class ModelConfig(Section):
-    """The policy's starting weights, and which of them are trained."""
+    """The `model` section, which names the starting weights and says which are trained."""
 
     path: str
-    """A Hugging Face name or folder, or a folder written by `convert --to megatron`."""
+    """`model.path` names the model from which training starts: a name on the Hugging Face Hub, a
+    Hugging Face folder, or a folder written by `megatron-rl convert --to megatron`.
+    """
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+    """`model.dtype` is the precision of the weights in the forward and backward passes. `auto`
+    means `bfloat16` on a GPU and `float32` on a CPU. The optimizer's master weights are always
+    float32.
+    """
     kernels: Literal["auto", "transformer_engine", "torch"] = "auto"
-    """Whose layers and Adam to use. `auto` takes Transformer Engine's where they can be used."""
+    """`model.kernels` chooses the implementation of the layers and of Adam. `transformer_engine`
+    uses NVIDIA's Transformer Engine, and `torch` uses plain PyTorch. `auto` uses Transformer Engine
+    where it can be used.
+    """
     lora: LoraConfig | None = None
-    """null trains all the weights, and `{}` trains an adapter with the defaults below."""
+    """`model.lora` turns on LoRA, which trains a small adapter and leaves the model's weights
+    frozen. `{}` trains an adapter with the default settings, and `null` trains all the weights.
+    """
     megatron: dict[str, Any] = Field(default_factory=dict)
-    """Further fields of Megatron's `TransformerConfig`, of those that cannot change the result."""
+    """`model.megatron` sets further fields of Megatron's `TransformerConfig`, as `{field: value}`.
+    Only fields that cannot change the result of training are accepted.
+    """
 
 
 class ParallelConfig(Section):
-    """The data-parallel size is what remains of the world size."""
+    """The `parallel` section, which says how the model and the batch are split over ranks."""
 
     tensor: PositiveInt = 1
-    """Ranks that split each layer's weights."""
+    """`parallel.tensor` is the tensor-parallel size: the number of ranks over which each layer's
+    weights are split. 1 turns tensor parallelism off.
+    """
     sequence: bool = True
-    """Also split the activations between layers. Takes effect when `tensor` is above 1."""
+    """`parallel.sequence` turns on sequence parallelism, which splits the activations between
+    layers over the tensor-parallel ranks. It takes effect only when `parallel.tensor` is above 1.
+    """
     pipeline: PositiveInt = 1
-    """Ranks that split the layers. It need not divide their number."""
+    """`parallel.pipeline` is the pipeline-parallel size: the number of ranks over which the model's
+    layers are divided. It need not divide the number of layers evenly. 1 turns pipeline parallelism
+    off.
+    """
     virtual_pipeline: PositiveInt = 1
-    """Stages on each pipeline rank."""
+    """`parallel.virtual_pipeline` is the number of pipeline stages on each rank, for Megatron's
+    interleaved schedule. A value above 1 needs `parallel.pipeline` above 1.
+    """
     context: PositiveInt = 1
-    """Ranks that split each micro-batch's tokens."""
+    """`parallel.context` is the context-parallel size: the number of ranks over which the tokens of
+    each micro-batch are split. 1 turns context parallelism off.
+    """
     expert: PositiveInt = 1
-    """Ranks that split the experts, taken from the data- and context-parallel ones."""
+    """`parallel.expert` is the expert-parallel size: the number of ranks over which the experts of
+    a mixture-of-experts layer are divided. It needs no further ranks, since they are taken from the
+    data-parallel and context-parallel ones. 1 turns expert parallelism off.
+    """
     distributed_optimizer: bool = True
-    """Split master weights and Adam's state over the data-parallel ranks."""
+    """`parallel.distributed_optimizer` splits the float32 master weights and Adam's state over the
+    data-parallel ranks. With `false`, each of those ranks keeps a full copy.
+    """
     recompute: Literal["none", "selective", "full"] = "none"
-    """Recompute attention (`selective`) or whole layers (`full`) in backward."""
+    """`parallel.recompute` saves memory by computing activations again in the backward pass, which
+    is also called gradient checkpointing. `selective` recomputes attention, `full` recomputes whole
+    layers, and `none` keeps all activations.
+    """
 
     @property
     def sequence_parallel(self) -> bool:
+        """Return whether sequence parallelism is in effect, which needs tensor parallelism."""
         return self.sequence and self.tensor > 1
 
     @property
     def ranks_per_replica(self) -> int:
+        """Return the number of ranks that make up one data-parallel replica of the model."""
         return self.tensor * self.pipeline * self.context
 
     @model_validator(mode="after")
     def _virtual_stages_need_a_pipeline(self) -> Self:
         if self.virtual_pipeline > 1 and self.pipeline == 1:
-            raise ValueError("virtual_pipeline interleaves pipeline ranks, and pipeline is 1")
+            raise ValueError(
+                "virtual_pipeline interleaves pipeline ranks, and pipeline is 1: "
+                "raise pipeline, or remove virtual_pipeline"
+            )
         return self
 
 
 class OptimizerConfig(Section):
-    """AdamW. Norms and biases are not decayed."""
+    """The settings of AdamW and its learning rate, for `optimizer` and `critic.optimizer`."""
 
     lr: NonNegativeFloat = 1e-6
-    """The peak learning rate."""
+    """`optimizer.lr` is the peak learning rate, which is reached after `optimizer.warmup_steps`."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """The decay of Adam's two moments."""
+    """`optimizer.betas` holds the decay rates of Adam's running averages of the gradient and of its
+    square.
+    """
     eps: PositiveFloat = 1e-8
-    """Added to Adam's denominator."""
+    """`optimizer.eps` is the small constant that is added to the denominator of Adam's update."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay."""
+    """`optimizer.weight_decay` is AdamW's decoupled weight decay, and 0 turns it off. Biases and
+    the weights of normalization layers are never decayed.
+    """
     clip_grad: NonNegativeFloat = 1.0
-    """The largest gradient norm. 0 turns clipping off."""
+    """`optimizer.clip_grad` is the largest allowed norm of the whole gradient. A larger gradient is
+    scaled down to it, and 0 turns clipping off.
+    """
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """After the warm-up. `linear` and `cosine` reach `min_lr` at the end of the run."""
+    """`optimizer.schedule` chooses how the learning rate changes after `optimizer.warmup_steps`.
+    `constant` stays at `optimizer.lr`. `linear` and `cosine` fall to `optimizer.min_lr` at the end
+    of the run.
+    """
     min_lr: NonNegativeFloat = 0.0
-    """Where the schedule ends."""
+    """`optimizer.min_lr` is the learning rate at the end of the run when `optimizer.schedule` is
+    `linear` or `cosine`. It must not be above `optimizer.lr`.
+    """
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises linearly."""
+    """`optimizer.warmup_steps` is the number of training steps over which the learning rate rises
+    linearly to `optimizer.lr`. At 0 there is no warm-up.
+    """
     offload: bool = False
-    """Keep Adam's state and the master weights in the host's memory between updates."""
+    """`optimizer.offload` keeps Adam's state and the float32 master weights in CPU memory between
+    optimizer updates, which frees GPU memory.
+    """
 
     @model_validator(mode="after")
-    def _the_rate_falls_to_its_floor(self) -> Self:
+    def _check_min_lr(self) -> Self:
         if self.min_lr > self.lr:
-            raise ValueError(f"min_lr, {self.min_lr:g}, is above lr, {self.lr:g}")
+            raise ValueError(f"min_lr, {self.min_lr:g}, is above lr, {self.lr:g}: lower min_lr")
         if self.min_lr and self.schedule == "constant":
-            raise ValueError("min_lr ends a `linear` or `cosine` schedule, and this is `constant`")
+            raise ValueError(
+                "min_lr ends a `linear` or `cosine` schedule, and this is `constant`: "
+                "change schedule, or remove min_lr"
+            )
         return self
 
 
 class CriticConfig(Section):
-    """The value model of `advantage.estimator: gae`. It starts from `model.path`."""
+    """The `critic` section, which configures the value model of `advantage.estimator: gae`."""
 
     optimizer: OptimizerConfig = OptimizerConfig()
-    """Its own optimizer, with the same keys as the policy's."""
+    """`critic.optimizer` configures the value model's own optimizer. It has the same keys and
+    defaults as the top-level `optimizer` section, and does not inherit the values set there.
+    """
     value_clip: PositiveFloat | None = 0.2
-    """How far a value may move within a step before its loss is clipped."""
+    """`critic.value_clip` is how far a predicted value may move from its prediction at the start of
+    the step before the value loss is clipped, in units of reward. `null` turns clipping off. It
+    applies only with `advantage.estimator: gae`.
+    """
     warmup_steps: NonNegativeInt = 0
-    """Steps at the start in which only the critic learns."""
+    """`critic.warmup_steps` is the number of steps at the start of the run in which only the value
+    model is trained, and the policy stays unchanged. It applies only with `advantage.estimator:
+    gae`.
+    """
 
 
 class TrainConfig(Section):
-    """How long the run lasts, and how a step is cut into updates and micro-batches."""
+    """The `train` section, which sets the run's length and how each step is batched."""
 
     steps: PositiveInt | None = None
-    """null: one pass over the data. More steps than that start another pass."""
+    """`train.steps` is the number of training steps, each of which trains on one batch of
+    `rollout.groups_per_step` groups. `null` makes one pass over the data. If there are more steps
+    than one pass needs, another pass starts.
+    """
     minibatches: PositiveInt = 1
-    """Updates a step."""
+    """`train.minibatches` is the number of optimizer updates in each training step. The step's
+    groups are divided among the updates, so it must not exceed `rollout.groups_per_step`.
+    """
     micro_batch_tokens: PositiveInt = 4096
-    """The token budget of a micro-batch. It may grow to the length of its longest sample."""
+    """`train.micro_batch_tokens` is the number of tokens that one micro-batch may hold, which
+    bounds the memory for activations. A sample is never split, so a micro-batch can grow to the
+    length of its longest sample.
+    """
     share_prefixes: bool = True
-    """Compute each distinct prefix once."""
+    """`train.share_prefixes` makes the trainer compute a prefix that several samples of a
+    micro-batch share, such as a group's prompt, only once. With `false`, every sample is computed
+    in full.
+    """
     preflight: Literal["auto"] | bool = "auto"
-    """Check a small model's gradient [first](preflight.md). `auto` is true only on a GPU."""
+    """`train.preflight` chooses whether the run starts with the [preflight check](preflight.md),
+    which verifies the gradient of a small model before yours is trained. `true` and `false` turn it
+    on and off, and `auto` runs it only on GPUs.
+    """
     max_minutes: PositiveFloat | None = None
-    """Save and stop when another step would run past this much time since the start."""
+    """`train.max_minutes` is the run's time budget in minutes, counted from its start. The run
+    saves a checkpoint and stops when one more step would exceed it. `null` means no limit. It needs
+    `checkpoint.every` above 0.
+    """
     stall_timeout: Seconds = 600.0
-    """Seconds that a rank or the loader may give no sign of life, or a step may stand still."""
+    """`train.stall_timeout` is the number of seconds for which anything in the run may make no
+    progress: a rank, the loader's process, a write to disk, or your code where it runs in one of
+    the run's own processes. After that, the job saves a checkpoint if it can, and ends with the
+    stack of whatever stalled. The limit also applies to a run on one rank. Work that is making
+    progress, such as a large save or a first compilation, is never cut off.
+    """
     profile_steps: list[PositiveInt] = Field(default_factory=list)
-    """Steps of which each rank writes a torch profiler trace, in `profiles/`."""
+    """`train.profile_steps` lists the training steps, counted from 1, for which each rank writes a
+    torch profiler trace to `profiles/` in `output_dir`.
+    """
 
 
 class CheckpointConfig(Section):
-    """What is saved during the run: checkpoints to resume from, and models to use."""
+    """The `checkpoint` section, which says when checkpoints and model exports are written."""
 
     every: NonNegativeInt = 50
-    """Steps between checkpoints. The last step and a stop also write one. 0 writes none."""
+    """`checkpoint.every` is the number of training steps between the checkpoints from which a run
+    can resume. A checkpoint is also written after the last step, and when the run is stopped. At 0,
+    no checkpoint is ever written.
+    """
     every_minutes: PositiveFloat | None = 30.0
-    """Also write a checkpoint between two steps if, after one more step, this many minutes would
-    have passed since the last one. null turns this off, and so does `checkpoint.every: 0`."""
+    """`checkpoint.every_minutes` limits how many minutes of work a crash can lose. A checkpoint is
+    also written between two steps if, after one more step, this many minutes would have passed
+    since the last one. `null` turns this off, and so does `checkpoint.every: 0`.
+    """
     keep: PositiveInt = 2
-    """How many of the newest to keep."""
+    """`checkpoint.keep` is the number of most recent checkpoints that stay on disk. Older ones are
+    deleted.
+    """
     hf_every: NonNegativeInt = 0
-    """Steps between exports to `hf_steps/step_N/`, which are never pruned. 0 writes none."""
+    """`checkpoint.hf_every` is the number of training steps between exports of the model in Hugging
+    Face format, to `hf_steps/step_N/` in `output_dir`. `checkpoint.keep` never deletes these. At 0,
+    no such intermediate export is written.
+    """
 
 
 class ReportConfig(Section):
-    """What is kept in `traces/` for `megatron-rl report`."""
+    """The `report` section, which says which episodes are recorded for `megatron-rl report`."""
 
     every: NonNegativeInt = 10
-    """Steps between traces. The first and the last step also get one. 0 keeps none."""
+    """`report.every` is the number of training steps between traces, which are the records of
+    example episodes that `megatron-rl report` shows. The first and the last step also get a trace.
+    At 0, none is written.
+    """
     groups: PositiveInt = 2
-    """Groups in a trace."""
+    """`report.groups` is the number of groups, each with the episodes of one prompt, that are
+    recorded for `megatron-rl report` at each step that `report.every` selects.
+    """

@@ -1,14 +1,14 @@
-"""The rewards that a config can name without a file.
+"""The built-in reward functions, which a config can name without a file.
 
-Each of them pays for a response's final answer, and only for that. Reasoning is never an answer,
-so a response that ends inside its reasoning gets 0 from all of them.
+Each of them grades a response's final answer. Reasoning is never an answer, so a response that ends
+inside its reasoning gets 0 from all of them. `docs/grading.md` has the rules in full.
 """
 
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from megatron_rl.rollout.grading.comparison import formula_of, is_right, spellings_of
+from megatron_rl.rollout.grading.comparison import accepted_spellings, is_correct, reference_formula
 from megatron_rl.rollout.grading.final_answer import final_answers
 from megatron_rl.rollout.grading.formulas import math_verify
 from megatron_rl.rollout.grading.reasoning import end_of_reasoning
@@ -16,16 +16,16 @@ from megatron_rl.sources.prompt_rows import kind_of_answer
 
 
 class Boundaries(NamedTuple):
-    """How a response began and ended, which its text alone does not show."""
+    """The facts about how a response began and ended that its text alone does not show."""
 
     starts_in_reasoning: bool = False
-    """The prompt has opened the reasoning, as the templates of many reasoning models do."""
+    """This is True if the prompt opened the reasoning, as many reasoning models' templates do."""
     is_truncated: bool = False
-    """The limit on its length ended it."""
+    """This is True if the response was cut off at the limit on new tokens."""
 
 
 class _Response(NamedTuple):
-    """A response that has come to the end of its reasoning, if it has any."""
+    """A response whose reasoning, if it has any, ends at the index `answer_start`."""
 
     text: str
     answer_start: int
@@ -33,16 +33,32 @@ class _Response(NamedTuple):
 
     @property
     def after_reasoning(self) -> str:
+        """Return the text that follows the reasoning."""
         return self.text[self.answer_start :].lstrip() if self.answer_start else self.text
 
 
 def exact_match(
     completions: list[Any], answer: list[Any], boundaries: Sequence[Boundaries] = ()
 ) -> list[float | None]:
-    """Give 1 if the text after the reasoning is the `answer`, apart from white space around it."""
+    """Reward a response whose text after the reasoning is exactly the reference answer.
+
+    White space around the text is ignored.
+
+    Args:
+        completions: The responses, each a string or a list of messages whose last one is graded.
+        answer: The reference answer for each response.
+        boundaries: How each response began and ended. The trainer supplies this.
+
+    Returns:
+        1.0 or 0.0 for each response, or None where the reference answer is empty.
+
+    Example:
+        >>> exact_match(["<think>Easy.</think> Paris", "It is Paris"], ["Paris", "Paris"])
+        [1.0, 0.0]
+    """
 
     def grade(response: _Response, row: int) -> bool:
-        return response.after_reasoning.strip() in spellings_of(answer[row])
+        return response.after_reasoning.strip() in accepted_spellings(answer[row])
 
     return _scores(completions, boundaries, answer, grade)
 
@@ -53,26 +69,42 @@ def regex(
     answer: list[Any] | None = None,
     boundaries: Sequence[Boundaries] = (),
 ) -> list[float | None]:
-    """Give 1 if the response matches the pattern.
+    """Reward a response that matches a regular expression.
 
-    If the pattern has a group, the last text that it captures must be the `answer`, and must
-    stand after the reasoning. The rest of the pattern may match the reasoning too.
+    If the pattern has a capture group, then the text that it captures in the last match must be the
+    reference answer, and must come after the reasoning. The remainder of the pattern may match
+    inside the reasoning.
+
+    Args:
+        completions: The responses, each a string or a list of messages whose last one is graded.
+        pattern: The regular expression, which is searched for anywhere in the response. In it, `.`
+            also matches a line break.
+        answer: The reference answer for each response. It is used only if the pattern has a group.
+        boundaries: How each response began and ended. The trainer supplies this.
+
+    Returns:
+        1.0 or 0.0 for each response. If the pattern has a group, a response whose reference answer
+        is empty gets None.
+
+    Example:
+        >>> regex(["<a>4</a>", "<a>5</a>", "4"], "<a>(.*?)</a>", [4, 4, 4])
+        [1.0, 0.0, 0.0]
     """
     compiled = re.compile(pattern, re.DOTALL)
     if not compiled.groups:
         return _scores(
             completions, boundaries, None, lambda response, _: bool(compiled.search(response.text))
         )
-    keys = answer or [None] * len(completions)
+    references = answer or [None] * len(completions)
 
     def grade(response: _Response, row: int) -> bool:
         # Each search can miss what the other finds: a pattern may be anchored with `^`, or may
         # mention the marks of the reasoning.
         captured = _last_capture(compiled, response.after_reasoning, 0)
         captured = captured or _last_capture(compiled, response.text, response.answer_start)
-        return captured.strip() in spellings_of(keys[row])
+        return captured.strip() in accepted_spellings(references[row])
 
-    return _scores(completions, boundaries, keys, grade)
+    return _scores(completions, boundaries, references, grade)
 
 
 def math(
@@ -81,34 +113,61 @@ def math(
     prompts: Sequence[Any] = (),
     boundaries: Sequence[Boundaries] = (),
 ) -> list[float | None]:
-    """Give 1 if the response's final answer has the value of `answer`, and is worked out."""
+    """Reward a response whose final answer has the reference's value, and is fully worked out.
+
+    This needs the `math` extra, which installs math-verify.
+
+    Args:
+        completions: The responses, each a string or a list of messages whose last one is graded.
+        answer: The reference for each response: a number, a formula, or a whole solution that ends
+            in a box or in GSM8K's `####`.
+        prompts: The prompt of each response. With it, a formula or a number that is only copied
+            from the question is not taken for the answer.
+        boundaries: How each response began and ended. The trainer supplies this.
+
+    Returns:
+        1.0 or 0.0 for each response, or None where the reference answer is empty.
+
+    Example:
+        >>> math(["So the answer is 1/2.", "The answer is 1 - 0.5"], [0.5, 0.5])
+        [1.0, 0.0]
+    """
     math_verify()
-    keys = [None if kind_of_answer(key) == "empty" else formula_of(key) for key in answer]
+    references = [
+        None if kind_of_answer(reference) == "empty" else reference_formula(reference)
+        for reference in answer
+    ]
 
     def grade(response: _Response, row: int) -> bool:
         question = _question(prompts[row]) if prompts else ""
         answers = final_answers(response.after_reasoning, response.is_truncated, question)
-        return is_right(answers, str(keys[row]), question)
+        return is_correct(answers, str(references[row]), question)
 
-    return _scores(completions, boundaries, keys, grade)
+    return _scores(completions, boundaries, references, grade)
 
 
-BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, regex, math)}
+BUILT_IN: dict[str, Callable[..., Any]] = {
+    reward.__name__: reward for reward in (exact_match, regex, math)
+}
 
 
 def _scores(
     completions: list[Any],
     boundaries: Sequence[Boundaries],
-    keys: Sequence[Any] | None,
+    references: Sequence[Any] | None,
     grade: Callable[[_Response, int], bool],
 ) -> list[float | None]:
-    """Grade each response that has left its reasoning. A row with an empty key gets None."""
+    """Score each response by calling `grade` with it and its index.
+
+    A response whose reference is empty gets None, and one that ends inside its reasoning gets 0.
+    `references` is None for a reward that needs none.
+    """
     scores: list[float | None] = []
     for row, completion in enumerate(completions):
         text = completion if isinstance(completion, str) else completion[-1]["content"]
         starts_in_reasoning, is_truncated = boundaries[row] if boundaries else Boundaries()
         answer_start = end_of_reasoning(text, starts_in_reasoning)
-        if keys is not None and kind_of_answer(keys[row]) == "empty":
+        if references is not None and kind_of_answer(references[row]) == "empty":
             scores.append(None)
         elif answer_start is None:
             scores.append(0.0)
@@ -118,7 +177,10 @@ def _scores(
 
 
 def _last_capture(pattern: re.Pattern[str], text: str, start: int) -> str:
-    """Return the first group of the last match that is not empty and lies after `start`."""
+    """Return what the pattern's last match captures at or after the index `start`, or "".
+
+    If the pattern has several groups, the first such capture that is not empty is returned.
+    """
     for match in list(pattern.finditer(text))[-1:]:
         for group in range(1, pattern.groups + 1):
             if match[group] and match.start(group) >= start:

@@ -1,1 +1,1 @@
-"""Tool calls: how each model family writes them, and how a chat template is given tools."""
+"""Parse each model family's tool calls, and make any chat template show tools and results."""

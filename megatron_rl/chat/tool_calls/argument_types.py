@@ -1,4 +1,4 @@
-"""Give types to the arguments of a tool call whose format writes every value as plain text."""
+"""Restore the types of a tool call's arguments, in formats that write every value as text."""
 
 import ast
 import contextlib
@@ -24,21 +24,31 @@ def typed_arguments(name: str, texts: Mapping[str, str], tools: Tools) -> dict[s
     """Convert each argument's text to the type that the tool's JSON schema gives it.
 
     Qwen3.5 and GLM write both the string "12" and the number 12 as `12`, so only the schema can
-    tell them apart. A text becomes the JSON or Python literal that it spells if the schema allows
-    that value, and stays a string otherwise. If the schema allows a string as well as a number,
-    the text stays a string, which keeps an id such as `1.10` intact.
+    tell them apart. A text that is a JSON or Python literal becomes that value if the schema allows
+    it, and otherwise stays a string. If the schema allows both a string and a number, the text
+    stays a string, which keeps an id such as `1.10` intact.
+
+    Args:
+        name: The name of the tool that was called.
+        texts: The text that the model wrote for each argument.
+        tools: The schemas of all the tools that the model was offered.
+
+    Returns:
+        The value of each argument. An argument that has no schema stays a string.
     """
     functions = (tool.get("function", tool) for tool in tools)
-    named = (f for f in functions if isinstance(f, dict) and f.get("name") == name)
+    named = (item for item in functions if isinstance(item, dict) and item.get("name") == name)
     root = next(named, {}).get("parameters")
-    return {key: _typed(text, _property_schemas(root, key), root) for key, text in texts.items()}
+    return {key: _convert(text, _property_schemas(root, key), root) for key, text in texts.items()}
 
 
-def _typed(text: str, schemas: list[Any], root: Any) -> Any:
+def _convert(text: str, schemas: list[Any], root: Any) -> Any:
+    """Convert one argument's text by its possible schemas. `root` resolves their `$ref`s."""
+
     def is_allowed(value: Any) -> bool:
         return any(_allows(schema, value, root) for schema in schemas)
 
-    value = _literal(text)
+    value = _parse_literal(text)
     if isinstance(value, str) or not is_allowed(value):
         return text
     # Only a schema that says nothing about types allows a bare `object()`.
@@ -46,8 +56,8 @@ def _typed(text: str, schemas: list[Any], root: Any) -> Any:
     return text if prefers_text and type(value) in (int, float) else value
 
 
-def _literal(text: str) -> Any:
-    """Return the JSON value that the text spells, or else the text."""
+def _parse_literal(text: str) -> Any:
+    """Parse the text as a JSON or Python literal. If it is neither, return it unchanged."""
     for parse in (json.loads, ast.literal_eval):  # Qwen's template prints `True` as Python does.
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return json.loads(json.dumps(parse(text.strip()), allow_nan=False))
@@ -55,7 +65,10 @@ def _literal(text: str) -> Any:
 
 
 def _property_schemas(root: Any, key: str) -> list[Any]:
-    """Find an argument's schemas. The list of properties may be behind a `$ref` or in a union."""
+    """Return the schemas that a tool's `parameters` give to the argument named `key`.
+
+    There can be several, because the properties may be behind a `$ref` or in a union.
+    """
     objects = list(_alternatives(root, root, set()))
     listed = [schema.get("properties") for schema in objects]
     named = [found[key] for found in listed if isinstance(found, dict) and key in found]
@@ -75,7 +88,11 @@ def _alternatives(schema: Any, root: Any, visited: set[int]) -> Iterator[dict[st
 
 
 def _allows(schema: Any, value: Any, root: Any, ancestors: tuple[int, ...] = ()) -> bool:
-    """Check a value against a schema's types and enums. Ranges and nested values are ignored."""
+    """Return whether a value fits a schema's types and enums.
+
+    Ranges and nested values are not checked. `ancestors` holds the ids of the schemas that are
+    being checked already, which stops a circular `$ref`.
+    """
     if not isinstance(schema, dict):
         return schema is not False
     if id(schema) in ancestors:  # A schema that refers to itself adds no type by doing so.
@@ -98,6 +115,7 @@ def _allows(schema: Any, value: Any, root: Any, ancestors: tuple[int, ...] = ())
 
 
 def _has_type(value: Any, declared: Any) -> bool:
+    """Return whether a value fits a schema's `type`. An unknown or missing type fits anything."""
     names = declared if isinstance(declared, list) else [declared]
     types = [kind for name in names for kind in _PYTHON_TYPES.get(str(name), ())]
     is_whole_number = isinstance(value, float) and value.is_integer()

@@ -1,4 +1,4 @@
-"""The ways in which model families write tool calls, each with a function that reads it."""
+"""Parse tool calls in each of the formats in which model families write them."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from megatron_rl.chat.tool_calls.argument_types import Tools, typed_arguments
 
-# A failed attempt can cost a pass over the whole text, and a degenerate reply has thousands.
+# Parsing gives up after this many malformed calls. Each can cost a pass over the whole text, and a
+# degenerate reply can have thousands.
 MAX_MALFORMED_CALLS = 16
 
 _DEEPSEEK_BEGIN = "<｜tool▁calls▁begin｜>"  # noqa: RUF001
@@ -19,7 +20,7 @@ _DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"  # noqa: RUF001
 
 
 class ToolCall(NamedTuple):
-    """A function that the model asks for, with its arguments parsed."""
+    """A call that the model made: the tool's name, and its parsed arguments."""
 
     name: str
     arguments: dict[str, Any]
@@ -27,31 +28,47 @@ class ToolCall(NamedTuple):
 
 @dataclass
 class Cursor:
-    """A position in a reply. Its methods raise `ValueError` if something unexpected follows."""
+    """A position in a reply's text, with methods that parse what comes next and move past it.
+
+    The methods that expect something raise `ValueError` if something else follows.
+
+    Attributes:
+        text: The reply.
+        position: The index of the next character to read.
+        is_cut_off: Whether the reply ended because it reached the limit on new tokens.
+    """
 
     text: str
     position: int
     is_cut_off: bool
 
     def skip(self, pattern: str) -> re.Match[str] | None:
-        """Move past the pattern, and any whitespace before it, if it comes next."""
+        """Move past a regular expression, and any white space before it, if it comes next.
+
+        Returns:
+            The match, or None if something else comes next. The position then stays as it was.
+        """
         match = re.compile(rf"\s*(?:{pattern})").match(self.text, self.position)
         if match:
             self.position = match.end()
         return match
 
     def expect(self, pattern: str) -> re.Match[str]:
-        """Move past the pattern, which must come next."""
+        """Move past a regular expression and return its match, or raise `ValueError`."""
         if match := self.skip(pattern):
             return match
         raise ValueError(f"expected {pattern}")
 
     def expect_closing(self, tag: str) -> None:
-        """Move past a call's last tag. A reply may end without it, as a stop string can cut it."""
+        """Move past the tag that closes a call, or raise `ValueError`.
+
+        The end of the reply counts as that tag too, because a stop string may have removed it. That
+        does not hold for a reply that was cut off at the limit on new tokens.
+        """
         self.expect(re.escape(tag) + ("" if self.is_cut_off else r"|\Z"))
 
     def read_json(self) -> Any:
-        """Read one JSON value. A closing tag inside one of its strings is just text."""
+        """Parse and return the next JSON value. A closing tag inside its strings is just text."""
         self.skip("")
         try:
             value, self.position = json.JSONDecoder().raw_decode(self.text, self.position)
@@ -61,10 +78,18 @@ class Cursor:
         return value
 
     def read_raw_value(self, opening: str, closing: str, followed_by: str) -> str:
-        """Read an argument that is written without escapes, through its closing tag.
+        """Return an argument's value that is written without escapes, and move past its end tag.
 
-        The value may contain its own tags. A closing tag ends it only if it pairs with no opening
-        tag inside the value, and if `followed_by` comes next.
+        The value may itself contain such tags. A closing tag ends it only if that tag pairs with no
+        opening tag inside the value, and if `followed_by` comes next.
+
+        Args:
+            opening: The pattern of the tag that opens a value. The cursor is just past one.
+            closing: The pattern of the tag that closes a value.
+            followed_by: The pattern of what may come after an argument.
+
+        Raises:
+            ValueError: The value is never closed.
         """
         start = self.position
         depth = 0
@@ -82,7 +107,10 @@ class Cursor:
 
 
 class CallLayout(NamedTuple):
-    """The text around the names and the JSON arguments of a message's calls, for writing them."""
+    """The fixed text around each tool call's name and JSON arguments, in one model's format.
+
+    `prelude.jinja` uses it to write calls for a template that cannot write them itself.
+    """
 
     before_name: str
     before_arguments: str
@@ -94,21 +122,34 @@ class CallLayout(NamedTuple):
 
 
 class CallSyntax(NamedTuple):
-    """One way to write tool calls."""
+    """One format for tool calls, with the function that parses it."""
 
     opening: str
-    """A pattern for the text that starts a call, or a block of calls."""
+    """This regular expression matches the text that starts a call, or a block of calls."""
     read: Callable[[Cursor, Tools], list[ToolCall]]
-    """Reads the calls after the opening. It returns none if the text there is not meant as one."""
+    """This function parses the calls that follow the opening.
+
+    It returns an empty list if the text there is not meant as a call, and raises `ValueError` if it
+    is a malformed one.
+    """
     layout: CallLayout | None = None
-    """How to write such calls for a template that cannot."""
+    """This says how to write such calls. It is None if only a template can write them."""
     has_untyped_values: bool = False
-    """Whether values are plain text, which only the tool's schema gives a type."""
+    """This is True if values are written as plain text, so their types come from the schema."""
 
     def split(
         self, text: str, tools: Tools, is_cut_off: bool = False
     ) -> tuple[str, list[ToolCall]]:
-        """Return the text without its calls, and the calls. A malformed call stays in the text."""
+        """Take the tool calls out of a reply's text. A malformed call stays in the text.
+
+        Args:
+            text: The reply, without its reasoning.
+            tools: The schemas of the tools that the model was offered.
+            is_cut_off: Whether the reply ended because it reached the limit on new tokens.
+
+        Returns:
+            The remaining text, and the calls in the order in which they were written.
+        """
         opening = re.compile(self.opening)
         cursor = Cursor(text, 0, is_cut_off)
         kept = []
@@ -131,7 +172,15 @@ class CallSyntax(NamedTuple):
 
 
 def checked_call(name: Any, arguments: Any) -> ToolCall:
-    """Build a call from parsed JSON, or raise `ValueError` if no client could be sent it."""
+    """Build a `ToolCall` from parsed JSON, and check that it can be sent to a client.
+
+    Args:
+        name: The tool's name.
+        arguments: A dict, or JSON text that holds an object.
+
+    Raises:
+        ValueError: Either has the wrong type, or holds something that JSON or UTF-8 cannot.
+    """
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(name, str) or not name or not isinstance(arguments, dict):
@@ -217,8 +266,8 @@ def _read_mistral_list(cursor: Cursor, _: Tools) -> list[ToolCall]:
 def _read_bare_json(cursor: Cursor, _: Tools) -> list[ToolCall]:
     """Read the `{"name": ..., "parameters": ...}` of Llama 3 and Gemma 3, or a list of them.
 
-    No token marks these calls, so other JSON is skipped whole, with whatever it contains. Gemma
-    often puts a Markdown fence around its calls.
+    No token marks these calls. A JSON value that is not a call is skipped entirely, even if it has
+    a call nested inside. Gemma often puts a Markdown code fence around its calls.
     """
     is_fenced = cursor.skip(r"```\w*")
     value = cursor.read_json()
@@ -235,7 +284,7 @@ def _read_bare_json(cursor: Cursor, _: Tools) -> list[ToolCall]:
 
 
 def _looks_like_a_call(value: Any) -> bool:
-    """Tell a call from other JSON. A tool's own schema differs in having a description."""
+    """Return whether a JSON value is a call. A tool's schema looks alike, but has a description."""
     if not isinstance(value, dict) or "description" in value:
         return False
     return "name" in value and ("parameters" in value or "arguments" in value)

@@ -1,4 +1,4 @@
-"""One episode's model calls. Each becomes a sample, in the context that it really saw."""
+"""Answer one agent episode's model calls, and record each as a training sample."""
 
 import asyncio
 import hashlib
@@ -14,8 +14,8 @@ import numpy as np
 from megatron_rl.chat.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.data.messages import Messages, for_template
 from megatron_rl.data.sample import Sample, Trajectory
-from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, Refusal
-from megatron_rl.rollout.agents.responses import ChatResponse, choice_of
+from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, RequestError
+from megatron_rl.rollout.agents.responses import ChatResponse, build_choice
 from megatron_rl.rollout.conversation import prepare_chat
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import together
@@ -24,80 +24,106 @@ from megatron_rl.runtime.seeds import Seeds
 _ORIGIN = "an agent's request"
 
 Generate = Callable[[np.ndarray, int, int, Sequence[str]], Coroutine[Any, Any, Sample]]
-"""From a prompt's ids, a seed, the most new tokens and further stop strings."""
+"""This function samples one response from prompt ids, a seed, a token limit and stop strings."""
 
 
 @dataclass(frozen=True)
 class Policy:
-    """What an episode's calls are sampled from, and within which limits."""
+    """The sampling function, the tokenizer and the limits for an episode's model calls."""
 
     generate: Generate
     tokenizer: Tokenizer
     context: int
+    """A prompt and its response together may have at most this many tokens."""
     max_new_tokens: int
+    """One response may have at most this many tokens."""
     variables: Mapping[str, Any]
-    """The row's `chat_template_kwargs`, which a request's overrule."""
+    """These are the row's `chat_template_kwargs`, which a request's own override."""
 
 
 @dataclass
 class _Call:
+    """One model call: the task that samples it, and whether its reply has reached a client."""
+
     sampling: asyncio.Task[tuple[list[Sample], ChatResponse]]
     clients: int = 0
-    """How many wait for it now."""
+    """This many HTTP requests are waiting for the call's reply right now."""
     is_delivered: bool = False
 
 
 class Calls:
-    """A call joins the trajectory when its reply goes out, so one that nobody read is left out.
+    """The model calls of one agent episode.
 
-    Sampling runs in the episode's task group: an engine's failure is then the run's, and never
-    something that the agent could catch and go on from.
+    Each call becomes a sample whose prompt is exactly what the model saw. It is added to the
+    trajectory when its reply is sent, so a call whose reply nobody received is not trained on.
+
+    Args:
+        policy: The sampling function, the tokenizer and the limits.
+        seeds: The episode's source of sampling seeds.
+        trajectory: The trajectory to which samples and the transcript are added.
+        tasks: The episode's task group, in which sampling runs. A failure of the inference engine
+            then fails the run, and is not an error that the agent could catch and ignore.
     """
 
     def __init__(
         self, policy: Policy, seeds: Seeds, trajectory: Trajectory, tasks: asyncio.TaskGroup
     ) -> None:
-        self.policy, self._seeds, self._trajectory, self._tasks = policy, seeds, trajectory, tasks
+        self.policy = policy
+        self._seeds = seeds
+        self._trajectory = trajectory
+        self._tasks = tasks
         self._by_body: dict[bytes, list[_Call]] = defaultdict(list)
         self._times_sampled: Counter[int] = Counter()
         self._transcribed: Counter[Hashable] = Counter()
         self._last_chat = EncodedChat()
         self._sampled_texts: list[str] = []
-        """The responses in which the model wrote a turn token, for `ChatOptions.sampled`."""
+        """These are the responses in which the model sampled a turn token, which must stay one."""
         self.context_is_full = False
-        """Whether the last request was refused for its length."""
+        """This is True if the most recent request was refused because its prompt was too long."""
 
     async def answer(self, request: ChatRequest, body: bytes, is_retry: bool) -> ChatResponse:
-        """A request whose reply was lost gets that reply again, and is trained once."""
-        alike = self._by_body[hashlib.blake2b(body).digest()]
-        undelivered = [each for each in alike if not each.is_delivered]
-        abandoned = [each for each in undelivered if not each.clients]
-        if repeated := abandoned or (is_retry and (undelivered or alike)):
-            call = repeated[-1]
-        else:
+        """Sample the reply to a chat completion request, and add it to the trajectory.
+
+        A request that is repeated because its reply was lost gets the same reply again, and is
+        trained on only once.
+
+        Args:
+            request: The parsed request.
+            body: The bytes by which a repeated request is recognized.
+            is_retry: Whether the client marked the request as one that may be a retry.
+
+        Raises:
+            RequestError: The messages cannot be rendered, or leave no room for a response.
+        """
+        identical_calls = self._by_body[hashlib.blake2b(body).digest()]
+        call = _call_to_reuse(identical_calls, is_retry)
+        if call is None:
             call = self._start(request)
-            alike.append(call)
+            identical_calls.append(call)
 
         call.clients += 1
         try:
+            # The shield keeps sampling alive if this client disconnects, so a retry can reuse it.
             samples, response = await asyncio.shield(call.sampling)
         finally:
             call.clients -= 1
         if not call.is_delivered:
             call.is_delivered = True
             self._trajectory.turns += samples
-            self._transcribe(request.messages, [each["message"] for each in response.choices])
+            self._transcribe(request.messages, [choice["message"] for choice in response.choices])
         return response
 
     def cancel(self) -> None:
-        """What is still being sampled when the agent ends."""
+        """Cancel the calls that are still being sampled, once the agent has ended."""
         for calls in self._by_body.values():
             for call in calls:
                 call.sampling.cancel()
 
     def _start(self, request: ChatRequest) -> _Call:
+        """Encode a request's prompt, and start sampling its responses in the episode's tasks."""
         ids = self._encode(request)
-        # Not by the call's number, since calls that run at once may arrive in any order.
+        # Seeds depend on the prompt and on how often it has been sampled. They cannot depend on the
+        # call's number, since concurrent calls may arrive in any order.
         checksum = zlib.crc32(ids.data)
         first = self._times_sampled[checksum]
         self._times_sampled[checksum] += request.n
@@ -105,9 +131,10 @@ class Calls:
         return _Call(self._tasks.create_task(self._sample(request, ids, seeds)))
 
     def _encode(self, request: ChatRequest) -> np.ndarray:
+        """Return the token ids of a request's prompt, or raise the error that the client gets."""
         policy = self.policy
-        budget = request.budget(policy.max_new_tokens)
-        options = request.options_over(policy.variables)
+        token_limit = request.token_limit(policy.max_new_tokens)
+        options = request.chat_options(policy.variables)
         self.context_is_full = False
         options = options._replace(sampled=self._sampled_texts)
         try:
@@ -115,20 +142,21 @@ class Calls:
             messages = request.messages_for(has_developer_role)
             messages, options = prepare_chat(policy.tokenizer, messages, options, _ORIGIN)
             self._last_chat = policy.tokenizer.encode_next_chat(
-                messages, _ORIGIN, options, policy.context - budget, self._last_chat
+                messages, _ORIGIN, options, policy.context - token_limit, self._last_chat
             )
         except TooLong:
             self.context_is_full = True
-            # Frameworks know a full context by the code, in the text too, or by the first words.
-            raise Refusal(
+            # Agent frameworks detect a full context by the error's code, by that code in its text,
+            # or by OpenAI's opening words, so this error has all three.
+            raise RequestError(
                 f"This model's maximum context length is {policy.context} tokens. The messages "
-                f"have over {policy.context - budget}, and {budget} are kept for the completion "
-                "(context_length_exceeded).",
+                f"have over {policy.context - token_limit}, and {token_limit} are kept for the "
+                "completion (context_length_exceeded).",
                 "messages",
                 "context_length_exceeded",
             ) from None
         except UserError as error:
-            raise Refusal(str(error), "messages", "invalid_value") from None
+            raise RequestError(str(error), "messages", "invalid_value") from None
         if request.model != MODEL:
             warn_once("every call is answered by the policy, whatever its `model`", _ORIGIN)
         return self._last_chat.ids
@@ -136,13 +164,15 @@ class Calls:
     async def _sample(
         self, request: ChatRequest, ids: np.ndarray, seeds: list[int]
     ) -> tuple[list[Sample], ChatResponse]:
-        policy, budget = self.policy, request.budget(self.policy.max_new_tokens)
+        """Sample one response for each seed, and build the client's reply from them."""
+        policy = self.policy
+        token_limit = request.token_limit(policy.max_new_tokens)
         samples = await together(
-            policy.generate(ids, seed, budget, request.stop_strings) for seed in seeds
+            policy.generate(ids, seed, token_limit, request.stop_strings) for seed in seeds
         )
-        options = request.options_over(policy.variables)
+        options = request.chat_options(policy.variables)
         choices = [
-            {"index": index} | choice_of(sample, request, options, policy.tokenizer, seed)
+            {"index": index} | build_choice(sample, request, options, policy.tokenizer, seed)
             for index, (sample, seed) in enumerate(zip(samples, seeds, strict=True))
         ]
         for sample in samples:
@@ -153,21 +183,45 @@ class Calls:
         return samples, ChatResponse(request.model, choices, len(ids), sampled)
 
     def _transcribe(self, messages: Messages, replies: Messages) -> None:
-        """Each message stands where it first appeared, however often it is sent again."""
+        """Add a call's new messages and its replies to the episode's transcript.
+
+        An agent sends its history again with each call, so messages that are already there are
+        skipped.
+        """
         in_this_call: Counter[Hashable] = Counter()
         new = []
         for message in messages:
-            key = _identity(message)
+            key = _message_key(message)
             in_this_call[key] += 1
             if in_this_call[key] > self._transcribed[key]:
                 new.append(message)
         self._trajectory.transcript += new + replies
-        self._transcribed.update(map(_identity, new + replies))
+        self._transcribed.update(map(_message_key, new + replies))
 
 
-def _identity(message: dict[str, Any]) -> Hashable:
-    """Clients drop a reply's reasoning, and write its arguments anew, when they send it back."""
+def _call_to_reuse(identical_calls: list[_Call], is_retry: bool) -> _Call | None:
+    """Return the earlier call that a request repeats, or None if the request is a new call.
+
+    A call whose client left before the reply is always reused. Any other is reused only if the
+    client marks its request as a retry, since an agent may want several samples of one prompt.
+    """
+    undelivered = [call for call in identical_calls if not call.is_delivered]
+    abandoned = [call for call in undelivered if not call.clients]
+    if abandoned:
+        return abandoned[-1]
+    if is_retry and identical_calls:
+        return (undelivered or identical_calls)[-1]
+    return None
+
+
+def _message_key(message: dict[str, Any]) -> Hashable:
+    """Return a key that is the same for a reply and for the copy that a client sends back.
+
+    Clients drop a reply's reasoning and serialize its calls' arguments anew, so the key ignores the
+    reasoning and the arguments' formatting.
+    """
     plain = for_template(message, False, _ORIGIN)
     functions = [call.get("function") for call in plain.get("tool_calls", ())]
-    said = str(plain["content"]).strip(), json.dumps(functions, sort_keys=True)
-    return plain["role"], str(plain.get("tool_call_id")), *said
+    content = str(plain["content"]).strip()
+    calls = json.dumps(functions, sort_keys=True)
+    return plain["role"], str(plain.get("tool_call_id")), content, calls

@@ -1,4 +1,4 @@
-"""A chat completion as clients read it, whole or as a stream of events."""
+"""Build the reply to an agent's request, as one JSON object or as a stream of events."""
 
 import json
 import secrets
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class ChatResponse:
-    """The answer to one request."""
+    """The reply to one chat completion request, with the fields of OpenAI's API."""
 
     model: str
     choices: list[Json]
@@ -28,13 +28,22 @@ class ChatResponse:
     id: str = field(default_factory=lambda: f"chatcmpl-{secrets.token_hex(12)}")
     created: int = field(default_factory=lambda: int(time.time()))
 
-    def whole(self) -> Json:
+    def as_json(self) -> Json:
+        """Return the reply as the JSON body of a response that is not streamed."""
         return self._head("chat.completion") | {"choices": self.choices, "usage": self._usage()}
 
-    def events(self, with_usage: bool) -> str:
-        """Server-sent events. Engines give whole responses, so each part is one event."""
+    def as_events(self, with_usage: bool) -> str:
+        """Return the reply as the text of a stream of server-sent events.
+
+        The response is already complete, so all of a choice's text is in one event.
+
+        Args:
+            with_usage: Whether to end with an event that has the token counts.
+        """
         head = self._head("chat.completion.chunk")
-        chunks = [head | {"choices": [part]} for each in self.choices for part in _parts(each)]
+        chunks = [
+            head | {"choices": [part]} for choice in self.choices for part in _stream_parts(choice)
+        ]
         if with_usage:
             chunks.append(head | {"choices": [], "usage": self._usage()})
         return "".join(f"data: {data}\n\n" for data in [*map(json.dumps, chunks), "[DONE]"])
@@ -50,11 +59,22 @@ class ChatResponse:
         }
 
 
-def choice_of(
+def build_choice(
     sample: Sample, request: ChatRequest, options: ChatOptions, tokenizer: Tokenizer, seed: int
 ) -> Json:
-    """Parse one sample into a choice of the response. The caller adds its `index`."""
-    text = _before_any(
+    """Parse a sampled response into one entry of a reply's `choices`.
+
+    Args:
+        sample: The prompt and the response that was sampled for it.
+        request: The agent's request.
+        options: The tools and template variables with which the prompt was rendered.
+        tokenizer: The run's tokenizer.
+        seed: The sample's seed, from which the ids of its tool calls are derived.
+
+    Returns:
+        The choice's `message`, `logprobs` and `finish_reason`. The caller adds its `index`.
+    """
+    text = _cut_at_stop_string(
         tokenizer.decode_response(sample.response_ids.tolist()), request.stop_strings
     )
     if request.tool_choice == "none":
@@ -70,13 +90,21 @@ def choice_of(
     }
 
 
-def _before_any(text: str, stop_strings: Sequence[str]) -> str:
-    """Clients expect a stop string to be cut off. Its tokens are still trained."""
-    return text[: min((text.index(each) for each in stop_strings if each in text), default=None)]
+def _cut_at_stop_string(text: str, stop_strings: Sequence[str]) -> str:
+    """Return the text before its first stop string, as clients expect.
+
+    Only the client's text is cut. The stop string's tokens stay in the sample, and are trained on.
+    """
+    starts = [text.index(string) for string in stop_strings if string in text]
+    return text[: min(starts, default=None)]
 
 
 def _message(reply: Reply, seed: int) -> Json:
-    """Return the reply as the protocol has it. Clients look for reasoning under two names."""
+    """Return a parsed reply as a message in the format of OpenAI's API.
+
+    The reasoning is given as both `reasoning_content` and `reasoning`, since clients differ in
+    which they read.
+    """
     message = reply.as_message(seed)
     if reply.reasoning is not None:
         message["reasoning"] = reply.reasoning
@@ -89,6 +117,7 @@ def _message(reply: Reply, seed: int) -> Json:
 
 
 def _logprobs(sample: Sample, tokenizer: Tokenizer) -> Json:
+    """Return the sampler's logprob of each response token, in the format of OpenAI's API."""
     assert sample.rollout_logprobs is not None
     pairs = zip(tokenizer.spell(sample.response_ids), sample.rollout_logprobs.tolist(), strict=True)
     return {
@@ -99,10 +128,12 @@ def _logprobs(sample: Sample, tokenizer: Tokenizer) -> Json:
     }
 
 
-def _parts(choice: Json) -> Iterator[Json]:
-    message, part = dict(choice["message"]), {"index": choice["index"], "finish_reason": None}
+def _stream_parts(choice: Json) -> Iterator[Json]:
+    """Yield a choice as stream deltas: the role, the text, each call, and the finish reason."""
+    message = dict(choice["message"])
+    part = {"index": choice["index"], "finish_reason": None}
     calls = message.pop("tool_calls", [])
-    # The OpenAI SDK adds the first chunk's logprobs up twice, so that one has only the role.
+    # The first chunk has only the role, because the OpenAI SDK would count its logprobs twice.
     yield part | {"delta": {"role": message.pop("role")}}
     yield part | {"delta": message, "logprobs": choice["logprobs"]}
     for index, call in enumerate(calls):

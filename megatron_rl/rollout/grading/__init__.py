@@ -1,1 +1,1 @@
-"""How the built-in rewards find a response's final answer and compare it with the right one."""
+"""Find a response's final answer and compare it with the reference, for the built-in rewards."""

@@ -1,4 +1,4 @@
-"""Parsing and comparing LaTeX formulas, with math-verify and SymPy."""
+"""Parse and compare LaTeX formulas, with math-verify and SymPy."""
 
 import dataclasses
 import functools
@@ -11,15 +11,18 @@ from megatron_rl.runtime.errors import import_extra
 
 SECONDS_TO_EVALUATE = 5
 
-math_verify = functools.partial(import_extra, "math_verify", "math", "the `math` reward")
+
+def math_verify() -> Any:
+    """Import and return the math-verify package, or raise an error that says how to install it."""
+    return import_extra("math_verify", "math", "the `math` reward")
 
 
 @functools.lru_cache(maxsize=4096)
 def parse(formula: str) -> Any:
-    """Return a formula as an unevaluated SymPy object, or None if it cannot be read as a whole."""
+    """Return a LaTeX formula as an unevaluated SymPy object, or None if it cannot be parsed."""
     library = math_verify()
     config = library.LatexExtractionConfig(boxed_match_priority=0)
-    # Its list of units has single letters, and would make `2t` equal to 2.
+    # math-verify's list of units to strip has single letters, which would make `2t` equal to 2.
     normalization = dataclasses.replace(config.normalization_config, units=False)
     config = dataclasses.replace(config, normalization_config=normalization)
     parsed = library.parse(
@@ -32,26 +35,32 @@ def parse(formula: str) -> Any:
 
 
 def value_of(formula: str) -> Fraction | None:
-    """Return the approximate value of a formula, or None unless it is a real number."""
-    value = _in_time(_as_complex, parse(formula))
+    """Return the approximate value of a LaTeX formula, or None if it is not a real number."""
+    value = _with_timeout(_as_complex, parse(formula))
     return Fraction(value.real) if value is not None and not value.imag else None
 
 
-def are_equal(answer: str, key: str) -> bool:
-    """Return whether the answer equals the key, and has no more arithmetic left to do."""
+def are_equal(answer: str, reference: str) -> bool:
+    """Return whether an answer equals the reference, and has no more arithmetic left to do.
+
+    Both are LaTeX formulas. The result is False if either cannot be parsed.
+    """
     parsed_answer = parse(answer)
-    parsed_key = parse(key)
-    if parsed_answer is None or parsed_key is None:
+    parsed_reference = parse(reference)
+    if parsed_answer is None or parsed_reference is None:
         return False
-    if parsed_answer == parsed_key:
+    if parsed_answer == parsed_reference:
         return True
-    if not math_verify().verify(parsed_key, parsed_answer, allow_set_relation_comp=True):
+    if not math_verify().verify(parsed_reference, parsed_answer, allow_set_relation_comp=True):
         return False
-    return bool(_in_time(_is_close_and_worked_out, parsed_answer, parsed_key))
+    return bool(_with_timeout(_is_close_and_worked_out, parsed_answer, parsed_reference))
 
 
-def _in_time(evaluate: Callable[..., Any], *expressions: Any) -> Any:
-    """Return the function's result, or None if it takes too long, as a tower of powers does."""
+def _with_timeout(evaluate: Callable[..., Any], *expressions: Any) -> Any:
+    """Call `evaluate` on SymPy expressions, and return None if that takes too long.
+
+    A tower of powers, for example, would never finish.
+    """
     library = math_verify()
     try:
         return library.utils.timeout(SECONDS_TO_EVALUATE)(evaluate)(*expressions)
@@ -59,15 +68,19 @@ def _in_time(evaluate: Callable[..., Any], *expressions: Any) -> Any:
         return None
 
 
-def _is_close_and_worked_out(answer: Any, key: Any) -> bool:
-    """Apply the checks that math-verify lacks to two expressions that it finds equal."""
+def _is_close_and_worked_out(answer: Any, reference: Any) -> bool:
+    """Check two expressions that math-verify finds equal, in the ways that it does not.
+
+    Their values must agree to a relative tolerance, and the answer must not leave more operations
+    undone than the reference.
+    """
     # math-verify rounds to a fixed number of places, so it finds all tiny numbers equal.
     answer_value = _as_complex(answer)
-    key_value = _as_complex(key)
-    both_have_values = answer_value is not None and key_value is not None
-    if both_have_values and abs(answer_value - key_value) > 1e-5 * abs(key_value):
+    reference_value = _as_complex(reference)
+    both_have_values = answer_value is not None and reference_value is not None
+    if both_have_values and abs(answer_value - reference_value) > 1e-5 * abs(reference_value):
         return False
-    return _undone_operations(answer) <= _undone_operations(key)
+    return _undone_operations(answer) <= _undone_operations(reference)
 
 
 def _as_complex(expression: Any) -> Any:
@@ -87,7 +100,7 @@ def _undone_operations(expression: Any) -> int:
         return 0
     operands = expression.args
     if expression.is_Add or expression.is_Mul:
-        operands = _flattened(expression)
+        operands = _flatten(expression)
         numbers = [operand.doit() for operand in operands if _is_rational(operand)]
         if expression.is_Add:
             undone = len(numbers) - 1
@@ -110,9 +123,9 @@ def _is_rational(expression: Any) -> bool:
     return bool(value.is_Rational or value.is_Float)
 
 
-def _flattened(expression: Any) -> list[Any]:
+def _flatten(expression: Any) -> list[Any]:
     """Return the terms of nested sums, or the factors of nested products."""
     operands = []
     for operand in expression.args:
-        operands += _flattened(operand) if operand.func is expression.func else [operand]
+        operands += _flatten(operand) if operand.func is expression.func else [operand]
     return operands

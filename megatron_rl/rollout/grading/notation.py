@@ -1,4 +1,4 @@
-"""Reading the many ways in which models and data sets write a number, with or without a unit."""
+"""Parse the many ways in which models and data sets write a number, with or without a unit."""
 
 import math
 import re
@@ -12,7 +12,8 @@ SCALES = {
     "billion": 10**9,
     "trillion": 10**12,
 }
-# Each pattern matches the spellings of one unit. Any other word after a number is a mere label.
+# Each pattern matches the spellings of one unit. Any other word after a number, as in "18 eggs",
+# is called a label here. Labels are ignored when answers are compared, but units must agree.
 UNITS = (
     *("mm|millimet(?:er|re)s?", "cm|centimet(?:er|re)s?", "km|kilomet(?:er|re)s?"),
     *("m|met(?:er|re)s?", "inch(?:es)?", "ft|foot|feet", "yd|yards?", "mi|miles?"),
@@ -27,7 +28,7 @@ LONGEST_FORMULA = 1000
 # A decimal counts as a rounded value only if it has this many places and significant digits.
 _ROUNDED_PLACES = 6
 _ROUNDED_DIGITS = 4
-# The relative error that a float gathers in a few operations, as in 0.1 + 0.2.
+# A float can gather this much relative error in a few operations, as in 0.1 + 0.2.
 _FLOAT_ERROR = Fraction(1, 10**14)
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
@@ -77,7 +78,7 @@ _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:
         (?:(?P<mantissa>{_DECIMAL})\ ?(?:\\times|\\cdot|[*x])\ ?)?
         10\ ?\^\ ?[{{(]?(?P<power>[-+]?\d{{1,3}})[}})]?
-      | (?:(?P<whole>\d+)\ )?(?P<numerator>{_DIGITS})\.?\ ?[/:]\ ?(?P<denominator>-?{_DIGITS})
+      | (?:(?P<integer>\d+)\ )?(?P<numerator>{_DIGITS})\.?\ ?[/:]\ ?(?P<denominator>-?{_DIGITS})
       | (?P<decimal>{_DECIMAL})(?:[eE](?P<exponent>[-+]?\d{{1,3}}))?
     )(?:\ (?P<scale>{"|".join(SCALES)}))?(?P<percent>\ ?\\%)?""",
     re.VERBOSE,
@@ -85,15 +86,17 @@ _NUMBER = re.compile(
 _LATEX_FRACTION = re.compile(r"\\frac ?(?:\{ ?(-?[\d,]+) ?\}|(\d)) ?(?:\{ ?(-?[\d,]+) ?\}|(\d))")
 # These words change the value before them, so they are never dropped as a label.
 _NO_LABEL = rf"(?:{FUNCTIONS}|{'|'.join(SCALES)}|or|and|not|squared|cubed|factorial)\b"
-# One word of a label. A Greek or a lone small letter is a variable, unless it is a common unit.
+# This matches one word of a label. A Greek letter or a single lowercase letter is a variable and
+# does not match, unless it is a common unit.
 _WORD = (
     rf"(?!{_NO_LABEL})(?:p\.m|(?![b-z]\b(?<![mgsh]))[^\W\d_\u0370-\u03ff]++)(?:['.-][a-z]+)*+\.?"
     r"(?: ?\^ ?\{?-?\d\}?)?"
 )
 _DEGREES = r"\^ ?\{? ?\\circ ?\}?"
-# What may touch a number: an ordinal's ending, a metric unit, or a word in a script without spaces.
+# A suffix may follow a number without a space: an ordinal's ending, a metric unit, or a word in a
+# script that has no spaces.
 _SUFFIX = r"(?:st|nd|rd|th|[mck]?m|k?g)\b(?:\^\{?\d\}?)?|[^\W\x00-\u03ff]+"
-# All that may follow a number without changing its value, once fonts are removed.
+# This matches all that may follow a number without changing its value, once fonts are removed.
 _LABEL = re.compile(
     rf"(?: ?{_DEGREES}|{_SUFFIX}| ?\\Omega| ?\\mu(?= ))?"
     rf"(?:(?:[ /]+| ?\\cdot +|(?<=s) and (?=[a-z]+s\b)){_WORD})*+ ?"
@@ -101,7 +104,7 @@ _LABEL = re.compile(
 # Words may introduce a number, as in "Total: 18", or remark on it, as in "90 minutes (1.5 hours)".
 _INTRODUCTION = r"^(?:[a-zA-Z' ]+(?::| is| are)|USD|Rs\.?) "
 _REMARK = r" \((?:[a-zA-Z][a-z .]{3,}|(?:or )?[\d.]+ ?(?:[a-z]{3}[a-z ]*|\\%))\)$"
-# A label within a formula, which can be told from a variable only by being set as text.
+# Within a formula, a label can be told from a variable only because it is set as text.
 _TEXT_LABEL = re.compile(
     rf"(?<=[\w}})]) ?\\(?:text|mbox|mathrm) ?\{{ ?(?=[^{{}}]{{2}}|m)(?:{_WORD}[ /]?)+\}}"
     r"(?:\^\{?-?\d\}?)?"
@@ -109,19 +112,23 @@ _TEXT_LABEL = re.compile(
 
 
 class Number(NamedTuple):
-    """A number as somebody wrote it."""
+    """A parsed number, with the facts about its notation that matter for grading."""
 
     value: Fraction
-    """The value, without regard to a percent sign."""
+    """The value ignores any percent sign, so it is 25 for "25%"."""
     rounding_error: Fraction = Fraction(0)
-    """How far the true value may be from it. This is 0 unless it is a long decimal."""
+    """The true value may differ from `value` by this much. It is 0 except for long decimals."""
     is_percentage: bool = False
+    """This is True if a percent sign follows the number."""
     is_reduced: bool = True
-    """False for a fraction that still has a division to carry out, such as 36/2."""
+    """This is False for a fraction that can still be simplified, such as 36/2."""
 
 
 def normalize(formula: str) -> str:
-    """Remove what is only typography: math delimiters, spacing, currency signs and emphasis."""
+    """Return a formula without its typography: math delimiters, currency signs and emphasis.
+
+    Spacing is made uniform, and Unicode symbols such as π become their LaTeX commands.
+    """
     formula = formula.translate(str.maketrans(_SYMBOLS))
     formula = re.sub(
         "[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", formula
@@ -132,33 +139,36 @@ def normalize(formula: str) -> str:
 
 
 def without_fonts(formula: str) -> str:
-    r"""Replace `\text{...}`, `\mathbf{...}` and the like by what they hold."""
+    r"""Replace `\text{...}`, `\mathbf{...}` and other font commands by their content."""
     for _ in range(2):  # They are often nested once, as in \textbf{\text{...}}.
         formula = _FONT.sub(r" \1 ", formula)
     return " ".join(formula.split())
 
 
 def without_labels(formula: str) -> str:
-    r"""Remove the units and labels that are set as text, as in `2\pi \text{ cm}^2`."""
+    r"""Remove units and descriptive words from a formula, so `2\pi \text{ cm}^2` gives `2\pi`."""
     formula = _TEXT_LABEL.sub("", formula)
     return re.sub(rf"(?: (?:(?!{_NO_LABEL})[a-z]{{4,}}|[cmk]m|kg|ft)(?:\^\d)?)++\Z", "", formula)
 
 
 def have_different_units(first: str, second: str) -> bool:
-    """Return whether two numbers both name a unit that we know, or its power, and disagree."""
+    """Return whether two answers both name a known unit, or a power of one, and these differ.
+
+    For example, "5 cm" and "5 m" differ, and so do "5 cm^2" and "5 cm^3". "5" and "5 cm" do not.
+    """
     found = zip(_units_and_powers(first), _units_and_powers(second), strict=True)
     return any(in_first and in_second and in_first != in_second for in_first, in_second in found)
 
 
 def read_number(formula: str, bare_letters_are_units: bool = True) -> Number | None:
-    """Read a normalized formula that is one number, or return None if it is anything else.
+    """Parse a formula that consists of one number, or return None if it is anything else.
 
-    A number is a whole number, a decimal, a fraction, a ratio, a mixed number or in scientific
+    The number may be an integer, a decimal, a fraction, a ratio, a mixed number, or in scientific
     notation. A percent sign, a word such as `million`, and a unit or a label may follow it.
 
     Args:
-        formula: The text to read.
-        bare_letters_are_units: Whether `5 m` is five metres. If False, `m` is a variable unless
+        formula: The text, as `normalize` returns it.
+        bare_letters_are_units: Whether `5 m` means five metres. If False, `m` is a variable unless
             it is set as text.
     """
     text = re.sub(f"{_INTRODUCTION}|{_REMARK}", "", without_fonts(formula))
@@ -180,6 +190,7 @@ def _with_a_slash(fraction: re.Match[str]) -> str:
 
 
 def _value_of(number: re.Match[str]) -> Number | None:
+    """Build the `Number` for a match of `_NUMBER`. A zero denominator gives None."""
     rounding_error = Fraction(0)
     is_reduced = True
     if number["numerator"]:
@@ -187,7 +198,7 @@ def _value_of(number: re.Match[str]) -> Number | None:
         denominator = int(_without_separators(number["denominator"]))
         if not denominator:
             return None
-        value = int(number["whole"] or 0) + Fraction(numerator, denominator)
+        value = int(number["integer"] or 0) + Fraction(numerator, denominator)
         is_reduced = math.gcd(numerator, denominator) == 1 and abs(denominator) > 1
     else:
         decimal = _without_separators(number["decimal"] or number["mantissa"] or "1")
@@ -206,6 +217,7 @@ def _without_separators(digits: str) -> str:
 
 
 def _units_and_powers(formula: str) -> tuple[set[str], set[str]]:
+    """Return the known units that a formula names, and the powers (2 or 3) on its letters."""
     text = without_fonts(formula)
     words = re.findall(r"(?<![\\a-zA-Z])[a-zA-Z]+", text)
     units = {unit for unit in UNITS for word in words if re.fullmatch(unit, word)}

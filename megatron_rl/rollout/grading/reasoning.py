@@ -1,9 +1,9 @@
-"""Finding where a response's reasoning ends. Nothing inside reasoning is an answer."""
+"""Find where a response's reasoning ends, so that nothing inside it is graded as an answer."""
 
 import re
 
-# For each way to mark reasoning: the pattern that opens it, and the one that closes it.
-_MARKS = (
+# Each pair has the pattern that opens reasoning in one format, and the pattern that closes it.
+_TAG_PAIRS = (
     (r"<think>", r"</think>"),
     (r"\[THINK\]", r"\[/THINK\]"),
     # gpt-oss writes in channels, and only the one named `final` is addressed to the user.
@@ -12,20 +12,26 @@ _MARKS = (
         r"<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>",
     ),
 )
-_OPENING = "|".join(opening for opening, _ in _MARKS)
-_CLOSING = "|".join(closing for _, closing in _MARKS)
-_MARK = re.compile(f"(?P<closing>{_CLOSING})|{_OPENING}")
+_OPENING = "|".join(opening for opening, _ in _TAG_PAIRS)
+_CLOSING = "|".join(closing for _, closing in _TAG_PAIRS)
+_TAG = re.compile(f"(?P<closing>{_CLOSING})|{_OPENING}")
 _OPENING_AT_THE_END = re.compile(rf"(?:{_OPENING})\s*\Z")
 
 
 def end_of_reasoning(response: str, starts_in_reasoning: bool = False) -> int | None:
-    """Return the index at which the text for the user begins, or None if there is no such text.
+    """Return the index in a response at which the text after its reasoning begins.
 
-    A response with no reasoning gives 0. One that ends inside its reasoning gives None.
+    Args:
+        response: The sampled text.
+        starts_in_reasoning: Whether the prompt has already opened the reasoning.
+
+    Returns:
+        The index, which is 0 if there is no reasoning, or None if the response ends inside its
+        reasoning.
     """
     end = None if starts_in_reasoning else 0
-    for mark in _MARK.finditer(response):
-        end = mark.end() if mark["closing"] else None
+    for tag in _TAG.finditer(response):
+        end = tag.end() if tag["closing"] else None
     return end
 
 

@@ -1,4 +1,4 @@
-"""Recognising one answer that is given in two forms, which is neither a hedge nor a correction."""
+"""Recognize one answer that is given in two forms, so that it is not mistaken for a hedge."""
 
 import re
 from fractions import Fraction
@@ -17,10 +17,19 @@ _DOUBT = re.compile(r"\b(?:or|maybe|perhaps|not?|wrong|mistake|wait|but|actually
 
 
 def as_one_answer(first: str, second: str, text: str) -> str | None:
-    r"""Return one answer that says what both do, or None if the second is another answer.
+    r"""Merge two answers if the second only restates the first.
 
-    The second may round the first, as in `\frac{1}{3}` and `0.33`. Or one of them is the
-    other's letter among the choices, and the text between the two casts no doubt on the first.
+    That is the case if the second is a rounding of the first, as `0.33` is of `\frac{1}{3}`. It is
+    also the case if exactly one of them is a multiple-choice letter, and the text between them has
+    no word of doubt such as "or" or "wait".
+
+    Args:
+        first: The earlier answer.
+        second: The later answer.
+        text: The response that contains both.
+
+    Returns:
+        One answer that holds both, such as `(B) 18`, or None if they are different answers.
     """
     if not (first and second) or max(len(first), len(second)) > LONGEST_FORMULA:
         return None
@@ -35,7 +44,11 @@ def as_one_answer(first: str, second: str, text: str) -> str | None:
 
 
 def is_rounded(exact: str, rounded: str) -> bool:
-    """Return whether a decimal is a fraction, a root or a multiple of pi, up to its last place."""
+    """Return whether `rounded` is a decimal approximation of the formula `exact`.
+
+    `exact` must contain a fraction, a root or pi. The decimal may be off by less than one in its
+    last place, or by less than 0.1%.
+    """
     if not re.search(r"\\(frac|sqrt|pi)|\d ?/ ?\d", exact) or not (number := read_number(rounded)):
         return False
     exact_number = read_number(exact)

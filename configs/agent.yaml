@@ -1,4 +1,5 @@
-# An agent on the openai SDK learns to use a calculator. A few minutes on a laptop's CPU.
+# This recipe trains an agent, written with the openai SDK, to use a calculator tool. It takes a few
+# minutes on a laptop's CPU.
 output_dir: runs/agent
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -6,7 +7,7 @@ data:
   path: examples/agent/questions.jsonl
   eval_path: examples/agent/held_out.jsonl
   chat_template_kwargs:
-    # SmolLM2's own template knows no tools. This one lists them, and shows one call.
+    # SmolLM2's own template ignores tools. This one lists them, and shows an example call.
     chat_template: |-
       <|im_start|>system
       Call a tool, then answer with its result. Tools:

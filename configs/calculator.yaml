@@ -1,4 +1,5 @@
-# Multi-turn tool use on a laptop's CPU. The environment gives the reward.
+# This recipe trains multi-turn tool use in an environment, on a laptop's CPU. The environment gives
+# the reward, so the config lists no reward function.
 output_dir: runs/calculator
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

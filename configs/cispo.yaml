@@ -1,5 +1,7 @@
-# CISPO (MiniMax, 2025): the ratio is a clipped weight, so every token keeps a gradient.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# CISPO (MiniMax, 2025) uses the clipped policy ratio as a weight on each token's logprob, so
+# clipped tokens still get a gradient.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/cispo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -13,7 +15,7 @@ rollout:
   max_new_tokens: 8
 loss:
   policy: cispo
-  clip_low: 1.0  # no lower bound
+  clip_low: 1.0  # This removes the lower clipping bound.
   clip_high: 4.0
 optimizer:
   lr: 1.0e-5

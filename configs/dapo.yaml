@@ -1,6 +1,7 @@
-# DAPO (Yu et al., 2025): a higher upper clip, a token mean, no gradient from truncated
-# responses, and new prompts in place of those with no signal.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# DAPO (Yu et al., 2025) raises the upper clipping bound, averages the loss over tokens, masks
+# truncated responses, and replaces zero-advantage groups with new prompts.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/dapo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,5 @@
-# On-policy distillation, with no reward, from the model that the quick start leaves. To judge it:
+# This recipe runs on-policy distillation, with no reward. The teacher is the model that the quick
+# start trains, so run that first. To evaluate the student afterwards:
 #   megatron-rl eval quickstart model.path=runs/distillation/hf
 output_dir: runs/distillation
 model:

@@ -1,5 +1,7 @@
-# Dr. GRPO (Liu et al., 2025): no division by the group's spread or by a response's length.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# Dr. GRPO (Liu et al., 2025) is GRPO without the division of advantages by the group's standard
+# deviation, and without the division of a response's loss by its length.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/dr_grpo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

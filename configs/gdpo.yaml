@@ -1,6 +1,7 @@
-# GDPO, as an advantage of your own: each reward is normalised within the group, and their sum
-# over the step.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# GDPO normalizes each reward separately within the group, and then normalizes their sum over the
+# step. It is written as a custom advantage function, in examples/algorithms.py.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/gdpo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

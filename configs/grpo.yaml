@@ -1,6 +1,7 @@
-# GRPO (Shao et al., 2024): a mean over each response, then over responses, and a KL to the
-# starting model.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# GRPO (Shao et al., 2024) averages the loss within each response and then over responses, and adds
+# a KL penalty against the starting model.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/grpo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,5 +1,7 @@
-# GSPO (Zheng et al., 2025): one ratio for a whole response, with a clip to match.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# GSPO (Zheng et al., 2025) uses one policy ratio for a whole response. That ratio stays close to 1,
+# so the clipping range is much narrower than PPO's.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/gspo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,5 +1,7 @@
-# IcePop, as a loss of your own. The share of tokens that it drops is logged as loss/popped.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# IcePop drops the tokens on which the trainer and the sampler disagree too much. It is written as a
+# custom loss, in examples/algorithms.py, which logs the share of dropped tokens as loss/popped.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/icepop
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

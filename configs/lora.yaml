@@ -1,4 +1,4 @@
-# The quick start with LoRA, which trains 4% as many weights at ten times the rate.
+# This is the quick start with LoRA. It trains 4% as many weights, at ten times the learning rate.
 output_dir: runs/lora
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

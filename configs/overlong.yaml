@@ -1,5 +1,7 @@
-# DAPO's overlong shaping, as a reward of your own: long responses lose reward, and are not masked.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# DAPO's overlong reward shaping lowers the reward of long responses instead of masking them. It is
+# written as a custom reward function, in examples/algorithms.py.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/overlong
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,5 +1,7 @@
-# PPO (Schulman et al., 2017) with a critic, which learns alone for the first two steps.
-# Set up for the quick start's task: override model.path, data and rewards for your own.
+# PPO (Schulman et al., 2017) trains a value model, the critic, beside the policy. Here only the
+# critic is trained in the first two steps.
+# The recipe is set up for the quick start's task. For your own task, override model.path, data and
+# rewards.
 output_dir: runs/ppo
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,37 +1,40 @@
-# Qwen3-30B-A3B on 8 nodes of 8 GPUs with 80 GB. Four nodes sample on SGLang, a step ahead, and four
-# train as TP 2 x PP 2 x DP 8, with EP 8 over the data-parallel ranks. The trainer's steps have been
-# rehearsed, and have not run on GPUs.
+# This recipe trains Qwen3-30B-A3B on 8 nodes, each with 8 GPUs of 80 GB. Four nodes sample on
+# SGLang, one step ahead of the trainer. The other four train with tensor parallelism 2, pipeline
+# parallelism 2 and data parallelism 8, and split the experts over the 8 data-parallel ranks. The
+# trainer's steps have been simulated on a CPU, and have not run on GPUs.
 #
 #   SERVER=sglang SERVER_NODES=4 MODEL=Qwen/Qwen3-30B-A3B sbatch --nodes 8 --gpus-per-node 8 \
 #     launch/slurm_with_servers.sbatch configs/qwen3_30b_a3b.yaml runs/qwen3_30b_a3b
 #
-# Each GPU of the first stage with the longest samples, by `train --dry-run --world-size 32`:
+# This is the memory of each GPU of the first pipeline stage with the longest samples, as
+# `train --dry-run --world-size 32` estimates it:
 #   weights and gradients    7.7 GB
 #   optimizer               11.4 GB
 #   activations             26.0 GB
 #   in all                  45.2 GB
-# That is with evenly loaded experts. For longer responses, set `parallel.recompute: full`.
+# The estimate assumes that tokens are spread evenly over the experts. To fit longer responses, set
+# `parallel.recompute: full`.
 output_dir: runs/qwen3_30b_a3b
 model:
   path: Qwen/Qwen3-30B-A3B
-  kernels: torch  # TP ranks then hold whole experts, which takes less memory
+  kernels: torch  # Tensor-parallel ranks then hold whole experts, which takes less memory.
 parallel:
   tensor: 2
   pipeline: 2
   expert: 8
 data:
-  path: prompts.jsonl  # yours: `prompt` and `answer` columns
+  path: prompts.jsonl  # Supply your own file, with the columns `prompt` and `answer`.
   max_prompt_tokens: 1024
 rewards: [math]
 rollout:
   source: sglang
-  urls: [http://server0:8000]  # launch/slurm_with_servers.sbatch sets these
+  urls: [http://server0:8000]  # launch/slurm_with_servers.sbatch replaces this list.
   max_staleness: 1
   max_new_tokens: 8192
   groups_per_step: 128
   filters: [mask_truncated, drop_zero_advantage]
 loss:
-  clip_high: 0.28  # binds once train.minibatches is above 1
+  clip_high: 0.28  # Clipping has an effect only if train.minibatches is above 1.
 off_policy_correction:
   token_mask_eps_low: 0.2
   token_mask_eps_high: 0.28

@@ -1,10 +1,11 @@
-# Qwen3.5-9B with LoRA on one GPU with 80 GB. The run starts a vLLM on the same GPU, which sleeps
-# while the trainer works. Install vLLM, and the `fla` and `math` extras. The trainer's steps have
-# been rehearsed, and have not run on a GPU.
+# This recipe trains Qwen3.5-9B with LoRA on one GPU of 80 GB. The run starts a vLLM server on the
+# same GPU, which frees its memory while the trainer works. Install vLLM, and the `fla` and `math`
+# extras. The trainer's steps have been simulated on a CPU, and have not run on a GPU.
 #
 #   megatron-rl train configs/qwen3_5_9b_lora.yaml
 #
-# The trainer with the longest sample, by `train --dry-run --world-size 1`:
+# This is the memory of the trainer with the longest samples, as `train --dry-run --world-size 1`
+# estimates it:
 #   weights and gradients    0.3 GB
 #   optimizer                0.5 GB
 #   frozen weights          17.9 GB
@@ -15,7 +16,7 @@ model:
   path: Qwen/Qwen3.5-9B
   lora: {rank: 16, alpha: 32}
 data:
-  path: prompts.jsonl  # yours: `prompt` and `answer` columns
+  path: prompts.jsonl  # Supply your own file, with the columns `prompt` and `answer`.
   max_prompt_tokens: 1024
 rewards: [math]
 rollout:
@@ -24,13 +25,13 @@ rollout:
   max_new_tokens: 4096
   filters: [mask_truncated, drop_zero_advantage]
 loss:
-  clip_high: 0.28  # binds once train.minibatches is above 1
+  clip_high: 0.28  # Clipping has an effect only if train.minibatches is above 1.
 off_policy_correction:
   token_mask_eps_low: 0.2
   token_mask_eps_high: 0.28
   tis_ratio_type: token
 optimizer:
-  lr: 1.0e-5  # an adapter takes about ten times the rate of whole weights
+  lr: 1.0e-5  # LoRA needs about ten times the learning rate of full fine-tuning.
   warmup_steps: 10
 checkpoint:
   every: 10

@@ -1,4 +1,5 @@
-# A warm-up on 32 examples of the quick start's task. RL then goes on from it:
+# This recipe runs supervised fine-tuning on 32 examples of the quick start's task, as a warm-up. To
+# continue with RL from its result:
 #   megatron-rl train quickstart model.path=runs/sft/hf
 output_dir: runs/sft
 model:

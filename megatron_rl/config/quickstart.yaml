@@ -1,4 +1,5 @@
-# Teach SmolLM2-135M to name a traveller's destination. A few minutes on a laptop's CPU.
+# This recipe teaches SmolLM2-135M to name a traveller's destination. It takes a few minutes on a
+# laptop's CPU.
 output_dir: runs/quickstart
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct

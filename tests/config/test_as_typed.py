@@ -1,4 +1,4 @@
-"""A config means what its author typed, also after a run has saved it."""
+"""Check that a config's values are read as they were typed, also after a run has saved them."""
 
 import pytest
 
@@ -14,6 +14,8 @@ STALE = "rollout={source: vllm, max_staleness: 1}"
 
 @pytest.fixture
 def load(tmp_path):
+    """Return a function that loads `BASE` followed by some YAML text, with overrides."""
+
     def load_text(text=MODEL + DATA, *overrides):
         (tmp_path / "c.yaml").write_text(BASE + text)
         return load_config(tmp_path / "c.yaml", [f"output_dir={tmp_path}", *overrides])
@@ -22,11 +24,12 @@ def load(tmp_path):
 
 
 def saved_and_loaded(config, *overrides):
+    """Save a config as a run does, and load that file again with overrides."""
     RunRecord(config, 0, finished=False).close()
     return load_config(config.output_dir / "config.yaml", overrides)
 
 
-def test_lora_with_nothing_after_it_is_refused_with_both_meanings(load):
+def test_lora_without_a_value_is_refused_and_both_alternatives_are_named(load):
     text = DATA + "model:\n  path: m\n  lora:\n"
     with pytest.raises(UserError, match=r"line 6: `model.lora` .*`lora: \{\}`.*`lora: null`"):
         load(text)
@@ -37,7 +40,7 @@ def test_lora_with_nothing_after_it_is_refused_with_both_meanings(load):
 
 
 @pytest.mark.parametrize(
-    ("text", "override", "words"),
+    ("text", "override", "error"),
     [
         ("", "model.lora=", "`lora: {}`"),
         ("", "model.lora.path=", "`model.lora.path` has no value"),
@@ -53,10 +56,10 @@ def test_lora_with_nothing_after_it_is_refused_with_both_meanings(load):
         ("rollout: {stop: [no]}", "seed=0", "put it in quotes"),
     ],
 )
-def test_what_yaml_would_silently_change_is_refused(text, override, words, load):
+def test_a_value_that_yaml_would_silently_change_is_refused(text, override, error, load):
     with pytest.raises(UserError) as raised:
         load(MODEL + DATA + text, override)
-    assert words in str(raised.value)
+    assert error in str(raised.value)
 
 
 def test_a_heading_and_a_functions_name_may_stand_alone(load):
@@ -64,7 +67,7 @@ def test_a_heading_and_a_functions_name_may_stand_alone(load):
     assert config == load(MODEL + DATA + "rollout: {filters: [mask_truncated]}")
 
 
-def test_text_and_numbers_are_those_that_were_typed(load):
+def test_text_and_numbers_are_read_as_typed(load):
     config = load(
         "model: {path: 2024_01, lora: None}\nseed: &n 010\nrollout: {stop: [1., 1e5, None, *n]}\n"
         "data: {path: 1.10, system_prompt: None, eval_path: {2.50: 2024-01-01}}"
@@ -80,11 +83,11 @@ def test_text_and_numbers_are_those_that_were_typed(load):
     "text",
     ["Follow rule #1", "Answer: briefly", "# Role\nA poet", "a\nb", "Role: poet. Form: a sonnet"],
 )
-def test_an_override_gives_its_whole_text(text, load):
+def test_a_text_override_keeps_hashes_colons_and_line_breaks(text, load):
     assert load(MODEL + DATA, f"data.system_prompt={text}").data.system_prompt == text
 
 
-def test_an_override_gives_a_whole_chat_template(load):
+def test_an_override_can_hold_an_unquoted_chat_template(load):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
     config = load(MODEL + DATA, f"data.chat_template_kwargs.chat_template={template}")
     assert config.data.chat_template_kwargs == {"chat_template": template}
@@ -130,7 +133,7 @@ def test_stale_samples_from_servers_are_corrected_by_default(overrides, expected
 
 
 def test_staleness_that_is_added_to_a_saved_config_is_corrected_too(load):
-    before = load(MODEL + DATA, "rollout.source=vllm")
-    after = saved_and_loaded(before, "rollout.max_staleness=1")
-    changes = list(describe_changes(settings_of(before), settings_of(after)))
+    original = load(MODEL + DATA, "rollout.source=vllm")
+    resumed = saved_and_loaded(original, "rollout.max_staleness=1")
+    changes = list(describe_changes(settings_of(original), settings_of(resumed)))
     assert "off_policy_correction.tis_ratio_type was None and is now token" in changes

@@ -1,3 +1,5 @@
+"""Check that the recipes load, that overrides apply, and that invalid configs are refused."""
+
 import pytest
 
 from megatron_rl import UserError, load_config
@@ -10,13 +12,13 @@ FILE = ["rollout.source=file", "rollout.path=x", "rewards=[]", "data=null"]
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem
 )
-def test_a_recipe_loads_and_survives_being_saved(path, tmp_path):
+def test_a_recipe_loads_and_is_unchanged_by_saving(path, tmp_path):
     config = load_config(path)
     assert config.output_dir.name == path.stem
     assert load_config(write_config(config, tmp_path / "config.yaml")) == config
 
 
-def test_overrides_numbers_and_hooks(tmp_path):
+def test_overrides_can_set_numbers_and_functions_with_options(tmp_path):
     config = load_config(
         QUICKSTART,
         [
@@ -28,7 +30,7 @@ def test_overrides_numbers_and_hooks(tmp_path):
     )
     assert (config.optimizer.lr, config.loss.dual_clip) == (3e-6, 3)
     assert config.rollout.filters[1].options == {"min_std": 1e-3}
-    assert [(r.name, r.weight, r.options) for r in config.rewards] == [
+    assert [(reward.name, reward.weight, reward.options) for reward in config.rewards] == [
         ("exact_match", 1, {}),
         ("own.py:f", 0.5, {"name": "x"}),
     ]
@@ -36,7 +38,7 @@ def test_overrides_numbers_and_hooks(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("overrides", "error"),
     [
         (["optimizer.lrr=1"], "unknown key `optimizer.lrr`; did you mean `optimizer.lr`"),
         (["lr=1"], "did you mean `optimizer.lr`"),
@@ -109,27 +111,28 @@ def test_overrides_numbers_and_hooks(tmp_path):
         ),
     ],
 )
-def test_a_mistake_is_refused_with_the_reason(overrides, words):
+def test_an_invalid_or_conflicting_setting_is_refused_with_the_reason(overrides, error):
     with pytest.raises(UserError) as raised:
         load_config(QUICKSTART, overrides)
-    assert words in str(raised.value)
+    assert error in str(raised.value)
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "error"),
     [
         ("seed: 1\nseed: 2", "line 2: `seed` is given twice"),
         ("a:\n\tb: 1", "line 2"),
+        ("a:\n\xa0\xa0b: 1\n  c: 2", "no-break spaces"),
         ("", "must hold"),
     ],
 )
-def test_a_broken_file_is_named(text, words, tmp_path):
+def test_a_malformed_file_is_refused_with_the_reason(text, error, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
-    with pytest.raises(UserError, match=words):
+    with pytest.raises(UserError, match=error):
         load_config(tmp_path / "c.yaml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows(encoding, tmp_path):
+def test_a_file_with_a_byte_order_mark_and_crlf_loads(encoding, tmp_path):
     (tmp_path / "c.yaml").write_text(QUICKSTART.read_text(), encoding, newline="\r\n")
     assert load_config(tmp_path / "c.yaml") == load_config(QUICKSTART)

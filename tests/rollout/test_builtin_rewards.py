@@ -1,15 +1,20 @@
+"""Check that `exact_match`, `regex` and `math` reward a correct final answer, and nothing else."""
+
+import doctest
+
 import pytest
 
+from megatron_rl.rollout import builtin_rewards
 from megatron_rl.rollout.builtin_rewards import Boundaries, exact_match, math, regex
 from megatron_rl.rollout.grading.reasoning import opens_reasoning
 
 
-def test_exact_match_takes_numbers_as_they_are_written():
+def test_exact_match_compares_numbers_as_text():
     assert exact_match([" 4\n"] * 5, [4, 4.0, "4", "04", None]) == [1, 1, 1, 0, None]
     assert exact_match(["0.00002", "10"], [0.00002, 10.0]) == [1, 1]
 
 
-def test_regex_checks_a_form_or_its_last_capture():
+def test_regex_checks_for_a_match_or_compares_the_last_capture():
     texts = ["<a>3</a> no,\n<a> 4 </a>", "<a>4</a><a>3</a>", "4"]
     assert regex(texts, r"<a>.*?</a>", [4] * 3) == [1, 1, 0]
     assert regex(texts, r"<a>(.*?)</a>", [4] * 3) == [1, 0, 0]
@@ -56,19 +61,22 @@ def test_regex_checks_a_form_or_its_last_capture():
         ("nan", float("nan"), None),
     ],
 )
-def test_math(response, answer, score):
+def test_math_scores_a_response_against_its_reference(response, answer, score):
     assert math([[{"role": "assistant", "content": response}]], [answer]) == [score]
 
 
-def assert_graded(key, right, wrong):
-    scores = dict(zip(right + wrong, math(right + wrong, [key] * len(right + wrong)), strict=True))
+def assert_graded(reference, right, wrong):
+    """Assert that `math` gives 1 to each response in `right`, and 0 to each in `wrong`."""
+    scores = dict(
+        zip(right + wrong, math(right + wrong, [reference] * len(right + wrong)), strict=True)
+    )
     assert scores == dict.fromkeys(right, 1) | dict.fromkeys(wrong, 0)
 
 
 @pytest.mark.parametrize(
-    ("key", "right", "wrong"),
+    ("reference", "right", "wrong"),
     [
-        # Arithmetic must be worked out, unless the key is an expression by nature.
+        # Arithmetic must be worked out, unless the reference is itself an expression.
         (797, ["797", "723+74=797", "x = 797"], ["723+74", "723 + 74", "723 plus 74"]),
         (74, [], ["723+74", "723 plus 74"]),
         (18, ["9*2 = 18"], ["(16-3-4)*2", "36/2", r"\frac{36}{2}", r"\sqrt{324}", r"9 \times 2"]),
@@ -89,7 +97,7 @@ def assert_graded(key, right, wrong):
         ("(3, 4)", [r"\left(3,4\right)"], ["(1+2, 4)", "(4, 3)"]),
         ("x=5", ["5", "x = 5"], ["x = 2+3", "y = 5"]),
         ("6r^2-4r-24", ["-24 + 6r^2 - 4r"], ["6r^2-4r-20-4"]),
-        # Signs, decimals, separators and sizes.
+        # Signs, decimals, separators and magnitudes may be written in any usual way.
         (0.25, [".25", r"25\%", "25 percent"], ["25", "-.25"]),
         (25, [r"25\%", "25.00", "025", "+25", r"\$25", "25°"], [".25", "-25", "2.5", "25 million"]),
         (12.5, [r"12.5\%", r"12\frac{1}{2}", "12 1/2"], ["12", "121/2"]),
@@ -105,7 +113,7 @@ def assert_graded(key, right, wrong):
         (r"5 \text{ cm}", ["5", "5 centimeters"], ["5 meters", r"5 \text{ km}"]),
         (r"15\mbox{ cm}^2", [r"15 \text{ cm}^2"], [r"15 \text{ cm}^3"]),
         (r"12\pi", [r"12\pi \text{ cm}^2"], ["12"]),
-        # Several answers are right only if the key has them all.
+        # Several answers are right only if the reference has them all.
         (18, [], ["17, 18", "18 or 19", r"18 \text{ or maybe 19}", "x = 17 or x = 18", "17-18"]),
         (18, [], [r"18 \text{ cm or } 19 \text{ cm}", r"18 \text{ cm} + 5 \text{ cm}", "±18"]),
         ("1,-2", ["-2, 1", "1 and -2"], ["1", "-2", "1, -2, 3"]),
@@ -114,13 +122,13 @@ def assert_graded(key, right, wrong):
     ],
 )
 @pytest.mark.parametrize("form", [r"So it is $\boxed{@}$.", "There are 4. Answer: @", "@"])
-def test_math_reads_an_answer_alike_wherever_it_stands(form, key, right, wrong):
+def test_math_grades_a_boxed_a_labelled_and_a_bare_answer_alike(form, reference, right, wrong):
     right = [form.replace("@", answer) for answer in right]
     wrong = [form.replace("@", answer) for answer in wrong]
-    assert_graded(key, right, wrong)
+    assert_graded(reference, right, wrong)
 
 
-def test_math_pays_the_last_answer_that_is_stated_and_no_other_number():
+def test_math_rewards_only_the_last_stated_answer():
     right = [
         r"There are 4. Answer: \$28",
         "The answer is 28 because 4 * 7 = 28, with 4 boxes.",
@@ -148,7 +156,7 @@ def test_math_pays_the_last_answer_that_is_stated_and_no_other_number():
     assert_graded(4, [], right)
 
 
-def test_math_pays_neither_side_of_a_hedge():
+def test_math_rewards_neither_side_of_a_hedge():
     hedges = [
         r"\boxed{17} or \boxed{18}",
         "\\[\\boxed{17}\\]\n\nor\n\n\\[\\boxed{18}\\]",
@@ -169,13 +177,13 @@ def test_math_pays_neither_side_of_a_hedge():
     assert_graded(18, [], hedges)
 
 
-def test_math_does_not_pay_a_formula_that_is_copied_from_the_question():
+def test_math_does_not_reward_a_formula_that_is_copied_from_the_question():
     prompts = [[{"role": "user", "content": "Expand $(x + 1)(x + 2)$."}]] * 2
     responses = [r"\boxed{(x+1)(x+2)}", r"\boxed{2 + 3x + x^2}"]
     assert math(responses, ["x^2+3x+2"] * 2, prompts) == [0, 1]
 
 
-def test_a_truncated_response_is_paid_only_for_an_answer_that_it_has_finished():
+def test_a_truncated_response_is_rewarded_only_for_a_finished_answer():
     responses = {
         r"It is \boxed{18}. To check, 3": 1,
         "#### 18\nQuestion: Tom has 3": 1,
@@ -213,6 +221,10 @@ def test_no_reward_takes_reasoning_for_an_answer(opening, closing, is_in_the_pro
     assert regex(responses, r"\d", [5] * 3, boundaries) == [1, 0, 1]
 
 
+def test_the_examples_in_the_rewards_docstrings_give_what_they_show():
+    assert doctest.testmod(builtin_rewards, verbose=False) == (0, 3)
+
+
 def test_a_pattern_may_span_the_reasoning():
     pattern = r"^<think>.*</think><a>(.*)</a>$"
     assert regex(["<think>3</think><a>5</a>", "<a>5</a>"], pattern, [5, 5]) == [1, 0]
@@ -245,9 +257,9 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
 
 
 @pytest.mark.parametrize(
-    ("key", "right", "wrong"),
+    ("reference", "right", "wrong"),
     [
-        # What follows a box withdraws it only if it states another answer.
+        # Text after a box replaces the box's answer only if it states another answer.
         (
             18,
             [
@@ -259,7 +271,7 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
             ],
             [r"\boxed{18}. Alternatively, 19 eggs.", r"She has \boxed{18}, so it is \boxed{9}."],
         ),
-        # One answer may be given in two forms, and a rounded one is no way to give two answers.
+        # One answer may be given in two forms, but a wrong rounding counts as a second answer.
         (
             r"\frac{1}{3}",
             [
@@ -323,11 +335,11 @@ def test_an_answer_means_the_same_whatever_type_its_file_gave_it(cells, right, w
         (r"(-\infty, 0) \cup (1, 2)", ["The answer is (-∞, 0) \N{UNION} (1, 2)."], []),
     ],
 )
-def test_math_reads_answers_as_chat_models_write_them(key, right, wrong):
-    assert_graded(key, right, wrong)
+def test_math_reads_answers_as_chat_models_write_them(reference, right, wrong):
+    assert_graded(reference, right, wrong)
 
 
-def test_math_passes_over_a_number_that_a_closing_sentence_repeats_from_the_question():
+def test_math_skips_a_number_that_the_closing_sentence_repeats_from_the_question():
     prompts = ["A tank fills in 6 minutes. How long do 3 tanks take?"] * 2
     responses = ["**Answer:** It takes 18 minutes to fill 3 tanks."] * 2
     assert math(responses, [18, 3], prompts) == [1, 0]

@@ -1,4 +1,4 @@
-"""How the text that a model sampled is split into reasoning, content and tool calls."""
+"""Check how the text that a model sampled is split into reasoning, content and tool calls."""
 
 # ruff: noqa: RUF001
 import json
@@ -16,6 +16,7 @@ from tests.support.tool_use import FIND, tokenizer_of
 
 
 def parse(family, text, tools=(FIND,), **context):
+    """Parse a response with the parser that is chosen for a published template."""
     support = tokenizer_of(family).template.tool_support(ChatOptions())
     return support.parser.parse(Response(text, **context), tools)
 
@@ -57,7 +58,7 @@ def deepseek_v3_1(value):
 
 
 def harmony(value):
-    """Write the header as gpt-oss samples it, which is not how its template writes it."""
+    """Write a call with the header that gpt-oss samples, which its template writes otherwise."""
     header = "<|channel|>commentary to=functions.find <|constrain|>json"
     return f"{header}<|message|>{json.dumps({'text': value})}"
 
@@ -75,7 +76,7 @@ WRITERS = {
 }
 
 
-def found(value):
+def find_call(value):
     return ToolCall("find", {"text": value})
 
 
@@ -91,7 +92,7 @@ def test_an_argument_may_contain_tags_whitespace_and_whole_calls(family):
         f"Write {write('inner')} to call it.",
     ]
     for value in values:
-        assert parse(family, write(value)) == Reply(None, "", [found(value)])
+        assert parse(family, write(value)) == Reply(None, "", [find_call(value)])
 
 
 @pytest.mark.parametrize("family", WRITERS)
@@ -105,7 +106,7 @@ def test_a_call_that_is_cut_off_anywhere_stays_content(family):
 
 
 @pytest.mark.parametrize("family", WRITERS)
-def test_no_damage_to_a_call_raises_or_loses_the_text(family):
+def test_a_damaged_call_raises_no_error_and_loses_no_text(family):
     text = WRITERS[family]("needle")
     for index in range(len(text)):
         for damaged in (text[:index] + text[index + 1 :], text[:index] + '"<' + text[index:]):
@@ -122,7 +123,7 @@ def test_without_tools_nothing_is_a_call(family):
 def test_a_call_that_the_reasoning_quotes_is_not_made(family):
     quoted = f"I could write {WRITERS[family]('quoted')}."
     call = WRITERS[family]("made")
-    expected = Reply(quoted, "", [found("made")])
+    expected = Reply(quoted, "", [find_call("made")])
     assert parse(family, f"\n<think>{quoted}</think>\n{call}") == expected
     assert parse(family, f"{quoted}</think>{call}", prompt_end="<think>\n") == expected
     assert parse(family, quoted, prompt_end="<think>\n") == Reply(quoted, "", [])
@@ -134,7 +135,7 @@ def test_harmony_channels_become_reasoning_content_and_calls():
     preamble = "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant"
     assert parse("gptoss", f"{analysis}<|channel|>final<|message|>42") == Reply(quoted, "42", [])
     assert parse("gptoss", analysis + preamble + harmony("a")) == Reply(
-        quoted, "Looking.", [found("a")]
+        quoted, "Looking.", [find_call("a")]
     )
     assert parse("gptoss", "<|channel|>analysis<|message|>Hm") == Reply("Hm", "", [])
     assert parse("gptoss", " and so on.") == Reply(None, " and so on.", [])
@@ -158,7 +159,7 @@ def test_harmony_channels_become_reasoning_content_and_calls():
     ],
     ids=lambda value: value[:60],
 )
-def test_what_only_resembles_a_call_stays_content(family, text):
+def test_text_that_only_resembles_a_call_stays_content(family, text):
     assert parse(family, text) == Reply(None, text, [])
 
 
@@ -173,12 +174,12 @@ def test_what_only_resembles_a_call_stays_content(family, text):
         ("gemma3", f"Sure.\n```tool_code\n[{bare('a')}, {bare('b')}]\n```", "Sure."),
     ],
 )
-def test_other_spellings_of_calls_are_read(family, text, content):
-    assert parse(family, text) == Reply(None, content, [found("a"), found("b")])
+def test_common_variations_of_a_call_format_are_parsed(family, text, content):
+    assert parse(family, text) == Reply(None, content, [find_call("a"), find_call("b")])
 
 
 def test_the_list_of_calls_that_earlier_mistral_models_write_is_read():
-    """TRL does not ship their template, so this one writes the same form."""
+    """TRL does not ship those models' template, so the test has one that writes the same form."""
     template = (
         "{{ tools | tojson }}{% for message in messages %}{{ message.content }}"
         "{% if message.tool_calls %}[TOOL_CALLS] "
@@ -189,7 +190,7 @@ def test_the_list_of_calls_that_earlier_mistral_models_write_is_read():
     parser = tokenizer_of("mistral").template.tool_support(options).parser
     calls = [{"name": "find", "arguments": {"text": text}, "id": "abcdefghi"} for text in "ab"]
     reply = parser.parse(Response(f"[TOOL_CALLS] {json.dumps(calls)}"), [FIND])
-    assert reply == Reply(None, "", [found("a"), found("b")])
+    assert reply == Reply(None, "", [find_call("a"), find_call("b")])
 
 
 STRING = {"type": "string"}
@@ -201,7 +202,7 @@ DEFINITIONS = {
     "Point": {"type": "object"},
     "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, INTEGER]},
 }
-# An argument's schema, the text that the model wrote, and the value that the tool must get.
+# Each case has an argument's schema, the text that the model wrote, and the value for the tool.
 TYPED = [
     ({"anyOf": [STRING, NULL]}, "null", None),
     ({"anyOf": [STRING, NULL]}, "None", None),
@@ -252,7 +253,7 @@ def test_a_value_that_is_written_as_text_gets_the_type_of_its_schema(family):
 )
 def test_an_arguments_schema_is_found_outside_the_top_level_properties(parameters):
     tools = [{"type": "function", "function": {"name": "find", "parameters": parameters}}]
-    assert parse("qwen3_5_think", qwen_xml("12"), tools).calls == [found(12)]
+    assert parse("qwen3_5_think", qwen_xml("12"), tools).calls == [find_call(12)]
 
 
 def test_transformers_parses_a_format_that_only_the_tokenizer_declares():
@@ -264,7 +265,7 @@ def test_transformers_parses_a_format_that_only_the_tokenizer_declares():
     text = f"<|channel>thought\nHm.\n<channel|>Before. {call}After."
     assert support.reads_calls
     assert support.parser.parse(Response(text), [FIND]) == Reply(
-        "Hm.", "Before. After.", [found("a")]
+        "Hm.", "Before. After.", [find_call("a")]
     )
     for end in range(len(call)):
         assert not support.parser.parse(Response(call[:end], is_cut_off=True), [FIND]).calls
@@ -277,4 +278,4 @@ def test_a_declared_response_template_loses_no_call_that_we_can_read(family):
     parser = tool_support_for(tokenizer, {}).parser
     assert isinstance(parser, TransformersParser) == (WRITERS[family] not in (qwen_xml, glm))
     for value in ("a", "  a </tool_call> b"):
-        assert parser.parse(Response(WRITERS[family](value)), [FIND]).calls == [found(value)]
+        assert parser.parse(Response(WRITERS[family](value)), [FIND]).calls == [find_call(value)]

@@ -386,8 +386,14 @@ class Tokenizer:
         # Without its files, AutoTokenizer can return an empty tokenizer rather than fail.
         if not self.has_files:
             raise UserError(f"text needs a tokenizer, and {self._folder} has none")
+        # Where mistral-common is installed, as it is with vLLM, Transformers prefers to load a
+        # Mistral model's `tekken.json` with it. That tokenizer has no chat template, so it is
+        # allowed only if there is no `tokenizer.json`.
+        mistral_format = False if (self._folder / "tokenizer.json").exists() else None
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self._folder, trust_remote_code=False, mistral_format=mistral_format
+            )
         except Exception as error:  # The tokenizer libraries' errors share no base class.
             for path in self._folder.glob("*.json"):
                 read_settings(path)  # This raises a clearer error if a file is cut short.

@@ -146,7 +146,7 @@ class RolloutConfig(Section):
     filters: list[Hook] = Field(default_factory=list)
     """`rollout.filters` lists functions that drop or mask a group's samples before advantages are
     computed. They run in the order given. Each is a built-in name such as `mask_truncated`, a
-    `module:function` or a `file.py:function`. Write `{name: {option: value}}` to give one options.
+    `module:function` or a `file.py:function`. Write `{name: {option: value}}` to pass options.
     """
     refill_rounds: NonNegativeInt = 0
     """`rollout.refill_rounds` is the number of times that a step may take new prompts to replace

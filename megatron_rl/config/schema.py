@@ -95,7 +95,7 @@ class Config(Section):
     rewards: list[Reward] = Field(default_factory=list)
     """`rewards` lists the reward functions, whose weighted scores are added up. Each is a [built-in
     name](grading.md) such as `math`, a `module:function` or a `file.py:function`. Write `{name:
-    {option: value}}` to give one options. The option `weight` multiplies its score, and is 1 by
+    {option: value}}` to pass options. The option `weight` multiplies its score, and is 1 by
     default. A function is normally called once with all the responses of a step. With the option
     `per_group: true`, each group is instead scored as soon as its episodes end, in a pool of
     processes. All other options are passed to the function.

@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import shutil
+from importlib.resources import files
 
 import pytest
 import tokenizers
@@ -190,6 +192,21 @@ def test_a_processors_template_is_used_and_an_unused_template_file_gets_a_warnin
     assert tokenizer.decode(tokenizer.encode_prompt([user("a")], "")) == "(a)"
     assert "the chat template in mine.jinja is not used" in caplog.text
     assert "chat_template.json is not used" not in caplog.text
+
+
+def test_a_mistral_folder_works_where_mistral_common_is_installed(tmp_path):
+    pytest.importorskip("mistral_common")
+    shutil.copy(files("mistral_common") / "data" / "tekken_240911.json", tmp_path / "tekken.json")
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "vocab_size": 131072}')
+    assert Tokenizer(tmp_path).eos_ids == [2]
+
+    hf_tokenizer = published.tokenizer("mistral")
+    hf_tokenizer.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    settings["tokenizer_class"] = "LlamaTokenizerFast"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    expected = hf_tokenizer.apply_chat_template([user("Hi")], return_dict=False)
+    assert Tokenizer(tmp_path).encode_prompt([user("Hi")], "") == expected
 
 
 def test_sampling_stops_at_the_end_of_turn_of_a_tool_use_template_too(tmp_path):

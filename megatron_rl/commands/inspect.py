@@ -1,4 +1,4 @@
-"""`megatron-rl inspect`: what is in a rollout file, and what training would make of it."""
+"""`megatron-rl inspect`: report what a rollout file holds, and what training would do with it."""
 
 import copy
 import operator
@@ -19,7 +19,12 @@ from megatron_rl.config import Config, TrainConfig
 from megatron_rl.config.prompts import Source
 from megatron_rl.data.left_out import describe_left_out
 from megatron_rl.data.sample import Group, Sample, trajectories
-from megatron_rl.data.validation import NO_MASK, PROBLEMS_SHOWN, advantage_problems, problems_of
+from megatron_rl.data.validation import (
+    MAX_PROBLEMS_SHOWN,
+    NO_MASK,
+    advantage_problems,
+    problems_of,
+)
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.sources.rollout_files import RolloutFiles
@@ -28,151 +33,192 @@ FORMAT_VERSION = 1
 
 
 def inspect_rollouts(pattern: Source, config: Config | None) -> dict[str, Any]:
-    """With a config, its filters run in order. Without, each built-in one runs by itself."""
-    problems: dict[str, None] = {}
-    chains = (
-        [FilterChain(config.rollout.filters, config.rollout.hook_timeout)]
-        if config
-        else [FilterChain([name]) for name in BUILT_IN]
-    )
+    """Validate rollout files, and compute their statistics without loading any model weights.
+
+    Args:
+        pattern: A file, a folder, a glob, a dataset, or rows in memory.
+        config: A training config, whose tokenizer, limits and filters are used. Its filters run in
+            order, as in training. With None, each built-in filter is applied by itself, and the
+            token counts are those of the unfiltered data.
+
+    Returns:
+        The report that `inspect --json` prints and `describe` formats. `problems` lists the errors
+        of invalid rows, which are not counted anywhere else. `tokens` has four counts: `all`, those
+        `needed` for the loss, those left `with_sharing` of prefixes within each group, and those
+        `computed` when each group is packed into micro-batches.
+    """
+    if config:
+        chains = [FilterChain(config.rollout.filters, config.rollout.hook_timeout)]
+    else:
+        chains = [FilterChain([name]) for name in BUILT_IN]
+    removals = [chain.new_counts() for chain in chains]
     needs_rewards = config is None or config.needs_rewards
     train = config.train if config else TrainConfig()
     rules = PackingRules(train.micro_batch_tokens, train.share_prefixes)
-    removals = [chain.new_counts() for chain in chains]
-    prompts, responses, rewards, counts = [], [], list[float](), Counter[str]()
+    problems: dict[str, None] = {}  # This is an ordered set, since a row may be read twice.
     left_out: dict[str, dict[str, Any]] = {}
-    for group in _valid_groups(pattern, config, problems, left_out):
-        prompts += [len(sample.prompt_ids) for sample in group]
-        responses += [len(sample.response_ids) for sample in group]
+    prompt_lengths: list[int] = []
+    response_lengths: list[int] = []
+    rewards: list[float] = []
+    counts: Counter[str] = Counter()
+    for group in _read_valid_groups(pattern, config, problems, left_out):
+        prompt_lengths += [len(sample.prompt_ids) for sample in group]
+        response_lengths += [len(sample.response_ids) for sample in group]
         rewards += [trajectory.reward for trajectory in trajectories(group)]
         counts["groups"] += 1
         counts["truncated"] += sum(sample.truncated for sample in group)
         counts["with_logprobs"] += sum(sample.rollout_logprobs is not None for sample in group)
         for chain, removed in zip(chains, removals, strict=True):
-            left = chain.apply([[copy.copy(sample) for sample in group]], removed)
-            removed.by_sample.clear()
-        sequences = in_tree_order(
-            list(Batch(left if config else [group], needs_rewards).sequences.values())
-        )
-        counts["unshared"] += sum(len(sequence.inputs) for sequence in sequences)
-        counts["repeated"] += int(shared_lengths(sequences).sum())
-        for pack, _ in plan_update(sequences, rules)[0]:
-            counts["computed"] += pack.size
-            counts["largest"] = max(counts["largest"], pack.size)
-    scored = [reward for reward in rewards if not np.isnan(reward)]
+            # A filter may mask samples in place, so each chain gets copies of them.
+            kept = chain.apply([[copy.copy(sample) for sample in group]], removed)
+            removed.by_sample.clear()  # Otherwise every removed sample would stay in memory.
+        _count_tokens(Batch(kept if config else [group], needs_rewards), rules, counts)
+    scored_rewards = [reward for reward in rewards if not np.isnan(reward)]
     return {
         "format_version": FORMAT_VERSION,
         "problems": list(problems),
         "left_out": left_out,
         "groups": counts["groups"],
         "trajectories": len(rewards),
-        "unscored_trajectories": len(rewards) - len(scored),
-        "samples": len(prompts),
+        "unscored_trajectories": len(rewards) - len(scored_rewards),
+        "samples": len(prompt_lengths),
         "truncated_samples": counts["truncated"],
         "samples_with_logprobs": counts["with_logprobs"],
-        "prompt_length": _spread(prompts),
-        "response_length": _spread(responses),
-        "longest_sample": max(map(operator.add, prompts, responses), default=0),
-        "reward": _spread(scored),
+        "prompt_length": _summarize(prompt_lengths),
+        "response_length": _summarize(response_lengths),
+        "longest_sample": max(map(operator.add, prompt_lengths, response_lengths), default=0),
+        "reward": _summarize(scored_rewards),
         "filters": {
             name: {"trajectories": count, "tokens": removed.tokens[name]}
             for removed in removals
             for name, count in removed.trajectories.items()
         },
         "tokens": {
-            "all": sum(prompts) + sum(responses),
-            "needed": counts["unshared"],
-            "with_sharing": counts["unshared"] - counts["repeated"],
+            "all": sum(prompt_lengths) + sum(response_lengths),
+            "needed": counts["needed"],
+            "with_sharing": counts["needed"] - counts["shared"],
             "computed": counts["computed"],
         },
         "micro_batch_tokens": train.micro_batch_tokens,
-        "largest_micro_batch": counts["largest"],
+        "largest_micro_batch": counts["largest_micro_batch"],
     }
 
 
-def describe(found: dict[str, Any]) -> Iterator[str]:
-    problems, tokens = found["problems"], found["tokens"]
-    yield f"{len(problems)} problems" + (", whose rows are left out below:" if problems else "")
-    yield from (f"  {problem}" for problem in problems[:PROBLEMS_SHOWN])
-    if len(problems) > PROBLEMS_SHOWN:
+def describe(report: dict[str, Any]) -> Iterator[str]:
+    """Yield the lines that `megatron-rl inspect` prints for a report from `inspect_rollouts`."""
+    problems = report["problems"]
+    yield f"{len(problems)} problems" + (", whose rows are not counted below:" if problems else "")
+    yield from (f"  {problem}" for problem in problems[:MAX_PROBLEMS_SHOWN])
+    if len(problems) > MAX_PROBLEMS_SHOWN:
         yield "  and more, which --json lists"
-    yield from describe_rows_left_out(found)
+    yield from describe_rows_left_out(report)
     yield (
         "{groups:,} groups, {trajectories:,} trajectories ({unscored_trajectories:,} unscored), "
         "{samples:,} samples ({truncated_samples:,} truncated, "
         "{samples_with_logprobs:,} with logprobs)"
-    ).format(**found)
+    ).format(**report)
     for name in ("prompt_length", "response_length", "reward"):
-        if spread := found[name]:
-            yield f"{name.replace('_', ' ')}: " + ", ".join(
-                f"{key} {value:g}" for key, value in spread.items()
-            )
-    for name, removed in found["filters"].items():
-        yield f"{name} would remove " + ", ".join(f"{n:,} {what}" for what, n in removed.items())
+        if summary := report[name]:
+            statistics = ", ".join(f"{key} {value:g}" for key, value in summary.items())
+            yield f"{name.replace('_', ' ')}: {statistics}"
+    for name, removed in report["filters"].items():
+        amounts = ", ".join(f"{count:,} {unit}" for unit, count in removed.items())
+        yield f"{name} would remove {amounts}"
+    tokens = report["tokens"]
     yield (
-        f"of {tokens['all']:,} tokens, {tokens['needed']:,} can reach the loss, and with prefixes "
-        f"shared within groups {tokens['with_sharing']:,} are distinct"
+        f"of {tokens['all']:,} tokens, the loss needs {tokens['needed']:,}, of which "
+        f"{tokens['with_sharing']:,} remain when each group's common prefixes are shared"
     )
-    budget, largest = found["micro_batch_tokens"], found["largest_micro_batch"]
-    yield (
+    budget = report["micro_batch_tokens"]
+    largest = report["largest_micro_batch"]
+    saved = 1 - tokens["computed"] / max(tokens["all"], 1)
+    line = (
         f"in micro-batches of {budget:,} tokens, {tokens['computed']:,} are computed "
-        f"({1 - tokens['computed'] / max(tokens['all'], 1):.0%} saved)"
-        + f"; long samples make the largest grow to {largest:,}"
-        * (largest > budget)
+        f"({saved:.0%} saved)"
     )
+    if largest > budget:
+        line += f"; long samples make the largest grow to {largest:,}"
+    yield line
 
 
-def describe_rows_left_out(found: dict[str, Any]) -> Iterator[str]:
-    """Yield the number of rows that training would leave out, and a line for each reason."""
-    if count := sum(entry["rows"] for entry in found["left_out"].values()):
+def describe_rows_left_out(report: dict[str, Any]) -> Iterator[str]:
+    """Yield lines that count, by reason, the SFT rows that training would leave out, if any.
+
+    Args:
+        report: The result of `inspect_rollouts`.
+    """
+    if count := sum(entry["rows"] for entry in report["left_out"].values()):
         yield f"rows that cannot be trained as written, and are left out: {count:,}"
-        yield from describe_left_out(found["left_out"])
+        yield from describe_left_out(report["left_out"])
 
 
-def _valid_groups(
+def _read_valid_groups(
     pattern: Source,
     config: Config | None,
     problems: dict[str, None],
     left_out: dict[str, dict[str, Any]],
 ) -> Iterator[Group]:
-    """Yield the usable samples of each group, and fill in `problems` and `left_out`."""
-    tokenizer = vocab_size = context = reward_key = None
+    """Yield the valid samples of each group, and fill in `problems` and `left_out` in place."""
+    model = None
+    tokenizer = None
     if config:
         folder = ModelSource.find(config.model.path, weights=False).hf_assets
         model = Architecture.read(folder)
         tokenizer = Tokenizer(folder, config.data.chat_template_kwargs)
-        vocab_size, context, reward_key = model.vocab, model.context, config.rollout.reward_key
 
-    def note(error: UserError) -> None:
+    def record(error: UserError) -> None:
         problems[str(error)] = None
 
-    def problems_in(sample: Sample) -> list[str]:
-        found = list(problems_of(sample, vocab_size, context))
-        if config and not found and sample.trainable.any():
-            if config.advantage.estimator == "given" and not config.rollout.has_own_filters:
-                found += advantage_problems(sample)
-            if config.rollout.replay_routing:
-                found += model.route_shape.problems_of(sample)
-            if config.rollout.truncates and sample.sampling_mask is None:
-                found.append(NO_MASK)
-        return found
-
-    needs_rewards = config is None or config.needs_rewards
     files = RolloutFiles(
-        pattern, tokenizer, reward_key, note, needs_rewards=needs_rewards, max_tokens=context
+        pattern,
+        tokenizer,
+        reward_key=config.rollout.reward_key if config else None,
+        on_problem=record,
+        needs_rewards=config is None or config.needs_rewards,
+        max_tokens=model.context if model else None,
     )
     for group in files:
-        found = {sample: problems_in(sample) for sample in group}
-        problems.update({f"{s.origin}: {problem}": None for s in group for problem in found[s]})
-        if valid := [sample for sample in group if not found[sample]]:
+        valid = []
+        for sample in group:
+            messages = _check_sample(sample, config, model)
+            problems.update({f"{sample.origin}: {message}": None for message in messages})
+            if not messages:
+                valid.append(sample)
+        if valid:
             yield valid
     left_out.update(files.left_out.by_reason)
 
 
-def _spread(values: Sequence[float]) -> dict[str, float] | None:
+def _check_sample(sample: Sample, config: Config | None, model: Architecture | None) -> list[str]:
+    """Return a sample's problems, including any missing field that the config would need."""
+    if config is None or model is None:
+        return list(problems_of(sample, None, None))
+    problems = list(problems_of(sample, model.vocab, model.context))
+    if problems or not sample.trainable.any():
+        return problems
+    # A user's filter may set the advantages, so the file need not have them if there is one.
+    if config.advantage.estimator == "given" and not config.rollout.has_own_filters:
+        problems += advantage_problems(sample)
+    if config.rollout.replay_routing:
+        problems += model.route_shape.problems_of(sample)
+    if config.rollout.truncates and sample.sampling_mask is None:
+        problems.append(NO_MASK)
+    return problems
+
+
+def _count_tokens(batch: Batch, rules: PackingRules, counts: Counter[str]) -> None:
+    """Pack a batch into micro-batches as training would, and add its token counts to `counts`."""
+    sequences = in_tree_order(list(batch.sequences.values()))
+    counts["needed"] += sum(len(sequence.inputs) for sequence in sequences)
+    counts["shared"] += int(shared_lengths(sequences).sum())
+    for pack, _ in plan_update(sequences, rules)[0]:
+        counts["computed"] += pack.size
+        counts["largest_micro_batch"] = max(counts["largest_micro_batch"], pack.size)
+
+
+def _summarize(values: Sequence[float]) -> dict[str, float] | None:
+    """Return the minimum, median, mean and maximum of the values, or None if there are none."""
+    if not values:
+        return None
     measures: dict[str, Any] = {"min": np.min, "median": np.median, "mean": np.mean, "max": np.max}
-    return (
-        {name: round(float(measure(values)), 4) for name, measure in measures.items()}
-        if values
-        else None
-    )
+    return {name: round(float(measure(values)), 4) for name, measure in measures.items()}

@@ -1,1 +1,1 @@
-"""Samples, trajectories and groups; prompts and their rendering; the formats of files."""
+"""Samples and trajectories, chat messages, the validation of rollouts, and file readers."""

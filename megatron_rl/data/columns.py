@@ -1,7 +1,8 @@
-"""The columns of a row that decide what the model sees, in prompt files and SFT files alike.
+"""Apply the columns beside a prompt that change what the model sees, such as `system`.
 
-The rule: a column that changes the prompt in TRL, verl, LLaMA-Factory or Axolotl either changes it
-here too, or is refused by name. Its heading may be in any case.
+Prompt files and SFT files follow one rule: a column that changes the prompt in TRL, verl,
+LLaMA-Factory or Axolotl either changes it here too, or is refused by name. Its heading may be in
+any case.
 """
 
 import functools
@@ -17,13 +18,13 @@ from megatron_rl.runtime.errors import UserError, warn_once
 SYSTEM_COLUMNS = ("system", "system_prompt")
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 CONTEXT_COLUMNS = (*SYSTEM_COLUMNS, "history", "enable_thinking", *CHAT_COLUMNS, *MEDIA_COLUMNS)
-"""The columns beside the prompt that bear on it."""
+"""These are all the columns that change the prompt or make a row unusable for a text model."""
 
 _CONTAINER_IMAGE = re.compile(r"(?!.*://)[a-z0-9][\w./:@-]{0,254}")
 
 
 def is_empty(cell: Any) -> bool:
-    """Return whether a cell holds nothing. Tables write that as null, NaN, "" or an empty list."""
+    """Return whether a table's cell is None, NaN, blank text, or an empty list or dict."""
     if isinstance(cell, str):
         return not cell.strip()
     if isinstance(cell, list | tuple | dict):
@@ -31,32 +32,41 @@ def is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and cell != cell)
 
 
-def respellings(fields: Mapping[str, Any], known: tuple[str, ...]) -> Mapping[str, str]:
-    """Map each heading such as `PROMPT` or `System Prompt` to the name in `known` that it spells.
+def match_headings(fields: Mapping[str, Any], known: tuple[str, ...]) -> Mapping[str, str]:
+    """Find a row's headings that differ from a known column's name only in case or separators.
 
-    A heading is left alone if the row also has a column with exactly that name.
+    Args:
+        fields: The row. Only its keys are read.
+        known: The standard column names, such as `prompt` and `system_prompt`.
+
+    Returns:
+        A map from each such heading to its standard name, such as `{"PROMPT": "prompt"}`. A heading
+        is not matched if the row also has a column with exactly the standard name.
     """
-    return _respellings(tuple(fields), known)
+    return _match_headings(tuple(fields), known)
 
 
 @functools.lru_cache(maxsize=256)
-def _respellings(headings: tuple[str, ...], known: tuple[str, ...]) -> dict[str, str]:
-    absent = {_plain(name): name for name in known if name not in headings}
-    return {name: absent.pop(_plain(name)) for name in headings if _plain(name) in absent}
+def _match_headings(headings: tuple[str, ...], known: tuple[str, ...]) -> dict[str, str]:
+    missing = {_normalize_heading(name): name for name in known if name not in headings}
+    matches = {}
+    for heading in headings:
+        if (normalized := _normalize_heading(heading)) in missing:
+            matches[heading] = missing.pop(normalized)
+    return matches
 
 
-def _plain(heading: str) -> str:
+def _normalize_heading(heading: str) -> str:
     return re.sub(r"[\s-]+", "_", str(heading).strip().lower())
 
 
-def refuse_media(row: Row) -> None:
-    """Refuse a row with an image, a video or audio, which the model would never see."""
+def check_no_media(row: Row) -> None:
+    """Raise a `UserError` if a row has an image, a video or audio, which the model cannot see."""
     for name in MEDIA_COLUMNS:
         if name in row.fields and _holds_media(row.fields[name], name):
-            kind = "audio" if name.startswith("audio") else name.removesuffix("s")
-            article = {"image": "an ", "video": "a ", "audio": ""}[kind]
+            kind = {"image": "an image", "video": "a video", "audio": "audio"}[name.rstrip("s")]
             raise UserError(
-                f"{row.origin} has {article}{kind}, by the column `{name}`; only text is read. "
+                f"{row.origin} has {kind} in the column `{name}`, but only text is read. "
                 "To train on the text alone, remove or rename the column"
             )
 
@@ -66,31 +76,43 @@ def _holds_media(cell: Any, column: str) -> bool:
         return any(_holds_media(item, column) for item in cell)
     if isinstance(cell, str) and column == "image" and _CONTAINER_IMAGE.fullmatch(cell):
         # Tasks for agents name their container's image in this column, as in `python:3.12`.
-        return (mimetypes.guess_type(cell, strict=False)[0] or "").startswith("image/")
-    return not (
-        is_empty(cell) or isinstance(cell, bool) or (isinstance(cell, str) and cell == "[]")
-    )
+        media_type, _ = mimetypes.guess_type(cell, strict=False)
+        return (media_type or "").startswith("image/")
+    if is_empty(cell) or isinstance(cell, bool):
+        return False
+    return not (isinstance(cell, str) and cell == "[]")
 
 
-def with_context(prompt: Any, row: Row) -> Any:
-    """Put the row's `system` message and its `history` before a prompt or a conversation.
+def add_system_and_history(prompt: Any, row: Row) -> Any:
+    """Put a row's `system` and `history` columns in front of its prompt or conversation.
 
-    A string prompt then becomes a user's message. A chat's own system message and its own earlier
-    turns stand, as they do in LLaMA-Factory. Anything but a string or a chat is returned as it is.
+    As in LLaMA-Factory, a chat that already has a system message keeps it, and `history` is added
+    only to a chat that has exactly one user message.
+
+    Args:
+        prompt: A string or a list of messages. Any other value is returned unchanged.
+        row: The row that the prompt came from.
+
+    Returns:
+        A new list of messages, in which a string prompt has become a user message. If the row has
+        neither column, the result is `prompt` itself.
+
+    Raises:
+        UserError: The `system` column is not a string.
     """
-    system = _system_text(row)
-    history = history_of(row) or []
+    system = _read_system_column(row)
+    history = read_history(row) or []
     if not (system or history) or not prompt or not (isinstance(prompt, str) or is_chat(prompt)):
         return prompt
     messages = as_messages(prompt)
-    start = int(_is_system(messages[0]))
+    start = 1 if _is_system_message(messages[0]) else 0
     questions = [message for message in messages if message["role"].strip().lower() == "user"]
     if len(questions) == 1 and messages[start : start + len(history)] != history:
         messages[start:start] = history
     if system is None:
         return messages
-    if own := next(filter(_is_system, messages), None):
-        if own.get("content") != system:
+    if existing := next(filter(_is_system_message, messages), None):
+        if existing.get("content") != system:
             warn_once(
                 "a chat has a system message of its own, so its row's `system` column is not used",
                 row.origin,
@@ -99,11 +121,11 @@ def with_context(prompt: Any, row: Row) -> Any:
     return [{"role": "system", "content": system}, *messages]
 
 
-def _is_system(message: Mapping[str, Any]) -> bool:
+def _is_system_message(message: Mapping[str, Any]) -> bool:
     return message["role"].strip().lower() in ("system", "developer")
 
 
-def _system_text(row: Row) -> str | None:
+def _read_system_column(row: Row) -> str | None:
     for name in SYSTEM_COLUMNS:
         cell = row.fields.get(name)
         if is_empty(cell):
@@ -117,8 +139,13 @@ def _system_text(row: Row) -> str | None:
     return None
 
 
-def history_of(row: Row) -> Messages | None:
-    """Read `history`, as messages or `[question, answer]` pairs. Return None for anything else."""
+def read_history(row: Row) -> Messages | None:
+    """Return a row's `history` column, which holds earlier turns, as chat messages.
+
+    Returns:
+        The messages, if the column holds messages or `[question, answer]` pairs. An empty or
+        missing column gives an empty list, and any other content gives None.
+    """
     history: Any = row.fields.get("history")
     if is_empty(history):
         return []
@@ -128,22 +155,28 @@ def history_of(row: Row) -> Messages | None:
         return None
     if is_chat(history):
         return [{k: v for k, v in message.items() if v is not None} for message in history]
-    if not isinstance(history, list) or not all(map(_is_exchange, history)):
+    if not isinstance(history, list) or not all(map(_is_question_and_answer, history)):
         return None
     return [
         {"role": role, "content": text}
-        for exchange in history
-        for role, text in zip(("user", "assistant"), exchange, strict=True)
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
-def _is_exchange(pair: Any) -> bool:
+def _is_question_and_answer(pair: Any) -> bool:
     is_pair = isinstance(pair, list | tuple) and len(pair) == 2
     return is_pair and all(isinstance(text, str) for text in pair)
 
 
-def template_columns(row: Row) -> dict[str, Any]:
-    """Return the row's fields, with verl's `enable_thinking` column in `chat_template_kwargs`."""
+def apply_enable_thinking(row: Row) -> dict[str, Any]:
+    """Return a row's fields, with its `enable_thinking` column copied into `chat_template_kwargs`.
+
+    verl's data has that column. A value that `chat_template_kwargs` already has takes precedence.
+
+    Raises:
+        UserError: The column is neither true nor false.
+    """
     cell = row.fields.get("enable_thinking")
     if is_empty(cell):
         return row.fields

@@ -1,4 +1,4 @@
-"""Count the SFT rows that cannot be trained as they are written, by reason."""
+"""Count the SFT rows that are left out because they cannot be trained as they are written."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -7,43 +7,63 @@ from megatron_rl.runtime.errors import UserError
 
 
 class Unusable(UserError):
-    """A row, or a part of it, would not reach the model."""
+    """The error for a row that has nothing to train, or a part of which the model would not see.
+
+    SFT catches this error, leaves the row out, and counts it under the error's `reason`.
+    """
 
     reason = ""
-    """The cause, in words that are the same for all rows that share it."""
+    """The reason states the cause in words that are the same for all rows with that cause."""
 
     @classmethod
     def because(cls, reason: str, origin: str, detail: str = "") -> "Unusable":
-        """Build the error. `detail` says what is particular to this row."""
+        """Build the error for an unusable row, with the message "origin: reason: detail".
+
+        Args:
+            reason: The cause, without anything that is specific to this row.
+            origin: The row's file and line.
+            detail: What is specific to this row, or advice on how to fix it.
+        """
         error = cls(f"{origin}: {reason}" + (f": {detail}" if detail else ""))
         error.reason = reason
         return error
 
 
-def reason_of(error: UserError) -> str:
-    """Return the reason under which a row that raised this error is counted."""
+def left_out_reason(error: UserError) -> str:
+    """Return the reason under which a row that raised `error` is counted in `LeftOutRows`."""
     return error.reason if isinstance(error, Unusable) else "the row cannot be read"
 
 
 class LeftOutRows:
-    """The rows that were left out so far. A row counts once, however often it is read."""
+    """A count, by reason, of the rows that have been left out of training. `len` is the total."""
 
     def __init__(self) -> None:
         self._rows: set[Hashable] = set()
         self.by_reason: dict[str, dict[str, Any]] = {}
-        """Maps each reason to its count of rows (`rows`) and its first row's error (`first`)."""
+        """This maps each reason to `{"rows": the count, "first": the first row's message}`."""
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def add(self, row: Hashable, error: UserError) -> None:
-        if row not in self._rows:
-            self._rows.add(row)
-            entry = self.by_reason.setdefault(reason_of(error), {"rows": 0, "first": str(error)})
-            entry["rows"] += 1
+        """Count a row as left out, unless it has been counted before.
+
+        Args:
+            row: A key that identifies the row, and is the same in every pass over the data.
+            error: The error that the row raised.
+        """
+        if row in self._rows:
+            return
+        self._rows.add(row)
+        entry = self.by_reason.setdefault(left_out_reason(error), {"rows": 0, "first": str(error)})
+        entry["rows"] += 1
 
 
 def describe_left_out(by_reason: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """Yield a line for each reason of `LeftOutRows.by_reason`, the most frequent first."""
+    """Yield one line of text for each reason why rows were left out, the most frequent first.
+
+    Args:
+        by_reason: The counts, as in `LeftOutRows.by_reason`.
+    """
     for entry in sorted(by_reason.values(), key=lambda entry: -entry["rows"]):
         yield f"  {entry['rows']:,} like {entry['first']}"

@@ -1,4 +1,8 @@
-"""A micro-batch on its way from the loader to a rank: a prefix tree, in depth-first order."""
+"""The form in which a micro-batch is sent to a rank: a prefix tree of tokens, in depth-first order.
+
+Samples that start with the same tokens share those positions, so a common prompt is computed once.
+An *input* is a token that the model reads, and a *target* is a token whose logprob is computed.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,101 +11,134 @@ import numpy as np
 
 from megatron_rl.data.sampling_mask import SamplingMask
 
-# FlexAttention's block, to which each rank's tokens are padded on a GPU.
+# This is FlexAttention's block size. On a GPU, each rank's tokens are padded to a multiple of it.
 GPU_BLOCK = 128
 
 
 class Tree(NamedTuple):
-    """Position q attends to k exactly when k <= q < subtree_end[k]."""
+    """A micro-batch's prefix tree, expanded into arrays over its positions and its targets.
+
+    Positions are in depth-first order, so position `q` attends to position `k` exactly when
+    `k <= q < subtree_end[k]`. A target is a token whose logprob is computed.
+    """
 
     tokens: np.ndarray
+    """This holds the input token id at each position, with shape [positions]."""
     depth: np.ndarray
-    """Each token's position within its own sequence."""
+    """This holds each token's index within its own sequence, with shape [positions]."""
     subtree_end: np.ndarray
+    """This holds the first position after each token's descendants, with shape [positions]."""
     target_position: np.ndarray
-    """For each target, the position whose output scores it. Targets may share one."""
+    """This holds the position whose logits predict each target, with shape [targets]. Several
+    targets can share a position."""
     target_token: np.ndarray
+    """This holds each target's token id, with shape [targets]."""
     target_sample: np.ndarray
+    """This holds the index of each target's sample in the micro-batch, with shape [targets]."""
 
     def samples_through(self) -> np.ndarray:
-        """For each position, how many samples have it. A sample ends at its last target."""
-        is_last = np.diff(self.target_sample, append=-1) != 0
-        ends = np.sort(self.target_position[is_last])
-        return ends.searchsorted(self.subtree_end) - ends.searchsorted(np.arange(len(self.depth)))
+        """Return how many samples share each position of the tree, with shape [positions].
+
+        A sample covers the path from the root to the position that predicts its last target.
+        """
+        is_last_target = np.diff(self.target_sample, append=-1) != 0
+        sample_ends = np.sort(self.target_position[is_last_target])
+        # A sample passes through a position exactly when it ends within that position's subtree.
+        positions = np.arange(len(self.depth))
+        return sample_ends.searchsorted(self.subtree_end) - sample_ends.searchsorted(positions)
 
 
 @dataclass
 class Pack:
-    """A micro-batch as the loader sends it. With no samples, it is a filler.
+    """A micro-batch in the compact form that the loader sends to a rank.
 
-    One process packs for all ranks, so whatever a rank can work out for itself is left to it.
+    One process packs for all ranks, so it leaves out whatever a rank can compute for itself with
+    `tree` and `columns`. A pack with no samples is a filler, which gives a rank as many
+    micro-batches as the other ranks have. A target is a token whose logprob is computed.
     """
 
     size: int
-    """Positions, padding included."""
+    """The size is the number of positions, including padding."""
     branches: list[np.ndarray]
-    """The inputs that each sample adds. Joined, they are the tree in depth-first order."""
+    """Each branch holds the input tokens that one sample adds to the tree. Concatenated, the
+    branches are the tree in depth-first order."""
     lengths: np.ndarray
-    """[samples]: the number of inputs."""
+    """This holds each sample's number of input tokens, with shape [samples]."""
     shared: np.ndarray
-    """[samples]: how many of them the sample before has already placed."""
+    """This holds how many leading input tokens each sample shares with the previous sample, with
+    shape [samples]."""
     target_counts: np.ndarray
-    """[samples]."""
+    """This holds each sample's number of targets, with shape [samples]."""
     trace_slots: np.ndarray
-    """[samples]. See `TrainingSequence`."""
+    """This holds each sample's `TrainingSequence.trace_slot`, with shape [samples]."""
     last_tokens: np.ndarray
-    """[samples]: each one's last target. Its other targets are also among its inputs."""
+    """This holds each sample's last target id, with shape [samples]. A sample's other targets are
+    among its inputs, and so need not be sent."""
     target_spans: np.ndarray
-    """[runs of targets, 2], sample by sample: the depth that scores the first, and how many."""
+    """This describes each span of consecutive targets, sample by sample, with shape [spans, 2]: the
+    depth of the position that predicts its first target, and its number of targets."""
     per_target: dict[str, list[np.ndarray]]
-    """Each column's part for each sample."""
+    """This maps the name of each column that has a value per target to one array per sample."""
     per_sample: dict[str, np.ndarray]
-    """Columns that are the same for all of a sample's targets."""
+    """This maps the name of each column that is constant within a sample to a [samples] array."""
     groups: np.ndarray
-    """[samples]: each one's group, numbered within the step."""
+    """This holds the number of each sample's group within the step, with shape [samples]."""
     sampling_mask: SamplingMask | None
-    """Of the targets."""
+    """The sampling mask holds the ids that top-p or top-k allowed at each target."""
     routes: np.ndarray | None
-    """[tokens, MoE layers, choices]."""
+    """The routes are the experts that the sampler chose, shaped [tokens, MoE layers, choices]."""
 
     @property
     def filled(self) -> int:
-        """Positions that are not padding."""
+        """Return the number of the micro-batch's positions that are not padding."""
         return sum(map(len, self.branches))
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Each is [targets]."""
-        spread = {name: each.repeat(self.target_counts) for name, each in self.per_sample.items()}
-        return spread | {name: joined(parts, np.float32) for name, parts in self.per_target.items()}
+        """Return the micro-batch's `per_sample` and `per_target` columns as [targets] arrays."""
+        columns = {
+            name: values.repeat(self.target_counts) for name, values in self.per_sample.items()
+        }
+        for name, parts in self.per_target.items():
+            columns[name] = joined(parts, np.float32)
+        return columns
 
     def tree(self) -> Tree:
-        """Spell the tree out."""
-        tokens = np.pad(joined(self.branches, np.int64), (0, self.size - self.filled))
-        first_depth, run = self.target_spans.T
-        target_depth = np.arange(run.sum()) + (first_depth - run.cumsum() + run).repeat(run)
+        """Expand the micro-batch into a `Tree`, which has explicit arrays for all its positions."""
+        padding = self.size - self.filled
+        tokens = np.pad(joined(self.branches, np.int64), (0, padding))
+        span_depths, span_lengths = self.target_spans.T
+        span_starts = span_lengths.cumsum() - span_lengths
+        target_count = span_lengths.sum()
+        target_depth = np.arange(target_count) + (span_depths - span_starts).repeat(span_lengths)
         # Padding is one more sequence, which shares nothing and has no targets.
-        lengths = np.append(self.lengths, self.size - self.filled)
+        lengths = np.append(self.lengths, padding)
         counts = np.append(self.target_counts, 0)
         depth = np.empty(self.size, dtype=np.int64)
         subtree_end = np.full(self.size, self.size, dtype=np.int64)
-        target_position, target_token = np.empty((2, len(target_depth)), dtype=np.int64)
-        path = np.empty(0, dtype=np.int64)  # the positions from the root to the latest node
-        start = first_target = 0
+        target_position = np.empty(target_count, dtype=np.int64)
+        target_token = np.empty(target_count, dtype=np.int64)
+        # `path` holds the positions from the root to the end of the latest sample.
+        path = np.empty(0, dtype=np.int64)
+        start = 0
+        first_target = 0
         samples = zip(lengths, [*self.shared, 0], counts, [*self.last_tokens, 0], strict=True)
         for length, shared, count, last_token in samples:
+            # The previous sample's positions that this one does not share get no more descendants.
             subtree_end[path[shared:]] = start
             stop = start + length - shared
             depth[start:stop] = np.arange(shared, length)
             path = np.concatenate([path[:shared], np.arange(start, stop)])
             targets = slice(first_target, first_target + count)
-            scoring = target_depth[targets]
-            target_position[targets] = path[scoring]
-            target_token[targets] = np.append(tokens[path[scoring[:-1] + 1]], last_token)
-            start, first_target = stop, targets.stop
+            depths = target_depth[targets]
+            target_position[targets] = path[depths]
+            # Each target but the last is the input that follows the position that predicts it.
+            target_token[targets] = np.append(tokens[path[depths[:-1] + 1]], last_token)
+            start = stop
+            first_target = targets.stop
         target_sample = np.arange(len(counts)).repeat(counts)
         return Tree(tokens, depth, subtree_end, target_position, target_token, target_sample)
 
 
 def joined(parts: list[np.ndarray], dtype: type) -> np.ndarray:
-    """Also of no parts."""
+    """Concatenate one-dimensional arrays as `dtype`. An empty list gives an empty array."""
     return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)

@@ -1,4 +1,4 @@
-"""One model turn, and how turns form trajectories."""
+"""The types of rollout data: a `Sample` is one model turn, and a `Trajectory` is one episode."""
 
 import contextlib
 import math
@@ -9,129 +9,189 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.data.routes import narrowest
 from megatron_rl.data.sampling_mask import SamplingMask
 
 EPISODE_REWARD = "episode_reward"
-"""In a last turn's metadata: what an agent or an environment gave, before any reward function."""
+"""This key of a last turn's `metadata` holds the reward that the agent or environment gave, before
+the scores of any reward functions were added."""
 
 
 @dataclass(eq=False)
 class Sample:
-    """One model turn. Lists are accepted, and become arrays.
+    """One turn of the model: the token ids that it saw, the ids that it generated, and a reward.
 
-    A field that cannot be read is kept as it came, so that validation can name every
-    problem of a step at once.
+    Samples are the unit of training data. For single-turn RL, make one sample for each completion.
+    The completions of one prompt form a *group*, and advantages compare the rewards within it.
+    For a multi-turn episode, make one sample for each turn of the model and give them the same
+    `trajectory_id`. They then form a *trajectory*, whose reward is the sum of its turns' rewards.
+
+    Lists are converted to NumPy arrays. A value that cannot be converted is kept as it was given,
+    so that `validate_rollout_for_grpo_training_step` can report all problems of a step at once.
+    Samples compare and hash by identity.
+
+    Example:
+        Two completions of one prompt, the second of which hit the length limit:
+
+        >>> right = Sample([5, 6, 7], [8, 2], reward=1.0, group_id="q1")
+        >>> cut = Sample([5, 6, 7], [4, 4], reward=0.0, group_id="q1", finish_reason="length")
+        >>> cut.truncated
+        True
+
+        An episode of two turns. The second prompt holds the first turn and a tool's output, 9:
+
+        >>> episode = [
+        ...     Sample([5, 6], [8, 2], group_id="q2", trajectory_id=0),
+        ...     Sample([5, 6, 8, 2, 9], [3, 2], reward=1.0, group_id="q2", trajectory_id=0),
+        ... ]
+
+        A response whose first token is not trained:
+
+        >>> Sample([5], [8, 9, 2], reward=1.0, loss_mask=[0, 1, 1]).trainable.tolist()
+        [False, True, True]
     """
 
     prompt_ids: np.ndarray
-    """All that the model saw before it answered, earlier turns included."""
+    """The prompt ids are all that the model saw before it answered, including earlier turns."""
     response_ids: np.ndarray
-    """As they were sampled, with the token that ended them."""
+    """The response ids are exactly as they were sampled, including the EOS that ended them."""
     reward: float | None = None
-    """A trajectory's are summed. None on its last turn leaves it unscored."""
+    """The reward is this turn's part of its trajectory's reward. None counts as 0, except on the
+    last turn, where it makes the trajectory unscored: it is then neither trained nor compared."""
     loss_mask: np.ndarray | None = None
-    """One bit for each response token. None trains on all of them."""
+    """The loss mask has 1 for each response token that is trained, and 0 for each other one. None
+    trains all of them."""
     rollout_logprobs: np.ndarray | None = None
-    """The sampler's logprob of each response token, NaN where it is missing."""
+    """These are the sampler's logprobs of the response tokens, with NaN where one is missing."""
     finish_reason: str = "stop"
-    """`length` if it was cut off."""
+    """The finish reason is "length" if a token limit cut the response off."""
     remove_sample: bool = False
-    """No gradient, no count and no compute. The reward still counts in the baseline."""
+    """If this is true, the sample is masked: it is not computed, adds no gradient and does not
+    count in the loss's denominator. Its reward still counts in its group's baseline."""
     group_id: Hashable = None
-    """Samples that share this answer one prompt, and their rewards are compared."""
+    """Samples with the same group id answer the same prompt, and their rewards are compared."""
     trajectory_id: Hashable = None
-    """Samples of a group that share this are the turns of one episode, in order."""
+    """A group's samples with the same trajectory id are the turns of one episode, in order. With
+    None, the sample is an episode by itself."""
     metadata: dict[str, Any] = field(default_factory=dict)
-    """For filters and estimators. It is saved with the rollouts."""
+    """The metadata is free-form, for filters and advantage estimators. It is saved in rollouts."""
     weights_version: int | None = None
-    """How many steps the weights that sampled it had been trained for."""
+    """The weights version is the number of steps that the sampling weights had been trained for."""
     origin: str = ""
-    """Where it came from, for messages: a file and a line."""
+    """The origin locates the sample in error messages, as in `rollouts.jsonl:12`."""
     advantages: float | np.ndarray | None = None
-    """For `advantage.estimator: given`: a number, or one for each response token."""
+    """The advantages are one number, or one for each response token. They are read only with
+    `advantage.estimator: given`."""
     sampling_mask: SamplingMask | None = None
-    """Given as a list for each response token: the ids that could be drawn, or None for all."""
+    """The sampling mask records which ids top-p or top-k allowed. Pass a list that has, for each
+    response token, a list of the allowed ids, or None if all were allowed."""
     routed_experts: np.ndarray | None = None
-    """[position, MoE layer, choice], of the prompt and the response. The last may be left out."""
+    """The routed experts are the experts that the sampler chose for the prompt and the response,
+    with shape [positions, MoE layers, choices]. The last position may be left out."""
 
     def __post_init__(self) -> None:
-        self.prompt_ids = _integers(self.prompt_ids)
-        self.response_ids = _integers(self.response_ids)
-        self.reward = _number(self.reward)
+        self.prompt_ids = _to_token_ids(self.prompt_ids)
+        self.response_ids = _to_token_ids(self.response_ids)
+        self.reward = _to_float(self.reward)
         if self.loss_mask is not None:
-            self.loss_mask = _numbers(self.loss_mask)
+            self.loss_mask = _to_vector(self.loss_mask)
         if self.rollout_logprobs is not None:
-            self.rollout_logprobs = _numbers(self.rollout_logprobs)
+            self.rollout_logprobs = _to_vector(self.rollout_logprobs)
         if self.advantages is not None:
-            is_one = isinstance(self.advantages, str) or not hasattr(self.advantages, "__len__")
-            self.advantages = (_number if is_one else _numbers)(self.advantages)
+            if isinstance(self.advantages, str) or not hasattr(self.advantages, "__len__"):
+                self.advantages = _to_float(self.advantages)
+            else:
+                self.advantages = _to_vector(self.advantages)
         if self.sampling_mask is not None and not isinstance(self.sampling_mask, SamplingMask):
             with contextlib.suppress(TypeError, ValueError, OverflowError):
                 self.sampling_mask = SamplingMask.of(self.sampling_mask)
         if self.routed_experts is not None:
-            self.routed_experts = _small_integers(self.routed_experts)
+            self.routed_experts = _to_expert_ids(self.routed_experts)
 
     @property
     def trainable(self) -> np.ndarray:
-        """Which response tokens are trained on."""
+        """Return a boolean for each response token that says whether the token is trained.
+
+        The result combines `loss_mask` and `remove_sample`.
+        """
         if self.remove_sample or self.loss_mask is None:
             return np.full(len(self.response_ids), not self.remove_sample)
         return np.asarray(self.loss_mask, dtype=bool)
 
     @property
     def truncated(self) -> bool:
-        """Whether the limit on its length ended it."""
+        """Return whether a token limit cut the response off before the model ended it."""
         return self.finish_reason == "length"
 
 
 Group = list[Sample]
-"""The samples of one prompt, whose trajectories are compared with one another."""
+"""A group holds all samples of one prompt. Advantages compare the trajectories within a group."""
 
 Text = str | list[dict[str, Any]]
-"""A string, or chat messages."""
+"""A prompt or a completion is either a plain string or a list of chat messages."""
 
 
 @dataclass
 class Trajectory:
-    """What one episode leaves: the model's turns, in order. It has one reward, their sum."""
+    """The model's turns in one episode, in order. Its reward is the sum of their rewards.
+
+    Only an episode that this run played has more than `turns`. One from a file has the defaults.
+    """
 
     turns: list[Sample] = field(default_factory=list)
+    """The turns are the episode's samples, one for each time that the model responded."""
     prompt: Text | None = None
-    """What the first turn was shown, if this run played the episode."""
+    """The prompt is what the model was shown in the first turn."""
     transcript: list[dict[str, Any]] = field(default_factory=list)
-    """The whole conversation as messages, likewise."""
+    """The transcript is the whole conversation, as chat messages."""
     response: str = ""
-    """The text of its last turn, likewise."""
+    """The response is the text of the model's last turn."""
     error: str | None = None
-    """Why the episode broke off. Its last turn then has no reward."""
+    """The error says why the episode failed, if it did. Its last turn then has no reward."""
     replayed_after: str | None = None
-    """Why the episode was played a second time, if it was."""
+    """This says why the episode had to be played a second time, if it was."""
 
     @property
     def exit_status(self) -> str | None:
-        """Why it ended, unless it simply finished."""
-        given = [turn.metadata.get("exit_status") for turn in self.turns]
-        return next((each for each in reversed(given) if each and isinstance(each, str)), None)
+        """Return why the episode ended, such as "MaxTurnsReached", or None if no turn says why.
+
+        The status comes from the last turn that has an `exit_status` in its metadata.
+        """
+        for turn in reversed(self.turns):
+            status = turn.metadata.get("exit_status")
+            if isinstance(status, str) and status:
+                return status
+        return None
 
     @property
     def turn_rewards(self) -> list[float]:
+        """Return the reward of each turn of the episode, with NaN for a turn that has none."""
         return [math.nan if turn.reward is None else turn.reward for turn in self.turns]
 
     @property
     def reward(self) -> float:
-        """NaN if it is unscored."""
+        """Return the sum of the turns' rewards, or NaN if the episode is unscored.
+
+        An episode is unscored if its last turn has no reward, or if the sum is not finite.
+        """
         return total_reward(self.turn_rewards)
 
     def is_usable(self, needs_reward: bool) -> bool:
-        """An episode that broke off is never trained on."""
+        """Return whether the episode may be trained on. One that failed never may.
+
+        Args:
+            needs_reward: Whether the run learns from rewards. An unscored episode is then unusable
+                too. This is false for SFT, for example.
+        """
         if needs_reward:
             return not math.isnan(self.reward)
         return not self.turns[-1].metadata.get("episode_failed")
 
 
 def trajectories(group: Iterable[Sample]) -> list[Trajectory]:
-    """Split a group into its trajectories. A sample with no `trajectory_id` is one by itself."""
+    """Split a group's samples into episodes by `trajectory_id`, in order of first appearance.
+
+    A sample with no `trajectory_id` is an episode by itself.
+    """
     turns: dict[Hashable, list[Sample]] = {}
     for sample in group:
         key = sample if sample.trajectory_id is None else sample.trajectory_id
@@ -140,9 +200,14 @@ def trajectories(group: Iterable[Sample]) -> list[Trajectory]:
 
 
 def total_reward(rewards: Iterable[float]) -> float:
-    """The sum of a trajectory's rewards, turn by turn, or NaN if it is unscored.
+    """Sum the rewards of an episode's turns.
 
-    A missing reward is 0 on any turn but the last.
+    Args:
+        rewards: Each turn's reward, in order, with NaN for a turn that has none.
+
+    Returns:
+        The sum, in which a missing reward counts as 0. It is NaN, which marks the episode as
+        unscored, if the last turn's reward is missing or the sum is not finite.
     """
     *earlier, last = rewards
     total = sum(reward for reward in earlier if not math.isnan(reward)) + last
@@ -150,24 +215,38 @@ def total_reward(rewards: Iterable[float]) -> float:
 
 
 def reward_scores(last_turn: Sample) -> dict[str, float]:
-    """By reward function. In a rollout file, `rewards` may hold anything."""
-    given = last_turn.metadata.get("rewards")
-    items = given.items() if isinstance(given, dict) else ()
+    """Return the score that each reward function gave to an episode, by the function's name.
+
+    The scores are read from `metadata["rewards"]` of the episode's last turn, and None becomes
+    NaN. A rollout file may hold anything there, so values that are not numbers are skipped.
+    """
+    scores = last_turn.metadata.get("rewards")
+    if not isinstance(scores, dict):
+        return {}
     return {
         str(name): math.nan if score is None else float(score)
-        for name, score in items
+        for name, score in scores.items()
         if isinstance(score, numbers.Real | None)
     }
 
 
 def common_length(tokens: np.ndarray, others: np.ndarray) -> int:
-    """How many tokens two sequences start with alike."""
+    """Return the length of the longest common prefix of two arrays of token ids."""
     length = min(len(tokens), len(others))
     differs = tokens[:length] != others[:length]
     return int(differs.argmax()) if differs.any() else length
 
 
-def _number(value: Any) -> Any:
+def expert_id_dtype(experts: int) -> type:
+    """Return the smallest of uint8, int16 and int32 that holds the ids of this many experts."""
+    if experts <= 2**8:
+        return np.uint8
+    # uint16 would hold more ids, but torch has few operations for it.
+    return np.int16 if experts <= 2**15 else np.int32
+
+
+def _to_float(value: Any) -> Any:
+    """Convert a number, a boolean or their text to a float. Return a bad value unchanged."""
     if isinstance(value, str):
         words = {"true": 1.0, "false": 0.0, "null": None, "none": None, "": None}
         value = words.get(value.strip().lower(), value)
@@ -177,29 +256,31 @@ def _number(value: Any) -> Any:
         return value
 
 
-def _numbers(values: Any) -> Any:
+def _to_vector(values: Any) -> Any:
+    """Convert a list of numbers to a one-dimensional array. Return a bad value unchanged."""
     try:
         array = np.asarray(values)
-        array = array if array.dtype.kind in "biuf" else array.astype(np.float64)
+        if array.dtype.kind not in "biuf":
+            array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError):
         return values
     return array if array.ndim == 1 else values
 
 
-def _integers(values: Any) -> Any:
-    array = _numbers(values)
-    if (
-        not isinstance(array, np.ndarray)
-        or array.dtype.kind not in "iuf"
-        or array.dtype == np.int32
-    ):
+def _to_token_ids(values: Any) -> Any:
+    """Convert a list of whole numbers to an int32 array, unless that would change a value."""
+    array = _to_vector(values)
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf":
+        return array
+    if array.dtype == np.int32:
         return array
     with np.errstate(invalid="ignore"):
         ids = array.astype(np.int32)
     return ids if np.array_equal(ids, array) else array
 
 
-def _small_integers(values: Any) -> Any:
+def _to_expert_ids(values: Any) -> Any:
+    """Convert nested lists to an array of small integers, unless that would change a value."""
     try:
         array = np.asarray(values)
     except ValueError:
@@ -207,5 +288,5 @@ def _small_integers(values: Any) -> Any:
     if array.dtype.kind not in "iuf" or not array.size:
         return array
     with np.errstate(invalid="ignore"):
-        small: np.ndarray = array.astype(narrowest(array.max().item() + 1), copy=False)
-    return small if np.array_equal(small, array) else array
+        ids: np.ndarray = array.astype(expert_id_dtype(array.max().item() + 1), copy=False)
+    return ids if np.array_equal(ids, array) else array

@@ -1,4 +1,4 @@
-"""The checks that every step's rollouts pass before anything trains on them."""
+"""Check a step's samples before they are trained on, and report all their problems at once."""
 
 import logging
 import numbers
@@ -14,9 +14,9 @@ from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# Low-precision samplers round the logprob of a certain token to slightly above 0.
-LOGPROB_SLACK = 1e-3
-PROBLEMS_SHOWN = 100
+# A low-precision sampler can round the logprob of a token with probability 1 to slightly above 0.
+LOGPROB_TOLERANCE = 1e-3
+MAX_PROBLEMS_SHOWN = 100
 NO_MASK = "rollout.top_p and top_k need a sampling_mask, or every ratio would be biased"
 
 
@@ -27,10 +27,40 @@ def validate_rollout_for_grpo_training_step(
     max_length: int | None = None,
     warn: bool = True,
 ) -> None:
-    """Raise one `ValueError` that names every problem of every sample.
+    """Check that samples are well formed, and raise one error that lists their problems.
 
-    An all-zero loss mask or an empty response is no error: each kind is logged once as a
-    warning, unless `warn` is false.
+    The trainer and `RolloutLoader` call this on every step. Call it yourself to test code that
+    builds samples. It checks that:
+
+    - `prompt_ids` is not empty, and all token ids are integers within the vocabulary;
+    - `reward` is a number or None;
+    - `loss_mask` has a 0 or 1 for each response token;
+    - `rollout_logprobs` has a value for each response token, and no finite one is positive;
+    - `sampling_mask` has an entry for each response token, and allows the token that was sampled.
+
+    Args:
+        samples: The samples of one training step, as a flat list.
+        vocab_size: The model's vocabulary size. With None, any non-negative int32 id passes.
+        max_length: The most tokens that a prompt and its response may have together. With None,
+            there is no limit.
+        warn: Whether to log a warning about samples that are valid but add no gradient, because
+            their response is empty or their loss mask is all zeros.
+
+    Raises:
+        UserError: A sample is invalid. This is a `ValueError`. It lists the first 100 problems,
+            each with the sample's `origin`, or else its index.
+
+    Example:
+        >>> good = Sample([5, 6], [7, 2], reward=1.0)
+        >>> validate_rollout_for_grpo_training_step([good], vocab_size=10)
+        >>> bad = Sample([5, 6], [7, 12], reward=0.0, loss_mask=[1])
+        >>> try:
+        ...     validate_rollout_for_grpo_training_step([good, bad], vocab_size=10)
+        ... except ValueError as error:
+        ...     print(error)
+        invalid rollouts:
+          sample 1: loss_mask has 1 entries for 2 response tokens
+          sample 1: response_ids[1] is 12, not an integer in [0, 10)
     """
     names = [sample.origin or f"sample {index}" for index, sample in enumerate(samples)]
     problems = [
@@ -40,18 +70,27 @@ def validate_rollout_for_grpo_training_step(
     ]
     refuse(problems)
     if warn:
-        _warn_of_untrained(samples, names)
+        _warn_about_untrained_samples(samples, names)
 
 
 def refuse(problems: list[str]) -> None:
-    if problems:
-        lines = problems[:PROBLEMS_SHOWN]
-        if len(problems) > len(lines):
-            lines.append(f"and {len(problems) - len(lines)} more")
-        raise UserError("\n  ".join(["invalid rollouts:", *lines]))
+    """Raise one "invalid rollouts" `UserError` that lists the problems, if there are any."""
+    if not problems:
+        return
+    lines = problems[:MAX_PROBLEMS_SHOWN]
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines)} more")
+    raise UserError("\n  ".join(["invalid rollouts:", *lines]))
 
 
 def problems_of(sample: Sample, vocab_size: int | None, max_length: int | None) -> Iterator[str]:
+    """Yield a message for each problem in a sample's reward, token ids, masks and logprobs.
+
+    Args:
+        sample: The sample to check.
+        vocab_size: The model's vocabulary size, or None if it is unknown.
+        max_length: The most tokens that prompt and response may have together, or None.
+    """
     if not isinstance(sample.reward, float | int | None):
         yield f"reward is {reprlib.repr(sample.reward)}, not a number, a boolean or null"
     arrays = {}
@@ -63,24 +102,28 @@ def problems_of(sample: Sample, vocab_size: int | None, max_length: int | None) 
             yield f"{name} is {reprlib.repr(values)}, not a list of numbers"
     yield from _length_problems({name: len(array) for name, array in arrays.items()}, max_length)
     for name, array in arrays.items():
-        wrong, rule = _wrong_values(name, array, vocab_size)
-        if wrong.any():
-            at = wrong.argmax()
-            yield f"{name}[{at}] is {array[at]}, not {rule}"
+        is_wrong, expected = _find_wrong_values(name, array, vocab_size)
+        if is_wrong.any():
+            index = is_wrong.argmax()
+            yield f"{name}[{index}] is {array[index]}, not {expected}"
     if sample.sampling_mask is not None and "response_ids" in arrays:
         yield from _mask_problems(sample.sampling_mask, arrays["response_ids"], vocab_size)
 
 
 def advantage_problems(sample: Sample) -> Iterator[str]:
-    """Apart from the others, since only `advantage.estimator: given` reads that column."""
-    given, tokens = sample.advantages, len(sample.response_ids)
-    if given is None:
+    """Yield a message if a sample's `advantages` are missing, of the wrong length or not finite.
+
+    This is not part of the general validation, since only `advantage.estimator: given` reads them.
+    """
+    advantages = sample.advantages
+    tokens = len(sample.response_ids)
+    if advantages is None:
         yield "`advantage.estimator: given` needs `advantages`, and the sample has none"
-    elif not (isinstance(given, numbers.Real) or _is_list_of_numbers(given)):
-        yield f"advantages is {reprlib.repr(given)}, not a number or a list of numbers"
-    elif np.shape(given) not in ((), (tokens,)):
-        yield f"advantages has {np.size(given)} entries for {tokens} response tokens"
-    elif (is_wrong := ~np.isfinite(given) & sample.trainable).any():
+    elif not (isinstance(advantages, numbers.Real) or _is_list_of_numbers(advantages)):
+        yield f"advantages is {reprlib.repr(advantages)}, not a number or a list of numbers"
+    elif np.shape(advantages) not in ((), (tokens,)):
+        yield f"advantages has {np.size(advantages)} entries for {tokens} response tokens"
+    elif (is_wrong := ~np.isfinite(advantages) & sample.trainable).any():
         yield f"the advantage of response token {is_wrong.argmax()} is not a finite number"
 
 
@@ -91,9 +134,9 @@ def _mask_problems(mask: Any, response: np.ndarray, vocab_size: int | None) -> I
         yield f"sampling_mask has {len(mask)} entries for {len(response)} response tokens"
     elif vocab_size and (largest := mask.ids.max(initial=0)) >= vocab_size:
         yield f"sampling_mask holds {largest}, not an integer in [0, {vocab_size})"
-    elif (excluded := mask.excludes(response)).any():
-        at = excluded.argmax()
-        yield f"response_ids[{at}] is {response[at]}, which sampling_mask[{at}] does not allow"
+    elif (is_excluded := mask.excludes(response)).any():
+        i = is_excluded.argmax()
+        yield f"response_ids[{i}] is {response[i]}, which sampling_mask[{i}] does not allow"
 
 
 def _is_list_of_numbers(values: Any) -> bool:
@@ -106,37 +149,43 @@ def _is_list_of_numbers(values: Any) -> bool:
 
 def _length_problems(lengths: dict[str, int], max_length: int | None) -> Iterator[str]:
     if lengths.get("prompt_ids") == 0:
-        yield "prompt_ids is empty, so nothing would score the first response token"
-    response = lengths.get("response_ids")
-    if response is None:
+        yield "prompt_ids is empty, so no position would predict the first response token"
+    response_length = lengths.get("response_ids")
+    if response_length is None:
         return
     for name in ("loss_mask", "rollout_logprobs"):
-        if lengths.get(name, response) != response:
-            yield f"{name} has {lengths[name]} entries for {response} response tokens"
-    total = lengths.get("prompt_ids", 0) + response
+        if lengths.get(name, response_length) != response_length:
+            yield f"{name} has {lengths[name]} entries for {response_length} response tokens"
+    total = lengths.get("prompt_ids", 0) + response_length
     if max_length is not None and total > max_length:
         yield f"prompt_ids and response_ids have {total} tokens; the context is {max_length}"
 
 
-def _wrong_values(name: str, array: np.ndarray, vocab_size: int | None) -> tuple[np.ndarray, str]:
+def _find_wrong_values(
+    name: str, array: np.ndarray, vocab_size: int | None
+) -> tuple[np.ndarray, str]:
+    """Return which entries of a sample's field are invalid, and a description of a valid one."""
     if name == "loss_mask":
         return (array != 0) & (array != 1), "0 or 1"
     if name == "rollout_logprobs":
-        return (array > LOGPROB_SLACK) & (array < np.inf), "a logprob, which is at most 0"
+        return (array > LOGPROB_TOLERANCE) & (array < np.inf), "a logprob, which is at most 0"
     limit = vocab_size or np.iinfo(np.int32).max
-    wrong = (array < 0) | (array >= limit)
-    if array.dtype.kind in "bf":
-        wrong |= True if array.dtype.kind == "b" else array != np.floor(array)
-    return wrong, f"an integer in [0, {limit})"
+    is_wrong = (array < 0) | (array >= limit)
+    if array.dtype.kind == "b":
+        is_wrong[:] = True
+    elif array.dtype.kind == "f":
+        is_wrong |= array != np.floor(array)
+    return is_wrong, f"an integer in [0, {limit})"
 
 
-def _warn_of_untrained(samples: Sequence[Sample], names: list[str]) -> None:
+def _warn_about_untrained_samples(samples: Sequence[Sample], names: list[str]) -> None:
+    """Log one warning for each reason why some of the samples add no gradient."""
     groups: dict[Hashable, list[Sample]] = {}
     for sample in samples:
         groups.setdefault(sample.group_id, []).append(sample)
     episodes = [episode for group in groups.values() for episode in trajectories(group)]
     unscored = {turn for episode in episodes if np.isnan(episode.reward) for turn in episode.turns}
-    found: dict[tuple[str, bool], list[str]] = {}
+    names_by_cause: dict[tuple[str, bool], list[str]] = {}
     for name, sample in zip(names, samples, strict=True):
         if len(sample.response_ids) == 0:
             reason = "an empty response"
@@ -146,12 +195,13 @@ def _warn_of_untrained(samples: Sequence[Sample], names: list[str]) -> None:
             reason = "an all-zero loss mask that no filter explains"
         else:
             continue
-        found.setdefault((reason, sample in unscored), []).append(name)
-    for (reason, is_unscored), affected in found.items():
-        rewards = "their rewards still count in the baseline"
+        names_by_cause.setdefault((reason, sample in unscored), []).append(name)
+    for (reason, is_unscored), affected in names_by_cause.items():
         if is_unscored:
-            rewards = "their episodes are unscored, so they stay out of the baseline"
+            effect = "their episodes are unscored, so they stay out of the baseline"
+        else:
+            effect = "their rewards still count in the baseline"
         log.warning(
             f"{len(affected)} of {len(samples)} samples have {reason} (first: {affected[0]}); "
-            f"they add no gradient, and {rewards}"
+            f"they add no gradient, and {effect}"
         )

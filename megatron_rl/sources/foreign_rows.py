@@ -1,20 +1,21 @@
-"""Converting other trainers' rows to ours: slime's, miles's and SkyRL's rollouts, and SFT rows."""
+"""Convert other trainers' rows to our format: slime, miles and SkyRL rollouts, and SFT rows."""
 
 from typing import Any
 
-from megatron_rl.data.columns import CONTEXT_COLUMNS, refuse_media, respellings
+from megatron_rl.data.columns import CONTEXT_COLUMNS, check_no_media, match_headings
 from megatron_rl.data.files.text import Row
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.sources.rollout_rows import STORED
-from megatron_rl.sources.sft_formats import ALPACA_COLUMNS, SHAREGPT_COLUMNS, with_standard_text
+from megatron_rl.sources.rollout_rows import STORED_FIELDS
+from megatron_rl.sources.sft_formats import ALPACA_COLUMNS, SHAREGPT_COLUMNS, convert_text_columns
 
 _KNOWN_COLUMNS = (
     *("prompt", "response", "messages", "completion"),
-    *STORED,
+    *STORED_FIELDS,
     *SHAREGPT_COLUMNS,
     *ALPACA_COLUMNS,
     *CONTEXT_COLUMNS,
 )
+# This maps each list of SkyRL's `GeneratorOutput` to our name for one of its items.
 _SKYRL_COLUMNS = {
     "prompt_token_ids": "prompt_ids",
     "response_ids": "response_ids",
@@ -27,80 +28,94 @@ _SKYRL_COLUMNS = {
 }
 
 
-def standard_rows(row: Row, reward_key: str | None) -> list[Row]:
-    """Convert a row of any format that we read. The row's own fields say which format it is."""
-    if names := respellings(row.fields, _KNOWN_COLUMNS):
+def convert_row(row: Row, reward_key: str | None) -> list[Row]:
+    """Convert a row of any supported rollout or SFT format to rows of our own format.
+
+    Args:
+        row: The row as it was read. Its columns decide which format it is taken for.
+        reward_key: The entry to use if the row's reward is a dict of several rewards.
+
+    Returns:
+        One row, except for SkyRL's `GeneratorOutput`, which gives one for each of its samples.
+
+    Raises:
+        UserError: The row is malformed or has media, or its dict of rewards lacks `reward_key`.
+    """
+    if names := match_headings(row.fields, _KNOWN_COLUMNS):
         row = Row({names.get(name, name): cell for name, cell in row.fields.items()}, row.origin)
-    refuse_media(row)
+    check_no_media(row)
     if "prompt_token_ids" in row.fields and "rewards" in row.fields:
         rows = _from_skyrl(row)
     elif "tokens" in row.fields and "response_length" in row.fields:
         rows = [_from_slime(row)]
     else:
-        rows = [with_standard_text(row)]
-    for each in rows:
-        if isinstance(each.fields.get("reward"), dict):
-            each.fields.setdefault("rewards", each.fields["reward"])
-            each.fields["reward"] = _chosen_reward(each, reward_key)
+        rows = [convert_text_columns(row)]
+    for converted in rows:
+        if isinstance(converted.fields.get("reward"), dict):
+            converted.fields.setdefault("rewards", converted.fields["reward"])
+            converted.fields["reward"] = _select_reward(converted, reward_key)
     return rows
 
 
 def _from_slime(row: Row) -> Row:
+    """Convert a slime or miles sample, whose `tokens` hold both the prompt and the response."""
     fields = row.fields
-    tokens, length = fields["tokens"], fields["response_length"]
-    if (
-        not isinstance(tokens, list)
-        or not isinstance(length, int)
-        or not 0 <= length <= len(tokens)
-    ):
+    tokens = fields["tokens"]
+    length = fields["response_length"]
+    if not (isinstance(tokens, list) and isinstance(length, int) and 0 <= length <= len(tokens)):
         raise UserError(f"{row.origin}: `tokens` must be a list of at least `response_length` ids")
     status = str(fields.get("status") or "completed").lower()
-    finished = status in ("completed", "truncated")
+    is_finished = status in ("completed", "truncated")
     converted = {
         "prompt_ids": tokens[: len(tokens) - length],
         "response_ids": tokens[len(tokens) - length :],
         # An aborted or failed sample says nothing of the policy, so it stays out of the baseline.
-        "reward": fields.get("reward") if finished else None,
+        "reward": fields.get("reward") if is_finished else None,
         "rollout_logprobs": fields.get("rollout_log_probs"),
         "finish_reason": "length" if status == "truncated" else "stop",
         "group_id": fields.get("group_index"),
     }
     if fields.get("rollout_routed_experts") is not None:
         converted["routed_experts"] = fields["rollout_routed_experts"]
-    same = {name: fields.get(name) for name in ("loss_mask", "remove_sample", "metadata")}
-    return Row(converted | same, row.origin)
+    unchanged = {name: fields.get(name) for name in ("loss_mask", "remove_sample", "metadata")}
+    return Row(converted | unchanged, row.origin)
 
 
 def _from_skyrl(row: Row) -> list[Row]:
+    """Split SkyRL's `GeneratorOutput`, which has one list for each field, into a row per sample."""
     lists = {name: row.fields[name] for name in _SKYRL_COLUMNS if row.fields.get(name) is not None}
     lengths = {
         name: len(values) if isinstance(values, list) else None for name, values in lists.items()
     }
     if len(set(lengths.values())) != 1 or None in lengths.values():
         raise UserError(
-            f"{row.origin}: a GeneratorOutput needs lists of one length, and has {lengths}"
+            f"{row.origin}: SkyRL's GeneratorOutput needs lists of one length, and has {lengths}"
         )
-    rows, episode = [], 0
+    names = [_SKYRL_COLUMNS[name] for name in lists]
+    is_step_wise = not all(lists.get("is_last_step", []))
+    rows = []
+    episode = 0
     for number, values in enumerate(zip(*lists.values(), strict=True), 1):
-        fields = dict(zip(map(_SKYRL_COLUMNS.__getitem__, lists), values, strict=True))
-        name = fields.pop("trajectory_id", None)
-        if isinstance(name, dict):
-            fields["group_id"] = name.get("instance_id")
-        elif name is not None:
-            fields["group_id"] = str(name).rpartition("_")[0] or name
-        elif not all(lists.get("is_last_step", [])):
+        fields = dict(zip(names, values, strict=True))
+        # SkyRL's trajectory id is a dict, or the string "<instance id>_<repetition id>".
+        skyrl_id = fields.pop("trajectory_id", None)
+        if isinstance(skyrl_id, dict):
+            fields["group_id"] = skyrl_id.get("instance_id")
+        elif skyrl_id is not None:
+            fields["group_id"] = str(skyrl_id).rpartition("_")[0] or skyrl_id
+        elif is_step_wise:
             raise UserError(f"{row.origin}: a step-wise GeneratorOutput needs trajectory_ids")
         fields["trajectory_id"] = f"{row.origin} episode {episode}"
-        episode += bool(fields.pop("is_last_step", True))
-        if isinstance(rewards := fields.get("reward"), list) and all(
-            isinstance(r, int | float) for r in rewards
-        ):
-            fields["reward"] = sum(rewards)
+        if fields.pop("is_last_step", True):
+            episode += 1
+        reward = fields.get("reward")
+        if isinstance(reward, list) and all(isinstance(value, int | float) for value in reward):
+            fields["reward"] = sum(reward)  # SkyRL can give a reward for each token.
         rows.append(Row(fields, f"{row.origin}, sample {number}"))
     return rows
 
 
-def _chosen_reward(row: Row, key: str | None) -> Any:
+def _select_reward(row: Row, key: str | None) -> Any:
     rewards = row.fields["reward"]
     if key is None and len(rewards) == 1:
         (key,) = rewards

@@ -1,4 +1,4 @@
-"""The rows that `data.path` names, each looked at once and then read by its number."""
+"""Read the rows of a prompt file or dataset once, and then give access to them by index."""
 
 import bisect
 import itertools
@@ -11,187 +11,240 @@ from typing import Any
 import cloudpickle
 
 from megatron_rl.config.prompts import GivenRows, Source
-from megatron_rl.data.columns import CONTEXT_COLUMNS, respellings
+from megatron_rl.data.columns import CONTEXT_COLUMNS, match_headings
 from megatron_rl.data.files.arrow_rows import (
-    batches_of,
-    dataset_batches,
+    batch_to_dicts,
+    dataset_to_batches,
+    has_transform,
     is_dataset,
     is_dataset_name,
+    load_dataset_batches,
     parquet_batches,
-    rows_of,
-    split_of,
+    select_split,
     text_files_of_split,
 )
 from megatron_rl.data.files.spool import Spool
-from megatron_rl.data.files.tables import PARQUET, read_list, read_rows, starts_with
+from megatron_rl.data.files.tables import PARQUET_MAGIC, read_list, read_rows, starts_with
 from megatron_rl.data.files.text import Row
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.sources import quickstart_prompts as destinations
+from megatron_rl.sources import quickstart_prompts
 
 GOLD_COLUMNS = ("answer", "solution", "ground_truth")
-# Of each gold column, about this many different values are kept for the rewards to try.
-GOLD_EXAMPLES = 1000
-# Rows are stored and looked at in batches, each small enough to be read for one row's sake.
-BYTES_A_BATCH = 2**16
+"""These columns hold gold answers: the correct answers that rewards compare responses with."""
+# About this many distinct values of each gold column are kept, for rewards to check at start-up.
+MAX_GOLD_EXAMPLES = 1000
+# Pickling rows in batches is faster, but a whole batch must then be unpickled to read one row.
+BYTES_PER_BATCH = 2**14
 
 
 @dataclass
 class GoldAnswers:
-    """What one column of right answers holds, over all rows."""
+    """A summary of one column of correct answers, with which rewards check the data at start-up."""
 
     kinds: Counter[str] = field(default_factory=Counter)
-    """How many are `empty`, `nested` or `plain`."""
+    """This counts the rows whose answer `kind_of_answer` calls "empty", "nested" or "plain"."""
     first: dict[str, str] = field(default_factory=dict)
-    """Where each kind is first found."""
+    """This maps each kind of answer to the file and line of its first row."""
     examples: dict[str, str] = field(default_factory=dict)
-    """Texts that are not whole numbers, each with where it is first found."""
+    """This maps some text answers that are not whole numbers to the file and line of each."""
 
-    def add(self, values: Sequence[Any], origin_of: Callable[[int], str]) -> None:
-        """Those of the next rows."""
-        start = self.kinds.total()
+    def add(self, values: Sequence[Any], get_origin: Callable[[int], str]) -> None:
+        """Add the answers of some rows to the summary.
+
+        Args:
+            values: The rows' answers.
+            get_origin: Returns the file and line of the answer at an index of `values`.
+        """
+        # Most columns hold only text, which can be confirmed without a Python loop.
         are_texts = set(map(type, values)) == {str} and all(map(str.strip, values))
         kinds = ["plain"] * len(values) if are_texts else list(map(kind_of_answer, values))
         for kind in set(kinds):
             if not self.kinds[kind]:
-                self.first[kind] = origin_of(start + kinds.index(kind))
+                self.first[kind] = get_origin(kinds.index(kind))
             self.kinds[kind] += kinds.count(kind)
-        if len(self.examples) >= GOLD_EXAMPLES or (are_texts and all(map(str.isdigit, values))):
+        if len(self.examples) >= MAX_GOLD_EXAMPLES or (are_texts and all(map(str.isdigit, values))):
             return
         for index, value in enumerate(values):
             is_text = type(value) is str and kinds[index] == "plain" and not value.isdigit()
             if is_text and value not in self.examples:
-                self.examples[value] = origin_of(start + index)
+                self.examples[value] = get_origin(index)
 
 
 def kind_of_answer(value: Any) -> str:
-    """A list of numbers is `plain`, as a vector or an interval is."""
+    """Classify a row's correct answer as "empty", "nested" or "plain".
+
+    Returns:
+        "empty" for None, NaN, blank text or an empty list. "nested" for a dict, or for a list with
+        anything but numbers. "plain" otherwise, which includes a vector or an interval.
+    """
     if isinstance(value, str):
         return "plain" if value.strip() else "empty"
     if value is None or value != value or value == []:
         return "empty"
-    is_list = isinstance(value, list) and not all(isinstance(each, int | float) for each in value)
-    return "nested" if is_list or isinstance(value, dict) else "plain"
+    if isinstance(value, list):
+        return "plain" if all(isinstance(item, int | float) for item in value) else "nested"
+    return "nested" if isinstance(value, dict) else "plain"
 
 
 class PromptRows:
-    """Every row has every column, with None where the file has none."""
+    """The rows of a prompt file or dataset, as a sequence that is kept on disk.
+
+    The constructor reads all rows once, to check their syntax and summarize their correct answers.
+    Indexing returns a new `Row` that has every column of the data, with None where it lacks one.
+
+    Args:
+        source: A file, a folder, a dataset on the Hub, `builtin:destinations`, or rows in memory.
+        split: "train" for a dataset's training split, or any other word for its held-out split.
+        key: The name of the column that holds the prompt.
+
+    Raises:
+        UserError: The source is missing or malformed, or a row lacks the column `key`.
+    """
 
     def __init__(self, source: Source, split: str, key: str) -> None:
-        self._name, self._key = str(source), key
-        known = (key, *GOLD_COLUMNS, *CONTEXT_COLUMNS, "instruction", "input")
-        self._known = tuple(dict.fromkeys(known))
         self.columns: dict[str, None] = {}
-        """All but the prompt's, in order."""
+        """The keys of this dict are the names of all columns except the prompt's, in order."""
         self.gold: dict[str, GoldAnswers] = {}
-        self._batches: Any = Spool(self._name)
-        """Each is Arrow's, or a list of rows."""
-        self._starts = [0]
-        self._pending, self._batch_rows = list[tuple[dict[str, Any], str]](), 1
+        """This maps each column of correct answers, such as `answer`, to a summary of it."""
+        self._name = str(source)
+        self._key = key
+        known = (key, *GOLD_COLUMNS, *CONTEXT_COLUMNS, "instruction", "input")
+        self._known_columns = tuple(dict.fromkeys(known))
+        # A batch is either Arrow data or a list of (fields, origin) pairs. The batches are in a
+        # `Spool`, except for those of a dataset, which are already on disk and stay in a list.
+        self._batches: Any = []
+        self._batch_starts = [0]
+        self._pending: list[tuple[dict[str, Any], str]] = []
+        self._rows_per_batch = 1
+        self._first_origin = ""
         if isinstance(source, GivenRows):
-            self._take_given(source.rows, split)
+            self._read_given_rows(source.rows, split)
         else:
-            self._read(source, split)
-        self._store_pending()
+            self._read_named_source(source, split)
+        if isinstance(self._batches, Spool):
+            self._store_pending()
+            self._batches.finish()
         self.columns.pop(key, None)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._batch_starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        number = bisect.bisect_right(self._starts, index) - 1
-        batch, within = self._batches[number], index - self._starts[number]
+        number = bisect.bisect_right(self._batch_starts, index) - 1
+        batch = self._batches[number]
+        offset = index - self._batch_starts[number]
         if isinstance(batch, list):
-            fields, origin = batch[within]
+            fields, origin = batch[offset]
         else:
-            origin = f"{self._name}, row {index + 1}"
-            fields = self._with_key(rows_of(batch.slice(within, 1), self._key)[0], origin)
-        return Row(self.columns | _with_verls_answer(fields), origin)
+            origin = self._arrow_origin(index)
+            (fields,) = batch_to_dicts(batch.slice(offset, 1), self._key)
+            fields = self._add_standard_names(fields, origin)
+        return Row(self.columns | _add_verl_answer(fields), origin)
 
-    def _read(self, name: str, split: str) -> None:
+    def _read_named_source(self, name: str, split: str) -> None:
         path = Path(name).expanduser()
-        if name == destinations.NAME:
-            for row in destinations.rows(held_out=split != "train"):
+        if name == quickstart_prompts.NAME:
+            self._batches = Spool(name)
+            for row in quickstart_prompts.rows(held_out=split != "train"):
                 self._add_row(row)
-        elif files := text_files_of_split(path, split):
-            for file in files:
-                read_rows(file, self._add_row, [self._key], prompt_key=self._key)
-        elif not path.is_file():
-            if not (path.is_dir() or is_dataset_name(name)):
-                raise UserError(f"there is no prompt file {name}")
-            self._take_dataset(dataset_batches(name, split))
-        elif starts_with(path, PARQUET):
+        elif path.is_file() and starts_with(path, PARQUET_MAGIC):
+            self._batches = Spool(name)
             for batch in parquet_batches(path):
                 self._batches.append(batch)
-                self._add_arrow_batch(batch)
+                self._summarize_arrow_batch(batch)
+        elif files := [path] if path.is_file() else text_files_of_split(path, split):
+            self._batches = Spool(name)
+            for file in files:
+                read_rows(file, self._add_row, [self._key], prompt_key=self._key)
+        elif path.is_dir() or is_dataset_name(name):
+            self._use_dataset_batches(load_dataset_batches(name, split))
         else:
-            read_rows(path, self._add_row, [self._key], prompt_key=self._key)
+            raise UserError(f"there is no prompt file {name}")
 
-    def _take_given(self, rows: Any, split: str) -> None:
+    def _read_given_rows(self, rows: Any, split: str) -> None:
         if is_dataset(rows):
-            rows = split_of(rows, self._name, split)
-            if rows.format["type"] != "custom":  # a transform runs only as rows are read
-                self._take_dataset(batches_of(rows))
+            rows = select_split(rows, self._name, split)
+            if not has_transform(rows):
+                self._use_dataset_batches(dataset_to_batches(rows))
                 return
-        self._batches = Spool(self._name, cloudpickle.dumps)  # a cell may hold a function
+        # A cell may hold a lambda or a local function, which plain pickle refuses.
+        self._batches = Spool(self._name, cloudpickle.dumps)
         read_list(rows, self._name, self._add_row)
 
-    def _take_dataset(self, batches: list[Any]) -> None:
+    def _use_dataset_batches(self, batches: list[Any]) -> None:
         self._batches = batches
         for batch in batches:
-            self._add_arrow_batch(batch)
+            self._summarize_arrow_batch(batch)
 
     def _add_row(self, row: Row) -> None:
-        self._pending.append((self._with_key(*row), row.origin))
-        if len(self._pending) == self._batch_rows:
+        fields, origin = row
+        self._pending.append((self._add_standard_names(fields, origin), origin))
+        if len(self._pending) == self._rows_per_batch:
             self._store_pending()
 
     def _store_pending(self) -> None:
-        if rows := self._pending:
-            size = self._batches.append(rows)
-            self._pending = []
-            self._batch_rows = min(BYTES_A_BATCH * len(rows) // size + 1, 2 * len(rows))
-            self._look_at([fields for fields, _ in rows])
+        """Store the pending rows as a batch, and choose the next batch's length from its size."""
+        rows = self._pending
+        if not rows:
+            return
+        self._pending = []
+        size = self._batches.append(rows)
+        self._rows_per_batch = min(BYTES_PER_BATCH * len(rows) // size + 1, 2 * len(rows))
+        self._summarize([fields for fields, _ in rows], lambda index: rows[index][1])
 
-    def _add_arrow_batch(self, batch: Any) -> None:
-        """Only the columns of gold answers become Python's objects."""
-        names = self._with_key({name: name for name in batch.column_names}, self._name)
-        self.columns |= dict.fromkeys(names)
-        wanted = [name for name in (*GOLD_COLUMNS, "reward_model") if name in names]
-        columns = batch.select([names[name] for name in wanted]).rename_columns(wanted)
-        self._look_at(rows_of(columns, self._key) if wanted else [{}] * len(batch))
+    def _summarize_arrow_batch(self, batch: Any) -> None:
+        """Summarize an Arrow batch, and convert only its correct answers to Python objects."""
+        headings = self._add_standard_names({name: name for name in batch.column_names}, self._name)
+        self.columns |= dict.fromkeys(headings)
+        names = [name for name in (*GOLD_COLUMNS, "reward_model") if name in headings]
+        answers = batch.select([headings[name] for name in names]).rename_columns(names)
+        rows = batch_to_dicts(answers, self._key) if names else [{}] * len(batch)
+        start = len(self)
+        self._summarize(rows, lambda index: self._arrow_origin(start + index))
 
-    def _look_at(self, rows: list[dict[str, Any]]) -> None:
-        before, rows = len(self), list(map(_with_verls_answer, rows))
-        self._starts.append(before + len(rows))
+    def _summarize(self, rows: list[dict[str, Any]], get_origin: Callable[[int], str]) -> None:
+        """Record the length, the columns and the correct answers of the next batch."""
+        rows = list(map(_add_verl_answer, rows))
+        earlier_rows = len(self)
+        if rows and not earlier_rows:
+            self._first_origin = get_origin(0)
+        self._batch_starts.append(earlier_rows + len(rows))
         self.columns |= dict.fromkeys(itertools.chain(*rows))
-        for column in filter(self.columns.__contains__, GOLD_COLUMNS):
-            if column not in self.gold:  # and so no earlier row had it
+        for column in GOLD_COLUMNS:
+            if column not in self.columns:
+                continue
+            if column not in self.gold:
+                # The column first appears in this batch, so every earlier row has an empty answer.
                 self.gold[column] = GoldAnswers()
-                self.gold[column].add([None] * before, self._origin)
-            self.gold[column].add([row.get(column) for row in rows], self._origin)
+                self.gold[column].add([None] * earlier_rows, lambda _: self._first_origin)
+            self.gold[column].add([row.get(column) for row in rows], get_origin)
 
-    def _origin(self, index: int) -> str:
-        return self[index].origin
+    def _arrow_origin(self, index: int) -> str:
+        return f"{self._name}, row {index + 1}"
 
-    def _with_key(self, fields: dict[str, Any], origin: str) -> dict[str, Any]:
-        """Add our names for columns that are spelt otherwise, such as `PROMPT` or `Answer`.
+    def _add_standard_names(self, fields: dict[str, Any], origin: str) -> dict[str, Any]:
+        """Add the standard name of each column that is spelled like `PROMPT` or `Answer`.
 
-        The file's own headings stay too, since a reward function may ask for either spelling.
+        The file's headings stay too, since a reward function may ask for either spelling.
         """
-        names = respellings(fields, self._known)
+        names = match_headings(fields, self._known_columns)
         if self._key not in fields:
             if self._key not in names.values():
                 raise UserError(
                     f"{origin}: no `{self._key}` among {', '.join(fields)}; "
                     "data.prompt_key names the column"
                 )
+            # A file that capitalizes the prompt's heading probably capitalizes the others too.
             fields = {name.lower(): cell for name, cell in fields.items()} | fields
         if not names:
             return fields
         return {name: fields[heading] for heading, name in names.items()} | fields
 
 
-def _with_verls_answer(fields: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(verl := fields.get("reward_model"), dict) and "ground_truth" in verl:
-        return {"answer": verl["ground_truth"], "ground_truth": verl["ground_truth"], **fields}
+def _add_verl_answer(fields: dict[str, Any]) -> dict[str, Any]:
+    """Use verl's `reward_model.ground_truth` as the default for `answer` and `ground_truth`."""
+    reward_model = fields.get("reward_model")
+    if isinstance(reward_model, dict) and "ground_truth" in reward_model:
+        answer = reward_model["ground_truth"]
+        return {"answer": answer, "ground_truth": answer, **fields}
     return fields

@@ -1,4 +1,4 @@
-"""Prompts from a file or a dataset. Each is rendered and tokenised when its step comes."""
+"""The prompts of a training or evaluation set, which are rendered and tokenized on demand."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from megatron_rl.chat.tokenizer import Tokenizer, TooLong
 from megatron_rl.config import DataConfig
 from megatron_rl.config.prompts import Source
-from megatron_rl.data.columns import refuse_media, template_columns, with_context
+from megatron_rl.data.columns import add_system_and_history, apply_enable_thinking, check_no_media
 from megatron_rl.data.files.text import Row
 from megatron_rl.data.messages import (
     ChatOptions,
@@ -24,28 +24,56 @@ from megatron_rl.data.messages import (
 from megatron_rl.data.sample import Text
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.sources.prompt_rows import PromptRows
-from megatron_rl.sources.sft_formats import alpaca_question, standard_messages
+from megatron_rl.sources.sft_formats import alpaca_question, convert_sharegpt_turns
 
 log = logging.getLogger(__name__)
 
-# Of more rows than that, the start tries only a sample, so it hardly depends on their number.
-MOST_ROWS_TRIED_IN_FULL, ROWS_SAMPLED = 10_000, 2_000
+# Above this many rows, only a sample is tokenized at start-up, which keeps the start-up short.
+MOST_ROWS_TRIED_IN_FULL = 10_000
+ROWS_SAMPLED = 2_000
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """One row, ready to be sampled from."""
+    """One row of a prompt file, rendered and tokenized so that the model can respond to it."""
 
     content: Text
+    """The content is the string or the chat messages, including any system message and history."""
     ids: np.ndarray
+    """The ids are the int32 tokens that the model sees, after any chat template was applied."""
     options: ChatOptions
+    """The options hold the row's tools and template variables, for rendering later turns."""
     columns: dict[str, Any]
-    """The row's other fields."""
+    """The columns are the row's other fields, which reward functions and environments receive."""
     origin: str
+    """The origin is the row's file and line, for messages."""
 
 
 class Prompts:
-    """Rows that were tried at the start raise their errors then. No other can end the run."""
+    """The prompts of one file or dataset, each of which is tokenized when it is asked for.
+
+    The constructor *tries* rows, which means that it renders and tokenizes them. It tries all rows
+    if there are at most 10,000, and otherwise 2,000 evenly spread ones. A malformed row raises an
+    error then. One that is found later is only left out, so that it cannot end a run.
+
+    If all rows were tried, `len` and indices count only the prompts that fit in `max_tokens`.
+    Otherwise they count all rows. Iterating always skips the prompts that are left out.
+
+    Args:
+        source: A file, a folder, a dataset on the Hub, `builtin:destinations`, or rows in memory.
+        split: "train" for a dataset's training split, or any other word for its held-out split.
+        config: The run's `data` settings, of which `prompt_key` and `system_prompt` are read.
+        tokenizer: The model's tokenizer and chat template.
+        max_tokens: The most tokens that a prompt may have. Longer ones are left out.
+        as_chats: Whether to tokenize a string prompt as a user message, as an agent would send it.
+        has_turns: Whether to render chats as multi-turn episodes do, where a template that ignores
+            tools is extended to show them.
+        taken_columns: The columns that an agent or an environment asks for by name, and so applies
+            itself. A `system` or `history` among them is not also put into the prompt.
+
+    Raises:
+        UserError: The source cannot be read, a row that was tried is malformed, or no prompt fits.
+    """
 
     def __init__(
         self,
@@ -58,35 +86,34 @@ class Prompts:
         has_turns: bool = False,
         taken_columns: Collection[str] = (),
     ) -> None:
-        """Open a source of prompts, which are then read by their number.
-
-        With `as_chats`, a string prompt is tokenised as a user's message, as an agent sends it.
-        With `has_turns`, a chat is rendered as in an episode, where every template shows tools.
-
-        `taken_columns` are columns that an agent or an environment asks for by name, and so
-        applies itself. A `system` or `history` among them is not put into the prompt as well.
-        """
-        self._taken_columns = taken_columns
+        self._name = str(source)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_tokens = max_tokens
         self._as_chats = as_chats
         self._has_turns = has_turns
-        self._name, self._config, self._tokenizer = str(source), config, tokenizer
-        self.rows, self._max_tokens = PromptRows(source, split, config.prompt_key), max_tokens
+        self._taken_columns = taken_columns
+        self.rows = PromptRows(source, split, config.prompt_key)
+        """The rows are all of the source's rows, including those that are left out."""
+        self.all_tried = False
+        """This is true once every row has been tokenized, so that all long prompts are known."""
+        self.checksum = 0
+        """The checksum of the tried prompts' ids lets a resumed run see that the data changed."""
         if not len(self.rows):
             raise UserError(f"{source} has no usable prompt: it is empty")
         is_large = len(self.rows) > MOST_ROWS_TRIED_IN_FULL
         self._try_rows(stride=math.ceil(len(self.rows) / ROWS_SAMPLED) if is_large else 1)
 
     def __len__(self) -> int:
-        """Rows that are known not to fit do not count, if all were tried."""
-        return len(self._usable)
+        return len(self._usable_rows)
 
     def __iter__(self) -> Iterator[Prompt]:
         return filter(None, map(self.get, range(len(self))))
 
     def get(self, index: int) -> Prompt | None:
-        """None for one that must be left out."""
+        """Render and tokenize the prompt at `index`. Return None if it is too long or malformed."""
         try:
-            return self._render(int(self._usable[index]))
+            return self._render(int(self._usable_rows[index]))
         except TooLong:
             return None
         except UserError as error:
@@ -94,89 +121,122 @@ class Prompts:
             return None
 
     def longest(self) -> int:
-        """That any can have."""
-        fitting = self._lengths[self._lengths <= self._max_tokens]
-        return int(fitting.max()) if self.all_tried else self._max_tokens
+        """Return the most tokens that a usable prompt can have.
+
+        This is the longest prompt's length if all rows were tokenized, and otherwise the limit.
+        """
+        if not self.all_tried:
+            return self._max_tokens
+        return int(self._lengths[self._lengths <= self._max_tokens].max())
 
     def shorten_to(self, max_tokens: int) -> None:
-        """For an engine whose context is less than the model's."""
+        """Lower the limit on a prompt's length, and leave out the prompts that are now too long.
+
+        Call this when the inference engine has a shorter context than the model. No prompt is
+        truncated, and a limit above the current one has no effect.
+
+        Raises:
+            UserError: None of the prompts that were tokenized at start-up fits the new limit.
+        """
         if max_tokens < self._max_tokens:
             self._max_tokens = max_tokens
-            self._leave_out_long_ones()
+            self._leave_out_long_prompts()
 
     def try_all(self) -> None:
-        """For a run that began so, since its data position counts only the prompts that fit."""
+        """Tokenize every row now, so that indices count only the prompts that fit.
+
+        A resumed run needs this if its position in the data was saved with such indices.
+
+        Raises:
+            UserError: A row is malformed.
+        """
         if not self.all_tried:
             self._try_rows(stride=1)
 
     def _try_rows(self, stride: int) -> None:
-        self.all_tried, self._tried = stride == 1, range(0, len(self.rows), stride)
-        self._lengths = np.full(len(self._tried), np.inf)
+        """Tokenize every `stride`-th row, and record its length. One that is too long gets inf."""
+        self.all_tried = stride == 1
         self.checksum = 0
-        """Of the rows that were tried, to tell a file that has changed."""
-        for place, index in enumerate(self._tried):
+        self._tried_rows = range(0, len(self.rows), stride)
+        self._lengths = np.full(len(self._tried_rows), np.inf)
+        for position, index in enumerate(self._tried_rows):
             try:
                 ids = self._render(index).ids
             except TooLong:
                 continue
-            self._lengths[place], self.checksum = len(ids), zlib.crc32(ids.data, self.checksum)
-        self._leave_out_long_ones()
+            self._lengths[position] = len(ids)
+            self.checksum = zlib.crc32(ids.data, self.checksum)
+        self._leave_out_long_prompts()
 
-    def _leave_out_long_ones(self) -> None:
-        too_long, limit = self._lengths > self._max_tokens, self._max_tokens
-        count, tried = int(too_long.sum()), len(self._tried)
+    def _leave_out_long_prompts(self) -> None:
+        limit = self._max_tokens
+        is_too_long = self._lengths > limit
+        count = int(is_too_long.sum())
+        tried = len(self._tried_rows)
         if count == tried:
-            raise UserError(
-                f"{self._name} has no usable prompt: all {count} "
-                f"{'' if self.all_tried else 'that were tried '}are over {limit} tokens"
-            )
-        self._usable = np.flatnonzero(~too_long) if self.all_tried else np.arange(len(self.rows))
-        if count:
-            first = self.rows[self._tried[int(too_long.argmax())]].origin
+            subject = f"all {count}" if self.all_tried else f"all {count} that were checked"
+            raise UserError(f"{self._name} has no usable prompt: {subject} are over {limit} tokens")
+        if self.all_tried:
+            self._usable_rows = np.flatnonzero(~is_too_long)
+        else:
+            self._usable_rows = np.arange(len(self.rows))
+        if not count:
+            return
+        first = self.rows[self._tried_rows[int(is_too_long.argmax())]].origin
+        if self.all_tried:
             log.warning(
                 f"left out {count} of {tried} prompts for having over {limit} tokens "
                 f"(first: {first})"
-                if self.all_tried
-                else f"{count} of {tried} prompts that were tried have over {limit} tokens "
-                f"(first: {first}). Steps pass over such prompts, and count them"
+            )
+        else:
+            log.warning(
+                f"{count} of {tried} prompts that were checked have over {limit} tokens "
+                f"(first: {first}). Training skips such prompts, and counts them in "
+                "`prompts_left_out`"
             )
 
     def _render(self, index: int) -> Prompt:
         row = self.rows[index]
         fields, origin = row
-        refuse_media(row)
-        content = _take_prompt(row, self._config.prompt_key)
+        check_no_media(row)
+        content = _pop_prompt(row, self._config.prompt_key)
         if content in ("", []):
             raise UserError(f"{origin}: the prompt is empty")
         if _is_blank(content):
             warn_once("a prompt, or its last message, is blank", origin)
         context = {name: cell for name, cell in fields.items() if name not in self._taken_columns}
-        content = with_context(content, Row(context, origin))
+        content = add_system_and_history(content, Row(context, origin))
         if self._config.system_prompt is not None:
-            content = _with_system_prompt(content, self._config.system_prompt)
-        options = chat_options(template_columns(row), origin)
-        shown = as_messages(content) if self._as_chats and isinstance(content, str) else content
-        shown_options = options
-        if self._has_turns and is_chat(shown):  # An episode gives any template its tools.
-            support = self._tokenizer.template.tool_support(options)
-            shown, shown_options = support.prepare(shown, options, origin)
-        ids = self._tokenizer.encode_prompt(shown, origin, shown_options, self._max_tokens)
-        if not ids:
-            raise UserError(f"{origin}: the prompt is empty")
-        if self._tokenizer.image_ids and (found := self._tokenizer.image_ids.intersection(ids)):
-            token = self._tokenizer.decode([min(found)])
-            raise UserError(f"{origin} has an image, by the token {token}; only text is read")
+            content = _add_system_prompt(content, self._config.system_prompt)
+        options = chat_options(apply_enable_thinking(row), origin)
+        ids = self._encode(content, options, origin)
         return Prompt(content, np.array(ids, np.int32), options, fields, origin)
 
+    def _encode(self, content: Any, options: ChatOptions, origin: str) -> list[int]:
+        """Return the ids that the model will see for a prompt in its first turn."""
+        if self._as_chats and isinstance(content, str):
+            content = as_messages(content)
+        if self._has_turns and is_chat(content):
+            support = self._tokenizer.template.tool_support(options)
+            content, options = support.prepare(content, options, origin)
+        ids = self._tokenizer.encode_prompt(content, origin, options, self._max_tokens)
+        if not ids:
+            raise UserError(f"{origin}: the prompt is empty")
+        image_ids = self._tokenizer.image_ids
+        if image_ids and (found := image_ids.intersection(ids)):
+            token = self._tokenizer.decode([min(found)])
+            raise UserError(f"{origin} has the image token {token}, but only text is read")
+        return ids
 
-def _take_prompt(row: Row, key: str) -> Any:
+
+def _pop_prompt(row: Row, key: str) -> Any:
     """Remove the prompt's column from the row, and return it as a string or as messages."""
     prompt = row.fields[key]
     if key.lower() in ("instruction", "input") and isinstance(prompt, str):
         # In Alpaca's format, the two columns together are the question.
         prompt = alpaca_question(row.fields)
     del row.fields[key]
-    return prompt_from_cell(standard_messages(prompt, row.origin), row.origin)
+    return prompt_from_cell(convert_sharegpt_turns(prompt, row.origin), row.origin)
 
 
 def _is_blank(content: Any) -> bool:
@@ -185,10 +245,12 @@ def _is_blank(content: Any) -> bool:
     return isinstance(content, str) and not content.strip()
 
 
-def _with_system_prompt(content: Any, system_prompt: str) -> Any:
-    """A chat's own system message stands."""
+def _add_system_prompt(content: Any, system_prompt: str) -> Any:
+    """Return the prompt as a chat that starts with `system_prompt`, unless it has one already."""
     if isinstance(content, str):
         content = as_messages(content)
-    if not is_chat(content) or any(each["role"] in ("system", "developer") for each in content):
+    if not is_chat(content):
+        return content
+    if any(message["role"] in ("system", "developer") for message in content):
         return content
     return [{"role": "system", "content": system_prompt}, *content]

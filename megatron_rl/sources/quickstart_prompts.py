@@ -1,7 +1,7 @@
-"""The quick start's prompts: name where a traveller goes.
+"""Generate the quick start's task, in which the model must name a traveler's destination.
 
-The destination comes first in half of the sentences, and the held-out prompts use names and
-cities that training never sees.
+A sentence such as "Anna flew to Rome from Oslo." has the answer "Rome". The destination comes first
+in half of the sentences, and the held-out prompts use names and cities that training never sees.
 """
 
 import random
@@ -22,19 +22,23 @@ VERBS = ["flew", "drove", "moved", "traveled"]
 
 
 def rows(held_out: bool) -> Iterator[Row]:
-    """The same on every call: 256 to train on, or 64 that are held out."""
+    """Return the quick start's 256 training rows, or its 64 evaluation rows if `held_out`.
+
+    Each row has a chat `prompt` and an `answer`. The rows are the same on every call.
+    """
     rng = random.Random(0)
-    training = _draw(NAMES, CITIES, 256, rng)
-    drawn = _draw(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng) if held_out else training
+    training = _draw_rows(NAMES, CITIES, 256, rng)
+    drawn = _draw_rows(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng) if held_out else training
     return (Row(fields, f"{NAME}, row {number}") for number, fields in enumerate(drawn, 1))
 
 
-def _draw(names: str, cities: str, count: int, rng: random.Random) -> list[dict[str, object]]:
-    found: dict[str, str] = {}
-    while len(found) < count:
+def _draw_rows(names: str, cities: str, count: int, rng: random.Random) -> list[dict[str, object]]:
+    """Draw `count` rows with distinct sentences, from space-separated names and cities."""
+    answers: dict[str, str] = {}
+    while len(answers) < count:
         start, end = rng.sample(cities.split(), 2)
-        route = f"to {end} from {start}" if len(found) % 2 else f"from {start} to {end}"
-        found[f"{rng.choice(names.split())} {rng.choice(VERBS)} {route}."] = end
+        route = f"to {end} from {start}" if len(answers) % 2 else f"from {start} to {end}"
+        answers[f"{rng.choice(names.split())} {rng.choice(VERBS)} {route}."] = end
     return [
         {
             "prompt": [
@@ -45,5 +49,5 @@ def _draw(names: str, cities: str, count: int, rng: random.Random) -> list[dict[
             ],
             "answer": answer,
         }
-        for sentence, answer in found.items()
+        for sentence, answer in answers.items()
     ]

@@ -1,84 +1,96 @@
-"""Rollout files as a sequence of groups."""
+"""Read rollout files or SFT examples as a sequence of groups, without holding them in memory."""
 
 import bisect
-import functools
-import glob
 import itertools
 import logging
 import math
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config.prompts import GivenRows
-from megatron_rl.data.files.arrow_rows import (
-    batches_of,
-    dataset_batches,
-    is_dataset,
-    is_dataset_name,
-    read_batches,
-    split_of,
-    text_files_of_split,
-)
 from megatron_rl.data.files.spool import Spool
-from megatron_rl.data.files.tables import read_list, read_rows
-from megatron_rl.data.files.text import Row, TakeRow
-from megatron_rl.data.left_out import LeftOutRows, Unusable, describe_left_out, reason_of
+from megatron_rl.data.files.tables import read_rows
+from megatron_rl.data.files.text import Row
+from megatron_rl.data.left_out import LeftOutRows, Unusable, describe_left_out, left_out_reason
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.runtime.errors import OnProblem, UserError, report, reported, warn_once
 from megatron_rl.runtime.seeds import shuffled_order
-from megatron_rl.sources.foreign_rows import standard_rows
+from megatron_rl.sources.foreign_rows import convert_row
 from megatron_rl.sources.rollout_rows import (
     as_version_1,
     check_row,
-    label,
-    near_misses,
+    find_misspelled_columns,
+    normalize_id,
+    require_tokenizer,
     sample_from_row,
 )
+from megatron_rl.sources.rollout_tables import LoadedTable, Table, find_tables
 from megatron_rl.sources.saved_rows import GroupKeys, restore_history
 from megatron_rl.sources.sft_examples import (
-    as_trajectory,
+    add_example_ids,
     check_trainable,
     has_tools,
     is_example,
-    lacks_its_text,
-    samples_of_example,
+    samples_from_example,
 )
 from megatron_rl.sources.sft_trial import try_groups
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pt"}
-_COLUMNS_WITHOUT_REWARD = (
+# In a CSV file that needs no rewards, the header is the first line with one of these headings.
+_RESPONSE_HEADINGS = (
     *("messages", "completion", "response", "response_ids"),
     *("conversations", "conversation", "output"),
 )
 
-
-@dataclass(frozen=True)
-class _Dataset:
-    name: str
-    read: Callable[[TakeRow], None]
-
-    def __str__(self) -> str:
-        return self.name
-
-
-Table = Path | _Dataset
+_KeyedRowCallback = Callable[[Row, Hashable], None]
+"""This function takes a row and the key of the row's group."""
 
 
 class RolloutFiles:
-    """The groups of a rollout file, folder, glob or dataset, in order of first appearance.
+    """Finished rollouts or SFT examples on disk, as a sequence of groups of `Sample`s.
 
-    Every row is checked once at the start. `tokenizer` is the folder of one, for rows with text.
-    Without `needs_rewards`, a row may lack its reward, and may be an example as SFT takes them.
+    A *group* is the list of samples that answer one prompt. Rows of one file are in the same group
+    if they have the same `group_id`, or the same prompt if they have no `group_id`. Groups are in
+    the order of their first rows. Use `len`, indexing and iteration, or pass the object to
+    `RolloutLoader`. `docs/rollout-files.md` describes the columns and the formats.
 
-    Such rows are left out, and counted in `left_out`, if they cannot be trained as written or have
-    more than `max_tokens`. If that holds for most rows, the start raises. Small data is all tried
-    at the start, and its length counts only usable groups. In larger data, a group whose rows are
-    all left out is empty when indexed, and is skipped when iterating.
+    The constructor reads all rows once, to check their syntax and columns. Groups are read from a
+    copy of their file in the temporary folder. Only one file is copied at a time, so with several
+    files it is much faster to read the groups in order.
+
+    With `needs_rewards=False`, rows that cannot be trained as they are written are left out, and
+    counted in `left_out`. The constructor tokenizes up to 2,000 groups to look for them. If that
+    covers all the data, `len` counts only usable groups. Otherwise, a group whose rows are all left
+    out is an empty list when it is indexed, and is skipped when iterating.
+
+    Args:
+        pattern: A file, a folder, a glob, or a Hugging Face dataset's folder or name. Files may be
+            JSON Lines, JSON, CSV, TSV, Parquet, or `.pt` dumps from slime or miles.
+        tokenizer: The folder of the model's tokenizer. It is needed only if rows hold text instead
+            of token ids.
+        reward_key: The entry to use where a row's `reward` is a dict of several rewards.
+        on_problem: Called with the `UserError` of each malformed row, which is then skipped. By
+            default, the error is raised.
+        needs_rewards: Whether each row must have a `reward` column. If not, a row may also be an
+            SFT example, with `messages` or with `prompt` and `completion`.
+        max_tokens: With `needs_rewards=False`, rows with a sample longer than this are left out.
+
+    Raises:
+        UserError: There is no file or no row, a row is malformed, or most rows would be left out.
+
+    Example:
+        Print the rewards of each group that a run saved with `rollout.save`::
+
+            for group in RolloutFiles("runs/mine/rollouts"):
+                print([sample.reward for sample in group])
+
+        Tokenize chats for SFT, and look at the trained turns of the first one::
+
+            examples = RolloutFiles("chats.jsonl", "path/to/model", needs_rewards=False)
+            for sample in examples[0]:
+                print(sample.prompt_ids, sample.response_ids)
     """
 
     def __init__(
@@ -91,29 +103,30 @@ class RolloutFiles:
         needs_rewards: bool = True,
         max_tokens: int | None = None,
     ) -> None:
-        self._tables: Sequence[Table]
-        if isinstance(pattern, GivenRows) or _names_a_dataset(str(pattern), needs_rewards):
-            self.paths = text_files_of_split(Path(str(pattern)).expanduser(), "train")
-            self._tables = self.paths or [_dataset(pattern)]
-        else:
-            self.paths = self._tables = _expand(Path(pattern).expanduser())
-        self._tokenizer = (
-            Tokenizer(Path(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
-        )
-        self._reward_key, self._on_problem = reward_key, on_problem
-        self._needs_rewards, self.has_rewards = needs_rewards, False
         self._name = str(pattern)
+        self._tables = find_tables(pattern, needs_rewards)
+        self.paths = [table for table in self._tables if isinstance(table, Path)]
+        """The paths are the files that are read, in order. A dataset or a list of rows has none."""
+        self.has_rewards = False
+        """This is true if any row has a reward that is not null."""
+        self.left_out = LeftOutRows()
+        """This counts the rows found so far that cannot be trained as they are written."""
+        if isinstance(tokenizer, str | Path):
+            tokenizer = Tokenizer(Path(tokenizer))
+        self._tokenizer = tokenizer
+        self._reward_key = reward_key
+        self._on_problem = on_problem
+        self._needs_rewards = needs_rewards
         self._max_tokens = max_tokens
         self._has_tools = False
-        self._sizes = list(map(self._count_groups, self._tables))
+        self._spooled_file: int | None = None
+        self._group_counts = [self._scan(file) for file in range(len(self._tables))]
         if self._has_tools and self._tokenizer is not None:
             self._tokenizer = self._tokenizer.showing_tools()
-        self._usable: list[Sequence[int]] = [range(size) for size in self._sizes]
-        """Lists each file's groups by number, except those already found to be unusable."""
-        self._starts = [0, *itertools.accumulate(self._sizes)]
-        self._indexed: int | None = None
+        # For each file, this lists the numbers of the groups that are not known to be unusable.
+        self._usable: list[Sequence[int]] = [range(count) for count in self._group_counts]
+        self._file_starts = [0, *itertools.accumulate(self._group_counts)]
         self._may_have_empty_groups = False
-        self.left_out = LeftOutRows()
         if not len(self):
             report(UserError(f"{pattern} holds no rollouts"), on_problem)
         elif not needs_rewards:
@@ -121,79 +134,105 @@ class RolloutFiles:
 
     @property
     def extended_template(self) -> str | None:
-        """The template that renders the examples, if the run's own would ignore their tools."""
+        """Return the chat template that was extended to show the examples' tools, or else None.
+
+        The template is extended only if an SFT example has tools and the model's template would
+        ignore them. The trained model must then be exported with the extended one.
+        """
         return self._tokenizer.extended_template if self._tokenizer else None
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._file_starts[-1]
 
     def __iter__(self) -> Iterator[Group]:
         groups = (self[index] for index in range(len(self)))
         return (group for group in groups if group or self._needs_rewards)
 
     def __getitem__(self, index: int) -> Group:
-        group, errors = self._load(*self._place_of(index))
+        group, errors = self._load_group(index)
         for error in errors:
-            warn_once(f"leaving out rows: {reason_of(error)}", str(error))
+            warn_once(f"leaving out rows: {left_out_reason(error)}", str(error))
         return group
 
     def shorten_to(self, max_tokens: int) -> None:
-        """Leave out the rows that are too long for a teacher with a shorter context."""
+        """Lower the limit on a sample's length, and leave out the rows that are now too long.
+
+        Call this when a teacher has a shorter context than the model. No row is truncated. This
+        has no effect if the rows need rewards, or if the limit is already as low.
+
+        Raises:
+            UserError: Most rows would be left out.
+        """
         if not self._needs_rewards and max_tokens < (self._max_tokens or math.inf):
             self._max_tokens = max_tokens
             self._try_groups()
 
     def take(self, start: int, count: int, seed: int | None) -> tuple[list[Group], int]:
-        """Return the next groups from a position, within one pass, and the position after them.
+        """Return the next usable groups for a training step, and the position to continue from.
 
-        The next usable group takes the place of one that is left out. Those that are left out
-        after the last one are passed over too, so that no step is planned for them alone.
+        Args:
+            start: The position of the first group. Positions keep counting through repeated passes
+                over the data, so position `len(self)` begins the second pass.
+            count: The number of groups to return. Fewer are returned at the end of a pass.
+            seed: The seed with which each pass is shuffled, or None to keep the files' order.
+
+        Returns:
+            The groups, and the position of the next usable group or else of the next pass. Groups
+            that are left out are skipped at the end too, so that no step consists only of those.
         """
-        end = start + len(self) - start % len(self)
+        end_of_pass = start + len(self) - start % len(self)
         groups: list[Group] = []
-        for position in range(start, end):
+        for position in range(start, end_of_pass):
             if len(groups) == count and not self._may_have_empty_groups:
                 return groups, position
             if group := self.at(position, seed):
                 if len(groups) == count:
                     return groups, position
                 groups.append(group)
-        return groups, end
+        return groups, end_of_pass
 
     def at(self, position: int, seed: int | None) -> Group:
-        """The group at a position in endless passes over the data.
+        """Return the group at a position in an endless series of passes over the data.
 
-        With a seed, each pass shuffles each file by itself, so that only one need be open.
+        Args:
+            position: The number of groups that come before it, over all passes.
+            seed: The seed with which each pass is shuffled, or None to keep the files' order.
+                Groups are shuffled only within their file, so that one file is open at a time.
         """
         epoch, index = divmod(position, len(self))
         if seed is not None:
-            file = bisect.bisect_right(self._starts, index) - 1
-            start, stop = self._starts[file : file + 2]
+            file = bisect.bisect_right(self._file_starts, index) - 1
+            start, stop = self._file_starts[file : file + 2]
             index = start + int(shuffled_order(stop - start, seed, epoch, file)[index - start])
         return self[index]
 
-    def _place_of(self, index: int) -> tuple[int, int]:
+    def _locate(self, index: int) -> tuple[int, int]:
         """Return the number of a group's file, and the group's number within that file."""
-        file = bisect.bisect_right(self._starts, index) - 1
-        return file, self._usable[file][index - self._starts[file]]
+        file = bisect.bisect_right(self._file_starts, index) - 1
+        return file, self._usable[file][index - self._file_starts[file]]
 
-    def _load(self, file: int, number: int) -> tuple[Group, list[UserError]]:
+    def _load_group(self, index: int) -> tuple[Group, list[UserError]]:
         """Return a group's usable samples, and an error for each trajectory that is left out."""
-        if self._indexed != file:
-            self._index(file)
+        file, number = self._locate(index)
+        if self._spooled_file != file:
+            self._spool_file(file)
+        if len(self._rows_by_group) < self._group_counts[file]:
+            raise UserError(
+                f"{self._tables[file]} has lost rows since it was first read. "
+                "Do not change it during a run"
+            )
         samples: list[tuple[Hashable, Sample]] = []
         errors: dict[Hashable, UserError] = {}
         last_turns: dict[Hashable, Sample] = {}
-        for place in self._groups[number]:
-            row = self._spool[place]
+        for row_index in self._rows_by_group[number]:
+            row = Row(*self._spool[row_index])
             # The rows of one episode are left out together.
-            episode: Hashable = label(row.fields.get("trajectory_id")) or place
+            episode: Hashable = normalize_id(row.fields.get("trajectory_id")) or row_index
             with reported(self._on_problem):
                 try:
-                    samples += [(episode, sample) for sample in self._samples(row, last_turns)]
+                    samples += [(episode, sample) for sample in self._to_samples(row, last_turns)]
                 except UserError as error:
-                    is_example = self._is_example(row) and self._tokenizer is not None
-                    if self._needs_rewards or not (is_example or isinstance(error, Unusable)):
+                    if not self._may_leave_out(row, error):
                         raise
                     errors.setdefault(episode, error)
         for episode, problem in errors.items():
@@ -201,11 +240,17 @@ class RolloutFiles:
         group = [sample for episode, sample in samples if episode not in errors]
         return group, list(errors.values())
 
-    def _samples(self, row: Row, last_turns: dict[Hashable, Sample]) -> list[Sample]:
+    def _may_leave_out(self, row: Row, error: UserError) -> bool:
+        """Return whether a row that raised `error` is left out, instead of ending the run."""
+        if self._needs_rewards:
+            return False
+        return isinstance(error, Unusable) or (is_example(row) and self._tokenizer is not None)
+
+    def _to_samples(self, row: Row, last_turns: dict[Hashable, Sample]) -> list[Sample]:
+        """Build a row's samples. `last_turns` tracks the latest turn of each saved trajectory."""
         if self._is_example(row):
-            if self._tokenizer is None:
-                raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
-            samples = samples_of_example(row, self._tokenizer, self._max_tokens)
+            tokenizer = require_tokenizer(self._tokenizer, row.origin)
+            samples = samples_from_example(row, tokenizer, self._max_tokens)
         else:
             sample = sample_from_row(as_version_1(row), self._tokenizer)
             restore_history(sample, row, last_turns.get(sample.trajectory_id))
@@ -216,109 +261,88 @@ class RolloutFiles:
         return samples
 
     def _try_groups(self) -> None:
-        """Render the groups, or a sample of them, and refuse the data if most rows are unusable."""
-        trial = try_groups(len(self), lambda index: self._load(*self._place_of(index)))
+        """Tokenize all or some of the groups, and refuse the data if most rows are unusable."""
+        trial = try_groups(len(self), self._load_group)
         self._may_have_empty_groups = not trial.is_complete
         if not trial.rows_left_out:
             return
         share = f"{trial.rows_left_out:,} of {trial.rows:,} rows"
-        share += "" if trial.is_complete else " that were tried"
-        lines = "\n".join(describe_left_out(self.left_out.by_reason))
+        if not trial.is_complete:
+            share += " that were checked"
+        reasons = "\n".join(describe_left_out(self.left_out.by_reason))
         if trial.is_mostly_left_out:
-            problem = f"most of {self._name} cannot be trained as written, {share}:\n{lines}"
+            problem = f"most of {self._name} cannot be trained as written, {share}:\n{reasons}"
             report(UserError(problem), self._on_problem)
-        elif self._on_problem is None:  # `inspect` lists them in its own report
-            log.warning(f"leaving out {share} of {self._name}:\n{lines}")
+        elif self._on_problem is None:  # `inspect` passes a callback, and lists these rows itself.
+            log.warning(f"leaving out {share} of {self._name}:\n{reasons}")
         if trial.is_complete:
-            empty = set(map(self._place_of, trial.empty_groups))
+            empty_groups = set(map(self._locate, trial.empty_groups))
             self._usable = [
-                [number for number in numbers if (file, number) not in empty]
+                [number for number in numbers if (file, number) not in empty_groups]
                 for file, numbers in enumerate(self._usable)
             ]
-            self._starts = [0, *itertools.accumulate(map(len, self._usable))]
+            self._file_starts = [0, *itertools.accumulate(map(len, self._usable))]
 
     def _is_example(self, row: Row) -> bool:
-        return not self._needs_rewards and (is_example(row) or lacks_its_text(row))
+        return not self._needs_rewards and is_example(row)
 
-    def _count_groups(self, path: Table) -> int:
-        keys, columns = set[object](), set[str]()
+    def _scan(self, file: int) -> int:
+        """Check a table's rows, note whether any has a reward or tools, and count its groups."""
+        table = self._tables[file]
+        keys: set[Hashable] = set()
+        columns: set[str] = set()
 
-        def note(row: Row, key: object) -> None:
+        def note(row: Row, key: Hashable) -> None:
             keys.add(key)
             columns.update(row.fields)
-            self.has_rewards |= label(row.fields.get("reward")) is not None
+            self.has_rewards |= normalize_id(row.fields.get("reward")) is not None
             self._has_tools |= self._is_example(row) and has_tools(row)
 
-        self._read(path, note)
-        for name, meant in near_misses(columns - {"new_prompt_ids"}).items():
-            log.warning(f"{path}: the column `{name}` is kept as metadata; did you mean `{meant}`?")
+        if file == 0:
+            # The first table is usually needed first, so one pass both checks and copies it.
+            self._spool_file(file, note)
+        else:
+            self._read(table, note)
+        for name, intended in find_misspelled_columns(columns - {"new_prompt_ids"}).items():
+            log.warning(
+                f"{table}: the column `{name}` is kept as metadata; did you mean `{intended}`?"
+            )
         return len(keys)
 
-    def _index(self, file: int) -> None:
-        path, groups = self._tables[file], dict[object, list[int]]()
-        spool = Spool(str(path))
+    def _spool_file(self, file: int, on_row: _KeyedRowCallback | None = None) -> None:
+        """Copy a table's rows to a temporary file, where each group's rows can be read by index."""
+        table = self._tables[file]
+        rows_by_group: dict[Hashable, list[int]] = {}
+        spool = Spool(str(table))
 
-        def keep(row: Row, key: object) -> None:
-            groups.setdefault(key, []).append(len(spool))
-            spool.append(row)
+        def store(row: Row, key: Hashable) -> None:
+            rows_by_group.setdefault(key, []).append(len(spool))
+            spool.append(tuple(row))  # A plain tuple pickles faster than a named one.
+            if on_row:
+                on_row(row, key)
 
-        self._read(path, keep)
-        if len(groups) < self._sizes[file]:
-            raise UserError(f"{path} has lost rows since it was first read")
-        self._spool, self._groups, self._indexed = spool, list(groups.values()), file
+        self._read(table, store)
+        spool.finish()
+        self._spool = spool
+        self._rows_by_group = list(rows_by_group.values())
+        self._spooled_file = file
 
-    def _read(self, path: Table, take: Callable[[Row, object], None]) -> None:
-        """Each row, with what tells its group from the file's others."""
-        keys, numbers = GroupKeys(), itertools.count(1)
+    def _read(self, table: Table, on_row: _KeyedRowCallback) -> None:
+        """Convert and check each row of a table, and call `on_row` with it and its group's key."""
+        group_keys = GroupKeys()
+        example_numbers = itertools.count(1)
 
-        def check_and_take(found: Row) -> None:
+        def convert(original: Row) -> None:
             with reported(self._on_problem):
-                for row in standard_rows(found, self._reward_key):
+                for row in convert_row(original, self._reward_key):
                     if self._is_example(row):
-                        row = as_trajectory(row, next(numbers))
+                        row = add_example_ids(row, next(example_numbers))
                     else:
                         check_row(as_version_1(row), self._needs_rewards)
-                    take(row, keys.of(row))
+                    on_row(row, group_keys.assign(row))
 
-        if isinstance(path, _Dataset):
-            path.read(check_and_take)
+        if isinstance(table, LoadedTable):
+            table.read(convert)
         else:
-            columns = ("reward",) if self._needs_rewards else _COLUMNS_WITHOUT_REWARD
-            read_rows(path, check_and_take, columns, self._on_problem)
-
-
-def _names_a_dataset(name: str, needs_rewards: bool) -> bool:
-    """A folder of examples may hold splits, of which only the training one is to be read."""
-    folder = Path(name).expanduser()
-    if needs_rewards or not folder.is_dir() or is_dataset_name(name):
-        return is_dataset_name(name)
-    names = [path.name.lower() for path in _files_in(folder)]
-    has_splits = any(re.match(r"(test|val|validation|dev|eval)\b", each) for each in names)
-    return has_splits or (not names and any(folder.iterdir()))
-
-
-def _dataset(source: str | Path | GivenRows) -> _Dataset:
-    name = str(source)
-    if not isinstance(source, GivenRows):
-        return _Dataset(name, functools.partial(read_batches, dataset_batches(name, "train"), name))
-    rows = split_of(source.rows, name, "train") if is_dataset(source.rows) else source.rows
-    if is_dataset(rows) and rows.format["type"] != "custom":  # a transform runs as rows are read
-        return _Dataset(name, functools.partial(read_batches, batches_of(rows), name))
-    return _Dataset(name, functools.partial(read_list, rows, name))
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("[!.]*") if _SUFFIXES & set(path.suffixes)]
-
-
-def _expand(pattern: Path) -> list[Path]:
-    if pattern.is_dir():
-        paths = _files_in(pattern)
-    elif pattern.exists():
-        paths = [pattern]
-    else:
-        paths = [Path(match) for match in glob.glob(str(pattern), recursive=True)]
-    if not paths:
-        raise UserError(f"no rollout file found at {pattern}")
-    # step_2 comes before step_10.
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)))
+            headings = ("reward",) if self._needs_rewards else _RESPONSE_HEADINGS
+            read_rows(table, convert, headings, self._on_problem)

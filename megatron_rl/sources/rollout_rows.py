@@ -1,4 +1,4 @@
-"""The rollout file format: what a row needs, and how it becomes a `Sample`."""
+"""The format of a rollout file: which columns a row needs, and how it becomes a `Sample`."""
 
 import difflib
 import hashlib
@@ -15,10 +15,12 @@ from megatron_rl.runtime.errors import UserError, warn_once
 
 FORMAT_VERSION = 2
 
-_REQUIRED = (("prompt_ids", "prompt"), ("response_ids", "response"), ("reward",))
-OPTIONAL = ("advantages", "sampling_mask", "routed_experts")
-"""Saved only where a sample has them. They also stay in `metadata`, where filters may look."""
-_COLUMNS = {name for names in _REQUIRED for name in names} | {
+# A row needs one column from each of these tuples.
+_REQUIRED_COLUMNS = (("prompt_ids", "prompt"), ("response_ids", "response"), ("reward",))
+OPTIONAL_FIELDS = ("advantages", "sampling_mask", "routed_experts")
+"""These fields of a `Sample` are saved only if they are set. When a row is read, they are also
+copied to `metadata`, where users' filters may look for them."""
+_COLUMNS = {name for names in _REQUIRED_COLUMNS for name in names} | {
     "loss_mask",
     "rollout_logprobs",
     "finish_reason",
@@ -29,35 +31,50 @@ _COLUMNS = {name for names in _REQUIRED for name in names} | {
     "weights_version",
     "format_version",
 }
-STORED = sorted(_COLUMNS - {"prompt", "response", "format_version"})
-"""The fields of a `Sample` that a saved row holds."""
-# In version 1, columns of these names are the user's own.
-_SINCE_VERSION_2 = ("step", "turn", "shared_tokens", "new_prompt_ids")
+STORED_FIELDS = sorted(_COLUMNS - {"prompt", "response", "format_version"})
+"""These fields of a `Sample` are saved even if they are None."""
+# In a row of version 1, columns with these names are the user's and go to `metadata`.
+_VERSION_2_COLUMNS = ("step", "turn", "shared_tokens", "new_prompt_ids")
 
 
 def as_version_1(row: Row) -> Row:
-    """Without what version 2 adds. A later turn's `prompt_ids` then lack their history."""
-    version = label(row.fields.get("format_version"))
+    """Return a rollout row without the columns that version 2 of the format adds.
+
+    In version 2, an episode's later turns store only the prompt ids that are new. Those become the
+    row's `prompt_ids`, and `restore_history` must then put the earlier tokens in front of them.
+
+    Raises:
+        UserError: The row has a `format_version` that this release does not know.
+    """
+    version = normalize_id(row.fields.get("format_version"))
     if version in (None, "1"):
         return row
     if version != str(FORMAT_VERSION):
         raise UserError(f"{row.origin}: format_version {version} needs a newer megatron_rl")
-    fields = {name: value for name, value in row.fields.items() if name not in _SINCE_VERSION_2}
-    if label(row.fields.get("shared_tokens")) is not None:
+    fields = {name: value for name, value in row.fields.items() if name not in _VERSION_2_COLUMNS}
+    if normalize_id(row.fields.get("shared_tokens")) is not None:
         fields["prompt_ids"] = row.fields.get("new_prompt_ids")
     return Row(fields, row.origin)
 
 
 def check_row(row: Row, needs_reward: bool = True) -> None:
-    """Refuse a row that lacks what a sample needs. Values are left to validation."""
+    """Raise a `UserError` if a rollout row lacks a prompt, a response or a `reward` column.
+
+    Token ids, masks and rewards are not checked here. The sample is validated before its step.
+
+    Args:
+        row: A row in version 1 of the format.
+        needs_reward: Whether the `reward` column is required. Its value may always be null.
+    """
     fields = row.fields
-    for names in _REQUIRED if needs_reward else _REQUIRED[:-1]:
-        given = [name for name in names if name in fields]
-        if not any(fields[name] is not None or name == "reward" for name in given):
+    required = _REQUIRED_COLUMNS if needs_reward else _REQUIRED_COLUMNS[:-1]
+    for names in required:
+        present = [name for name in names if name in fields]
+        if not any(fields[name] is not None or name == "reward" for name in present):
+            other_columns = ", ".join(name for name in fields if name not in present)
             raise UserError(
                 f"{row.origin}: the row needs `{'` or `'.join(names)}`; "
-                f"it has {', '.join(name for name in fields if name not in given) or 'nothing'}"
-                + _hint_at_examples(fields, needs_reward)
+                f"it has {other_columns or 'nothing'}{_sft_hint(fields, needs_reward)}"
             )
     if fields.get("response_ids") is None and not isinstance(fields["response"], str):
         raise UserError(
@@ -66,7 +83,8 @@ def check_row(row: Row, needs_reward: bool = True) -> None:
     check_annotations(row)
 
 
-def _hint_at_examples(fields: dict[str, Any], needs_reward: bool) -> str:
+def _sft_hint(fields: dict[str, Any], needs_reward: bool) -> str:
+    """Return advice to append to the error for a row that may have been meant for SFT, or ""."""
     if not needs_reward:
         return (
             ". An SFT row needs `messages`, or `prompt` and `completion`, or ShareGPT's "
@@ -75,41 +93,67 @@ def _hint_at_examples(fields: dict[str, Any], needs_reward: bool) -> str:
     if {"messages", "completion"} & set(fields):
         return (
             ". Conversations and completions are read with `loss.policy: sft`"
-            " (for inspect: --config)"
+            " (pass the config to `inspect` with --config)"
         )
     return ""
 
 
 def check_annotations(row: Row) -> None:
-    """What any kind of row may have."""
+    """Raise a `UserError` if a row's `metadata` is not a dict or `remove_sample` not a boolean."""
     if not isinstance(row.fields.get("metadata") or {}, dict):
         raise UserError(f"{row.origin}: `metadata` must be an object")
-    _flag(row, "remove_sample")
+    _read_boolean(row, "remove_sample")
 
 
-def near_misses(columns: set[str]) -> dict[str, str]:
-    """Columns that will join `metadata` but look like a misspelt column of the format."""
-    known = {*_COLUMNS, *OPTIONAL}
-    absent = known - columns
-    matches = {name: difflib.get_close_matches(name.lower(), absent, 1, 0.85) for name in columns}
-    return {name: found[0] for name, found in matches.items() if found and name not in known}
+def find_misspelled_columns(columns: set[str]) -> dict[str, str]:
+    """Map each of a file's columns that looks like a typo for a rollout column to the right name.
+
+    For example, `loss_masks` maps to `loss_mask`, unless the file has a `loss_mask` column too.
+    """
+    known = {*_COLUMNS, *OPTIONAL_FIELDS}
+    missing = known - columns
+    misspelled = {}
+    for name in columns - known:
+        if matches := difflib.get_close_matches(name.lower(), missing, n=1, cutoff=0.85):
+            misspelled[name] = matches[0]
+    return misspelled
 
 
 def group_key(row: Row) -> str:
-    """Equal for the rows of one group."""
-    if (group_id := label(row.fields.get("group_id"))) is not None:
+    """Return the key that the rows of one group share: `group_id`, or else a hash of the prompt."""
+    if (group_id := normalize_id(row.fields.get("group_id"))) is not None:
         return group_id
-    shown = row.fields.get("prompt_ids")
-    if shown is None:
-        shown = row.fields.get("prompt")
-        if any(options := [row.fields.get(name) or None for name in CHAT_COLUMNS]):
-            shown = [shown, *options]
-    prompt = json.dumps(shown, sort_keys=True, default=str)
-    return "prompt-" + hashlib.blake2b(prompt.encode(), digest_size=12).hexdigest()
+    prompt = row.fields.get("prompt_ids")
+    if prompt is None:
+        prompt = row.fields.get("prompt")
+        # The same messages with other tools or template variables are a different prompt.
+        options = [row.fields.get(name) or None for name in CHAT_COLUMNS]
+        if any(options):
+            prompt = [prompt, *options]
+    serialized = json.dumps(prompt, sort_keys=True, default=str)
+    return "prompt-" + hashlib.blake2b(serialized.encode(), digest_size=12).hexdigest()
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, origin: str) -> Tokenizer:
+    """Return `tokenizer`, or raise a `UserError` for the text row at `origin` if it is None."""
+    if tokenizer is None:
+        raise UserError(
+            f"{origin}: text needs a tokenizer. Pass --config to `inspect`, "
+            "or `tokenizer` to `RolloutFiles`"
+        )
+    return tokenizer
 
 
 def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
-    """For a row that passed `check_row`. Text is tokenised, and other columns join `metadata`."""
+    """Build a `Sample` from a rollout row. Columns outside the format go to its `metadata`.
+
+    Args:
+        row: A row in version 1 of the format, which has passed `check_row`.
+        tokenizer: Tokenizes the prompt or the response, if the row has only its text.
+
+    Raises:
+        UserError: The row's text cannot be tokenized, or there is no tokenizer for it.
+    """
     fields = row.fields
     finish_reason = str(fields.get("finish_reason") or "stop").strip().lower()
     if finish_reason not in ("stop", "length", "tool_calls"):
@@ -117,18 +161,19 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
     prompt_ids: Any = fields.get("prompt_ids")
     response_ids: Any = fields.get("response_ids")
     if prompt_ids is None or response_ids is None:
-        if tokenizer is None:
-            raise UserError(f"{row.origin}: text needs a tokenizer (for inspect: --config)")
+        tokenizer = require_tokenizer(tokenizer, row.origin)
         prompt = prompt_from_cell(fields.get("prompt"), row.origin)
         context: list[int] = []
         if prompt_ids is None:
-            prompt_ids = context = tokenizer.encode_prompt(prompt, row.origin, chat_options(*row))
+            context = tokenizer.encode_prompt(prompt, row.origin, chat_options(fields, row.origin))
+            prompt_ids = context
         if response_ids is None:
-            chat, finished = isinstance(prompt, list), finish_reason != "length"
+            is_chat = isinstance(prompt, list)
+            is_finished = finish_reason != "length"
             response_ids = tokenizer.encode_response(
-                fields["response"], chat, finished, row.origin, context
+                fields["response"], is_chat, is_finished, row.origin, context
             )
-    others = {name: value for name, value in fields.items() if name not in _COLUMNS}
+    other_columns = {name: value for name, value in fields.items() if name not in _COLUMNS}
     return Sample(
         prompt_ids=prompt_ids,
         response_ids=response_ids,
@@ -136,23 +181,23 @@ def sample_from_row(row: Row, tokenizer: Tokenizer | None) -> Sample:
         loss_mask=fields.get("loss_mask"),
         rollout_logprobs=fields.get("rollout_logprobs"),
         finish_reason=finish_reason,
-        remove_sample=_flag(row, "remove_sample"),
+        remove_sample=_read_boolean(row, "remove_sample"),
         group_id=group_key(row),
-        trajectory_id=label(fields.get("trajectory_id")),
-        metadata=others | (fields.get("metadata") or {}),
+        trajectory_id=normalize_id(fields.get("trajectory_id")),
+        metadata=other_columns | (fields.get("metadata") or {}),
         weights_version=fields.get("weights_version"),
         origin=row.origin,
         advantages=fields.get("advantages"),
-        sampling_mask=_sampling_mask(row),
+        sampling_mask=_read_sampling_mask(row),
         routed_experts=fields.get("routed_experts"),
     )
 
 
-def _sampling_mask(row: Row) -> Any:
-    """Files from before the column had a meaning may use its name for something else."""
+def _read_sampling_mask(row: Row) -> Any:
+    """Return a row's `sampling_mask`, or None if the file uses that name for something else."""
     mask = row.fields.get("sampling_mask")
     is_list = isinstance(mask, list | tuple | np.ndarray)
-    if mask is None or (is_list and not all(np.isscalar(each) for each in mask)):
+    if mask is None or (is_list and not all(np.isscalar(entry) for entry in mask)):
         return mask
     if not is_list or len(mask):
         warn_once(
@@ -161,15 +206,17 @@ def _sampling_mask(row: Row) -> Any:
     return None
 
 
-def label(value: Any) -> str | None:
-    """7, 7.0 and "7" are the same id. A table's empty cell is none."""
+def normalize_id(value: Any) -> str | None:
+    """Return a cell as text, so that 7, 7.0 and "7" are equal. None, NaN and blanks give None."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return None if value is None or value != value else str(value).strip() or None
+    if value is None or value != value:
+        return None
+    return str(value).strip() or None
 
 
-def _flag(row: Row, name: str) -> bool:
-    text = (label(row.fields.get(name)) or "false").lower()
+def _read_boolean(row: Row, name: str) -> bool:
+    text = (normalize_id(row.fields.get(name)) or "false").lower()
     if text not in ("true", "false", "1", "0"):
         raise UserError(f"{row.origin}: `{name}` must be true or false, not {row.fields[name]!r}")
     return text in ("true", "1")

@@ -1,8 +1,12 @@
-"""The rows that `rollout.save` writes: a later turn holds only what it adds to the one before."""
+"""Write the rollout files of `rollout.save`, and rebuild their episodes and groups when reading.
+
+In these files, an episode's later turns store only the prompt tokens that the previous turn did not
+have. A file therefore grows in proportion to an episode's length, and not to its square.
+"""
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,112 +16,165 @@ from megatron_rl.data.files.text import Row
 from megatron_rl.data.sample import Group, Sample, common_length, trajectories
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.sources.rollout_rows import FORMAT_VERSION, OPTIONAL, STORED, group_key, label
+from megatron_rl.sources.rollout_rows import (
+    FORMAT_VERSION,
+    OPTIONAL_FIELDS,
+    STORED_FIELDS,
+    group_key,
+    normalize_id,
+)
 
-_RELEASED_FIELDS = ["format_version", *STORED]
+# `rollout.save` wrote exactly these columns, in this order, in version 1 of the format.
+_SAVED_VERSION_1_COLUMNS = ["format_version", *STORED_FIELDS]
 
 
 def lines_of_group(group: Group, step: int, tokenizer: Tokenizer | None = None) -> Iterator[str]:
-    """In the group's order. With a tokenizer, the ids have their text beside them, for people."""
-    earlier: dict[Sample, tuple[int, Sample | None]] = {
-        turn: (number, each.turns[number - 1] if number else None)
-        for each in trajectories(group)
-        for number, turn in enumerate(each.turns)
-    }
+    """Yield a line of a rollout file (JSON Lines, version 2) for each sample of a group, in order.
+
+    Args:
+        group: The samples of one prompt.
+        step: The training step that the group belongs to.
+        tokenizer: If given, each line also has its ids as text. That text is for people to read,
+            and is ignored when the file is loaded.
+    """
+    turn_numbers: dict[Sample, int] = {}
+    previous_turns: dict[Sample, Sample] = {}
+    for trajectory in trajectories(group):
+        turn_numbers.update((turn, number) for number, turn in enumerate(trajectory.turns))
+        previous_turns.update(zip(trajectory.turns[1:], trajectory.turns, strict=False))
     for sample in group:
-        turn, before = earlier[sample]
-        row: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "turn": turn}
-        shared = 0 if before is None else common_length(_tokens(before), sample.prompt_ids)
+        previous = previous_turns.get(sample)
+        shared = 0 if previous is None else common_length(_all_ids(previous), sample.prompt_ids)
+        row: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "turn": turn_numbers[sample],
+        }
         if tokenizer is not None and tokenizer.has_files:
             row["prompt"] = tokenizer.decode(sample.prompt_ids[shared:])
             row["response"] = tokenizer.decode(sample.response_ids)
-        row |= {name: getattr(sample, name) for name in STORED}
-        own = {name: getattr(sample, name) for name in OPTIONAL}
-        own = {name: value for name, value in own.items() if value is not None}
-        row |= own | {"metadata": {k: v for k, v in sample.metadata.items() if k not in own}}
-        if before is not None:
-            row |= {"shared_tokens": shared, "new_prompt_ids": row.pop("prompt_ids")[shared:]}
+        row |= {name: getattr(sample, name) for name in STORED_FIELDS}
+        optional = [name for name in OPTIONAL_FIELDS if getattr(sample, name) is not None]
+        row |= {name: getattr(sample, name) for name in optional}
+        # A sample that was read from a file has its optional fields in `metadata` too.
+        row["metadata"] = {k: v for k, v in sample.metadata.items() if k not in optional}
+        if previous is not None:
+            row["shared_tokens"] = shared
+            row["new_prompt_ids"] = row.pop("prompt_ids")[shared:]
         yield as_line(row)
 
 
 def as_line(row: dict[str, Any]) -> str:
-    """Strict JSON, in which NaN is null."""
-    lenient = json.dumps(row, default=_plain)
-    return json.dumps(json.loads(lenient, parse_constant=lambda _: None)) + "\n"
+    """Serialize a dict as one line of strict JSON, with a line break at its end.
+
+    NaN and infinity become null, arrays become lists, and any other object that JSON cannot hold
+    becomes its `str`.
+    """
+    # `json.dumps` has no hook for NaN, but `json.loads` has one.
+    with_nan = json.dumps(row, default=_to_json_value)
+    return json.dumps(json.loads(with_nan, parse_constant=lambda _: None)) + "\n"
 
 
-def restore_history(sample: Sample, row: Row, before: Sample | None) -> None:
-    """`before` is the trajectory's last turn that was read."""
-    if not is_saved(row) or label(row.fields.get("shared_tokens")) is None:
+def restore_history(sample: Sample, row: Row, previous: Sample | None) -> None:
+    """Complete a saved turn's `prompt_ids`, in place, with the tokens of the turn before it.
+
+    Args:
+        sample: The sample that was built from `row`. It is unchanged unless `row` is a later turn
+            of an episode in version 2 of the format.
+        row: The row as it is in the file.
+        previous: The sample of the episode's previous turn, or None if there is none.
+
+    Raises:
+        UserError: The previous turn is missing, or has fewer than the row's `shared_tokens`.
+    """
+    if not _is_version_2(row) or normalize_id(row.fields.get("shared_tokens")) is None:
         return
-    shared = _count(row.fields["shared_tokens"])
-    if before is None or shared is None or shared > len(_tokens(before)):
+    shared = _read_count(row.fields["shared_tokens"])
+    if previous is None or shared is None or shared > len(_all_ids(previous)):
         raise UserError(
-            f"{row.origin}: `shared_tokens` refers to the trajectory's turn before, which is "
-            "missing or too short: keep a trajectory's rows whole and in order"
+            f"{row.origin}: `shared_tokens` refers to the trajectory's previous turn, which is "
+            "missing or too short. Keep all rows of a trajectory, in their original order"
         )
-    if isinstance(sample.prompt_ids, np.ndarray):  # anything else is left to validation
-        sample.prompt_ids = np.concatenate([_tokens(before)[:shared], sample.prompt_ids])
-
-
-def is_saved(row: Row) -> bool:
-    """Whether the row is in the version that `rollout.save` writes, with steps and turns."""
-    return label(row.fields.get("format_version")) == str(FORMAT_VERSION)
+    if isinstance(sample.prompt_ids, np.ndarray):  # Validation reports any other value later.
+        sample.prompt_ids = np.concatenate([_all_ids(previous)[:shared], sample.prompt_ids])
 
 
 class GroupKeys:
-    """Tells one file's groups apart, also where `cat` has joined steps that share a prompt.
+    """The state needed to assign one file's rows to groups, as the rows are read in order.
 
-    A saved trajectory that starts a second time belongs to a new group.
+    Rows with the same `group_id` or prompt normally form one group. But saved files can be joined
+    with `cat`, and two steps or two runs may have sampled the same prompt. So a saved row's step is
+    part of its key, and a saved trajectory that starts a second time begins a new group.
     """
 
     def __init__(self) -> None:
-        self._restarts: Counter[tuple[str, Any]] = Counter()
-        self._lengths: dict[tuple[str, Any], dict[str, int]] = {}
-        """For each saved group: its trajectories' tokens, or turns, so far."""
+        self._restarts: Counter[tuple[str, str | None]] = Counter()
+        # For each saved group, this holds how far each trajectory has been read. The unit is turns
+        # in version 2 of the format, and tokens in version 1.
+        self._progress: dict[tuple[str, str | None], dict[str, int]] = {}
 
-    def of(self, row: Row) -> object:
+    def assign(self, row: Row) -> Hashable:
+        """Return the key of the group that the file's next row belongs to.
+
+        Raises:
+            UserError: The row is a saved turn, and the turn before it is missing.
+        """
         fields = row.fields
         key: tuple[str, str | None]
-        if is_saved(row):
-            step, turn = label(fields.get("step")), _count(fields.get("turn"))
-            start, end = (0, 0) if turn is None else (turn, turn + 1)
-        elif list(fields) == _RELEASED_FIELDS and _was_sampled(fields):
-            step, start = None, len(fields["prompt_ids"])
+        if _is_version_2(row):
+            step = normalize_id(fields.get("step"))
+            turn = _read_count(fields.get("turn"))
+            start = turn or 0
+            end = 0 if turn is None else turn + 1
+        elif _is_saved_version_1(fields):
+            # Such a row has no turn number, but each turn's prompt holds all of the previous turn.
+            step = None
+            start = len(fields["prompt_ids"])
             end = start + len(fields["response_ids"])
         else:
-            key = group_key(row), None
+            key = (group_key(row), None)
             return key, self._restarts[key]
-        key, trajectory = (group_key(row), step), label(fields.get("trajectory_id"))
+        key = (group_key(row), step)
+        trajectory = normalize_id(fields.get("trajectory_id"))
         if trajectory is not None:
-            lengths = self._lengths.setdefault(key, {})
-            if start < lengths.get(trajectory, 0):
+            progress = self._progress.setdefault(key, {})
+            if start < progress.get(trajectory, 0):
                 self._restarts[key] += 1
-                lengths.clear()
-            elif step is not None and start != lengths.get(trajectory, 0):
-                raise UserError(f"{row.origin}: the turn before turn {start} is missing")
-            lengths[trajectory] = end
+                progress.clear()
+            elif step is not None and start != progress.get(trajectory, 0):
+                raise UserError(
+                    f"{row.origin}: the turn before turn {start} is missing. "
+                    "Keep all rows of a trajectory, in their original order"
+                )
+            progress[trajectory] = end
         return key, self._restarts[key]
 
 
-def _was_sampled(fields: dict[str, Any]) -> bool:
-    """Such a row of version 1 names no turn, but each turn's prompt holds the whole last one."""
+def _is_version_2(row: Row) -> bool:
+    return normalize_id(row.fields.get("format_version")) == "2"
+
+
+def _is_saved_version_1(fields: dict[str, Any]) -> bool:
+    """Return whether a row was sampled by a run and saved in version 1 of the format."""
+    if list(fields) != _SAVED_VERSION_1_COLUMNS:
+        return False
     has_ids = all(isinstance(fields[name], list) for name in ("prompt_ids", "response_ids"))
     return has_ids and fields["weights_version"] is not None
 
 
-def _count(value: Any) -> int | None:
-    """pandas turns a column with gaps into floats."""
-    text = label(value) or ""
+def _read_count(value: Any) -> int | None:
+    """Read a non-negative integer, which pandas may have turned into a float, or return None."""
+    text = normalize_id(value) or ""
     return int(text) if text.isdecimal() else None
 
 
-def _tokens(sample: Sample) -> np.ndarray:
-    parts = (sample.prompt_ids, sample.response_ids)
-    return np.concatenate([np.zeros(0, np.int32), *(p for p in parts if isinstance(p, np.ndarray))])
+def _all_ids(sample: Sample) -> np.ndarray:
+    """Concatenate a sample's prompt and response ids, skipping either one if it is malformed."""
+    parts = [ids for ids in (sample.prompt_ids, sample.response_ids) if isinstance(ids, np.ndarray)]
+    return np.concatenate([np.zeros(0, np.int32), *parts])
 
 
-def _plain(value: Any) -> Any:
-    return (
-        value.tolist() if isinstance(value, np.ndarray | np.generic | SamplingMask) else str(value)
-    )
+def _to_json_value(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | SamplingMask):
+        return value.tolist()
+    return str(value)

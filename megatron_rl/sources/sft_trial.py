@@ -1,4 +1,4 @@
-"""Render some or all of the SFT data before training, to see how much of it is usable."""
+"""Tokenize some or all of the SFT data before training, to estimate how much of it is usable."""
 
 import math
 from collections.abc import Callable
@@ -8,50 +8,62 @@ from megatron_rl.data.sample import Group, trajectories
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.sources.sft_examples import token_count
 
-# These bound the time of the start, whatever the number and the length of the rows.
-MOST_GROUPS_TRIED = 2_000
-MOST_TOKENS_TRIED = 4_000_000
-LEAST_GROUPS_TRIED = 20
+# These limits bound the start-up time, whatever the number and the length of the rows.
+MAX_GROUPS_TRIED = 2_000
+MAX_TOKENS_TRIED = 4_000_000
+MIN_GROUPS_TRIED = 20
 
 
 @dataclass
 class Trial:
-    """What was found in the groups that were tried."""
+    """The result of tokenizing some or all groups of the SFT data before training."""
 
     rows: int = 0
+    """This is the number of rows that were tokenized. A saved episode counts as one row."""
     rows_left_out: int = 0
+    """This is the number of tokenized rows that cannot be trained as they are written."""
     empty_groups: set[int] = field(default_factory=set)
-    """The indices of the groups whose rows are all left out."""
+    """These are the indices of the tokenized groups whose rows are all left out."""
     is_complete: bool = True
-    """Whether every group was tried."""
+    """This is true if every group was tokenized, and false if only a sample was."""
     is_mostly_left_out: bool = False
+    """This is true if over half of all rows are estimated to be left out."""
 
 
 def try_groups(size: int, load: Callable[[int], tuple[Group, list[UserError]]]) -> Trial:
-    """Load all groups, or an evenly spread sample of them if they are many or long.
+    """Load all groups of the SFT data, or an evenly spread sample if they are many or long.
 
     Args:
         size: The number of groups.
-        load: Returns a group's usable samples, and an error for each row that is left out.
+        load: Takes a group's index. It returns the group's usable samples, and an error for each
+            row that is left out.
+
+    Returns:
+        How many of the loaded rows were left out, and whether that is most of the data.
     """
     trial = Trial()
-    index = tokens = groups = balance = 0
-    least_stride = stride = math.ceil(size / MOST_GROUPS_TRIED)
+    usable_groups = 0
+    usable_tokens = 0
+    left_out_minus_usable = 0
+    min_stride = math.ceil(size / MAX_GROUPS_TRIED)
+    stride = min_stride
+    index = 0
     while index < size:
         group, errors = load(index)
-        usable = len(trajectories(group))
-        trial.rows += usable + len(errors)
+        usable_rows = len(trajectories(group))
+        trial.rows += usable_rows + len(errors)
         trial.rows_left_out += len(errors)
-        # A group stands for the groups that were skipped before it.
-        balance += stride * (len(errors) - usable)
+        # The stride varies, so each group is weighted by the number of groups that it stands for.
+        left_out_minus_usable += stride * (len(errors) - usable_rows)
         if group:
-            groups += 1
-            tokens += sum(map(token_count, group))
-            affordable = math.ceil(size * tokens / groups / MOST_TOKENS_TRIED)
-            stride = max(least_stride, min(affordable, size // LEAST_GROUPS_TRIED))
+            usable_groups += 1
+            usable_tokens += sum(map(token_count, group))
+            estimated_tokens = size * usable_tokens / usable_groups
+            stride_within_budget = math.ceil(estimated_tokens / MAX_TOKENS_TRIED)
+            stride = max(min_stride, min(stride_within_budget, size // MIN_GROUPS_TRIED))
         else:
             trial.empty_groups.add(index)
         trial.is_complete &= stride == 1
         index += stride
-    trial.is_mostly_left_out = balance > 0
+    trial.is_mostly_left_out = left_out_minus_usable > 0
     return trial

@@ -1,4 +1,4 @@
-"""The rows of Parquet files and Hugging Face datasets, as they were before Arrow stored them."""
+"""Read Parquet files and Hugging Face datasets, and undo what Arrow's typed columns do to rows."""
 
 import json
 import re
@@ -7,61 +7,86 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.data.files.text import Row, TakeRow
+from megatron_rl.data.files.text import Row, RowCallback
 from megatron_rl.data.messages import CHAT_COLUMNS
 from megatron_rl.runtime.errors import UserError, import_extra
 
-MOST_ROWS_A_BATCH, BYTES_A_BATCH = 256, 2**20
+MAX_ROWS_PER_BATCH = 256
+BYTES_PER_BATCH = 2**20
 
-_FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pt"}
 _TEXT_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
-_CHATS = ("prompt", "messages", "completion", "conversations", "conversation")
+FILE_SUFFIXES = {*_TEXT_SUFFIXES, ".parquet", ".pt"}
+_MESSAGE_COLUMNS = ("prompt", "messages", "completion", "conversations", "conversation")
 
 
-def read_batches(batches: Iterable[Any], name: str, take: TakeRow) -> None:
-    """Of rollouts or examples."""
-    for number, fields in enumerate(
-        (row for batch in batches for row in rows_of(batch, *_CHATS)), 1
-    ):
-        take(Row(fields, f"{name}, row {number}"))
+def read_batches(batches: Iterable[Any], name: str, on_row: RowCallback) -> None:
+    """Call `on_row` with each row of Arrow batches that hold rollouts or SFT examples.
+
+    Args:
+        batches: Arrow record batches or tables.
+        name: The name of their file or dataset, for the rows' origins.
+        on_row: Called with each row, in order.
+    """
+    rows = (fields for batch in batches for fields in batch_to_dicts(batch, *_MESSAGE_COLUMNS))
+    for number, fields in enumerate(rows, 1):
+        on_row(Row(fields, f"{name}, row {number}"))
 
 
 def is_dataset_name(name: str) -> bool:
-    """A folder that `save_to_disk` wrote, or what could be a dataset on the hub."""
+    """Return whether `name` is a `save_to_disk` folder, or looks like a dataset's name on the Hub.
+
+    A Hub name is `owner/name` or `owner/name:subset`. It is taken for a mistyped path instead if
+    `owner` exists on disk, or if it ends like a data file.
+    """
     path = Path(name).expanduser()
     if path.exists():
         return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
     is_hub_name = re.fullmatch(r"[\w-]+/[\w.-]+(:[\w.-]+)?", name) and not path.parent.exists()
-    return bool(is_hub_name) and not _FILE_SUFFIXES & set(path.suffixes)
+    return bool(is_hub_name) and not FILE_SUFFIXES & set(path.suffixes)
 
 
 def parquet_batches(path: Path) -> Iterator[Any]:
-    """Small enough to be read again for one row's sake."""
-    parquet = import_extra("pyarrow.parquet", "data", "reading Parquet")
+    """Yield a Parquet file's rows as Arrow record batches of up to about 1 MiB.
+
+    The batches are small because a caller that needs one row later has to load its whole batch.
+
+    Raises:
+        UserError: The file cannot be read as Parquet.
+    """
+    import pyarrow.parquet
+
     try:
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            widest = max([0, *(each.total_byte_size // (each.num_rows or 1) for each in groups)])
-            rows = min(BYTES_A_BATCH // (widest + 1) + 1, MOST_ROWS_A_BATCH)
-            yield from file.iter_batches(rows, use_threads=False)
+            row_sizes = [group.total_byte_size // (group.num_rows or 1) for group in groups]
+            rows_that_fit = BYTES_PER_BATCH // (max(row_sizes, default=0) + 1) + 1
+            yield from file.iter_batches(min(rows_that_fit, MAX_ROWS_PER_BATCH), use_threads=False)
     except (ValueError, OSError) as error:
         raise UserError(f"cannot read {path} as Parquet; is it cut short? {error}") from error
 
 
-def dataset_batches(name: str, split: str) -> list[Any]:
-    """Of a folder, or `owner/name` or `owner/name:subset` on the hub. They are mapped from disk."""
-    datasets, path = (
-        import_extra("datasets", "data", f"the dataset {name}"),
-        Path(name).expanduser(),
-    )
+def load_dataset_batches(name: str, split: str) -> list[Any]:
+    """Load one split of a Hugging Face dataset, as Arrow batches that are mapped from disk.
+
+    Args:
+        name: A local folder, or `owner/name` or `owner/name:subset` on the Hub.
+        split: "train" for the training split, or any other word for the held-out split.
+
+    Raises:
+        UserError: The dataset cannot be loaded, or does not have the split.
+    """
+    datasets = import_extra("datasets", "data", f"the dataset {name}")
+    path = Path(name).expanduser()
     try:
-        if path.is_dir() and is_dataset_name(name):
+        if not path.is_dir():
+            dataset = datasets.load_dataset(*name.split(":"))
+        elif is_dataset_name(name):
             dataset = datasets.load_from_disk(str(path))
         else:
-            dataset = datasets.load_dataset(*([str(path)] if path.is_dir() else name.split(":")))
-    except Exception as error:  # the library's errors have no common base
+            dataset = datasets.load_dataset(str(path))
+    except Exception as error:  # The errors of `datasets` have no common base class.
         raise UserError(f"cannot load the dataset {name}: {error.__cause__ or error}") from error
-    return batches_of(split_of(dataset, name, split))
+    return dataset_to_batches(select_split(dataset, name, split))
 
 
 def text_files_of_split(folder: Path, split: str) -> list[Path]:
@@ -69,70 +94,101 @@ def text_files_of_split(folder: Path, split: str) -> list[Path]:
 
     `datasets` decides which files belong to the split. It must not read them, because it guesses
     each column's type: the answer `007` would become 7, `NA` null, and `2024-01-01` a timestamp.
+
+    Args:
+        folder: A folder with files such as `train.csv` and `test.csv`. Any other path gives [].
+        split: "train" for the training split, or any other word for the held-out split.
     """
     if not folder.is_dir() or is_dataset_name(str(folder)):
         return []
     datasets = import_extra("datasets", "data", f"the dataset {folder}")
     try:
-        files_by_split = datasets.load_dataset_builder(str(folder)).config.data_files
-    except Exception as error:  # the library's errors have no common base
+        data_files = datasets.load_dataset_builder(str(folder)).config.data_files
+    except Exception as error:  # The errors of `datasets` have no common base class.
         raise UserError(f"cannot load the dataset {folder}: {error.__cause__ or error}") from error
-    by_name = {str(name): files for name, files in files_by_split.items()}
-    paths = [Path(file) for file in split_of(by_name, str(folder), split)]
+    files_by_split = {str(name): files for name, files in data_files.items()}
+    paths = [Path(file) for file in select_split(files_by_split, str(folder), split)]
     suffixes = {Path(path.name.lower().removesuffix(".gz")).suffix for path in paths}
     return paths if suffixes <= _TEXT_SUFFIXES else []
 
 
 def is_dataset(rows: Any) -> bool:
-    """Whoever has one has imported the library."""
+    """Return whether `rows` is a `datasets.Dataset` or a `datasets.DatasetDict`."""
+    # `datasets` is optional and slow to import, and a caller that has a dataset has imported it.
     datasets = sys.modules.get("datasets")
     return datasets is not None and isinstance(rows, datasets.Dataset | datasets.DatasetDict)
 
 
-def split_of(dataset: Any, name: str, split: str) -> Any:
-    """A `Dataset` itself, or the one that a `DatasetDict` has for this purpose."""
-    if isinstance(dataset, dict):
-        wanted = ["train"] if split == "train" else ["validation", "test"]
-        found = [each for each in wanted if each in dataset]
-        if not found and (split != "train" or len(dataset) > 1):
-            raise UserError(
-                f"{name} has no split `{wanted[-1]}`, only {', '.join(dataset)}: name a file"
-            )
-        dataset = dataset[found[0] if found else next(iter(dataset))]
-    return dataset
+def has_transform(dataset: Any) -> bool:
+    """Return whether a `datasets.Dataset` has a transform, which its Arrow batches would skip."""
+    return dataset.format["type"] == "custom"
 
 
-def batches_of(dataset: Any) -> list[Any]:
-    """Not from its table, which knows nothing of `select`, `shuffle` and `filter`."""
-    return list(dataset.with_format("arrow").iter(MOST_ROWS_A_BATCH))
+def select_split(dataset: Any, name: str, split: str) -> Any:
+    """Return the training or held-out split of a `DatasetDict`, or a single `Dataset` as it is.
+
+    Args:
+        dataset: A dict from split names to splits, or a single `Dataset`.
+        name: The dataset's name, for error messages.
+        split: "train" selects the `train` split, or the only split if there is just one. Any other
+            word selects `validation`, or else `test`.
+
+    Raises:
+        UserError: The dict has no such split.
+    """
+    if not isinstance(dataset, dict):
+        return dataset
+    candidates = ["train"] if split == "train" else ["validation", "test"]
+    for candidate in candidates:
+        if candidate in dataset:
+            return dataset[candidate]
+    if split == "train" and len(dataset) == 1:
+        return next(iter(dataset.values()))
+    raise UserError(
+        f"{name} has no split `{candidates[-1]}`, only {', '.join(dataset)}. "
+        "Give the path of a file instead"
+    )
 
 
-def rows_of(batch: Any, *chat_keys: str) -> list[dict[str, Any]]:
-    """An Arrow batch as dicts. Chats, in `chat_keys`, lose the null fields that Arrow added."""
+def dataset_to_batches(dataset: Any) -> list[Any]:
+    """Return the rows of a `datasets.Dataset` as a list of small Arrow tables, in its order."""
+    # `dataset.data` would ignore the effects of `select`, `shuffle` and `filter`.
+    return list(dataset.with_format("arrow").iter(MAX_ROWS_PER_BATCH))
+
+
+def batch_to_dicts(batch: Any, *message_columns: str) -> list[dict[str, Any]]:
+    """Convert an Arrow batch to one dict for each row.
+
+    Arrow gives every object in a column the keys of all the others, with null values, and a chat
+    template would print those. They are removed from messages, `tools` and `chat_template_kwargs`.
+    Other columns keep them, so that reward functions get what they would get in TRL.
+
+    Args:
+        batch: An Arrow record batch or table.
+        *message_columns: The names of the columns that may hold chat messages, in any case.
+    """
     rows = batch.to_pylist()
+    chat_columns = (*map(str.lower, message_columns), *CHAT_COLUMNS)
     for field in batch.schema:
-        is_chat = field.name.lower() in (*map(str.lower, chat_keys), *CHAT_COLUMNS)
+        is_chat = field.name.lower() in chat_columns
         if is_chat or "arrow.json" in str(field.type):
             for row in rows:
-                row[field.name] = _as_written(row[field.name], field.type, is_chat)
+                row[field.name] = _restore_value(row[field.name], field.type, drop_nulls=is_chat)
     return rows
 
 
-def _as_written(value: Any, kind: Any, drop_nulls: bool) -> Any:
-    """Arrow keeps free-form values as JSON text, and gives each object the keys of all others.
-
-    Those are null, and a template would print them. Rewards get them, as they do in TRL.
-    """
+def _restore_value(value: Any, arrow_type: Any, drop_nulls: bool) -> Any:
+    """Parse the parts of a value that Arrow stores as JSON text, and drop null fields if asked."""
     if value is None:
         return None
-    if getattr(kind, "extension_name", None) == "arrow.json":
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":
         return json.loads(value)
     if isinstance(value, dict):
         return {
-            name: _as_written(inner, kind.field(name).type, drop_nulls)
-            for name, inner in value.items()
-            if inner is not None or not drop_nulls
+            name: _restore_value(item, arrow_type.field(name).type, drop_nulls)
+            for name, item in value.items()
+            if item is not None or not drop_nulls
         }
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_as_written(inner, kind.value_type, drop_nulls) for inner in value]
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_restore_value(item, arrow_type.value_type, drop_nulls) for item in value]
     return value

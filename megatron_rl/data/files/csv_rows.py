@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file. Cells stay strings, but for those that spell a chat."""
+"""Read the rows of a CSV or TSV file. Cells stay strings, unless they hold chat messages."""
 
 import contextlib
 import csv
@@ -6,99 +6,127 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from megatron_rl.data.columns import respellings
+from megatron_rl.data.columns import match_headings
 from megatron_rl.data.files.text import (
     BYTE_ORDER_MARK,
     MAX_ROW_CHARACTERS,
     Row,
-    TakeRow,
+    RowCallback,
     check_text,
-    lines_of,
 )
-from megatron_rl.data.messages import is_written_chat, parse_cell
+from megatron_rl.data.messages import is_serialized_chat, parse_cell
 from megatron_rl.runtime.errors import UserError
 
-# A comma is the likeliest to be part of a heading, so it loses a tie.
-DELIMITERS, MOST_LINES_ABOVE_HEADER = "\t;|,", 20
+# The comma comes last, and so loses a tie, because it is the likeliest to be part of a heading.
+DELIMITERS = "\t;|,"
+MAX_LINES_ABOVE_HEADER = 20
 
 
 def read_csv(
-    text: TextIO, name: str, take: TakeRow, columns: Sequence[str], delimiter: str
+    text: TextIO, name: str, on_row: RowCallback, columns: Sequence[str], delimiter: str
 ) -> None:
-    """The header is the first line with one of `columns`. `delimiter` serves if it has no other."""
+    """Call `on_row` with each row of a CSV or TSV file, skipping blank rows and any title.
+
+    Args:
+        text: The open file.
+        name: The file's name, for the rows' origins and for error messages.
+        on_row: Called with each row, in order. All of a row's values are strings.
+        columns: Headings that identify the header. It is the first line that has one of them, or
+            else the first line that is not blank.
+        delimiter: The delimiter to assume if the header has only one column.
+
+    Raises:
+        UserError: The file is not valid CSV, a heading is repeated, or a row has more or fewer
+            cells than the header.
+    """
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = _lines(text, name)
-    head = list(itertools.islice(lines, MOST_LINES_ABOVE_HEADER + 1))
-    start = next((n for n, line in enumerate(head) if _names(line, columns, delimiter)), 0)
+    lines = _read_checked_lines(text, name)
+    head = list(itertools.islice(lines, MAX_LINES_ABOVE_HEADER + 1))
+    start = next((i for i, line in enumerate(head) if _is_header(line, columns, delimiter)), 0)
+    # The title is blanked and not removed, so that the reader's line numbers stay right.
     head[:start] = ["\n"] * start
-    dialect = _dialect("".join(head[start : start + 1]), delimiter)
+    dialect = _detect_dialect(head[start] if head else "", delimiter)
     reader = csv.reader(itertools.chain(head, lines), strict=True, **dialect)
     header: list[str] = []
+    header_cells: list[str] = []
     try:
         for cells in reader:
             origin = f"{name}:{reader.line_num}"
             if not any(map(str.strip, cells)):
                 continue
             if not header:
-                header, written = _header(cells, origin), cells
+                header = _parse_header(cells, origin)
+                header_cells = cells
             elif len(cells) != len(header):
-                raise UserError(
-                    f"{origin}: {len(cells)} cells under a header of {len(header)}, "
-                    f"in the row that starts with {cells[0]!r:.40}"
-                    + ". Put a cell in double quotes if it holds the delimiter"
-                    * (len(cells) > len(header))
-                )
-            elif cells != written:  # which `cat` repeats
-                named = zip(header, cells, strict=True)
-                take(Row({heading: cell for heading, cell in named if heading}, origin))
+                raise _cell_count_error(cells, header, origin)
+            elif cells != header_cells:  # Files that were joined with `cat` repeat their header.
+                pairs = zip(header, cells, strict=True)
+                on_row(Row({heading: cell for heading, cell in pairs if heading}, origin))
     except csv.Error as error:
         raise UserError(f"{name}:{reader.line_num}: not valid CSV: {error}") from error
 
 
-def with_parsed_chats(row: Row, prompt_key: str) -> Row:
-    """Parse the messages in a row's prompt, since a CSV cell cannot hold a list in any other way.
+def parse_chat_cells(row: Row, prompt_key: str) -> Row:
+    """Return a CSV row with its prompt and completion parsed, if they hold chat messages as text.
 
-    The completion is parsed only after a chat, because a string prompt may well ask for JSON.
+    A CSV cell cannot hold a list in any other way. The completion is parsed only if the prompt is
+    a chat, because a string prompt may well ask for an answer in JSON.
+
+    Args:
+        row: A row from `read_csv`.
+        prompt_key: The name of the prompt's column.
     """
-    known = (prompt_key, "completion")
-    heading_of = {name: name for name in known}
-    heading_of |= {name: heading for heading, name in respellings(row.fields, known).items()}
+    names = (prompt_key, "completion")
+    headings = {name: heading for heading, name in match_headings(row.fields, names).items()}
     fields = dict(row.fields)
-    for name in (prompt_key, "completion"):
-        heading = heading_of[name]
-        if not is_written_chat(fields.get(heading)):
+    for name in names:
+        heading = headings.get(name, name)
+        if not is_serialized_chat(fields.get(heading)):
             break
         fields[heading] = parse_cell(fields[heading], f"the {name}", row.origin)
     return Row(fields, row.origin)
 
 
-def _lines(text: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(lines_of(text), 1):
+def _read_checked_lines(text: TextIO, name: str) -> Iterator[str]:
+    # A line over the limit is read only just past it, which is enough for `check_text` to refuse.
+    lines = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    for number, line in enumerate(lines, 1):
         check_text(line, f"{name}:{number}")
         yield line.removeprefix(BYTE_ORDER_MARK)
 
 
-def _dialect(header: str, delimiter: str) -> dict[str, Any]:
-    """From the header alone, since the rows below are prose, and full of every delimiter.
+def _detect_dialect(header: str, default_delimiter: str) -> dict[str, Any]:
+    """Return the arguments for `csv.reader` that a header line calls for.
 
-    So a cell's leading spaces count, unless the header too has a space after each delimiter.
+    Only the header is examined, because the rows below it are prose and hold every delimiter. A
+    cell's leading spaces are therefore kept, unless the header has a space after each delimiter.
     """
-    with contextlib.suppress(csv.Error):  # a single column
+    with contextlib.suppress(csv.Error):  # The sniffer raises if there is only one column.
         sniffer = csv.Sniffer()
         sniffer.preferred = sorted(DELIMITERS, key=header.count, reverse=True)
-        found = sniffer.sniff(header[:4096], DELIMITERS)
-        return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
-    return {"delimiter": delimiter}
+        dialect = sniffer.sniff(header[:4096], DELIMITERS)
+        return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
+    return {"delimiter": default_delimiter}
 
 
-def _names(line: str, columns: Sequence[str], delimiter: str) -> bool:
-    (cells,) = csv.reader([line], **_dialect(line, delimiter))
+def _is_header(line: str, columns: Sequence[str], default_delimiter: str) -> bool:
+    (cells,) = csv.reader([line], **_detect_dialect(line, default_delimiter))
     headings = dict.fromkeys(cells)
-    return bool(headings.keys() & set(columns) or respellings(headings, tuple(columns)))
+    return bool(headings.keys() & set(columns) or match_headings(headings, tuple(columns)))
 
 
-def _header(cells: list[str], origin: str) -> list[str]:
+def _parse_header(cells: list[str], origin: str) -> list[str]:
     header = [cell.strip() for cell in cells]
     if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{origin}: the header has `{repeated[0]}` twice")
+        raise UserError(f"{origin}: the header has `{repeated[0]}` twice; rename one of them")
     return header
+
+
+def _cell_count_error(cells: list[str], header: list[str], origin: str) -> UserError:
+    message = (
+        f"{origin}: the row that starts with {cells[0]!r:.40} has {len(cells)} cells, "
+        f"but the header has {len(header)}"
+    )
+    if len(cells) > len(header):
+        message += ". Put a cell in double quotes if it holds the delimiter"
+    return UserError(message)

@@ -1,209 +1,207 @@
-"""The rows of a JSON file: one on each line, or the items of an array."""
+"""Read the rows of a JSON Lines file or a JSON array, one object at a time.
 
-import io
+Python's `json` module parses every row. This module only moves a buffer through the file and skips
+the punctuation between rows, so memory depends on the longest row and not on the file's size.
+"""
+
 import itertools
 import json
 import re
-from collections.abc import Iterator
 from typing import Any, TextIO
-
-import rapidjson
 
 from megatron_rl.data.files.text import (
     BYTE_ORDER_MARK,
-    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
     Row,
-    TakeRow,
+    RowCallback,
     check_size,
     check_text,
-    lines_of,
+    has_undecodable_bytes,
 )
 from megatron_rl.runtime.errors import OnProblem, UserError, report
 
-_BETWEEN_ROWS = " \t\n," + BYTE_ORDER_MARK
-_DECODER = json.JSONDecoder()
 BLOCK_CHARACTERS = 2**16
+MAX_NESTING = 100
+
+_DECODER = json.JSONDecoder()
+_NOT_A_SEPARATOR = re.compile(f"[^ \t\r\n,{BYTE_ORDER_MARK}]")
+# The later lines of an indented object start with white space or a closing bracket.
+_LINE_BREAK_BEFORE_ROW = re.compile(r"\n(?=[^\s}\]])")
+# An error this close to the buffer's end may be in a token that was cut, such as `-Infinity`.
+_LONGEST_TOKEN = 12
 
 
-def read_json(text: TextIO, name: str, take: TakeRow, on_problem: OnProblem) -> None:
-    """Both forms may hold NaN and Infinity, as Python writes them."""
-    is_array = text.read(4096).lstrip().startswith("[")
-    text.seek(0)
-    if is_array:
-        _Array(text, name, take).parse()
-        return
-    number = 1
-    while block := text.read(BLOCK_CHARACTERS) + next(lines_of(text), ""):
-        if (rows := _one_on_each_line(block)) is None:
-            lines = itertools.chain(io.StringIO(block, newline="\n"), lines_of(text))
-            _read_with_care(enumerate(lines, number), name, take, on_problem)
-            return
-        for fields in rows:
-            take(Row(fields, f"{name}:{number}"))
-            number += 1
+def read_json(text: TextIO, name: str, on_row: RowCallback, on_problem: OnProblem) -> None:
+    """Call `on_row` with each object of a JSON Lines file or a JSON array.
+
+    An object may span lines or share a line with others, and may hold `NaN` and `Infinity`.
+    Several arrays may follow one another, as they do in files that were joined with `cat`.
+
+    Args:
+        text: The open file.
+        name: The file's name, for the rows' origins and for error messages.
+        on_row: Called with each row, in order.
+        on_problem: Called with the error of each malformed JSON Lines row, after which reading
+            continues. If it is None, the error is raised.
+
+    Raises:
+        UserError: A row is not a valid JSON object, is too long, or is nested too deeply. In an
+            array this always raises, because there is no safe place to continue from.
+    """
+    scanner = _Scanner(text)
+    if scanner.skip_separators() == "[":
+        _read_arrays(scanner, name, on_row)
+    else:
+        _read_lines(scanner, name, on_row, on_problem)
 
 
-def _one_on_each_line(block: str) -> list[dict[str, Any]] | None:
-    """Many lines in one call of the parser, which is twice as fast. None if any is unusual."""
-    lines = block.removesuffix("\n").split("\n")
-    try:
-        check_text(block, "")
-        rows = json.loads(f"[{','.join(lines)}]")
-        if len(rows) != len(lines):
-            return None
-        for line, fields in zip(lines, rows, strict=True):
-            if line[:1] != "{" or line[-1] != "}":
-                return None
-            _check_nesting(fields, line.count("[") + line.count("{"), "")
-    except (ValueError, RecursionError):
-        return None
-    return rows
+class _Scanner:
+    """A position in a JSON file, with a buffer of the text that follows it."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+        self._buffer = ""
+        self._position = 0
+        self._has_undecodable_bytes = False
+        self._last_row_length = 0
+        self.line = 1
+        """This is the number of the line that the position is on."""
+
+    def skip_separators(self) -> str:
+        """Move past white space and commas. Return the next character, or "" at the file's end."""
+        while not (match := _NOT_A_SEPARATOR.search(self._buffer, self._position)):
+            self._move_to(len(self._buffer))
+            if not self._read_more():
+                return ""
+        self._move_to(match.start())
+        return match[0]
+
+    def skip_bracket(self) -> None:
+        """Move past the bracket that `skip_separators` has just returned."""
+        self._position += 1
+
+    def skip_bad_row(self) -> None:
+        """Move to the next line that can start a row, or to the end of the file."""
+        while not (match := _LINE_BREAK_BEFORE_ROW.search(self._buffer, self._position)):
+            # Keep the last character, which may be the line break that precedes the next row.
+            self._move_to(max(len(self._buffer) - 1, self._position))
+            if not self._read_more():
+                self._move_to(len(self._buffer))
+                return
+        self._move_to(match.end())
+
+    def parse_row(self, origin: str) -> Row:
+        """Parse the object at the position and move past it, or raise a `UserError` and stay."""
+        # Rows tend to be of similar lengths, so reading ahead avoids most parses of a partial row.
+        if len(self._buffer) - self._position < 2 * self._last_row_length:
+            self._read_more()
+        value, end = self._decode(origin)
+        length = end - self._position
+        if self._has_undecodable_bytes or length > MAX_ROW_CHARACTERS:
+            check_text(self._buffer[self._position : end], origin)
+        if not isinstance(value, dict):
+            raise UserError(f"{origin}: a row must be a JSON object, not {type(value).__name__}")
+        # Each level takes a pair of brackets, so most rows need no walk through their values.
+        if length > 2 * MAX_NESTING and self._count_opening_brackets(end) > MAX_NESTING:
+            _check_nesting(value, origin)
+        self._last_row_length = length
+        self._move_to(end)
+        return Row(value, origin)
+
+    def _decode(self, origin: str) -> tuple[Any, int]:
+        """Return the JSON value at the position, and the index in the buffer where it ends."""
+        while True:
+            try:
+                return _DECODER.raw_decode(self._buffer, self._position)
+            except json.JSONDecodeError as error:
+                is_incomplete = (
+                    error.msg.startswith("Unterminated string")
+                    or len(self._buffer) - error.pos <= _LONGEST_TOKEN
+                )
+                if is_incomplete:
+                    check_size(len(self._buffer) - self._position, origin)
+                    if self._read_more():
+                        continue
+                check_text(self._buffer[self._position : error.pos + 1], origin)
+                near = self._buffer[max(error.pos - 20, self._position) : error.pos + 20]
+                is_cut = is_incomplete and "\n" not in self._buffer[error.pos :]
+                hint = "; is the file cut short?" if is_cut else ""
+                raise UserError(
+                    f"{origin}: not valid JSON: {error.msg}, near {near!r}{hint}"
+                ) from error
+            except RecursionError:
+                raise _nesting_error(origin) from None
+            except ValueError as error:  # Python refuses an integer with thousands of digits.
+                raise UserError(f"{origin}: cannot be parsed: {error}") from error
+
+    def _read_more(self) -> bool:
+        """Append text from the file to the buffer, and return whether there was any.
+
+        The unread text at least doubles, so that the attempts to parse a long row take linear time
+        in total. Text before the position is dropped.
+        """
+        unread = len(self._buffer) - self._position
+        size = max(BLOCK_CHARACTERS, unread, 4 * self._last_row_length)
+        block = self._text.read(min(size, max(MAX_ROW_CHARACTERS + 1 - unread, 1)))
+        if not block:
+            return False
+        self._buffer = self._buffer[self._position :] + block
+        self._position = 0
+        self._has_undecodable_bytes = has_undecodable_bytes(self._buffer)
+        return True
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._buffer.count("\n", self._position, position)
+        self._position = position
+
+    def _count_opening_brackets(self, end: int) -> int:
+        start = self._position
+        return self._buffer.count("[", start, end) + self._buffer.count("{", start, end)
 
 
-def _read_with_care(
-    lines: Iterator[tuple[int, str]], name: str, take: TakeRow, on_problem: OnProblem
-) -> None:
-    for line, origin in _whole_objects(lines, name):
+def _read_lines(scanner: _Scanner, name: str, on_row: RowCallback, on_problem: OnProblem) -> None:
+    while scanner.skip_separators():
         try:
-            check_text(line, origin)
-            # `cat` puts two rows on a line, where a file did not end with a line break.
-            while line := line.lstrip(_BETWEEN_ROWS):
-                value, end = _decode(line, origin)
-                if not isinstance(value, dict):
-                    raise _no_object(value, origin)
-                _check_nesting(value, line.count("[") + line.count("{"), origin)
-                take(Row(value, origin))
-                line = line[end:]
+            row = scanner.parse_row(f"{name}:{scanner.line}")
         except UserError as error:
             report(error, on_problem)
-
-
-def _whole_objects(lines: Iterator[tuple[int, str]], name: str) -> Iterator[tuple[str, str]]:
-    """An object that its line leaves open goes on until a line starts with another."""
-    held, origin = "", ""
-    for number, line in lines:
-        if held and not line.removeprefix(BYTE_ORDER_MARK).startswith("{"):
-            held += line
-            check_size(len(held), origin)
-            continue
-        if held:
-            yield held, origin
-        held, origin = "", f"{name}:{number}"
-        if line.lstrip().startswith("{") and line.count("{") > line.count("}") and _is_open(line):
-            held = line
+            scanner.skip_bad_row()
         else:
-            yield line, origin
-    if held:
-        yield held, origin
+            on_row(row)
 
 
-def _is_open(line: str) -> bool:
-    try:
-        json.loads(line)
-    except json.JSONDecodeError as error:
-        return error.pos >= len(line.rstrip())
-    except (ValueError, RecursionError):
-        pass
-    return False
+def _read_arrays(scanner: _Scanner, name: str, on_row: RowCallback) -> None:
+    number = 1
+    while character := scanner.skip_separators():
+        if character != "[":
+            raise UserError(
+                f"{name}:{scanner.line}: not valid JSON: {character!r} follows the end of the array"
+            )
+        scanner.skip_bracket()
+        while (character := scanner.skip_separators()) != "]":
+            origin = f"{name}, row {number}"
+            if not character:
+                raise UserError(
+                    f"{origin}: not valid JSON: the array is never closed; is the file cut short?"
+                )
+            on_row(scanner.parse_row(origin))
+            number += 1
+        scanner.skip_bracket()
 
 
-def _decode(line: str, origin: str) -> tuple[Any, int]:
-    try:
-        return _DECODER.raw_decode(line)
-    except json.JSONDecodeError as error:
-        near = line[max(error.pos - 20, 0) : error.pos + 20]
-        hint = "" if line.endswith("\n") else "; is the file cut short?"
-        raise UserError(f"{origin}: not valid JSON: {error.msg}, near {near!r}{hint}") from error
-    except RecursionError:
-        raise _too_deep(origin) from None
-    except ValueError as error:
-        raise UserError(f"{origin}: cannot be parsed: {error}") from error
-
-
-class _Array(rapidjson.Decoder):
-    """rapidjson reads from this, and calls it at each object's start and end."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return super().__new__(cls, parse_mode=rapidjson.PM_TRAILING_COMMAS)
-
-    def __init__(self, text: TextIO, name: str, take: TakeRow) -> None:
-        self._text, self._name, self._take = text, name, take
-        self._rows = self._depth = self._characters = self._containers = self._bytes = 0
-        self._chunk, self._unread = b"", ""
-
-    def parse(self) -> None:
-        while self._parse_one():
-            pass
-
-    def _parse_one(self) -> bool:
-        """Whether another array follows, as it does where `cat` has joined files."""
-        self._bytes = 0
-        try:
-            others = [item for item in self(self) if item is not Row]  # type: ignore[arg-type]
-        except rapidjson.JSONDecodeError as error:
-            if found := re.search(r"offset (\d+): The document root must not be", str(error)):
-                rest = self._chunk[int(found[1]) - self._bytes :]
-                self._unread = rest.decode().lstrip(_BETWEEN_ROWS)
-                if self._unread.startswith("["):
-                    return True
-            is_cut = not (found or "surrogate" in str(error) or self._text.read(1))
-            hint = " Is the file cut short?" * is_cut
-            raise UserError(f"{self._origin()}: not valid JSON: {error}{hint}") from error
-        except RecursionError:
-            raise _too_deep(self._origin()) from None
-        if others:
-            raise _no_object(others[0], self._name)
-        return False
-
-    def read(self, size: int) -> bytes:
-        check_size(self._characters, self._origin())
-        chunk, self._unread = self._unread or self._text.read(size), ""
-        check_text(chunk, f"{self._origin()} or soon after")
-        self._chunk = chunk.encode()
-        self._characters, self._bytes = (
-            self._characters + len(chunk),
-            self._bytes + len(self._chunk),
-        )
-        return self._chunk
-
-    def start_object(self) -> dict[str, Any]:
-        self._depth, self._containers = self._depth + 1, self._containers + 1
-        return {}
-
-    def end_array(self, items: list[Any]) -> list[Any]:
-        self._containers += 1
-        return items
-
-    def end_object(self, fields: dict[str, Any]) -> Any:
-        """A row leaves only a mark in the array."""
-        self._depth -= 1
-        if self._depth:
-            return fields
-        row = Row(fields, self._origin())
-        _check_nesting(fields, self._containers, row.origin)
-        self._rows, self._characters, self._containers = self._rows + 1, 0, 0
-        self._take(row)
-        return Row
-
-    def _origin(self) -> str:
-        return f"{self._name}, row {self._rows + 1}"
-
-
-def _check_nesting(fields: dict[str, Any], most_containers: int, origin: str) -> None:
-    if most_containers <= MAX_NESTING:
-        return
+def _check_nesting(fields: dict[str, Any], origin: str) -> None:
+    """Refuse a deeply nested row, on which pickling or rendering would overflow the stack."""
     level: list[Any] = [fields]
     for _ in range(MAX_NESTING):
-        contents = (each.values() if type(each) is dict else each for each in level)
-        level = [each for each in itertools.chain(*contents) if type(each) in (dict, list)]
+        contents = (value.values() if type(value) is dict else value for value in level)
+        level = [value for value in itertools.chain(*contents) if type(value) in (dict, list)]
         if not level:
             return
-    raise _too_deep(origin)
+    raise _nesting_error(origin)
 
 
-def _too_deep(origin: str) -> UserError:
-    return UserError(f"{origin}: the row is nested over {MAX_NESTING} levels deep")
-
-
-def _no_object(value: Any, origin: str) -> UserError:
-    return UserError(f"{origin}: a row must be a JSON object, not {type(value).__name__}")
+def _nesting_error(origin: str) -> UserError:
+    return UserError(
+        f"{origin}: the row is nested over {MAX_NESTING} levels deep. "
+        "Flatten its deepest value, or store that value as a string"
+    )

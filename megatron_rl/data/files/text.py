@@ -1,4 +1,4 @@
-"""Opening a text file, and the limits on one row of it."""
+"""The `Row` type that all file readers produce, and the helpers that text formats share."""
 
 import contextlib
 import gzip
@@ -11,46 +11,57 @@ from typing import Any, NamedTuple, TextIO
 
 from megatron_rl.runtime.errors import UserError
 
-MAX_ROW_CHARACTERS, MAX_NESTING = 2**28, 100
+MAX_ROW_CHARACTERS = 2**28
 
-# Files joined with `cat` have one at each seam.
+# Files that were joined with `cat` can have a byte-order mark wherever one of them began.
 BYTE_ORDER_MARK = "\ufeff"
+
+# The "surrogateescape" error handler turns each undecodable byte into one of these characters.
+_UNDECODABLE_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class Row(NamedTuple):
-    """One record of a user's file."""
+    """One record of a user's data, such as a line of a JSON Lines file or a row of a table."""
 
     fields: dict[str, Any]
+    """The fields map each column's name to its value."""
     origin: str
-    """The file and the line or row, for messages."""
+    """The origin locates the row in error messages, as in `prompts.jsonl:12`."""
 
 
-TakeRow = Callable[[Row], None]
-"""Readers hand over one row at a time, so that no file sits in memory."""
+RowCallback = Callable[[Row], None]
+"""A reader calls this function with one row at a time, so that no file is held in memory."""
 
 
 @contextlib.contextmanager
 def open_text(path: Path, gzipped: bool) -> Iterator[TextIO]:
-    """Bytes that are not text are kept, so that `check_text` can name their row."""
+    """Open a UTF-8, UTF-16 or UTF-32 text file for reading, and decompress it if `gzipped`.
+
+    Undecodable UTF-8 bytes do not raise here. They stay in the text as surrogate characters, so
+    that `check_text` can later name the row that holds them.
+    """
     with gzip.open(path) if gzipped else path.open("rb") as file:
         encoding = json.detect_encoding(file.peek(4)[:4])
         with io.TextIOWrapper(file, encoding, "surrogateescape") as text:
             yield text
 
 
-def lines_of(text: TextIO) -> Iterator[str]:
-    """A line over the limit is cut just past it, for `check_text` to refuse."""
-    return iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+def has_undecodable_bytes(text: str) -> bool:
+    """Return whether text that was read through `open_text` holds bytes that are not UTF-8."""
+    return not text.isascii() and _UNDECODABLE_BYTE.search(text) is not None
 
 
 def check_size(characters: int, origin: str) -> None:
-    """Refuse a row so long that it is more likely a file without line breaks."""
+    """Raise a `UserError` that names `origin` if a row has over `MAX_ROW_CHARACTERS` characters."""
     if characters > MAX_ROW_CHARACTERS:
-        raise UserError(f"{origin}: the row has over {MAX_ROW_CHARACTERS:,} characters")
+        raise UserError(
+            f"{origin}: the row has over {MAX_ROW_CHARACTERS:,} characters. "
+            "Check that the file has one record in each row"
+        )
 
 
 def check_text(text: str, origin: str) -> None:
-    """Refuse what is too long, or has bytes that `open_text` could not decode."""
+    """Raise a `UserError` that names `origin` if a row's text is too long or is not UTF-8."""
     check_size(len(text), origin)
-    if not text.isascii() and re.search("[\udc80-\udcff]", text):
-        raise UserError(f"{origin}: not UTF-8 text; save it as UTF-8")
+    if has_undecodable_bytes(text):
+        raise UserError(f"{origin}: not UTF-8 text; save the file as UTF-8")

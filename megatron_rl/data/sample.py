@@ -276,7 +276,7 @@ def _to_token_ids(values: Any) -> Any:
         return array
     with np.errstate(invalid="ignore"):
         ids = array.astype(np.int32)
-    return ids if np.array_equal(ids, array) else array
+    return ids if (ids == array).all() else array
 
 
 def _to_expert_ids(values: Any) -> Any:

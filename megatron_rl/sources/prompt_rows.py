@@ -204,12 +204,15 @@ class PromptRows:
 
     def _summarize(self, rows: list[dict[str, Any]], get_origin: Callable[[int], str]) -> None:
         """Record the length, the columns and the correct answers of the next batch."""
-        rows = list(map(_add_verl_answer, rows))
+        columns = dict.fromkeys(itertools.chain(*rows))
+        if "reward_model" in columns:
+            rows = list(map(_add_verl_answer, rows))
+            columns = dict.fromkeys(itertools.chain(*rows))
+        self.columns |= columns
         earlier_rows = len(self)
         if rows and not earlier_rows:
             self._first_origin = get_origin(0)
         self._batch_starts.append(earlier_rows + len(rows))
-        self.columns |= dict.fromkeys(itertools.chain(*rows))
         for column in GOLD_COLUMNS:
             if column not in self.columns:
                 continue

@@ -44,9 +44,6 @@ _RESPONSE_HEADINGS = (
     *("conversations", "conversation", "output"),
 )
 
-_KeyedRowCallback = Callable[[Row, Hashable], None]
-"""This function takes a row and the key of the row's group."""
-
 
 class RolloutFiles:
     """Finished rollouts or SFT examples on disk, as a sequence of groups of `Sample`s.
@@ -120,7 +117,7 @@ class RolloutFiles:
         self._max_tokens = max_tokens
         self._has_tools = False
         self._spooled_file: int | None = None
-        self._group_counts = [self._scan(file) for file in range(len(self._tables))]
+        self._group_counts = [self._scan(table) for table in self._tables]
         if self._has_tools and self._tokenizer is not None:
             self._tokenizer = self._tokenizer.showing_tools()
         # For each file, this lists the numbers of the groups that are not known to be unusable.
@@ -216,11 +213,6 @@ class RolloutFiles:
         file, number = self._locate(index)
         if self._spooled_file != file:
             self._spool_file(file)
-        if len(self._rows_by_group) < self._group_counts[file]:
-            raise UserError(
-                f"{self._tables[file]} has lost rows since it was first read. "
-                "Do not change it during a run"
-            )
         samples: list[tuple[Hashable, Sample]] = []
         errors: dict[Hashable, UserError] = {}
         last_turns: dict[Hashable, Sample] = {}
@@ -286,9 +278,8 @@ class RolloutFiles:
     def _is_example(self, row: Row) -> bool:
         return not self._needs_rewards and is_example(row)
 
-    def _scan(self, file: int) -> int:
+    def _scan(self, table: Table) -> int:
         """Check a table's rows, note whether any has a reward or tools, and count its groups."""
-        table = self._tables[file]
         keys: set[Hashable] = set()
         columns: set[str] = set()
 
@@ -298,18 +289,14 @@ class RolloutFiles:
             self.has_rewards |= normalize_id(row.fields.get("reward")) is not None
             self._has_tools |= self._is_example(row) and has_tools(row)
 
-        if file == 0:
-            # The first table is usually needed first, so one pass both checks and copies it.
-            self._spool_file(file, note)
-        else:
-            self._read(table, note)
+        self._read(table, note)
         for name, intended in find_misspelled_columns(columns - {"new_prompt_ids"}).items():
             log.warning(
                 f"{table}: the column `{name}` is kept as metadata; did you mean `{intended}`?"
             )
         return len(keys)
 
-    def _spool_file(self, file: int, on_row: _KeyedRowCallback | None = None) -> None:
+    def _spool_file(self, file: int) -> None:
         """Copy a table's rows to a temporary file, where each group's rows can be read by index."""
         table = self._tables[file]
         rows_by_group: dict[Hashable, list[int]] = {}
@@ -318,16 +305,18 @@ class RolloutFiles:
         def store(row: Row, key: Hashable) -> None:
             rows_by_group.setdefault(key, []).append(len(spool))
             spool.append(tuple(row))  # A plain tuple pickles faster than a named one.
-            if on_row:
-                on_row(row, key)
 
         self._read(table, store)
         spool.finish()
+        if len(rows_by_group) < self._group_counts[file]:
+            raise UserError(
+                f"{table} has lost rows since it was first read. Do not change it during a run"
+            )
         self._spool = spool
         self._rows_by_group = list(rows_by_group.values())
         self._spooled_file = file
 
-    def _read(self, table: Table, on_row: _KeyedRowCallback) -> None:
+    def _read(self, table: Table, on_row: Callable[[Row, Hashable], None]) -> None:
         """Convert and check each row of a table, and call `on_row` with it and its group's key."""
         group_keys = GroupKeys()
         example_numbers = itertools.count(1)

@@ -15,12 +15,15 @@ from megatron_rl.runtime.errors import UserError, warn_once
 
 FORMAT_VERSION = 2
 
-# A row needs one column from each of these tuples.
-_REQUIRED_COLUMNS = (("prompt_ids", "prompt"), ("response_ids", "response"), ("reward",))
 OPTIONAL_FIELDS = ("advantages", "sampling_mask", "routed_experts")
 """These fields of a `Sample` are saved only if they are set. When a row is read, they are also
 copied to `metadata`, where users' filters may look for them."""
-_COLUMNS = {name for names in _REQUIRED_COLUMNS for name in names} | {
+_COLUMNS = {
+    "prompt_ids",
+    "prompt",
+    "response_ids",
+    "response",
+    "reward",
     "loss_mask",
     "rollout_logprobs",
     "finish_reason",
@@ -67,15 +70,11 @@ def check_row(row: Row, needs_reward: bool = True) -> None:
         needs_reward: Whether the `reward` column is required. Its value may always be null.
     """
     fields = row.fields
-    required = _REQUIRED_COLUMNS if needs_reward else _REQUIRED_COLUMNS[:-1]
-    for names in required:
-        present = [name for name in names if name in fields]
-        if not any(fields[name] is not None or name == "reward" for name in present):
-            other_columns = ", ".join(name for name in fields if name not in present)
-            raise UserError(
-                f"{row.origin}: the row needs `{'` or `'.join(names)}`; "
-                f"it has {other_columns or 'nothing'}{_sft_hint(fields, needs_reward)}"
-            )
+    for ids, text in (("prompt_ids", "prompt"), ("response_ids", "response")):
+        if fields.get(ids) is None and fields.get(text) is None:
+            raise _missing_column_error(row, (ids, text), needs_reward)
+    if needs_reward and "reward" not in fields:
+        raise _missing_column_error(row, ("reward",), needs_reward)
     if fields.get("response_ids") is None and not isinstance(fields["response"], str):
         raise UserError(
             f"{row.origin}: `response` must be a string, not {fields['response']!r:.80}"
@@ -83,19 +82,21 @@ def check_row(row: Row, needs_reward: bool = True) -> None:
     check_annotations(row)
 
 
-def _sft_hint(fields: dict[str, Any], needs_reward: bool) -> str:
-    """Return advice to append to the error for a row that may have been meant for SFT, or ""."""
+def _missing_column_error(row: Row, names: tuple[str, ...], needs_reward: bool) -> UserError:
+    """Build the error for a row with none of `names`, with advice in case it was meant for SFT."""
+    other_columns = ", ".join(name for name in row.fields if name not in names) or "nothing"
+    message = f"{row.origin}: the row needs `{'` or `'.join(names)}`; it has {other_columns}"
     if not needs_reward:
-        return (
+        message += (
             ". An SFT row needs `messages`, or `prompt` and `completion`, or ShareGPT's "
             "`conversations`, or Alpaca's `instruction` and `output`"
         )
-    if {"messages", "completion"} & set(fields):
-        return (
+    elif {"messages", "completion"} & set(row.fields):
+        message += (
             ". Conversations and completions are read with `loss.policy: sft`"
             " (pass the config to `inspect` with --config)"
         )
-    return ""
+    return UserError(message)
 
 
 def check_annotations(row: Row) -> None:

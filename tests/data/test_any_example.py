@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatron_rl.data.files.text import Row
 from megatron_rl.data.left_out import Unusable
-from megatron_rl.sources.sft_examples import samples_of_example
+from megatron_rl.sources.sft_examples import samples_from_example
 from tests.support import published
 from tests.support.chats import tool
 
@@ -121,13 +121,13 @@ def check_example(family, template, style, drawn):
     forgery = "".join(turn_tokens)
     row, expected = replaced(drawn, forgery)
     try:
-        samples = samples_of_example(Row(row, "row 1"), ours, None)
+        samples = samples_from_example(Row(row, "row 1"), ours, None)
     except Unusable:
         return False
     messages = row["messages"]
     trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and "loss" not in m]
     harmless, _ = replaced(drawn, "x")
-    plain_samples = samples_of_example(Row(harmless, "row 1"), ours, None)
+    plain_samples = samples_from_example(Row(harmless, "row 1"), ours, None)
     turn_ids = set(theirs.convert_tokens_to_ids(turn_tokens))
     for index, sample, plain in zip(trained, samples, plain_samples, strict=True):
         # Every part arrives.

@@ -9,7 +9,7 @@ import pytest
 from megatron_rl import RolloutFiles, Sample, UserError
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import trajectories
-from megatron_rl.sources.rollout_rows import STORED
+from megatron_rl.sources.rollout_rows import STORED_FIELDS
 from megatron_rl.sources.saved_rows import lines_of_group
 from tests.support.models import EOS
 from tests.support.rollouts import write
@@ -103,7 +103,7 @@ def test_a_saved_turn_is_refused_without_the_one_before(lost, tmp_path):
 
 def _as_released(group, _):
     for sample in group:
-        row = {"format_version": 1} | {name: getattr(sample, name) for name in STORED}
+        row = {"format_version": 1} | {name: getattr(sample, name) for name in STORED_FIELDS}
         yield json.dumps(row, default=lambda array: array.tolist()) + "\n"
 
 

@@ -262,7 +262,7 @@ def test_an_export_shows_tools_as_the_rows_were_trained_with_them(tiny_model, tm
 
 
 def test_in_large_data_the_next_row_takes_the_place_of_one(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "MOST_GROUPS_TRIED", 2)  # which tries rows 1 and 5
+    monkeypatch.setattr(trial, "MAX_GROUPS_TRIED", 2)  # which tries rows 1 and 5
     config = sft_config(tiny_model(), numbered_rows(7, too_long={2, 6, 7}), tmp_path)
     model = Architecture.read(tiny_model())
     rules = packing_rules(config, model, 1, gpu=False)

@@ -124,8 +124,8 @@ def _parse_header(cells: list[str], origin: str) -> list[str]:
 
 def _cell_count_error(cells: list[str], header: list[str], origin: str) -> UserError:
     message = (
-        f"{origin}: the row that starts with {cells[0]!r:.40} has {len(cells)} cells, "
-        f"but the header has {len(header)}"
+        f"{origin}: the header has {len(header)} cells, "
+        f"but the row that starts with {cells[0]!r:.40} has {len(cells)}"
     )
     if len(cells) > len(header):
         message += ". Put a cell in double quotes if it holds the delimiter"

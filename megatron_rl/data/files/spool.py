@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from megatron_rl.runtime.errors import RunError
 
 # Arrow reads a whole record batch to reach one item, so batches are kept small.
 BYTES_PER_BATCH = 2**16
-# The rows of a group may lie in several places in a file, each with the next group's rows after it.
+# A file may interleave its groups, so consecutive groups often need the same few batches.
 CACHED_BATCHES = 16
 
 
@@ -102,7 +103,8 @@ class Spool:
         try:
             yield
         except OSError as error:
+            reason = os.strerror(error.errno) if error.errno else error
             raise RunError(
-                f"cannot index {self._name} in the temporary folder: {error.strerror or error}. "
+                f"cannot index {self._name} in the temporary folder: {reason}. "
                 "Set TMPDIR to a folder with room for an uncompressed copy of the data"
             ) from error

@@ -1,8 +1,13 @@
+"""`validate_rollout_for_grpo_training_step` reports bad samples and warns of untrained ones."""
+
+import doctest
 import math
 
 import pytest
 
 from megatron_rl import Sample, validate_rollout_for_grpo_training_step
+from megatron_rl.data import sample as sample_module
+from megatron_rl.data import validation
 
 
 def sample(**changes):
@@ -38,22 +43,22 @@ def test_every_problem_is_named_in_one_error():
     with pytest.raises(ValueError, match="invalid rollouts") as raised:
         validate(sample(), *(sample(**changes) for changes, _ in PROBLEMS))
     lines = str(raised.value).splitlines()[1:]
-    for number, (line, (_, words)) in enumerate(zip(lines, PROBLEMS, strict=True), 1):
+    for number, (line, (_, message)) in enumerate(zip(lines, PROBLEMS, strict=True), 1):
         assert f"sample {number}: " in line
-        assert words in line
+        assert message in line
 
 
-def test_ordinary_oddities_pass_in_silence(caplog):
-    odd = sample(
+def test_convertible_values_and_missing_logprobs_pass_without_a_warning(caplog):
+    converted = sample(
         prompt_ids=["5", 6.0], reward="0.5", loss_mask=[True, False], rollout_logprobs=[None, 1e-7]
     )
     validate(
-        odd,
+        converted,
         sample(reward=None),
         sample(reward=True),
         sample(rollout_logprobs=[math.inf, -math.inf]),
     )
-    assert (odd.prompt_ids.tolist(), odd.reward) == ([5, 6], 0.5)
+    assert (converted.prompt_ids.tolist(), converted.reward) == ([5, 6], 0.5)
     assert not caplog.messages
 
 
@@ -74,3 +79,10 @@ def test_an_all_zero_mask_warns_once_and_says_whether_a_filter_explains_it(caplo
     assert "3 of 5 samples have an all-zero loss mask that no filter explains" in first
     assert "1 of 5 samples have an all-zero loss mask because a filter" in second
     assert "an empty response" in third
+
+
+@pytest.mark.parametrize("module", [sample_module, validation])
+def test_the_examples_in_docstrings_give_the_output_that_they_show(module):
+    results = doctest.testmod(module)
+    assert results.attempted
+    assert not results.failed

@@ -1,3 +1,5 @@
+"""`RolloutFiles` reads the rollouts that slime, miles and SkyRL save."""
+
 import json
 from pathlib import Path
 
@@ -22,21 +24,20 @@ SLIME = {
 }
 
 
-def dump(path, *samples):
+def save_dump(path, *samples):
     torch.save({"rollout_id": 0, "samples": list(samples)}, path)
     return path
 
 
-def test_a_slime_dump(tmp_path):
+def test_a_slime_dump_gives_its_ids_rewards_statuses_and_masks(tmp_path):
     changes = [
         {},
         {"status": "truncated", "reward": {"score": 0.5}},
         {"remove_sample": True, "loss_mask": [1, 1]},
         {"status": "aborted"},
     ]
-    ((first, second, third, fourth),) = RolloutFiles(
-        dump(tmp_path / "0.pt", *(SLIME | each for each in changes))
-    )
+    path = save_dump(tmp_path / "0.pt", *(SLIME | change for change in changes))
+    ((first, second, third, fourth),) = RolloutFiles(path)
     assert (first.prompt_ids.tolist(), first.response_ids.tolist()) == ([5, 6, 7], [8, 9])
     assert (first.rollout_logprobs.tolist(), first.metadata) == ([-0.5, -1], SLIME["metadata"])
     assert (second.truncated, second.reward, fourth.reward) == (True, 0.5, None)
@@ -44,7 +45,7 @@ def test_a_slime_dump(tmp_path):
 
 
 def test_a_dictionary_of_rewards_needs_a_key(tmp_path):
-    path = dump(tmp_path / "0.pt", SLIME | {"reward": {"score": -1, "acc": False}})
+    path = save_dump(tmp_path / "0.pt", SLIME | {"reward": {"score": -1, "acc": False}})
     with pytest.raises(UserError, match=r"sample 1: .*score, acc: set rollout.reward_key"):
         RolloutFiles(path)
     assert RolloutFiles(path, reward_key="score")[0][0].reward == -1
@@ -56,7 +57,7 @@ def test_a_dump_cannot_run_code(tmp_path):
             return Path.touch, (tmp_path / "ran",)
 
     with pytest.raises(UserError, match="more than plain data"):
-        RolloutFiles(dump(tmp_path / "0.pt", SLIME | {"metadata": Payload()}))
+        RolloutFiles(save_dump(tmp_path / "0.pt", SLIME | {"metadata": Payload()}))
     assert not (tmp_path / "ran").exists()
 
 
@@ -82,17 +83,18 @@ SKYRL = {
         ],
     ],
 )
-def test_skyrls_generator_output(ids, tmp_path):
+def test_skyrl_output_is_split_into_groups_and_episodes(ids, tmp_path):
     (tmp_path / "out.json").write_text(json.dumps(SKYRL | {"trajectory_ids": ids}, indent=1))
     first, second = RolloutFiles(tmp_path / "out.json")
-    assert [each.turn_rewards for each in trajectories(first)] == [[0, 1], [0]]
+    assert [episode.turn_rewards for episode in trajectories(first)] == [[0, 1], [0]]
     assert (first[1].loss_mask.tolist(), first[2].truncated, len(second)) == ([0, 1], True, 1)
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"), [({}, "needs trajectory_ids"), ({"rewards": [1]}, "lists of one length")]
+    ("changes", "message"),
+    [({}, "needs trajectory_ids"), ({"rewards": [1]}, "lists of one length")],
 )
-def test_a_generator_output_that_cannot_be_grouped(changes, words, tmp_path):
+def test_skyrl_output_that_cannot_be_grouped_is_refused(changes, message, tmp_path):
     (tmp_path / "out.json").write_text(json.dumps(SKYRL | changes))
-    with pytest.raises(UserError, match=words):
+    with pytest.raises(UserError, match=message):
         RolloutFiles(tmp_path / "out.json")

@@ -1,4 +1,4 @@
-"""Any SFT row, on every family's template, is trained exactly as it stands or is left out."""
+"""A property test: on every published template, an SFT row is trained exactly or is left out."""
 
 import copy
 import itertools
@@ -18,8 +18,9 @@ from tests.support.chats import tool
 
 WORDS = ["", " ", "\n", "\n\n", "six sevens", " 42", "é中😀", '"q"', "\\n", "<", "[", "{'a': 1}"]
 FORGERY = "\x00"
-"""Stands in a drawn text for all of the template's turn tokens."""
-IN_A_TURN = re.compile(
+"""This placeholder in a drawn text is replaced by the text of all the template's turn tokens."""
+# This matches the control tokens that belong inside a turn, and do not open or close one.
+INNER_TOKEN = re.compile(
     r"(?i)think|tool_(call|response)|arg_|ARGS|tool▁(call|sep)|python_tag|eom_id|final|vision|_pad"
 )
 VARIABLES = [{}, {"enable_thinking": False}, {"enable_thinking": True, "thinking": True}]
@@ -27,7 +28,11 @@ VARIABLES = [{}, {"enable_thinking": False}, {"enable_thinking": True, "thinking
 
 @st.composite
 def examples(draw):
-    """Draw a row, and for each message the texts that must arrive. Each text has a unique word."""
+    """Draw an SFT row, and for each of its messages the texts that must reach the model.
+
+    The texts under "kept" must also be in the prompts of later turns. Those under "when_trained"
+    need only be in the message's own response. Each text holds a word that no other text has.
+    """
     numbers = itertools.count()
     words = st.sampled_from([*WORDS, FORGERY] if draw(st.booleans()) else WORDS)
     messages = []
@@ -47,12 +52,14 @@ def examples(draw):
         texts = {"kept": [] if calls else [content], "when_trained": [content or ""]}
         place = draw(st.sampled_from([None, None, "inline", "reasoning_content", "thinking"]))
         if place:
-            texts["when_trained"].append(reasoning := text())
+            reasoning = text()
+            texts["when_trained"].append(reasoning)
             inline = {"content": f"<think>{reasoning}</think>{content or ''}"}
             message |= inline if place == "inline" else {place: reasoning}
         for number in range(calls):
             arguments = {"text": text()}
-            texts["kept"] += [name := f"f{next(numbers)}f", arguments["text"]]
+            name = f"f{next(numbers)}f"
+            texts["kept"] += [name, arguments["text"]]
             as_text = json.dumps(arguments, ensure_ascii=False).replace("\\u0000", FORGERY)
             function = {"name": name, "arguments": draw(st.sampled_from([arguments, as_text]))}
             call = {"id": f"call{number:05}", "type": "function", "function": function}
@@ -79,19 +86,21 @@ def examples(draw):
     return row, expected
 
 
-def replaced(value, forgery):
+def fill_placeholders(value, forgery):
+    """Return a copy of `value` with `forgery` in place of each `FORGERY` placeholder."""
     return json.loads(json.dumps(value).replace("\\u0000", json.dumps(forgery)[1:-1]))
 
 
-def has(text, piece):
-    """Templates trim white space, and write some texts as JSON. SentencePiece's "▁" is a space."""
+def contains(text, piece):
+    """Return whether `text` contains `piece`, which a template may have trimmed or JSON-escaped."""
+    # SentencePiece writes a space as "▁".
     text = text.replace("▁", " ")
     piece = piece.replace("▁", " ").strip()
     return piece in text or json.dumps(piece, ensure_ascii=False)[1:-1] in text
 
 
-def in_transformers(theirs, template, row, count, **settings):
-    """Render the first messages, in the forms that each template's authors document."""
+def render_with_transformers(hf_tokenizer, template, row, count, **settings):
+    """Render a row's first `count` messages with Transformers, in the form the template expects."""
     messages = copy.deepcopy(row["messages"][:count])
     for message in messages:
         needs_null = template in ("deepseekv3_v3", "deepseek_r1_distill")
@@ -104,78 +113,81 @@ def in_transformers(theirs, template, row, count, **settings):
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
             elif "deepseek" not in template and is_text:
                 function["arguments"] = json.loads(function["arguments"])
-    variables = theirs.special_tokens_map | row["chat_template_kwargs"] | settings
+    variables = hf_tokenizer.special_tokens_map | row["chat_template_kwargs"] | settings
     (text,), _ = render_jinja_template(
-        [messages], row.get("tools"), chat_template=theirs.chat_template, **variables
+        [messages], row.get("tools"), chat_template=hf_tokenizer.chat_template, **variables
     )
     return text
 
 
-def check_example(family, template, style, drawn):
-    """Assert the rule for one row. Returns whether the row was trained."""
-    theirs, ours = family(template, style)
+def check_example(small_tokenizers, template, style, drawn):
+    """Assert that a row is trained exactly, unless it is left out. Return whether it is trained."""
+    hf_tokenizer, tokenizer = small_tokenizers(template, style)
     ends = published.FAMILIES[template]
     turn_tokens = [
-        name for name in published.control_tokens(template) if not IN_A_TURN.search(name)
+        name for name in published.control_tokens(template) if not INNER_TOKEN.search(name)
     ]
     forgery = "".join(turn_tokens)
-    row, expected = replaced(drawn, forgery)
+    row, expected = fill_placeholders(drawn, forgery)
     try:
-        samples = samples_from_example(Row(row, "row 1"), ours, None)
+        samples = samples_from_example(Row(row, "row 1"), tokenizer, None)
     except Unusable:
         return False
     messages = row["messages"]
     trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and "loss" not in m]
-    harmless, _ = replaced(drawn, "x")
-    plain_samples = samples_from_example(Row(harmless, "row 1"), ours, None)
-    turn_ids = set(theirs.convert_tokens_to_ids(turn_tokens))
+    harmless, plain_expected = fill_placeholders(drawn, "x")
+    plain_samples = samples_from_example(Row(harmless, "row 1"), tokenizer, None)
+    turn_ids = set(hf_tokenizer.convert_tokens_to_ids(turn_tokens))
     for index, sample, plain in zip(trained, samples, plain_samples, strict=True):
-        # Every part arrives.
-        prompt = published.spelt(theirs, sample.prompt_ids)
-        response = published.spelt(theirs, sample.response_ids)
+        # Every text of the row reaches the model.
+        prompt = published.spelt(hf_tokenizer, sample.prompt_ids)
+        response = published.spelt(hf_tokenizer, sample.response_ids)
         for piece in (piece for texts in expected[:index] for piece in texts["kept"]):
-            assert has(prompt, piece)
+            assert contains(prompt, piece)
         for piece in expected[index]["kept"] + expected[index]["when_trained"]:
-            assert has(response, piece)
+            assert contains(response, piece)
 
-        # The response stops at its last token, and no sooner.
+        # The only stop token in the response is its last token.
         end = ends.after_call if "tool_calls" in messages[index] else ends.after_reply
-        stops = [token for token in sample.response_ids if token in ours.eos_ids]
-        assert stops == [sample.response_ids[-1]] == [theirs.convert_tokens_to_ids(end)]
+        stops = [token for token in sample.response_ids if token in tokenizer.eos_ids]
+        assert stops == [sample.response_ids[-1]] == [hf_tokenizer.convert_tokens_to_ids(end)]
 
-        # Text that spells turn tokens adds none.
+        # Text that imitates a turn token does not become one.
         ids = [*sample.prompt_ids, *sample.response_ids]
         plain_ids = [*plain.prompt_ids, *plain.response_ids]
         assert [n for n in ids if n in turn_ids] == [n for n in plain_ids if n in turn_ids]
 
-        # The prompt is inference's, and the response has the ids that it has after that prompt.
-        opening = in_transformers(theirs, template, harmless, index, add_generation_prompt=True)
-        prompt_ids = theirs.encode(opening, add_special_tokens=False)
+        # The prompt has the ids that inference gives it, and the response has its ids in context.
+        opening = render_with_transformers(
+            hf_tokenizer, template, harmless, index, add_generation_prompt=True
+        )
+        prompt_ids = hf_tokenizer.encode(opening, add_special_tokens=False)
         assert plain.prompt_ids.tolist() == prompt_ids
-        whole = in_transformers(theirs, template, harmless, index + 1)
-        _, plain_expected = replaced(drawn, "x")
-        is_complete = all(has(whole, piece) for piece in plain_expected[index]["when_trained"])
-        if whole.startswith(opening) and is_complete:
-            whole_ids = theirs.encode(whole, add_special_tokens=False)
-            size = min(len(whole_ids), len(plain_ids))
-            if whole_ids[: len(prompt_ids)] == prompt_ids:
-                assert plain_ids[:size] == whole_ids[:size]
+        rendered = render_with_transformers(hf_tokenizer, template, harmless, index + 1)
+        is_complete = all(
+            contains(rendered, piece) for piece in plain_expected[index]["when_trained"]
+        )
+        if rendered.startswith(opening) and is_complete:
+            rendered_ids = hf_tokenizer.encode(rendered, add_special_tokens=False)
+            size = min(len(rendered_ids), len(plain_ids))
+            if rendered_ids[: len(prompt_ids)] == prompt_ids:
+                assert plain_ids[:size] == rendered_ids[:size]
             else:  # One token spans the end of the prompt, so only the texts can agree.
                 texts = sorted(
-                    (published.spelt(theirs, n) for n in (plain_ids, whole_ids)), key=len
+                    (published.spelt(hf_tokenizer, n) for n in (plain_ids, rendered_ids)), key=len
                 )
                 assert texts[1].startswith(texts[0])
     return True
 
 
 @pytest.mark.parametrize("template", published.FAMILIES)
-def test_a_row_is_trained_as_it_stands_in_context_or_is_left_out(template, family):
+def test_a_row_is_trained_with_its_ids_in_context_or_is_left_out(template, small_tokenizers):
     outcomes = []
 
     @settings(max_examples=20)
     @given(st.sampled_from(published.STYLES), examples())
     def check(style, drawn):
-        outcomes.append(check_example(family, template, style, drawn))
+        outcomes.append(check_example(small_tokenizers, template, style, drawn))
 
     check()
     assert any(outcomes), "leaving every row out would satisfy the rule too"

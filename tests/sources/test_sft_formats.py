@@ -1,4 +1,4 @@
-"""ShareGPT and Alpaca rows, and the columns beside a prompt, mean what they mean elsewhere."""
+"""ShareGPT and Alpaca rows, and columns such as `system`, are read as other trainers read them."""
 
 import json
 
@@ -7,11 +7,9 @@ import pandas
 import pytest
 
 from megatron_rl import RolloutFiles, UserError
-from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import DataConfig
 from megatron_rl.config.prompts import GivenRows
 from megatron_rl.sources.prompts import Prompts
-from tests.support import chats
 from tests.support.chats import ADD, SYSTEM, assistant, user
 from tests.support.rollouts import write
 
@@ -21,22 +19,20 @@ RESULT = {"role": "tool", "content": "3"}
 
 
 @pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("qwen3")
-    chats.tokenizer("qwen3").save_pretrained(folder)
-    return Tokenizer(folder)
+def tokenizer(full_size_tokenizers):
+    return full_size_tokenizers("qwen3")[1]
 
 
-def source_of(rows):
+def as_source(rows):
     return GivenRows(rows, "data") if isinstance(rows, list) else str(rows)
 
 
 @pytest.fixture
 def trained(tokenizer):
-    """Read SFT rows, and return the prompt and the response of each trained turn."""
+    """Return a function that reads SFT rows as the (prompt, response) texts of trained turns."""
 
     def read(rows):
-        groups = RolloutFiles(source_of(rows), tokenizer, needs_rewards=False)
+        groups = RolloutFiles(as_source(rows), tokenizer, needs_rewards=False)
         samples = [sample for group in groups for sample in group]
         return [(tokenizer.decode(s.prompt_ids), tokenizer.decode(s.response_ids)) for s in samples]
 
@@ -45,8 +41,10 @@ def trained(tokenizer):
 
 @pytest.fixture
 def prompts(tokenizer):
+    """Return a function that reads rows as a list of prompts, with some `data` settings."""
+
     def read(rows, **settings):
-        return list(Prompts(source_of(rows), "train", DataConfig(**settings), tokenizer, 999))
+        return list(Prompts(as_source(rows), "train", DataConfig(**settings), tokenizer, 999))
 
     return read
 
@@ -70,7 +68,7 @@ SHAREGPT = {
         turn("gpt", "It is 3.", weight=1),
     ],
 }
-SHAREGPT_MEANS = {
+SHAREGPT_AS_MESSAGES = {
     "tools": [ADD],
     "messages": [
         *(SYSTEM, user("Add."), assistant("", tool_calls=CALLS), RESULT),
@@ -85,19 +83,23 @@ ALPACA = {
     "history": [["Hi", "Hello"]],
     "text": "Below is an instruction that describes a task.",
 }
-ALPACA_MEANS = {"messages": [SYSTEM, *HELLO, user("Add.\n1, 2"), assistant("3")]}
+ALPACA_AS_MESSAGES = {"messages": [SYSTEM, *HELLO, user("Add.\n1, 2"), assistant("3")]}
 
 
 @pytest.mark.parametrize(
-    ("row", "meaning"), [(SHAREGPT, SHAREGPT_MEANS), (ALPACA, ALPACA_MEANS)], ids=["gpt", "alpaca"]
+    ("row", "equivalent"),
+    [(SHAREGPT, SHAREGPT_AS_MESSAGES), (ALPACA, ALPACA_AS_MESSAGES)],
+    ids=["gpt", "alpaca"],
 )
-def test_each_kind_of_file_trains_as_its_messages_do(row, meaning, trained, tmp_path):
+def test_sharegpt_and_alpaca_in_any_file_format_train_like_their_messages(
+    row, equivalent, trained, tmp_path
+):
     write(tmp_path / "rows.jsonl", [row])
     (tmp_path / "rows.json").write_text(json.dumps([row], indent=2))
     datasets.Dataset.from_list([row]).to_parquet(tmp_path / "rows.parquet")
     table = pandas.DataFrame([row]).rename(columns=str.title)
     (tmp_path / "rows.csv").write_text("My examples\n" + table.to_csv(sep=";"))
-    expected = trained([meaning])
+    expected = trained([equivalent])
     assert len(expected) == 2
     for path in tmp_path.iterdir():
         assert trained(path) == expected, path.name
@@ -132,13 +134,13 @@ def test_each_kind_of_file_trains_as_its_messages_do(row, meaning, trained, tmp_
         ),
     ],
 )
-def test_other_spellings_of_a_conversation(row, messages, trained):
+def test_variants_of_a_conversation_train_like_its_messages(row, messages, trained):
     rollout = {"prompt": [SYSTEM, user("Hi")], "response": "Hello"}
     assert trained([row]) == trained([{"messages": messages} if messages else rollout])
 
 
 @pytest.mark.parametrize(
-    ("row", "words"),
+    ("row", "message"),
     [
         ({"conversations": [turn("narrator", "Hi")]}, "`from` 'narrator'"),
         ({"conversations": [{"from": "human", "text": "Hi"}]}, "no `value`; it has from, text"),
@@ -155,8 +157,8 @@ def test_other_spellings_of_a_conversation(row, messages, trained):
         ({"question": "Hi", "answer": "Hello"}, "Alpaca's `instruction` and `output`"),
     ],
 )
-def test_what_cannot_be_trained_as_written_is_refused_by_name(row, words, trained):
-    with pytest.raises(UserError, match=f"row 1.*{words}"):
+def test_what_cannot_be_trained_as_written_is_refused_by_name(row, message, trained):
+    with pytest.raises(UserError, match=f"row 1.*{message}"):
         trained([row])
 
 
@@ -168,7 +170,7 @@ def test_a_malformed_conversation_is_left_out_and_counted(trained, caplog):
 
 
 @pytest.mark.parametrize("header", ["PROMPT,COMPLETION", "Instruction,Output"])
-def test_a_spreadsheets_total_is_left_out_and_counted(header, trained, tmp_path, caplog):
+def test_a_total_row_of_a_spreadsheet_is_left_out_and_counted(header, trained, tmp_path, caplog):
     (tmp_path / "a.csv").write_text(f"{header}\nHi,Hello\nBye,Goodbye\nTotal,\n")
     assert len(trained(tmp_path / "a.csv")) == 2
     assert "leaving out 1 of 3 rows" in caplog.text
@@ -188,7 +190,7 @@ def test_a_damaged_chat_in_a_csv_is_not_taken_for_a_string(cell, prompts, tmp_pa
         prompts(tmp_path / "a.csv")
 
 
-def test_a_csvs_headings_may_be_in_any_case(trained, prompts, tmp_path):
+def test_csv_headings_may_be_in_any_case(trained, prompts, tmp_path):
     (tmp_path / "a.csv").write_text("PROMPT,COMPLETION\nA fruit:, apple\n")
     assert trained(tmp_path / "a.csv") == [("<bos>A fruit:", " apple<|im_end|>")]
     (tmp_path / "b.csv").write_text("prompt,Answer,SYSTEM\nHi,4,Be brief.\n")
@@ -215,22 +217,22 @@ def test_only_a_csv_cell_is_parsed_as_messages(trained, prompts, tmp_path):
         ({"prompt": "Hi", "system": "Be brief."}, "prompt", [SYSTEM, user("Hi")]),
         ({"prompt": "Hi", "system": "", "history": [], "images": []}, "prompt", "Hi"),
         ({"prompt": "Hi", "history": ["e4", "e5"], "image": "python:3.12"}, "prompt", "Hi"),
-        (ALPACA, "instruction", ALPACA_MEANS["messages"][:-1]),
+        (ALPACA, "instruction", ALPACA_AS_MESSAGES["messages"][:-1]),
         ({"conversations": EXCHANGE[:1]}, "conversations", [user("Hi")]),
     ],
 )
-def test_the_columns_beside_a_prompt_reach_it(row, key, content, prompts):
+def test_system_history_and_input_columns_are_added_to_the_prompt(row, key, content, prompts):
     (prompt,) = prompts([row], prompt_key=key)
     assert prompt.content == content
     assert prompt.columns == {name: cell for name, cell in row.items() if name != key}
 
 
-def test_a_rows_system_column_overrules_the_runs(prompts):
+def test_the_system_column_overrides_data_system_prompt(prompts):
     (prompt,) = prompts([{"prompt": "Hi", "system": "Be brief."}], system_prompt="Be long.")
     assert prompt.content == [SYSTEM, user("Hi")]
 
 
-def test_verls_enable_thinking_column_reaches_the_template(trained, prompts, tokenizer):
+def test_the_enable_thinking_column_reaches_the_template(trained, prompts, tokenizer):
     row = {"prompt": [user("Hi")], "completion": "Hello", "enable_thinking": "False"}
     ((sft_prompt, _),) = trained([row])
     assert sft_prompt.endswith("<think>\n\n</think>\n\n")
@@ -253,14 +255,14 @@ def test_a_text_model_refuses_media_columns_by_name(column, cell, prompts):
         prompts([{"prompt": "What is it?", column: cell}])
 
 
-def test_files_in_a_folder_are_read_as_they_are_alone(trained, prompts, tmp_path):
+def test_a_csv_in_a_folder_of_splits_keeps_its_cells_as_strings(trained, prompts, tmp_path):
     (tmp_path / "train.csv").write_text("prompt,completion,answer\nq,007,007\nq,NA,NA\n")
     (tmp_path / "test.csv").write_text("prompt,completion,answer\nq,1,1\n")
     assert [prompt.columns["answer"] for prompt in prompts(tmp_path)] == ["007", "NA"]
     assert trained(tmp_path) == trained(tmp_path / "train.csv")
 
 
-def test_a_csv_beside_other_files_is_not_passed_over(trained, tmp_path):
+def test_a_folder_may_mix_csv_and_json_lines(trained, tmp_path):
     write(tmp_path / "a.jsonl", [{"prompt": "q", "completion": "a"}])
     (tmp_path / "b.csv").write_text("prompt,completion\nq,b\n")
     assert [response for _, response in trained(tmp_path)] == ["a<|im_end|>", "b<|im_end|>"]

@@ -15,7 +15,7 @@ import numpy as np
 from megatron_rl.runtime.errors import RunError
 
 # Arrow reads a whole record batch to reach one item, so batches are kept small.
-BYTES_PER_BATCH = 2**16
+BYTES_PER_BATCH = 2**15
 # A file may interleave its groups, so consecutive groups often need the same few batches.
 CACHED_BATCHES = 16
 

@@ -125,7 +125,7 @@ def samples_from_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None)
 
 
 def check_trainable(row: Row, samples: list[Sample], max_tokens: int | None) -> None:
-    """Raise `Unusable` for an SFT example or a rollout that is too long or has nothing to imitate.
+    """Raise `Unusable` for an SFT example or a rollout that is too long or has no response.
 
     Args:
         row: The row as it was read.

@@ -44,9 +44,8 @@ def convert_text_columns(row: Row) -> Row:
     """
     if _has_any(row, "prompt_ids", "new_prompt_ids"):
         return row
-    if _has_any(row, "prompt") and any(
-        row.fields.get(name) is not None for name in _RESPONSE_COLUMNS
-    ):
+    has_response = any(row.fields.get(name) is not None for name in _RESPONSE_COLUMNS)
+    if has_response and _has_any(row, "prompt"):
         return _apply_context_columns(row)
     try:
         is_standard = _has_any(row, "messages", "completion")

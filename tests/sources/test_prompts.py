@@ -212,8 +212,6 @@ def test_a_full_temporary_folder_raises_an_error_that_names_tmpdir(kind, load, t
     path = write(tmp_path / "a.jsonl", ROWS)
     if kind == "parquet":
         datasets.Dataset.from_list(ROWS).to_parquet(path)
-    full_disk = mock.patch(
-        "tempfile.TemporaryFile", functools.partial(open, "/dev/full_disk", "r+b")
-    )
+    full_disk = mock.patch("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "r+b"))
     with full_disk, pytest.raises(RunError, match=r"temporary folder: No space left.*TMPDIR"):
         load(path)

@@ -14,6 +14,7 @@ from megatron_rl.config.prompts import GivenRows, Source
 from megatron_rl.data.columns import CONTEXT_COLUMNS, match_headings
 from megatron_rl.data.files.arrow_rows import (
     batch_to_dicts,
+    column_to_list,
     dataset_to_batches,
     has_transform,
     is_dataset,
@@ -190,29 +191,43 @@ class PromptRows:
         self._pending = []
         size = self._batches.append(rows)
         self._rows_per_batch = min(BYTES_PER_BATCH * len(rows) // size + 1, 2 * len(rows))
-        self._summarize([fields for fields, _ in rows], lambda index: rows[index][1])
+        self._summarize_rows([fields for fields, _ in rows], lambda index: rows[index][1])
 
     def _summarize_arrow_batch(self, batch: Any) -> None:
         """Summarize an Arrow batch, and convert only its correct answers to Python objects."""
         headings = self._add_standard_names({name: name for name in batch.column_names}, self._name)
         self.columns |= dict.fromkeys(headings)
         names = [name for name in (*GOLD_COLUMNS, "reward_model") if name in headings]
-        answers = batch.select([headings[name] for name in names]).rename_columns(names)
-        rows = batch_to_dicts(answers, self._key) if names else [{}] * len(batch)
+        columns = {name: column_to_list(batch, headings[name]) for name in names}
         start = len(self)
-        self._summarize(rows, lambda index: self._arrow_origin(start + index))
 
-    def _summarize(self, rows: list[dict[str, Any]], get_origin: Callable[[int], str]) -> None:
-        """Record the length, the columns and the correct answers of the next batch."""
-        columns = dict.fromkeys(itertools.chain(*rows))
-        if "reward_model" in columns:
+        def get_origin(index: int) -> str:
+            return self._arrow_origin(start + index)
+
+        if "reward_model" in columns:  # verl's answers must be taken out of that column row by row.
+            cells = zip(*columns.values(), strict=True)
+            self._summarize_rows([dict(zip(names, row, strict=True)) for row in cells], get_origin)
+        else:
+            self._record_batch(len(batch), columns, get_origin)
+
+    def _summarize_rows(self, rows: list[dict[str, Any]], get_origin: Callable[[int], str]) -> None:
+        """Record the columns and the correct answers of a batch of rows that are dicts."""
+        names = dict.fromkeys(itertools.chain(*rows))
+        if "reward_model" in names:
             rows = list(map(_add_verl_answer, rows))
-            columns = dict.fromkeys(itertools.chain(*rows))
-        self.columns |= columns
+            names = dict.fromkeys(itertools.chain(*rows))
+        self.columns |= names
+        answers = {name: [row.get(name) for row in rows] for name in GOLD_COLUMNS if name in names}
+        self._record_batch(len(rows), answers, get_origin)
+
+    def _record_batch(
+        self, length: int, answers: dict[str, list[Any]], get_origin: Callable[[int], str]
+    ) -> None:
+        """Record the next batch's length, and add its correct answers, by column, to `gold`."""
         earlier_rows = len(self)
-        if rows and not earlier_rows:
+        if length and not earlier_rows:
             self._first_origin = get_origin(0)
-        self._batch_starts.append(earlier_rows + len(rows))
+        self._batch_starts.append(earlier_rows + length)
         for column in GOLD_COLUMNS:
             if column not in self.columns:
                 continue
@@ -220,7 +235,7 @@ class PromptRows:
                 # The column first appears in this batch, so every earlier row has an empty answer.
                 self.gold[column] = GoldAnswers()
                 self.gold[column].add([None] * earlier_rows, lambda _: self._first_origin)
-            self.gold[column].add([row.get(column) for row in rows], get_origin)
+            self.gold[column].add(answers.get(column) or [None] * length, get_origin)
 
     def _arrow_origin(self, index: int) -> str:
         return f"{self._name}, row {index + 1}"

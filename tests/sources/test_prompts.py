@@ -132,6 +132,8 @@ def test_a_chat_is_read_from_verl_parquet_and_from_a_csv_cell(load, tmp_path):
     (cell,) = load(tmp_path / "chat.csv")
     assert verl.content == cell.content == chat
     assert (verl.columns["answer"], verl.columns["data_source"]) == ("4", "gsm8k")
+    gold = PromptRows(str(tmp_path / "verl.parquet"), "train", "prompt").gold
+    assert gold["answer"].kinds == gold["ground_truth"].kinds == {"plain": 1}
 
 
 def test_a_huge_prompt_is_left_out_without_being_tokenized(tiny_model, tmp_path, caplog):

@@ -177,6 +177,15 @@ def batch_to_dicts(batch: Any, *message_columns: str) -> list[dict[str, Any]]:
     return rows
 
 
+def column_to_list(batch: Any, name: str) -> list[Any]:
+    """Convert one column of an Arrow batch to Python values, parsing any that are JSON text."""
+    column = batch.column(name)
+    values = column.to_pylist()
+    if "arrow.json" not in str(column.type):
+        return values
+    return [_restore_value(value, column.type, drop_nulls=False) for value in values]
+
+
 def _restore_value(value: Any, arrow_type: Any, drop_nulls: bool) -> Any:
     """Parse the parts of a value that Arrow stores as JSON text, and drop null fields if asked."""
     if value is None:

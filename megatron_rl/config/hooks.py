@@ -1,4 +1,7 @@
-"""How a config names users' code: by a name, or from Python as the function itself."""
+"""The config entries for hooks, which are users' functions and classes such as rewards and agents.
+
+A config gives a hook by name. A Python script may pass the function itself.
+"""
 
 import contextlib
 import re
@@ -20,37 +23,57 @@ from pydantic_core import to_jsonable_python
 
 from megatron_rl.config.section import Section
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.finding import GivenFunction, find_function
+from megatron_rl.runtime.hook_imports import GivenFunction, HookSpec
 
-# The text of an option with such a name is a credential, and is never written out.
+# A string option whose name matches this is taken for a credential, and is never written out.
 _SECRET_NAME = re.compile(
     r"(^|[_-])(api[_-]?key|(access|secret)[_-]key|secret|password|authorization"
     r"|(access|api|auth|bearer|hf)[_-]token)$",
     re.IGNORECASE,
 )
 _HIDDEN = "<hidden>"
+# These options of a reward are settings for the trainer, and are not passed to the function.
+_REWARD_SETTINGS = ("weight", "per_group")
 
 
 class Hook(Section):
-    """A function by name: `name`, or `{name: {option: value}}`."""
+    """A function or class with its options, written as `name` or as `{name: {option: value}}`."""
 
     name: str
+    """The hook's name is that of a built-in, or `module:function`, or `file.py:function`."""
     options: dict[str, Any] = Field(default_factory=dict)
+    """The options are passed to the hook as keyword arguments."""
     given: InstanceOf[GivenFunction] | None = None
-    """The function itself, if it stood in place of the name."""
+    """This holds the function itself, if a Python script passed it in place of a name."""
 
-    def find(
-        self, built_in: Mapping[str, Callable[..., Any]], kind: str, own_process: bool = True
-    ) -> Callable[..., Any]:
-        """Import it. `kind` is what messages call it."""
-        if _has_hidden_text(self.options):
+    def spec(self, kind: str) -> HookSpec:
+        """Return a lightweight description from which a worker process can import the hook.
+
+        Args:
+            kind: What error messages call the hook, such as "reward".
+
+        Raises:
+            UserError: If an option is a credential that was hidden when the config was saved.
+        """
+        if _contains_hidden_value(self.options):
             raise UserError(
                 f"the {kind} {self.name} has an option that is `{_HIDDEN}`, since a run does not "
                 "save credentials: give its value again, or use the config that the run began with"
             )
-        if self.given is not None:
-            return self.given.load()
-        return find_function(self.name, built_in, kind, own_process)
+        return HookSpec(kind, self.name, self.options, self.given)
+
+    def find(
+        self, built_in: Mapping[str, Callable[..., Any]], kind: str, own_process: bool = True
+    ) -> Callable[..., Any]:
+        """Import the hook into this process and return it, without applying its options.
+
+        Args:
+            built_in: The functions that can be named without a module or a file.
+            kind: What error messages call the hook, such as "filter".
+            own_process: Whether this process runs nothing but the hook. Only then may the modules
+                next to a user's file hide installed packages.
+        """
+        return self.spec(kind).load(built_in, own_process)
 
     @model_validator(mode="before")
     @classmethod
@@ -61,7 +84,7 @@ class Hook(Section):
             fields = value
         elif isinstance(value, dict) and len(value) == 1:
             ((name, options),) = value.items()
-            fields = {"name": name, **cls._fields_from(options or {})}
+            fields = {"name": name, **cls._fields_from_options(options or {})}
         else:
             raise ValueError("write `name`, or `{name: {option: value}}`")
         if not callable(fields["name"]):
@@ -70,47 +93,58 @@ class Hook(Section):
         return fields | {"name": given.name, "given": given}
 
     @classmethod
-    def _fields_from(cls, options: Any) -> dict[str, Any]:
+    def _fields_from_options(cls, options: Any) -> dict[str, Any]:
         return {"options": options}
 
     @model_serializer
     def _to_yaml(self, info: SerializationInfo) -> Any:
-        options = {**self.options, **{key: getattr(self, key) for key in self._own_keys()}}
+        options = self.options | {key: getattr(self, key) for key in self._changed_settings()}
         name: str | Callable[..., Any] = self.name
         if info.mode_is_json():
-            options = _printable(options)
+            options = _safe_to_save(options)
         elif self.given is not None:
             name = self.given.load()
         return {name: options} if options else name
 
-    def _own_keys(self) -> list[str]:
+    def _changed_settings(self) -> list[str]:
+        """Return the fields of a subclass that must be written among the options."""
         return []
 
 
 class Reward(Hook):
-    """A hook whose option `weight` scales its score."""
+    """A reward function, which takes the settings `weight` and `per_group` among its options."""
 
     weight: float = 1.0
+    """The function's score is multiplied by this weight before the scores are summed."""
+    per_group: bool = False
+    """If true, the function is called for each group as soon as its episodes end, in a pool of
+    processes. If false, it is called once with the whole step. Built-ins always work per group."""
 
     @classmethod
-    def _fields_from(cls, options: Any) -> dict[str, Any]:
+    def _fields_from_options(cls, options: Any) -> dict[str, Any]:
         if not isinstance(options, dict):
             raise ValueError("write a reward's weight as `{name: {weight: 0.5}}`")
-        others = {key: value for key, value in options.items() if key != "weight"}
-        return {"weight": options.get("weight", 1.0), "options": others}
+        settings = {key: value for key, value in options.items() if key in _REWARD_SETTINGS}
+        function_options = {key: value for key, value in options.items() if key not in settings}
+        return settings | {"options": function_options}
 
-    def _own_keys(self) -> list[str]:
-        return self.changed("weight")
+    def _changed_settings(self) -> list[str]:
+        return self.changed(*_REWARD_SETTINGS)
 
 
 def or_own_function(names: Any) -> BeforeValidator:
-    """For a setting that is one of a `Literal`'s names, or else a `Hook`."""
+    """Return a validator for a setting that is either a built-in name or a user's `Hook`.
+
+    Args:
+        names: A `Literal` type that lists the built-in names.
+    """
 
     def check(value: Any) -> Any:
         if isinstance(value, Hook) or value in get_args(names):
             return value
         with contextlib.suppress(ValidationError):
-            if ":" in (hook := Hook.model_validate(value)).name:
+            hook = Hook.model_validate(value)
+            if ":" in hook.name:
                 return hook
         raise ValueError(
             f"must be one of {', '.join(get_args(names))}, or your own function as "
@@ -124,20 +158,25 @@ def _is_secret(name: Any, value: Any) -> bool:
     return isinstance(value, str) and bool(_SECRET_NAME.search(str(name)))
 
 
-def _has_hidden_text(value: Any) -> bool:
-    if type(value) in (dict, list):
-        return any(map(_has_hidden_text, value.values() if type(value) is dict else value))
+def _contains_hidden_value(value: Any) -> bool:
+    if type(value) is dict:
+        return any(map(_contains_hidden_value, value.values()))
+    if type(value) is list:
+        return any(map(_contains_hidden_value, value))
     return isinstance(value, str) and value == _HIDDEN
 
 
-def _printable(value: Any) -> Any:
-    """From Python, an option may be any object. It could hold a key, so only its type is told."""
+def _safe_to_save(value: Any) -> Any:
+    """Convert options to JSON values, and hide credentials.
+
+    A script may pass any object as an option. It could hold a key, so only its type is saved.
+    """
     if type(value) is dict:
         return {
-            str(_printable(key)): _HIDDEN if _is_secret(key, item) else _printable(item)
+            str(_safe_to_save(key)): _HIDDEN if _is_secret(key, item) else _safe_to_save(item)
             for key, item in value.items()
         }
     if type(value) in (list, tuple, set):
-        return list(map(_printable, value))
+        return list(map(_safe_to_save, value))
     is_plain = isinstance(value, str | int | float | date | PurePath | None)
     return to_jsonable_python(value) if is_plain else f"<{type(value).__name__}>"

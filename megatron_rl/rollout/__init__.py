@@ -1,1 +1,1 @@
-"""Where groups come from: episodes, environments and rewards, or files."""
+"""Generate rollouts: play episodes with the policy, and score them with reward functions."""

@@ -1,4 +1,4 @@
-"""One turn of a conversation in token ids: read the model's reply, and add what answers it."""
+"""Handle one turn of a conversation: parse the model's reply, and build the next prompt's ids."""
 
 from typing import Any
 
@@ -12,24 +12,33 @@ from megatron_rl.runtime.errors import UserError, warn_once
 
 # This many tokens at the end of a prompt show whether the template has opened the reasoning.
 _PROMPT_END_TOKENS = 16
-# An observation is encoded with a few tokens before it that are then cut off. This bounds them.
+# An observation is encoded after a few other tokens, which are then cut off. Its length limit
+# allows for this many of them.
 _SPARE_TOKENS = 256
+# This text stands in for a system message, to find out whether the template renders it.
 _MARK = "MEGATRONRLOBSERVATION"
 
 
 def prepare_chat(
     tokenizer: Tokenizer, messages: Any, options: ChatOptions, origin: str
 ) -> tuple[Any, ChatOptions]:
-    """Return the messages and options with which the model sees all of a chat's tool use.
+    """Adapt a chat so that the template renders all of its tools, tool calls and tool results.
 
-    Anything other than a chat is returned as it is, for the tokenizer to encode or refuse.
+    Args:
+        tokenizer: The run's tokenizer.
+        messages: The chat. Anything else is returned unchanged, for the tokenizer to check.
+        options: The chat's tools and template variables.
+        origin: Names the chat in messages.
+
+    Returns:
+        The messages and the options to encode.
     """
     if not is_chat(messages):
         return messages, options
     support = tokenizer.template.tool_support(options)
     if options.tools and not support.reads_calls:
         warn_once(
-            "the model's chat template has no way that we know to write a tool call, "
+            "the model's chat template writes tool calls in no format that we can parse, "
             "so no response will have `tool_calls`",
             origin,
         )
@@ -39,11 +48,11 @@ def prepare_chat(
 def read_reply(
     tokenizer: Tokenizer, sample: Sample, text: str, options: ChatOptions, prefill: str = ""
 ) -> Reply:
-    """Parse a sample by the template that rendered its prompt.
+    """Split a response into reasoning, content and tool calls, in its chat template's format.
 
     Args:
         tokenizer: The run's tokenizer.
-        sample: The turn that the model took.
+        sample: The turn that the model took, with its prompt.
         text: The sample's decoded response.
         options: The tools that the model may call, and the template's variables.
         prefill: The start of the reply, if the prompt gave it and the model continued it.
@@ -58,7 +67,10 @@ def read_reply(
 
 
 def prefill_of(prompt: Any, options: ChatOptions) -> str:
-    """Return the text of a chat's last message if the model is to continue that message."""
+    """Return the start of the reply that a prompt already contains, or an empty string.
+
+    A chat has one if it ends with an assistant's message, and `options` allow continuing that.
+    """
     if not (options.may_continue and is_chat(prompt) and prompt[-1]["role"] == "assistant"):
         return ""
     content = prompt[-1].get("content")
@@ -97,7 +109,8 @@ def next_prompt(
         if tokenizer.ends_with_eos(response):
             # Some templates put a space before the closing token, which the model has sampled too.
             has_space = len(added) > 1 and not tokenizer.decode(added[:1]).strip()
-            added = added[1:] if has_space and added[1] in tokenizer.eos_ids else added
+            if has_space and added[1] in tokenizer.eos_ids:
+                added = added[1:]
             response.pop()
     ids = np.concatenate([turn.prompt_ids, np.array(response + added, np.int32)])
     if len(ids) > limit:
@@ -121,13 +134,15 @@ def _close_turn_and_observe(
     _refuse_moved_instructions(tokenizer, messages, options, origin)
     if not call:
         return ids
-    ends = (index for index, token in enumerate(ids) if token in tokenizer.eos_ids)
-    return ids[next(ends, 0) :]
+    # The model has written the real call, so keep only what follows the stand-in's text.
+    eos_indices = (index for index, token in enumerate(ids) if token in tokenizer.eos_ids)
+    return ids[next(eos_indices, 0) :]
 
 
 def _harmony_call(response: str, observation: Messages) -> Messages:
     """Build a stand-in for gpt-oss's call, from which its template takes the name of a result."""
-    name = harmony_recipient(response.rpartition("<|message|>")[0].rpartition("<|end|>")[2])
+    last_header = response.rpartition("<|message|>")[0].rpartition("<|end|>")[2]
+    name = harmony_recipient(last_header)
     if name is None and observation[0]["role"] == "tool":
         name = observation[0].get("name") or "tool"
     if name is None:
@@ -142,7 +157,9 @@ def _refuse_moved_instructions(
     """Raise if the template moves a system message to the start of the chat, as DeepSeek's do."""
     if all(message["role"] != "system" for message in messages):
         return
-    marked = [m | {"content": _MARK if m["role"] == "system" else "?"} for m in messages]
+    marked = [
+        message | {"content": _MARK if message["role"] == "system" else "?"} for message in messages
+    ]
     ids = tokenizer.encode_observation(marked, options, origin, np.iinfo(np.int32).max)
     if _MARK not in tokenizer.decode(ids):
         raise UserError(

@@ -1,4 +1,4 @@
-"""Within a worker: users' code for many episodes at once, none of which holds another up."""
+"""Run users' code for many episodes at once, inside one worker process."""
 
 import asyncio
 import contextvars
@@ -6,78 +6,114 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 from typing import Any, ClassVar
 
-from megatron_rl.config import Hook
+from megatron_rl.runtime.hook_imports import HookSpec
 from megatron_rl.runtime.hooks import no_exit
-from megatron_rl.runtime.randomness import draw_by_context, seed_this_context
+from megatron_rl.runtime.randomness import SeededCalls
+
+# The error for a call that has timed out shows this many frames of its stack.
+STACK_FRAMES = 6
 
 
 class EpisodeHost:
-    """What environments and agents have in common. Plain functions get a thread each."""
+    """The base class of the object that holds a user's agent or environment in a worker process.
+
+    A user's `async` function runs on the process's main thread. Each call of a plain function gets
+    a thread, so that an episode which blocks does not hold up the others.
+
+    Args:
+        spec: Says where to import the user's code from, and holds its options.
+        max_episodes: The most episodes that can be open at once.
+    """
 
     kind: ClassVar[str]
-    """What messages call the user's code."""
+    """The kind is what messages call the user's code: "agent" or "environment"."""
 
-    def __init__(self, hook: Hook, most_episodes: int) -> None:
-        draw_by_context()
-        self._hook, self._code = hook, hook.find({}, self.kind)
-        # An episode whose call is stuck needs a second thread to be closed.
-        self._threads = ThreadPoolExecutor(2 * most_episodes)
-        self._calls: dict[int, asyncio.Task[Any] | None] = {}
-        self._places: dict[int, Any] = {}
-        """Where each episode's last call runs: a coroutine, or a thread's id."""
+    def __init__(self, spec: HookSpec, max_episodes: int) -> None:
+        self._spec = spec
+        self._code = spec.load({})
+        # An episode whose call is stuck needs a second thread for its `close`.
+        self._threads = ThreadPoolExecutor(2 * max_episodes)
+        self._seeded_calls = SeededCalls()
+        self._tasks: dict[int, asyncio.Task[Any] | None] = {}
+        self._running_in: dict[int, Any] = {}
+        """This maps an episode to the coroutine or the thread id in which its latest call runs."""
 
     async def parameters(self) -> list[str]:
-        """Return the names of the parameters of the function that is given a row."""
+        """Return the parameter names of the user's function that receives a row of the data."""
         raise NotImplementedError
 
     async def check(self, columns: Sequence[str], origin: str) -> None:
-        """Raise if the user's code could not be called for rows with these columns."""
+        """Raise a `UserError` if the user's code cannot be called for a data set.
+
+        Args:
+            columns: The data set's columns, other than the prompt.
+            origin: Names the data set in the error message.
+        """
         raise NotImplementedError
 
-    async def close(self, number: int) -> None:
-        """However the episode has ended."""
-        if call := self._calls.pop(number, None):
-            call.cancel()
-        self._places.pop(number, None)
+    async def close(self, episode_id: int) -> None:
+        """Cancel an episode's unfinished call, if it has one, and forget the episode."""
+        if task := self._tasks.pop(episode_id, None):
+            task.cancel()
+        self._running_in.pop(episode_id, None)
 
-    async def stack_of(self, number: int) -> str:
-        """Where an episode's call is stuck."""
-        place = self._places.get(number)
-        if isinstance(place, int):
-            frames = list(traceback.walk_stack(sys._current_frames()[place]))[::-1]
+    async def stack_of(self, episode_id: int) -> str:
+        """Return the stack of an episode's current call as text, or "" if there is none."""
+        location = self._running_in.get(episode_id)
+        if isinstance(location, int):
+            frames = list(traceback.walk_stack(sys._current_frames()[location]))[::-1]
         else:
-            frames = [(frame, frame.f_lineno) for frame in _awaiting_frames(place)]
-        lines = traceback.StackSummary.extract(frames[-6:]).format()
+            frames = [(frame, frame.f_lineno) for frame in _awaiting_frames(location)]
+        lines = traceback.StackSummary.extract(frames[-STACK_FRAMES:]).format()
         return "".join(["it was at (most recent call last):\n", *lines]) if lines else ""
 
-    def _begin_call(self, number: int, seed: int) -> None:
-        self._calls[number] = asyncio.current_task()
-        seed_this_context(seed)
+    async def _run_seeded(
+        self,
+        episode_id: int,
+        function_name: str,
+        seed: int,
+        call: Callable[[], Coroutine[Any, Any, Any]],
+    ) -> Any:
+        """Run an episode's call with the global generators seeded, and register it for `close`."""
+        self._tasks[episode_id] = asyncio.current_task()
+        return await self._seeded_calls.run(function_name, seed, call)
 
-    async def _invoke(self, number: int, function: Callable[[], Any]) -> Any:
-        def on_thread() -> Any:
-            self._places[number] = threading.get_ident()
+    async def _invoke(self, episode_id: int, function: Callable[[], Any]) -> Any:
+        """Call a user's plain or `async` function, and record where it runs for `stack_of`."""
+
+        def call_on_thread() -> Any:
+            self._running_in[episode_id] = threading.get_ident()
             with no_exit():
                 return function()
 
         if inspect.iscoroutinefunction(function):
             result = function()
         else:
-            loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-            result = await loop.run_in_executor(self._threads, context.run, on_thread)
+            context = contextvars.copy_context()
+            loop = asyncio.get_running_loop()
+            result = await loop.run_in_executor(self._threads, context.run, call_on_thread)
         if not inspect.isawaitable(result):
             return result
-        self._places[number] = result
+        self._running_in[episode_id] = result
         with no_exit():
             return await result
 
 
+def seed_argument(function: Callable[..., Any], seed: int) -> dict[str, int]:
+    """Return `{"seed": seed}` if the function has a parameter named `seed`, and otherwise `{}`.
+
+    A function that only has `**kwargs` does not get it, since it would take it for a data column.
+    """
+    return {"seed": seed} if "seed" in inspect.signature(function).parameters else {}
+
+
 def _awaiting_frames(coroutine: Any) -> Iterator[FrameType]:
+    """Yield the frame of a suspended coroutine, then that of the one it awaits, and so on."""
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame
         coroutine = coroutine.cr_await

@@ -1,9 +1,9 @@
-"""An episode is one coroutine, which goes at its own pace and returns a `Trajectory`.
+"""Play one episode as a coroutine, and record it as a `Trajectory`.
 
-There are three kinds: a single turn, a conversation with an environment, and an agent's run.
+An episode is one of three things: a single response to a prompt, a conversation with a user's
+environment, or one run of a user's agent. No episode waits for another.
 """
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,152 +24,171 @@ from megatron_rl.rollout.agents.host import AgentHost
 from megatron_rl.rollout.agents.requests import MODEL
 from megatron_rl.rollout.conversation import next_prompt, prefill_of, prepare_chat, read_reply
 from megatron_rl.rollout.environments import EnvironmentHost
-from megatron_rl.rollout.hosts import Hosts
+from megatron_rl.rollout.episode_processes import EpisodeProcesses
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost, UserError
-from megatron_rl.runtime.event_loop import task_group
+from megatron_rl.runtime.event_loop import async_deadline, task_group
 from megatron_rl.runtime.seeds import Seeds
 from megatron_rl.sources.prompts import Prompt
 
+# This is the `exit_status` of an episode that has filled the model's context.
 CONTEXT_IS_FULL = "ContextWindowExceededError"
-# A crashed agent may leave threads and processes behind. Its process is replaced, but not for
-# each crash of a step, since a new one has to import the agent again.
+# A crashed agent may leave threads and processes behind, so its process is replaced. That happens
+# after this delay and not after every crash, because a new process has to import the agent again.
 SECONDS_OF_USE_AFTER_A_CRASH = 60
 
 
 class NoModelCall(CallFailed):
-    """An agent has ended, and left nothing to train on."""
+    """The error for an agent that returns without having received any reply from the model."""
 
     kind = "NoModelCall"
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What all episodes of a step have in common."""
+class EpisodeSetup:
+    """The settings and resources that all episodes of a step share."""
 
     config: RolloutConfig
     engine: Engine
     tokenizer: Tokenizer
     max_prompt_tokens: int
-    hosts: Hosts | None
-    """With an environment or an agent."""
+    """A prompt of this many tokens just leaves room for a full response in the context."""
+    processes: EpisodeProcesses | None
+    """These processes run the environment or the agent. Single-turn runs have None."""
     endpoint: Endpoint | None = None
-    """With an agent."""
+    """The endpoint is the HTTP server that an agent calls. Runs without an agent have None."""
     routes: RouteShape | None = None
-    """If they are replayed."""
+    """This is the shape of the MoE routing that the engine must return, if training replays it."""
 
 
 @dataclass
 class Episode:
-    """One try at one prompt."""
+    """One attempt of the policy at one prompt."""
 
-    setup: Setup
+    setup: EpisodeSetup
     prompt: Prompt
     number: int
-    """Its place in its group."""
+    """The number is the episode's index within its group."""
     temperature: float
     group_seeds: Seeds
+    """All episodes of a group derive their seeds from this family."""
     affinity: Affinity
+    """The affinity keeps the episode's requests on one server, which has their prefix cached."""
     held_out: bool = False
+    """This flag is set for an episode of an evaluation."""
 
     async def play(self) -> Trajectory:
-        """An episode that breaks off is unscored, and keeps the turns that it had."""
-        config, trajectory = self.setup.config, Trajectory(prompt=self.prompt.content)
-        in_process = self._run_agent if config.agent else self._converse
+        """Play the episode to its end, and return its turns.
+
+        A failure of users' code or a timeout does not raise. The trajectory then keeps the turns
+        that it had, is unscored, and holds the message in `error`.
+        """
+        config = self.setup.config
+        trajectory = Trajectory(prompt=self.prompt.content)
+        play_in_worker = self._run_agent if config.agent else self._run_environment
         try:
             if not config.has_turns:
-                await self._respond(trajectory)
+                await self._run_single_turn(trajectory)
             else:
                 try:
-                    await in_process(trajectory, alone=False)
-                except ProcessLost as lost:  # most likely to another episode's fault
+                    await play_in_worker(trajectory, isolated=False)
+                except ProcessLost as lost:
+                    # Most likely another episode is to blame. An isolated replay will show that.
                     trajectory = Trajectory(prompt=self.prompt.content, replayed_after=str(lost))
-                    await in_process(trajectory, alone=True)
+                    await play_in_worker(trajectory, isolated=True)
         except CallFailed as failure:
             trajectory.error = str(failure)
-            if not trajectory.turns:  # an empty turn stands for it, so that it is counted
+            if not trajectory.turns:  # An empty turn represents the episode in the metrics.
                 trajectory.turns.append(Sample(self.prompt.ids, np.zeros(0)))
             trajectory.turns[-1].reward = None
             trajectory.turns[-1].metadata["exit_status"] = failure.kind
-        for number, turn in enumerate(trajectory.turns):
-            turn.group_id, turn.trajectory_id = self.prompt.origin, self.number
-            turn.origin = self._origin_of_turn(number)
+        for turn_index, turn in enumerate(trajectory.turns):
+            turn.group_id = self.prompt.origin
+            turn.trajectory_id = self.number
+            turn.origin = self._origin_of_turn(turn_index)
         last_ids = trajectory.turns[-1].response_ids.tolist()
         trajectory.response = self.setup.tokenizer.decode_response(last_ids)
         return trajectory
 
-    async def _respond(self, trajectory: Trajectory) -> None:
+    async def _run_single_turn(self, trajectory: Trajectory) -> None:
         trajectory.transcript += as_messages(self.prompt.content)
-        async with self._time_limit():
+        async with self._episode_deadline():
             await self._take_turn(trajectory, self.prompt.ids)
 
-    async def _converse(self, trajectory: Trajectory, alone: bool) -> None:
-        """Play an environment's episode. Each prompt extends the last, which is not re-encoded."""
+    async def _run_environment(self, trajectory: Trajectory, isolated: bool) -> None:
+        """Alternate the model and the environment. Each prompt extends the last one's token ids."""
         setup = self.setup
         seeds = self.group_seeds
         options = self.prompt.options
-        assert setup.hosts is not None
-        async with setup.hosts.open(alone) as environment, self._time_limit():
+        assert setup.processes is not None
+        async with setup.processes.open_episode(isolated) as environment, self._episode_deadline():
             # A group's episodes are compared with one another, so they must draw the same task.
             prompt = await environment.ask(EnvironmentHost.reset, self._row(), seeds.of("reset"))
-            with _costing_one_episode():
+            with _failing_only_the_episode():
                 context = self._encode_first_prompt(prompt)
             trajectory.prompt = prompt
             trajectory.transcript = as_messages(prompt)
-            chat = None if isinstance(prompt, str) else options
+            chat_options = None if isinstance(prompt, str) else options
 
-            for number in range(setup.config.max_turns):
+            for turn_index in range(setup.config.max_turns):
                 turn = await self._take_turn(trajectory, context)
                 text = trajectory.transcript[-1]["content"]
-                prefill = prefill_of(prompt, options) if number == 0 else ""
+                prefill = prefill_of(prompt, options) if turn_index == 0 else ""
                 reply = read_reply(setup.tokenizer, turn, text, options, prefill)
-                seed = seeds.of(self.number, "step", number)
+                seed = seeds.of(self.number, "step", turn_index)
                 message = reply.as_message(seed)
-                step = await environment.ask(EnvironmentHost.step, text, message, seed)
-                turn.reward = step.reward
-                if step.done:
+                transition = await environment.ask(EnvironmentHost.step, text, message, seed)
+                turn.reward = transition.reward
+                if transition.done:
                     return
-                origin = f"the environment's reply to {self._origin_of_turn(number)}"
+                observation = transition.observation
+                origin = f"the environment's reply to {self._origin_of_turn(turn_index)}"
                 limit = setup.max_prompt_tokens
-                with _costing_one_episode():
+                with _failing_only_the_episode():
                     try:
                         context = next_prompt(
-                            setup.tokenizer, turn, step.observation, chat, origin, limit
+                            setup.tokenizer, turn, observation, chat_options, origin, limit
                         )
                     except TooLong:
                         turn.metadata["exit_status"] = CONTEXT_IS_FULL
                         return
-                trajectory.transcript += as_messages(step.observation)
+                trajectory.transcript += as_messages(observation)
             turn.metadata["exit_status"] = "MaxTurnsReached"
 
     def _encode_first_prompt(self, prompt: Any) -> np.ndarray:
         """Encode what an environment's `reset` returned, with the row's tools."""
         tokenizer = self.setup.tokenizer
-        options = self.prompt.options
         origin = f"the environment's reset for {self.prompt.origin}"
-        prompt, options = prepare_chat(tokenizer, prompt, options, origin)
+        prompt, options = prepare_chat(tokenizer, prompt, self.prompt.options, origin)
         ids = tokenizer.encode_prompt(prompt, origin, options, self.setup.max_prompt_tokens)
         if not ids:
             raise UserError(f"{origin} is empty")
         return np.array(ids, np.int32)
 
-    async def _run_agent(self, trajectory: Trajectory, alone: bool) -> None:
-        """The agent decides what each call sees. What it returns is its last call's reward."""
-        setup, config = self.setup, self.setup.config
-        assert setup.hosts is not None
+    async def _run_agent(self, trajectory: Trajectory, isolated: bool) -> None:
+        """Run the agent once. Each model call becomes a turn, and the last one gets the reward."""
+        setup = self.setup
+        config = setup.config
+        assert setup.processes is not None
         assert setup.endpoint is not None
-        limits = setup.max_prompt_tokens + config.max_new_tokens, config.max_new_tokens
-        policy = Policy(self._generate, setup.tokenizer, *limits, self.prompt.options.variables)
-        async with setup.hosts.open(alone) as agent, task_group() as tasks:
+        policy = Policy(
+            self._generate,
+            setup.tokenizer,
+            setup.max_prompt_tokens + config.max_new_tokens,
+            config.max_new_tokens,
+            self.prompt.options.variables,
+        )
+        async with setup.processes.open_episode(isolated) as agent, task_group() as tasks:
             calls = Calls(policy, self.group_seeds.within(self.number, "call"), trajectory, tasks)
             with setup.endpoint.base_url_for(calls) as base_url:
                 arguments = self._row() | {"base_url": base_url, "model": MODEL}
-                seed = self.group_seeds.of("agent")  # the group's, as for a reset
+                # The group shares this seed, so agents that draw a task all draw the same one.
+                seed = self.group_seeds.of("agent")
                 try:
                     reward = await agent.ask(
                         AgentHost.run, arguments, seed, timeout=config.episode_timeout
                     )
                 except CallFailed as failure:
-                    agent.retire_within(SECONDS_OF_USE_AFTER_A_CRASH)
+                    agent.retire_process_within(SECONDS_OF_USE_AFTER_A_CRASH)
                     if calls.context_is_full and type(failure) is CallFailed:
                         failure.kind = CONTEXT_IS_FULL
                     raise
@@ -178,6 +197,7 @@ class Episode:
         trajectory.turns[-1].reward = reward
 
     async def _take_turn(self, trajectory: Trajectory, context: np.ndarray) -> Sample:
+        """Sample a response to these prompt ids, and append it to the trajectory."""
         seed = self.group_seeds.of(self.number, "turn", len(trajectory.turns))
         turn = await self._generate(context, seed, self.setup.config.max_new_tokens, ())
         text = self.setup.tokenizer.decode_response(turn.response_ids.tolist())
@@ -186,10 +206,11 @@ class Episode:
         return turn
 
     async def _generate(
-        self, context: np.ndarray, seed: int, max_new_tokens: int, more_stops: Sequence[str]
+        self, context: np.ndarray, seed: int, max_new_tokens: int, extra_stops: Sequence[str]
     ) -> Sample:
-        config, tokenizer = self.setup.config, self.setup.tokenizer
-        stop = [*config.stop, *more_stops]
+        config = self.setup.config
+        tokenizer = self.setup.tokenizer
+        stop = [*config.stop, *extra_stops]
         request = Request(
             context,
             max_new_tokens,
@@ -208,25 +229,28 @@ class Episode:
         return completion.as_sample(context, "stop" if has_ended else "length")
 
     @contextlib.asynccontextmanager
-    async def _time_limit(self) -> AsyncIterator[None]:
+    async def _episode_deadline(self) -> AsyncIterator[None]:
         limit = self.setup.config.episode_timeout
         try:
-            async with asyncio.timeout(limit):
+            async with async_deadline(limit):
                 yield
         except TimeoutError:
-            message = f"it was ended after {limit:g} s (rollout.episode_timeout)"
+            message = f"the episode was ended after {limit:g} s (rollout.episode_timeout)"
             raise CallTimedOut(message) from None
 
     def _row(self) -> dict[str, Any]:
         return self.prompt.columns | {"prompt": self.prompt.content}
 
-    def _origin_of_turn(self, number: int) -> str:
-        return f"{self.prompt.origin}, response {self.number + 1}, turn {number + 1}"
+    def _origin_of_turn(self, turn_index: int) -> str:
+        return f"{self.prompt.origin}, response {self.number + 1}, turn {turn_index + 1}"
 
 
 @contextlib.contextmanager
-def _costing_one_episode() -> Iterator[None]:
-    """What an environment gave is no mistake in the data. If all episodes fail, the run ends."""
+def _failing_only_the_episode() -> Iterator[None]:
+    """Turn a `UserError` about an environment's output into a failure of this episode alone.
+
+    A `UserError` would stop the run. It still stops if every episode fails.
+    """
     try:
         yield
     except UserError as error:

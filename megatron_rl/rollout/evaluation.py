@@ -1,4 +1,4 @@
-"""The episodes of an evaluation: their metrics, and the rows that are saved of them."""
+"""Turn the episodes of an evaluation into metrics, and into the lines of a saved file."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,10 +11,11 @@ from megatron_rl.data.sample import Trajectory
 from megatron_rl.rollout.metrics import episode_metrics, finite_mean, reward_metrics
 from megatron_rl.sources.saved_rows import as_line
 
+# This is the `format_version` of each line in a saved evaluation.
 FORMAT_VERSION = 1
 
 Scores = dict[str, dict[str, float]]
-"""Metrics by set. Those under `UNNAMED_SET` are of all prompts together."""
+"""This type maps each held-out set's name to its metrics. `UNNAMED_SET` has all sets pooled."""
 
 
 @dataclass(frozen=True)
@@ -23,56 +24,80 @@ class Evaluation:
 
     config: EvalConfig
     sets: Mapping[str, list[list[Trajectory]]]
-    """For each set, the episodes of each prompt."""
+    """This maps each held-out set's name to a list of episodes for each of its prompts."""
 
     def scores(self) -> Scores:
-        together = [group for groups in self.sets.values() for group in groups]
-        sets = {UNNAMED_SET: together, **self.sets}
+        """Return the metrics of each held-out set, and those of all sets pooled."""
+        all_groups = [group for groups in self.sets.values() for group in groups]
+        sets = {UNNAMED_SET: all_groups, **self.sets}
         return {name: self._metrics(groups) for name, groups in sets.items()}
 
     def lines(self) -> Iterator[str]:
-        """An episode a line."""
+        """Yield one line of JSON for each episode, with its prompt, response and rewards."""
         for name, groups in self.sets.items():
-            for episode in (each for group in groups for each in group):
-                yield as_line({"set": name or "eval"} | _row(episode))
+            for group in groups:
+                for episode in group:
+                    yield as_line({"set": name or "eval"} | _saved_fields(episode))
 
     def _metrics(self, groups: list[list[Trajectory]]) -> dict[str, float]:
-        episodes, samples = [each for group in groups for each in group], self.config.samples
-        # An unscored episode has NaN, and so does not pass.
-        passed = [sum(each.reward >= self.config.pass_reward for each in group) for group in groups]
-        sizes = [2**power for power in range(samples.bit_length())] + [samples]
+        episodes = [episode for group in groups for episode in group]
+        samples = self.config.samples
+        # An unscored episode has the reward NaN, and so does not pass.
+        pass_counts = [
+            sum(episode.reward >= self.config.pass_reward for episode in group) for group in groups
+        ]
+        powers_of_two = [2**power for power in range(samples.bit_length())]
+        pass_rates = {
+            f"pass@{k}": finite_mean([pass_at(k, samples, passed) for passed in pass_counts])
+            for k in [*powers_of_two, samples]
+        }
         return {
             "prompts": len(groups),
             **episode_metrics(episodes),
-            **{f"pass@{k}": finite_mean([pass_at(k, samples, c) for c in passed]) for k in sizes},
-            **reward_metrics([each.turns for each in episodes]),
+            **pass_rates,
+            **reward_metrics([episode.turns for episode in episodes]),
         }
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of a prompt's samples, drawn without replacement, hold one that passed."""
+    """Return the unbiased estimate of pass@k for one prompt.
+
+    That is the chance that `k` of its episodes, drawn without replacement, include one that passed.
+
+    Args:
+        k: The number of attempts allowed.
+        samples: The number of episodes that were played for the prompt.
+        passed: The number of those episodes that passed.
+    """
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def as_metrics(scores: Scores, prefix: str = "") -> dict[str, float]:
-    """Under the names that a run logs: `eval/reward_mean`, `eval/NAME/pass@4` and so on."""
+    """Flatten an evaluation's scores to the names that a run logs, such as `eval/SET/pass@4`.
+
+    Args:
+        scores: The metrics of each held-out set. The pooled ones get no set's name.
+        prefix: Text to put directly before each metric's last part.
+    """
     return {
-        "/".join(filter(None, ["eval", name, prefix + metric])): value
-        for name, metrics in scores.items()
+        "/".join(filter(None, ["eval", set_name, prefix + metric])): value
+        for set_name, metrics in scores.items()
         for metric, value in metrics.items()
     }
 
 
-def _row(episode: Trajectory) -> dict[str, Any]:
-    last = episode.turns[-1]
-    row = {
+def _saved_fields(episode: Trajectory) -> dict[str, Any]:
+    last_turn = episode.turns[-1]
+    fields = {
         "prompt": episode.prompt,
         "response": episode.response,
         "reward": episode.reward,
-        "rewards": last.metadata.get("rewards", {}),
-        "finish_reason": last.finish_reason,
+        "rewards": last_turn.metadata.get("rewards", {}),
+        "finish_reason": last_turn.finish_reason,
         "exit_status": episode.exit_status,
-        "origin": last.group_id,
+        "origin": last_turn.group_id,
         "format_version": FORMAT_VERSION,
     }
-    return row | ({"transcript": episode.transcript} if len(episode.turns) > 1 else {})
+    if len(episode.turns) > 1:
+        fields["transcript"] = episode.transcript
+    return fields

@@ -1,141 +1,134 @@
-"""Scoring a step's responses, and what is done when a reward function fails."""
+"""Score a step's responses with all of a run's reward functions, and sum their weighted scores."""
 
-import asyncio
-import functools
-import logging
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from megatron_rl.config import Reward
-from megatron_rl.rollout.reward_functions import OWN_ARGUMENTS, RewardFunctions, Score
-from megatron_rl.runtime.errors import CallFailed, CallTimedOut, UserError
-from megatron_rl.runtime.hooks import Failures, metric_names
-from megatron_rl.runtime.worker import LEAST_SECONDS_TO_START, Worker
+from megatron_rl.rollout.reward_calls import StepCalls
+from megatron_rl.rollout.reward_function import Response, RewardFunction
+from megatron_rl.rollout.reward_host import RESERVED_ARGUMENTS, Score
+from megatron_rl.runtime.errors import UserError
+from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.hooks import metric_names
 from megatron_rl.sources.prompt_rows import PromptRows
-
-log = logging.getLogger(__name__)
-
-# A function that times out on this many single responses, before it has scored one, is stuck.
-TIME_OUTS_TO_GIVE_UP = 3
-
-Call = Callable[[Sequence[int]], Awaitable[None]]
-"""One function's call on some of a step's responses."""
 
 
 class Rewards:
-    """Each function gets a whole step's responses in one call, and steps take turns."""
+    """All reward functions of a run. Each has separate processes, so they run at the same time.
+
+    Args:
+        rewards: The `rewards` section of the config.
+        timeout: The seconds that a function may take for one group (`rollout.hook_timeout`).
+    """
 
     def __init__(self, rewards: Sequence[Reward], timeout: float) -> None:
         names = metric_names([reward.name for reward in rewards])
-        self._weights = {name: reward.weight for name, reward in zip(names, rewards, strict=True)}
-        self._timeout = timeout
-        self._failures = {name: Failures(f"the reward `{name}`", "response") for name in names}
-        self._start = functools.partial(
-            Worker, "the reward function", functools.partial(RewardFunctions, names, rewards)
-        )
-        self._worker, self._turn = self._start(), asyncio.Lock()
+        self.functions: list[RewardFunction] = []
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for name, reward in zip(names, rewards, strict=True):
+                self.functions.append(RewardFunction(name, reward, timeout))
+            on_failure.pop_all()
 
     def check(self, rows: PromptRows, origin: str) -> None:
-        """Find a wrong signature, a missing column or unusable answers before any model loads."""
-        if clashes := set(rows.columns) & set(OWN_ARGUMENTS):
-            raise UserError(
-                f"{origin}: rename the column `{clashes.pop()}`, which we pass to rewards ourselves"
-            )
-        arguments = list(rows.columns), rows.gold, origin
-        timeout = max(self._timeout, LEAST_SECONDS_TO_START)
-        self._worker.call(RewardFunctions.check, *arguments, timeout=timeout)
+        """Check that every function can score a data set, so that mistakes show before training.
 
-    async def score(
-        self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int, held_out: bool
-    ) -> list[Score]:
-        scores = [Score() for _ in columns["completions"]]
-        for name in self._weights:
-            call = functools.partial(self._call, name, columns, state, seed, scores)
-            async with self._turn:  # so that waiting for another step does not count as time
-                errors = await _score_all(name, call, scores)
-            prompts = len(set(map(str, columns["prompts"])))
-            self._failures[name].note(errors, len(scores), prompts, held_out)
-        for score in scores:
-            given = [
-                weight * score.parts[name]
-                for name, weight in self._weights.items()
-                if not np.isnan(score.parts.get(name, np.nan))
-            ]
-            score.total = sum(given) if given and not score.failed else np.nan
-        return scores
+        Args:
+            rows: The data set.
+            origin: Names the data set in messages.
+
+        Raises:
+            UserError: If a signature is wrong, a column is missing or has a reserved name, or a
+                built-in reward cannot use the answers.
+        """
+        if clashes := set(rows.columns) & set(RESERVED_ARGUMENTS):
+            raise UserError(
+                f"{origin}: rename the column `{clashes.pop()}`, since reward functions get "
+                "another argument of that name"
+            )
+        for function in self.functions:
+            function.check(rows, origin)
 
     def close(self) -> None:
-        self._worker.close()
-
-    async def _call(
-        self,
-        name: str,
-        columns: dict[str, list[Any]],
-        state: SimpleNamespace,
-        seed: int,
-        scores: list[Score],
-        rows: Sequence[int],
-    ) -> None:
-        chosen = {column: [values[row] for row in rows] for column, values in columns.items()}
-        arguments = name, chosen, state, seed + rows[0]
-        if not self._worker.alive:
-            self._worker = self._start()
-        try:
-            given = await self._worker.ask(RewardFunctions.call, *arguments, timeout=self._timeout)
-        except CallTimedOut:
-            reason = f"`{name}` was ended after {self._timeout:g} s"
-            raise CallTimedOut(self._worker.end_stuck(reason)) from None
-        for row, own in zip(rows, given, strict=True):
-            scores[row].parts |= own.parts
-            scores[row].extra |= own.extra
-            scores[row].not_finite |= own.not_finite
-        if count := sum(own.not_finite for own in given):
-            log.warning(
-                f"the reward `{name}` gave NaN or infinity to {count} of {len(rows)} responses. "
-                "NaN counts as None, and infinity leaves the response unscored"
-            )
+        """Kill the worker processes of all reward functions."""
+        for function in self.functions:
+            function.pool.close()
 
 
-async def _score_all(name: str, call: Call, scores: list[Score]) -> list[str]:
-    """Returns an error for each response that stays unscored."""
-    remedies = (
-        "is called again with all of them",
-        "is now called for one at a time, which changes scores that depend on the batch",
-    )
-    shown = ""
-    for remedy in remedies:
-        try:
-            await call(range(len(scores)))
-            return []
-        except CallFailed as failure:
-            cause = ". The error is the same" if str(failure) == shown else f":\n{failure}"
-            shown = str(failure)
-            log.warning(
-                f"the reward `{name}` failed on a call with {len(scores)} responses, "
-                f"and {remedy}{cause}"
-            )
-        for score in scores:
-            score.retried = True
-    return await _score_one_by_one(call, scores)
+class StepScorer:
+    """The scoring of one training step, or of one held-out set.
 
+    Call `add_group` for each group when its episodes have ended, and then `finish` once.
 
-async def _score_one_by_one(call: Call, scores: list[Score]) -> list[str]:
-    """So that one bad response costs only itself."""
-    errors: list[str] = []
-    time_outs = 0
-    # Shuffled, so that one bad prompt's responses do not pass for all of them.
-    for tried, row in enumerate(np.random.default_rng(0).permutation(len(scores))):
-        if time_outs >= TIME_OUTS_TO_GIVE_UP and len(errors) == tried:
-            errors.append(errors[0])
-        else:
-            try:
-                await call([int(row)])
-                continue
-            except CallFailed as failure:
-                errors.append(str(failure))
-                time_outs += isinstance(failure, CallTimedOut)
-        scores[row].failed = True
-    return errors
+    Args:
+        rewards: The run's reward functions.
+        state: What the functions get as `trainer_state`.
+        held_out: Whether the responses are from an evaluation, whose failures never stop the run.
+    """
+
+    def __init__(self, rewards: Rewards, state: SimpleNamespace, held_out: bool) -> None:
+        self._calls = [StepCalls(function, state, held_out) for function in rewards.functions]
+        self._groups: dict[int, list[Response]] = {}
+
+    async def add_group(self, position: int, responses: list[Response], seed: int) -> None:
+        """Add a group to the step, and score it with the functions that work per group.
+
+        Args:
+            position: The position of the group's prompt in the data. Groups may arrive in any
+                order, and functions that score the whole step get them sorted by position.
+            responses: The group's responses. There must be at least one.
+            seed: The seed for the global random generators in this group's calls.
+        """
+        self._groups[position] = responses
+        await together(
+            calls.score_group(position, responses, seed)
+            for calls in self._calls
+            if calls.function.per_group
+        )
+
+    async def finish(self, seed: int) -> dict[int, list[Score]]:
+        """Run the functions that score the whole step, and return all functions' combined scores.
+
+        Args:
+            seed: The seed for the global random generators in the calls with the whole step.
+
+        Returns:
+            A score for each response, in a list for each group's position.
+
+        Raises:
+            RunError: If a function keeps failing on every response.
+        """
+        if not self._groups:
+            return {}
+        groups = dict(sorted(self._groups.items()))
+        await together(
+            calls.score_step(groups, seed) for calls in self._calls if not calls.function.per_group
+        )
+        results = [calls.finish() for calls in self._calls]
+        return {
+            position: [
+                self._combine([result[position][index] for result in results])
+                for index in range(len(responses))
+            ]
+            for position, responses in groups.items()
+        }
+
+    def _combine(self, scores: list[Score]) -> Score:
+        """Merge the scores that the functions gave to one response, in the order of the config."""
+        combined = Score()
+        weighted_scores = []
+        for calls, score in zip(self._calls, scores, strict=True):
+            combined.parts |= score.parts
+            combined.extra |= score.extra
+            combined.failed |= score.failed
+            combined.retried |= score.retried
+            combined.not_finite |= score.not_finite
+            value = score.parts.get(calls.function.name, np.nan)
+            if not np.isnan(value):
+                weighted_scores.append(calls.function.weight * value)
+        if weighted_scores and not combined.failed:
+            combined.total = sum(weighted_scores)
+        return combined

@@ -1,4 +1,4 @@
-"""Live rollouts: prompts become episodes, and a step's trajectories are scored together."""
+"""Generate scored rollouts: play a group of episodes for each prompt, and call the rewards."""
 
 import asyncio
 import contextlib
@@ -22,110 +22,166 @@ from megatron_rl.rollout.agents.endpoint import Endpoint, prepare_to_serve
 from megatron_rl.rollout.agents.host import AgentHost
 from megatron_rl.rollout.builtin_rewards import Boundaries
 from megatron_rl.rollout.environments import EnvironmentHost
-from megatron_rl.rollout.episodes import Episode, Setup
+from megatron_rl.rollout.episode_processes import EpisodeProcesses
+from megatron_rl.rollout.episodes import Episode, EpisodeSetup
 from megatron_rl.rollout.evaluation import Evaluation
 from megatron_rl.rollout.grading.reasoning import opens_reasoning
-from megatron_rl.rollout.hosts import Hosts
-from megatron_rl.rollout.reward_functions import BOUNDARIES, TRANSCRIPTS
-from megatron_rl.rollout.rewards import Rewards
+from megatron_rl.rollout.reward_function import Response
+from megatron_rl.rollout.reward_host import TRANSCRIPTS, Score
+from megatron_rl.rollout.rewards import Rewards, StepScorer
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import on_main_thread, together
-from megatron_rl.runtime.hooks import Failures
+from megatron_rl.runtime.hooks import FailureTracker
 from megatron_rl.runtime.seeds import Seeds, shuffled_order
 from megatron_rl.sources.prompts import Prompt, Prompts
 
 log = logging.getLogger(__name__)
 
+# This many tokens at the end of a prompt hold a marker such as `<think>`, even if each of the
+# marker's characters is a token.
+_PROMPT_END_TOKENS = 48
+
 
 class Rollouts(NamedTuple):
-    """Scored episodes, by prompt."""
+    """The scored episodes for a batch of prompts."""
 
     episodes: list[list[Trajectory]]
+    """This has one list of episodes for each prompt."""
     reward_seconds: float
+    """This is how long scoring went on after the last episode had ended."""
 
     @property
     def groups(self) -> list[Group]:
-        return [[turn for each in group for turn in each.turns] for group in self.episodes]
+        """Return one flat list of samples for each prompt, with the turns of all its episodes."""
+        return [[turn for episode in group for turn in episode.turns] for group in self.episodes]
 
 
 class Sampler:
-    """Building it checks the prompts and the hooks, so an engine need only start afterwards."""
+    """The source of a run's live rollouts, which turns prompts into scored episodes.
+
+    The constructor loads the prompts, starts the processes for users' code, and checks that the
+    two fit together. It needs no inference engine, so mistakes show before a model is loaded. Call
+    `use` before sampling, and `close` at the end.
+
+    Args:
+        config: The run's config.
+        tokenizer: The policy's tokenizer, with its chat template.
+        context: The model's context length in tokens.
+    """
 
     def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
-        self._config, self._tokenizer, rollout = config, tokenizer, config.rollout
-        self._room = self._room_in(context)
-        self._open_episodes = asyncio.Semaphore(rollout.max_concurrent_episodes)
-        with contextlib.ExitStack() as stack:
+        rollout = config.rollout
+        self._config = config
+        self._tokenizer = tokenizer
+        self._max_prompt_tokens = self._longest_prompt_within(context)
+        self._episode_slots = asyncio.Semaphore(rollout.max_concurrent_episodes)
+        with contextlib.ExitStack() as cleanup:
             self._rewards = Rewards(config.rewards, rollout.hook_timeout)
-            stack.callback(self._rewards.close)
-            self._hosts = _start_hosts(rollout)
-            if self._hosts:
-                stack.callback(self._hosts.close)
-            self._failures = Failures(self._hosts.name if self._hosts else "sampling", "episode")
+            cleanup.callback(self._rewards.close)
+            self._processes = _start_episode_processes(rollout)
+            if self._processes:
+                cleanup.callback(self._processes.close)
+            subject = self._processes.name if self._processes else "sampling"
+            self._failures = FailureTracker(subject, "episode")
             assert config.data.path is not None
-            self.prompts = self._load(config.data.path, "train")
+            self.prompts = self._load_prompts(config.data.path, "train")
+            """These are the training prompts."""
             if not tokenizer.eos_ids and not rollout.stop:
                 log.warning("the model has no EOS, so every response runs to its limit")
             if config.eval.samples > 1 and not config.eval.temperature:
                 log.warning("eval.temperature is 0, so a prompt's eval.samples will all be alike")
-            self._held_out = {
-                name: self._load(source, "eval") for name, source in config.data.eval_sets.items()
+            self._eval_sets = {
+                name: self._load_prompts(source, "eval")
+                for name, source in config.data.eval_sets.items()
             }
-            self.close = stack.pop_all().close
-            """End the processes of users' code."""
+            self._cleanup = cleanup.pop_all()
 
     def __len__(self) -> int:
         return len(self.prompts)
 
+    def close(self) -> None:
+        """Kill the processes that run the reward functions and the agent or environment."""
+        self._cleanup.close()
+
     def use(self, engine: Engine, routes: RouteShape | None = None) -> None:
-        """Sample from this engine, within its context."""
+        """Set the inference engine that generates the responses.
+
+        Args:
+            engine: Anything with `generate` and `context`. Prompts are limited to that context.
+            routes: The shape of the MoE routing to ask the engine for, if training replays it.
+        """
         self.keep_within(engine.context)
-        self._setup = Setup(
-            self._config.rollout, engine, self._tokenizer, self._room, self._hosts, routes=routes
+        self._setup = EpisodeSetup(
+            self._config.rollout,
+            engine,
+            self._tokenizer,
+            self._max_prompt_tokens,
+            self._processes,
+            routes=routes,
         )
 
     def keep_within(self, context: int | None) -> None:
-        """A server's limit on a sample's length. Call it before `use`."""
-        if context is not None:
-            self._room = min(self._room, self._room_in(context))
-            for prompts in (self.prompts, *self._held_out.values()):
-                prompts.shorten_to(self._room)
+        """Leave out the prompts that are too long for a server's context. Call this before `use`.
+
+        Args:
+            context: The most tokens of a prompt and its response together, or None for no limit.
+        """
+        if context is None:
+            return
+        self._max_prompt_tokens = min(self._max_prompt_tokens, self._longest_prompt_within(context))
+        for prompts in (self.prompts, *self._eval_sets.values()):
+            prompts.shorten_to(self._max_prompt_tokens)
 
     def take(self, start: int, count: int) -> tuple[dict[int, Prompt], int]:
-        """The next prompts by their place in the endless passes, and the place after them.
+        """Return the next training prompts by position, and the position to continue from.
 
-        Places whose prompt does not fit are passed over, also those that would come next.
+        Positions count on from one pass over the data to the next. Unusable prompts are skipped.
+
+        Args:
+            start: The first position to look at.
+            count: The most prompts to return. There are fewer at the end of a pass.
         """
-        config, taken = self._config, dict[int, Prompt]()
-        epoch, first = divmod(start, len(self))
+        epoch, first_index = divmod(start, len(self))
         order: Sequence[int] | np.ndarray = range(len(self))
-        if config.data.shuffle:
-            order = shuffled_order(len(self), config.seed, epoch)
-        for place, index in enumerate(order[first:], start):
+        if self._config.data.shuffle:
+            order = shuffled_order(len(self), self._config.seed, epoch)
+        taken: dict[int, Prompt] = {}
+        for position, index in enumerate(order[first_index:], start):
             if prompt := self.prompts.get(index):
                 if len(taken) == count:
-                    return taken, place
-                taken[place] = prompt
+                    return taken, position
+                taken[position] = prompt
         return taken, (epoch + 1) * len(self)
 
     async def sample(self, prompts: dict[int, Prompt], state: SimpleNamespace) -> Rollouts:
-        """For what `take` gave. `state` is for the rewards."""
-        rollout, seeds = self._config.rollout, Seeds(self._config.seed, "train")
+        """Play and score `rollout.group_size` training episodes for each prompt.
+
+        Args:
+            prompts: The prompts by their position in the run's data. Seeds follow from positions.
+            state: What reward functions get as `trainer_state`.
+        """
+        rollout = self._config.rollout
+        seeds = Seeds(self._config.seed, "train")
         return await self.roll_out(prompts, rollout.group_size, rollout.temperature, seeds, state)
 
     async def evaluate(self, state: SimpleNamespace) -> Evaluation:
-        """All held-out sets at once."""
-        settings, seeds = self._config.eval, Seeds(self._config.seed, "eval", state.global_step)
+        """Play and score the episodes of all held-out sets, concurrently.
 
-        async def on_set(name: str) -> tuple[str, list[list[Trajectory]]]:
-            prompts = await on_main_thread(lambda: dict(enumerate(self._held_out[name])))
-            own_seeds = seeds.within(name) if name else seeds
+        Args:
+            state: What reward functions get as `trainer_state`. Its `global_step` sets the seeds.
+        """
+        settings = self._config.eval
+        seeds = Seeds(self._config.seed, "eval", state.global_step)
+
+        async def evaluate_set(name: str) -> tuple[str, list[list[Trajectory]]]:
+            prompts = await on_main_thread(lambda: dict(enumerate(self._eval_sets[name])))
+            set_seeds = seeds.within(name) if name else seeds
             rollouts = await self.roll_out(
-                prompts, settings.samples, settings.temperature, own_seeds, state, held_out=True
+                prompts, settings.samples, settings.temperature, set_seeds, state, held_out=True
             )
             return name, rollouts.episodes
 
-        return Evaluation(settings, dict(await together(map(on_set, self._held_out))))
+        return Evaluation(settings, dict(await together(map(evaluate_set, self._eval_sets))))
 
     async def roll_out(
         self,
@@ -136,99 +192,105 @@ class Sampler:
         state: SimpleNamespace,
         held_out: bool = False,
     ) -> Rollouts:
-        """`size` episodes for each prompt, by its place."""
+        """Play a group of episodes for each prompt, and score them.
 
-        async def play(episode: Episode) -> Trajectory:
-            async with self._open_episodes:
+        Rewards that work per group start as soon as a group's episodes have ended. The other
+        rewards are called once, after all groups have ended.
+
+        Args:
+            prompts: The prompts by their position in the data.
+            size: The number of episodes for each prompt.
+            temperature: The sampling temperature.
+            seeds: The family from which each group's seeds are derived, by its position.
+            state: What reward functions get as `trainer_state`.
+            held_out: Whether this is an evaluation, whose failures never stop the run.
+
+        Raises:
+            RunError: If the episodes or a reward function keep failing on every training prompt.
+        """
+        scorer = StepScorer(self._rewards, state, held_out)
+        last_episode_end = time.perf_counter()
+
+        async def play_and_score(setup: EpisodeSetup, position: int) -> list[Trajectory]:
+            nonlocal last_episode_end
+            prompt = prompts[position]
+            group_seeds = seeds.within(position)
+            group = await self._play_group(setup, prompt, size, temperature, group_seeds, held_out)
+            last_episode_end = time.perf_counter()
+            responses = [self._response(prompt, episode) for episode in _completed(group)]
+            if responses:
+                await scorer.add_group(position, responses, group_seeds.of("rewards"))
+            return group
+
+        async with self._serving_agents() as setup:
+            groups = await together(play_and_score(setup, position) for position in prompts)
+        self._record_failures(groups, held_out)
+        _warn_of_differing_prompts(groups)
+
+        scores = await scorer.finish(seeds.of(min(prompts, default=0), "rewards"))
+        for position, group in zip(prompts, groups, strict=True):
+            for episode, score in zip(_completed(group), scores.get(position, ()), strict=True):
+                _add_score(episode, score)
+        if self._config.needs_rewards or self._config.rewards or held_out:
+            _warn_of_missing_rewards(groups)
+        return Rollouts(groups, time.perf_counter() - last_episode_end)
+
+    async def _play_group(
+        self,
+        setup: EpisodeSetup,
+        prompt: Prompt,
+        size: int,
+        temperature: float,
+        seeds: Seeds,
+        held_out: bool,
+    ) -> list[Trajectory]:
+        group_affinity = Affinity()
+
+        async def play(number: int) -> Trajectory:
+            affinity = Affinity(group_affinity)
+            episode = Episode(setup, prompt, number, temperature, seeds, affinity, held_out)
+            async with self._episode_slots:
                 return await episode.play()
 
-        homes = {place: Affinity() for place in prompts}
-        async with self._serving_agents() as setup:
-            episodes = [
-                Episode(
-                    setup, prompt, n, temperature, seeds.within(at), Affinity(homes[at]), held_out
-                )
-                for at, prompt in prompts.items()
-                for n in range(size)
-            ]
-            played = await together(map(play, episodes))
-        groups = [played[first : first + size] for first in range(0, len(played), size)]
-        self._note_trouble(groups, held_out)
-
-        whole = [
-            (e.prompt, each) for e, each in zip(episodes, played, strict=True) if not each.error
-        ]
-        started = time.perf_counter()
-        if whole:
-            await self._score(whole, state, seeds.of(min(prompts), "rewards"), held_out)
-        unscored = [each for _, each in whole if _has_no_reward(each)]
-        if unscored and (self._config.needs_rewards or self._config.rewards or held_out):
-            log.warning(
-                f"{len(unscored)} of {len(played)} episodes got no reward but None, and stay "
-                f"unscored (first: {unscored[0].turns[-1].origin})"
-            )
-        return Rollouts(groups, time.perf_counter() - started)
+        return await together(map(play, range(size)))
 
     @contextlib.asynccontextmanager
-    async def _serving_agents(self) -> AsyncIterator[Setup]:
-        """A port is open only while agents run."""
+    async def _serving_agents(self) -> AsyncIterator[EpisodeSetup]:
+        """Yield the episodes' setup. With an agent, its endpoint is open only during the block."""
         if self._config.rollout.agent is None:
             yield self._setup
         else:
             async with Endpoint.serving(self._config.rollout.agent_host) as endpoint:
                 yield replace(self._setup, endpoint=endpoint)
 
-    def _note_trouble(self, groups: Sequence[Sequence[Trajectory]], held_out: bool) -> None:
-        played = [each for group in groups for each in group]
-        if replayed := [each for each in played if each.replayed_after]:
-            log.warning(
-                f"{len(replayed)} of {len(played)} episodes lost their process, and were played "
-                f"again with one each:\n{replayed[0].replayed_after}"
-            )
-        for each in played:
-            flags = {"episode_failed": each.error, "episode_retried": each.replayed_after}
-            each.turns[-1].metadata |= {name: True for name in flags if flags[name]}
-        errors = [each.error for each in played if each.error]
-        self._failures.note(errors, len(played), len(groups), held_out)
-        for group in groups:
-            whole = [each for each in group if not each.error]
-            if any(each.prompt != whole[0].prompt for each in whole):
-                warn_once(
-                    "the environment's reset gave one group's episodes different prompts, and "
-                    "their rewards are compared: draw tasks from `random` or `numpy.random`",
-                    str(whole[0].turns[0].group_id),
-                )
-
-    async def _score(
-        self,
-        played: Sequence[tuple[Prompt, Trajectory]],
-        state: SimpleNamespace,
-        seed: int,
-        held_out: bool,
-    ) -> None:
-        """The functions judge an episode's last response, and add to the reward that it has."""
-        prompts, trajectories = zip(*played, strict=True)
-        columns = {
-            "prompts": [each.prompt for each in trajectories],
-            "completions": [_completion(each) for each in trajectories],
-            "completion_ids": [each.turns[-1].response_ids.tolist() for each in trajectories],
-            TRANSCRIPTS: [each.transcript for each in trajectories],
-            BOUNDARIES: [_boundaries(episode, self._tokenizer) for episode in trajectories],
-            **{name: [each.columns[name] for each in prompts] for name in prompts[0].columns},
+    def _response(self, prompt: Prompt, episode: Trajectory) -> Response:
+        """Collect what reward functions are told about an episode's last response."""
+        arguments = {
+            "prompts": episode.prompt,
+            "completions": _completion(episode),
+            "completion_ids": episode.turns[-1].response_ids.tolist(),
+            TRANSCRIPTS: episode.transcript,
         }
-        scores = await self._rewards.score(columns, state, seed, held_out)
-        for trajectory, score in zip(trajectories, scores, strict=True):
-            last = trajectory.turns[-1]
-            if not np.isnan(trajectory.reward):
-                last.metadata[EPISODE_REWARD] = trajectory.reward
-            last.metadata |= score.extra | {"rewards": score.parts, "reward_failed": score.failed}
-            flags = {"reward_retried": score.retried, "reward_not_finite": score.not_finite}
-            last.metadata |= {name: True for name in flags if flags[name]}
-            if score.failed or not np.isnan(score.total):
-                last.reward = (last.reward or 0.0) + score.total
+        return Response(arguments | prompt.columns, _boundaries(episode, self._tokenizer))
 
-    def _room_in(self, context: int) -> int:
-        """The longest prompt that leaves room for a response."""
+    def _record_failures(self, groups: Sequence[Sequence[Trajectory]], held_out: bool) -> None:
+        """Flag and report the episodes that failed or were replayed."""
+        episodes = [episode for group in groups for episode in group]
+        for episode in episodes:
+            if episode.error:
+                episode.turns[-1].metadata["episode_failed"] = True
+            if episode.replayed_after:
+                episode.turns[-1].metadata["episode_retried"] = True
+        if replayed := [episode for episode in episodes if episode.replayed_after]:
+            log.warning(
+                f"{len(replayed)} of {len(episodes)} episodes lost their process, and each was "
+                f"played again in a separate process:\n{replayed[0].replayed_after}"
+            )
+        errors = [episode.error for episode in episodes if episode.error]
+        self._failures.record(errors, len(episodes), len(groups), held_out)
+
+    def _longest_prompt_within(self, context: int) -> int:
+        """Return the most prompt tokens that leave room for a full response in this context."""
         new_tokens = self._config.rollout.max_new_tokens
         if new_tokens >= context:
             raise UserError(
@@ -237,28 +299,38 @@ class Sampler:
             )
         return context - new_tokens
 
-    def _load(self, source: Source, split: str) -> Prompts:
+    def _load_prompts(self, source: Source, split: str) -> Prompts:
+        """Load a data set, and check that the rewards and the agent or environment can use it."""
         data = self._config.data
-        limit = min(data.max_prompt_tokens or self._room, self._room)
+        limit = min(data.max_prompt_tokens or self._max_prompt_tokens, self._max_prompt_tokens)
         has_agent = self._config.rollout.agent is not None
         has_turns = self._config.rollout.has_turns
-        taken = self._hosts.parameters() if self._hosts else ()
-        prompts = Prompts(source, split, data, self._tokenizer, limit, has_agent, has_turns, taken)
+        hook_parameters = self._processes.parameters() if self._processes else ()
+        prompts = Prompts(
+            source, split, data, self._tokenizer, limit, has_agent, has_turns, hook_parameters
+        )
         self._rewards.check(prompts.rows, str(source))
-        if self._hosts:
-            self._hosts.check(list(prompts.rows.columns), str(source))
+        if self._processes:
+            self._processes.check(list(prompts.rows.columns), str(source))
         return prompts
 
 
-def _start_hosts(rollout: RolloutConfig) -> Hosts | None:
+def _start_episode_processes(rollout: RolloutConfig) -> EpisodeProcesses | None:
     if rollout.agent:
         prepare_to_serve(rollout.agent_host)
-        return Hosts(AgentHost, rollout.agent, rollout)
-    return Hosts(EnvironmentHost, rollout.environment, rollout) if rollout.environment else None
+        return EpisodeProcesses(AgentHost, rollout.agent, rollout)
+    if rollout.environment:
+        return EpisodeProcesses(EnvironmentHost, rollout.environment, rollout)
+    return None
+
+
+def _completed(group: Sequence[Trajectory]) -> list[Trajectory]:
+    """Return the episodes that did not fail. Only those are passed to reward functions."""
+    return [episode for episode in group if not episode.error]
 
 
 def _completion(episode: Trajectory) -> Text:
-    """In the prompt's form, as TRL gives it."""
+    """Return the last response as TRL passes it: a string, or a list of messages for a chat."""
     if isinstance(episode.prompt, str):
         return episode.response
     return [{"role": "assistant", "content": episode.response}]
@@ -267,8 +339,7 @@ def _completion(episode: Trajectory) -> Text:
 def _boundaries(episode: Trajectory, tokenizer: Tokenizer) -> Boundaries:
     """Return how the episode's last response began and ended."""
     last_turn = episode.turns[-1]
-    # This is enough for a mark of reasoning even if each of its characters is a token.
-    prompt_end = tokenizer.decode(last_turn.prompt_ids[-48:])
+    prompt_end = tokenizer.decode(last_turn.prompt_ids[-_PROMPT_END_TOKENS:])
     prefill = ""
     if len(episode.turns) == 1 and isinstance(episode.prompt, list):
         last_message = episode.prompt[-1]
@@ -276,7 +347,42 @@ def _boundaries(episode: Trajectory, tokenizer: Tokenizer) -> Boundaries:
     return Boundaries(opens_reasoning(prompt_end, prefill), last_turn.truncated)
 
 
-def _has_no_reward(trajectory: Trajectory) -> bool:
-    """Other causes have been warned of already."""
-    last = trajectory.turns[-1]
-    return last.reward is None and not last.metadata.get("reward_not_finite")
+def _add_score(episode: Trajectory, score: Score) -> None:
+    """Add the reward functions' score to the reward of the episode's last turn."""
+    last_turn = episode.turns[-1]
+    if not np.isnan(episode.reward):
+        last_turn.metadata[EPISODE_REWARD] = episode.reward
+    last_turn.metadata |= score.extra | {"rewards": score.parts, "reward_failed": score.failed}
+    if score.retried:
+        last_turn.metadata["reward_retried"] = True
+    if score.not_finite:
+        last_turn.metadata["reward_not_finite"] = True
+    # A failed score is NaN, so it leaves the episode unscored even if the episode had a reward.
+    if score.failed or not np.isnan(score.total):
+        last_turn.reward = (last_turn.reward or 0.0) + score.total
+
+
+def _warn_of_differing_prompts(groups: Sequence[Sequence[Trajectory]]) -> None:
+    for episodes in map(_completed, groups):
+        if any(episode.prompt != episodes[0].prompt for episode in episodes):
+            warn_once(
+                "the environment's reset gave one group's episodes different prompts, and their "
+                "rewards are compared with one another. Add a parameter `seed` to reset, and draw "
+                "the task from `random.Random(seed)`",
+                str(episodes[0].turns[0].group_id),
+            )
+
+
+def _warn_of_missing_rewards(groups: Sequence[Sequence[Trajectory]]) -> None:
+    """Warn of episodes that got only None. Failures and NaN have separate warnings."""
+    last_turns = [episode.turns[-1] for group in groups for episode in _completed(group)]
+    unscored = [
+        turn
+        for turn in last_turns
+        if turn.reward is None and not turn.metadata.get("reward_not_finite")
+    ]
+    if unscored:
+        log.warning(
+            f"{len(unscored)} of {sum(map(len, groups))} episodes got no reward but None, and stay "
+            f"unscored (first: {unscored[0].origin})"
+        )

@@ -1,4 +1,4 @@
-"""Numbered messages between two processes, for which neither side ever waits."""
+"""Exchange numbered messages between two processes, without ever blocking the sender."""
 
 import contextlib
 import queue
@@ -11,33 +11,46 @@ import cloudpickle
 
 
 class Channel:
-    """A message arrives still pickled, so that one that cannot be read fails only its own call."""
+    """One end of a two-way connection between processes.
+
+    A background thread writes the messages, so `send` returns even if the other process has
+    stopped reading. Messages are delivered still pickled, so that a message which cannot be
+    unpickled fails only the call with its number.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._outbox: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._write, daemon=True).start()
+        threading.Thread(target=self._write_messages, daemon=True).start()
 
     def send(self, number: int, message: Any) -> None:
+        """Pickle a message with cloudpickle, and queue it for sending under this number."""
         self._outbox.put((number, cloudpickle.dumps(message)))
 
     def receive(self) -> tuple[int, bytes]:
-        return int.from_bytes(self._connection.recv_bytes()), self._connection.recv_bytes()
+        """Wait for the next message, and return its number and its pickled content."""
+        number = int.from_bytes(self._connection.recv_bytes())
+        return number, self._connection.recv_bytes()
 
     def listen(self, on_message: Callable[[int, bytes], None], on_end: Callable[[], None]) -> None:
-        """Call these on a thread, until the other process has ended."""
+        """Receive all further messages on a background thread.
 
-        def read() -> None:
+        Args:
+            on_message: Called with each message's number and pickled content.
+            on_end: Called once, when the other process has closed the connection or died.
+        """
+
+        def read_messages() -> None:
             with contextlib.suppress(EOFError, OSError):
                 while True:
                     on_message(*self.receive())
-            self._outbox.put(None)
+            self._outbox.put(None)  # This ends the writing thread.
             on_end()
 
-        threading.Thread(target=read, daemon=True).start()
+        threading.Thread(target=read_messages, daemon=True).start()
 
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):  # the reader reports the other's end
+    def _write_messages(self) -> None:
+        with contextlib.suppress(OSError):  # The reading thread reports a broken connection.
             for number, data in iter(self._outbox.get, None):
                 self._connection.send_bytes(number.to_bytes(8))
                 self._connection.send_bytes(data)

@@ -1,4 +1,4 @@
-"""Ending a process that has failed, so that no peer waits for it."""
+"""End a failed process at once, so that no other rank keeps waiting for it."""
 
 import contextlib
 import json
@@ -14,42 +14,62 @@ from typing import NoReturn
 
 from megatron_rl.runtime.errors import RunError
 from megatron_rl.runtime.messages import escape_control_codes
+from megatron_rl.runtime.supervisor import wait_for_parent_death
 
+# A rank that fails only because another rank has failed waits this long before it exits.
 ECHO_DELAY_SECONDS = 5
+# A process of ours that starts ranks puts its process id in this environment variable.
 LAUNCHER_VARIABLE = "MEGATRON_RL_LAUNCHER"
 
-_LOST_PEER = re.compile(
+_LOST_PEER_MESSAGE = re.compile(
     r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Read error)|remote process exited"
 )
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether a collective raised it because another rank has gone. Users' code loses peers too."""
+    """Return whether a collective operation raised this error because another rank has died.
+
+    Users' code can lose a network connection with the same message. So the error counts only if
+    it was raised inside torch, Megatron or this package.
+    """
     if not isinstance(error, RuntimeError) or isinstance(error, RunError):
         return False
-    *_, package = "", *_packages_in(error.__traceback__)
-    return package in ("torch", "megatron", "megatron_rl") and bool(_LOST_PEER.search(str(error)))
+    packages = _packages_in(error.__traceback__)
+    if not packages or packages[-1] not in ("torch", "megatron", "megatron_rl"):
+        return False
+    return bool(_LOST_PEER_MESSAGE.search(str(error)))
 
 
 def exit_with_the_launcher() -> None:
-    """torchrun gives each rank a session of its own, which would outlive a `kill -9`."""
-    if (launcher := os.environ.pop(LAUNCHER_VARIABLE, None)) is None:
+    """Make this process exit when the launcher named in `LAUNCHER_VARIABLE` dies.
+
+    torchrun starts each rank in a separate session, so ranks would survive a `kill -9` of the
+    launcher. Without the variable, this function does nothing.
+    """
+    launcher_pid = os.environ.pop(LAUNCHER_VARIABLE, None)
+    if launcher_pid is None:
         return
 
     def watch() -> None:
-        while os.getppid() == int(launcher):
-            time.sleep(0.5)
+        wait_for_parent_death(int(launcher_pid))
         end_process("error: the launcher has ended", 1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
 def exit_when_a_thread_crashes(only_ours: bool = False) -> None:
-    """By default the process would go on, and wait for ever for that thread's work."""
+    """Make an uncaught exception in any thread end the process, with its traceback.
+
+    By default Python would keep running, and might wait for ever for that thread's work.
+
+    Args:
+        only_ours: Exit only for threads whose target function is in this package. A crash of any
+            other thread is just printed.
+    """
 
     def report_and_exit(crash: threading.ExceptHookArgs) -> None:
-        callers = (name for name in _packages_in(crash.exc_traceback) if name != "threading")
-        if only_ours and next(callers, None) != "megatron_rl":
+        packages = (name for name in _packages_in(crash.exc_traceback) if name != "threading")
+        if only_ours and next(packages, None) != "megatron_rl":
             threading.__excepthook__(crash)
         elif crash.exc_type is not SystemExit:
             end_process("".join(traceback.format_exception(crash.exc_value)).rstrip(), 1)
@@ -58,27 +78,35 @@ def exit_when_a_thread_crashes(only_ours: bool = False) -> None:
 
 
 def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
-    """Without a normal exit's waiting for threads, or for collectives that peers may never join.
+    """Print the cause of a failure, and exit the process without any cleanup.
 
-    An echo of another rank's error is held back, so that the first cause is printed last.
+    A normal exit would wait for threads, and for collectives that other ranks may never join.
+
+    Args:
+        cause: The message for stderr and for torchrun's error file.
+        status: The exit status.
+        is_echo: Whether this rank fails only because another rank has failed. It then waits for
+            `ECHO_DELAY_SECONDS`, so that the launcher reports the other rank's error as the cause.
     """
     cause = escape_control_codes(cause)
     if is_echo:
         time.sleep(ECHO_DELAY_SECONDS)
-    # torchrun prints the earliest of these last, as the root cause.
-    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+    # torchrun reads each rank's error file, and prints the earliest one last, as the root cause.
+    error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
+    if error_file:
         details = {"py_callstack": cause, "timestamp": int(time.time())}
+        content = {"message": {"message": cause, "extraInfo": details}}
         with contextlib.suppress(OSError):
-            Path(path).write_text(json.dumps({"message": {"message": cause, "extraInfo": details}}))
+            Path(error_file).write_text(json.dumps(content))
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     with contextlib.suppress(OSError):
-        if not (is_echo and path):
+        if not (is_echo and error_file):
             print(cause, file=sys.stderr, flush=True)
     os._exit(status)
 
 
 def _packages_in(trace: TracebackType | None) -> list[str]:
-    """That of each frame, from the outermost on."""
+    """Return the top-level package of each frame in a traceback, outermost first."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(trace))
     return [module.partition(".")[0] for module in modules]

@@ -1,7 +1,7 @@
-"""Coroutines on a thread of their own, and the blocking work that they hand to the main thread.
+"""Run coroutines on a background thread, and their blocking work on the main thread.
 
-Torch's work and users' filters belong on the main thread, which has the device and the signals.
-A notebook's main thread also runs a loop already, so ours cannot run there.
+Torch's work and users' filters belong on the main thread, which has the CUDA device and receives
+signals. The event loop cannot run there too, because a notebook's main thread already has one.
 """
 
 import asyncio
@@ -13,37 +13,53 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from megatron_rl.runtime.deadlines import Deadline
+
 Result = TypeVar("Result")
 
-_current: contextvars.ContextVar["EventLoop"] = contextvars.ContextVar("event_loop")
+_current_loop: contextvars.ContextVar["EventLoop"] = contextvars.ContextVar("event_loop")
 
 
 class EventLoop:
-    """Blocking work is done in the order that it was asked for, while the main thread waits."""
+    """An asyncio event loop, together with a queue of blocking jobs for the main thread.
+
+    The jobs run in the order that they were added, and only while the main thread is in `wait`.
+
+    Args:
+        start_thread: Run the loop on a new background thread. If false, the caller must `run` it.
+
+    Example:
+        loop = EventLoop()
+        future = loop.start(fetch, url)
+        loop.wait(future)
+        loop.close()
+    """
 
     def __init__(self, start_thread: bool = True) -> None:
-        """Without a thread, the caller must `run` the loop."""
         self._loop = asyncio.new_event_loop()
         self._jobs: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         if start_thread:
             threading.Thread(target=self.run, daemon=True).start()
 
     def run(self) -> None:
-        """Until `close`, which cancels the tasks that are left."""
+        """Run the event loop on the calling thread until `close` is called."""
         with asyncio.Runner(loop_factory=lambda: self._loop):
             self._loop.run_forever()
 
     def start(self, function: Callable[..., Awaitable[Result]], *arguments: Any) -> Future[Result]:
-        """Coroutines take their first step in the order that they were started."""
+        """Start the coroutine `function(*arguments)` on the loop, and return its future.
 
-        async def within_this_loop() -> Result:
-            _current.set(self)
+        Any thread may call this. Coroutines begin to run in the order that they were started.
+        """
+
+        async def run_in_this_loop() -> Result:
+            _current_loop.set(self)
             return await function(*arguments)
 
-        return asyncio.run_coroutine_threadsafe(within_this_loop(), self._loop)
+        return asyncio.run_coroutine_threadsafe(run_in_this_loop(), self._loop)
 
     def add_job(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
-        """Queue blocking work."""
+        """Queue the blocking call `function(*arguments)` for `wait`, and return its future."""
         outcome: Future[Result] = Future()
 
         def job() -> None:
@@ -57,24 +73,33 @@ class EventLoop:
         return outcome
 
     def wait(self, *futures: Future[Any]) -> None:
-        """Do blocking work until one of these is done."""
+        """Run queued jobs on the calling thread until at least one of the futures is done."""
         jobs = self._jobs
         for future in futures:
+            # An empty job wakes the loop below, which may be blocked on an empty queue.
             future.add_done_callback(lambda _: jobs.put(lambda: None))
         while not any(future.done() for future in futures):
-            jobs.get()()
+            job = jobs.get()
+            job()
 
     def close(self) -> None:
+        """Stop the event loop, and cancel the coroutines that are still running on it."""
         self._loop.call_soon_threadsafe(self._loop.stop)
 
 
 async def on_main_thread(function: Callable[..., Result], *arguments: Any) -> Result:
-    """For blocking work, so that requests and episodes go on meanwhile."""
-    return await asyncio.wrap_future(_current.get().add_job(function, *arguments))
+    """Run the blocking call `function(*arguments)` on the main thread, and await its result.
+
+    Other coroutines keep running meanwhile. The caller must have been started by an `EventLoop`.
+    """
+    return await asyncio.wrap_future(_current_loop.get().add_job(function, *arguments))
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """Run them all at once, in a `task_group`."""
+    """Run coroutines concurrently, and return their results in order.
+
+    If one raises, the others are cancelled and its exception is raised.
+    """
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]
@@ -82,12 +107,38 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Re
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """The first failure cancels the rest, and is raised as it is."""
+    """Open an `asyncio.TaskGroup` that raises its first exception, and not an `ExceptionGroup`."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
     except ExceptionGroup as failures:
-        first = failures.exceptions[0]
+        first_failure = failures.exceptions[0]
     else:
         return
-    raise first
+    # Raising outside the `except` block keeps the group out of the traceback.
+    raise first_failure
+
+
+@contextlib.asynccontextmanager
+async def async_deadline(seconds: float) -> AsyncIterator[None]:
+    """Cancel an `async with` block after `seconds`, and raise `TimeoutError`.
+
+    Unlike `asyncio.timeout`, this does not count the time for which the job was suspended.
+    """
+    loop = asyncio.get_running_loop()
+    is_open = True
+
+    def cancel_block() -> None:
+        if is_open:
+            timeout.reschedule(loop.time())
+
+    def on_expiry() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
+            loop.call_soon_threadsafe(cancel_block)
+
+    async with asyncio.timeout(None) as timeout:
+        try:
+            with Deadline(seconds, on_expiry):
+                yield
+        finally:
+            is_open = False

@@ -1,9 +1,10 @@
-"""Calling users' code: the arguments that it takes, its name in metrics, and its failures."""
+"""Helpers for calling hooks, which are the functions and classes that users name in a config."""
 
 import contextlib
 import functools
 import inspect
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -13,73 +14,120 @@ log = logging.getLogger(__name__)
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """Also of a `partial`, or of an object that can be called."""
-    return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    """Return a function's name, looking inside a `partial`. A callable object gives its class's."""
+    unwrapped = getattr(function, "func", function)
+    return getattr(unwrapped, "__name__", type(function).__name__)
 
 
 @contextlib.contextmanager
 def no_exit() -> Iterator[None]:
-    """For what would end more than the call, or could not be passed on to whoever awaits it."""
+    """Turn exceptions that would escape ordinary error handling into `CallFailed`.
+
+    Put this around users' code. `sys.exit`, `asyncio.CancelledError` and `pytest.fail` would end
+    more than the one call, and a future cannot carry `StopIteration`. Ordinary exceptions,
+    `KeyboardInterrupt` and `GeneratorExit` pass through unchanged.
+    """
     try:
         yield
-    except BaseException as error:  # such as `sys.exit`, a cancellation or `pytest.fail`
-        passes_on = isinstance(error, Exception | KeyboardInterrupt | GeneratorExit)
-        if passes_on and not isinstance(error, StopIteration):
+    except BaseException as error:
+        passes_through = isinstance(error, Exception | KeyboardInterrupt | GeneratorExit)
+        if passes_through and not isinstance(error, StopIteration):
             raise
         raise CallFailed.by(error) from None
 
 
-class Failures:
-    """Tells a hook that fails on a few bad rows from one that always fails."""
+class FailureTracker:
+    """A record of a hook's failures, which tells a few bad rows from a hook that is broken.
+
+    Args:
+        hook: What messages call the hook, such as "the agent".
+        unit: What the hook handles in one attempt: "response" or "episode".
+    """
 
     PROMPTS_TO_GIVE_UP = 4
 
     def __init__(self, hook: str, unit: str) -> None:
-        self._hook, self._unit = hook, unit
-        self._has_worked, self._prompts_in_a_row = False, 0
+        self._hook = hook
+        self._unit = unit
+        self._has_worked = False
+        self._failed_prompts_in_a_row = 0
 
-    def note(
+    def record(
         self, errors: Sequence[str], attempts: int, prompts: int, held_out: bool = False
     ) -> None:
-        """Warn of one call's errors, or end the run with the first.
+        """Record how the hook did on one batch, and log a warning if any attempt failed.
 
-        A held-out set may just be too hard, so it never ends the run.
+        Args:
+            errors: One message for each attempt that failed.
+            attempts: The number of responses or episodes in the batch.
+            prompts: The number of prompts in the batch.
+            held_out: Whether the batch is from an evaluation. A held-out set may simply be too
+                hard, so its failures never stop the run.
+
+        Raises:
+            RunError: If every attempt failed, and either the hook has never worked or it has now
+                failed completely on `PROMPTS_TO_GIVE_UP` prompts in a row.
         """
         if not held_out:
-            all_failed = len(errors) == attempts
-            self._has_worked |= not all_failed
-            self._prompts_in_a_row = self._prompts_in_a_row + prompts if all_failed else 0
-            if not self._has_worked or self._prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
+            if len(errors) == attempts:
+                self._failed_prompts_in_a_row += prompts
+            else:
+                self._has_worked = True
+                self._failed_prompts_in_a_row = 0
+            if not self._has_worked or self._failed_prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
                 raise RunError(f"{self._hook} failed on every {self._unit}:\n{errors[0]}")
         if errors:
             log.warning(
                 f"{self._hook} failed on {len(errors)} of {attempts} {self._unit}s, which stay "
-                f"unscored. The first:\n{errors[0]}"
+                f"unscored. The first error was:\n{errors[0]}"
             )
 
 
 def metric_names(names: list[str]) -> list[str]:
-    """Each function's own name, numbered where two have the same."""
-    short = [name.rpartition(":")[2] for name in names]
-    repeats = [short[:index].count(name) for index, name in enumerate(short)]
-    return [f"{name}_{n + 1}" if n else name for name, n in zip(short, repeats, strict=True)]
+    """Return a short, unique name for each hook, for use in metrics.
+
+    Example:
+        metric_names(["a.py:score", "b.py:score", "math"]) == ["score", "score_2", "math"]
+    """
+    counts: Counter[str] = Counter()
+    unique_names = []
+    for name in names:
+        short_name = name.rpartition(":")[2]
+        counts[short_name] += 1
+        count = counts[short_name]
+        unique_names.append(short_name if count == 1 else f"{short_name}_{count}")
+    return unique_names
 
 
 def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that the function takes, and that its options have not set."""
-    is_partial = isinstance(function, functools.partial)
+    """Return those keyword arguments that a function can take.
+
+    A function with `**kwargs` takes all of them. If the function is a `partial`, the keywords that
+    it has bound are left out, so that a hook's options win over our arguments.
+    """
     parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    options = function.keywords if is_partial else ()  # type: ignore[attr-defined]
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    bound_names = function.keywords if isinstance(function, functools.partial) else {}
     return {
         name: value
         for name, value in arguments.items()
-        if (takes_all or name in parameters) and name not in options
+        if (takes_all or name in parameters) and name not in bound_names
     }
 
 
 class KeywordFunction:
-    """A function with its options, which is called with whichever of the arguments it names."""
+    """A user's function that is called with its options and only the arguments that it names.
+
+    Args:
+        function: A function, or a class. A class is built once with the options, and its instance
+            is what gets called.
+        options: Keyword arguments from the config.
+        offered: The names of all arguments that the caller can supply.
+        what: What error messages call the function, such as "the loss `my_loss`".
+
+    Raises:
+        UserError: If the function needs an argument that is neither offered nor an option.
+    """
 
     def __init__(
         self,
@@ -88,40 +136,49 @@ class KeywordFunction:
         offered: Sequence[str],
         what: str,
     ) -> None:
-        """`what` is how messages call it. A class gets the options, and its instance is called."""
         self.what = what
         if inspect.isclass(function):
             with self.failing_by_name():
-                function, options = cast(Any, function(**options)), {}
-        function = getattr(function, "forward", function)  # a torch module's call hides its names
+                function = cast(Any, function(**options))
+            options = {}
+        # The `__call__` of a torch module takes `**kwargs`. Only `forward` shows the real names.
+        function = getattr(function, "forward", function)
         self._function = functools.partial(function, **options)
         try:
-            self._taken = list(accepted(self._function, dict.fromkeys(offered)))
+            self._accepted_names = list(accepted(self._function, dict.fromkeys(offered)))
             signature = inspect.signature(function)
-            signature.bind(**dict.fromkeys(self._taken), **options)
+            signature.bind(**dict.fromkeys(self._accepted_names), **options)
         except (TypeError, ValueError) as error:
             reason = error.__cause__ or error
             raise UserError(
                 f"{what} cannot be called: {reason}. It may name its options, "
                 f"and {', '.join(offered)}"
             ) from error
-        self.names = {name for name in self._taken if name in signature.parameters}
-        """What it asks for by name, and not by `**kwargs`."""
+        self.names = {name for name in self._accepted_names if name in signature.parameters}
+        """These offered arguments are named in the signature, and not just taken by `**kwargs`."""
 
     def __call__(self, **arguments: Any) -> Any:
-        return self._function(**{name: arguments[name] for name in self._taken})
+        """Call the function with those of the arguments that it takes, and return its result."""
+        return self._function(**{name: arguments[name] for name in self._accepted_names})
 
     def takes(self, *names: str) -> bool:
-        """Any of these."""
-        return not set(names).isdisjoint(self._taken)
+        """Return whether the function takes any of these arguments, by name or by `**kwargs`."""
+        return not set(names).isdisjoint(self._accepted_names)
 
     @contextlib.contextmanager
     def failing_by_name(self, circumstance: str = "") -> Iterator[None]:
+        """Turn an exception in the block into a `RunError` that names the user's function.
+
+        A `UserError` passes through unchanged.
+
+        Args:
+            circumstance: Text that follows "failed" in the message, with a leading space.
+        """
         try:
             with no_exit():
                 yield
         except UserError:
             raise
         except Exception as error:
-            trace = error if isinstance(error, CallFailed) else CallFailed.by(error)
-            raise RunError(f"{self.what} failed{circumstance}:\n{trace}") from None
+            failure = error if isinstance(error, CallFailed) else CallFailed.by(error)
+            raise RunError(f"{self.what} failed{circumstance}:\n{failure}") from None

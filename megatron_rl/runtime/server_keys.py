@@ -1,43 +1,47 @@
-"""Keeping the keys of inference servers away from users' code.
+"""Keep the API keys of inference servers away from users' code.
 
-No process that runs users' code has these variables in its environment, so no shell or program
-that such code starts can inherit them. Ranks run users' filters and losses, so a run moves the
-keys out of its own environment too. Our clients get them from `server_keys`.
+No process that runs users' code has the keys in its environment, so no shell or program that such
+code starts can inherit them. Ranks run users' filters and losses, so a run also moves the keys out
+of the ranks' environment. Our HTTP clients get them from `server_keys`.
 """
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
 
+# These are the environment variables that hold API keys.
 VARIABLES = ("VLLM_API_KEY", "SGLANG_API_KEY", "SGLANG_ADMIN_API_KEY", "TEACHER_API_KEY")
 
-_hidden: dict[str, str] = {}
+_hidden_keys: dict[str, str] = {}
 
 
 def server_keys() -> dict[str, str]:
-    """Return the keys that this process was given, by variable, whether or not they are hidden."""
-    return _hidden | {name: os.environ[name] for name in VARIABLES if name in os.environ}
+    """Return this process's API keys by variable name, including those that have been hidden."""
+    return _hidden_keys | {name: os.environ[name] for name in VARIABLES if name in os.environ}
 
 
 def environment_without_keys() -> dict[str, str]:
-    """Return the environment for a new process that will run users' code."""
+    """Return a copy of the environment without the API keys, for a process with users' code."""
     return {name: value for name, value in os.environ.items() if name not in VARIABLES}
 
 
 def hold_keys(keys: Mapping[str, str]) -> None:
-    """Give these keys to this process's clients, without putting them in its environment."""
-    _hidden.update(keys)
+    """Make `server_keys` return these API keys, without putting them in the environment."""
+    _hidden_keys.update(keys)
 
 
 @contextlib.contextmanager
 def hiding_server_keys() -> Iterator[None]:
-    """Move the keys out of the environment, and put them back afterwards for a second run."""
-    held_before = dict(_hidden)
+    """Remove the servers' API keys from the environment for the duration of a `with` block.
+
+    `server_keys` still returns them. They are put back afterwards, so a second run finds them.
+    """
+    previously_hidden = dict(_hidden_keys)
     removed = {name: os.environ.pop(name) for name in VARIABLES if name in os.environ}
     hold_keys(removed)
     try:
         yield
     finally:
         os.environ.update(removed)
-        _hidden.clear()
-        hold_keys(held_before)
+        _hidden_keys.clear()
+        hold_keys(previously_hidden)

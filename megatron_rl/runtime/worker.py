@@ -1,6 +1,7 @@
-"""An object in a process of its own, which can be timed out and cannot outlive its owner.
+"""Keep an object in a separate process, and call its methods with time limits.
 
-Not `multiprocessing`, whose children import the user's main script again.
+This does not use `multiprocessing` or a pool built on it. Those import the user's main script
+again in each child, or run one task at a time in a process, or cannot show where a call is stuck.
 """
 
 import asyncio
@@ -9,43 +10,58 @@ import contextlib
 import functools
 import itertools
 import logging
-import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
-import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
-from megatron_rl.runtime import hosting
+from megatron_rl.runtime import worker_main
 from megatron_rl.runtime.channel import Channel
+from megatron_rl.runtime.deadlines import Deadline
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost
-from megatron_rl.runtime.event_loop import EventLoop
+from megatron_rl.runtime.event_loop import EventLoop, async_deadline
 from megatron_rl.runtime.server_keys import environment_without_keys, hold_keys, server_keys
+from megatron_rl.runtime.supervised import SupervisedProcess
 
-# However short a call's limit, importing torch from a shared disk takes its time.
+# A worker may take this long to start, however short the time limit of its calls is. Importing
+# torch from a shared disk is slow.
 LEAST_SECONDS_TO_START = 30
-STACK_LINES = 8
-# Silence is counted in this many waits, so a job that was suspended is not blamed for it.
-WAITS_OF_A_SILENCE = 10
+# The error for a stuck worker shows this many frames of its stack.
+STACK_FRAMES = 8
+# `Worker.end_if_silent_for` checks the worker this many times within its timeout.
+POLLS_PER_TIMEOUT = 10
+
+
+def startup_timeout(call_timeout: float) -> float:
+    """Return the seconds that a worker gets for its imports, given the limit of its calls."""
+    return max(call_timeout, LEAST_SECONDS_TO_START)
 
 
 class Worker:
-    """Plain methods run in turn, on the process's main thread. `async` ones run all at once.
+    """An object that lives in a separate process, and whose methods can be called from this one.
 
-    With `only_async`, those get the main thread instead, and so may use signals.
+    Plain methods run one at a time on the worker's main thread, and `async` methods run
+    concurrently. The worker and all processes that it starts are killed when it is closed, or when
+    this process dies. Its environment never holds the inference servers' API keys.
 
-    The process never has the servers' keys in its environment. With `calls_servers`, it is sent
-    them for our own clients.
+    Args:
+        name: What error messages call the worker, such as "the loader".
+        build: Creates the object. It is pickled, and called in the new process.
+        only_async: Run `async` methods on the main thread, so that they can use signals. Plain
+            methods cannot be called then.
+        calls_servers: Send the servers' API keys to the worker, for our HTTP clients in it.
+
+    Example:
+        worker = Worker("the counter", collections.Counter)
+        worker.call(collections.Counter.update, "aab", timeout=10)
+        worker.close()
     """
 
     def __init__(
@@ -57,169 +73,243 @@ class Worker:
     ) -> None:
         if calls_servers:
             build = functools.partial(_build_with_keys, build, server_keys())
-        self._name, self._numbers = name, itertools.count(hosting.LOG_RECORD + 1)
-        ours, theirs = socket.socketpair()
-        stacks, their_stacks = socket.socketpair()
-        marker = f"MEGATRON_RL_WORKER_{uuid.uuid4().hex}"
-        with theirs, their_stacks:
-            descriptors = theirs.fileno(), their_stacks.fileno()
+        self._name = name
+        self._call_numbers = itertools.count(worker_main.LOG_RECORD + 1)
+        channel_socket, child_channel_socket = socket.socketpair()
+        self._stack_socket, child_stack_socket = socket.socketpair()
+        with child_channel_socket, child_stack_socket:
+            descriptors = (child_channel_socket.fileno(), child_stack_socket.fileno())
             program = (
                 f"import sys; sys.path[:] = {sys.path!r}; "
-                f"from {hosting.__name__} import serve; serve(*{descriptors}, {only_async})"
+                f"from {worker_main.__name__} import serve; serve(*{descriptors}, {only_async})"
             )
-            # Its own session, so that Ctrl-C is ours to handle and its children can be ended too.
-            process = subprocess.Popen(
-                [sys.executable, "-c", program],
-                stdin=subprocess.PIPE,
-                env=environment_without_keys() | {marker: "1"},
-                pass_fds=descriptors,
-                start_new_session=True,
+            self._process = SupervisedProcess(
+                [sys.executable, "-c", program], environment_without_keys(), descriptors
             )
-        self._process, self._stacks = process, stacks
-        self._kill = weakref.finalize(self, _kill_session, process, stacks, marker)
-        self._calls = _OpenCalls(name, process, self._kill)
-        self._channel = Channel(Connection(ours.detach()))
-        self._channel.listen(self._calls.answer, self._calls.fail_all)
+        self._finalizer = weakref.finalize(self, _kill_worker, self._process, self._stack_socket)
+        self._calls = _OpenCalls(name, self._process, self._finalizer)
+        self._channel = Channel(Connection(channel_socket.detach()))
+        self._channel.listen(self._calls.receive_reply, self._calls.fail_all)
         try:
             self._built = self.submit(build)
-        except BaseException:  # it cannot be pickled
+        except BaseException:  # `build` cannot be pickled.
             self.close()
             raise
 
     @property
     def alive(self) -> bool:
-        return self._kill.alive
+        """Return whether the worker has neither died nor been closed."""
+        return self._finalizer.alive
+
+    @property
+    def is_starting(self) -> bool:
+        """Return whether the worker is still importing modules or building its object."""
+        return not self._built.done()
 
     def submit(self, method: Callable[..., Any] | None, *arguments: Any) -> Future[Any]:
-        """Start `method(held, *arguments)`."""
-        number = next(self._numbers)
+        """Start `method(object, *arguments)` in the worker, and return the future of its result.
+
+        If `method` is None, the worker answers at once. That shows that it still responds.
+        """
+        number = next(self._call_numbers)
         outcome = self._calls.open(number)
         self._channel.send(number, (method, arguments))
         return outcome
 
     def wait(self, *futures: Future[Any]) -> None:
-        """Until one of these is done."""
+        """Block until at least one of the futures is done."""
         concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
 
     def call(
         self, method: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> Any:
-        """Wait for the result. Past the limit, the process is ended. Its start has its own."""
-        to_start = None if timeout is None else max(timeout, LEAST_SECONDS_TO_START)
-        concurrent.futures.wait([self._built], to_start)
-        self._check_start(to_start)
-        try:
-            return self.submit(method, *arguments).result(timeout)
-        except TimeoutError:
-            raise CallTimedOut(self.end_stuck(f"was ended after {timeout:g} s")) from None
+        """Run `method(object, *arguments)` in the worker, and return its result.
+
+        Args:
+            method: A function whose first parameter takes the worker's object.
+            arguments: The other arguments, which are pickled.
+            timeout: The limit in seconds, or None for no limit. The worker's start-up does not
+                count, and has a separate limit: see `startup_timeout`.
+
+        Raises:
+            CallTimedOut: If the time ran out. The worker is killed, and the message has its stack.
+            CallFailed: If the method raised or the worker died. A `UserError` or a `RunError`
+                from the method is raised as it is.
+        """
+        start_limit = None if timeout is None else startup_timeout(timeout)
+        self._wait_at_most(self._built, start_limit)
+        self._raise_unless_started(start_limit)
+        outcome = self.submit(method, *arguments)
+        if not self._wait_at_most(outcome, timeout):
+            raise CallTimedOut(self.end_stuck(f"was ended after {timeout:g} s"))
+        return outcome.result()
 
     async def ask(self, method: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
-        """`call`, for a coroutine. Past the limit, the process goes on with its other calls."""
-        to_start = max(timeout, LEAST_SECONDS_TO_START)
-        if not self._built.done():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.wrap_future(self._built), to_start)
-        self._check_start(to_start)
+        """Run `method(object, *arguments)` in the worker, and await its result.
+
+        The arguments and errors are those of `call`, with one difference: a call that times out
+        does not kill the worker, which goes on with its other calls.
+        """
+        await self.wait_for_start(timeout)
         try:
-            async with asyncio.timeout(timeout):
+            async with async_deadline(timeout):
                 return await asyncio.wrap_future(self.submit(method, *arguments))
         except TimeoutError:
             raise CallTimedOut(f"{self._name} was ended after {timeout:g} s") from None
 
+    async def wait_for_start(self, call_timeout: float) -> None:
+        """Wait until the worker has built its object, and raise the error if building failed.
+
+        A worker that takes longer than `startup_timeout(call_timeout)` is killed.
+        """
+        start_limit = startup_timeout(call_timeout)
+        if self.is_starting:
+            with contextlib.suppress(TimeoutError):
+                async with async_deadline(start_limit):
+                    await asyncio.wrap_future(self._built)
+        self._raise_unless_started(start_limit)
+
     def end_if_silent_for(self, seconds: float, setting: str) -> None:
-        """For a worker whose calls have no limit of their own."""
+        """Watch the worker on a background thread, and kill it if it stops responding.
+
+        This suits a worker whose calls have no time limit. It catches a process that is frozen or
+        that never releases the GIL, and not a call that merely takes long.
+
+        Args:
+            seconds: How long the worker may leave a check unanswered.
+            setting: The config key that sets `seconds`, for the error message.
+        """
 
         def watch() -> None:
             self.wait(self._built)
             while self.alive:
-                answer = self.submit(None)
-                for _ in range(WAITS_OF_A_SILENCE):
-                    time.sleep(seconds / WAITS_OF_A_SILENCE)
-                    if answer.done():
-                        break
-                else:
+                if not self._wait_at_most(self.submit(None), seconds):
                     self.end_stuck(f"gave no sign of life for {seconds:g} s ({setting})")
+                time.sleep(seconds / POLLS_PER_TIMEOUT)
 
         threading.Thread(target=watch, daemon=True).start()
 
     def end_stuck(self, reason: str) -> str:
-        """End the process. Its open calls fail with the message that this returns."""
+        """Record where the worker is stuck, and kill it.
+
+        Args:
+            reason: What follows the worker's name in the message, such as "was ended after 5 s".
+
+        Returns:
+            The message with the worker's stack. Its unfinished calls fail with the same message.
+        """
+        message = f"{self._name} {reason}"
         if self.alive:
-            self._calls.cause = f"{self._name} {reason}"
-            self._calls.cause = self._stack() + self._calls.cause
+            # Setting the cause first discards replies that arrive while we read the stack.
+            self._calls.cause = message
+            self._calls.cause = self._main_thread_stack() + message
             self.close()
-        return self._calls.cause or f"{self._name} {reason}"
+        return self._calls.cause or message
 
     def close(self) -> None:
-        self._kill()
+        """Kill the worker and all processes that it has started. Unfinished calls then fail."""
+        self._finalizer()
 
-    def _check_start(self, seconds: float | None) -> None:
-        if not self._built.done():
-            raise CallTimedOut(self.end_stuck(f"was still being imported after {seconds:g} s"))
-        self._built.result()
+    def _wait_at_most(self, future: Future[Any], seconds: float | None) -> bool:
+        """Wait for a future, and return whether it finished in time."""
+        expiry: Future[None] = Future()
+        with Deadline(seconds, lambda: expiry.set_result(None)):
+            self.wait(future, expiry)
+        return future.done()
 
-    def _stack(self) -> str:
-        """Where its main thread is. A signal handler in C answers, whatever holds Python up."""
+    def _raise_unless_started(self, start_limit: float | None) -> None:
+        if self.is_starting:
+            reason = f"was still being imported after {start_limit:g} s"
+            raise CallTimedOut(self.end_stuck(reason))
+        if error := self._built.exception():
+            self.close()  # A worker without its object is of no use, and a pool should replace it.
+            raise error
+
+    def _main_thread_stack(self) -> str:
+        """Fetch the stack from `faulthandler`, whose signal handler works without the GIL."""
         dump = b""
         with contextlib.suppress(OSError, ValueError):
-            self._process.send_signal(hosting.TELL_STACK)
-            self._process.send_signal(signal.SIGCONT)
-            self._stacks.settimeout(1)
-            while more := self._stacks.recv(2**16):  # until the time-out, which is an OSError
-                dump += more
-                self._stacks.settimeout(0.1)
-        # The main thread comes last, unless there are too many threads to list.
-        _, *frames = dump.decode(errors="replace").rpartition("\n\n")[2].splitlines() or [""]
-        shown = [frame for frame in frames if "<frozen" not in frame][:STACK_LINES]
-        return "\n".join(["it was at (most recent call last):", *shown[::-1], ""]) if shown else ""
+            self._process.send_signal(worker_main.DUMP_STACK_SIGNAL)
+            self._process.send_signal(signal.SIGCONT)  # The worker may have been stopped.
+            self._stack_socket.settimeout(1)
+            # The dump has no end marker. The socket's timeout, an OSError, ends this loop.
+            while chunk := self._stack_socket.recv(2**16):
+                dump += chunk
+                self._stack_socket.settimeout(0.1)
+        # Threads are separated by blank lines. The main thread comes last, unless there are too
+        # many threads to list. A header line precedes its frames, of which the innermost is first.
+        main_thread = dump.decode(errors="replace").rpartition("\n\n")[2]
+        frames = [line for line in main_thread.splitlines()[1:] if "<frozen" not in line]
+        if not frames:
+            return ""
+        lines = ["it was at (most recent call last):", *reversed(frames[:STACK_FRAMES])]
+        return "\n".join(lines) + "\n"
 
 
 class InProcess:
-    """A `Worker`'s methods, for work that need not overlap with the caller's."""
+    """A stand-in for `Worker` that keeps the object in this process.
+
+    Plain methods run on the caller's thread, and only while the caller is in `wait` or `call`.
+
+    Args:
+        build: Creates the object.
+    """
 
     def __init__(self, build: Callable[[], Any]) -> None:
-        self._held, self._loop = build(), EventLoop()
+        self._object = build()
+        self._loop = EventLoop()
 
     def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        return hosting.start_call(self._loop, method, self._held, *arguments)
+        """Start or queue `method(object, *arguments)`, and return the future of its result."""
+        return worker_main.start_call(self._loop, method, self._object, *arguments)
 
     def wait(self, *futures: Future[Any]) -> None:
+        """Run queued plain methods until at least one of the futures is done."""
         self._loop.wait(*futures)
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        self.wait(outcome := self.submit(method, *arguments))
+        """Run `method(object, *arguments)`, and return its result."""
+        outcome = self.submit(method, *arguments)
+        self.wait(outcome)
         return outcome.result()
 
     def close(self) -> None:
+        """Stop the event loop, and cancel the `async` methods that are still running."""
         self._loop.close()
 
 
 class _OpenCalls:
-    """Apart from the `Worker`, so that the listening thread does not keep that alive."""
+    """The futures of a worker's unanswered calls.
 
-    def __init__(
-        self, name: str, process: subprocess.Popen[bytes], kill: Callable[[], Any]
-    ) -> None:
-        self._name, self._process, self._kill = name, process, kill
+    The channel's listening thread refers to this object and not to the `Worker`, so a `Worker`
+    that nobody uses any more can be garbage collected, which kills its process.
+    """
+
+    def __init__(self, name: str, process: SupervisedProcess, kill: Callable[[], Any]) -> None:
+        self._name = name
+        self._process = process
+        self._kill = kill
         self._outcomes: dict[int, Future[Any]] = {}
-        self._lock, self._has_ended = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._has_ended = False
         self.cause: str | None = None
-        """Why the owner ended the process, if it did."""
+        """The cause says why we killed the worker. It is None if we have not found it stuck."""
 
     def open(self, number: int) -> Future[Any]:
         outcome: Future[Any] = Future()
-        outcome.set_running_or_notify_cancel()  # so that a waiter who gives up cannot cancel it
+        # A running future cannot be cancelled by a waiter that gives up.
+        outcome.set_running_or_notify_cancel()
         with self._lock:
             if self._has_ended:
-                outcome.set_exception(self._death())
+                outcome.set_exception(self._death_error())
             else:
                 self._outcomes[number] = outcome
         return outcome
 
-    def answer(self, number: int, reply: bytes) -> None:
-        if self.cause is not None:  # a stopped process goes on while it tells its stack
+    def receive_reply(self, number: int, reply: bytes) -> None:
+        if self.cause is not None:
             return
-        if number == hosting.LOG_RECORD:
+        if number == worker_main.LOG_RECORD:
             record = pickle.loads(reply)
             logging.getLogger(record.name).handle(record)
             return
@@ -227,7 +317,8 @@ class _OpenCalls:
         try:
             result, error = pickle.loads(reply)
         except Exception as unreadable:
-            result, error = None, CallFailed(f"cannot read what {self._name} gave: {unreadable!r}")
+            result = None
+            error = CallFailed(f"cannot unpickle what {self._name} returned: {unreadable!r}")
         if error is None:
             outcome.set_result(result)
         else:
@@ -235,14 +326,15 @@ class _OpenCalls:
 
     def fail_all(self) -> None:
         self._kill()
-        self._process.wait()
+        self._process.kill()  # If another thread is closing the worker, this waits for the end.
         with self._lock:
             self._has_ended = True
         while self._outcomes:
-            self._outcomes.popitem()[1].set_exception(self._death())
+            _, outcome = self._outcomes.popitem()
+            outcome.set_exception(self._death_error())
 
-    def _death(self) -> ProcessLost:
-        status = self._process.returncode
+    def _death_error(self) -> ProcessLost:
+        status = self._process.poll()
         return ProcessLost(self.cause or f"the process of {self._name} died, with status {status}")
 
 
@@ -251,26 +343,6 @@ def _build_with_keys(build: Callable[[], Any], keys: dict[str, str]) -> Any:
     return build()
 
 
-def _kill_session(process: subprocess.Popen[bytes], stacks: socket.socket, marker: str) -> None:
-    """Also what has left its process group, as tool servers and browsers do."""
-    descendants = []
-    if process.returncode is None:  # or its id may be another process's by now
-        with contextlib.suppress(psutil.Error):
-            descendants = psutil.Process(process.pid).children(recursive=True)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for descendant in [*descendants, *_processes_with(marker)]:
-        with contextlib.suppress(psutil.Error):
-            descendant.kill()
-    process.communicate()
-    stacks.close()
-
-
-def _processes_with(variable: str) -> Iterator[psutil.Process]:
-    """A daemon, or the child of a process that has died, is known only by what it has inherited."""
-    our_start = psutil.Process().create_time()
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            if process.create_time() >= our_start and variable in process.environ():
-                yield process
+def _kill_worker(process: SupervisedProcess, stack_socket: socket.socket) -> None:
+    process.kill()
+    stack_socket.close()

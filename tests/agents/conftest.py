@@ -1,3 +1,5 @@
+"""Fixtures that play agents' episodes against a fake engine, with published chat templates."""
+
 import asyncio
 import contextlib
 import functools
@@ -17,37 +19,52 @@ from megatron_rl.runtime.seeds import Seeds
 from tests.support import chats
 from tests.support.rollouts import write
 from tests.support.runs import sampling_config
-from tests.support.scripted import STATE
+from tests.support.scripted import STATE, first_prompts
 
-CONTEXT, NEW_TOKENS = 2000, 200
+CONTEXT = 2000
+NEW_TOKENS = 200
 
 
 class Speaker:
-    """An engine that says these in turn, then the last again: texts, ids or a function's result."""
+    """A fake engine that gives scripted responses in order, and then keeps repeating the last.
+
+    `requests` records what it was asked, and `said` the ids that it answered.
+
+    Args:
+        tokenizer: Encodes the responses that are given as text.
+        texts: Each item is a text, a list of ids, an exception to raise, or a function that gets
+            the request and its decoded prompt and returns one of those.
+        seconds: How long each response takes.
+    """
 
     context = None
 
     def __init__(self, tokenizer, texts, seconds=0):
-        self.tokenizer, self.texts, self.seconds = tokenizer, list(texts), seconds
-        self.requests, self.said = [], []
+        self.tokenizer = tokenizer
+        self.texts = list(texts)
+        self.seconds = seconds
+        self.requests = []
+        self.said = []
 
     async def generate(self, request, affinity):
+        """Return the next scripted response, cut to the request's limit."""
         self.requests.append(request)
-        ids = self.texts.pop(0) if len(self.texts) > 1 else self.texts[0]
-        if callable(ids):
-            ids = ids(request, self.tokenizer.decode(request.ids))
-        if isinstance(ids, Exception):
-            raise ids
-        if isinstance(ids, str):
-            ids = self.tokenizer.encode_response(ids, chat=True, finished=True, origin="")
-        self.said.append(ids := ids[: request.max_new_tokens])
+        response = self.texts.pop(0) if len(self.texts) > 1 else self.texts[0]
+        if callable(response):
+            response = response(request, self.tokenizer.decode(request.ids))
+        if isinstance(response, Exception):
+            raise response
+        if isinstance(response, str):
+            response = self.tokenizer.encode_response(response, chat=True, finished=True, origin="")
+        ids = response[: request.max_new_tokens]
+        self.said.append(ids)
         await asyncio.sleep(self.seconds)
         return Completion(ids, [-0.5] * len(ids))
 
 
 @pytest.fixture(scope="package")
 def agent_sampler(tmp_path_factory):
-    """Makes a `Sampler` with an agent, and its tokenizer."""
+    """Return a function that gives a closing `Sampler` for an agent, and its tokenizer."""
     folder = tmp_path_factory.mktemp("agents")
     prompts = write(folder / "prompts.jsonl", [{"prompt": "What is 6 times 7?", "answer": 42}])
     chats.tokenizer("qwen3").save_pretrained(folder)
@@ -69,21 +86,28 @@ def agent_sampler(tmp_path_factory):
 
 @pytest.fixture
 def play(agent_sampler):
-    """A group of an agent's episodes. The sampler stays open, as it would for the next step."""
+    """Return a function that plays one group of an agent's episodes, and returns them.
+
+    The `Sampler` stays open until the test ends, as it would for the next step of a run.
+    """
     with contextlib.ExitStack() as stack:
 
         def play(agent, *texts, **settings):
-            opened, tokenizer = agent_sampler(agent, **settings)
-            sampler = stack.enter_context(opened)
+            closing_sampler, tokenizer = agent_sampler(agent, **settings)
+            sampler = stack.enter_context(closing_sampler)
             sampler.use(Speaker(tokenizer, texts))
-            return asyncio.run(sampler.sample(sampler.take(0, 1)[0], STATE)).episodes[0]
+            return asyncio.run(sampler.sample(first_prompts(sampler), STATE)).episodes[0]
 
         yield play
 
 
 @pytest.fixture(scope="package")
 def episode(agent_sampler):
-    """An open episode whose agent is the test, with a real client. It ends with a `trajectory`."""
+    """Return a context manager that opens an episode in which the test itself is the agent.
+
+    It yields an object with the episode's `url`, a real OpenAI `client`, the shortcut `ask`, the
+    `engine` and the `tokenizer`. After the block, that object also has the `trajectory`.
+    """
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         loop = stack.enter_context(contextlib.closing(EventLoop()))
@@ -92,26 +116,31 @@ def episode(agent_sampler):
 
         @functools.cache
         def sampler_with(template):
-            opened, tokenizer = agent_sampler(agent, template)
-            return stack.enter_context(opened), tokenizer
+            closing_sampler, tokenizer = agent_sampler(agent, template)
+            return stack.enter_context(closing_sampler), tokenizer
+
+        # Building a client loads the system's certificates, so all episodes share one HTTP client.
+        http_client = stack.enter_context(openai.DefaultHttpxClient())
 
         @contextlib.contextmanager
         def episode(*texts, template="qwen3", seconds=0):
             forget_warnings()
             sampler, tokenizer = sampler_with(template)
-            sampler.use(engine := Speaker(tokenizer, texts, seconds))
-            seeds = Seeds(0)
-            rollouts = loop.start(sampler.roll_out, sampler.take(0, 1)[0], 1, 0.7, seeds, STATE)
-            with listener.accept()[0] as agents_end:
-                url = agents_end.recv(999).decode()
-                with openai.OpenAI(base_url=url, api_key="any", max_retries=0) as client:
-                    ask = functools.partial(
-                        client.chat.completions.create, model="policy", messages=[chats.user("Hi")]
-                    )
-                    open_ = SimpleNamespace(
-                        url=url, client=client, ask=ask, engine=engine, tokenizer=tokenizer
-                    )
-                    yield open_
-            ((open_.trajectory,),) = rollouts.result(60).episodes
+            engine = Speaker(tokenizer, texts, seconds)
+            sampler.use(engine)
+            rollouts = loop.start(sampler.roll_out, first_prompts(sampler), 1, 0.7, Seeds(0), STATE)
+            with listener.accept()[0] as connection_to_agent:
+                url = connection_to_agent.recv(999).decode()
+                client = openai.OpenAI(
+                    base_url=url, api_key="any", max_retries=0, http_client=http_client
+                )
+                ask = functools.partial(
+                    client.chat.completions.create, model="policy", messages=[chats.user("Hi")]
+                )
+                open_episode = SimpleNamespace(
+                    url=url, client=client, ask=ask, engine=engine, tokenizer=tokenizer
+                )
+                yield open_episode
+            open_episode.trajectory = rollouts.result(60).episodes[0][0]
 
         yield episode

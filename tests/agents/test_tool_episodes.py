@@ -1,4 +1,4 @@
-"""Whole episodes in which an environment or an agent, in its own process, gets a parsed call."""
+"""Environments and agents get parsed tool calls, and the model sees the results, in real episodes."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from tests.support import published
 from tests.support.chats import user
 from tests.support.rollouts import write
 from tests.support.runs import sampling_config
-from tests.support.scripted import STATE
+from tests.support.scripted import STATE, first_prompts
 from tests.support.tool_use import FIND, tokenizer_of
 
 CODE = """
@@ -46,7 +46,8 @@ def agent(base_url, prompt, tools):
     return 1.0
 """
 GLM_CALL = "<tool_call>find\n<arg_key>limit</arg_key>\n<arg_value>7</arg_value>\n</tool_call>"
-# A family's call with the reasoning in it, and then its answer. Each has its closing token.
+# For each family: a turn with a tool call, the reasoning in that turn, and a turn with the final
+# answer. Both turns include their closing token.
 TURNS = {
     "gptoss": (
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
@@ -69,21 +70,27 @@ TURNS = {
 
 @pytest.fixture
 def play_one(tmp_path):
-    """Play an episode in which the model writes these texts. Return it, and the engine."""
-    (tmp_path / "own.py").write_text(CODE)
+    """Return a function that plays an episode with scripted turns, and returns it and the engine."""
+    (tmp_path / "hooks.py").write_text(CODE)
 
     def play_one(family, texts, columns=None, **hook):
         row = {"prompt": [user("Find.")], "tools": [FIND]} | (columns or {})
-        rollout = {kind: f"{tmp_path}/own.py:{name}" for kind, name in hook.items()}
+        rollout = {kind: f"{tmp_path}/hooks.py:{name}" for kind, name in hook.items()}
         rollout |= {"group_size": 2, "max_new_tokens": 200}
         prompts = write(tmp_path / "prompts.jsonl", [row])
         config = sampling_config(tmp_path, prompts, tmp_path, rewards=[], rollout=rollout)
         tokenizer = tokenizer_of(family)
-        first, last = (tokenizer.encode_response(texts[i], True, False, "") for i in (0, -1))
-        engine = Speaker(tokenizer, [lambda _, prompt: last if "'limit'" in prompt else first])
+        first_ids = tokenizer.encode_response(texts[0], True, False, "")
+        last_ids = tokenizer.encode_response(texts[-1], True, False, "")
+
+        def respond(_, prompt):
+            has_tool_result = "'limit'" in prompt
+            return last_ids if has_tool_result else first_ids
+
+        engine = Speaker(tokenizer, [respond])
         with contextlib.closing(Sampler(config, tokenizer, 4000)) as sampler:
             sampler.use(engine)
-            rollouts = asyncio.run(sampler.sample(sampler.take(0, 1)[0], STATE))
+            rollouts = asyncio.run(sampler.sample(first_prompts(sampler), STATE))
         return rollouts.episodes[0][0], engine
 
     return play_one
@@ -97,9 +104,9 @@ def test_an_environment_gets_the_call_and_the_model_gets_the_result(family, play
     assert [turn.finish_reason for turn in episode.turns] == ["stop", "stop"]
     assert episode.turns[0].response_ids[-1] in engine.requests[0].stop_ids
     prompt = tokenizer_of(family).decode(episode.turns[1].prompt_ids)
-    before, _, after = prompt.partition(call)
-    assert "Does it." in before
-    assert f"{reasoning} { ({'name': 'find', 'arguments': {'limit': 7}}) }" in after
+    text_before_call, _, text_after_call = prompt.partition(call)
+    assert "Does it." in text_before_call
+    assert f"{reasoning} { ({'name': 'find', 'arguments': {'limit': 7}}) }" in text_after_call
     assert "tools" not in caplog.text
 
 
@@ -116,7 +123,7 @@ def test_the_system_column_reaches_the_model_once_whoever_puts_it_there(hook, pl
     assert tokenizer_of("qwen3").decode(episode.turns[0].prompt_ids).count("Be brief.") == 1
 
 
-def test_a_rows_own_template_both_renders_an_agents_prompt_and_parses_its_reply(play_one):
+def test_the_template_of_a_row_both_renders_an_agents_prompt_and_parses_its_reply(play_one):
     columns = {"chat_template_kwargs": {"chat_template": published.template_source("qwen3_coder")}}
     call = "<function=find>\n<parameter=limit>\n7\n</parameter>\n</function>"
     text = f"<tool_call>\n{call}\n</tool_call><|im_end|>"

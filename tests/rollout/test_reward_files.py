@@ -1,5 +1,6 @@
-"""Reward files as people write them for TRL, and gold answers as data sets hold them."""
+"""Reward functions in the forms that people write for TRL, and the checks of their data."""
 
+import asyncio
 import json
 
 import pytest
@@ -11,7 +12,7 @@ from megatron_rl.runtime import worker
 from megatron_rl.sources.saved_rows import as_line
 from tests.support import models
 from tests.support.models import EOS
-from tests.support.scripted import CHAT, Scripted, X, rewards_of, sampling
+from tests.support.scripted import CHAT, STATE, Sampling, Scripted, rewards_of
 
 HOOKS = """
 import concurrent.futures, functools, multiprocessing, sys
@@ -22,11 +23,14 @@ def ranks(completions, failures):
     global calls
     calls += 1
     if calls <= failures:
-        raise ConnectionResetError("the service's own words")
+        raise ConnectionResetError("the service's error text")
     return [sum(len(other) < len(text) for other in completions) for text in completions]
 
 def returns(completions, value):
     return eval(value)
+
+def returns_column(completions, value):
+    return eval(value[0])
 
 def exits(completions):
     return [sys.exit(0) if text == "xx" else 1 for text in completions]
@@ -59,40 +63,41 @@ def reads_solution(completions, solution):
     return [1] * len(completions)
 
 def for_chats(completions):
-    return [len(each[0]["content"]) for each in completions]
+    return [len(completion[0]["content"]) for completion in completions]
 
 def for_strings(completions):
-    return [len(each.strip()) for each in completions]
+    return [len(completion.strip()) for completion in completions]
 """
+# These are the lengths of the default script's four responses.
 LENGTHS = [1, 1, 2, 0]
 
 
 @pytest.fixture
 def sample(tiny_model, tmp_path):
-    return sampling(tiny_model(), tmp_path, HOOKS)
+    return Sampling(tiny_model(), tmp_path, HOOKS)
 
 
 @pytest.mark.parametrize(
     ("name", "options", "factor"),
     [
-        ("pooled", {"start": "fork"}, 1),
-        ("pooled", {"start": "spawn"}, 1),
-        ("scaled", {}, 2),
-        ("scaled", {"by": 3, "weight": 2}, 6),
-        ("Judge", {"by": 5}, 5),
-        ("judge.lengths", {}, 1),
-        ("bound", {}, 1),
+        pytest.param("pooled", {"start": "fork"}, 1, id="forked process pool"),
+        pytest.param("pooled", {"start": "spawn"}, 1, id="spawned process pool"),
+        pytest.param("scaled", {}, 2, id="factory"),
+        pytest.param("scaled", {"by": 3, "weight": 2}, 6, id="factory with options"),
+        pytest.param("Judge", {"by": 5}, 5, id="class"),
+        pytest.param("judge.lengths", {}, 1, id="method"),
+        pytest.param("bound", {}, 1, id="partial"),
     ],
 )
-def test_each_way_to_write_a_reward(name, options, factor, sample):
-    assert rewards_of(sample({f"own:{name}": options})) == [factor * each for each in LENGTHS]
+def test_each_form_of_reward_function_is_called(name, options, factor, sample):
+    assert rewards_of(sample({f"own:{name}": options})) == [factor * length for length in LENGTHS]
 
 
-def test_a_metric_that_is_logged_twice_is_the_mean(sample):
+def test_a_metric_that_is_logged_twice_reports_the_mean(sample):
     assert reward_metrics([sample({"own:judge": {}})])["reward/judge/calls"] == 2
 
 
-def test_a_file_in_a_package_has_its_relative_imports_and_its_own_neighbours(sample, tmp_path):
+def test_a_reward_file_can_import_from_its_package_and_its_folder(sample, tmp_path):
     files = {
         "project/__init__.py": "",
         "project/utils/__init__.py": "BONUS = 2",
@@ -106,11 +111,11 @@ def test_a_file_in_a_package_has_its_relative_imports_and_its_own_neighbours(sam
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    named = {f"{tmp_path}/{name}:f": {} for name in files if "lambda" in files[name]}
-    assert rewards_of(sample(named)) == [5432] * 4
+    rewards = {f"{tmp_path}/{name}:f": {} for name in files if "lambda" in files[name]}
+    assert rewards_of(sample(rewards)) == [5432] * 4
 
 
-def test_trls_own_rewards_give_trls_numbers(sample):
+def test_rewards_from_trl_give_the_same_scores_as_when_called_directly(sample):
     texts = ["<think>a</think> $\\boxed{0.5}$", "\\boxed{3}", "x x x x x x", "<think>"]
     ids = [[*models.tokenizer().encode(text), EOS] for text in texts]
     options = {
@@ -126,14 +131,16 @@ def test_trls_own_rewards_give_trls_numbers(sample):
         rows=[{"prompt": CHAT, "solution": "$\\frac{1}{2}$"}],
     )
     completions = [[{"role": "assistant", "content": text}] for text in texts]
-    for name, given in options.items():
-        function = getattr(trl.rewards, name)(**given) if given else getattr(trl.rewards, name)
+    for name, factory_options in options.items():
+        function = getattr(trl.rewards, name)
+        if factory_options:
+            function = function(**factory_options)
         expected = function(completions=completions, completion_ids=ids, solution=["$1/2$"] * 4)
         assert len(set(expected)) > 1
-        assert [each.metadata["rewards"][name] for each in group] == expected
+        assert [turn.metadata["rewards"][name] for turn in group] == expected
 
 
-def test_a_call_that_fails_once_is_repeated_whole(sample, caplog):
+def test_a_call_that_fails_once_is_repeated_with_all_responses(sample, caplog):
     group = sample({"own:ranks": {"failures": 1}})
     assert rewards_of(group) == [1, 1, 3, 0]
     assert reward_metrics([group])["reward_retries"] == 4
@@ -141,7 +148,7 @@ def test_a_call_that_fails_once_is_repeated_whole(sample, caplog):
     assert 'own.py", line 10, in ranks' in caplog.text
 
 
-def test_scoring_one_at_a_time_is_said(sample, caplog):
+def test_a_call_that_fails_twice_is_split_into_responses_with_a_warning(sample, caplog):
     assert rewards_of(sample({"own:ranks": {"failures": 2}})) == [0] * 4
     assert "one at a time, which changes scores that depend on the batch" in caplog.text
     assert caplog.text.count("Traceback") == 1
@@ -151,7 +158,9 @@ def test_scoring_one_at_a_time_is_said(sample, caplog):
     ("name", "prompt", "note"),
     [("for_chats", "q", "is a string too"), ("for_strings", CHAT, "is a list of messages")],
 )
-def test_a_traceback_starts_in_the_reward_and_tells_a_completions_form(name, prompt, note, sample):
+def test_a_traceback_starts_in_the_reward_and_hints_at_the_completions_type(
+    name, prompt, note, sample
+):
     with pytest.raises(RunError, match=rf'last\):\n  File ".*own.py"(?s:.*){note}'):
         sample({f"own:{name}": {}}, prompt=prompt)
 
@@ -160,15 +169,23 @@ def test_sys_exit_costs_one_response(sample):
     assert rewards_of(sample({"own:exits": {}})) == [1, 1, None, 1]
 
 
-@pytest.mark.parametrize(
-    "value", ["dict.fromkeys(range(4), 1)", "{1, 2, 3, 4}", "'1234'", "[{'score': 1}] * 4", "1.0"]
-)
-def test_what_is_no_list_of_scores_is_refused(value, sample):
-    with pytest.raises(UserError, match="must return a list with a number or None"):
-        sample({"own:returns": {"value": value}})
+def test_a_result_that_is_not_a_list_with_one_score_per_response_is_refused(sample):
+    values = [
+        "dict.fromkeys(range(4), 1)",
+        "{1, 2, 3, 4}",
+        "'1234'",
+        "[{'score': 1}] * 4",
+        "1.0",
+        "[1]",
+    ]
+    message = "`returns_column` must return a list with a number or None for each of its 4"
+    with sample.open({"own:returns_column": {}}, rows=rows_with("value", *values)) as sampler:
+        for index in range(len(values)):
+            with pytest.raises(UserError, match=message):
+                asyncio.run(sampler.sample({0: sampler.prompts.get(index)}, STATE))
 
 
-def test_what_stays_unscored_is_said_and_counted(sample, caplog):
+def test_nan_infinity_and_none_leave_a_response_unscored_with_a_warning(sample, caplog):
     group = sample({"own:returns": {"value": "[1, float('nan'), float('inf'), None]"}})
     assert rewards_of(group) == [1, None, None, None]
     assert reward_metrics([group])["reward_not_finite"] == 2
@@ -197,7 +214,7 @@ def logs(completions, log_extra):
 
 
 def test_objects_that_a_reward_logs_are_saved_as_text(tiny_model, tmp_path):
-    group = sampling(tiny_model(), tmp_path, LOGS_OBJECTS)({"own:logs": {}})
+    group = Sampling(tiny_model(), tmp_path, LOGS_OBJECTS)({"own:logs": {}})
     assert rewards_of(group) == [1] * 4
     verdict, nested, lock, array = (json.loads(as_line(turn.metadata))["seen"] for turn in group)
     assert verdict == "Verdict(right=True)"
@@ -221,11 +238,12 @@ def test_built_in_rewards_know_how_each_response_began_and_ended(sample):
 
 
 def rows_with(column, *answers):
+    """Return one row of data for each value of a column."""
     return [{"prompt": "q", column: answer} for answer in answers]
 
 
 @pytest.mark.parametrize(
-    ("reward", "rows", "words"),
+    ("reward", "rows", "message"),
     [
         ({"regex": {"pattern": "(x)"}}, rows_with("solution", "y"), "`answer`.*no such column"),
         ({"exact_match": {}}, rows_with("answer", "", None), "only empty ones"),
@@ -235,12 +253,12 @@ def rows_with(column, *answers):
         ({"own:Judge": {}}, None, "cannot take its options.*'by'"),
     ],
 )
-def test_answers_that_cannot_be_graded_are_refused_at_the_start(reward, rows, words, sample):
-    with pytest.raises(UserError, match=words):
+def test_answers_that_cannot_be_graded_are_refused_at_the_start(reward, rows, message, sample):
+    with pytest.raises(UserError, match=message):
         sample(reward, rows=rows, engine=pytest.fail)
 
 
-def test_an_empty_answer_is_named_at_the_start_and_pays_no_empty_response(sample, caplog):
+def test_an_empty_answer_gives_a_warning_and_does_not_reward_an_empty_response(sample, caplog):
     rows = [
         {"prompt": "q", "answer": " "},
         {"prompt": "q"},
@@ -252,25 +270,15 @@ def test_an_empty_answer_is_named_at_the_start_and_pays_no_empty_response(sample
     assert "2 of 3 rows have an empty `solution`, which the reward" in caplog.text
 
 
-def test_an_answer_that_is_no_mathematics_is_named_at_the_start(sample, caplog):
+def test_an_answer_that_math_cannot_parse_gives_a_warning(sample, caplog):
     sample({"math": {}}, rows=rows_with("answer", "\\frac{1}{2}", "3 +* {"))
     assert "cannot read 1 of 2 answers as mathematics" in caplog.text
 
 
-def test_a_stop_string_ends_a_response_and_stays_in_it(sample):
-    group = sample(
-        {"exact_match": {}},
-        engine=lambda: Scripted([[X, X], [X, 10, X], [10, X, X], [X, EOS]]),
-        rows=rows_with("answer", "xx"),
-        stop="xx",
-    )
-    assert [each.finish_reason for each in group] == ["stop", "length", "stop", "stop"]
-    assert rewards_of(group) == [1, 0, 0, 0]
-
-
-def test_a_hook_that_hangs_on_import_is_ended_with_its_stack(tiny_model, tmp_path, monkeypatch):
+def test_a_hook_that_hangs_on_import_is_killed_and_its_stack_is_shown(
+    tiny_model, tmp_path, monkeypatch
+):
     monkeypatch.setattr(worker, "LEAST_SECONDS_TO_START", 4)
-    monkeypatch.setattr("megatron_rl.rollout.rewards.LEAST_SECONDS_TO_START", 4)
-    sample = sampling(tiny_model(), tmp_path, "import time\ntime.sleep(600)")
+    sample = Sampling(tiny_model(), tmp_path, "import time\ntime.sleep(600)")
     with pytest.raises(RunError, match=r'(?s)own.py", line 2.*still being imported after 4 s$'):
         sample({"own:f": {}}, hook_timeout=1)

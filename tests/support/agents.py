@@ -1,4 +1,4 @@
-"""Agents that tests train. Their process imports this, so it stays clear of torch."""
+"""Agents for tests to train. Worker processes import this module, so it must not import torch."""
 
 import asyncio
 import json
@@ -6,11 +6,9 @@ import socket
 import uuid
 from pathlib import Path
 
-from openai import AsyncOpenAI
-
 
 def lend_the_url(base_url, port):
-    """The test is the client, for as long as it keeps the connection open."""
+    """Send the episode's URL to a test on `port`, and keep the episode open until it disconnects."""
     with socket.create_connection(("127.0.0.1", port)) as test:
         test.sendall(base_url.encode())
         test.recv(1)
@@ -18,7 +16,9 @@ def lend_the_url(base_url, port):
 
 
 async def branch_and_summarise(base_url, model, prompt, folder):
-    """Writes down each call as it saw it."""
+    """Make branching, parallel and summarising calls, and save them as a JSON file in `folder`."""
+    from openai import AsyncOpenAI  # This import is slow, and `lend_the_url` does not need it.
+
     calls = []
 
     async def ask(*messages, **options):
@@ -26,8 +26,8 @@ async def branch_and_summarise(base_url, model, prompt, folder):
             model=model, messages=messages, logprobs=True, **options
         )
         for choice in reply.choices:
-            tokens = [each.token for each in choice.logprobs.content]
-            logprobs = [each.logprob for each in choice.logprobs.content]
+            tokens = [entry.token for entry in choice.logprobs.content]
+            logprobs = [entry.logprob for entry in choice.logprobs.content]
             calls.append({"messages": messages, "tokens": tokens, "logprobs": logprobs})
         return {"role": "assistant", "content": reply.choices[0].message.content}
 

@@ -1,7 +1,8 @@
-"""Sampling one group, around an engine that says what it is told to."""
+"""Sample groups of episodes from a fake inference engine whose responses are fixed in advance."""
 
 import asyncio
 import contextlib
+import functools
 import math
 import traceback
 from types import SimpleNamespace
@@ -15,61 +16,119 @@ from tests.support.models import EOS, OTHER_EOS
 from tests.support.rollouts import write
 from tests.support.runs import sampling_config
 
+# These are the ids of the letters "a", "b" and "x" in the tiny models' tokenizer.
 A, B, X = (5 + ord(letter) - 32 for letter in "abx")
 CHAT = [{"role": "user", "content": "q"}]
 STATE = SimpleNamespace(global_step=7)
 
+_tokenizer_of = functools.cache(Tokenizer)
+
 
 class Scripted:
-    """A group's episodes get these responses in turn, each the same one on all its turns."""
+    """A fake engine that gives the nth episode of each group the nth response, on every turn.
+
+    The default responses decode to "x", "x", "xx" and "". `seeds` records each request's seed.
+    """
 
     context = None
 
     def __init__(self, responses=([X, EOS], [X, OTHER_EOS], [X, X], [EOS])):
-        self.responses, self.seeds = responses, []
+        self.responses = responses
+        self.seeds = []
 
     async def generate(self, request, affinity):
+        """Return the response for the episode that is calling."""
         self.seeds.append(request.seed)
-        ids = self.responses[_episode_number()]
+        ids = self.responses[calling_episode().number]
         return Completion(ids, [-1.0] * len(ids))
 
 
-def _episode_number():
+def calling_episode():
+    """Return the `Episode` that has called an engine's `generate`, by searching the stack."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return next(f.f_locals["self"].number for f in frames if f.f_code.co_name == "_generate")
+    return next(frame.f_locals["self"] for frame in frames if frame.f_code.co_name == "_generate")
 
 
-def sampling(model, folder, code):
-    """A function that samples one group of four. `own:` in a hook's name stands for `code`."""
-    (folder / "own.py").write_text(code)
+def first_prompts(sampler, count=1):
+    """Return the first training prompts by position, as `Sampler.sample` takes them."""
+    return {position: sampler.prompts.get(position) for position in range(count)}
 
-    def hooks(named):
-        return [{name.replace("own:", f"{folder}/own.py:"): named[name]} for name in named]
 
-    def sample(
-        rewards, prompt="q", engine=Scripted, environment=None, context=100, rows=None, **rollout
+class Sampling:
+    """A helper that samples groups of four episodes, with hooks from a piece of Python source.
+
+    Args:
+        model: The folder of a tiny model.
+        folder: A folder for the prompts, and for the file `own.py` that will hold `code`.
+        code: The source of the hooks. The name `own:NAME` refers to `NAME` in it.
+    """
+
+    def __init__(self, model, folder, code):
+        self._model = model
+        self._folder = folder
+        (folder / "own.py").write_text(code)
+
+    def __call__(self, *arguments, **settings):
+        """Sample one group with a new `Sampler`, and return its samples. See `open`."""
+        with self.open(*arguments, **settings) as sampler:
+            return sample_step(sampler)[0]
+
+    @contextlib.contextmanager
+    def open(
+        self,
+        rewards,
+        prompt="q",
+        engine=Scripted,
+        environment=None,
+        context=100,
+        rows=None,
+        **rollout,
     ):
+        """Yield a `Sampler` that is ready to sample, and close it afterwards.
+
+        Args:
+            rewards: Maps each reward's name to its options.
+            prompt: The prompt of the two default rows.
+            engine: Creates the engine. It is called only after the hooks have been checked.
+            environment: Maps the environment's name to its options.
+            context: The model's context length.
+            rows: The rows of the data, in place of the default ones.
+            rollout: Further settings for the config's `rollout` section.
+        """
         forget_warnings()
         rows = rows or [{"prompt": prompt, "answer": " x"}, {"prompt": prompt, "level": 2}]
-        rollout |= {"max_new_tokens": 3, "environment": environment and hooks(environment)[0]}
+        rollout["max_new_tokens"] = 3
+        rollout["environment"] = environment and self._hooks(environment)[0]
         config = sampling_config(
-            model,
-            write(folder / "p.jsonl", rows),
-            folder,
-            rewards=hooks(rewards),
+            self._model,
+            write(self._folder / "p.jsonl", rows),
+            self._folder,
+            rewards=self._hooks(rewards),
             rollout=rollout,
             data={"shuffle": False},
         )
-        with contextlib.closing(Sampler(config, Tokenizer(model), context)) as sampler:
+        with contextlib.closing(Sampler(config, _tokenizer_of(self._model), context)) as sampler:
             sampler.use(engine())
-            prompts, _ = sampler.take(0, 1)
-            return asyncio.run(sampler.sample(prompts, STATE)).groups[0]
+            yield sampler
 
-    return sample
+    def _hooks(self, options_by_name):
+        return [
+            {name.replace("own:", f"{self._folder}/own.py:"): options}
+            for name, options in options_by_name.items()
+        ]
+
+
+def sample_rollouts(sampler, groups=1):
+    """Sample a step with the first `groups` prompts, and return its `Rollouts`."""
+    return asyncio.run(sampler.sample(first_prompts(sampler, groups), STATE))
+
+
+def sample_step(sampler, groups=1):
+    """Sample a step with the first `groups` prompts, and return each group's samples."""
+    return sample_rollouts(sampler, groups).groups
 
 
 def rewards_of(group):
-    return [
-        None if math.isnan(reward) else reward
-        for reward in (each.reward for each in trajectories(group))
-    ]
+    """Return the reward of each episode in a group of samples, with None for an unscored one."""
+    rewards = [trajectory.reward for trajectory in trajectories(group)]
+    return [None if math.isnan(reward) else reward for reward in rewards]

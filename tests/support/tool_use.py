@@ -15,18 +15,19 @@ _FOLDERS = tempfile.TemporaryDirectory()
 
 @functools.cache
 def tokenizer_of(family):
-    """Return our tokenizer for a published template. Its folder lists no stop tokens."""
+    """Return a `Tokenizer` with a family's published template, and no configured stop tokens."""
     folder = Path(_FOLDERS.name) / family
     published.tokenizer(family).save_pretrained(folder)
     return Tokenizer(folder)
 
 
 def sampled(tokenizer, prompt_ids, text, finish_reason="stop"):
-    """Build the sample in which the model wrote this text, including its last token."""
+    """Return the `Sample` in which the model wrote `text`. No closing token is added to it."""
     ids = tokenizer.encode_response(text, chat=True, finished=False, origin="")
     return Sample(prompt_ids, ids, finish_reason=finish_reason)
 
 
 def names_and_arguments(message):
+    """Return the name and the arguments of each tool call in a message."""
     functions = [call["function"] for call in message.get("tool_calls") or []]
     return [(function["name"], function["arguments"]) for function in functions]

@@ -1,14 +1,14 @@
-"""Servers that a run starts for itself: on loopback, with fresh keys, and ended with the run."""
+"""Start and stop the inference servers that a run manages itself.
+
+They listen on the loopback address, get fresh API keys, and end when the run ends or is killed.
+"""
 
 import contextlib
 import importlib.util
-import itertools
 import json
 import os
 import secrets
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,37 +26,71 @@ from megatron_rl.inference.servers.dialects.sglang import CUMEM_VARIABLE
 from megatron_rl.inference.servers.placement import Placement
 from megatron_rl.inference.servers.ports import free_ports
 from megatron_rl.model.lora.adapter import Lora
+from megatron_rl.runtime.deadlines import Deadline
 from megatron_rl.runtime.errors import RunError, writing
+from megatron_rl.runtime.supervised import SupervisedProcess
 
-SECONDS_TO_START, SECONDS_TO_END, LOG_LINES = 1800, 10, 30
-UNTIED = '{"tie_word_embeddings": false}'
-# Ends the server's whole process group when our end of its input closes, even if we are killed.
-WITH_WATCHDOG = 'exec 3<&0 </dev/null; (trap "" TERM; read -r _ <&3; kill -KILL 0) & exec "$@" 3<&-'
-# A server does not inherit the variables whose names start with these.
+SECONDS_TO_START = 1800
+# A server gets this long after SIGTERM. `docker run` needs it to stop its container.
+SECONDS_TO_END = 10
+HEALTH_POLL_SECONDS = 0.2
+# An error message shows this many lines from the end of a server's log.
+LOG_LINES = 30
+UNTIED_EMBEDDINGS = '{"tie_word_embeddings": false}'
+# A server does not inherit the environment variables whose names start with these.
 TRAINER_VARIABLES = (
-    # With torchrun's variables, a server's own ranks would look for the trainer's store.
+    # With torchrun's variables, a server's ranks would look for the trainer's store.
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
     # SGLang's memory saver refuses to start with expandable segments.
     *("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
     # Megatron wants one connection, which would stop a server's streams from overlapping.
     "CUDA_DEVICE_MAX_CONNECTIONS",
-    # A broadcast relies on SGLang's own choice of torch's NCCL backend.
+    # A weight broadcast relies on SGLang's choice of torch's NCCL backend.
     "TORCH_DIST_USE_NCCL2",
 )
-# What NCCL takes for NCCL_CUMEM_ENABLE when it is not set: use cuMem where the driver has it.
+# This is NCCL's default for NCCL_CUMEM_ENABLE, and means "use cuMem if the driver has it".
 CUMEM_AUTOMATIC = "-2"
 
 
-class _Started(NamedTuple):
+class _Server(NamedTuple):
+    """A server that has been started."""
+
     url: str
-    process: subprocess.Popen[bytes]
+    process: SupervisedProcess
     log: Path
-    earlier_bytes: int
-    """Of the log, from runs before this one."""
+    log_offset: int
+    """The log is appended to, and this run's output starts at this byte."""
+
+
+class _CommandLine(NamedTuple):
+    """The parts of a server's command line."""
+
+    program: list[str]
+    """The program is `server.command` with the user's options, or else the default command."""
+    defaults: list[str]
+    """Each of these options is added unless the user's command already sets it."""
+    required: list[str]
+    """These arguments are always added, and come last."""
 
 
 class OwnServers(contextlib.ExitStack):
-    """Building it starts the servers and waits for them. `close` ends them."""
+    """The vLLM or SGLang servers that a run starts for itself.
+
+    The constructor starts the servers and waits until all are healthy. `close` stops them. `urls`
+    lists their addresses, and `secrets` maps each environment variable to its generated API key.
+
+    Args:
+        config: The run's config. `rollout.source` says which kind of server to start.
+        model: The folder of the Hugging Face model that the servers load.
+        dtype: The dtype in which they load it.
+        placement: The GPUs of each server, and how much of their memory it may use.
+        untie: Whether the model has a separate output layer, although its config ties that to the
+            embedding.
+        lora: The LoRA settings, if the servers will be sent adapters.
+
+    Raises:
+        RunError: If a server exits or stays unhealthy as it starts. The message shows its log.
+    """
 
     def __init__(
         self,
@@ -67,41 +101,60 @@ class OwnServers(contextlib.ExitStack):
         untie: bool = False,
         lora: Lora | None = None,
     ) -> None:
-        """`untie`: the model has an output layer of its own, whatever its config says."""
         super().__init__()
-        self._untie, self._lora = untie, lora
-        self._config, self._placement = config, placement
-        self._model, self._dtype = model.resolve(), str(dtype).removeprefix("torch.")
+        self._config = config
+        self._model = model.resolve()
+        self._dtype = str(dtype).removeprefix("torch.")
+        self._placement = placement
+        self._untie = untie
+        self._lora = lora
         self._keys = DIALECTS[config.rollout.source].keys
         self.secrets = {key.variable: secrets.token_hex(32) for key in self._keys}
-        self._servers: list[_Started] = []
-        with contextlib.ExitStack() as on_failure, tempfile.TemporaryDirectory() as private:
+        self._servers: list[_Server] = []
+        with contextlib.ExitStack() as on_failure, tempfile.TemporaryDirectory() as private_folder:
             on_failure.callback(self.close)
             ports = free_ports(2 * len(placement.devices))
             for devices in placement.devices:
-                self._start(devices, ports.pop(), ports.pop(), Path(private))
+                self._start(devices, ports.pop(), ports.pop(), Path(private_folder))
             for server in self._servers:
-                self._await(server)
+                self._wait_until_healthy(server)
             on_failure.pop_all()
         self.urls = [server.url for server in self._servers]
 
     def logs(self) -> str:
-        """The end of each server's log."""
-        return "\n".join(map(self._log_of, self._servers))
+        """Return the last lines of every server's log, with the API keys removed."""
+        return "\n".join(map(self._log_tail, self._servers))
 
     def end(self, url: str) -> None:
-        """End one server, with all the processes that it has started."""
-        _end(self._servers[self.urls.index(url)].process)
+        """Stop the server at this URL, and all processes that it has started."""
+        self._servers[self.urls.index(url)].process.terminate(SECONDS_TO_END)
 
     def nccl_library(self) -> str | None:
-        """Return the path of the NCCL library that the servers have loaded, if we can see it."""
+        """Return the path of the NCCL library that the first server has loaded, or None."""
+        server_pid = self._servers[0].process.pid
+        if server_pid is None:
+            return None
         with contextlib.suppress(psutil.Error):
-            server = psutil.Process(self._servers[0].process.pid)
+            server = psutil.Process(server_pid)
             for process in [server, *server.children(recursive=True)]:
-                for path in (Path(region.path) for region in process.memory_maps()):
+                for region in process.memory_maps():
+                    path = Path(region.path)
                     if path.name.startswith("libnccl.so") and path.exists():
                         return str(path)
         return None
+
+    def _start(self, devices: list[int], port: int, nccl_port: int, private_folder: Path) -> None:
+        log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
+        with writing(log):
+            log.parent.mkdir(parents=True, exist_ok=True)
+            output = self.enter_context(log.open("a"))
+        log_offset = output.tell()
+        # If the program is missing, the shell says so in the log, which the error then shows.
+        shell = ["sh", "-c", 'exec "$@"', "server"]
+        command = [*shell, *self._command(port, nccl_port, private_folder)]
+        process = SupervisedProcess(command, self._environment(devices), output=output)
+        self.callback(process.terminate, SECONDS_TO_END)
+        self._servers.append(_Server(f"http://127.0.0.1:{port}", process, log, log_offset))
 
     def _environment(self, devices: list[int]) -> dict[str, str]:
         variables = {
@@ -120,110 +173,100 @@ class OwnServers(contextlib.ExitStack):
             # Both ends of a broadcast must agree on this, and SGLang sets it to 0 if it is unset.
             variables.setdefault(CUMEM_VARIABLE, CUMEM_AUTOMATIC)
         if torch.cuda.is_available():
+            # `devices` are indices into the GPUs that the trainer can see.
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             names = [visible.split(",")[device] if visible else str(device) for device in devices]
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)
         return variables
 
-    def _start(self, devices: list[int], port: int, ranks_port: int, private: Path) -> None:
-        log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
-        with writing(log):
-            log.parent.mkdir(parents=True, exist_ok=True)
-            output = self.enter_context(log.open("a"))
-        earlier_bytes = output.tell()
-        process = subprocess.Popen(
-            ["sh", "-c", WITH_WATCHDOG, "server", *self._command(port, ranks_port, private)],
-            env=self._environment(devices),
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # so that Ctrl-C lets the step finish
-        )
-        self.callback(_end, process)
-        self._servers.append(_Started(f"http://127.0.0.1:{port}", process, log, earlier_bytes))
+    def _command(self, port: int, nccl_port: int, private_folder: Path) -> list[str]:
+        """Build one server's command line from the user's command and our options."""
+        rollout = self._config.rollout
+        if rollout.source == "vllm":
+            command_line = self._vllm_command_line()
+        else:
+            command_line = self._sglang_command_line(nccl_port, private_folder)
+        defaults = [f"--dtype={self._dtype}"]
+        if rollout.replay_routing:
+            defaults.append(ROUTES_FLAG)
+        # An option is a list of words, because some take their values as separate words.
+        options = [[option] for option in [*defaults, *command_line.defaults]]
+        if self._lora:
+            shares_gpus = bool(self._placement.memory_share)
+            options += DIALECTS[rollout.source].adapter_options(self._lora, shares_gpus) or ()
+        users_flags = {word.partition("=")[0].replace("_", "-") for word in command_line.program}
+        command = list(command_line.program)
+        for option in options:
+            if option[0].partition("=")[0] not in users_flags:
+                command += option
+        return [*command, "--host=127.0.0.1", f"--port={port}", *command_line.required]
 
-    def _command(self, port: int, ranks_port: int, private: Path) -> list[str]:
-        """The user's command, with the options that it has not set, and those that it may not."""
-        settings, share = self._config.server, self._placement.memory_share
-        options = [f"--dtype={self._dtype}"]
-        options += [ROUTES_FLAG] * self._config.rollout.replay_routing
-        fixed = ["--host=127.0.0.1", f"--port={port}"]
-        if self._config.rollout.source == "vllm":
-            command = settings.command or ["vllm", "serve"]
-            options += [f"--tensor-parallel-size={settings.tensor_parallel}"]
-            options += ["--logprobs-mode=processed_logprobs"]
+    def _vllm_command_line(self) -> _CommandLine:
+        settings = self._config.server
+        defaults = [
+            f"--tensor-parallel-size={settings.tensor_parallel}",
+            "--logprobs-mode=processed_logprobs",
             # By default vLLM refuses to start unless its cache holds the model's whole context.
             # With `auto` it takes the longest that fits, and the run asks it for that limit.
-            options += ["--max-model-len=auto"]
-            options += [f"--max-num-seqs={self._placement.max_sequences or settings.concurrency}"]
-            options += [Vllm.MASK_FLAG] * self._config.rollout.truncates
-            if settings.weight_sync == "collective":
-                options += ['--weight-transfer-config={"backend": "nccl"}']
-            if share:
-                options += ["--enable-sleep-mode", f"--gpu-memory-utilization={share}"]
-            options += [f"--hf-overrides={UNTIED}"] * self._untie
-            fixed += [f"--middleware={vllm_middleware.IMPORT_PATH}", str(self._model)]
+            "--max-model-len=auto",
+            f"--max-num-seqs={self._placement.max_sequences or settings.concurrency}",
+        ]
+        if self._config.rollout.truncates:
+            defaults.append(Vllm.MASK_FLAG)
+        if settings.weight_sync == "collective":
+            defaults.append('--weight-transfer-config={"backend": "nccl"}')
+        if memory_share := self._placement.memory_share:
+            defaults += ["--enable-sleep-mode", f"--gpu-memory-utilization={memory_share}"]
+        if self._untie:
+            defaults.append(f"--hf-overrides={UNTIED_EMBEDDINGS}")
+        required = [f"--middleware={vllm_middleware.IMPORT_PATH}", str(self._model)]
+        return _CommandLine(settings.command or ["vllm", "serve"], defaults, required)
+
+    def _sglang_command_line(self, nccl_port: int, private_folder: Path) -> _CommandLine:
+        settings = self._config.server
+        program = settings.command or [sys.executable, "-m", "sglang.launch_server"]
+        defaults = [f"--tp-size={settings.tensor_parallel}"]
+        # Two servers that start together may pick the same NCCL port, so we assign one. A server
+        # with data-parallel replicas must pick for itself, since it would give ours to all of them.
+        if not any(word.startswith(("--dp", "--data-parallel")) for word in program):
+            defaults.append(f"--nccl-port={nccl_port}")
+        if memory_share := self._placement.memory_share:
+            defaults += ["--enable-memory-saver", f"--mem-fraction-static={memory_share}"]
+        if self._untie:
+            defaults.append(f"--json-model-override-args={UNTIED_EMBEDDINGS}")
+        # SGLang cannot read this key from the environment, and `ps` shows a command line to all.
+        key_file = private_folder / "key.yaml"
+        key_file.write_text(json.dumps({"api-key": self.secrets[Sglang.KEY.variable]}))
+        required = [f"--model-path={self._model}", "--config", str(key_file)]
+        return _CommandLine(program, defaults, required)
+
+    def _wait_until_healthy(self, server: _Server) -> None:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # Use no proxy.
+        with Deadline(SECONDS_TO_START, server.process.kill) as deadline:
+            while (status := server.process.poll()) is None:
+                with contextlib.suppress(OSError), opener.open(f"{server.url}/health", timeout=30):
+                    return
+                time.sleep(HEALTH_POLL_SECONDS)
+        if deadline.has_expired:
+            problem = f"was not up after {SECONDS_TO_START} s"
         else:
-            command = settings.command or [sys.executable, "-m", "sglang.launch_server"]
-            options += [f"--tp-size={settings.tensor_parallel}"]
-            # Left to choose, two that start together may draw the same port. One with replicas
-            # must choose, since it would give ours to each.
-            if not any(word.startswith(("--dp", "--data-parallel")) for word in command):
-                options += [f"--nccl-port={ranks_port}"]
-            if share:
-                options += ["--enable-memory-saver", f"--mem-fraction-static={share}"]
-            options += [f"--json-model-override-args={UNTIED}"] * self._untie
-            # SGLang reads this key from no variable, and `ps` shows a command line to everyone.
-            file = private / "key.yaml"
-            file.write_text(json.dumps({"api-key": self.secrets[Sglang.KEY.variable]}))
-            fixed += [f"--model-path={self._model}", "--config", str(file)]
-        groups = [[option] for option in options]
-        if self._lora:
-            groups += (
-                DIALECTS[self._config.rollout.source].adapter_options(self._lora, bool(share)) or ()
-            )
-        given = {word.partition("=")[0].replace("_", "-") for word in command}
-        missing = (group for group in groups if group[0].partition("=")[0] not in given)
-        return [*command, *itertools.chain(*missing), *fixed]
-
-    def _await(self, server: _Started) -> None:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        deadline = time.monotonic() + SECONDS_TO_START
-        while server.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError), opener.open(f"{server.url}/health", timeout=30):
-                return
-            time.sleep(0.2)
-        status = server.process.poll()
-        what = (
-            f"was not up after {SECONDS_TO_START} s" if status is None else f"ended with {status}"
-        )
+            problem = f"ended with {status} as it started"
         raise RunError(
-            f"{self._log_of(server)}\nthe server {what} as it started. "
-            "server.command sets what starts it"
+            f"{self._log_tail(server)}\nthe server {problem}. "
+            "server.command sets the command that starts it"
         )
 
-    def _log_of(self, server: _Started) -> str:
-        text = server.log.read_bytes()[server.earlier_bytes :].decode(errors="replace")
-        end = "\n".join(text.splitlines()[-LOG_LINES:])
+    def _log_tail(self, server: _Server) -> str:
+        text = server.log.read_bytes()[server.log_offset :].decode(errors="replace")
+        tail = "\n".join(text.splitlines()[-LOG_LINES:])
         for key in self._keys:
-            end = key.removed_from(end, self.secrets)
-        return f"the end of {server.log}:\n{end}"
+            tail = key.removed_from(tail, self.secrets)
+        return f"the end of {server.log}:\n{tail}"
 
 
 def missing_program(config: Config) -> str | None:
-    """What would start the run's own servers, if this machine does not have it."""
+    """Return the name of the program that would start the run's servers, if it is not installed."""
     if not config.server.command and config.rollout.source == "sglang":
         return None if importlib.util.find_spec("sglang") else "sglang"
     program = (config.server.command or ["vllm"])[0]
     return None if shutil.which(program) else program
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    if process.stdin is None or process.stdin.closed:
-        return  # It was ended before, and its id may now be another process's.
-    with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-        os.killpg(process.pid, signal.SIGTERM)  # lets a container's client end its container
-        process.wait(SECONDS_TO_END)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()

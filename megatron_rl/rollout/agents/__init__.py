@@ -1,1 +1,1 @@
-"""Users' own agents, which reach the policy through an OpenAI client."""
+"""Train users' agents, which call the policy through an OpenAI-compatible endpoint."""

@@ -1,4 +1,4 @@
-"""Environments and agents get parsed tool calls, and the model sees the results, in real episodes."""
+"""In whole episodes, users' code gets parsed tool calls and the model sees their results."""
 
 import asyncio
 import contextlib
@@ -70,7 +70,7 @@ TURNS = {
 
 @pytest.fixture
 def play_one(tmp_path):
-    """Return a function that plays an episode with scripted turns, and returns it and the engine."""
+    """Return a function that plays scripted turns, and returns the episode and the engine."""
     (tmp_path / "hooks.py").write_text(CODE)
 
     def play_one(family, texts, columns=None, **hook):

@@ -74,7 +74,7 @@ def sample(tiny_model, tmp_path):
 
 @pytest.fixture
 def take_calls(tmp_path):
-    """Return a function that gives a field of each call that was recorded since it was last used."""
+    """Return a function that lists one field of each call recorded since its last use."""
 
     def take(field="size"):
         lines = (tmp_path / "calls").read_text().splitlines()

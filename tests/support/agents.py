@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def lend_the_url(base_url, port):
-    """Send the episode's URL to a test on `port`, and keep the episode open until it disconnects."""
+    """Send the episode's URL to a test on `port`, and wait until that test disconnects."""
     with socket.create_connection(("127.0.0.1", port)) as test:
         test.sendall(base_url.encode())
         test.recv(1)

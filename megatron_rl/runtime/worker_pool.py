@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from megatron_rl.runtime.errors import CallFailed
 from megatron_rl.runtime.worker import Worker
 
 # The pool doubles whenever calls have been queueing for this long. A shorter queue is worked off
@@ -54,10 +53,8 @@ class WorkerPool:
             self._busy.add(worker)
             try:
                 yield worker
-            except BaseException as error:
-                # After a cancellation the call is still running, and would delay the next one.
-                if not isinstance(error, CallFailed):
-                    worker.close()
+            except asyncio.CancelledError:
+                worker.close()  # Its call is still running, and would delay the next caller's.
                 raise
             finally:
                 self._busy.remove(worker)

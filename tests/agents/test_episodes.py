@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import socket
 
 import pytest
 
@@ -18,7 +19,7 @@ from tests.support.scripted import STATE
 CALL = '<tool_call>{"name": "calculate", "arguments": {"expression": "6 * 7"}}</tool_call>'
 
 AGENTS = """
-import asyncio, http.client, json, os, random, subprocess, sys, threading, time, urllib.request
+import asyncio, json, os, random, subprocess, sys, threading, time, urllib.request
 
 # Unlike `urlopen`, this loads no certificates. It still obeys the proxy variables.
 opener = urllib.request.OpenerDirector()
@@ -91,10 +92,14 @@ def starts_a_thread_that_crashes(base_url):
     thread.join()
     return float(ask(base_url))
 
-def traces(base_url):
+async def sdk_example_without_tracing(base_url, model, prompt):
     import agents
-    ask(base_url)
-    return float(type(agents.trace("name")).__name__ != "NoOpTrace")
+    from with_agents_sdk import solve
+    assert type(agents.trace("name")).__name__ == "NoOpTrace", "tracing must be off"
+    return await solve(base_url, model, prompt)
+
+def says_42(completions):
+    return [float(text == "42") for text in completions]
 
 def reads_tracing_switch(base_url):
     ask(base_url)
@@ -141,12 +146,16 @@ def assert_children_are_killed(folder, count):
 
 
 @pytest.mark.parametrize("framework", ["openai", "agents_sdk", "langgraph"])
-def test_the_example_agents_call_their_tool(framework, play):
+def test_the_example_agents_call_their_tool(framework, play, agents_file, monkeypatch):
     def respond(_, prompt):
         return "42" if "<tool_response>\n42\n" in prompt else CALL
 
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
     agent = f"{commands.ROOT}/examples/agent/with_{framework}.py:solve"
-    for episode in play(agent, respond, rewards=["exact_match"]):
+    if framework == "agents_sdk":  # The SDK is slow to import, so this also checks its tracing.
+        monkeypatch.syspath_prepend(commands.ROOT / "examples" / "agent")
+        agent = agents_file + "sdk_example_without_tracing"
+    for episode in play(agent, respond, rewards=[agents_file + "says_42"]):
         assert episode.error is None
         assert episode.turn_rewards[1:] == [1]
         roles = [message["role"] for message in episode.transcript]
@@ -154,13 +163,16 @@ def test_the_example_agents_call_their_tool(framework, play):
 
 
 def test_rewards_add_to_the_agents_result_and_calls_bypass_a_proxy(play, agents_file, monkeypatch):
-    monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
+    dead_proxy = socket.socket()  # It is bound but does not listen, so it refuses connections.
+    dead_proxy.bind(("127.0.0.1", 0))
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{dead_proxy.getsockname()[1]}")
     monkeypatch.delenv("no_proxy", raising=False)
     monkeypatch.delenv("NO_PROXY", raising=False)
     # The agent's opener reads the proxy at import, and checks `no_proxy` for each request.
     agent = {agents_file + "checks_arguments": {"bonus": 0.5}}
-    episodes = play(agent, "42", rewards=["exact_match", agents_file + "transcript_length"])
-    assert [episode.reward for episode in episodes] == [0.5 + 1 + 4] * 2
+    with dead_proxy:
+        episodes = play(agent, "42", rewards=[agents_file + "transcript_length"])
+    assert [episode.reward for episode in episodes] == [0.5 + 4] * 2
 
 
 def test_each_kind_of_error_costs_one_episode_and_leaves_no_process(play, agents_file, tmp_path):
@@ -208,6 +220,7 @@ def test_a_hang_or_a_crash_costs_one_episode_and_leaves_no_process(
     assert message in caplog.text
 
 
+@pytest.mark.slow
 def test_when_one_of_64_agents_kills_its_process_only_16_are_replayed(play, agents_file, tmp_path):
     agent = {agents_file + "one_of_many_crashes": {"folder": str(tmp_path), "count": 64}}
     episodes = play(agent, "1", group_size=64)
@@ -238,11 +251,7 @@ def test_a_crash_in_a_thread_that_the_agent_started_does_not_end_its_process(pla
     assert [(episode.reward, episode.replayed_after) for episode in episodes] == [(42, None)] * 2
 
 
-def test_tracing_in_the_agents_sdk_is_off_unless_the_user_turns_it_on(
-    play, agents_file, monkeypatch
-):
-    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
-    assert play(agents_file + "traces", "42")[0].reward == 0
+def test_the_user_can_turn_on_tracing_in_the_agents_sdk(play, agents_file, monkeypatch):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "0")  # This agent does not use the SDK.
     assert play(agents_file + "reads_tracing_switch", "42")[0].reward == 0
 
@@ -280,7 +289,7 @@ def test_an_agent_that_calls_no_model_is_unscored(play, agents_file, tmp_path):
     [
         ("no_url", {}, UserError, "must take `base_url`"),
         ("needs_more", {}, UserError, "'solution'.* base_url, model, prompt, answer"),
-        ("crashes", {"agent_host": "no such host"}, UserError, "rollout.agent_host"),
+        ("crashes", {"agent_host": "192.0.2.1"}, UserError, "rollout.agent_host"),
         ("crashes", {}, RunError, r"(?s)the agent failed on every episode.*error text"),
     ],
 )

@@ -23,6 +23,9 @@ async def waits(completions, bonus):
     await asyncio.sleep(0)
     return [bonus, bonus, None, 0]
 
+def matches(completions, answer):
+    return [float(text == wanted.strip()) for text, wanted in zip(completions, answer)]
+
 def needs_solution(completions, solution, **kwargs):
     return solution
 """
@@ -35,14 +38,14 @@ def sample(tiny_model, tmp_path):
 
 def test_every_eos_id_finishes_a_response_even_at_the_length_limit(sample):
     responses = [[X, EOS], [X, X, OTHER_EOS], [X] * 3, [X, OTHER_EOS]]
-    group = sample({"exact_match": {}}, engine=lambda: Scripted(responses))
+    group = sample({"own:matches": {}}, engine=lambda: Scripted(responses))
     assert [turn.finish_reason for turn in group] == ["stop", "stop", "length", "stop"]
     assert rewards_of(group) == [1, 0, 0, 1]
 
 
 def test_a_stop_string_ends_a_response_and_stays_in_it(sample):
     group = sample(
-        {"exact_match": {}},
+        {"own:matches": {}},
         engine=lambda: Scripted([[X, X], [X, 10, X], [10, X, X], [X, EOS]]),
         rows=[{"prompt": "q", "answer": "xx"}],
         stop="xx",

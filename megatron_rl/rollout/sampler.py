@@ -67,13 +67,17 @@ class Sampler:
         config: The run's config.
         tokenizer: The policy's tokenizer, with its chat template.
         context: The model's context length in tokens.
+        trains: Whether to load the training prompts. If false, only `evaluate` can sample.
     """
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, context: int, trains: bool = True
+    ) -> None:
         rollout = config.rollout
         self._config = config
         self._tokenizer = tokenizer
         self._max_prompt_tokens = self._longest_prompt_within(context)
+        self._loaded_prompts: list[Prompts] = []
         self._episode_slots = asyncio.Semaphore(rollout.max_concurrent_episodes)
         with contextlib.ExitStack() as cleanup:
             self._rewards = Rewards(config.rewards, rollout.hook_timeout)
@@ -83,9 +87,10 @@ class Sampler:
                 cleanup.callback(self._processes.close)
             subject = self._processes.name if self._processes else "sampling"
             self._failures = FailureTracker(subject, "episode")
-            assert config.data.path is not None
-            self.prompts = self._load_prompts(config.data.path, "train")
-            """These are the training prompts."""
+            if trains:
+                assert config.data.path is not None
+                self.prompts = self._load_prompts(config.data.path, "train")
+                """These are the training prompts."""
             if not tokenizer.eos_ids and not rollout.stop:
                 log.warning("the model has no EOS, so every response runs to its limit")
             if config.eval.samples > 1 and not config.eval.temperature:
@@ -129,7 +134,7 @@ class Sampler:
         if context is None:
             return
         self._max_prompt_tokens = min(self._max_prompt_tokens, self._longest_prompt_within(context))
-        for prompts in (self.prompts, *self._eval_sets.values()):
+        for prompts in self._loaded_prompts:
             prompts.shorten_to(self._max_prompt_tokens)
 
     def take(self, start: int, count: int) -> tuple[dict[int, Prompt], int]:
@@ -312,6 +317,7 @@ class Sampler:
         self._rewards.check(prompts.rows, str(source))
         if self._processes:
             self._processes.check(list(prompts.rows.columns), str(source))
+        self._loaded_prompts.append(prompts)
         return prompts
 
 

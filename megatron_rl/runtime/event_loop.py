@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from megatron_rl.runtime.activity import waiting
 from megatron_rl.runtime.deadlines import Deadline
 
 Result = TypeVar("Result")
@@ -79,7 +80,8 @@ class EventLoop:
             # An empty job wakes the loop below, which may be blocked on an empty queue.
             future.add_done_callback(lambda _: jobs.put(lambda: None))
         while not any(future.done() for future in futures):
-            job = jobs.get()
+            with waiting():  # The futures have time limits of their own, so this is no stall.
+                job = jobs.get()
             job()
 
     def close(self) -> None:

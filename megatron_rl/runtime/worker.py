@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from megatron_rl.runtime import worker_main
+from megatron_rl.runtime.activity import waiting
 from megatron_rl.runtime.channel import Channel
 from megatron_rl.runtime.deadlines import Deadline
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost
@@ -118,8 +119,10 @@ class Worker:
 
     def wait(self, *futures: Future[Any]) -> None:
         """Block until at least one of the futures is done."""
-        concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+        with waiting():  # The calls have time limits of their own, so this is no stall.
+            concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
 
+    @waiting()
     def call(
         self, method: Callable[..., Any], *arguments: Any, timeout: float | None = None
     ) -> Any:

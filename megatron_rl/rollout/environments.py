@@ -112,12 +112,13 @@ class EnvironmentHost(EpisodeHost):
             seed: Seeds the global generators, and is passed to a `reset` that names `seed`.
         """
 
-        async def create_and_reset() -> Text:
+        async def create_and_reset(on_start: Callable[[], None]) -> Text:
             with no_exit():
                 instance = self._code(**self._spec.options)
             self._instances[episode_id] = instance
             arguments = _reset_arguments(instance.reset, row, seed)
-            return await self._invoke(episode_id, functools.partial(instance.reset, **arguments))
+            reset = functools.partial(instance.reset, **arguments)
+            return await self._invoke(episode_id, reset, on_start)
 
         return await self._run_seeded(episode_id, "reset", seed, create_and_reset)
 

@@ -17,6 +17,9 @@ from megatron_rl.runtime.randomness import SeededCalls
 
 # The error for a call that has timed out shows this many frames of its stack.
 STACK_FRAMES = 6
+# A call that draws from the global random generators has them to itself for at most this long.
+# See `SeededCalls`. `reset` gets the most, because a group's episodes must draw the same task.
+HEAD_START_SECONDS = {"reset": 0.2, "step": 0.02, "agent": 0.02}
 
 
 class EpisodeHost:
@@ -77,21 +80,32 @@ class EpisodeHost:
         episode_id: int,
         function_name: str,
         seed: int,
-        call: Callable[[], Coroutine[Any, Any, Any]],
+        call: Callable[[Callable[[], None]], Coroutine[Any, Any, Any]],
     ) -> Any:
         """Run an episode's call with the global generators seeded, and register it for `close`."""
         self._tasks[episode_id] = asyncio.current_task()
-        return await self._seeded_calls.run(function_name, seed, call)
+        head_start = HEAD_START_SECONDS[function_name]
+        return await self._seeded_calls.run(function_name, seed, head_start, call)
 
-    async def _invoke(self, episode_id: int, function: Callable[[], Any]) -> Any:
-        """Call a user's plain or `async` function, and record where it runs for `stack_of`."""
+    async def _invoke(
+        self,
+        episode_id: int,
+        function: Callable[[], Any],
+        on_start: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """Call a user's plain or `async` function, and record where it runs for `stack_of`.
+
+        `on_start` is called just before the function, on the same thread.
+        """
 
         def call_on_thread() -> Any:
             self._running_in[episode_id] = threading.get_ident()
+            on_start()
             with no_exit():
                 return function()
 
         if inspect.iscoroutinefunction(function):
+            on_start()
             result = function()
         else:
             context = contextvars.copy_context()

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import sys
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -10,9 +11,7 @@ import numpy as np
 
 Result = TypeVar("Result")
 
-# After seeding the global generators for a call, `SeededCalls` holds back the next call for at
-# most this long. The short time is for functions that have not been seen to use the generators.
-HEAD_START_SECONDS = 0.2
+# `SeededCalls` gives this head start to a function that has not been seen to draw random numbers.
 SHORT_HEAD_START_SECONDS = 0.001
 
 
@@ -43,29 +42,42 @@ class SeededCalls:
         self._state_after_seeding: Any = None
 
     async def run(
-        self, function_name: str, seed: int, call: Callable[[], Coroutine[Any, Any, Result]]
+        self,
+        function_name: str,
+        seed: int,
+        head_start: float,
+        call: Callable[[Callable[[], None]], Coroutine[Any, Any, Result]],
     ) -> Result:
         """Seed the global generators, run a call, and return its result.
 
         Args:
-            function_name: Identifies the user's function, such as "step". A function gets the long
-                head start on its first call, and always once it has drawn a random number.
+            function_name: Identifies the user's function, such as "step".
             seed: The seed for this call.
-            call: Creates the coroutine that runs the user's function.
+            head_start: The most seconds for which other calls are held back. This applies to the
+                function's first call, and to all calls once it has drawn a random number.
+            call: Creates the coroutine that runs the user's function. It gets a callback, which it
+                must call just before that function begins. The head start counts from then, since
+                a busy machine may take long to start a thread.
         """
+        start_times: list[float] = []
         task = None
         try:
             async with self._turn:
                 if self._last_function and _generator_state() != self._state_after_seeding:
                     self._has_drawn[self._last_function] = True
-                may_draw = self._has_drawn.get(function_name, True)
+                if self._has_drawn.get(function_name) is False:
+                    head_start = SHORT_HEAD_START_SECONDS
                 self._has_drawn.setdefault(function_name, False)
                 seed_hooks(seed)
                 self._last_function = function_name
                 self._state_after_seeding = _generator_state()
-                task = asyncio.create_task(call())
-                head_start = HEAD_START_SECONDS if may_draw else SHORT_HEAD_START_SECONDS
-                await asyncio.wait([task], timeout=head_start)
+
+                task = asyncio.create_task(call(lambda: start_times.append(time.monotonic())))
+                remaining = head_start
+                while remaining > 0 and not task.done():
+                    await asyncio.wait([task], timeout=remaining)
+                    if start_times:
+                        remaining = start_times[0] + head_start - time.monotonic()
             return await task
         finally:
             if task is not None:

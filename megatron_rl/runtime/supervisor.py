@@ -46,6 +46,7 @@ def supervise(owner_pid: int, report_fd: int, command: list[str]) -> None:
         # A subreaper adopts every orphan among its descendants, even a daemon in a new session.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(report_fd, False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, `os.wait` gets no status.
     # Python ignores SIGPIPE and SIGXFSZ, and the command would inherit that.
     restored_signals = (signal.SIGPIPE, signal.SIGXFSZ)
     command_pid = os.posix_spawnp(

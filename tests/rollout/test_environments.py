@@ -26,7 +26,10 @@ from random import choice
 
 import numpy
 
-from megatron_rl.runtime import randomness
+from megatron_rl.rollout import episode_host
+
+if os.environ.get("LONG_HEAD_START"):  # Even on a busy machine, every call then ends in time.
+    episode_host.HEAD_START_SECONDS.update(reset=60, step=60)
 
 def one(completions):
     return [1] * len(completions)
@@ -79,6 +82,7 @@ class WaitsForTheOthers(Echo):
 
     async def step(self, response):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # math_verify does this too.
+        random.random()  # Even a method that draws holds the others back only briefly.
         while response == "xx" and WaitsForTheOthers.ended < 3:
             await asyncio.sleep(0.01)
         result = super().step(response)
@@ -87,7 +91,6 @@ class WaitsForTheOthers(Echo):
 
 class DrawsFromGlobalGenerators:
     def __init__(self):
-        randomness.HEAD_START_SECONDS = 60  # Even on a busy machine, every call ends in time.
         self.first_draw = random.randrange(10)
 
     def reset(self, prompt):
@@ -256,7 +259,9 @@ def test_episodes_beyond_max_concurrent_episodes_wait(sample):
     assert rewards_of(group) == THIRD_IS_UNSCORED
 
 
-def test_draws_from_the_global_generators_do_not_depend_on_timing(sample):
+def test_draws_from_the_global_generators_do_not_depend_on_timing(sample, monkeypatch):
+    monkeypatch.setenv("LONG_HEAD_START", "1")
+
     def play(concurrent_episodes):
         engine = Scripted()
         hook = {"own:DrawsFromGlobalGenerators": {}}

@@ -209,7 +209,7 @@ class FileFeed(Feed):
     async def draw(self, count: int, completed_steps: int) -> Draw | None:
         """Read the next `count` groups, as `Feed.draw` describes."""
         files = self._files
-        may_skip = files._may_have_empty_groups
+        may_skip = not files.all_tried
         groups, start, end = await on_main_thread(self._take, count, files.__getitem__, may_skip)
         positions = range(start.cursor.position, end.cursor.position)
         return Draw(list(groups.values()), positions, end) if groups else None
@@ -222,6 +222,16 @@ class FileFeed(Feed):
         """Return the number of SFT rows that have been left out so far."""
         return {} if self._config.needs_rewards else {"rows_left_out": len(self._files.left_out)}
 
+    def describe(self) -> dict[str, Any]:
+        """Describe the files for a checkpoint: their groups, and whether all rows were checked."""
+        return super().describe() | {"all_tried": self._files.all_tried}
+
+    def resume(self, progress: Mapping[str, Any]) -> None:
+        """Continue from a checkpoint's place, and number the groups as its run did."""
+        super().resume(progress)
+        if progress.get("data", {}).get("all_tried"):
+            self._files.try_all()
+
     @property
     def has_rewards(self) -> bool:
         """Whether any row has a reward."""
@@ -233,7 +243,7 @@ class FileFeed(Feed):
         return self._files.extended_template
 
     def _sizes(self) -> Sizes:
-        sizes = np.diff(self._files._starts).tolist()
+        sizes = self._files.groups_by_file
         return dict(zip(_short_names(self._files.paths) or ["rows"], sizes, strict=True))
 
     def _shuffle(self, size: int, pass_number: int, file: int) -> np.ndarray:

@@ -15,7 +15,6 @@ from megatron_rl.data.files.text import Row
 from megatron_rl.data.left_out import LeftOutRows, Unusable, describe_left_out, left_out_reason
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.runtime.errors import OnProblem, UserError, report, reported, warn_once
-from megatron_rl.runtime.seeds import shuffled_order
 from megatron_rl.sources.foreign_rows import convert_row
 from megatron_rl.sources.rollout_rows import (
     as_version_1,
@@ -123,7 +122,8 @@ class RolloutFiles:
         # For each file, this lists the numbers of the groups that are not known to be unusable.
         self._usable: list[Sequence[int]] = [range(count) for count in self._group_counts]
         self._file_starts = [0, *itertools.accumulate(self._group_counts)]
-        self._may_have_empty_groups = False
+        self.all_tried = True
+        """This is false if only a sample of the SFT rows was checked, so a group may be empty."""
         if not len(self):
             report(UserError(f"{pattern} holds no rollouts"), on_problem)
         elif not needs_rewards:
@@ -164,44 +164,18 @@ class RolloutFiles:
             self._max_tokens = max_tokens
             self._try_groups()
 
-    def take(self, start: int, count: int, seed: int | None) -> tuple[list[Group], int]:
-        """Return the next usable groups for a training step, and the position to continue from.
+    def try_all(self) -> None:
+        """Tokenize every SFT row now, so that only the usable groups are numbered.
 
-        Args:
-            start: The position of the first group. Positions keep counting through repeated passes
-                over the data, so position `len(self)` begins the second pass.
-            count: The number of groups to return. Fewer are returned at the end of a pass.
-            seed: The seed with which each pass is shuffled, or None to keep the files' order.
-
-        Returns:
-            The groups, and the position of the next usable group or else of the next pass. Groups
-            that are left out are skipped at the end too, so that no step consists only of those.
+        A resume needs this if its run numbered the groups so, and the data has since grown.
         """
-        end_of_pass = start + len(self) - start % len(self)
-        groups: list[Group] = []
-        for position in range(start, end_of_pass):
-            if len(groups) == count and not self._may_have_empty_groups:
-                return groups, position
-            if group := self.at(position, seed):
-                if len(groups) == count:
-                    return groups, position
-                groups.append(group)
-        return groups, end_of_pass
+        if not self.all_tried:
+            self._try_groups(may_sample=False)
 
-    def at(self, position: int, seed: int | None) -> Group:
-        """Return the group at a position in an endless series of passes over the data.
-
-        Args:
-            position: The number of groups that come before it, over all passes.
-            seed: The seed with which each pass is shuffled, or None to keep the files' order.
-                Groups are shuffled only within their file, so that one file is open at a time.
-        """
-        epoch, index = divmod(position, len(self))
-        if seed is not None:
-            file = bisect.bisect_right(self._file_starts, index) - 1
-            start, stop = self._file_starts[file : file + 2]
-            index = start + int(shuffled_order(stop - start, seed, epoch, file)[index - start])
-        return self[index]
+    @property
+    def groups_by_file(self) -> list[int]:
+        """The number of groups in each file. Indices count through the files in this order."""
+        return [len(numbers) for numbers in self._usable]
 
     def _locate(self, index: int) -> tuple[int, int]:
         """Return the number of a group's file, and the group's number within that file."""
@@ -252,10 +226,10 @@ class RolloutFiles:
             check_trainable(row, samples, self._max_tokens)
         return samples
 
-    def _try_groups(self) -> None:
+    def _try_groups(self, may_sample: bool = True) -> None:
         """Tokenize all or some of the groups, and refuse the data if most rows are unusable."""
-        trial = try_groups(len(self), self._load_group)
-        self._may_have_empty_groups = not trial.is_complete
+        trial = try_groups(len(self), self._load_group, may_sample)
+        self.all_tried = trial.is_complete
         if not trial.rows_left_out:
             return
         share = f"{trial.rows_left_out:,} of {trial.rows:,} rows"

@@ -30,13 +30,14 @@ class Trial:
     """This is true if over half of all rows are estimated to be left out."""
 
 
-def try_groups(size: int, load: Callable[[int], tuple[Group, list[UserError]]]) -> Trial:
+def try_groups(size: int, load: Callable[[int], tuple[Group, list[UserError]]], may_sample: bool = True) -> Trial:
     """Load all groups of the SFT data, or an evenly spread sample if they are many or long.
 
     Args:
         size: The number of groups.
         load: Takes a group's index. It returns the group's usable samples, and an error for each
             row that is left out.
+        may_sample: False loads all groups, however many there are.
 
     Returns:
         How many of the loaded rows were left out, and whether that is most of the data.
@@ -45,7 +46,7 @@ def try_groups(size: int, load: Callable[[int], tuple[Group, list[UserError]]]) 
     usable_groups = 0
     usable_tokens = 0
     left_out_minus_usable = 0
-    min_stride = math.ceil(size / MAX_GROUPS_TRIED)
+    min_stride = math.ceil(size / MAX_GROUPS_TRIED) if may_sample else 1
     stride = min_stride
     index = 0
     while index < size:
@@ -55,14 +56,14 @@ def try_groups(size: int, load: Callable[[int], tuple[Group, list[UserError]]]) 
         trial.rows_left_out += len(errors)
         # The stride varies, so each group is weighted by the number of groups that it stands for.
         left_out_minus_usable += stride * (len(errors) - usable_rows)
-        if group:
+        if not group:
+            trial.empty_groups.add(index)
+        elif may_sample:
             usable_groups += 1
             usable_tokens += sum(map(token_count, group))
             estimated_tokens = size * usable_tokens / usable_groups
             stride_within_budget = math.ceil(estimated_tokens / MAX_TOKENS_TRIED)
             stride = max(min_stride, min(stride_within_budget, size // MIN_GROUPS_TRIED))
-        else:
-            trial.empty_groups.add(index)
         trial.is_complete &= stride == 1
         index += stride
     trial.is_mostly_left_out = left_out_minus_usable > 0

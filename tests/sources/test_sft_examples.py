@@ -151,18 +151,6 @@ def test_every_file_format_gives_the_same_samples(full_size_tokenizers, tmp_path
         assert read_texts(source, tokenizer) == expected, source
 
 
-def test_each_pass_of_a_shuffle_has_every_group_once(tmp_path):
-    for file in range(2):
-        rows = [
-            {"prompt_ids": [10 * file + n], "response_ids": [1], "reward": 0} for n in range(10)
-        ]
-        write(tmp_path / f"{file}.jsonl", rows)
-    files = RolloutFiles(tmp_path)
-    taken = [int(files.at(position, seed=0)[0].prompt_ids[0]) for position in range(40)]
-    assert sorted(taken[:20]) == sorted(taken[20:]) == list(range(20))
-    assert taken[:20] not in (taken[20:], list(range(20)))
-
-
 def test_only_the_training_split_is_read_and_a_transform_is_applied(tiny_tokenizer, tmp_path):
     row = {"prompt": "p", "completion": "r"}
     write(tmp_path / "train.jsonl", [row])

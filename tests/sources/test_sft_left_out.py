@@ -279,21 +279,6 @@ def test_an_export_shows_tools_as_the_rows_were_trained_with_them(tiny_model, tm
     assert '{"name": "add"}' in exported.decode(sample.prompt_ids)
 
 
-def test_in_large_data_the_next_row_replaces_one_that_is_left_out(tiny_model, monkeypatch):
-    monkeypatch.setattr(sft_trial, "MAX_GROUPS_TRIED", 2)  # Only rows 1 and 5 are tried.
-    files = read(numbered_rows(7, too_long={2, 6, 7}), tiny_model(), max_tokens=512)
-    assert (len(files), len(files.left_out)) == (7, 0)
-
-    groups, position = files.take(0, 2, seed=None)
-    assert [group[0].origin for group in groups] == ["<rows>, row 1", "<rows>, row 3"]
-    assert (position, len(files.left_out)) == (3, 1)
-
-    # The last two rows are skipped now, so that no step is planned for them alone.
-    groups, position = files.take(position, 2, seed=None)
-    assert [group[0].origin for group in groups] == ["<rows>, row 4", "<rows>, row 5"]
-    assert (position, len(files.left_out)) == (7, 3)
-
-
 def test_shorten_to_leaves_out_rows_over_the_new_limit(tiny_model):
     files = read(numbered_rows(3, too_long={2}), tiny_model(), max_tokens=999)
     assert len(files) == 3

@@ -1,4 +1,4 @@
-"""A student and a teacher that end their responses with different tokens."""
+"""Tests of distillation when student and teacher end their responses with different tokens."""
 
 import asyncio
 import contextlib
@@ -24,34 +24,50 @@ ROWS = [{"group_id": 0, "prompt_ids": [9, 8, 7], "response_ids": ids} for ids in
 
 @pytest.fixture(scope="module")
 def student(tmp_path_factory):
+    """Return the folder of a tiny base model that ends its responses with `</s>`."""
     return models.save_chat_model("qwen2", tmp_path_factory.mktemp("base"), "</s>", "</s>")
 
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
+    """Return the folder of a tiny chat model that ends its responses with `<end>`."""
     return models.save_chat_model("llama", tmp_path_factory.mktemp("instruct"), "<end>", "<end>")
 
 
 def expected_kl_and_gradient(student, teacher):
-    """The mean of `old - teacher`, and the policy gradient with `teacher - old` as advantage."""
+    """Compute with Transformers the KL estimate and the gradient of distilling on `ROWS`.
+
+    Args:
+        student: The folder of the student model.
+        teacher: The folder of the teacher model.
+
+    Returns:
+        The mean over response tokens of the student's logprob minus the teacher's. The second
+        value is the policy gradient, by parameter name, with minus that gap as the advantage.
+    """
     policy = AutoModelForCausalLM.from_pretrained(student)
-    scorer = AutoModelForCausalLM.from_pretrained(teacher)
+    teacher_model = AutoModelForCausalLM.from_pretrained(teacher)
     gaps = []
     logprobs = []
     for row in ROWS:
         sample = Sample(row["prompt_ids"], row["response_ids"])
         gaps.append(
-            logprobs_with_one_end(policy, sample, 1) - logprobs_with_one_end(scorer, sample, 1)
+            logprobs_with_one_end(policy, sample, 1)
+            - logprobs_with_one_end(teacher_model, sample, 1)
         )
         ids = torch.tensor(row["prompt_ids"] + row["response_ids"])
-        every = policy(ids[None]).logits[0, :-1].log_softmax(dim=1).gather(1, ids[1:, None])
-        logprobs.append(every[len(row["prompt_ids"]) - 1 :, 0])
+        token_logprobs = (
+            policy(ids[None]).logits[0, :-1].log_softmax(dim=1).gather(1, ids[1:, None])
+        )
+        logprobs.append(token_logprobs[len(row["prompt_ids"]) - 1 :, 0])
     (torch.cat(gaps) * torch.cat(logprobs)).mean().backward()
     gradient = {name: parameter.grad for name, parameter in policy.named_parameters()}
     return torch.cat(gaps).mean().item(), gradient
 
 
-def test_both_tokens_count_as_the_same_end(student, teacher, tmp_path):
+def test_both_end_tokens_count_as_one_in_every_layout_and_with_teacher_servers(
+    student, teacher, tmp_path
+):
     rows = rollouts.write(tmp_path / "rows.jsonl", ROWS)
 
     def config(name, teacher, **layout):
@@ -85,7 +101,7 @@ def test_both_tokens_count_as_the_same_end(student, teacher, tmp_path):
         assert exported.eos_token_id == [EOS, OTHER_EOS], name
 
 
-def test_the_teachers_token_ends_the_students_response(student, teacher, prompts, tmp_path):
+def test_the_teachers_end_token_ends_the_students_response(student, teacher, prompts, tmp_path):
     """The run uses top-p and two updates a step, so a separate pass computes the old logprobs."""
     config = sampling_config(
         student,
@@ -103,25 +119,28 @@ def test_the_teachers_token_ends_the_students_response(student, teacher, prompts
 
     samples = [Sample(row["prompt_ids"], row["response_ids"]) for row in rows]
     temperature = config.rollout.temperature
-    old, taught = (
+    student_logprobs, teacher_logprobs = (
         torch.cat([logprobs_with_one_end(model, sample, temperature) for sample in samples])
         for model in map(AutoModelForCausalLM.from_pretrained, (student, teacher))
     )
-    expected = (old - taught).mean().item()
+    expected = (student_logprobs - teacher_logprobs).mean().item()
     assert history.metrics[0]["distillation/kl"] == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_teacher_that_differs_only_in_its_end_token_changes_nothing(prompts, tmp_path):
+def test_a_teacher_that_differs_only_in_its_end_token_gives_no_gradient(prompts, tmp_path):
     """The student often stops, with a token that the teacher hardly ever writes."""
     folders = {"</s>": tmp_path / "base", "<end>": tmp_path / "instruct"}
     for (token, folder), end in zip(folders.items(), (EOS, OTHER_EOS), strict=True):
         models.save_chat_model("qwen3", folder, token, token)
         prompt = torch.tensor([models.tokenizer().encode("<s>u:q</s><s>a:")])
-        likeliest = AutoModelForCausalLM.from_pretrained(folder)(prompt).logits[0, -1, 5:].argmax()
+        likeliest_token = (
+            AutoModelForCausalLM.from_pretrained(folder)(prompt).logits[0, -1, 5:].argmax()
+        )
         weights = load_file(folder / "model.safetensors")
         head = weights["lm_head.weight"]
+        # The two models get the same large output row, each at its end token.
         head[[EOS, OTHER_EOS]] = 0
-        head[end] = 3 * head[5 + likeliest]
+        head[end] = 3 * head[5 + likeliest_token]
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
     config = sampling_config(
         folders["</s>"],
@@ -138,7 +157,7 @@ def test_a_teacher_that_differs_only_in_its_end_token_changes_nothing(prompts, t
     assert (step["distillation/kl"], step["grad_norm"]) == pytest.approx((0, 0), abs=1e-5)
 
 
-def test_a_server_that_cannot_render_a_chat_gives_a_warning(teacher, caplog):
+def test_a_teacher_server_without_a_chat_template_gives_a_warning(teacher, caplog):
     async def end_ids(url):
         server = TeacherServer(url, ServerConfig())
         async with contextlib.AsyncExitStack() as stack:

@@ -1,4 +1,4 @@
-"""Whole runs: what they write, and how they end when something is wrong."""
+"""Tests of complete training runs: their sampling, metrics and files, and how errors end them."""
 
 import json
 import math
@@ -18,13 +18,16 @@ from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import TOKEN_MASK, file_config, read_metrics, read_weights, sampling_config
 
-PROMISED = """step loss grad_norm lr reward_mean reward_std response_length_mean truncated_ratio
-trainable_tokens kept_tokens token_mask_ratio is_ratio_mean is_ratio_std is_ratio_min is_ratio_max
-entropy clip_ratio computed_tokens skipped_updates missing_rollout_logprobs unscored_trajectories
-time_rollout time_train time_weight_sync"""
+DOCUMENTED_METRICS = """
+step loss grad_norm lr reward_mean reward_std response_length_mean truncated_ratio trainable_tokens
+kept_tokens token_mask_ratio is_ratio_mean is_ratio_std is_ratio_min is_ratio_max entropy
+clip_ratio computed_tokens skipped_updates missing_rollout_logprobs unscored_trajectories
+time_rollout time_train time_weight_sync
+"""
 
 
 def train(ranks, config):
+    """Train on this number of ranks, and return the metrics of every step."""
     run_ranks(ranks, megatron_rl.train, config)
     return read_metrics(config.output_dir)
 
@@ -32,58 +35,75 @@ def train(ranks, config):
 @pytest.mark.parametrize(
     ("model", "layout"), [("llama", {"tensor": 2, "pipeline": 2}), ("mixtral", {"expert": 2})]
 )
-def test_the_engine_follows_the_trainer_in_any_layout(model, layout, tiny_model, prompts, tmp_path):
+def test_the_embedded_sampler_gets_the_trainers_weights_in_any_layout(
+    model, layout, tiny_model, prompts, tmp_path
+):
     changes = {
         "data": {"eval_path": str(prompts)},
         "eval": {"every": 2},
         "off_policy_correction": TOKEN_MASK,
     }
-    alone = train(1, sampling_config(tiny_model(model), prompts, tmp_path / "alone", **changes))
-    split = train(
-        4,
-        sampling_config(tiny_model(model), prompts, tmp_path / "split", parallel=layout, **changes),
+    one_rank = train(
+        1, sampling_config(tiny_model(model), prompts, tmp_path / "one_rank", **changes)
     )
-    for one, other in zip(alone, split, strict=True):
-        assert set(PROMISED.split()) | {"reward/share_of_letters"} <= set(one)
-        assert (other["is_ratio_min"], other["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
-        assert other["reward_mean"] == one["reward_mean"]
-        assert other["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-4)
-    assert ["eval/initial_reward_mean" in step for step in split] == [True, False, False]
-    assert ["eval/reward_mean" in step for step in split] == [False, True, True]
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "split" / "hf").dtype == torch.float32
-    assert AutoTokenizer.from_pretrained(tmp_path / "split" / "hf").chat_template
+    four_ranks = train(
+        4,
+        sampling_config(
+            tiny_model(model), prompts, tmp_path / "four_ranks", parallel=layout, **changes
+        ),
+    )
+    for step, parallel_step in zip(one_rank, four_ranks, strict=True):
+        assert set(DOCUMENTED_METRICS.split()) | {"reward/share_of_letters"} <= set(step)
+        assert (parallel_step["is_ratio_min"], parallel_step["is_ratio_max"]) == pytest.approx(
+            (1, 1), abs=1e-4
+        )
+        assert parallel_step["reward_mean"] == step["reward_mean"]
+        assert parallel_step["grad_norm"] == pytest.approx(step["grad_norm"], rel=1e-4)
+    assert ["eval/initial_reward_mean" in step for step in four_ranks] == [True, False, False]
+    assert ["eval/reward_mean" in step for step in four_ranks] == [False, True, True]
+    assert (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "four_ranks" / "hf").dtype == torch.float32
+    )
+    assert AutoTokenizer.from_pretrained(tmp_path / "four_ranks" / "hf").chat_template
 
 
-def _train_and_count_requests(config, fails_on=None):
-    requests, advance = [], Decoder.advance
+def _train_and_count_requests(config, failing_rank=None):
+    """Train, and return how many requests this rank's decoder got.
 
-    def counted(decoder, new):
-        requests.extend(new)
-        if torch.distributed.get_rank() == fails_on and len(requests) > 4:
+    The decoder of `failing_rank` raises an error once it has had more than four.
+    """
+    requests = []
+    advance = Decoder.advance
+
+    def counting_advance(decoder, new_requests):
+        requests.extend(new_requests)
+        if torch.distributed.get_rank() == failing_rank and len(requests) > 4:
             raise MemoryError("the decoder's own words")
-        return advance(decoder, new)
+        return advance(decoder, new_requests)
 
-    with mock.patch.object(Decoder, "advance", counted):
+    with mock.patch.object(Decoder, "advance", counting_advance):
         megatron_rl.train(config)
     return len(requests)
 
 
-def test_the_first_rank_of_each_replica_samples(tiny_model, prompts, tmp_path):
+def test_only_the_first_rank_of_each_replica_samples(tiny_model, prompts, tmp_path):
     config = sampling_config(tiny_model(), prompts, tmp_path, parallel={"tensor": 2})
     assert run_ranks(4, _train_and_count_requests, config) == [10, 0, 10, 0]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_a_replica_that_cannot_sample_ends_the_run_with_its_work_saved(
+def test_a_sampling_error_on_one_replica_saves_a_checkpoint_and_ends_every_rank(
     rank, tiny_model, prompts, tmp_path
 ):
     config = sampling_config(tiny_model(), prompts, tmp_path, checkpoint={"every": 9})
     for error in rank_errors(2, _train_and_count_requests, config, rank, deadline=60):
         assert "the decoder's own words" in str(error)
-    assert [each.name for each in (tmp_path / "checkpoints").iterdir()] == ["step_1"]
+    assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["step_1"]
 
 
-def test_saved_rollouts_and_the_saved_config_each_repeat_the_run(tiny_model, prompts, tmp_path):
+def test_the_saved_config_and_the_saved_rollouts_both_reproduce_the_weights(
+    tiny_model, prompts, tmp_path
+):
     first = tmp_path / "first"
     train(1, sampling_config(tiny_model(), prompts, first, rollout={"save": True}))
     train(1, megatron_rl.load_config(first / "config.yaml", [f"output_dir={tmp_path / 'again'}"]))
@@ -101,6 +121,7 @@ def test_each_pass_takes_every_prompt_once_in_a_new_order(tiny_model, prompts, t
         ),
     )
     files = (tmp_path / "rollouts" / f"step_{step}.jsonl" for step in range(1, 7))
+    # A group has four lines, so this lists the prompts in the order in which they were taken.
     taken = [
         json.loads(line)["group_id"]
         for file in files
@@ -110,10 +131,10 @@ def test_each_pass_takes_every_prompt_once_in_a_new_order(tiny_model, prompts, t
     assert taken[:5] != taken[5:]
 
 
-def test_a_wholly_masked_step_warns_and_leaves_the_weights(tiny_model, tmp_path):
+def test_a_fully_masked_step_warns_and_leaves_the_weights_unchanged(tiny_model, tmp_path):
     rows = [
-        {"prompt_ids": [5], "response_ids": [7], "reward": r, "finish_reason": "length"}
-        for r in (0, 1)
+        {"prompt_ids": [5], "response_ids": [7], "reward": reward, "finish_reason": "length"}
+        for reward in (0, 1)
     ]
     config = file_config(tiny_model(), write(tmp_path / "r.jsonl", rows), tmp_path)
     (warnings,) = run_ranks(1, _train_and_collect_warnings, config)
@@ -127,17 +148,18 @@ def test_a_wholly_masked_step_warns_and_leaves_the_weights(tiny_model, tmp_path)
 
 
 def _train_and_collect_warnings(config):
+    """Train, and return all logged warnings as one string."""
     with mock.patch("logging.Logger.warning") as warning:
         megatron_rl.train(config)
     return str(warning.call_args_list)
 
 
 def test_dropped_groups_are_refilled(tiny_model, tmp_path):
-    varies = [True, False, False, True, True, True, False]
+    rewards_differ = [True, False, False, True, True, True, False]
     rows = [
-        {"prompt_ids": [group + 5], "response_ids": [7 + side], "reward": side * signal}
-        for group, signal in enumerate(varies)
-        for side in (0, 1)
+        {"prompt_ids": [group + 5], "response_ids": [7 + sample], "reward": sample * differ}
+        for group, differ in enumerate(rewards_differ)
+        for sample in (0, 1)
     ]
     rollout = {"groups_per_step": 2, "filters": ["drop_zero_advantage"], "refill_rounds": 2}
     config = file_config(
@@ -151,7 +173,7 @@ def test_dropped_groups_are_refilled(tiny_model, tmp_path):
     assert steps == [(4, 4), (4, 0), (0, 2)]
 
 
-def test_endless_resampling_stops_with_the_counts(tiny_model, prompts, tmp_path):
+def test_repeated_empty_steps_end_the_run_with_the_filters_counts(tiny_model, prompts, tmp_path):
     rollout = {"filters": ["drop_zero_advantage"], "refill_rounds": 50, "max_empty_steps": 2}
     changes = {"rewards": ["tests.support.hooks:constant"], "train": {"steps": 100}}
     config = sampling_config(tiny_model(), prompts, tmp_path, rollout=rollout, **changes)
@@ -160,9 +182,7 @@ def test_endless_resampling_stops_with_the_counts(tiny_model, prompts, tmp_path)
         assert "drop_zero_advantage: 40" in str(error)
 
 
-def test_an_error_on_the_loader_ends_every_rank_with_its_message(
-    tiny_model, rollout_file, tmp_path
-):
+def test_an_error_in_a_filter_ends_every_rank_with_its_message(tiny_model, rollout_file, tmp_path):
     rollout = {"filters": ["tests.support.hooks:fails_on_second_group"]}
     config = file_config(
         tiny_model(),
@@ -171,14 +191,14 @@ def test_an_error_on_the_loader_ends_every_rank_with_its_message(
         rollout=rollout,
         parallel={"pipeline": 2},
     )
-    first, *others = rank_errors(4, megatron_rl.train, config, deadline=30)
-    assert isinstance(first, KeyError)
-    assert {str(error) for error in others} == {
+    rank_zero_error, *other_errors = rank_errors(4, megatron_rl.train, config, deadline=30)
+    assert isinstance(rank_zero_error, KeyError)
+    assert {str(error) for error in other_errors} == {
         'rank 0 failed: KeyError: "the filter\'s own words"'
     }
 
 
-def test_a_correction_without_logprobs_is_no_silent_no_op(tiny_model, tmp_path):
+def test_an_off_policy_correction_without_rollout_logprobs_is_refused(tiny_model, tmp_path):
     rows = [{"prompt_ids": [5], "response_ids": [7], "reward": 1, "rollout_logprobs": [None]}]
     (error,) = rank_errors(
         1, megatron_rl.train, file_config(tiny_model(), write(tmp_path / "r.jsonl", rows), tmp_path)
@@ -187,13 +207,15 @@ def test_a_correction_without_logprobs_is_no_silent_no_op(tiny_model, tmp_path):
 
 
 def _train_with_nan_in(calls, config):
-    policy, counter = Objective.policy, iter(range(1000))
+    """Train with a loss that is NaN in the given calls, which are numbered from 0."""
+    policy = Objective.policy
+    counter = iter(range(1000))
 
-    def poisoned(*arguments):
+    def policy_with_nan(*arguments):
         result = policy(*arguments)
         return result._replace(total=result.total * math.nan) if next(counter) in calls else result
 
-    with mock.patch.object(Objective, "policy", poisoned):
+    with mock.patch.object(Objective, "policy", policy_with_nan):
         megatron_rl.train(config)
 
 
@@ -206,14 +228,8 @@ def test_a_non_finite_gradient_is_skipped_and_several_stop_the_run(
 
     train(2, config("clean", 3))
     run_ranks(2, _train_with_nan_in, range(3), config("skipping", 6))
-    assert [step["skipped_updates"] for step in read_metrics(tmp_path / "skipping")] == [
-        1,
-        1,
-        1,
-        0,
-        0,
-        0,
-    ]
+    skipped = [step["skipped_updates"] for step in read_metrics(tmp_path / "skipping")]
+    assert skipped == [1, 1, 1, 0, 0, 0]
     assert_tensors_match(
         read_weights(tmp_path / "skipping"), read_weights(tmp_path / "clean"), "weights", 0
     )
@@ -222,6 +238,7 @@ def test_a_non_finite_gradient_is_skipped_and_several_stop_the_run(
 
 
 def _count_models_and_passes(config):
+    """Train, and return the number of networks built and of non-empty passes over a batch."""
     with (
         mock.patch.object(
             Network, "__init__", autospec=True, side_effect=Network.__init__
@@ -244,7 +261,7 @@ def _count_models_and_passes(config):
         ({"advantage": {"estimator": "gae"}, "critic": {"warmup_steps": 1}}, 2, 2),
     ],
 )
-def test_nothing_is_loaded_or_run_that_the_config_does_not_need(
+def test_a_step_uses_only_the_models_and_passes_that_the_config_needs(
     changes, models, passes, tiny_model, rollout_file, tmp_path
 ):
     config = file_config(

@@ -1,11 +1,13 @@
-r"""Measure how often the `math` reward refuses a right answer, and how often it pays a wrong one.
+r"""Measure how often the `math` reward rejects a right answer, or accepts a wrong one.
 
     python tools/benchmarks/answer_sets.py gsm8k/test.jsonl math500/test.jsonl
 
-Each file is JSON Lines with the key in `answer`, or in the last box of `solution`. Every distinct
-key is written in each spelling below, and so are near misses of it. Each of those is then put in
-each kind of response. A file of GSM8K's graded model solutions is graded as it is instead.
-`--show` prints the mistakes.
+Each file is JSON Lines. A row's reference answer is its `answer`, or the last \boxed{} of its
+`solution`. The script writes every distinct reference in several equivalent spellings, and makes
+wrong answers that are close to it. It then grades each of those inside several kinds of response.
+
+A file of GSM8K's graded model solutions is used differently: its solutions are graded as they are,
+and compared with its labels. `--show` prints every mistake.
 """
 
 import argparse
@@ -20,7 +22,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.rollout.builtin_rewards import math
 
-# `@` stands for the answer.
+# In these templates of responses, `@` stands for the final answer.
 RESPONSES = (
     r"There are 7 steps. So the result is $\boxed{@}$.",
     "<think>Perhaps \\boxed{7777}.</think>\n\\[\n\\boxed{@}\n\\]",
@@ -30,7 +32,7 @@ RESPONSES = (
     "There are 7 steps.\n#### @",
     r"After 7 steps, we arrive at \(@\).",
 )
-# The right answer is in these, and is not their final answer. `?` stands for a wrong one.
+# These responses mention the right answer, `@`, but do not commit to it. `?` is a wrong answer.
 WRONG_RESPONSES = (
     r"It is $\boxed{?}$ or $\boxed{@}$.",
     r"It is $\boxed{@}$ or maybe $?$.",
@@ -44,15 +46,15 @@ FRACTION = re.compile(r"(-?)\\d?frac\{(\d+)\}\{(\d+)\}")
 
 
 class Case(NamedTuple):
-    """A response, and whether it should be paid."""
+    """A response, its reference answer, and whether the reward should accept the response."""
 
     response: str
-    key: str
+    reference: str
     is_right: bool
 
 
-def key_of(row: dict[str, Any]) -> str:
-    """Return a row's answer, without the solution around it."""
+def reference_answer(row: dict[str, Any]) -> str:
+    """Return a data row's reference answer, without the worked solution around it."""
     if "answer" in row:
         return str(row["answer"]).rpartition("####")[2].strip()
     text = row["solution"].rpartition(r"\boxed{")[2]
@@ -64,14 +66,14 @@ def key_of(row: dict[str, Any]) -> str:
     raise ValueError(f"the solution has no closed box: {row['solution'][-80:]!r}")
 
 
-def number_in(key: str) -> Decimal | None:
-    """Return the value of a key that is a whole number or a decimal."""
-    text = re.sub(r",(\\! ?)?(?=\d{3})|\\\$", "", key)
+def parse_number(reference: str) -> Decimal | None:
+    """Return the value of a reference answer that is an integer or a decimal, or else None."""
+    text = re.sub(r",(\\! ?)?(?=\d{3})|\\\$", "", reference)
     return Decimal(text) if DECIMAL.fullmatch(text) else None
 
 
 def spellings_of_number(number: Decimal) -> Iterator[str]:
-    """Yield the ways in which models write a number."""
+    """Yield equivalent ways to write a number, such as with commas, a unit or a dollar sign."""
     plain = format(number, "f")
     if not -5 < number.adjusted() < 10:
         mantissa, exponent = format(number.normalize(), "e").split("e")
@@ -87,26 +89,26 @@ def spellings_of_number(number: Decimal) -> Iterator[str]:
     yield from (plain, f"x = {plain}", rf"{plain} \text{{ units}}", rf"\mathbf{{{plain}}}")
 
 
-def right_answers(key: str) -> Iterator[str]:
-    """Yield spellings of the key."""
-    yield key
-    if (number := number_in(key)) is not None:
+def right_answers(reference: str) -> Iterator[str]:
+    """Yield a reference answer, and other spellings of it that the reward should accept."""
+    yield reference
+    if (number := parse_number(reference)) is not None:
         yield from spellings_of_number(number)
         return
-    yield key.replace(r"\frac", r"\dfrac")
-    yield key.replace(r"\left", "").replace(r"\right", "")
-    yield re.sub(r"\^\{?\\circ\}?| ?\\(text|mbox)\{ [a-z]+\}(\^2)?$", "", key)
-    yield re.sub(r" ?([-+=]) ?", r"\1", key)
-    if fraction := FRACTION.fullmatch(key):
+    yield reference.replace(r"\frac", r"\dfrac")
+    yield reference.replace(r"\left", "").replace(r"\right", "")
+    yield re.sub(r"\^\{?\\circ\}?| ?\\(text|mbox)\{ [a-z]+\}(\^2)?$", "", reference)
+    yield re.sub(r" ?([-+=]) ?", r"\1", reference)
+    if fraction := FRACTION.fullmatch(reference):
         sign, numerator, denominator = fraction.groups()
         yield f"{sign}{numerator}/{denominator}"
         yield rf"\frac{{{sign}{numerator}}}{{{denominator}}}"
         yield f"{sign}{int(numerator) / int(denominator):.10g}"
 
 
-def near_misses(key: str) -> Iterator[str]:
-    """Yield wrong answers that are close to the key, and arithmetic that is not worked out."""
-    if (number := number_in(key)) is not None:
+def near_misses(reference: str) -> Iterator[str]:
+    """Yield answers that the reward should reject: near misses, and unevaluated arithmetic."""
+    if (number := parse_number(reference)) is not None:
         last_place = Decimal(1).scaleb(int(number.as_tuple().exponent))
         yield from spellings_of_number(number + last_place)
         plain = format(number, "f")
@@ -116,34 +118,39 @@ def near_misses(key: str) -> Iterator[str]:
         if -5 < number.adjusted() < 10:
             yield from (f"{number - 3:f}+3", rf"\frac{{{number * 2:f}}}{{2}}")
         return
-    for digits in list(re.finditer(r"\d+", key))[-1:]:
-        yield f"{key[: digits.start()]}{int(digits[0]) + 1}{key[digits.end() :]}"
-    if "+" in key:
-        yield key.replace("+", "-", 1)
-    if fraction := FRACTION.fullmatch(key):
+    if numbers := list(re.finditer(r"\d+", reference)):
+        digits = numbers[-1]
+        yield reference[: digits.start()] + str(int(digits[0]) + 1) + reference[digits.end() :]
+    if "+" in reference:
+        yield reference.replace("+", "-", 1)
+    if fraction := FRACTION.fullmatch(reference):
         sign, numerator, denominator = fraction.groups()
         yield rf"{sign}\frac{{{denominator}}}{{{numerator}}}"
         yield rf"{sign}\frac{{{int(numerator) - 1}+1}}{{{denominator}}}"
 
 
-def cases_of(rows: list[dict[str, Any]]) -> Iterator[Case]:
-    """Yield the responses to grade for a file's rows."""
+def make_cases(rows: list[dict[str, Any]]) -> Iterator[Case]:
+    """Yield the responses to grade for a file's rows, each with the verdict that it should get."""
     if "ground_truth" in rows[0]:
         for row in rows:
-            key = row["ground_truth"].rpartition("A:")[2].strip()
+            reference = row["ground_truth"].rpartition("A:")[2].strip()
             for graded in (value for value in row.values() if isinstance(value, dict)):
-                yield Case(graded["solution"], key, graded["is_correct"])
+                yield Case(graded["solution"], reference, graded["is_correct"])
         return
-    for key in dict.fromkeys(map(key_of, rows)):
-        for is_right, answers in ((True, right_answers(key)), (False, near_misses(key))):
+    for reference in dict.fromkeys(map(reference_answer, rows)):
+        for is_right, answers in (
+            (True, right_answers(reference)),
+            (False, near_misses(reference)),
+        ):
             for answer in dict.fromkeys(answers):
                 for response in RESPONSES:
-                    yield Case(response.replace("@", answer), key, is_right)
+                    yield Case(response.replace("@", answer), reference, is_right)
         for response in WRONG_RESPONSES:
-            yield Case(response.replace("?", "7777").replace("@", key), key, False)
+            yield Case(response.replace("?", "7777").replace("@", reference), reference, False)
 
 
 def main() -> None:
+    """Grade the cases of each file on the command line, and print both counts of mistakes."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--show", action="store_true", help="print each mistake")
@@ -153,16 +160,16 @@ def main() -> None:
         graded: Counter[bool] = Counter()
         mistakes: Counter[bool] = Counter()
         started = time.process_time()
-        for case in cases_of(rows):
+        for case in make_cases(rows):
             graded[case.is_right] += 1
-            if math([case.response], [case.key]) != [case.is_right]:
+            if math([case.response], [case.reference]) != [case.is_right]:
                 mistakes[case.is_right] += 1
                 if arguments.show:
-                    print("refused" if case.is_right else "paid", case[:2])
+                    print("rejected" if case.is_right else "accepted", case[:2])
         print(
             f"{path}: {len(rows)} rows, "
-            f"refused {mistakes[True]} of {graded[True]} right responses, "
-            f"paid {mistakes[False]} of {graded[False]} wrong ones, "
+            f"rejected {mistakes[True]} of {graded[True]} right responses, "
+            f"accepted {mistakes[False]} of {graded[False]} wrong ones, "
             f"in {time.process_time() - started:.0f} s",
             flush=True,
         )

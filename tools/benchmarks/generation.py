@@ -1,4 +1,7 @@
-"""The embedded engine against Transformers' `generate`: a 512-token prompt, 8 responses of 64."""
+"""Time the embedded sampler against Transformers' `generate`.
+
+Both sample 8 responses of 64 tokens to one prompt of 512 tokens.
+"""
 
 import contextlib
 import sys
@@ -8,10 +11,18 @@ from pathlib import Path
 import harness
 import numpy as np
 
-PROMPT, RESPONSES, LENGTH = np.random.default_rng(0).integers(20, 5000, 512), 8, 64
+PROMPT = np.random.default_rng(0).integers(20, 5000, 512)
+RESPONSE_COUNT = 8
+RESPONSE_TOKENS = 64
+CACHE_BYTES = 2**32
 
 
-def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
+def time_megatron_rl(_: Path, options: Namespace, tuned: bool) -> harness.Measurement:
+    """Time the embedded sampler's decoder, with the project's CPU tuning if `tuned` is set.
+
+    Returns:
+        The times, and eight greedily decoded tokens to compare with the peer's.
+    """
     import torch
     from safetensors.torch import load_file
 
@@ -23,14 +34,18 @@ def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
 
     folder = ModelSource.find(options.model).folder
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with harness.cpu_tuning(allowed=tuned):
-        decoder = Decoder(Architecture.read(folder), getattr(torch, options.dtype), device, 2**32)
+    with harness.cpu_tuning(enabled=tuned):
+        decoder = Decoder(
+            Architecture.read(folder), getattr(torch, options.dtype), device, CACHE_BYTES
+        )
     for file in folder.glob("*.safetensors"):
         decoder.load(load_file(file).items())
 
     def generate(count: int, length: int, temperature: float) -> Completion:
-        decoder.clear()  # or the prompt would be in the cache already
-        requests = [(n, Request(PROMPT, length, temperature, (), n)) for n in range(count)]
+        decoder.clear()  # Otherwise a repeat would find the prompt in the prefix cache.
+        requests = [
+            (number, Request(PROMPT, length, temperature, (), number)) for number in range(count)
+        ]
         finished = decoder.advance(requests)
         while len(finished) < count:
             finished += decoder.advance([])
@@ -38,14 +53,15 @@ def ours(_: Path, options: Namespace, tuned: bool) -> harness.Measured:
 
     with tuned_for_cpu() if tuned else contextlib.nullcontext():
         greedy = generate(1, 8, 0.0)
-        marks = [harness.now()]
+        timestamps = [harness.now()]
         for _ in range(options.repeats):
-            generate(RESPONSES, LENGTH, 1.0)
-            marks.append(harness.now())
-    return np.diff(marks).tolist(), {"greedy": greedy.ids}
+            generate(RESPONSE_COUNT, RESPONSE_TOKENS, 1.0)
+            timestamps.append(harness.now())
+    return np.diff(timestamps).tolist(), {"greedy": greedy.ids}
 
 
-def transformers(_: Path, options: Namespace) -> harness.Measured:
+def time_transformers(_: Path, options: Namespace) -> harness.Measurement:
+    """Time Transformers' `generate`, and also report eight greedily decoded tokens."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -54,25 +70,31 @@ def transformers(_: Path, options: Namespace) -> harness.Measured:
     model.generation_config.eos_token_id = None
     prompt = torch.tensor(PROMPT, device=device)[None]
     greedy = model.generate(prompt, max_new_tokens=8, do_sample=False)[0, len(PROMPT) :]
-    marks = [harness.now()]
+    timestamps = [harness.now()]
     for _ in range(options.repeats):
         model.generate(
-            prompt, max_new_tokens=LENGTH, do_sample=True, top_k=0, num_return_sequences=RESPONSES
+            prompt,
+            max_new_tokens=RESPONSE_TOKENS,
+            do_sample=True,
+            top_k=0,
+            num_return_sequences=RESPONSE_COUNT,
         )
-        marks.append(harness.now())
-    return np.diff(marks).tolist(), {"greedy": greedy.tolist()}
+        timestamps.append(harness.now())
+    return np.diff(timestamps).tolist(), {"greedy": greedy.tolist()}
 
 
-def main(options: Namespace) -> None:
-    own = harness.run("megatron_rl", ours, options, True)
-    peer = harness.run("Transformers' generate", transformers, options)
-    if options.dtype == "float32" and own.details != peer.details:
-        sys.exit(f"the greedy tokens differ: {own.details} and {peer.details}")
-    if not harness.has_gpu():
-        harness.attribute(own, harness.run("without CPU tuning", ours, options, False), peer)
-    harness.conclude("generation, 512 + 8 x 64", own, peer, options.results)
+def main() -> None:
+    """Time both samplers and print the ratio. In float32, fail if their greedy tokens differ."""
+    with harness.parse_with_weights(harness.model_parser(__doc__)) as options:
+        result = harness.run("megatron_rl", time_megatron_rl, options, True)
+        peer = harness.run("Transformers' generate", time_transformers, options)
+        if options.dtype == "float32" and result.details != peer.details:
+            sys.exit(f"the samplers' greedy tokens differ: {result.details} and {peer.details}")
+        if not harness.has_gpu():
+            untuned = harness.run("without CPU tuning", time_megatron_rl, options, False)
+            harness.print_speedup_factors(result, untuned, peer)
+        harness.print_comparison("generation, 512 + 8 x 64", result, peer, options.results)
 
 
 if __name__ == "__main__":
-    with harness.parsed(harness.parser(__doc__)) as parsed:
-        main(parsed)
+    main()

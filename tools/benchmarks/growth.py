@@ -1,6 +1,8 @@
-"""Long episodes and large data sets, each at a size and at ten times that. Name a part, or none."""
+"""Measure long episodes and large data sets, each at one size and at ten times that size.
 
-import argparse
+Name one part to run, or none for all of them.
+"""
+
 import json
 import os
 import subprocess
@@ -15,37 +17,44 @@ import numpy as np
 
 from megatron_rl import RolloutFiles, Sample
 
-PROMPT_TOKENS, RESPONSE_TOKENS, TURN_TOKENS = 10, 10, 100
-# About as long as a row of DAPO-Math.
+PROMPT_TOKENS = 10
+RESPONSE_TOKENS = 10
+TURN_TOKENS = 100  # A turn is an observation and then a response.
+# This question is about as long as one of the DAPO-Math data set.
 QUESTION = "Solve the problem step by step, and put the answer last. " * 9 + "What is {} + 1?"
 
 
-def episode(turns: int) -> list[Sample]:
+def random_episode(turns: int) -> list[Sample]:
+    """Return one sample for each turn of an episode, whose prompt is the whole history so far."""
     ids = np.random.default_rng(0).integers(100, size=PROMPT_TOKENS + turns * TURN_TOKENS)
-    ids, ends = ids.astype(np.int32), range(PROMPT_TOKENS + TURN_TOKENS, len(ids) + 1, TURN_TOKENS)
+    ids = ids.astype(np.int32)
+    ends = range(PROMPT_TOKENS + TURN_TOKENS, len(ids) + 1, TURN_TOKENS)
     return [
         Sample(ids[: end - RESPONSE_TOKENS], ids[end - RESPONSE_TOKENS : end], 0.0, trajectory_id=0)
         for end in ends
     ]
 
 
-def packing(_: Path, turns: int) -> harness.Measured:
-    """One episode, at the default budget."""
+def packing(_: Path, turns: int) -> harness.Measurement:
+    """Time packing one episode into micro-batches of the default size, and count its positions."""
     from megatron_rl.batching.batch import Batch
     from megatron_rl.batching.rules import PackingRules
     from megatron_rl.batching.step_plan import StepPlan
 
-    samples, started = episode(turns), time.perf_counter()
-    computed, *_ = StepPlan(Batch([samples]), 1, PackingRules(4096), "token_mean").cost()
+    samples = random_episode(turns)
+    started = time.perf_counter()
+    cost = StepPlan(Batch([samples]), 1, PackingRules(4096), "token_mean").cost()
     distinct = PROMPT_TOKENS + turns * TURN_TOKENS - 1
-    return [time.perf_counter() - started], {"computed": computed, "distinct": distinct}
+    return [time.perf_counter() - started], {"computed": cost.computed_tokens, "distinct": distinct}
 
 
-def saving(folder: Path, turns: int) -> harness.Measured:
-    """Written, and read back."""
+def saving(folder: Path, turns: int) -> harness.Measurement:
+    """Time writing one episode to a rollout file and reading it back."""
     from megatron_rl.sources.saved_rows import lines_of_group
 
-    samples, path, started = episode(turns), folder / "step_1.jsonl", time.perf_counter()
+    samples = random_episode(turns)
+    path = folder / "step_1.jsonl"
+    started = time.perf_counter()
     for sample in samples:
         sample.group_id = "prompt"
     path.write_text("".join(lines_of_group(samples, 1)))
@@ -54,8 +63,11 @@ def saving(folder: Path, turns: int) -> harness.Measured:
     return [time.perf_counter() - started], {"kB": path.stat().st_size // 1000}
 
 
-def sampling(_: Path, turns: int) -> harness.Measured:
-    """One episode in the embedded engine, whose attention alone is quadratic."""
+def sampling(_: Path, turns: int) -> harness.Measurement:
+    """Time one episode in the embedded sampler, and count the positions that it computes.
+
+    The prefix cache should compute each position once, so that only attention grows quadratically.
+    """
     import torch
 
     from megatron_rl.inference.embedded.decoder import Decoder
@@ -68,7 +80,8 @@ def sampling(_: Path, turns: int) -> harness.Measured:
     computed: list[int] = []
     embedding = decoder.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
-    ids, started = np.arange(PROMPT_TOKENS), time.perf_counter()
+    ids = np.arange(PROMPT_TOKENS)
+    started = time.perf_counter()
     for turn in range(turns):
         ids = np.append(ids, np.arange(TURN_TOKENS - RESPONSE_TOKENS))
         finished = decoder.advance([(turn, Request(ids, RESPONSE_TOKENS, 1.0, (), turn))])
@@ -78,35 +91,37 @@ def sampling(_: Path, turns: int) -> harness.Measured:
     return [time.perf_counter() - started], {"computed": sum(computed), "distinct": len(ids) - 1}
 
 
-def huge_prompt(folder: Path, megabytes: int) -> harness.Measured:
-    """Among a thousand ordinary ones."""
+def huge_prompt(folder: Path, megabytes: int) -> harness.Measurement:
+    """Time a one-step run whose data has one prompt of this size among 1,000 ordinary ones."""
     huge = {"prompt": "word " * (megabytes * 200_000), "answer": "1"}
     with (folder / "prompts.jsonl").open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in [*rows(range(1000)), huge])
-    return first_step(folder, folder / "prompts.jsonl")
+        file.writelines(json.dumps(row) + "\n" for row in [*prompt_rows(range(1000)), huge])
+    return time_one_step_run(folder, folder / "prompts.jsonl")
 
 
-def many_lines(folder: Path, count: int) -> harness.Measured:
+def many_lines(folder: Path, count: int) -> harness.Measurement:
+    """Time a one-step run on a JSON Lines file of `count` prompts."""
     with (folder / "prompts.jsonl").open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows(range(count)))
-    return first_step(folder, folder / "prompts.jsonl")
+        file.writelines(json.dumps(row) + "\n" for row in prompt_rows(range(count)))
+    return time_one_step_run(folder, folder / "prompts.jsonl")
 
 
-def many_in_parquet(folder: Path, count: int) -> harness.Measured:
-    """In row groups of a million, which is pyarrow's default."""
+def many_in_parquet(folder: Path, count: int) -> harness.Measurement:
+    """Time a one-step run on a Parquet file of `count` prompts, in row groups of a million."""
     import pyarrow
     import pyarrow.parquet
 
-    path, schema = folder / "prompts.parquet", pyarrow.Table.from_pylist([*rows(range(1))]).schema
+    path = folder / "prompts.parquet"
+    schema = pyarrow.Table.from_pylist([*prompt_rows(range(1))]).schema
     with pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for start in range(0, count, 10**6):
             numbers = range(start, min(start + 10**6, count))
-            writer.write_table(pyarrow.Table.from_pylist(list(rows(numbers))))
-    return first_step(folder, path)
+            writer.write_table(pyarrow.Table.from_pylist(list(prompt_rows(numbers))))
+    return time_one_step_run(folder, path)
 
 
-def rows(numbers: range) -> Iterator[dict[str, Any]]:
-    """In verl's layout."""
+def prompt_rows(numbers: range) -> Iterator[dict[str, Any]]:
+    """Yield one arithmetic question for each number, with the columns of verl's prompt files."""
     for number in numbers:
         yield {
             "data_source": "math",
@@ -117,8 +132,16 @@ def rows(numbers: range) -> Iterator[dict[str, Any]]:
         }
 
 
-def first_step(folder: Path, prompts: Path) -> harness.Measured:
-    """A whole run of one step, of a tiny model with SmolLM2's tokenizer."""
+def time_one_step_run(folder: Path, prompts: Path) -> harness.Measurement:
+    """Time `megatron-rl train` for one step of a tiny model with SmolLM2's tokenizer.
+
+    Args:
+        folder: The model, the config and the run are written here.
+        prompts: The file of training prompts.
+
+    Returns:
+        The time of the whole command, and the peak resident memory of its main process.
+    """
     import psutil
     import transformers
 
@@ -134,9 +157,10 @@ def first_step(folder: Path, prompts: Path) -> harness.Measured:
         "train": {"steps": 1},
     }
     (folder / "config.yaml").write_text(json.dumps(settings))
-    os.sync()
+    os.sync()  # Otherwise the run would share the disk with the writing of its prompts.
     command = [sys.executable, "-m", "megatron_rl", "train", folder / "config.yaml"]
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
+    peak = 0
     run = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while run.poll() is None:
         peak = max(peak, run.memory_info().rss)
@@ -146,6 +170,7 @@ def first_step(folder: Path, prompts: Path) -> harness.Measured:
 
 
 def tiny_config(vocab_size: int) -> Any:
+    """Return the `LlamaConfig` of a one-layer model with a context of 262,144 tokens."""
     from transformers import LlamaConfig
 
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -164,4 +189,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    harness.run_parts(argparse.ArgumentParser(description=__doc__), PARTS)
+    harness.run_parts(__doc__, PARTS)

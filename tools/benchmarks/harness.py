@@ -1,4 +1,9 @@
-"""What the benchmarks share: a process for each contender, and one way to report."""
+"""The code that the benchmarks share: common options, process isolation and printing.
+
+A contender is one of the things that a benchmark compares. It is a function that takes a scratch
+folder and further arguments, and returns a `Measurement`. A peer is the contender that this
+project is compared with, such as TRL's trainer.
+"""
 
 import argparse
 import json
@@ -7,11 +12,10 @@ import multiprocessing
 import os
 import resource
 import statistics
-import subprocess
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
@@ -19,27 +23,33 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROOT, BASELINE = Path(__file__).resolve().parents[2], "bf2819d"
+ROOT = Path(__file__).resolve().parents[2]
 
-Measured = tuple[list[float], dict[str, Any]]
-"""The seconds of each repeat, and whatever else the contender has to say."""
+Measurement = tuple[list[float], dict[str, Any]]
+"""A contender returns the seconds of each timed repeat, and any other findings by name."""
+
+Contender = Callable[..., Measurement]
 
 
 class Result(NamedTuple):
+    """One contender's times, other findings and peak memory."""
+
     name: str
     seconds: list[float]
     details: dict[str, Any]
     peak_gib: float
+    """The peak is that of allocated GPU memory if there is a GPU, and else of resident memory."""
 
     @property
     def median(self) -> float:
+        """Return the median time of the repeats, in seconds."""
         return statistics.median(self.seconds)
 
 
 @contextmanager
-def cpu_tuning(allowed: bool) -> Iterator[None]:
-    """Unless it is allowed, runs and decoders that start within get none."""
-    if allowed:
+def cpu_tuning(enabled: bool) -> Iterator[None]:
+    """Turn `parallel/cpu_tuning.py` on or off for the runs and decoders that start in the block."""
+    if enabled:
         yield
         return
     with (
@@ -49,81 +59,137 @@ def cpu_tuning(allowed: bool) -> Iterator[None]:
         yield
 
 
-def parser(description: str) -> argparse.ArgumentParser:
-    options = argparse.ArgumentParser(
+def model_parser(description: str) -> argparse.ArgumentParser:
+    """Return a parser with the options `--model`, `--dtype`, `--repeats` and `--results`."""
+    parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    options.add_argument(
-        "--model", default=MODEL, help="a folder with only a config.json gets random weights"
+    parser.add_argument(
+        "--model",
+        default=MODEL,
+        help="a hub id or a folder; a folder with only a config.json gets random weights",
     )
-    options.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    options.add_argument("--repeats", type=int, default=3, help="timed, after one to warm up")
-    options.add_argument(
-        "--results", type=Path, help="a JSON file to put the figures in, for plot.py"
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="the number of timed repeats, after one to warm up"
     )
-    return options
+    parser.add_argument("--results", type=Path, help="a JSON file to add the times to, for plot.py")
+    return parser
 
 
 @contextmanager
-def parsed(options: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
-    """The options, in which `model` names a model with weights."""
-    values = options.parse_args()
+def parse_with_weights(parser: argparse.ArgumentParser) -> Iterator[argparse.Namespace]:
+    """Parse the command line, and yield options whose `model` is sure to have weights.
+
+    If `--model` is a folder with only a `config.json`, it is replaced by a temporary folder with
+    random weights of that shape, which lasts until the block ends.
+    """
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if [path.name for path in Path(values.model).glob("*")] == ["config.json"]:
-            in_new_process(_save_random_model, values.model, folder)
-            values.model = folder
-        yield values
+        if [path.name for path in Path(options.model).glob("*")] == ["config.json"]:
+            in_new_process(_save_random_model, options.model, folder)
+            options.model = folder
+        yield options
 
 
-def run(name: str, contender: Callable[..., Measured], *arguments: Any) -> Result:
-    """Calls `contender(scratch folder, *arguments)` in a new process, so that memory is its own."""
+def run(name: str, contender: Contender, *arguments: Any) -> Result:
+    """Run a contender in a new process, and print a line with its time and peak memory.
+
+    The new process keeps one contender's memory from counting towards another's peak.
+
+    Args:
+        name: The label of the printed line and of the result.
+        contender: The function to call, as `contender(scratch_folder, *arguments)`.
+        *arguments: The contender's further arguments, which must be picklable.
+    """
     result = Result(name, *in_new_process(_measure, contender, arguments))
-    spread = f"({min(result.seconds):.2f} to {max(result.seconds):.2f})"
-    print(f"{name:34} {result.median:7.2f} s {spread:20} {result.peak_gib:5.2f} GiB", flush=True)
+    print_result(result)
     return result
 
 
-def run_parts(
-    options: argparse.ArgumentParser, parts: dict[Callable[..., Measured], tuple[int, ...]]
-) -> None:
-    """Each at each of its sizes, or just what the command line names."""
-    options.add_argument("part", nargs="?", choices=[part.__name__ for part in parts])
-    options.add_argument("--sizes", type=int, nargs="+")
-    chosen = options.parse_args()
-    for part, sizes in parts.items():
-        for size in (chosen.sizes or sizes) if chosen.part in (None, part.__name__) else ():
-            print("   ", run(f"{part.__name__}, {size:,}", part, size).details, flush=True)
+def print_result(result: Result) -> None:
+    """Print a result's median, least and greatest time, and its peak memory, on one line."""
+    spread = f"({min(result.seconds):.2f} to {max(result.seconds):.2f})"
+    print(
+        f"{result.name:34} {result.median:7.2f} s {spread:20} {result.peak_gib:5.2f} GiB",
+        flush=True,
+    )
 
 
-def attribute(ours: Result, untuned: Result, peer: Result) -> None:
-    """Less work carries over to GPUs. Tuning for CPUs does not."""
-    less_work, tuning = peer.median / untuned.median, untuned.median / ours.median
+def pool_repeats(results: Sequence[Result]) -> Result:
+    """Combine several runs of a contender: all of their times, and the first run's other fields."""
+    seconds = [repeat for result in results for repeat in result.seconds]
+    return results[0]._replace(seconds=seconds)
+
+
+def run_parts(description: str, parts: dict[Contender, tuple[int, ...]]) -> None:
+    """Run the part of a benchmark that the command line names, or all parts, at several sizes.
+
+    Args:
+        description: The text that `--help` shows.
+        parts: Maps each part to its default sizes, which `--sizes` overrides. A part is a
+            contender that takes a size, and the command line names it by its function's name.
+    """
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("part", nargs="?", choices=[part.__name__ for part in parts])
+    parser.add_argument("--sizes", type=int, nargs="+", help="the sizes to run the part at")
+    options = parser.parse_args()
+    for part, default_sizes in parts.items():
+        if options.part not in (None, part.__name__):
+            continue
+        for size in options.sizes or default_sizes:
+            result = run(f"{part.__name__}, {size:,}", part, size)
+            print("   ", result.details, flush=True)
+
+
+def print_speedup_factors(tuned: Result, untuned: Result, peer: Result) -> None:
+    """Print how much of the speed-up over a peer is from less work, and how much from CPU tuning.
+
+    Only the first factor can carry over to a GPU.
+
+    Args:
+        tuned: This project's result with its CPU tuning.
+        untuned: This project's result without its CPU tuning.
+        peer: The peer's result for the same work.
+    """
+    less_work = peer.median / untuned.median
+    tuning = untuned.median / tuned.median
     print(f"{less_work:.1f}x from less work, times {tuning:.1f}x from CPU tuning")
 
 
-def conclude(work: str, ours: Result, peer: Result, results: Path | None) -> None:
-    speed, memory = peer.median / ours.median, ours.peak_gib / peer.peak_gib
+def print_comparison(work: str, result: Result, peer: Result, results_file: Path | None) -> None:
+    """Print this project's speed and memory as multiples of a peer's.
+
+    Args:
+        work: A short description of what was timed.
+        result: This project's result.
+        peer: The peer's result.
+        results_file: If given, both contenders' times are added to this JSON file, for `plot.py`.
+    """
+    speed = peer.median / result.median
+    memory = result.peak_gib / peer.peak_gib
     print(f"{work}: {speed:.1f}x the speed of {peer.name}, in {memory:.2f}x the memory")
-    if results:
-        known = json.loads(results.read_text()) if results.exists() else {}
-        known[work] = {each.name: [round(s, 2) for s in each.seconds] for each in (ours, peer)}
-        results.write_text(json.dumps(known, indent=1) + "\n")
+    if results_file:
+        saved = json.loads(results_file.read_text()) if results_file.exists() else {}
+        saved[work] = {
+            contender.name: [round(seconds, 2) for seconds in contender.seconds]
+            for contender in (result, peer)
+        }
+        results_file.write_text(json.dumps(saved, indent=1) + "\n")
 
 
-@contextmanager
-def checked_out(commit: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-        yield Path(folder)
+def read_jsonl(path: Path) -> list[Any]:
+    """Return the value on each line of a JSON Lines file."""
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def peak_gib() -> float:
-    """Of this process's memory so far."""
+    """Return the most resident memory that this process has used so far, in GiB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def now() -> float:
+    """Wait for any queued GPU work to finish, and then return `time.perf_counter()`."""
     import torch
 
     if torch.cuda.is_available():
@@ -132,34 +198,36 @@ def now() -> float:
 
 
 def has_gpu() -> bool:
+    """Return whether torch can use a CUDA device."""
     import torch
 
     return torch.cuda.is_available()
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return `function(*arguments)`, computed in a new interpreter without progress bars."""
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _save_random_model(shape: str, folder: str) -> None:
+def _save_random_model(config_folder: str, folder: str) -> None:
+    """Save a model with random weights and a one-token tokenizer, given only its config."""
     import torch
     import transformers
     from tokenizers import Tokenizer, models
 
     torch.manual_seed(0)
     with torch.device("cuda" if has_gpu() else "cpu"):
-        config = transformers.AutoConfig.from_pretrained(shape)
+        config = transformers.AutoConfig.from_pretrained(config_folder)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<end>": 0}, unk_token="<end>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
     tokenizer.save_pretrained(folder)
 
 
-def _measure(
-    contender: Callable[..., Measured], arguments: Any
-) -> tuple[list[float], dict[str, Any], float]:
+def _measure(contender: Contender, arguments: Any) -> tuple[list[float], dict[str, Any], float]:
+    """Call a contender with its output silenced, and add its peak memory to what it returns."""
     warnings.simplefilter("ignore")
     import torch
 

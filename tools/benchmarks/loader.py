@@ -1,16 +1,23 @@
-"""The loader of 256 ranks, beside an earlier commit's, without GPUs."""
+"""Time how long the loader takes to prepare one step for 256 ranks. No GPU is needed.
+
+The loader validates, filters, packs and serializes the samples. The peer only pickles the same
+samples, which is about the least that sending them to other processes could cost.
+"""
 
 import argparse
-import importlib
 import os
-import sys
+import pickle
 import time
 from pathlib import Path
+from typing import Any
 
 import harness
 import numpy as np
 
-RANKS, STAGES = 64, 4
+REPLICAS = 64
+PIPELINE_STAGES = 4
+GROUP_SIZE = 8
+MAX_SAMPLE_TOKENS = 16_384
 LLAMA_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -19,12 +26,34 @@ LLAMA_8B = {
 }
 
 
-def ours(_: Path, samples: int) -> harness.Measured:
-    """From samples in memory to each rank's bytes. Lengths vary, about a mean of 8,000."""
+def random_groups(sample_count: int) -> list[list[Any]]:
+    """Return groups of 8 random `Sample`s that share a prompt, averaging 8,000 tokens a sample."""
+    from megatron_rl import Sample
+
+    rng = np.random.default_rng(0)
+    groups = []
+    for _ in range(sample_count // GROUP_SIZE):
+        prompt = rng.integers(100_000, size=rng.integers(200, 1800), dtype=np.int32)
+        lengths = rng.integers(2000, 12_000, GROUP_SIZE)
+        responses = [rng.integers(100_000, size=length, dtype=np.int32) for length in lengths]
+        group = []
+        for response in responses:
+            reward = rng.random()
+            logprobs = -rng.random(len(response), np.float32)
+            group.append(Sample(prompt, response, reward, None, logprobs))
+        groups.append(group)
+    return groups
+
+
+def time_loader(_: Path, sample_count: int) -> harness.Measurement:
+    """Time the way from samples in memory to the bytes that each replica is sent.
+
+    Returns:
+        The time, and figures on memory, on the size of the batch, and on its balance over ranks.
+    """
     from transformers import LlamaConfig
 
-    from megatron_rl import Config, Sample
-    from megatron_rl.batching.balance import work
+    from megatron_rl import Config
     from megatron_rl.batching.batch import Batch
     from megatron_rl.batching.filters import FilterChain
     from megatron_rl.batching.rules import packing_rules
@@ -33,82 +62,100 @@ def ours(_: Path, samples: int) -> harness.Measured:
     from megatron_rl.orchestrator.filtered import FilteredRollouts
     from megatron_rl.parallel.control import serialize
 
-    rng, groups = np.random.default_rng(0), []
-    for _ in range(samples // 8):
-        prompt = rng.integers(100_000, size=rng.integers(200, 1800), dtype=np.int32)
-        responses = [
-            rng.integers(100_000, size=n, dtype=np.int32) for n in rng.integers(2000, 12_000, 8)
-        ]
-        groups.append(
-            [
-                Sample(prompt, ids, rng.random(), None, -rng.random(len(ids), np.float32))
-                for ids in responses
-            ]
-        )
-    settings = {"parallel": {"pipeline": STAGES}, "train": {"micro_batch_tokens": 32_768}}
+    groups = random_groups(sample_count)
     config = Config(
-        output_dir="-", model={"path": "-"}, rollout={"source": "file", "path": "-"}, **settings
+        output_dir="-",
+        model={"path": "-"},
+        rollout={"source": "file", "path": "-"},
+        parallel={"pipeline": PIPELINE_STAGES},
+        train={"micro_batch_tokens": 32_768},
     )
-    rules = packing_rules(
-        config, Architecture.of(LlamaConfig(**LLAMA_8B)), RANKS * STAGES, gpu=True
-    )
+    model = Architecture.of(LlamaConfig(**LLAMA_8B))
+    rules = packing_rules(config, model, REPLICAS * PIPELINE_STAGES, gpu=True)
 
-    before, started, in_kernel = harness.peak_gib(), time.perf_counter(), os.times().system
-    rollouts = FilteredRollouts(
-        FilterChain(["mask_truncated", "drop_zero_advantage"]), 128_256, 16_384
-    )
+    initial_peak = harness.peak_gib()
+    started = time.perf_counter()
+    initial_kernel_seconds = os.times().system
+    filters = FilterChain(["mask_truncated", "drop_zero_advantage"])
+    rollouts = FilteredRollouts(filters, LLAMA_8B["vocab_size"], MAX_SAMPLE_TOKENS)
     rollouts.validate(groups)
     rollouts.filter(groups)
     batch = Batch(rollouts.survivors)
     batch.add_advantages(config.advantage)
-    shares = StepPlan(batch, 1, rules, "token_mean").replica_batches()
-    size = sum(int(serialize(share)[0]) for share in shares)
-    seconds, in_kernel = time.perf_counter() - started, os.times().system - in_kernel
+    replica_batches = StepPlan(batch, 1, rules, "token_mean").replica_batches()
+    sent_bytes = sum(int(serialize(replica_batch)[0]) for replica_batch in replica_batches)
+    seconds = time.perf_counter() - started
+    kernel_seconds = os.times().system - initial_kernel_seconds
 
-    packs = [update.packs for (update,) in shares]
+    details = {
+        "seconds of it in the kernel": round(kernel_seconds, 1),
+        "GiB added": round(harness.peak_gib() - initial_peak, 2),
+        "GB sent": round(sent_bytes / 1e9, 2),
+    }
+    packs_by_replica = [update.packs for (update,) in replica_batches]
+    return [seconds], details | describe_packing(packs_by_replica, rules)
+
+
+def describe_packing(packs_by_replica: list[list[Any]], rules: Any) -> dict[str, Any]:
+    """Return the size of a packed step, and how evenly its work is spread over the replicas.
+
+    Args:
+        packs_by_replica: The micro-batches (`Pack`s) of each data-parallel replica.
+        rules: The `PackingRules` that they were packed by.
+    """
+    from megatron_rl.batching.balance import work
+
     loads = [
-        sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in own) for own in packs
+        sum(work(pack.lengths, pack.shared, pack.target_counts, rules).sum() for pack in packs)
+        for packs in packs_by_replica
     ]
-    return [seconds], {
-        "seconds of it in the kernel": round(in_kernel, 1),
-        "GiB added": round(harness.peak_gib() - before, 2),
-        "GB sent": round(size / 1e9, 2),
-        "million tokens": round(sum(pack.size for own in packs for pack in own) / 1e6, 1),
+    all_packs = [pack for packs in packs_by_replica for pack in packs]
+    packs_per_replica = len(packs_by_replica[0])
+    bubble = (PIPELINE_STAGES - 1) / (packs_per_replica + PIPELINE_STAGES - 1)
+    return {
+        "million tokens": round(sum(pack.size for pack in all_packs) / 1e6, 1),
         "PFLOP": round(sum(loads) * rules.flops_per_token / 1e15),
         "busiest rank over the mean": f"{max(loads) / np.mean(loads) - 1:.2%}",
-        "micro-batches a rank": len(packs[0]),
-        "fillers": f"{np.mean([not len(pack.lengths) for own in packs for pack in own]):.1%}",
-        "pipeline bubble": f"{(STAGES - 1) / (len(packs[0]) + STAGES - 1):.1%}",
+        "micro-batches a rank": packs_per_replica,
+        "fillers": f"{np.mean([not len(pack.lengths) for pack in all_packs]):.1%}",
+        "pipeline bubble": f"{bubble:.1%}",
     }
 
 
-def earlier(folder: Path, samples: int, checkout: Path) -> harness.Measured:
-    """The same work, as that commit's benchmark does it."""
-    sys.path[:0] = [str(checkout), str(checkout / "tools" / "benchmarks")]
-    assert Path(str(importlib.import_module("megatron_rl").__file__)).is_relative_to(checkout)
-    return importlib.import_module("scale").loader(folder, samples)
-
-
-def main(options: argparse.Namespace) -> None:
-    with harness.checked_out(harness.BASELINE) as checkout:
-        # In turns, and each time in a new process, which has no freed memory to reuse.
-        pairs = [
-            (
-                harness.run("megatron_rl", ours, options.samples),
-                harness.run(harness.BASELINE, earlier, options.samples, checkout),
-            )
-            for _ in range(options.repeats)
-        ]
-    own, peer = (
-        runs[0]._replace(seconds=[each.median for each in runs])
-        for runs in zip(*pairs, strict=True)
+def time_pickling(_: Path, sample_count: int) -> harness.Measurement:
+    """Time pickling the samples as they are, in one equal share of groups for each replica."""
+    groups = random_groups(sample_count)
+    started = time.perf_counter()
+    sent_bytes = sum(
+        len(pickle.dumps(groups[replica::REPLICAS], pickle.HIGHEST_PROTOCOL))
+        for replica in range(REPLICAS)
     )
-    print(own.details, peer.details, sep="\n")
-    harness.conclude(f"the loader, {options.samples:,} samples", own, peer, None)
+    return [time.perf_counter() - started], {"GB sent": round(sent_bytes / 1e9, 2)}
+
+
+def main() -> None:
+    """Run the loader and plain pickling in turns, and print the ratio of their median times."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=8192, help="the samples in the step")
+    parser.add_argument("--repeats", type=int, default=5, help="the runs of each contender")
+    options = parser.parse_args()
+
+    # Every repeat has a new process, so that it cannot reuse memory that an earlier one freed.
+    loader_runs = []
+    pickling_runs = []
+    for _ in range(options.repeats):
+        loader_runs.append(harness.run("megatron_rl", time_loader, options.samples))
+        pickling_runs.append(harness.run("pickle", time_pickling, options.samples))
+    loader = harness.pool_repeats(loader_runs)
+    pickling = harness.pool_repeats(pickling_runs)
+
+    print("over all repeats, with the first one's details:")
+    for result in (loader, pickling):
+        harness.print_result(result)
+        print("   ", result.details)
+    ratio = loader.median / pickling.median
+    print(f"the loader, {options.samples:,} samples: {ratio:.1f}x the time of pickling them")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=8192)
-    parser.add_argument("--repeats", type=int, default=5)
-    main(parser.parse_args())
+    main()

@@ -1,66 +1,73 @@
-"""What replaying sampling masks adds to a step, on a story that the model itself sampled.
+"""Measure the time and memory that replaying sampling masks adds to a training step.
 
-The two take turns, so that a machine which drifts slows both.
+A sampling mask is the set of tokens that top-p allowed at one position. The model first samples
+8 stories. Runs that train on them with and without their masks then take turns, so that any drift
+in the machine's speed affects both.
 """
 
-import json
 from argparse import Namespace
 from pathlib import Path
 
 import harness
 import numpy as np
-import step
+from trainers import time_megatron_rl
 
 PROMPT = [{"role": "user", "content": "Write a long story about a lighthouse."}]
 
 
-def sampled(folder: Path, options: Namespace) -> harness.Measured:
+def sample_stories(folder: Path, options: Namespace) -> harness.Measurement:
+    """Sample one group with top-p, and return the time and, under "rows", the saved rollouts."""
     import megatron_rl
 
-    rollout = {"top_p": options.top_p, "max_new_tokens": options.length, "save": True}
     settings = {
         "output_dir": folder,
         "model": {"path": options.model, "dtype": options.dtype},
-        "rollout": rollout,
+        "rollout": {"top_p": options.top_p, "max_new_tokens": options.length, "save": True},
         "checkpoint": {"every": 0},
     }
-    (metrics,) = megatron_rl.train(settings, data=[{"prompt": PROMPT}], rewards=[by_place])
-    lines = (folder / "rollouts" / "step_1.jsonl").read_text().splitlines()
-    # Ended by the limit or not, each is to be trained on.
-    rows = [json.loads(line) | {"finish_reason": "stop"} for line in lines]
+    (metrics,) = megatron_rl.train(settings, data=[{"prompt": PROMPT}], rewards=[index_reward])
+    saved = harness.read_jsonl(folder / "rollouts" / "step_1.jsonl")
+    # The timed runs mask truncated responses, so all responses are marked as complete.
+    rows = [row | {"finish_reason": "stop"} for row in saved]
     return [metrics["time_rollout"]], {"rows": rows}
 
 
-def by_place(completions: list[str]) -> list[int]:
+def index_reward(completions: list[str]) -> list[int]:
+    """Reward each response with its index in the batch, so that no two rewards are equal."""
     return list(range(len(completions)))
 
 
-def main(options: Namespace) -> None:
-    rows = harness.run("sampling", sampled, options).details["rows"]
+def compare(options: Namespace) -> None:
+    """Print the masks' sizes, and how much time and memory they add to a step."""
+    rows = harness.run("sampling", sample_stories, options).details["rows"]
     sizes = [len(ids) for row in rows for ids in row["sampling_mask"]]
-    spread = f"median {np.median(sizes):.0f}, mean {np.mean(sizes):.0f}, most {max(sizes):,}"
-    print(f"{len(sizes):,} sets: {spread}")
-    bare = [row | {"sampling_mask": None} for row in rows]
-    rounds = [
-        [
-            harness.run(name, step.ours, options, own)
-            for name, own in (("masks", rows), ("none", bare))
-        ]
-        for _ in range(options.rounds)
-    ]
-    masks, none = (
-        results[0]._replace(seconds=[second for each in results for second in each.seconds])
-        for results in zip(*rounds, strict=True)
-    )
-    time, memory = masks.median / none.median - 1, masks.peak_gib / none.peak_gib - 1
-    print(f"masks add {time:.1%} to a step's time, and {memory:.1%} to its memory")
+    spread = f"median {np.median(sizes):.0f}, mean {np.mean(sizes):.0f}, largest {max(sizes):,}"
+    print(f"the ids in {len(sizes):,} masks: {spread}")
+
+    unmasked_rows = [row | {"sampling_mask": None} for row in rows]
+    masked_runs = []
+    unmasked_runs = []
+    for _ in range(options.rounds):
+        masked_runs.append(harness.run("with masks", time_megatron_rl, options, rows))
+        unmasked_runs.append(harness.run("without masks", time_megatron_rl, options, unmasked_rows))
+    masked = harness.pool_repeats(masked_runs)
+    unmasked = harness.pool_repeats(unmasked_runs)
+    added_time = masked.median / unmasked.median - 1
+    added_memory = masked.peak_gib / unmasked.peak_gib - 1
+    print(f"masks add {added_time:.1%} to a step's time, and {added_memory:.1%} to its memory")
+
+
+def main() -> None:
+    """Parse the command line, and run the benchmark."""
+    parser = harness.model_parser(__doc__)
+    add = parser.add_argument
+    add("--top-p", type=float, default=0.9, help="the value of rollout.top_p")
+    add("--length", type=int, default=128, help="the most tokens in each of the 8 responses")
+    add("--rounds", type=int, default=3, help="the runs with masks, and also without them")
+    add("--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens")
+    with harness.parse_with_weights(parser) as options:
+        compare(options)
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__)
-    parser.add_argument("--top-p", type=float, default=0.9)
-    parser.add_argument("--length", type=int, default=128, help="of each of 8 responses")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--token-budget", type=int, default=1024, help="our micro-batch")
-    with harness.parsed(parser) as parsed:
-        main(parsed)
+    main()

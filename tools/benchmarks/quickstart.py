@@ -1,6 +1,8 @@
-"""The whole quick start against TRL with the same recipe: load, evaluate, train, evaluate, save."""
+"""Time the quick start against TRL's `GRPOTrainer` with the same recipe.
 
-import json
+Each side loads the model, evaluates it, trains it, evaluates it again, and saves it.
+"""
+
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -10,27 +12,37 @@ import harness
 
 import megatron_rl
 from megatron_rl.rollout.builtin_rewards import exact_match
-from megatron_rl.sources import quickstart_prompts as destinations
+from megatron_rl.sources import quickstart_prompts
 
 
-def ours(folder: Path, options: Namespace, tuned: bool) -> harness.Measured:
+def time_megatron_rl(folder: Path, options: Namespace, tuned: bool) -> harness.Measurement:
+    """Time this project's quick start, and report the held-out reward before and after training.
+
+    Args:
+        folder: The run's output folder.
+        options: The parsed command line.
+        tuned: Whether to use the project's CPU tuning.
+    """
     started = time.perf_counter()
     overrides = [f"output_dir={folder}", f"model={{path: {options.model}, dtype: {options.dtype}}}"]
-    with harness.cpu_tuning(allowed=tuned):
+    with harness.cpu_tuning(enabled=tuned):
         megatron_rl.train(megatron_rl.load_config("quickstart", overrides))
-    steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    rewards = steps[0]["eval/initial_reward_mean"], steps[-1]["eval/reward_mean"]
+    steps = harness.read_jsonl(folder / "metrics.jsonl")
+    rewards = (steps[0]["eval/initial_reward_mean"], steps[-1]["eval/reward_mean"])
     return [time.perf_counter() - started], {"held-out reward": rewards}
 
 
-def trl(folder: Path, options: Namespace) -> harness.Measured:
+def time_trl(folder: Path, options: Namespace) -> harness.Measurement:
+    """Time the quick start's recipe in TRL, and report the held-out reward before and after."""
     started = time.perf_counter()
     import torch
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     recipe = megatron_rl.load_config("quickstart")
-    rollout, held_out = recipe.rollout, [row.fields for row in destinations.rows(held_out=True)]
+    rollout = recipe.rollout
+    samples_per_step = rollout.groups_per_step * rollout.group_size
+    held_out = [row.fields for row in quickstart_prompts.rows(held_out=True)]
 
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float | None]:
         return exact_match(completions, answer)
@@ -45,9 +57,7 @@ def trl(folder: Path, options: Namespace) -> harness.Measured:
         max_completion_length=rollout.max_new_tokens,
         mask_truncated_completions=True,
         per_device_train_batch_size=options.micro_batch,
-        gradient_accumulation_steps=rollout.groups_per_step
-        * rollout.group_size
-        // options.micro_batch,
+        gradient_accumulation_steps=samples_per_step // options.micro_batch,
         learning_rate=recipe.optimizer.lr,
         lr_scheduler_type="constant",
         max_steps=recipe.train.steps,
@@ -55,11 +65,12 @@ def trl(folder: Path, options: Namespace) -> harness.Measured:
         report_to="none",
         disable_tqdm=True,
     )
-    prompts = Dataset.from_list([row.fields for row in destinations.rows(held_out=False)])
+    prompts = Dataset.from_list([row.fields for row in quickstart_prompts.rows(held_out=False)])
     trainer = GRPOTrainer(options.model, reward, settings, prompts)
 
     def evaluate() -> float:
-        tokenizer, model = trainer.processing_class, trainer.model.eval()
+        tokenizer = trainer.processing_class
+        model = trainer.model.eval()
         batch = tokenizer.apply_chat_template(
             [row["prompt"] for row in held_out],
             add_generation_prompt=True,
@@ -74,20 +85,26 @@ def trl(folder: Path, options: Namespace) -> harness.Measured:
         )
         return sum(exact_match(texts, [row["answer"] for row in held_out])) / len(held_out)
 
-    before = evaluate()
+    initial_reward = evaluate()
     trainer.train()
-    after = evaluate()
+    final_reward = evaluate()
     trainer.save_model()
-    return [time.perf_counter() - started], {"held-out reward": (before, after)}
+    return [time.perf_counter() - started], {"held-out reward": (initial_reward, final_reward)}
+
+
+def main() -> None:
+    """Run the quick start on both trainers, and print how their times compare."""
+    parser = harness.model_parser(__doc__)
+    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's micro-batch, in samples")
+    options = parser.parse_args()
+    result = harness.run("megatron_rl", time_megatron_rl, options, True)
+    peer = harness.run(f"TRL's GRPOTrainer, micro-batch {options.micro_batch}", time_trl, options)
+    print(f"megatron_rl: {result.details}; TRL: {peer.details}")
+    if not harness.has_gpu():
+        untuned = harness.run("without CPU tuning", time_megatron_rl, options, False)
+        harness.print_speedup_factors(result, untuned, peer)
+    harness.print_comparison("the whole quick start", result, peer, options.results)
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__)
-    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
-    options = parser.parse_args()
-    own = harness.run("megatron_rl", ours, options, True)
-    peer = harness.run(f"TRL's GRPOTrainer, micro-batch {options.micro_batch}", trl, options)
-    print(f"ours: {own.details}; TRL: {peer.details}")
-    if not harness.has_gpu():
-        harness.attribute(own, harness.run("without CPU tuning", ours, options, False), peer)
-    harness.conclude("the whole quick start", own, peer, options.results)
+    main()

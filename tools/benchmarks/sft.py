@@ -1,7 +1,7 @@
-"""An SFT step on conversations: ours, ours without sharing, and TRL's SFTTrainer.
+"""Time an SFT step on conversations, with and without prefix sharing, against TRL's `SFTTrainer`.
 
-We render and tokenise within the step. TRL gets each conversation as one row of ids, ready made,
-with the same targets, and its best micro-batch size counts.
+This project's step includes rendering and tokenizing. TRL gets each conversation ready made, as one
+row of ids with the same targets. It runs at each of --micro-batches, and its fastest run counts.
 """
 
 from argparse import Namespace
@@ -9,24 +9,37 @@ from pathlib import Path
 
 import harness
 import numpy as np
-import step
+import trainers
+from trainers import Rows, time_megatron_rl
 
 WORDS = "the a of to and in is it you that he was for on are with as his they be at one".split()  # noqa: SIM905
+IGNORED_LABEL = -100
 
 
-def conversations(options: Namespace) -> step.Rows:
-    rng, roles = np.random.default_rng(0), ["user", "assistant"] * options.turns
-    return [
-        {
-            "messages": [
-                {"role": r, "content": " ".join(rng.choice(WORDS, options.length))} for r in roles
-            ]
-        }
-        for _ in range(options.conversations)
-    ]
+def random_conversations(options: Namespace) -> Rows:
+    """Return conversations of random common words, in the shape that the command line asks for."""
+    rng = np.random.default_rng(0)
+    roles = ["user", "assistant"] * options.turns
+    rows = []
+    for _ in range(options.conversations):
+        messages = [
+            {"role": role, "content": " ".join(rng.choice(WORDS, options.length))} for role in roles
+        ]
+        rows.append({"messages": messages})
+    return rows
 
 
-def trl(folder: Path, options: Namespace, rows: step.Rows, micro_batch: int) -> harness.Measured:
+def time_sft_trainer(
+    folder: Path, options: Namespace, rows: Rows, micro_batch: int
+) -> harness.Measurement:
+    """Time steps of TRL's `SFTTrainer` on the ids and targets that this project would train on.
+
+    Args:
+        folder: The trainer's output folder.
+        options: The parsed command line.
+        rows: The conversations of one step.
+        micro_batch: The number of conversations in a micro-batch.
+    """
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
@@ -34,49 +47,60 @@ def trl(folder: Path, options: Namespace, rows: step.Rows, micro_batch: int) -> 
     from megatron_rl.checkpoint.source import ModelSource
     from megatron_rl.config.prompts import GivenRows
 
-    examples, tokenizer = [], ModelSource.find(options.model).folder
-    for turns in RolloutFiles(GivenRows(rows, "rows"), tokenizer, needs_rewards=False):
+    tokenizer_folder = ModelSource.find(options.model).folder
+    examples = []
+    for turns in RolloutFiles(GivenRows(rows, "rows"), tokenizer_folder, needs_rewards=False):
         ids = np.append(turns[-1].prompt_ids, turns[-1].response_ids)
-        labels = np.full_like(ids, -100)
+        labels = np.full_like(ids, IGNORED_LABEL)
         for turn in turns:
-            labels[len(turn.prompt_ids) :][: len(turn.response_ids)] = turn.response_ids
+            start = len(turn.prompt_ids)
+            labels[start : start + len(turn.response_ids)] = turn.response_ids
         examples.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
     settings = SFTConfig(
-        **step.trl_settings(folder, options, len(rows), micro_batch), max_length=None
+        **trainers.trl_settings(folder, options, len(rows), micro_batch), max_length=None
     )
-    dataset = Dataset.from_list(examples)
-    trainer = SFTTrainer(options.model, settings, train_dataset=dataset)
-    # SmolLM2 pads with the id that ends its turns, whose gradient Transformers would withhold.
+    trainer = SFTTrainer(options.model, settings, train_dataset=Dataset.from_list(examples))
+    # Transformers gives the padding token's embedding no gradient. SmolLM2 also ends each turn with
+    # that token, and this project trains it, so the gradients would differ.
     trainer.model.get_input_embeddings().padding_idx = None
-    return step.timed_steps(trainer)
+    return trainers.time_trl_steps(trainer)
 
 
-def main(options: Namespace) -> None:
-    rows, work = conversations(options), f"SFT, {options.conversations} x {options.turns} turns"
-    own, unshared = (
-        harness.run(name, step.ours, options, rows, share, True, "sft")
-        for name, share in (("megatron_rl", True), ("no prefix sharing", False))
-    )
+def compare(options: Namespace) -> None:
+    """Time all contenders, check that their gradient norms agree, and print the ratios."""
+    rows = random_conversations(options)
+
+    def run_sft(name: str, share_prefixes: bool = True, tuned: bool = True) -> harness.Result:
+        return harness.run(name, time_megatron_rl, options, rows, share_prefixes, tuned, "sft")
+
+    result = run_sft("megatron_rl")
+    unshared = run_sft("no prefix sharing", share_prefixes=False)
     peers = [
-        harness.run(f"TRL's SFTTrainer, micro-batch {size}", trl, options, rows, size)
+        harness.run(f"TRL's SFTTrainer, micro-batch {size}", time_sft_trainer, options, rows, size)
         for size in options.micro_batches
     ]
-    best = min(peers, key=lambda peer: peer.median)
-    step.check_same_steps([own, unshared, *peers], options)
+    fastest = min(peers, key=lambda peer: peer.median)
+    trainers.check_gradient_norms([result, unshared, *peers], options)
     if not harness.has_gpu():
-        untuned = harness.run("without CPU tuning", step.ours, options, rows, True, False, "sft")
-        harness.attribute(own, untuned, best)
-    print(f"{unshared.details['tokens'] / own.details['tokens']:.1f}x fewer tokens with sharing")
-    harness.conclude(work, own, unshared, None)
-    harness.conclude(work, own, best, options.results)
+        harness.print_speedup_factors(result, run_sft("without CPU tuning", tuned=False), fastest)
+    print(f"{unshared.details['tokens'] / result.details['tokens']:.1f}x fewer tokens with sharing")
+    work = f"SFT, {options.conversations} x {options.turns} turns"
+    harness.print_comparison(work, result, unshared, None)
+    harness.print_comparison(work, result, fastest, options.results)
+
+
+def main() -> None:
+    """Parse the command line, and run the benchmark."""
+    parser = harness.model_parser(__doc__)
+    add = parser.add_argument
+    add("--conversations", type=int, default=2, help="the conversations in a step")
+    add("--turns", type=int, default=8, help="the assistant's turns in a conversation")
+    add("--length", type=int, default=32, help="the words in a message")
+    add("--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens")
+    add("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's micro-batch sizes")
+    with harness.parse_with_weights(parser) as options:
+        compare(options)
 
 
 if __name__ == "__main__":
-    parser = harness.parser(__doc__)
-    parser.add_argument("--conversations", type=int, default=2, help="in a step")
-    parser.add_argument("--turns", type=int, default=8)
-    parser.add_argument("--length", type=int, default=32, help="words in a message")
-    parser.add_argument("--token-budget", type=int, default=1024, help="our micro-batch")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's")
-    with harness.parsed(parser) as parsed:
-        main(parsed)
+    main()

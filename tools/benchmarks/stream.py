@@ -1,4 +1,11 @@
-"""How well sampling is scheduled, beside an earlier commit. Name some parts, or none for all."""
+"""Measure how well a run schedules its sampling. Name the parts to run, or none for all of them.
+
+    python tools/benchmarks/stream.py
+    python tools/benchmarks/stream.py uneven_turns overlap
+
+Each part prints one line as soon as it ends. All parts but `quick_start` sample from the mock
+servers of `timed_servers.py`, and compare the result with ideal scheduling.
+"""
 
 import argparse
 import json
@@ -18,165 +25,234 @@ import stream_run
 import timed_servers
 from timed_servers import Timing
 
-HOOKS = Path(stream_run.__file__).resolve()
-PATIENCE = 300
+RUN_SCRIPT = Path(stream_run.__file__).resolve()
+TIMEOUT_SECONDS = 300
+QUICK_START_RUNS = 4
 
 
-class Contender(NamedTuple):
-    """A checkout, and a folder with the model and the prompts."""
+class FinishedRun(NamedTuple):
+    """The metrics of a training run's steps, and the times at which its updates ended."""
 
-    name: str
-    source: Path
-    scratch: Path
-
-    def python(self, *arguments: Any) -> str:
-        variables = os.environ | {"PYTHONPATH": str(self.source)}
-        command = [sys.executable, *map(str, arguments)]
-        ended = subprocess.run(
-            command,
-            cwd=self.scratch,
-            env=variables,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-        )
-        if ended.returncode:
-            sys.exit(ended.stderr)
-        return ended.stdout
-
-    def train(
-        self, urls: list[str], rollout: dict[str, Any], steps: int, update_seconds: float = 0
-    ) -> tuple[list[dict[str, float]], list[float]]:
-        """Each step's metrics, and when its update ended."""
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        config = {
-            "output_dir": str(folder),
-            "model": {"path": str(self.scratch / "model")},
-            "data": {"path": "prompts.jsonl"},
-            "rewards": [] if "environment" in rollout else [f"{HOOKS}:length"],
-            "rollout": {"source": "vllm", "urls": urls} | rollout,
-            "optimizer": {"lr": 1e-9},
-            "train": {"steps": steps},
-            "checkpoint": {"every": 0},
-        }
-        (folder / "given.yaml").write_text(json.dumps(config))
-        printed = self.python(HOOKS, folder / "given.yaml", update_seconds).splitlines()
-        metrics = (folder / "metrics.jsonl").read_text().splitlines()
-        ends = [float(line.split()[-1]) for line in printed if line.startswith("updated at")]
-        return list(map(json.loads, metrics)), ends
+    steps: list[dict[str, float]]
+    update_ends: list[float]
 
 
-def uneven_turns(contender: Contender) -> str:
-    """Eight episodes of eight turns, against the time that one takes by itself."""
-    timing, turns = Timing(0.01, 5, sigma=0), stream_run.TURNS
-    rollout = {"groups_per_step": 1, "environment": f"{HOOKS}:OneSlowTurn"}
+def run_python(scratch: Path, *arguments: Any) -> str:
+    """Run Python on this checkout in the folder `scratch`, and return what it printed.
+
+    If the process fails, the benchmark exits with its error output.
+
+    Raises:
+        subprocess.TimeoutExpired: The process ran for longer than `TIMEOUT_SECONDS`.
+    """
+    process = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=scratch,
+        env=os.environ | {"PYTHONPATH": str(harness.ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+    if process.returncode:
+        sys.exit(process.stderr)
+    return process.stdout
+
+
+def train(
+    scratch: Path, urls: list[str], rollout: dict[str, Any], steps: int, update_delay: float = 0
+) -> FinishedRun:
+    """Train the tiny model on responses from mock servers, in a new process.
+
+    Args:
+        scratch: The folder that `save_model_and_prompts` has filled.
+        urls: The addresses of the mock servers.
+        rollout: Settings for the config's `rollout` section.
+        steps: The number of training steps.
+        update_delay: The seconds of sleep to add to each optimizer update.
+    """
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    config = {
+        "output_dir": str(folder),
+        "model": {"path": str(scratch / "model")},
+        "data": {"path": "prompts.jsonl"},
+        "rewards": [] if "environment" in rollout else [f"{RUN_SCRIPT}:length"],
+        "rollout": {"source": "vllm", "urls": urls} | rollout,
+        "optimizer": {"lr": 1e-9},
+        "train": {"steps": steps},
+        "checkpoint": {"every": 0},
+    }
+    (folder / "given.yaml").write_text(json.dumps(config))
+    lines = run_python(scratch, RUN_SCRIPT, folder / "given.yaml", update_delay).splitlines()
+    update_ends = [float(line.split()[-1]) for line in lines if line.startswith("updated at")]
+    return FinishedRun(harness.read_jsonl(folder / "metrics.jsonl"), update_ends)
+
+
+def uneven_turns(scratch: Path) -> str:
+    """Time eight episodes of eight turns, each of which is slow at a different turn.
+
+    Returns:
+        A line with a step's sampling time as a multiple of the ideal, which is the time that one
+        episode takes alone. It gives the median and the range of three steps.
+    """
+    timing = Timing(token_seconds=0.01, median_tokens=5, sigma=0)
+    rollout = {"groups_per_step": 1, "environment": f"{RUN_SCRIPT}:OneSlowTurn"}
     with timed_servers.serving(1, timing) as servers:
-        steps, _ = contender.train(list(servers), rollout, steps=4)
-    alone = stream_run.SLOW_SECONDS + (turns - 1) * stream_run.QUICK_SECONDS
-    alone += turns * timing.token_seconds * timing.median_tokens
-    ratios = sorted(step["time_rollout"] / alone for step in steps[1:])
-    return f"{ratios[1]:.2f} times the slowest episode ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        run = train(scratch, list(servers), rollout, steps=4)
+    turns = stream_run.TURNS
+    environment_seconds = stream_run.SLOW_SECONDS + (turns - 1) * stream_run.QUICK_SECONDS
+    generation_seconds = turns * timing.token_seconds * timing.median_tokens
+    ideal_seconds = environment_seconds + generation_seconds
+    ratios = [step["time_rollout"] / ideal_seconds for step in run.steps[1:]]
+    return (
+        f"{statistics.median(ratios):.2f} times the slowest episode "
+        f"({min(ratios):.2f} to {max(ratios):.2f})"
+    )
 
 
-def overlap(contender: Contender) -> str:
-    """Long-tailed responses, with updates stretched until training takes as long as sampling."""
-    rollout, count = {"max_new_tokens": 256}, 32
-    with timed_servers.serving(2, Timing(0.01, 16, sigma=1)) as servers:
-        steps, _ = contender.train(list(servers), rollout, count)
-        sampling, training = (
-            statistics.fmean(step[name] for step in steps[1:])
-            for name in ("time_rollout", "time_train")
-        )
+def overlap(scratch: Path) -> str:
+    """Measure what sampling during training gains, when responses have long-tailed lengths.
+
+    A first run finds how long sampling takes. Updates are then slowed until training takes just as
+    long, so that perfect overlap would double the rate of steps.
+
+    Returns:
+        A line with the steps a minute at `rollout.max_staleness` 0 and 1, and their ratio.
+    """
+    rollout = {"max_new_tokens": 256}
+    step_count = 32
+    timing = Timing(token_seconds=0.01, median_tokens=16, sigma=1)
+    with timed_servers.serving(2, timing) as servers:
+        warm_steps = train(scratch, list(servers), rollout, step_count).steps[1:]
+        sampling_seconds = statistics.fmean(step["time_rollout"] for step in warm_steps)
+        training_seconds = statistics.fmean(step["time_train"] for step in warm_steps)
+        update_delay = sampling_seconds - training_seconds
         rates = []
-        for limit in (0, 1):
-            settings = rollout | {"max_staleness": limit}
-            _, ends = contender.train(list(servers), settings, count, sampling - training)
-            rates.append(60 * (count - 2) / (ends[-1] - ends[1]))
+        for staleness in (0, 1):
+            settings = rollout | {"max_staleness": staleness}
+            ends = train(scratch, list(servers), settings, step_count, update_delay).update_ends
+            # The first two steps warm up, and are not counted.
+            rates.append(60 * (step_count - 2) / (ends[-1] - ends[1]))
     return (
         f"{rates[0]:.1f} steps a minute at staleness 0 and {rates[1]:.1f} at 1: "
-        f"{rates[1] / rates[0]:.2f} times, with halves of {sampling:.2f} s"
+        f"{rates[1] / rates[0]:.2f} times, of an ideal 2, "
+        f"with {sampling_seconds:.2f} s each for sampling and training"
     )
 
 
-def many_episodes(contender: Contender) -> str:
-    """One step of 12,288 episodes of three turns, 4,096 at a time, on 16 servers of 128 slots."""
-    timing = Timing(0.5, 7, sigma=0.5, slots=128)
+def many_episodes(scratch: Path) -> str:
+    """Time one step of 12,288 three-turn episodes, 4,096 at a time, on 16 servers of 128 slots.
+
+    Returns:
+        A line with the sampling time, also as a multiple of the ideal, in which every slot is
+        always taken. It then says how busy the servers were.
+    """
+    server_count = 16
+    timing = Timing(token_seconds=0.5, median_tokens=7, sigma=0.5, slots=128)
     rollout = {
         "groups_per_step": 1536,
-        "environment": f"{HOOKS}:Tool",
+        "environment": f"{RUN_SCRIPT}:Tool",
         "max_turns": 3,
         "max_new_tokens": 16,
-        "filters": ["drop_zero_advantage"],  # which leaves nothing to train on
+        "max_concurrent_episodes": 4096,
+        "filters": ["drop_zero_advantage"],  # All rewards are 0, so nothing is left to train on.
     }
-    if contender.source == harness.ROOT:
-        rollout["max_concurrent_episodes"] = 4096
-    with timed_servers.serving(16, timing) as servers:
-        contender.train(list(servers), rollout, steps=1)
+    with timed_servers.serving(server_count, timing) as servers:
+        train(scratch, list(servers), rollout, steps=1)
+
+    # Each server's array is [3, requests]: the starts, the ends and the prompts' lengths.
     served = [np.array(server.served).T for server in servers.values()]
     starts, ends, prompt_lengths = np.concatenate(served, axis=1)
+    seconds = ends.max() - starts.min()
+    ideal_seconds = (ends - starts).sum() / (server_count * timing.slots)
+
     moments = np.linspace(starts.min(), ends.max(), 1000)[:, None]
-    # [servers, moments]
+    # This is [servers, moments]: the number of requests that hold a slot.
     running = np.array([((start <= moments) & (moments < end)).sum(1) for start, end, _ in served])
-    taken = running.mean(axis=0) / timing.slots
-    last_first_turn = starts[prompt_lengths == prompt_lengths.min()].max()
+    occupancy = running.mean(axis=0) / timing.slots
+    # An episode's first turn has the shortest prompt, since it has no history.
+    last_episode_start = starts[prompt_lengths == prompt_lengths.min()].max()
+    early_occupancy = occupancy[moments[:, 0] < last_episode_start]
     return (
-        f"{ends.max() - starts.min():.0f} s, with servers busy {(running > 0).mean():.0%} of the "
-        f"time. {taken.mean():.0%} of their slots were taken, and "
-        f"{taken[moments[:, 0] < last_first_turn].mean():.0%} until the last episode began"
+        f"{seconds:.0f} s, {seconds / ideal_seconds:.2f} times the ideal, with servers busy "
+        f"{(running > 0).mean():.0%} of the time. {occupancy.mean():.0%} of their slots were "
+        f"taken, and {early_occupancy.mean():.0%} until the last episode began"
     )
 
 
-def quick_start(contender: Contender) -> str:
-    """The whole command, with the embedded engine."""
-    folder, started = tempfile.mkdtemp(dir=contender.scratch), time.perf_counter()
-    contender.python("-m", "megatron_rl", "train", "quickstart", f"output_dir={folder}")
+def quick_start(scratch: Path) -> str:
+    """Time the command `megatron-rl train quickstart`, which uses the embedded sampler.
+
+    Returns:
+        A line with the total time, the time spent sampling, and the final held-out reward.
+    """
+    folder = tempfile.mkdtemp(dir=scratch)
+    started = time.perf_counter()
+    run_python(scratch, "-m", "megatron_rl", "train", "quickstart", f"output_dir={folder}")
     seconds = time.perf_counter() - started
-    steps = list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
-    sampling = sum(step["time_rollout"] for step in steps)
+    steps = harness.read_jsonl(Path(folder, "metrics.jsonl"))
+    sampling_seconds = sum(step["time_rollout"] for step in steps)
     return (
-        f"{seconds:.0f} s, {sampling:.0f} of them sampling, to {steps[-1]['eval/reward_mean']:.2f}"
+        f"{seconds:.0f} s, {sampling_seconds:.0f} of them sampling, "
+        f"to a held-out reward of {steps[-1]['eval/reward_mean']:.2f}"
     )
 
 
-def prepare(scratch: Path) -> None:
-    """A tiny model whose last norm is 0, so that its logprobs are the timed servers'."""
+def save_model_and_prompts(scratch: Path) -> None:
+    """Write a tiny model to `scratch/model`, and 1,536 prompts to `scratch/prompts.jsonl`.
+
+    The model's final norm is 0, so all tokens are equally likely, as the mock servers report.
+    """
     import transformers
     from tokenizers import Tokenizer, models
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(
-        vocab_size=timed_servers.VOCAB, num_hidden_layers=1, eos_token_id=timed_servers.EOS, **sizes
+        vocab_size=timed_servers.VOCAB_SIZE,
+        eos_token_id=timed_servers.EOS,
+        num_hidden_layers=1,
+        hidden_size=16,
+        intermediate_size=16,
+        num_attention_heads=2,
     )
     model = transformers.LlamaForCausalLM(config)
     model.model.norm.weight.data.zero_()
     model.save_pretrained(scratch / "model")
-    letters = {chr(ord("`") + id_): id_ for id_ in range(timed_servers.VOCAB)}
-    tokenizer = Tokenizer(models.BPE(letters, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="`").save_pretrained(
-        scratch / "model"
+    # The backtick comes just before "a", so it gets id 0 and serves as the end token.
+    letters = {chr(ord("`") + token): token for token in range(timed_servers.VOCAB_SIZE)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE(letters, [])), eos_token="`"
     )
+    tokenizer.save_pretrained(scratch / "model")
     (scratch / "prompts.jsonl").write_text('{"prompt": "abc"}\n' * 1536)
 
 
 PARTS = {part.__name__: part for part in (uneven_turns, overlap, many_episodes, quick_start)}
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    parser.add_argument("--baseline", default=harness.BASELINE, help="a commit")
-    options = parser.parse_args()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with tempfile.TemporaryDirectory() as folder, harness.checked_out(options.baseline) as earlier:
+
+def main() -> None:
+    """Run the parts that the command line names, and print a line for each."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}")
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := [name for name in names if name not in PARTS]:
+        parser.error(f"there is no part `{unknown[0]}`. Choose from {', '.join(PARTS)}")
+
+    # The mock servers hold a socket for each of thousands of open requests.
+    _, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
+    with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        prepare(scratch)
-        ours = Contender("this checkout", harness.ROOT, scratch)
-        baseline = Contender(options.baseline, earlier, scratch)
-        for name in options.parts or PARTS:
-            # Only the quick start computes, so only it feels the machine's drift.
-            for contender in [ours, baseline] * (4 if name == "quick_start" else 1):
+        save_model_and_prompts(scratch)
+        for name in names:
+            # The other parts mostly sleep. Only the quick start varies with the machine's speed.
+            for _ in range(QUICK_START_RUNS if name == "quick_start" else 1):
                 try:
-                    result = PARTS[name](contender)
+                    line = PARTS[name](scratch)
                 except subprocess.TimeoutExpired:
-                    result = f"did not end in {PATIENCE} s"
-                print(f"{name}, {contender.name}: {result}", flush=True)
+                    line = f"did not end in {TIMEOUT_SECONDS} s"
+                print(f"{name}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

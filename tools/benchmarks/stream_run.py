@@ -1,7 +1,9 @@
-"""One contender of `stream.py`: `python stream_run.py CONFIG SECONDS`, and its environments.
+"""The training process that `stream.py` starts, with the environments and the reward that it uses.
 
-It trains with whichever megatron_rl is first on the path. Each update takes that much longer,
-and prints when it ended.
+    python stream_run.py CONFIG SECONDS
+
+This trains with the config file, sleeps for SECONDS before each optimizer update, and prints the
+time at which each update ends.
 """
 
 import asyncio
@@ -10,50 +12,63 @@ import sys
 import time
 from typing import Any
 
-TURNS, SLOW_SECONDS, QUICK_SECONDS = 8, 2.0, 0.1
+TURNS = 8
+SLOW_SECONDS = 2.0
+QUICK_SECONDS = 0.1
 
 
 class OneSlowTurn:
-    """Each of eight episodes has its slow turn at another point."""
+    """An environment of eight turns, in which successive episodes are slow at different turns."""
 
-    numbers = itertools.count()
+    episode_numbers = itertools.count()
 
     def reset(self, prompt: str) -> str:
-        self.slow, self.turn = next(self.numbers) % TURNS, 0
+        """Start an episode, choose its slow turn, and return the prompt unchanged."""
+        self.slow_turn = next(self.episode_numbers) % TURNS
+        self.turn = 0
         return prompt
 
     def step(self, response: str) -> tuple[str, float, bool]:
-        time.sleep(SLOW_SECONDS if self.turn == self.slow else QUICK_SECONDS)
+        """Sleep for one turn, and return an observation, a reward and whether the episode ended."""
+        time.sleep(SLOW_SECONDS if self.turn == self.slow_turn else QUICK_SECONDS)
         self.turn += 1
-        return "a", float(self.slow), self.turn == TURNS
+        return "a", float(self.slow_turn), self.turn == TURNS
 
 
 class Tool:
-    """Answers in a moment, for as long as `rollout.max_turns` lets it."""
+    """An environment that answers quickly, and goes on until `rollout.max_turns` ends it."""
 
     async def reset(self, prompt: str) -> str:
+        """Start an episode, and return the prompt unchanged."""
         return prompt
 
     async def step(self, response: str) -> tuple[str, float, bool]:
+        """Sleep briefly, and return an observation, a reward of 0, and False for "not done"."""
         await asyncio.sleep(QUICK_SECONDS)
         return "a", 0.0, False
 
 
 def length(completions: list[str]) -> list[float]:
-    """A reward that tells responses apart, so that every update is made."""
+    """Reward each response with its length, so that advantages differ and every step trains."""
     return [len(text) for text in completions]
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Train with the config that the command line names, with every optimizer update delayed."""
     import megatron_rl
     from megatron_rl.engine.trainable import Trainable
 
+    config_path, update_delay = sys.argv[1:]
     apply = Trainable.apply
 
     def slow_apply(*arguments: Any) -> None:
-        time.sleep(float(sys.argv[2]))
+        time.sleep(float(update_delay))
         apply(*arguments)
         print("updated at", time.monotonic())
 
     Trainable.apply = slow_apply
-    megatron_rl.train(megatron_rl.load_config(sys.argv[1]))
+    megatron_rl.train(megatron_rl.load_config(config_path))
+
+
+if __name__ == "__main__":
+    main()

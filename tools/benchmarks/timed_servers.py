@@ -1,6 +1,6 @@
-"""Stand-ins for vLLM that compute nothing and take a set time, for benchmarks of scheduling.
+"""Mock vLLM servers for benchmarks of scheduling, which compute nothing and take a set time.
 
-They serve a model for which all tokens are equally likely.
+They answer as if they served a model for which all tokens are equally likely.
 """
 
 import asyncio
@@ -14,92 +14,111 @@ from typing import Any, NamedTuple
 
 from aiohttp import web
 
-VOCAB, EOS, LONGEST = 32, 0, 4096
-SECONDS_TO_LOAD = 0.05
+VOCAB_SIZE = 32
+EOS = 0
+CONTEXT_LENGTH = 4096
+WEIGHT_LOAD_SECONDS = 0.05
 
 
 class Timing(NamedTuple):
-    """Lengths are log-normal. A server decodes `slots` requests at once, and queues the rest."""
+    """The speed and capacity of a mock server, and the log-normal lengths of its responses."""
 
     token_seconds: float
     median_tokens: int
     sigma: float
+    """`sigma` is the standard deviation of the logarithm of a response's length."""
     slots: int = 256
+    """A server decodes this many requests at once, and queues any others."""
 
 
 class TimedServer:
-    """A pause stops its clock, so running requests take that much longer."""
+    """A mock vLLM server that sleeps for as long as each response would take to generate.
+
+    While the server is paused for a weight update, its running requests make no progress.
+    """
 
     def __init__(self, timing: Timing) -> None:
-        self._timing, self._slots = timing, asyncio.Semaphore(timing.slots)
-        self._label, self._paused_at, self._paused_for = "default", 0.0, 0.0
-        self._going = asyncio.Event()
-        self._going.set()
+        self._timing = timing
+        self._slots = asyncio.Semaphore(timing.slots)
+        self._weight_version = "default"
+        self._paused_at = 0.0
+        self._total_pause = 0.0
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
         self.served: list[tuple[float, float, int]] = []
-        """From when to when each request held a slot, and the length of its prompt."""
+        """Each entry has the times when a request took and freed a slot, and its prompt length."""
 
     async def handle(self, request: web.Request) -> web.Response:
+        """Answer one HTTP request. A path that needs no action gets a reply of success."""
         body = await request.json() if request.can_read_body else {}
         reply: dict[str, Any] = {"success": True, "results": [], "world_size": 1}
         match request.path:
             case "/v1/completions":
                 reply = {"choices": [await self._complete(body)]}
             case "/v1/models":
-                reply = {"data": [{"max_model_len": LONGEST}]}
+                reply = {"data": [{"max_model_len": CONTEXT_LENGTH}]}
             case "/update_weight_version":
-                self._label = body["new_version"]
+                self._weight_version = body["new_version"]
             case "/collective_rpc":
-                await asyncio.sleep(SECONDS_TO_LOAD)
+                await asyncio.sleep(WEIGHT_LOAD_SECONDS)
             case "/pause":
                 self._paused_at = time.monotonic()
-                self._going.clear()
+                self._unpaused.clear()
             case "/resume":
-                self._paused_for += time.monotonic() - self._paused_at
-                self._going.set()
+                self._total_pause += time.monotonic() - self._paused_at
+                self._unpaused.set()
         return web.json_response(reply)
 
     async def _complete(self, body: dict[str, Any]) -> dict[str, Any]:
-        timing, draw = self._timing, random.Random(body["seed"])
-        length = round(timing.median_tokens * draw.lognormvariate(0, timing.sigma))
+        """Hold a slot for the time of one response, and return random tokens as vLLM would."""
+        timing = self._timing
+        rng = random.Random(body["seed"])
+        length = round(timing.median_tokens * rng.lognormvariate(0, timing.sigma))
         length = min(max(length, 1), body["max_tokens"])
         async with self._slots:
-            await self._going.wait()
-            started, first_label = time.monotonic(), self._label
-            end = started - self._paused_for + length * timing.token_seconds
-            while (left := end + self._paused_for - time.monotonic()) > 0:
-                await asyncio.sleep(left)
-                await self._going.wait()
-            if body["stop_token_ids"]:  # the start-up probe has none
+            await self._unpaused.wait()
+            started = time.monotonic()
+            first_version = self._weight_version
+            # This end is on a clock that stands still during pauses, so each pause postpones it.
+            end = started - self._total_pause + length * timing.token_seconds
+            while (remaining := end + self._total_pause - time.monotonic()) > 0:
+                await asyncio.sleep(remaining)
+                await self._unpaused.wait()
+            # The trainer's check of its servers at start-up has no stop tokens, and is not counted.
+            if body["stop_token_ids"]:
                 self.served.append((started, time.monotonic(), len(body["prompt"])))
         return {
             "finish_reason": "stop",
-            "token_ids": [*draw.choices(range(1, VOCAB), k=length - 1), EOS],
-            "logprobs": {"token_logprobs": [-math.log(VOCAB)] * length},
-            "weight_versions": [{"version": first_label}, {"version": self._label}],
+            "token_ids": [*rng.choices(range(1, VOCAB_SIZE), k=length - 1), EOS],
+            "logprobs": {"token_logprobs": [-math.log(VOCAB_SIZE)] * length},
+            "weight_versions": [{"version": first_version}, {"version": self._weight_version}],
         }
 
 
 @contextlib.contextmanager
 def serving(count: int, timing: Timing) -> Iterator[dict[str, TimedServer]]:
-    """By their URLs, on a thread of this process."""
-    loop, runners, servers = asyncio.new_event_loop(), [], {}
+    """Run `count` mock servers on a thread of this process, and yield them by their URLs."""
+    loop = asyncio.new_event_loop()
+    runners = []
+    servers = {}
 
-    async def start() -> None:
+    async def start_server() -> None:
         server = TimedServer(timing)
-        runners.append(runner := web.ServerRunner(web.Server(server.handle, access_log=None)))
+        runner = web.ServerRunner(web.Server(server.handle, access_log=None))
+        runners.append(runner)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
         servers[f"http://127.0.0.1:{runner.addresses[0][1]}"] = server
 
-    async def stop() -> None:
-        """A contender that ran out of time leaves requests open."""
+    async def stop_servers() -> None:
+        # A run that timed out leaves requests open, so the servers wait for those concurrently.
         await asyncio.gather(*(runner.cleanup() for runner in runners))
 
     for _ in range(count):
-        loop.run_until_complete(start())
+        loop.run_until_complete(start_server())
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:
         yield servers
     finally:
-        asyncio.run_coroutine_threadsafe(stop(), loop).result()
+        asyncio.run_coroutine_threadsafe(stop_servers(), loop).result()
         loop.call_soon_threadsafe(loop.stop)

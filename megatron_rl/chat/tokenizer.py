@@ -127,7 +127,7 @@ class Tokenizer:
                 f"with `role` and `content`, not {prompt!r:.80}"
             )
         ids = self._encode(self.template.render(prompt, options, origin), origin, limit)
-        if self._escapes_control_tokens:
+        if self._tokenizer.sanitize_control_tokens:
             # The model asks Transformers to escape all control tokens in messages, so its ids are
             # used. The prompt was still rendered above, to check it for missing parts.
             ids = self._check_ids(
@@ -158,7 +158,7 @@ class Tokenizer:
         Raises:
             TooLong: The chat has more than `limit` tokens.
         """
-        if not is_chat(messages) or self._escapes_control_tokens:
+        if not is_chat(messages) or self._tokenizer.sanitize_control_tokens:
             ids = self.encode_prompt(messages, origin, options, limit)
             return EncodedChat("", np.array(ids, np.int32))
         text = self.template.render(messages, options, origin)
@@ -468,11 +468,6 @@ class Tokenizer:
         """
         names = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
         return any((self._folder / name).exists() for name in names)
-
-    @property
-    def _escapes_control_tokens(self) -> bool:
-        # Transformers 5.17, which the GPU tests run on, does not have this setting yet.
-        return getattr(self._tokenizer, "sanitize_control_tokens", False)
 
     def _encode(self, text: str, origin: str, limit: int | None = None) -> list[int]:
         """Tokenize a text without adding special tokens, and raise `TooLong` beyond `limit`.

@@ -12,7 +12,7 @@ from megatron_rl.rollout.grading.comparison import accepted_spellings, is_correc
 from megatron_rl.rollout.grading.final_answer import final_answers
 from megatron_rl.rollout.grading.formulas import math_verify
 from megatron_rl.rollout.grading.reasoning import end_of_reasoning
-from megatron_rl.sources.prompt_rows import kind_of_answer
+from megatron_rl.data.answers import kind_of_answer
 
 
 class Boundaries(NamedTuple):

@@ -137,27 +137,6 @@ class Sampler:
         for prompts in self._loaded_prompts:
             prompts.shorten_to(self._max_prompt_tokens)
 
-    def take(self, start: int, count: int) -> tuple[dict[int, Prompt], int]:
-        """Return the next training prompts by position, and the position to continue from.
-
-        Positions count on from one pass over the data to the next. Unusable prompts are skipped.
-
-        Args:
-            start: The first position to look at.
-            count: The most prompts to return. There are fewer at the end of a pass.
-        """
-        epoch, first_index = divmod(start, len(self))
-        order: Sequence[int] | np.ndarray = range(len(self))
-        if self._config.data.shuffle:
-            order = shuffled_order(len(self), self._config.seed, epoch)
-        taken: dict[int, Prompt] = {}
-        for position, index in enumerate(order[first_index:], start):
-            if prompt := self.prompts.get(index):
-                if len(taken) == count:
-                    return taken, position
-                taken[position] = prompt
-        return taken, (epoch + 1) * len(self)
-
     async def sample(self, prompts: dict[int, Prompt], state: SimpleNamespace) -> Rollouts:
         """Play and score `rollout.group_size` training episodes for each prompt.
 

@@ -15,8 +15,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 Result = TypeVar("Result")
 
 STACK_FRAMES = 6
@@ -76,6 +74,8 @@ class ThreadActivity:
     """
 
     def __init__(self, thread: threading.Thread, counts_cpu_time: bool = True) -> None:
+        import psutil  # Every worker process imports this module, and few of them get here.
+
         assert thread.ident is not None, "the thread must have started"
         self._ident = thread.ident
         self._native_id = thread.native_id
@@ -132,7 +132,7 @@ class ThreadActivity:
         return ""
 
     def _process_bytes(self) -> int:
-        with contextlib.suppress(AttributeError, OSError, psutil.Error):  # It needs Linux.
+        with contextlib.suppress(AttributeError, OSError):  # These counters need Linux.
             return self._process.io_counters().write_chars
         return 0
 
@@ -141,6 +141,8 @@ class ThreadActivity:
         return sum(thread.user_time + thread.system_time for thread in threads)
 
     def _children_cpu_seconds(self) -> float:
+        import psutil
+
         seconds = 0.0
         for process in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error):  # It has just ended.

@@ -36,13 +36,6 @@ from megatron_rl.runtime.supervised import SupervisedProcess
 LEAST_SECONDS_TO_START = 30
 # The error for a stuck worker shows this many frames of its stack.
 STACK_FRAMES = 8
-# `Worker.end_if_silent_for` checks the worker this many times within its timeout.
-POLLS_PER_TIMEOUT = 10
-
-
-def startup_timeout(call_timeout: float) -> float:
-    """Return the seconds that a worker gets for its imports, given the limit of its calls."""
-    return max(call_timeout, LEAST_SECONDS_TO_START)
 
 
 class Worker:
@@ -107,11 +100,8 @@ class Worker:
         """Return whether the worker is still importing modules or building its object."""
         return not self._built.done()
 
-    def submit(self, method: Callable[..., Any] | None, *arguments: Any) -> Future[Any]:
-        """Start `method(object, *arguments)` in the worker, and return the future of its result.
-
-        If `method` is None, the worker answers at once. That shows that it still responds.
-        """
+    def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        """Start `method(object, *arguments)` in the worker, and return the future of its result."""
         number = next(self._call_numbers)
         outcome = self._calls.open(number)
         self._channel.send(number, (method, arguments))
@@ -171,26 +161,6 @@ class Worker:
                 async with async_deadline(start_limit):
                     await asyncio.wrap_future(self._built)
         self._raise_unless_started(start_limit)
-
-    def end_if_silent_for(self, seconds: float, setting: str) -> None:
-        """Watch the worker on a background thread, and kill it if it stops responding.
-
-        This suits a worker whose calls have no time limit. It catches a process that is frozen or
-        that never releases the GIL, and not a call that merely takes long.
-
-        Args:
-            seconds: How long the worker may leave a check unanswered.
-            setting: The config key that sets `seconds`, for the error message.
-        """
-
-        def watch() -> None:
-            self.wait(self._built)
-            while self.alive:
-                if not self._wait_at_most(self.submit(None), seconds):
-                    self.end_stuck(f"gave no sign of life for {seconds:g} s ({setting})")
-                time.sleep(seconds / POLLS_PER_TIMEOUT)
-
-        threading.Thread(target=watch, daemon=True).start()
 
     def end_stuck(self, reason: str) -> str:
         """Record where the worker is stuck, and kill it.

@@ -78,10 +78,7 @@ class _CallServer:
         outcome: Future[Any] = Future()
         try:
             method, arguments = pickle.loads(request)
-            if method is None:  # The owner only checks that this process still responds.
-                outcome.set_result(None)
-            else:
-                outcome = start_call(self._loop, method, self._object, *arguments)
+            outcome = start_call(self._loop, method, self._object, *arguments)
         except Exception as error:
             outcome.set_exception(error)
         outcome.add_done_callback(lambda finished: self._reply(number, finished.result))

@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from megatron_rl.config.prompts import GivenRows, Source
+from megatron_rl.data.answers import kind_of_answer
 from megatron_rl.data.columns import CONTEXT_COLUMNS, match_headings
 from megatron_rl.data.files.arrow_rows import (
     batch_to_dicts,
@@ -69,22 +70,6 @@ class GoldAnswers:
             is_text = type(value) is str and kinds[index] == "plain" and not value.isdigit()
             if is_text and value not in self.examples:
                 self.examples[value] = get_origin(index)
-
-
-def kind_of_answer(value: Any) -> str:
-    """Classify a row's correct answer as "empty", "nested" or "plain".
-
-    Returns:
-        "empty" for None, NaN, blank text or an empty list. "nested" for a dict, or for a list with
-        anything but numbers. "plain" otherwise, which includes a vector or an interval.
-    """
-    if isinstance(value, str):
-        return "plain" if value.strip() else "empty"
-    if value is None or value != value or value == []:
-        return "empty"
-    if isinstance(value, list):
-        return "plain" if all(isinstance(item, int | float) for item in value) else "nested"
-    return "nested" if isinstance(value, dict) else "plain"
 
 
 class PromptRows:

@@ -22,7 +22,18 @@ OVERWRITES = {"copy", "fill", "zero", "normal", "uniform", "_foreach_copy", "_fo
 
 
 def aten_kernel(schema, arguments, keywords, result, launches):
-    """Return the `Kernel` of one call, without the other ATen operations that it called."""
+    """Return the cost of one call of an ATen operation, without the operations that it called.
+
+    Args:
+        schema: The operation's `torch.FunctionSchema`.
+        arguments: The call's positional arguments.
+        keywords: The call's keyword arguments.
+        result: What the call returned.
+        launches: How many kernel launches the stand-in GPU counted during the call.
+
+    Returns:
+        A `roofline.Kernel`.
+    """
     full_name = schema.name.removeprefix("aten::")
     name = full_name.removesuffix("_")
     names = [argument.name for argument in schema.arguments]

@@ -1,4 +1,4 @@
-"""How many blocks of a tree's mask FlexAttention visits. The stand-in's tensors hold no values."""
+"""Count the blocks that FlexAttention visits, on the host, as the stand-in GPU holds no values."""
 
 import contextlib
 from unittest import mock

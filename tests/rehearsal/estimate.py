@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tests.rehearsal import roofline
 
-# The phases of a step's `Trace`. Kernels of the second also make up one row of the table.
+# The two phases of a step's `Trace`. All once-a-step kernels share one row of the printed table.
 MICRO_BATCHES = "micro-batches"
 ONCE_A_STEP = "optimizer, once a step"
 
@@ -19,10 +19,12 @@ class Total:
 
 
 class Estimate:
-    """One rank's step, without communication, pipeline bubbles or waits for the host.
+    """The estimated GPU time and MFU of one rank's training step.
+
+    The estimate leaves out communication, pipeline bubbles and waits for the host.
 
     Args:
-        trace: The kernels of the rehearsed step, in the two phases above.
+        trace: The kernels of the rehearsed step, labelled `MICRO_BATCHES` or `ONCE_A_STEP`.
         model_flops: This rank's share of the FLOPs that the trainer counts for its `mfu` metric.
         repeats: How many times more micro-batches the real step has than the rehearsed one.
             Kernels that run once a step, such as the optimizer's, are not multiplied by it.

@@ -1,7 +1,7 @@
 /* Preloaded in place of CUDA's driver, its runtime and cuBLAS: one H100 that does nothing.
  *
- * These are the calls whose answers someone reads. idle_cuda.py adds one that just succeeds
- * for every other name, and makes those that launch a kernel count it.
+ * This file defines the functions whose results torch or Triton reads. idle_cuda.py generates all
+ * other functions, which only report success and, if they would launch a kernel, count a launch.
  * Device memory is a range of addresses with nothing behind it.
  */
 #define _GNU_SOURCE

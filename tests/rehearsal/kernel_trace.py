@@ -1,4 +1,4 @@
-"""Records every kernel that a process launches on the stand-in, on any thread.
+"""Record every kernel that a process launches on the stand-in GPU, from any thread.
 
 ATen operations are seen by wrapping their CUDA implementations in torch's dispatcher, below
 autograd. A `TorchDispatchMode` would be simpler, but `torch.compile` and several of autograd's
@@ -26,31 +26,34 @@ NEVER_LAUNCH = {"empty", "empty_strided", "as_strided", "view", "_reshape_alias"
 
 @dataclass
 class Trace:
-    """The kernels that were launched in a `recording`."""
+    """A count of the GPU kernels that were launched within a `recording()` block."""
 
     calls: Counter = field(default_factory=Counter)
     """How often each pair of a phase and a `Kernel` occurred."""
     phase: str | None = None
     """The label that new kernels are recorded under."""
     unseen_launches: int = 0
-    """Launches that the stand-in counted outside all recorded kernels and collectives."""
+    """The number of launches that the stand-in GPU counted but no recorded call accounts for."""
 
     @property
     def launches(self):
+        """Return the number of kernel launches in all phases."""
         return sum(kernel.launches * count for (_, kernel), count in self.calls.items())
 
     def launches_in(self, phase):
+        """Return the number of kernel launches that were recorded under the label `phase`."""
         calls = self.calls.items()
         return sum(kernel.launches * count for (label, kernel), count in calls if label == phase)
 
     @contextlib.contextmanager
     def in_phase(self, phase):
-        outer = self.phase
+        """Record the kernels that are launched in this context under the label `phase`."""
+        outer_phase = self.phase
         self.phase = phase
         try:
             yield
         finally:
-            self.phase = outer
+            self.phase = outer_phase
 
 
 @contextlib.contextmanager
@@ -79,7 +82,7 @@ class _ThreadState(threading.local):
 
 
 class _Recorder:
-    """Attributes each launch that the stand-in counts to the innermost call that made it."""
+    """A recorder that attributes each kernel launch to the innermost wrapped call that made it."""
 
     def __init__(self):
         self.trace = Trace()
@@ -90,23 +93,23 @@ class _Recorder:
 
     def run(self, call, make_kernel):
         """Return `call()`. If it launched anything, record `make_kernel(result, launches)`."""
-        before = self._unattributed_launches()
+        earlier_launches = self._unattributed_launches()
         result = call()
-        launches = self._unattributed_launches() - before
+        launches = self._unattributed_launches() - earlier_launches
         if launches and not self._thread.is_in_collective:
             self._thread.attributed_launches += launches
             self.trace.calls[self.trace.phase, make_kernel(result, launches)] += 1
         return result
 
     def run_collective(self, call):
-        """Return `call()`, and leave out the copies with which the fake group imitates it."""
-        before = self._unattributed_launches()
+        """Return `call()`, without recording the copies that a fake process group makes."""
+        earlier_launches = self._unattributed_launches()
         self._thread.is_in_collective = True
         try:
             return call()
         finally:
             self._thread.is_in_collective = False
-            launches = self._unattributed_launches() - before
+            launches = self._unattributed_launches() - earlier_launches
             self._thread.attributed_launches += launches
             self.collective_launches += launches
 

@@ -11,6 +11,12 @@ def rank_flops(config, model, layer_indices, packs):
 
     The output layer counts on the pipeline stage that holds the last layer. The tensor-parallel
     and context-parallel ranks of a stage share its FLOPs equally.
+
+    Args:
+        config: The run's config.
+        model: The `Architecture` of the whole model.
+        layer_indices: The layers that this rank holds, counted from 0.
+        packs: This rank's micro-batches.
     """
     layout = config.parallel
     stage = replace(model, layers=tuple(model.layers[index] for index in layer_indices))

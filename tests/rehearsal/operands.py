@@ -26,7 +26,7 @@ def tensor_bytes(tensor):
 
 def total_bytes(values):
     """Return the bytes of the CUDA tensors among the values. A repeated operand counts once."""
-    views = {(t.data_ptr(), t.shape, t.stride()): t for t in device_tensors(values)}
+    views = {(view.data_ptr(), view.shape, view.stride()): view for view in device_tensors(values)}
     return sum(map(tensor_bytes, views.values()))
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for the values that the host reads from the device, which would all be zero."""
+"""Make up the values that the trainer reads from the stand-in GPU, where all would be zero."""
 
 import contextlib
 from unittest import mock
@@ -11,7 +11,7 @@ from megatron_rl.model.layers import dispatch
 
 @contextlib.contextmanager
 def plausible_numbers():
-    """Keep the trainer from skipping every update and every expert."""
+    """Report kept tokens and evenly loaded experts, so that no update or expert is skipped."""
     with _some_tokens_kept(), _evenly_loaded_experts():
         yield
 
@@ -31,8 +31,8 @@ def _evenly_loaded_experts():
 
     def sort_evenly(self, experts, gates, expert_count, slices):
         def even_counts(*arguments):
-            own = np.bincount(np.arange(experts.numel()) % expert_count, minlength=expert_count)
-            return np.resize(own, read_on_host(*arguments).shape)
+            counts = np.bincount(np.arange(experts.numel()) % expert_count, minlength=expert_count)
+            return np.resize(counts, read_on_host(*arguments).shape)
 
         with mock.patch.object(dispatch, "_read_on_host", even_counts):
             sort_rows(self, experts, gates, expert_count, slices)

@@ -1,4 +1,5 @@
-/* Takes the place of libnccl, and prints each call. It is compiled against NCCL's own header. */
+/* A stand-in for libnccl that appends each call to the file named by NCCL_CALLS.
+ * It is compiled against NCCL's own header, so its signatures are the real ones. */
 #include <nccl.h>
 #include <stdio.h>
 #include <stdlib.h>

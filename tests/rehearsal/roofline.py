@@ -25,6 +25,8 @@ LAUNCH_SECONDS = 27e-6
 
 
 class Gpu(NamedTuple):
+    """A GPU model's name and its measured memory bandwidth."""
+
     name: str
     bytes_per_second: float
 
@@ -38,20 +40,20 @@ class Kernel:
     """The work of one ATen operation or one Triton kernel."""
 
     kind: str
-    """The row of the estimate's table that it belongs to."""
+    """The kernel's category, which is its row in the estimate's table."""
     name: str
-    """Its name and the shapes of its operands."""
+    """The kernel's name, followed by the shapes of its operands."""
     bytes: int
-    """What it reads from the device's memory, plus what it writes there."""
+    """The bytes that the kernel reads from device memory, plus those that it writes."""
     flops: int = 0
-    """Only matrix products count. Other arithmetic hides behind the memory traffic."""
+    """The FLOPs of the kernel's matrix products. Other arithmetic is bound by memory traffic."""
     flops_per_second: float = BFLOAT16_FLOPS
     launches: int = 1
     is_strided: bool = False
-    """Whether it is an elementwise ATen kernel that cannot use vectorized loads and stores."""
+    """Whether this is an elementwise ATen kernel that cannot use vectorized loads and stores."""
 
     def seconds(self, gpu):
-        """Return the time of whichever limits the kernel: arithmetic, memory or launching."""
+        """Return the kernel's time on `gpu`: the largest of its arithmetic, memory and launches."""
         bandwidth = STRIDED_BYTES_PER_SECOND if self.is_strided else gpu.bytes_per_second
         return max(
             self.flops / self.flops_per_second,

@@ -1,4 +1,4 @@
-"""Small operations for `test_estimate.py` to trace on the stand-in."""
+"""Small operations for `test_estimate.py` to trace on the stand-in GPU."""
 
 import functools
 
@@ -13,9 +13,9 @@ from tests.support.trees import one_sequence_mask
 
 
 def trace_examples():
-    """Return a `Trace` in which each example is a phase."""
+    """Run each small example operation, and return a `Trace` with one phase for each."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # the stand-in has no cuDNN
+    torch.backends.cuda.enable_cudnn_sdp(False)  # The stand-in GPU has no cuDNN.
     examples = _aten_examples() | _compiled_examples()
     for example in examples.values():
         example()  # The first call compiles and tunes.
@@ -81,16 +81,18 @@ def _add_product(total, left, right):
 
 
 class _GatherAndAccumulate(torch.autograd.Function):
-    """Calls one compiled function in the forward pass, and another on autograd's thread."""
+    """An autograd function whose forward and backward passes each call a compiled function."""
 
     @staticmethod
     def forward(ctx, anchor, table, rows, total):
+        """Gather rows of `table`. `anchor` needs a gradient, so that a backward pass runs."""
         ctx.total = total
         torch._dynamo.mark_dynamic(rows, 0)
         return _scaled_rows(table, rows)
 
     @staticmethod
     def backward(ctx, gradient):
+        """Add the squared gradient to `total`, on autograd's own thread."""
         _add_product(ctx.total, gradient, gradient)
         return None, None, None, None
 

@@ -1,4 +1,4 @@
-"""The trainer's end of a broadcast to servers, on torch's CUDA build. No data is moved."""
+"""The trainer sets up its NCCL weight broadcast as SGLang and vLLM expect. No data is moved."""
 
 import base64
 import importlib.util
@@ -28,15 +28,15 @@ def _open_sglangs_group(port):
     return type(group._get_backend(torch.device("cuda"))).__name__, pending.invitation["backend"]
 
 
-def test_sglangs_group_has_the_original_backend_where_nccl_means_the_new_one(monkeypatch):
-    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "1")  # which is the default from torch 2.15 on
+def test_sglangs_group_uses_process_group_nccl_even_if_torch_defaults_to_nccl2(monkeypatch):
+    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "1")  # This is the default from torch 2.15 on.
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     (backends,) = run_ranks(1, _open_sglangs_group, free_port(), gpu=True)
     assert backends == ("ProcessGroupNCCL", "nccl")
 
 
 def _broadcast_to_vllm(library):
-    """Return the invitation and the address of the tensor that was sent."""
+    """Broadcast a tensor. Return the join request for vLLM, and the tensor's address."""
     # The real library has every function that we call, gives an id and explains its errors.
     real = nccl.Sender()
     assert any(real.unique_id)

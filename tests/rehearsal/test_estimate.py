@@ -1,4 +1,4 @@
-"""The speed estimate, on operations whose cost can be worked out by hand."""
+"""The rehearsal's speed estimate is right for operations whose cost is easy to work out."""
 
 from collections import Counter
 from pathlib import Path
@@ -28,6 +28,7 @@ INDEX_BYTES = 64 * 8
 
 @pytest.fixture(scope="module")
 def trace(idle_environment):
+    """Return the `Trace` of all the examples in `small_kernels`, with one phase for each."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in idle_environment.items():
             patch.setenv(name, value)
@@ -36,6 +37,7 @@ def trace(idle_environment):
 
 
 def kernels_of(trace, example):
+    """Return the kernels that the named example launched."""
     return [kernel for phase, kernel in trace.calls.elements() if phase == example]
 
 
@@ -45,7 +47,7 @@ def test_every_launch_is_recorded(trace):
 
 
 @pytest.mark.parametrize("example", ["views and allocations", "collective"])
-def test_what_is_no_kernel(trace, example):
+def test_views_allocations_and_collectives_record_no_kernel(trace, example):
     assert not kernels_of(trace, example)
 
 
@@ -67,32 +69,33 @@ def test_what_is_no_kernel(trace, example):
         ("gather", 0, 4 * (X + X) + INDEX_BYTES),
         ("index_add", 0, 4 * (X + 2 * X) + INDEX_BYTES),
         ("foreach", 0, 4 * 2 * 400),
-        # Adam reads four lists and the step, and writes three lists. A scale makes it four.
+        # Adam reads four lists and the step, and writes three lists, or four with a gradient scale.
         ("Adam", 0, 4 * (7 * 400 + 1)),
         ("Adam with a scale", 0, 4 * (8 * 400 + 1)),
     ],
 )
-def test_the_cost_of_an_aten_operation(trace, example, flops, traffic):
+def test_an_aten_operations_flops_and_bytes(trace, example, flops, traffic):
     (kernel,) = kernels_of(trace, example)
     assert (kernel.flops, kernel.bytes) == (flops, traffic)
     assert kernel.is_strided == (example in ("broadcast", "cast"))
     assert (kernel.flops_per_second == roofline.FLOAT32_FLOPS) == (example == "float32 product")
 
 
-def test_an_operation_with_several_launches(trace):
+def test_all_launches_of_one_operation_are_counted(trace):
     """The grouped product first launches a kernel that works out each group's addresses."""
     assert trace.launches_in("product") == 1
     assert trace.launches_in("grouped product") == 2
 
 
-def test_compiled_functions_in_a_custom_autograd_function(trace):
+def test_compiled_functions_are_traced_in_forward_and_backward_passes(trace):
     forward, backward = kernels_of(trace, "compiled")
     assert forward.bytes == INDEX_BYTES + 2 * (X + X)
     assert backward.bytes == 2 * X + 2 * 4 * X
 
 
 def test_attention_costs_only_the_visited_blocks(trace):
-    forward, backward = (k for k in kernels_of(trace, "attention") if k.kind == "attention")
+    kernels = kernels_of(trace, "attention")
+    forward, backward = (kernel for kernel in kernels if kernel.kind == "attention")
     # The prompt sees itself, and each response sees the prompt and itself: 5 of the 9 blocks.
     one_product = 2 * (5 * 128 * 128) * (2 * 32)
     assert forward.flops == 2 * one_product
@@ -100,7 +103,8 @@ def test_attention_costs_only_the_visited_blocks(trace):
 
 
 def test_causal_attention_costs_the_blocks_up_to_the_diagonal(trace):
-    forward, backward = (k for k in kernels_of(trace, "causal attention") if k.kind == "attention")
+    kernels = kernels_of(trace, "causal attention")
+    forward, backward = (kernel for kernel in kernels if kernel.kind == "attention")
     one_product = 2 * (6 * 128 * 128) * (2 * 32)
     assert forward.flops == 2 * one_product
     assert backward.flops == 5 * one_product

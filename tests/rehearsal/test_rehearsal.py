@@ -1,4 +1,8 @@
-"""Whole steps on a GPU that does nothing. They show no value, and times are only estimated."""
+"""Whole training steps on a stand-in GPU, which runs torch's CUDA code but computes nothing.
+
+The tests check memory, compilations, host-device synchronizations and an estimate of the speed.
+They cannot check any value. docs/gpus.md describes the method.
+"""
 
 import functools
 import json
@@ -7,7 +11,7 @@ import os
 import pytest
 
 from megatron_rl import load_config
-from tests.rehearsal import stage
+from tests.rehearsal import rehearsed_runs, stock_megatron
 from tests.rehearsal.estimate import MICRO_BATCHES, Estimate
 from tests.support import models, recipes, stand_in
 from tests.support.commands import ROOT
@@ -16,34 +20,42 @@ from tests.support.runs import sampling_config
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 
-# An all-to-all must be told on the host how many rows each rank sends.
+# The host may wait in this module, because an all-to-all needs its split sizes on the host.
 DISPATCH = "megatron_rl.model.layers.dispatch:"
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
-LEAN = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
+# With these overrides, a very large model fits in the memory of the 30B recipe's GPUs.
+LOW_MEMORY = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
 # The least estimated MFU on an H100, for the step benchmark and for recipes with no overrides.
 BENCHMARK_MFU = 0.50
 RECIPE_MFU = {"qwen3_8b": 0.50, "qwen3_30b_a3b": 0.35, "qwen3_5_35b_a3b": 0.35}
 
 
-def shaped(name):
+def model_shape(name):
+    """Return the override that selects the model shape `tools/models/NAME`."""
     return f"model.path={ROOT / 'tools' / 'models' / name}"
 
 
 def case(name, recipe, rank, *overrides):
-    """Cases of one recipe follow one another, and so share its compiled kernels."""
+    """Return a test case, grouped with its recipe's others so that they reuse cached kernels."""
     marks = pytest.mark.xdist_group(recipe)
     return pytest.param(recipe, rank, overrides, id=name, marks=marks)
 
 
-def assert_runs_freely(steps):
-    """After a warm-up step, nothing is compiled, and the host keeps ahead of the device."""
+def assert_no_stalls_after_warm_up(steps):
+    """Check that steps after the first compile nothing, and seldom make the host wait."""
     assert steps[0].compiled, "the warm-up compiled nothing, so compilations are not seen"
     for step in steps[1:]:
         assert step.trained_sizes
         assert not step.compiled
         assert not [line for line in step.loop_waits if not line.startswith(DISPATCH)]
-        # For each model: the norm of dense and of experts' gradients, and the end of an offload.
+        # Each model may wait for the norms of its dense and expert gradients, and for an offload.
         assert 0 < step.optimizer_waits.total() <= 4
+
+
+def rehearse_one_rank(configs, rank, world_size):
+    """Call `rehearsed_runs.rehearse_one_rank` in a new process, and return its result."""
+    arguments = configs, rank, world_size
+    return run_ranks(1, rehearsed_runs.rehearse_one_rank, *arguments, gpu=True, deadline=1400)[0]
 
 
 def estimated_mfu(step, repeats):
@@ -55,19 +67,19 @@ def estimated_mfu(step, repeats):
 
 
 @pytest.mark.xdist_group("small")
-def test_the_step_benchmark(tmp_path):
+def test_the_step_benchmark_reaches_its_estimated_mfu(tmp_path):
     """Rehearse two of the eight groups that `make test-gpu` times. Each fills a micro-batch."""
     config = recipes.two_equal_steps(
         tmp_path,
-        shaped("qwen3-1.7b"),
+        model_shape("qwen3-1.7b"),
         "train.micro_batch_tokens=8192",
         groups=2,
         responses=8,
         prompt_tokens=512,
         response_tokens=960,
     )
-    (steps,) = run_ranks(1, stage.play_alone, config, 0, 1, gpu=True, deadline=1400)
-    assert_runs_freely(steps)
+    (steps,) = rehearse_one_rank([config], rank=0, world_size=1)
+    assert_no_stalls_after_warm_up(steps)
     step = steps[1]
     assert step.trained_sizes == [8192, 8192]
     metrics = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[1])
@@ -87,19 +99,20 @@ def test_the_step_benchmark(tmp_path):
         case("30B, last rank", "qwen3_30b_a3b", -1),
         case("9B, LoRA", "qwen3_5_9b_lora", 0),
         case("35B, first rank", "qwen3_5_35b_a3b", 0),
-        # The other families, at their true sizes, in a recipe of their kind.
-        case("family: GLM", "qwen3_30b_a3b", 0, shaped("glm-4.5-air"), *LEAN),
-        case("family: gpt-oss", "qwen3_30b_a3b", 0, shaped("gpt-oss-20b")),
-        case("family: DeepSeek", "qwen3_30b_a3b", 0, shaped("deepseek-v3"), *LEAN),
+        # The families that have no recipe, at their true sizes, in the dense or the MoE recipe.
+        case("family: GLM", "qwen3_30b_a3b", 0, model_shape("glm-4.5-air"), *LOW_MEMORY),
+        case("family: gpt-oss", "qwen3_30b_a3b", 0, model_shape("gpt-oss-20b")),
+        case("family: DeepSeek", "qwen3_30b_a3b", 0, model_shape("deepseek-v3"), *LOW_MEMORY),
         # In the warm-up, the first of 8 TP ranks has only the prompt, and so would compile no loss.
-        case("family: Gemma", "qwen3_8b", -1, shaped("gemma-3-27b-it"), "parallel.tensor=8"),
+        case("family: Gemma", "qwen3_8b", -1, model_shape("gemma-3-27b-it"), "parallel.tensor=8"),
     ],
 )
-def test_a_large_recipe(recipe, rank, overrides, tmp_path):
-    config, gpus = recipes.load(recipe, *overrides), recipes.trainer_gpus(recipe, *overrides)
-    replayed = recipes.replayed(config, gpus, tmp_path)
-    (steps,) = run_ranks(1, stage.play_alone, replayed, rank % gpus, gpus, gpu=True, deadline=1400)
-    assert_runs_freely(steps)
+def test_a_recipes_memory_traffic_and_estimated_mfu(recipe, rank, overrides, tmp_path):
+    config = recipes.load(recipe, *overrides)
+    gpus = recipes.trainer_gpus(recipe, *overrides)
+    rehearsed_config = recipes.on_synthetic_rollouts(config, gpus, tmp_path)
+    (steps,) = rehearse_one_rank([rehearsed_config], rank % gpus, gpus)
+    assert_no_stalls_after_warm_up(steps)
 
     longest = steps[1]
     assert max(longest.trained_sizes) > config.train.micro_batch_tokens
@@ -110,10 +123,11 @@ def test_a_large_recipe(recipe, rank, overrides, tmp_path):
     mfu = estimated_mfu(longest, recipes.longest_step_repeats(config, gpus))
     if rank == 0 or config.parallel.pipeline == 1:
         assert estimate == pytest.approx(peak, rel=0.1)
-    else:
+    else:  # The dry run reports only the pipeline stage that needs the most memory.
         assert peak < estimate
     if recipe == "qwen3_8b" and not overrides:
-        (stock,) = run_ranks(1, stage.play_stock, config, longest.trained_sizes[0], gpus, gpu=True)
+        arguments = config, longest.trained_sizes[0], gpus
+        (stock,) = run_ranks(1, stock_megatron.tensor_parallel_bytes, *arguments, gpu=True)
         print(f"{traffic / stock:.4f} of stock Megatron's {stock / 1e9:.1f} GB")
         assert traffic == pytest.approx(stock, rel=0.01)
     if recipe in RECIPE_MFU and not overrides:
@@ -142,9 +156,7 @@ def test_launches_do_not_depend_on_the_number_of_experts(tmp_path):
                 prompt_tokens=64,
                 response_tokens=96,
             )
-    (runs,) = run_ranks(
-        1, stage.play_each_alone, list(configs.values()), 0, 2, gpu=True, deadline=1400
-    )
+    runs = rehearse_one_rank(list(configs.values()), rank=0, world_size=2)
     launches = {8: {}, 16: {}}
     for (variant, experts), (_, step) in zip(configs, runs, strict=True):
         assert step.trained_sizes == [256]
@@ -155,8 +167,8 @@ def test_launches_do_not_depend_on_the_number_of_experts(tmp_path):
 
 
 @pytest.mark.parametrize("design", ["SmolLM2", "qwen3_moe"])
-def test_the_quick_start_with_its_preflight_check(design, tmp_path):
-    """The rewards are made up, since a device that computes nothing gives equal responses."""
+def test_the_quick_start_and_its_preflight_check_run_without_device_errors(design, tmp_path):
+    """Use made-up rewards, because a device that computes nothing gives identical responses."""
     model = models.SMOLLM
     if design != "SmolLM2":
         model = models.save(design, tmp_path / "model", moe_intermediate_size=16)
@@ -168,7 +180,7 @@ def test_the_quick_start_with_its_preflight_check(design, tmp_path):
         "train.steps=2",
     ]
     config = load_config(ROOT / "configs" / "quickstart.yaml", overrides)
-    (runs,) = run_ranks(1, stage.play_together, config, gpu=True, deadline=1400)
+    (runs,) = run_ranks(1, rehearsed_runs.rehearse_all_ranks, config, gpu=True, deadline=1400)
     ((warm_up, second),) = runs
     assert warm_up.compiled
     assert second.trained_sizes
@@ -177,8 +189,8 @@ def test_the_quick_start_with_its_preflight_check(design, tmp_path):
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")
-def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, monkeypatch):
-    """With the embedded engine, and then with a server that is sent the weights."""
+def test_two_ranks_sample_sync_weights_save_and_resume(tiny_model, prompts, tmp_path, monkeypatch):
+    """Train with the embedded engine, and then resume with a server that is sent the weights."""
     settings = functools.partial(
         sampling_config,
         tiny_model(),
@@ -192,7 +204,7 @@ def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, mon
         monkeypatch.setenv(name, key)
     with stand_in.serving("sglang", tiny_model(), keys=stand_in.KEYS) as url:
         configs = (
-            # Micro-batches of two sizes, so that the warm-up compiles the kernels for all.
+            # Micro-batches of two sizes, so that the warm-up compiles for any size.
             settings(train={"steps": 2, "micro_batch_tokens": 32}, rollout={"groups_per_step": 3}),
             settings(
                 train={"steps": 4},
@@ -200,9 +212,9 @@ def test_sampling_syncing_saving_and_resuming(tiny_model, prompts, tmp_path, mon
                 optimizer={"offload": True},
             ),
         )
-        ranks = run_ranks(2, stage.play_together, *configs, gpu=True, deadline=1400)
+        ranks = run_ranks(2, rehearsed_runs.rehearse_all_ranks, *configs, gpu=True, deadline=1400)
     for first, resumed in ranks:
         assert (len(first), len(resumed)) == (2, 2)
-        assert_runs_freely([*first, *resumed])
+        assert_no_stalls_after_warm_up([*first, *resumed])
     written = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
     assert {"checkpoints/step_4", "hf_steps/step_2", "server_weights/model.safetensors"} <= written

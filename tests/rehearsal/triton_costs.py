@@ -21,7 +21,7 @@ def inductor_kernel(tuner, arguments, launches, visited_blocks):
     Args:
         tuner: Inductor's `CachingAutotuner`, which holds the kernel's source and signature.
         arguments: The values of the call, in the order of the signature.
-        launches: How many launches the stand-in counted during the call.
+        launches: How many launches the stand-in GPU counted during the call.
         visited_blocks: Maps the `kv_num_blocks` tensor of a block mask to how many pairs of a
             query block and a key block FlexAttention computes for each head.
     """
@@ -36,7 +36,7 @@ def inductor_kernel(tuner, arguments, launches, visited_blocks):
 
 
 def handwritten_kernel(function, arguments, launches):
-    """Return the `Kernel` of a `triton.jit` function, which passes once over each operand."""
+    """Return the `Kernel` of a `triton.jit` call, assuming one pass over each operand's bytes."""
     kind = "delta rule" if function.__module__.startswith("fla.") else "other Triton kernels"
     label = describe(function.__name__, arguments)
     return roofline.Kernel(kind, label, total_bytes(arguments), launches=launches)

@@ -1,4 +1,7 @@
-"""The large recipes, with their models' shapes, and rollouts as long as they allow."""
+"""Load the large recipes in `configs/` without weights, and make synthetic rollouts for them.
+
+Each recipe's model is replaced by a folder of `tools/models`, which holds only a `config.json`.
+"""
 
 import itertools
 import json
@@ -23,49 +26,66 @@ SHAPES = {
 
 
 def header(name):
+    """Return the comments at the top of a recipe, which state its hardware and its memory."""
     return (ROOT / "configs" / f"{name}.yaml").read_text().partition("output_dir")[0]
 
 
 def trainer_gpus(name, *overrides):
-    """The recipe's, or the least that its changed layout needs."""
+    """Return the count of training GPUs that a recipe states, or more if `overrides` need it."""
     layout = load(name, *overrides).parallel
     stated = int(re.search(r"--world-size (\d+)", header(name))[1])
     return max(stated, layout.tensor * layout.pipeline * layout.expert)
 
 
 def load(name, *overrides):
+    """Return the `Config` of a large recipe, with its model's shape and `KEY=VALUE` overrides."""
     shape = ROOT / "tools" / "models" / SHAPES[name]
     return load_config(ROOT / "configs" / f"{name}.yaml", [f"model.path={shape}", *overrides])
 
 
 def dry_run_gigabytes(name, folder, *overrides):
-    """Each line of the estimate in bfloat16, for a user's prompts and tokenizer."""
+    """Return the dry run's memory estimate for a recipe, as gigabytes by the label of each line.
+
+    A small tokenizer and one prompt are written to `folder`, since the dry run reads both.
+    """
     config = load(name, *overrides)
     model = shutil.copytree(config.model.path, folder / "model")
     models.tokenizer().save_pretrained(model)
     prompts = write(folder / "prompts.jsonl", [{"prompt": "1+1", "answer": "2"}])
-    own = f"model.path={model}", f"data.path={prompts}", f"output_dir={folder / 'run'}"
-    config = load(name, *overrides, *own, "rewards=[exact_match]")
+    paths = f"model.path={model}", f"data.path={prompts}", f"output_dir={folder / 'run'}"
+    config = load(name, *overrides, *paths, "rewards=[exact_match]")
     lines = "\n".join(dry_run(config, trainer_gpus(name, *overrides)))
     return {part: float(size) for part, size in re.findall(r"^  (\D+?) +([\d.]+)", lines, re.M)}
 
 
-def replayed(config, world_size, folder):
-    """The same training, on a file of three steps: a warm-up, the longest samples, the shortest."""
-    prompt, response = config.data.max_prompt_tokens, config.rollout.max_new_tokens
+def on_synthetic_rollouts(config, world_size, folder):
+    """Return a copy of `config` that trains for three steps on a file of random tokens.
+
+    The steps are a warm-up with two sizes of micro-batch, the longest samples that the config
+    allows, and very short samples.
+
+    Args:
+        config: A recipe's config.
+        world_size: The number of ranks, which decides how many groups a step needs.
+        folder: The run's output folder, where the rollout file is also written.
+    """
+    prompt = config.data.max_prompt_tokens
+    response = config.rollout.max_new_tokens
     budget = config.train.micro_batch_tokens
-    # Two groups for each replica, of two samples each.
+    # Each data-parallel replica gets two groups of two samples, with these numbers of tokens.
     steps = [
         [(prompt, budget // 3), (prompt, budget // 4)],
         [(prompt, response), (prompt, response)],
         [(5, 3), (5, 3)],
     ]
-    rng, replicas = np.random.default_rng(0), world_size // config.parallel.ranks_per_replica
-    rows, ids = [], itertools.count()
+    rng = np.random.default_rng(0)
+    replicas = world_size // config.parallel.ranks_per_replica
+    rows = []
+    group_ids = itertools.count()
     for groups in steps:
         for prompt_tokens, response_tokens in groups * replicas:
             # Packing sorts by tokens, so this keeps a replica's groups together.
-            group = next(ids)
+            group = next(group_ids)
             shared = {"group_id": group, "prompt_ids": [group] * prompt_tokens}
             rows += [
                 shared
@@ -82,20 +102,29 @@ def replayed(config, world_size, folder):
         "path": str(write(folder / "rollouts.jsonl", rows)),
         "groups_per_step": 2 * replicas,
     }
-    settings["train"]["preflight"] = False  # the rehearsal's device computes no values
+    settings["train"]["preflight"] = False  # The rehearsal's stand-in GPU computes no values.
     quiet = {"output_dir": folder, "checkpoint": {"every": 0}, "report": {"every": 0}}
     return type(config).model_validate(settings | quiet)
 
 
 def longest_step_repeats(config, world_size):
-    """Return how many times more samples the recipe's step has than a step of `replayed`."""
+    """Return how many times larger a recipe's step is than a step of `on_synthetic_rollouts`."""
     replicas = world_size // config.parallel.ranks_per_replica
     samples_per_replica = config.rollout.groups_per_step * config.rollout.group_size / replicas
     return samples_per_replica / 4
 
 
 def two_equal_steps(folder, *overrides, groups, responses, prompt_tokens, response_tokens):
-    """Return the config of a run on made-up rollouts, whose two steps have the same shapes."""
+    """Return the config of a run on made-up rollouts, whose two steps have the same shapes.
+
+    Args:
+        folder: The run's output folder, where the rollouts and the config are also written.
+        *overrides: `KEY=VALUE` settings, which must include `model.path`.
+        groups: The number of groups in a step.
+        responses: The number of responses in a group.
+        prompt_tokens: The length of every prompt.
+        response_tokens: The length of every response.
+    """
     rng = np.random.default_rng(0)
     rows = []
     for group in range(2 * groups):

@@ -1,43 +1,51 @@
+# Each target builds the environment that it needs. `.ci/run` runs the targets that CI requires.
 PYTHON ?= python3
+# The main environment has the CPU build of torch and the oldest megatron-core that we support.
 VENV := .venv
 BIN := $(VENV)/bin
-# Python 3.12 with the newest megatron-core that we support.
+# This environment has Python 3.12 and the newest megatron-core that we support.
 NEWEST := .venv-newest
 NEWEST_DESIGNS := qwen3_5_moe deepseek_v3 gpt_oss gemma3
-# torch's CUDA build, for a GPU that does nothing.
+# This environment has torch's CUDA build, which the rehearsal runs on a stand-in for a GPU.
 REHEARSAL := .venv-rehearsal
-REHEARSED_BY_HAND := family or quick_start or 9B
-# Transformer Engine's Python layer, without its compiled kernels.
+REHEARSED_OUTSIDE_CI := family or quick_start or 9B
+# This environment has Transformer Engine's Python layer, without its compiled kernels.
 TE := .venv-te
 PYTEST := pytest -q --numprocesses 2
 
 .PHONY: demo test test-slow test-newest test-te test-gpu rehearse rehearse-families lint
 
-# Images often set it, and each of the tests' many processes would then compile its imports again.
+# Container images often set this variable. Every process that a test starts would then compile
+# its imports again, in the environments that are installed with --no-compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Two tests at a time, on a thread each.
+# Two tests run at a time, so each gets one thread.
 test test-slow test-newest test-te rehearse rehearse-families: export OMP_NUM_THREADS := 1
 
+# Run the quick start.
 demo: $(VENV)/installed
 	rm -rf runs/quickstart
 	$(BIN)/megatron-rl train configs/quickstart.yaml
 
+# Run the fast tests.
 test: $(VENV)/installed
 	$(BIN)/$(PYTEST) --dist loadfile
 
-# Needs root and Debian's slurm-wlm.
+# Run the launchers, learning runs and other slow tests. This needs root and Debian's slurm-wlm.
 test-slow: $(VENV)/installed
 	$(BIN)/$(PYTEST) --dist loadgroup -m 'slow and not extra'
 
+# Run the tests that depend most on Megatron again, on its newest release.
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
 		$(patsubst %,tests/model/test_families_in_layouts.py::test_every_gradient_is_transformers[%],$(NEWEST_DESIGNS))
 
+# Train on Transformer Engine's layers, with torch in the place of its compiled kernels.
 test-te: $(TE)/installed
 	TRANSFORMER_ENGINE_ON_CPU=1 $(TE)/bin/$(PYTEST) -m te tests/te
 
-# On this machine's own torch and Transformer Engine. First: pip install -e '.[test]'
+# Test on a real GPU, with the machine's own torch and Transformer Engine.
+# First run: pip install -e '.[test]'
 test-gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -rsfP -m gpu --numprocesses auto --maxprocesses 14 \
 		$(patsubst %,tests/gpu/test_%.py,attention kernels logprobs delta_rule verify layouts sampling commands)
@@ -48,16 +56,17 @@ test-gpu:
 		done; \
 	else echo 'SKIPPED the step benchmarks: they need a GPU'; fi
 
-# Needs a C compiler.
+# Run the large recipes on the stand-in GPU (see docs/gpus.md). This needs a C compiler.
 rehearse: $(REHEARSAL)/installed
-	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal -k 'not ($(REHEARSED_BY_HAND))' tests/rehearsal
+	$(REHEARSAL)/bin/$(PYTEST) --dist loadgroup -rP -m rehearsal -k 'not ($(REHEARSED_OUTSIDE_CI))' tests/rehearsal
 
-# The families that have no recipe, the LoRA recipe and the quick start.
+# Rehearse the model families that have no recipe, the LoRA recipe and the quick start.
 rehearse-families: $(REHEARSAL)/installed
-	$(REHEARSAL)/bin/$(PYTEST) -rP -m rehearsal -k '$(REHEARSED_BY_HAND)' tests/rehearsal
+	$(REHEARSAL)/bin/$(PYTEST) -rP -m rehearsal -k '$(REHEARSED_OUTSIDE_CI)' tests/rehearsal
 
 include tools/servers/servers.mk
 
+# Check the style, the types and the order of imports between packages.
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -79,16 +88,17 @@ $(REHEARSAL)/installed: pyproject.toml constraints.txt
 $(NEWEST)/installed: pyproject.toml constraints.txt
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
-	$(NEWEST)/bin/pip install --quiet megatron-core==0.21.0 \
+	$(NEWEST)/bin/pip install --quiet --no-compile megatron-core==0.21.0 \
 		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable '.[test]'
 	touch $@
 
-# megatron-core 0.18 is the newest that leaves Transformer Engine's experts unmarked as split, so
-# these tests fail if we do not mark them. The wheel does not declare what its Python layer imports.
+# megatron-core 0.18 is the newest release that does not mark Transformer Engine's expert weights as
+# tensor-parallel, so on it the tests fail unless we mark them. Transformer Engine's wheel does not
+# declare what its Python layer imports, so those packages are listed here.
 $(TE)/installed: pyproject.toml constraints.txt
 	rm -rf $(TE)
 	micromamba create --quiet --yes --prefix ./$(TE) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
-	$(TE)/bin/pip install --quiet megatron-core==0.18.2 transformer-engine==2.20.2 triton==3.9.0 \
-		einops==0.8.2 nvdlfw-inspect==0.2.2 onnx==1.24.0 onnxscript==0.7.2 \
+	$(TE)/bin/pip install --quiet --no-compile megatron-core==0.18.2 transformer-engine==2.20.2 \
+		triton==3.9.0 einops==0.8.2 nvdlfw-inspect==0.2.2 onnx==1.24.0 onnxscript==0.7.2 \
 		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable '.[test]'
 	touch $@

@@ -1,8 +1,9 @@
-# Functions that the other scripts in this folder share. Source it.
+# Functions for the other scripts in this folder, which load this file with `source`.
 
 launch_dir=$(realpath "$(dirname "${BASH_SOURCE[0]}")")
 middleware_dir=$(realpath -m "$launch_dir/../megatron_rl/inference/servers/vllm_middleware")
 
+# fail MESSAGE: print an error, and end the script with status 2.
 fail() {
   echo "error: $1" >&2
   exit 2
@@ -12,7 +13,7 @@ fail() {
 # backslashes keep words together, as in a shell. Nothing is expanded or run.
 split_options() {
   options=()
-  xargs true <<<"${!1:-}" || fail "cannot split $1 into words"
+  xargs true <<<"${!1:-}" || fail "cannot split $1 into words: check that its quotes are closed"
   mapfile -d '' -t options < <(xargs --no-run-if-empty printf '%s\0' <<<"${!1:-}")
 }
 

@@ -18,14 +18,15 @@ port=$4
 gpus=$5
 shift 5
 
-# Many systems resolve their own name to loopback, where no other node could connect.
+# Many systems resolve their own name to loopback. No other node could connect to that address, so
+# the server then listens on all interfaces.
 if [[ $host != 127.* && $host != localhost && $(getent ahostsv4 "$host") == 127.* ]]; then
   host=0.0.0.0
 fi
 
 case $kind in
   vllm)
-    [[ -n ${VLLM_API_KEY:-} ]] || fail "set VLLM_API_KEY, or anyone could replace the weights"
+    [[ -n ${VLLM_API_KEY:-} ]] || fail "set VLLM_API_KEY: without a key, anyone could replace the weights"
     [[ -d $middleware_dir ]] || fail "$middleware_dir is missing: run this script from a checkout"
     export VLLM_SERVER_DEV_MODE=1
     export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$middleware_dir
@@ -36,7 +37,7 @@ case $kind in
       --middleware megatron_rl_vllm_auth.RequireApiKey "$@"
     ;;
   sglang)
-    # A broadcast relies on SGLang's own choice of torch's NCCL backend.
+    # The weight broadcast needs SGLang to choose torch's NCCL backend itself, so do not force one.
     unset TORCH_DIST_USE_NCCL2
     exec python "$launch_dir/serve_sglang.py" --model-path "$model" --host "$host" --port "$port" \
       --tp-size "$gpus" "$@"

@@ -1,4 +1,4 @@
-"""`python -m sglang.launch_server`, with its --api-key taken from SGLANG_API_KEY.
+"""Run `python -m sglang.launch_server`, with its --api-key taken from SGLANG_API_KEY.
 
 SGLang reads only its admin key from the environment, and `ps` shows a command line to everyone.
 """

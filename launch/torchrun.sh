@@ -1,10 +1,14 @@
 #!/usr/bin/env bash
-# One rank for each GPU, on one node or on many. Run the same line on every node.
+# Start one rank for each GPU, on one node or on many. With several nodes, run this on each of
+# them, with its own NODE_RANK.
 #
 #   launch/torchrun.sh CONFIG [key=value ...]
 #   NODES=2 NODE_RANK=0 MASTER_ADDR=node0 launch/torchrun.sh CONFIG [key=value ...]
 #
-# Optional: RANKS_PER_NODE, MASTER_PORT, and COMMAND=verify to check the layout instead.
+# Optional variables:
+#   RANKS_PER_NODE  how many ranks to start on this node (default: one for each GPU)
+#   MASTER_PORT     the port on node 0 where the ranks find each other (default 29500)
+#   COMMAND         `verify` checks the layout instead of training
 set -euo pipefail
 
 if [[ ${NODES:-1} == 1 ]]; then

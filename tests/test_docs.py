@@ -1,4 +1,9 @@
-"""The manual is current, and its commands and snippets work."""
+"""The manual's links, names and configs are valid, and its commands and snippets run.
+
+Blocks marked `sh`, and `python` blocks with no attribute, are run in order in one folder. A block
+with `title="NAME"` is written to that file, and one with `excerpt="PATH"` must quote that file.
+`yaml` blocks are validated as configs. `bash` blocks are not run.
+"""
 
 import pkgutil
 import re
@@ -19,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(*languages):
-    """Each block's language, its attributes and its text, in the manual's order."""
+    """Yield the language, attributes and text of each code block in these languages, in order."""
     for page in PAGES:
         for language, attributes, text in re.findall(
             r"^```(\w+)([^\n]*)\n(.*?)^```", page.read_text(), re.M | re.S
@@ -28,7 +33,7 @@ def blocks(*languages):
                 yield language, dict(re.findall(r'(\w+)="(.*?)"', attributes)), text
 
 
-def test_the_configuration_page_is_the_schemas():
+def test_the_configuration_page_matches_the_schema():
     assert config_docs.PAGE.read_text() == config_docs.page(), "run tools/config_docs.py"
 
 
@@ -37,15 +42,15 @@ def test_links_and_named_files_exist():
         text = page.read_text()
         for target, anchor in re.findall(r"\]\((?!https://)([^)#]+)#?([^)]*)\)", text):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
-            assert (
-                not anchor
-                or f"# {anchor.replace('-', ' ')}" in (page.parent / target).read_text().lower()
-            )
+            if anchor:
+                heading = f"# {anchor.replace('-', ' ')}"
+                target_text = (page.parent / target).read_text().lower()
+                assert heading in target_text, f"{page.name}: {target}#{anchor}"
         for path in re.findall(r"\b(?:configs|examples|launch|tests|tools)/[\w/]+\.\w+", text):
             assert (ROOT / path).exists(), f"{page.name}: {path}"
 
 
-def test_the_functions_that_the_architecture_follows_exist():
+def test_the_functions_that_the_architecture_page_names_exist():
     page = (ROOT / "docs" / "architecture.md").read_text()
     named = re.findall(r"`([\w.]+)` in\s+`([\w/]+)\.py`", page)
     assert len(named) > 12
@@ -73,19 +78,20 @@ def test_yaml_is_valid_and_excerpts_are_verbatim():
 
 @pytest.mark.slow
 def test_commands_and_snippets_run(tiny_model, tmp_path):
-    """With a tiny model in SmolLM2's place. The learning tests run the real one."""
+    """Run the manual with a tiny model in SmolLM2's place. The learning tests use the real one."""
     model = f"model.path={tiny_model()} train.steps=1"
+    path = commands.path_with_forked_programs()
     for language, attributes, text in blocks("sh", "python", "json", "yaml"):
-        text = text.replace(SMOLLM, str(tiny_model())).replace(
-            "train quickstart", f"train quickstart {model}"
-        )
+        text = text.replace(SMOLLM, str(tiny_model()))
+        text = text.replace("train quickstart", f"train quickstart {model}")
         if "title" in attributes:
             (tmp_path / attributes["title"]).write_text(text)
         elif language == "sh":
-            commands.run("bash", "-ec", f"cd {tmp_path}\n{text}")
+            commands.run("bash", "-ec", f"cd {tmp_path}\n{text}", PATH=path)
         elif language == "python" and not attributes:
-            commands.run(sys.executable, "-c", f"import os; os.chdir({str(tmp_path)!r})\n{text}")
-    for made in (
+            program = f"import os; os.chdir({str(tmp_path)!r})\n{text}"
+            commands.run(sys.executable, "-c", program, forked=True)
+    for output in (
         "runs/mine/report.html",
         "runs/mine/comparison.html",
         "runs/python/hf",
@@ -94,4 +100,4 @@ def test_commands_and_snippets_run(tiny_model, tmp_path):
         "exported/tokenizer.json",
         "back/config.json",
     ):
-        assert (tmp_path / made).exists()
+        assert (tmp_path / output).exists()

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, and without the extras."""
+"""The package works when installed outside the checkout, and says which extra a feature needs."""
 
 import shutil
 import sys
@@ -16,7 +16,8 @@ from tests.support import commands
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_the_quick_start_comes_with_the_package(form, tiny_model, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source = tmp_path / "source"
+    site = tmp_path / "site"
     commands.run("git", "clone", "--quiet", commands.ROOT, source)
     package = f"git+file://{source}"
     if form != "git":

@@ -1,9 +1,12 @@
+"""The command line's start-up, error messages and progress output."""
+
 import io
 import sys
 
 import pytest
 from rich.console import Console
 
+import megatron_rl
 from megatron_rl import __version__
 from megatron_rl.monitor.progress import Progress
 from tests.support import commands
@@ -14,6 +17,7 @@ from tests.support.runs import file_config
 
 @pytest.fixture
 def config(tiny_model, rollout_file, tmp_path):
+    """Return the path of a config that trains a tiny model for three steps."""
     settings = file_config(tiny_model(), rollout_file("single_turn"), tmp_path / "run")
     return write_config(settings, tmp_path / "config.yaml")
 
@@ -30,8 +34,9 @@ def test_help_and_config_errors_need_no_torch(arguments, status):
     assert not {"torch", "transformers"} & imported
 
 
-def test_the_version():
-    assert commands.run(*MEGATRON_RL, "--version").stdout == f"megatron-rl {__version__}\n"
+def test_the_installed_program_prints_its_version():
+    output = commands.run(commands.BIN / "megatron-rl", "--version").stdout
+    assert output == f"megatron-rl {__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -47,18 +52,18 @@ def test_the_version():
 )
 def test_a_mistake_gets_one_message_and_status_2(arguments, words, config, tmp_path):
     rows = [{"prompt_ids": [1], "response_ids": [id_], "reward": 1} for id_ in (100, 101)]
-    arguments = [each.format(bad=write(tmp_path / "bad.jsonl", rows)) for each in arguments]
-    errors = commands.run(
-        commands.BIN / "megatron-rl", "train", config, *arguments, status=2
-    ).stderr
+    bad_file = write(tmp_path / "bad.jsonl", rows)
+    arguments = [argument.format(bad=bad_file) for argument in arguments]
+    errors = commands.run(*MEGATRON_RL, "train", config, *arguments, status=2).stderr
     assert errors.startswith("error: ")
     assert errors.count("error: ") == errors.count(words) == 1
     assert len(errors.splitlines()) <= 2
 
 
 @pytest.mark.slow
-def test_only_rank_zero_speaks_and_in_plain_lines(config):
-    result = commands.run(*MEGATRON_RL, "train", config, "--nproc", "2")
+def test_only_rank_zero_prints_and_a_pipe_gets_plain_lines(config):
+    # New interpreters are needed, to show that the libraries' import-time warnings are hidden.
+    result = commands.run(*MEGATRON_RL, "train", config, "--nproc", "2", forked=False)
     steps = [line for line in result.stdout.splitlines() if line.startswith("step ")]
     assert [line.split()[1] for line in steps] == ["1/3", "2/3", "3/3"]
     assert "\x1b" not in result.stdout
@@ -74,19 +79,16 @@ def test_a_terminal_gets_a_live_display():
         "trainable_tokens": 1250,
         "tokens_per_second": 99,
     }
-    with Progress(
-        0,
-        4,
-        Console(file=screen, force_terminal=True, force_interactive=True, width=120, _environ={}),
-    ) as progress:
+    terminal = Console(
+        file=screen, force_terminal=True, force_interactive=True, width=120, _environ={}
+    )
+    with Progress(0, 4, terminal) as progress:
         for step in (1, 2):
             progress.show(metrics | {"step": step}, 4)
     assert "step 2/4  reward 0.250  kept 1,200/1,250  99 tok/s" in screen.getvalue()
     assert " left" in screen.getvalue()
-    assert "\x1b[2K" in screen.getvalue(), "each step is drawn over the last"
+    assert "\x1b[2K" in screen.getvalue(), "each step must be drawn over the previous one"
 
 
 def test_every_public_name_resolves():
-    import megatron_rl
-
     assert all(callable(getattr(megatron_rl, name)) for name in megatron_rl.__all__)

@@ -19,7 +19,7 @@ from tests.support.runs import read_metrics, sampling_config
 
 ROWS = [{"prompt": "q" * length, "letter": letter} for length, letter in enumerate("abcd", 1)]
 
-# With no `if __name__ == "__main__"`, which nothing should need.
+# This script has no `if __name__ == "__main__"`, because users' scripts must not need one.
 PROGRAM = """
 import json, megatron_rl
 from datasets import Dataset
@@ -38,17 +38,21 @@ print("returned " + json.dumps([step["reward_mean"] for step in steps]), flush=T
 
 
 def settings_for(model, folder):
+    """Return a config, as a dict, that has neither data nor rewards."""
     rollout = {"groups_per_step": 2, "group_size": 4, "max_new_tokens": 6}
     return {"output_dir": str(folder), "model": {"path": str(model)}, "rollout": rollout}
 
 
 @pytest.fixture(scope="module")
 def from_files(tiny_model, tmp_path_factory):
-    """Each step's reward, in the run that all of these must repeat."""
+    """Train from a YAML config, a data file and a reward file, and return each step's reward.
+
+    The tests give the same data and reward as Python objects, and must get the same rewards.
+    """
     folder = tmp_path_factory.mktemp("files")
     (folder / "reward.py").write_text(
         "def f(completions, letter):\n"
-        "    return [2 * sum(c > own for c in text) for text, own in zip(completions, letter)]"
+        "    return [2 * sum(c > l for c in text) for text, l in zip(completions, letter)]"
     )
     settings = settings_for(tiny_model(), folder / "run") | {"rewards": [f"{folder}/reward.py:f"]}
     settings["data"] = {"path": str(write(folder / "rows.jsonl", ROWS))}
@@ -66,7 +70,7 @@ def test_a_dict_a_dataset_and_closures_give_the_run_that_files_give(
 
     def reward(completions, letter):
         pairs = zip(completions, letter, strict=True)
-        return [factor * sum(c > own for c in text) for text, own in pairs]
+        return [factor * sum(char > limit for char in text) for text, limit in pairs]
 
     data = datasets.Dataset.from_list([{"prompt": "no", "letter": "z"}, *ROWS[::-1]])
     arguments = {
@@ -85,7 +89,9 @@ def test_a_dict_a_dataset_and_closures_give_the_run_that_files_give(
     assert "Reward: &lt;lambda&gt;" in write_report(tmp_path).read_text()
 
 
-def test_a_class_stands_for_its_name_and_arguments_replace_a_configs(tiny_model, prompts, tmp_path):
+def test_an_environment_may_be_a_class_and_arguments_override_the_config(
+    tiny_model, prompts, tmp_path
+):
     class TwoTurns:
         def reset(self, prompt):
             self.turns = 0
@@ -102,8 +108,9 @@ def test_a_class_stands_for_its_name_and_arguments_replace_a_configs(tiny_model,
     assert (step["turns_mean"], step["reward_mean"]) == (2, 4)
 
 
-def test_mistakes_are_named(tiny_model, tmp_path):
-    lock, settings = threading.Lock(), settings_for(tiny_model(), tmp_path)
+def test_bad_arguments_raise_user_errors_that_name_the_mistake(tiny_model, tmp_path):
+    lock = threading.Lock()
+    settings = settings_for(tiny_model(), tmp_path)
     good = {"data": ROWS, "rewards": lambda completions: [0] * len(completions)}
     for arguments, words in [
         ({"data": None}, "data.path must name"),
@@ -141,13 +148,14 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_function_of_a_script_that_spawns_its_ranks_reaches_its_process(tmp_path):
+def test_a_reward_from_a_script_that_spawns_its_ranks_reaches_the_reward_process(tmp_path):
     (tmp_path / "script.py").write_text(SPAWNED)
     assert commands.run(sys.executable, tmp_path / "script.py").stderr == ""
 
 
-def test_of_an_option_that_is_an_object_only_the_type_is_saved():
-    judge, urls = dataclasses.make_dataclass("Judge", ["key"])("secret"), iter(["a"])
+def test_an_option_that_is_an_object_is_saved_as_its_type_name():
+    judge = dataclasses.make_dataclass("Judge", ["key"])("secret")
+    urls = iter(["a"])
     options = {"judges": [judge], "urls": urls, "bytes": b"\xff", "plain": {"a": (1, None)}}
     saved = {"judges": ["<Judge>"], "urls": "<list_iterator>", "bytes": "<bytes>"}
     dumped = Hook.model_validate({"score": options}).model_dump(mode="json")
@@ -155,7 +163,8 @@ def test_of_an_option_that_is_an_object_only_the_type_is_saved():
     assert list(urls) == ["a"]
 
 
-def returned_in(output):
+def printed_rewards(output):
+    """Return each list of rewards that `PROGRAM` printed in `output`."""
     return list(map(json.loads, re.findall(r"returned (\[.*?\])", output)))
 
 
@@ -165,15 +174,17 @@ def test_a_script_under_torchrun_gets_each_runs_metrics_on_every_rank(
 ):
     settings = settings_for(tiny_model(), tmp_path / "run") | {"parallel": {"tensor": 2}}
     again = settings | {"output_dir": str(tmp_path / "again")}
-    first, second = (PROGRAM.format(settings=x, rows=ROWS, nproc=1) for x in (settings, again))
+    first = PROGRAM.format(settings=settings, rows=ROWS, nproc=1)
+    second = PROGRAM.format(settings=again, rows=ROWS, nproc=1)
+    # Rank 1 starts the second run a second after rank 0.
     late = "import os, time; time.sleep(int(os.environ['RANK']))"
     (tmp_path / "script.py").write_text(first + late + second)
     launch = *commands.TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    assert returned_in(commands.run(*launch, tmp_path / "script.py").stdout) == [from_files] * 4
+    assert printed_rewards(commands.run(*launch, tmp_path / "script.py").stdout) == [from_files] * 4
 
 
 @pytest.mark.slow
-def test_in_a_notebook_on_one_rank_and_on_two(from_files, tiny_model, tmp_path):
+def test_a_notebook_trains_on_one_rank_and_on_two(from_files, tiny_model, tmp_path):
     import nbclient
     import nbformat
 
@@ -185,21 +196,22 @@ def test_in_a_notebook_on_one_rank_and_on_two(from_files, tiny_model, tmp_path):
     nbclient.NotebookClient(notebook, timeout=300).execute(env=commands.environment())
     for cell in notebook.cells:
         shown = "".join(
-            each.get("text") or each.get("data", {}).get("text/plain", "") for each in cell.outputs
+            part.get("text") or part.get("data", {}).get("text/plain", "") for part in cell.outputs
         )
-        assert returned_in(shown) == [from_files]
-        assert (shown.count("started"), "step 2/2" in shown) == (1, True)
+        assert printed_rewards(shown) == [from_files]
+        assert shown.count("started") == 1
+        assert "step 2/2" in shown
 
 
 @pytest.mark.slow
-def test_local_ranks_stop_on_ctrl_c_and_raise_their_own_error(tiny_model, tmp_path):
+def test_with_nproc_ctrl_c_saves_and_a_ranks_error_reaches_the_caller(tiny_model, tmp_path):
     settings = settings_for(tiny_model(), tmp_path) | {"train": {"steps": 10_000}}
     program = PROGRAM.format(settings=settings, rows=ROWS, nproc=2)
-    with commands.started(sys.executable, "-c", program) as script:
+    with commands.started(sys.executable, "-c", program, forked=True) as script:
         metrics = tmp_path / "metrics.jsonl"
         commands.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
         script.send_signal(signal.SIGINT)
-        (steps,) = returned_in(commands.finish(script).stdout)
+        (steps,) = printed_rewards(commands.finish(script).stdout)
     assert (tmp_path / "checkpoints" / f"step_{len(steps)}").is_dir()
 
     with pytest.raises(megatron_rl.UserError, match="'solution'"):

@@ -1,4 +1,4 @@
-"""Attention's forward and backward passes, against float64."""
+"""On a GPU, attention's output and gradients match a float64 reference."""
 
 import pytest
 import torch
@@ -20,25 +20,29 @@ pytestmark = pytest.mark.gpu
 
 
 def fused_attention(query, key, value, mask, window):
-    """torch's own kernel. `plain_attention` is no peer in bfloat16, since it works in float32."""
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    heads_first = (x.transpose(0, 1)[None] for x in (query, key, value))
+    """Compute attention with torch's memory-efficient kernel, whose error is our yardstick.
+
+    `plain_attention` would be an unfair yardstick in bfloat16, since it computes in float32.
+    """
+    queries_per_key = query.shape[1] // key.shape[1]
+    key = key.repeat_interleave(queries_per_key, dim=1)
+    value = value.repeat_interleave(queries_per_key, dim=1)
+    heads_first = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         output = F.scaled_dot_product_attention(*heads_first, dense(mask, window), scale=0.3)
     return output[0].transpose(0, 1)
 
 
 def assert_matches_float64(mask, window, dtype, head_dim):
+    """Check our attention against float64, allowing twice torch's own error in bfloat16."""
     tensors = inputs(mask, dtype, head_dim)
     exact = output_and_gradients(plain_attention, [x.double() for x in tensors], mask, window)
-    ours, torchs = (
-        output_and_gradients(attend, tensors, mask, window)
-        for attend in (our_attention, fused_attention)
-    )
-    for own, peer, wanted in zip(ours, torchs, exact, strict=True):
-        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, wanted)
-        print(f"{dtype}: {relative_error(own, wanted):.1e} of {limit:.1e} allowed")
-        assert relative_error(own, wanted) <= limit
+    results = output_and_gradients(our_attention, tensors, mask, window)
+    baselines = output_and_gradients(fused_attention, tensors, mask, window)
+    for result, baseline, wanted in zip(results, baselines, exact, strict=True):
+        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(baseline, wanted)
+        print(f"{dtype}: {relative_error(result, wanted):.1e} of {limit:.1e} allowed")
+        assert relative_error(result, wanted) <= limit
 
 
 @pytest.mark.parametrize(
@@ -49,8 +53,8 @@ def assert_matches_float64(mask, window, dtype, head_dim):
         (torch.float32, 8, 2, 7),
     ],
 )
-def test_on_trees_of_several_sizes(dtype, head_dim, ranks, window):
-    """The second size gets the kernel that serves all sizes, as in training."""
+def test_attention_on_trees_of_several_sizes_matches_float64(dtype, head_dim, ranks, window):
+    """Use several sizes, since the second makes torch compile the kernel that training uses."""
     sizes = set()
     for seed in range(4):
         mask = tree_mask(ranks, "cuda", seed)
@@ -60,5 +64,5 @@ def test_on_trees_of_several_sizes(dtype, head_dim, ranks, window):
 
 
 @pytest.mark.parametrize("head_dim", [128, 256])
-def test_on_one_sequence(head_dim):
+def test_attention_on_one_sequence_matches_float64(head_dim):
     assert_matches_float64(one_sequence_mask(1152, "cuda"), None, torch.bfloat16, head_dim)

@@ -1,4 +1,4 @@
-"""Whole runs from the command line."""
+"""On a GPU, the quick start learns, and checkpoints move between a CPU and the GPU."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The delta rule's forward and backward on a tree, against float64."""
+"""On a GPU, DeltaNet's delta rule on a prefix tree matches float64 in output and gradients."""
 
 import pytest
 import torch
@@ -15,11 +15,11 @@ LIMITS = {torch.float32: TOLERANCE, torch.bfloat16: 2e-2}
 
 
 @pytest.mark.parametrize("dtype", LIMITS)
-def test_torchs_in_float32_and_flas_in_bfloat16(dtype):
+def test_the_torch_form_in_float32_and_fla_in_bfloat16_match_float64(dtype):
     if dtype == torch.bfloat16 and not uses_fla(dtype):
         pytest.skip("FLA is not installed")
     tensors = inputs(dtype, "cuda", 128, 128)
-    exact = output_and_gradients(plain_rule, [each.double() for each in tensors])
+    exact = output_and_gradients(plain_rule, [tensor.double() for tensor in tensors])
     errors = list(map(relative_error, output_and_gradients(our_rule, tensors), exact))
     print(dtype, *(f"{error:.1e}" for error in errors))
     assert max(errors) <= LIMITS[dtype]

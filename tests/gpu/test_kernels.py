@@ -1,4 +1,4 @@
-"""Each fused kernel, compiled to Triton, against a formula in float64."""
+"""On a GPU, each fused kernel, compiled to Triton, matches its formula in float64."""
 
 import pytest
 import torch

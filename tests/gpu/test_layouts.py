@@ -1,4 +1,4 @@
-"""Whole runs in float32 over NCCL, against the float64 oracle. Ranks share a card if they must."""
+"""Runs in float32 over NCCL match the float64 reference. Ranks share a GPU if they have to."""
 
 import pytest
 
@@ -8,8 +8,8 @@ from tests.support.runs import OPTIMIZER, file_config, merge
 pytestmark = pytest.mark.gpu
 
 PPO = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
-# Each entry is one start of the ranks.
-STARTS = {
+# Each entry gives a number of ranks, and the runs that they make: a model design and its settings.
+CASES = {
     "one rank": (1, [("llama", {}), ("llama", PPO | {"loss": {"kl_coef": 0.1}})]),
     "DP, offload, PP": (
         2,
@@ -30,7 +30,7 @@ STARTS = {
 }
 
 
-@pytest.mark.parametrize(("ranks", "runs"), STARTS.values(), ids=STARTS)
+@pytest.mark.parametrize(("ranks", "runs"), CASES.values(), ids=CASES)
 def test_three_updates_match_the_reference(
     ranks, runs, tiny_model, rollout_file, tmp_path, monkeypatch
 ):

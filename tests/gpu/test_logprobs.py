@@ -1,4 +1,7 @@
-"""The output layer over several tiles, which tiny models are too small to have."""
+"""On a GPU, the output layer matches float64 when its logits take several tiles.
+
+The tiny models of the other tests have too small a vocabulary to need more than one tile.
+"""
 
 from unittest import mock
 
@@ -14,19 +17,23 @@ from tests.support.scores import plain_scores
 
 pytestmark = pytest.mark.gpu
 
-VOCAB, TEMPERATURE = 5003, 0.7
+VOCAB = 5003
+TEMPERATURE = 0.7
 
 
 def _errors_and_limits(dtype, rows):
+    """Yield the relative error and its limit for each score and for both gradients."""
     torch.manual_seed(rows)
-    hidden, weight = (torch.randn(size, 64, device="cuda").to(dtype) / 2 for size in (rows, VOCAB))
-    row, mix = np.arange(rows).repeat(2), torch.randn(3, 2 * rows, device="cuda")
+    hidden = torch.randn(rows, 64, device="cuda").to(dtype) / 2
+    weight = torch.randn(VOCAB, 64, device="cuda").to(dtype) / 2
+    row = np.arange(rows).repeat(2)
+    mix = torch.randn(3, 2 * rows, device="cuda")
     likeliest = (hidden @ weight.T).topk(20).indices[row].tolist()
     token = np.array([ids[number % 3] for number, ids in enumerate(likeliest)])
     sets = [ids if number % 5 else None for number, ids in enumerate(likeliest)]
     targets = logprobs.Targets(row, token, "cuda", SamplingMask.of(sets))
 
-    def ours(hidden, weight):
+    def tiled(hidden, weight):
         scores = logprobs.vocab_parallel_scores(hidden, weight, targets, VOCAB, TEMPERATURE)
         return torch.stack(scores)
 
@@ -34,14 +41,14 @@ def _errors_and_limits(dtype, rows):
         return plain_scores((hidden @ weight.T).double() / TEMPERATURE, row, token, sets)
 
     def results(score, dtype):
-        inputs = [each.to(dtype, copy=True).requires_grad_() for each in (hidden, weight)]
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (hidden, weight)]
         scores = score(*inputs)
         return *scores, *torch.autograd.grad((scores * mix).sum(), inputs)
 
-    found = results(ours, dtype), results(plain, dtype), results(plain, torch.float64)
-    for own, peer, exact in zip(*found, strict=True):
-        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, exact)
-        yield relative_error(own, exact), limit
+    found = results(tiled, dtype), results(plain, dtype), results(plain, torch.float64)
+    for result, baseline, exact in zip(*found, strict=True):
+        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(baseline, exact)
+        yield relative_error(result, exact), limit
 
 
 def _on_two_sizes(dtype):
@@ -51,7 +58,7 @@ def _on_two_sizes(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_scores_and_gradients_match_float64(dtype):
-    """In bfloat16, within twice the error of whole logits."""
+    """Allow, in bfloat16, twice the error of computing all the logits at once."""
     (found,) = run_ranks(1, _on_two_sizes, dtype, gpu=True)
     print(*(f"{error:.1e} of {limit:.1e} allowed" for error, limit in found), sep="\n")
     assert all(error <= limit for error, limit in found)

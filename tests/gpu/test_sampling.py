@@ -1,4 +1,4 @@
-"""The streaming loop, with the embedded engine beside the trainer."""
+"""On a GPU, the embedded engine samples with the same probabilities that the trainer computes."""
 
 import pytest
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
         ("qwen3_moe", 2, {"top_p": 0.9, "top_k": 40, "replay_routing": True}),
     ],
 )
-def test_after_each_update_each_tokens_ratio_is_1(
+def test_every_importance_ratio_is_1_after_each_update(
     design, ranks, rollout, tiny_model, prompts, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")

@@ -1,3 +1,5 @@
+"""A small training job for the launcher tests to start."""
+
 import pytest
 
 from tests.support.commands import write_config
@@ -7,27 +9,25 @@ from tests.support.runs import file_config, read_metrics, read_weights
 
 
 class Job:
-    """A config on disk, and the check that whatever ran it got one rank's result."""
+    """A training config that has been written to `path`, for a launcher to run."""
 
     def __init__(self, config, path):
-        self.config, self.path, self.output_dir = (
-            config,
-            write_config(config, path),
-            config.output_dir,
-        )
+        self.config = config
+        self.path = write_config(config, path)
+        self.output_dir = config.output_dir
 
-    def assert_done_right(self):
+    def assert_matches_reference(self):
+        """Check the finished run's gradient norms and weights against the float64 reference."""
         expected = expected_history(self.config)
-        norms = [
-            [step["grad_norm"] for step in steps]
-            for steps in (read_metrics(self.output_dir), expected.metrics)
-        ]
-        assert norms[0] == pytest.approx(norms[1], rel=1e-5)
+        norms = [step["grad_norm"] for step in read_metrics(self.output_dir)]
+        expected_norms = [step["grad_norm"] for step in expected.metrics]
+        assert norms == pytest.approx(expected_norms, rel=1e-5)
         assert_tensors_match(read_weights(self.output_dir), expected.weights, "weights")
 
 
 @pytest.fixture
 def job(tiny_model, rollout_file, tmp_path):
+    """Return a `Job` that trains a tiny model on a rollout file."""
     config = file_config(
         tiny_model(), rollout_file("single_turn"), tmp_path / "run", checkpoint={"every": 50}
     )

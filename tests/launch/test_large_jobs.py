@@ -1,4 +1,4 @@
-"""What goes wrong only with many ranks, several nodes or a large model, tested at a small size."""
+"""Faults that appear only with many ranks, several nodes or a large model, at a small size."""
 
 import os
 import resource
@@ -22,28 +22,28 @@ from tests.support.runs import file_config
 
 
 def _train_with_a_slow_disk(config, marker):
-    """Return whether rank 0 had taken the first stage's last weight, at each send of a weight."""
+    """Train, and return for each weight sent whether rank 0 had reached its own last weight."""
     send = dist.send
     write_model = exporter.write_model
     was_ready = []
 
-    def slowly(weights):
+    def delay_last_weight(weights):
         for name, tensor in weights:
             if name == "model.layers.0.mlp.down_proj.weight":
                 time.sleep(0.3)
                 marker.touch()
             yield name, tensor
 
-    def noting_send(tensor, rank, group):
+    def recording_send(tensor, rank, group):
         if tensor.is_floating_point():
             was_ready.append(marker.exists())
         send(tensor, rank, group)
 
     def write_slowly(folder, weights, *arguments):
-        write_model(folder, slowly(weights), *arguments)
+        write_model(folder, delay_last_weight(weights), *arguments)
 
     with (
-        mock.patch.object(dist, "send", noting_send),
+        mock.patch.object(dist, "send", recording_send),
         mock.patch.object(exporter, "write_model", write_slowly),
     ):
         megatron_rl.train(config)
@@ -53,7 +53,7 @@ def _train_with_a_slow_disk(config, marker):
 def test_a_later_stage_sends_no_weights_while_rank_0_writes_earlier_ones(
     tiny_model, rollout_file, tmp_path
 ):
-    """On GPUs the first send connects the two ranks, under the store's short timeout."""
+    """An early send would time out on GPUs, where it connects the ranks with a short timeout."""
     config = file_config(
         tiny_model(),
         rollout_file("single_turn"),
@@ -82,7 +82,7 @@ def _join_512_ranks_under_a_hard_limit():
     allow_connections_from(512)
 
 
-def test_a_hard_limit_that_is_too_low_is_named():
+def test_too_low_a_hard_limit_on_open_files_is_reported():
     (error,) = rank_errors(1, _join_512_ranks_under_a_hard_limit)
     assert isinstance(error, UserError)
     assert "`ulimit -Hn` is 1024" in str(error)
@@ -106,8 +106,8 @@ def test_a_rank_raises_the_limit_of_the_torchrun_that_hosts_the_store(tmp_path):
     assert soft_limit == hard_limit != "200"
 
 
-# Two nodes, each a network namespace, joined by a virtual cable and cut off from all else. As on
-# a stock Debian, a node resolves its own name to loopback.
+# This script makes two nodes out of network namespaces, which are connected only to each other.
+# As on a stock Debian, each node resolves its own name to loopback.
 TWO_NODES = """
 set -e
 trap 'jobs -p | xargs --no-run-if-empty kill' EXIT

@@ -1,3 +1,5 @@
+"""Training under torchrun and DeepSpeed's launcher, and how a rank learns its place in a job."""
+
 import pytest
 
 from megatron_rl import UserError
@@ -7,70 +9,60 @@ from tests.support.ports import free_port
 
 
 @pytest.mark.slow
-def test_two_torchrun_agents_as_two_nodes(job):
+def test_the_torchrun_script_trains_on_two_nodes(job):
     cluster = {
         "NODES": "2",
         "RANKS_PER_NODE": "2",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
+        "PATH": commands.path_with_forked_programs(),
     }
     command = "launch/torchrun.sh", job.path, "parallel.tensor=2"
     with commands.started(*command, NODE_RANK="1", **cluster) as second:
         first = commands.run(*command, NODE_RANK="0", **cluster)
         assert commands.finish(second).stdout == ""
     assert "on DP 2, TP (with SP) 2" in first.stdout
-    job.assert_done_right()
+    job.assert_matches_reference()
 
 
 @pytest.mark.slow
-def test_the_deepspeed_launcher_with_a_hostfile(job, tmp_path):
+def test_the_deepspeed_script_trains_with_a_hostfile(job, tmp_path):
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     options = f"--no_ssh --node_rank 0 --master_addr 127.0.0.1 --master_port {free_port()}"
     result = commands.run(
         "launch/deepspeed.sh", tmp_path / "hostfile", job.path, LAUNCHER_OPTIONS=options
     )
     assert "on DP 2" in result.stdout
-    job.assert_done_right()
+    job.assert_matches_reference()
 
 
 @pytest.mark.slow
-def test_verify_through_the_torchrun_script(job):
+def test_the_torchrun_script_runs_verify(job):
     result = commands.run(
-        "launch/torchrun.sh", job.path, "parallel.pipeline=2", RANKS_PER_NODE="2", COMMAND="verify"
+        "launch/torchrun.sh",
+        job.path,
+        "parallel.pipeline=2",
+        RANKS_PER_NODE="2",
+        COMMAND="verify",
+        PATH=commands.path_with_forked_programs(),
     )
     assert "model.layers.1.mlp.down_proj.bias" in result.stdout
     assert result.stdout.count("verified") == 1
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("deepspeed")  # which compiles on its first use
-def test_the_examples_run_as_their_docstrings_say(tiny_model, rollout_file, tmp_path):
-    rollouts = rollout_file("single_turn")
-    local = "--master_addr", "127.0.0.1", "--master_port", free_port()
-    for command in (
-        [
-            "torchrun",
-            *local,
-            "--nproc-per-node",
-            2,
-            "examples/megatron_loop.py",
-            rollouts,
-            "--tensor",
-            2,
-        ],
-        [
-            "deepspeed",
-            *local,
-            "--num_gpus",
-            2,
-            "examples/deepspeed_loop.py",
-            tiny_model(),
-            rollouts,
-            "--save",
-            tmp_path,
-        ],
-    ):
-        assert commands.run(*command).stdout.count("'kept_tokens'") == 3
+def test_the_megatron_loop_example_runs_under_torchrun(rollout_file):
+    launch = *commands.TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    example = "examples/megatron_loop.py", rollout_file("single_turn"), "--tensor", 2
+    assert commands.run(*launch, *example).stdout.count("'kept_tokens'") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("deepspeed")  # DeepSpeed compiles an extension on its first use.
+def test_the_deepspeed_loop_example_runs_under_deepspeed(tiny_model, rollout_file, tmp_path):
+    launch = "deepspeed", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--num_gpus=2"
+    example = "examples/deepspeed_loop.py", tiny_model(), rollout_file("single_turn")
+    assert commands.run(*launch, *example, "--save", tmp_path).stdout.count("'kept_tokens'") == 3
     assert (tmp_path / "latest").exists()
 
 
@@ -84,18 +76,16 @@ def test_the_examples_run_as_their_docstrings_say(tiny_model, rollout_file, tmp_
     ],
 )
 def test_under_srun_the_master_is_the_first_node(nodes, first):
-    assert (
-        launcher.rendezvous({"SLURM_STEP_NODELIST": nodes, "SLURM_JOB_ID": "7"})["MASTER_ADDR"]
-        == first
-    )
+    variables = {"SLURM_STEP_NODELIST": nodes, "SLURM_JOB_ID": "7"}
+    assert launcher.rendezvous(variables)["MASTER_ADDR"] == first
 
 
-def test_there_is_no_falling_back_to_localhost():
+def test_a_missing_master_address_is_an_error():
     with pytest.raises(UserError, match="MASTER_ADDR"):
         launcher.rendezvous({})
 
 
-def test_a_batch_script_is_one_process_and_torchrun_outranks_slurm():
+def test_a_batch_script_is_one_process_and_torchruns_variables_override_slurms():
     batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}
     assert launcher.placement(batch).world_size == 1
     step = batch | {"SLURM_STEP_NUM_TASKS": "2", "RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "1"}

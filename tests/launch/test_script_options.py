@@ -1,4 +1,7 @@
-"""What the launch scripts pass on, seen by programs that only record their arguments."""
+"""The launch scripts give srun, deepspeed and vllm the right arguments.
+
+Those programs are replaced by stand-ins that only record their arguments.
+"""
 
 import json
 import sys
@@ -30,7 +33,11 @@ WITH_SERVERS = "bash", "launch/slurm_with_servers.sbatch", "config.yaml"
 
 @pytest.fixture
 def launch(tmp_path):
-    """Runs a script. Returns its standard error and the recorded arguments by their role."""
+    """Return a function that runs a launch script with the stand-in programs first in PATH.
+
+    The function returns the script's standard error, and a dict of recorded argument lists. Its
+    key `server` is for the `srun` that starts a server, and `other` is for any other program.
+    """
     folder = tmp_path / "bin"
     folder.mkdir()
     for name, text in STAND_INS.items():
@@ -47,10 +54,11 @@ def launch(tmp_path):
 
 
 def value_of(option, arguments):
+    """Return the argument that follows `option`, or None if the option is absent."""
     return arguments[arguments.index(option) + 1] if option in arguments else None
 
 
-def test_quoted_options_stay_whole_and_are_not_expanded(launch, tmp_path):
+def test_quoted_options_are_not_split_and_are_not_expanded(launch, tmp_path):
     options = """--weight-transfer-config '{"backend": "nccl"}' --name "$HOME *" a\\ b"""
     words = ["--weight-transfer-config", '{"backend": "nccl"}', "--name", "$HOME *", "a b"]
     _, started = launch(*WITH_SERVERS, tmp_path / "run", SERVER_OPTIONS=options)
@@ -75,7 +83,7 @@ def test_an_unmatched_quote_ends_the_job_before_anything_starts(launch, tmp_path
         ({"SERVER_CONTAINER_IMAGE": ""}, None),
     ],
 )
-def test_containers_see_the_folder_that_the_output_really_goes_to(
+def test_containers_mount_the_target_of_a_linked_output_folder(
     variables, server_image, launch, tmp_path
 ):
     (tmp_path / "scratch").mkdir()

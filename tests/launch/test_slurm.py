@@ -1,4 +1,7 @@
-"""A real, private Slurm of two nodes on loopback. Needs Debian's slurm-wlm, and root."""
+"""The Slurm scripts work on a real, private Slurm cluster of two nodes on loopback.
+
+These tests need root and Debian's slurm-wlm.
+"""
 
 import contextlib
 import json
@@ -41,7 +44,7 @@ NodeName=127.0.0.2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
 PartitionName=test Nodes=ALL Default=YES
 """
 
-# Holds the first step until the signal has been turned into a stop file.
+# This filter delays the first step until the batch script has turned the signal into a stop file.
 WAITING_FILTER = """
 import os, pathlib, time
 
@@ -56,14 +59,15 @@ def wait_for_stop(group, folder):
 
 @pytest.fixture(scope="module")
 def slurm():
-    """Runs a Slurm command, and returns its output."""
+    """Start the Slurm daemons, and yield a function that runs a command and returns its output."""
     assert shutil.which("slurmctld"), "install Slurm: apt-get install slurm-wlm"
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.chmod(0o755)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(64))
-        host, ports = socket.gethostname().split(".")[0], [free_port() for _ in range(3)]
+        host = socket.gethostname().split(".")[0]
+        ports = [free_port() for _ in range(3)]
         (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, folder=folder))
         variables = {"SLURM_CONF": str(folder / "slurm.conf")}
 
@@ -85,21 +89,20 @@ def slurm():
             run("scancel", "--partition=test")
 
 
-def test_the_sbatch_script_through_a_signal_a_requeue_and_a_resume(slurm, job, tmp_path):
-    (tmp_path / "own.py").write_text(WAITING_FILTER)
-    waiting = {f"{tmp_path}/own.py:wait_for_stop": {"folder": str(job.output_dir)}}
+def test_the_sbatch_script_stops_on_a_signal_requeues_and_resumes(slurm, job, tmp_path):
+    (tmp_path / "filters.py").write_text(WAITING_FILTER)
+    waiting = {f"{tmp_path}/filters.py:wait_for_stop": {"folder": str(job.output_dir)}}
     filters = f"rollout.filters=[mask_truncated, {waiting}]"
     log = tmp_path / "job.log"
     script = "launch/slurm.sbatch", job.path, job.output_dir, filters
-    number = slurm(
-        "sbatch", "--parsable", f"--output={log}", "--nodes=2", *script, RANKS_PER_NODE="1"
-    )
+    variables = {"RANKS_PER_NODE": "1", "PATH": commands.path_with_forked_programs()}
+    job_id = slurm("sbatch", "--parsable", f"--output={log}", "--nodes=2", *script, **variables)
 
     def state():
-        return slurm("squeue", "-h", "--states=all", "-j", number, "-o", "%T")
+        return slurm("squeue", "-h", "--states=all", "-j", job_id, "-o", "%T")
 
     commands.wait_until((job.output_dir / "training").exists)
-    slurm("scancel", "--batch", "--signal=USR1", number)
+    slurm("scancel", "--batch", "--signal=USR1", job_id)
     commands.wait_until(lambda: state() not in ("RUNNING", "COMPLETING"))
     assert state() == "PENDING", log.read_text()
     assert "stopped after step 1 by the stop file" in log.read_text()
@@ -108,21 +111,22 @@ def test_the_sbatch_script_through_a_signal_a_requeue_and_a_resume(slurm, job, t
     assert state() == "COMPLETED", log.read_text()
     assert "resumed from" in log.read_text()
     assert log.read_text().count("on DP 2") == 2
-    job.assert_done_right()
+    job.assert_matches_reference()
 
 
-def test_plain_srun(slurm, job):
+def test_plain_srun_trains_on_two_nodes(slurm, job):
     assert "on DP 2" in slurm("srun", "--nodes=2", *commands.MEGATRON_RL, "train", job.path)
-    job.assert_done_right()
+    job.assert_matches_reference()
 
 
-# In each server's place: the stand-in, once it has noted its keys and all that `ps` shows.
-NOTING_SERVER = """
+# This program replaces vLLM or SGLang. It records its keys, its arguments and any key that `ps`
+# shows, and then runs the tests' stand-in server.
+RECORDING_SERVER = """
 import json, os, runpy, sys, psutil
 
 kind = os.environ["SERVER"]
 keys = [key for name, key in os.environ.items() if name.startswith(kind.upper()) and "KEY" in name]
-shown = [" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
+shown = [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
 with open(os.environ["NOTES"], "w") as notes:
     keys_shown = [key for key in keys if key in str(shown)]
     json.dump({"keys": keys, "keys_shown": keys_shown, "arguments": sys.argv}, notes)
@@ -132,13 +136,13 @@ runpy.run_module("tests.support.stand_in", run_name="__main__")
 
 
 @pytest.mark.parametrize(("kind", "key_count"), [("vllm", 1), ("sglang", 2)])
-def test_servers_with_fresh_keys_and_the_trainer_in_one_job(
+def test_one_job_runs_the_trainer_and_servers_with_new_secret_keys(
     kind, key_count, slurm, tiny_model, prompts, tmp_path
 ):
-    (tmp_path / "vllm").write_text(f"#!{sys.executable}{NOTING_SERVER}")
+    (tmp_path / "vllm").write_text(f"#!{sys.executable}{RECORDING_SERVER}")
     (tmp_path / "vllm").chmod(0o755)
     (tmp_path / "sglang").mkdir()
-    (tmp_path / "sglang" / "launch_server.py").write_text(NOTING_SERVER)
+    (tmp_path / "sglang" / "launch_server.py").write_text(RECORDING_SERVER)
     config = commands.write_config(
         sampling_config("set by the script", prompts, "unused"), tmp_path / "config.yaml"
     )
@@ -150,10 +154,10 @@ def test_servers_with_fresh_keys_and_the_trainer_in_one_job(
         SERVER_PORT=str(free_port()),
         MODEL=str(tiny_model()),
         RANKS_PER_NODE="1",
-        PATH=f"{tmp_path}:{commands.environment()['PATH']}",
+        PATH=f"{tmp_path}:{commands.path_with_forked_programs()}",
         PYTHONPATH=f"{tmp_path}:{commands.ROOT}",
         NOTES=str(tmp_path / "notes.json"),
-        **stand_in.KEYS,  # left from earlier work
+        **stand_in.KEYS,  # The script must replace keys that the user's shell still has.
     )
     ratios = [step["is_ratio_max"] for step in read_metrics(tmp_path / "run")]
     assert ratios == pytest.approx([1, 1, 1], abs=1e-4)

@@ -1,4 +1,4 @@
-"""The published chat templates of every family that we load, on small tokenizers of each style.
+"""Small tokenizers that carry the published chat template of each supported model family.
 
 The templates are read from the installed TRL package. The tokenizers are trained here, in a few
 milliseconds, and get the control tokens that the template's source names.
@@ -17,7 +17,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 
 
 class Family(NamedTuple):
-    """A template's BOS and EOS, and the tokens that end a reply and a tool call."""
+    """A chat template's BOS and EOS tokens, and the tokens that end a reply and a tool call."""
 
     bos: str | None
     eos: str
@@ -31,7 +31,8 @@ _MISTRAL = Family("<s>", "</s>", "</s>", "</s>")
 _GLM = Family(None, "<|endoftext|>", "<|user|>", "<|observation|>")
 _DEEPSEEK = Family("<｜begin▁of▁sentence｜>", *["<｜end▁of▁sentence｜>"] * 3)  # noqa: RUF001
 
-# By the name of TRL's file. Each EOS is the base model's, which need not be the end of a turn.
+# The keys are the names of TRL's template files. Each EOS is that of the base model, and may
+# differ from the token that ends a turn.
 FAMILIES = {
     "llama3": _LLAMA,
     "llama3_1": _LLAMA,
@@ -60,7 +61,10 @@ FAMILIES = {
     "smollm2": _CHATML,
 }
 STYLES = ("byte_level", "byte_level_with_bos", "metaspace", "metaspace_with_bos", "legacy")
-"""`metaspace` puts a dummy space before a text, and `legacy` also after each control token."""
+"""These are the kinds of tokenizer that `tokenizer` can build.
+
+`metaspace` puts a dummy space before a text, and `legacy` also puts one after each control token.
+"""
 
 _CONTROL_TOKEN = re.compile(
     r"<\|\w+\|>|<｜[\w▁]+｜>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<(?:start|end)_of_turn>"  # noqa: RUF001
@@ -73,18 +77,24 @@ _CORPUS = [
 
 
 def template_source(name):
+    """Return the Jinja source of the chat template that TRL ships as `NAME.jinja`."""
     return (files("trl") / "chat_templates" / f"{name}.jinja").read_text("utf-8")
 
 
 def control_tokens(name):
-    """Return the tokens that `tokenizer` adds to the vocabulary for this template."""
+    """Return the tokens that `tokenizer` adds to the vocabulary for the template `name`."""
     family = FAMILIES[name]
     named = _CONTROL_TOKEN.findall(template_source(name))
     return list(dict.fromkeys([family.bos or "<bos>", *family[1:], "<think>", "</think>", *named]))
 
 
 def tokenizer(name, style="byte_level"):
-    """Build a Transformers tokenizer that has this template. `save_pretrained` gives a folder."""
+    """Build a small Transformers tokenizer that has a published chat template.
+
+    Args:
+        name: The template, as a key of `FAMILIES`.
+        style: The kind of tokenizer, which is one of `STYLES`.
+    """
     family = FAMILIES[name]
     bos = family.bos or "<bos>"
     core = tokenizers.Tokenizer.from_str(_trained(style.removesuffix("_with_bos")))
@@ -141,8 +151,12 @@ def _trained(style):
 
 
 def spelt(hf_tokenizer, ids):
-    """Decode ids exactly. `decode` would drop a first space, and the "▁" in DeepSeek's tokens."""
+    """Return the exact text of token ids, for a tokenizer that `tokenizer` built.
+
+    The tokenizer's own `decode` would drop a leading space, and the "▁" in DeepSeek's tokens.
+    """
     added = {number: token.content for number, token in hf_tokenizer.added_tokens_decoder.items()}
+    # A throwaway first token keeps the decoder from stripping a leading space.
     lead = hf_tokenizer.convert_tokens_to_ids("~")
     pieces = []
     for is_added, run in itertools.groupby(map(int, ids), added.__contains__):

@@ -1,4 +1,4 @@
-"""Stands in for `transformer_engine_torch`, the compiled half of Transformer Engine.
+"""A stand-in for `transformer_engine_torch`, the compiled half of Transformer Engine.
 
 The kernels that our models reach are written here in plain torch, with the compiled ones'
 arguments. They compute in float32 and round once, as those do. Every other kernel raises when it
@@ -13,13 +13,15 @@ from collections import Counter
 import torch
 
 CALLS = Counter()
-"""How often this process has called each kernel, so that a test can show that it was used."""
+"""This counts the process's calls of each kernel, so that a test can show that it was used."""
 
 # `transformer_engine.pytorch.cpp_extensions` passes these on with `import *`.
 __all__ = ["get_cudnn_version", "layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_fwd"]  # noqa: F822
 
 
 class DType(enum.IntEnum):
+    """Transformer Engine's codes for data types."""
+
     kByte = 0
     kInt32 = 2
     kFloat32 = 4
@@ -31,6 +33,8 @@ class DType(enum.IntEnum):
 
 
 class NVTE_Fused_Attn_Backend(enum.IntEnum):
+    """Transformer Engine's codes for cuDNN's fused attention kernels."""
+
     NVTE_No_Backend = -1
     NVTE_F16_arbitrary_seqlen = 1
     NVTE_FP8 = 2
@@ -40,7 +44,7 @@ TORCH_DTYPES = {DType.kFloat32: torch.float32, DType.kBFloat16: torch.bfloat16}
 
 
 class _OpenEnum(type):
-    """The metaclass of a compiled class or enum that is only named, for FP8 or fused attention."""
+    """A metaclass whose classes invent any member asked for, to replace unused compiled enums."""
 
     def __getattr__(cls, member):
         if member.startswith("_"):
@@ -77,25 +81,28 @@ def _kernel(function):
 
 
 def get_cudnn_version():
+    """Return a cuDNN version that passes Transformer Engine's checks."""
     return 92400
 
 
 def get_cublasLt_version():
+    """Return a cuBLASLt version that passes Transformer Engine's checks."""
     return 130000
 
 
 def get_num_cublas_streams():
+    """Return the number of streams, and so of workspaces, for grouped matrix products."""
     return 1
 
 
 def get_fused_attn_backend(parameters):
-    """Without cuDNN, Transformer Engine falls back on its own attention in torch."""
+    """Report that no cuDNN kernel exists, so that Transformer Engine uses its torch attention."""
     return NVTE_Fused_Attn_Backend.NVTE_No_Backend, "there is no cuDNN"
 
 
 @_kernel
 def convert_thd_to_bshd(packed, bounds, samples, longest):
-    """Give each sample of [tokens, heads, d] a row of [samples, longest, heads, d]."""
+    """Split packed [tokens, heads, d] at `bounds`, and pad it to [samples, longest, heads, d]."""
     padded = packed.new_zeros(samples, longest, *packed.shape[1:])
     for row, (start, stop) in zip(padded, itertools.pairwise(bounds.tolist()), strict=True):
         row[: stop - start] = packed[start:stop]
@@ -104,7 +111,7 @@ def convert_thd_to_bshd(packed, bounds, samples, longest):
 
 @_kernel
 def convert_bshd_to_thd(padded, bounds, tokens):
-    """Undo `convert_thd_to_bshd`."""
+    """Remove the padding from [samples, longest, heads, d], and pack it as [tokens, heads, d]."""
     assert bounds[-1] == tokens
     lengths = bounds.diff().tolist()
     return torch.cat([row[:length] for row, length in zip(padded, lengths, strict=True)])
@@ -147,7 +154,14 @@ def generic_gemm(
     comm_overlap,
     **overlap_options,
 ):
-    """One product. In a backward pass, a bias is not added: its gradient is returned."""
+    """Compute the matrix product `b @ a`, with each factor transposed if its flag is set.
+
+    A forward pass adds `bias`. A backward pass returns the bias's gradient instead. With
+    `accumulate`, the product is added to `out`. Quantization, GELU and overlap are not supported.
+
+    Returns:
+        The product, the bias's gradient or None, and None for two outputs that we never use.
+    """
     assert not any((quantizer, gelu, comm_overlap))
     assert (alpha, beta) == (1, float(accumulate))
     result = _product(a, transpose_a, b, transpose_b)
@@ -183,7 +197,10 @@ def te_general_grouped_gemm(
     split_accumulator,
     multiprocessors,
 ):
-    """One product for each expert. With `single_output`, their results share one tensor."""
+    """Write the matrix product `b @ a` of each expert to `outs`, and return the empty `biases`.
+
+    With `single_output`, `outs` holds one tensor, whose rows are split by `tokens_by_expert`.
+    """
     assert not any(bias.numel() for bias in biases), "no family has biased experts here"
     if single_output:
         outs = outs[0].flatten(0, -2).split(list(tokens_by_expert))
@@ -198,7 +215,7 @@ def _gain(weight, is_zero_centered):
 
 @_kernel
 def rmsnorm_fwd(inputs, weight, eps, out, quantizer, out_dtype, sm_margin, is_zero_centered):
-    """Return the output, no mean, and the reciprocal of each row's root mean square."""
+    """Apply an RMS norm, and return the output, None for a mean, and each row's reciprocal RMS."""
     assert (out, quantizer) == (None, None)
     scales = torch.rsqrt(inputs.float().pow(2).mean(dim=-1, keepdim=True) + eps)
     outputs = inputs * scales * _gain(weight, is_zero_centered)
@@ -207,7 +224,7 @@ def rmsnorm_fwd(inputs, weight, eps, out, quantizer, out_dtype, sm_margin, is_ze
 
 @_kernel
 def rmsnorm_bwd(d_outputs, inputs, scales, weight, sm_margin, is_zero_centered):
-    """Return the gradients of the input and of the weight."""
+    """Return the gradients of an RMS norm's input and weight. `scales` is from `rmsnorm_fwd`."""
     scales = scales.view(-1, 1)
     normed = inputs.flatten(0, -2) * scales
     d_outputs = d_outputs.reshape(normed.shape).float()
@@ -218,9 +235,9 @@ def rmsnorm_bwd(d_outputs, inputs, scales, weight, sm_margin, is_zero_centered):
 
 
 def _rotate(direction, heads, angles, starts, layout, interleaved, bounds, cp_size, cp_rank):
-    """Rotate [positions, batch, heads, d] by [positions, 1, 1, rotated width]."""
+    """Rotate `heads` [positions, batch, heads, d] by `angles` [positions, 1, 1, rotated width]."""
     # With `cp_size` above 1 the compiled kernel picks angles for Megatron's own split of a
-    # context. Ours are already this rank's, so the trainer must never ask for that.
+    # context. Our angles are already those of this rank, so the trainer must never ask for that.
     assert (starts, interleaved, bounds, cp_size) == (None, False, None, 1)
     assert layout == __getattr__("NVTE_QKV_Format").NVTE_SBHD
     assert angles.dtype == torch.float32
@@ -236,11 +253,13 @@ def _rotate(direction, heads, angles, starts, layout, interleaved, bounds, cp_si
 
 @_kernel
 def fused_rope_forward(*arguments):
+    """Apply rotary position embeddings. The arguments are those of `_rotate` after its first."""
     return _rotate(1, *arguments)
 
 
 @_kernel
 def fused_rope_backward(*arguments):
+    """Return the gradient of rotary position embeddings, which is the opposite rotation."""
     return _rotate(-1, *arguments)
 
 
@@ -248,12 +267,12 @@ def fused_rope_backward(*arguments):
 def multi_tensor_adam(
     chunk_size, skip_flag, tensors, lr, beta1, beta2, eps, step, is_adamw, corrects_bias, decay
 ):
-    """One AdamW step, in place, on lists of gradients, weights and the two moments."""
+    """Take one AdamW step in place. `tensors` lists the gradients, weights and two moments."""
     assert is_adamw
     assert corrects_bias
     for gradient, weight, mean, mean_square in zip(*tensors, strict=True):
         # The compiled kernel walks over raw memory.
-        assert all(each.is_contiguous() for each in (gradient, weight, mean, mean_square))
+        assert all(tensor.is_contiguous() for tensor in (gradient, weight, mean, mean_square))
         mean.copy_(beta1 * mean + (1 - beta1) * gradient)
         mean_square.copy_(beta2 * mean_square + (1 - beta2) * gradient**2)
         denominator = torch.sqrt(mean_square / (1 - beta2**step)) + eps

@@ -20,7 +20,10 @@ H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="H100")
 
 
 def install_if_asked():
-    """Make Transformer Engine work in this process. Call it before Megatron is imported."""
+    """Make Transformer Engine work on this process's CPU, if TRANSFORMER_ENGINE_ON_CPU is 1.
+
+    Call this before Megatron is imported.
+    """
     if not IS_ASKED_FOR:
         return
     assert "megatron.core" not in sys.modules, "Megatron has already looked for Transformer Engine"
@@ -41,7 +44,8 @@ def _import_without_libraries():
         # Importing the package would go straight on to load the compiled module. So the package is
         # first registered without being run, and its loader is switched off.
         spec = importlib.util.find_spec("transformer_engine")
-        package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        package = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = package
         common = importlib.import_module("transformer_engine.common")
         common.load_framework_extension = lambda framework: None
         importlib.import_module("transformer_engine.pytorch")
@@ -60,7 +64,7 @@ def _redirect_cuda_to_the_cpu():
             module.torch = stand_in
 
     def is_cuda(tensor):
-        """Its layers refuse an input that is not on a GPU. Everyone else gets the truth."""
+        """Return true only to Transformer Engine, whose layers refuse tensors on a CPU."""
         return sys._getframe(1).f_globals["__name__"].startswith("transformer_engine.")
 
     def to(tensor, *args, **kwargs):

@@ -1,4 +1,4 @@
-"""A real model learns the recipes' tasks."""
+"""SmolLM2, a real pretrained model, learns the tasks of the small recipes in `configs/`."""
 
 import contextlib
 import io
@@ -19,23 +19,26 @@ pytestmark = pytest.mark.slow
 
 
 def train(recipe, folder, *overrides):
+    """Run `configs/RECIPE.yaml` from the command line, and return each step's metrics."""
     settings = f"configs/{recipe}.yaml", f"output_dir={folder}", "checkpoint.every=0", *overrides
     commands.run(*commands.MEGATRON_RL, "train", *settings, deadline=550)
     return read_metrics(folder)
 
 
-def learn(recipe, folder, *overrides):
+def assert_learns(recipe, folder, *overrides):
+    """Train a recipe, check that its held-out reward rises, and return the final reward."""
     metrics = train(recipe, folder, *overrides)
-    before, after = metrics[0]["eval/initial_reward_mean"], metrics[-1]["eval/reward_mean"]
-    print(f"{recipe} {' '.join(overrides)}: held-out reward {before:.3f} to {after:.3f}")
-    assert after >= max(before + 0.3, 0.8)
-    return after
+    initial = metrics[0]["eval/initial_reward_mean"]
+    final = metrics[-1]["eval/reward_mean"]
+    print(f"{recipe} {' '.join(overrides)}: held-out reward {initial:.3f} to {final:.3f}")
+    assert final >= max(initial + 0.3, 0.8)
+    return final
 
 
 @pytest.mark.extra
 @pytest.mark.parametrize("recipe", ["ppo", "gspo"])
 def test_held_out_reward_rises(recipe, tmp_path):
-    learn(recipe, tmp_path)
+    assert_learns(recipe, tmp_path)
 
 
 def _train_on_compiled_kernels(config):
@@ -60,26 +63,27 @@ def test_the_quick_start_learns_on_the_fused_kernels(tmp_path):
 
 
 def test_the_quick_start_learns_with_lora(tmp_path):
-    assert learn("lora", tmp_path) > 0.9
+    assert assert_learns("lora", tmp_path) > 0.9
 
 
 @pytest.mark.timeout(900)
 def test_the_quick_start_learns_and_then_teaches_with_no_reward(tmp_path):
-    teacher, student = tmp_path / "teacher" / "hf", tmp_path / "student" / "hf"
-    learn("quickstart", teacher.parent)
+    teacher = tmp_path / "teacher" / "hf"
+    student = tmp_path / "student" / "hf"
+    assert_learns("quickstart", teacher.parent)
     assert AutoModelForCausalLM.from_pretrained(teacher).num_parameters() == 134_515_008
 
     steps = train("distillation", student.parent, f"distillation.teacher={teacher}")
     assert all(step["reward_mean"] is None for step in steps)
-    judged = commands.run(
+    evaluation = commands.run(
         *commands.MEGATRON_RL, "eval", "quickstart", f"model.path={student}", "--json"
     )
-    reward = json.loads(judged.stdout)["eval/reward_mean"]
+    reward = json.loads(evaluation.stdout)["eval/reward_mean"]
     print(f"distillation: held-out reward {reward:.3f}")
     assert reward > 0.8
 
 
-def test_sft_then_rl(tmp_path):
+def test_sft_teaches_the_task_and_rl_continues_from_it(tmp_path):
     warm_up = train("sft", tmp_path / "sft")
     assert warm_up[-1]["loss"] < warm_up[0]["loss"] / 2
     (step,) = train("quickstart", tmp_path / "rl", f"model.path={tmp_path}/sft/hf", "train.steps=1")
@@ -89,32 +93,23 @@ def test_sft_then_rl(tmp_path):
 
 @pytest.mark.extra
 def test_an_agent_learns_to_call_its_tool(tmp_path):
-    learn("agent", tmp_path, "train.steps=4")
+    assert_learns("agent", tmp_path, "train.steps=4")
 
 
 @pytest.mark.parametrize("framework", ["agents_sdk", "langgraph"])
 def test_the_same_recipe_trains_an_agent_of_another_framework(framework, tmp_path):
     agent = f"rollout.agent=examples/agent/with_{framework}.py:solve"
     short = "data.eval_path=null", "train.steps=1", "rollout.group_size=4"
-    commands.run(
-        *commands.MEGATRON_RL,
-        "train",
-        "configs/agent.yaml",
-        f"output_dir={tmp_path}",
-        agent,
-        *short,
-    )
-    (step,) = read_metrics(tmp_path)
-    assert (step["turns_mean"] > 1, step["grad_norm"] > 0) == (True, True)
+    (step,) = train("agent", tmp_path, agent, *short)
+    assert step["turns_mean"] > 1
+    assert step["grad_norm"] > 0
     assert step["episode_failures"] == 0
     assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
 
 
 def test_the_tool_use_example_calls_its_tool(tmp_path):
-    overrides = f"output_dir={tmp_path}", "train.steps=1", "rollout.save=true"
-    commands.run(*commands.MEGATRON_RL, "train", "configs/calculator.yaml", *overrides)
-    episodes = [
-        each.turns for group in RolloutFiles(tmp_path / "rollouts") for each in trajectories(group)
-    ]
-    assert any(len(steps) == 2 and steps[-1].reward == 1 for steps in episodes)
-    assert read_metrics(tmp_path)[0]["grad_norm"] > 0
+    (step,) = train("calculator", tmp_path, "train.steps=1", "rollout.save=true")
+    groups = RolloutFiles(tmp_path / "rollouts")
+    episodes = [episode.turns for group in groups for episode in trajectories(group)]
+    assert any(len(turns) == 2 and turns[-1].reward == 1 for turns in episodes)
+    assert step["grad_norm"] > 0

@@ -1,5 +1,5 @@
-# Real inference servers on a CPU, each in an environment of its own. Needs Linux on x86-64,
-# micromamba, `unshare` and `ip`. vLLM also needs g++ 12.
+# Targets that test against real inference servers on a CPU. Each server has its own environment.
+# They need Linux on x86-64, micromamba, `unshare` and `ip`. Building vLLM also needs g++ 12.
 SERVER_TOOLS := tools/servers
 SITE := lib/python3.12/site-packages
 
@@ -7,23 +7,26 @@ SITE := lib/python3.12/site-packages
 
 test-servers test-vllm test-extra: export OMP_NUM_THREADS := 1
 
+# Train through a real SGLang.
 test-servers: $(VENV)/installed .venv-sglang/installed
-	$(call test_through,-m 'servers and not extra' -k real_sglang tests/servers)
+	$(call test_without_network,-m 'servers and not extra' -k real_sglang tests/servers)
 
+# Train through a real vLLM, which is first built from source.
 test-vllm: $(VENV)/installed .venv-vllm/installed
-	$(call test_through,-m servers -k real_vllm tests/servers)
+	$(call test_without_network,-m servers -k real_vllm tests/servers)
 
+# Run the learning runs and SGLang cases for which CI has no time.
 test-extra: $(VENV)/installed .venv-sglang/installed
-	$(call test_through,-m extra -k 'not real_vllm')
+	$(call test_without_network,-m extra -k 'not real_vllm')
 
-# The model is fetched first, since the tests have no network.
-define test_through
+# Download the model, and then run pytest with the given options and no network but loopback.
+define test_without_network
 $(BIN)/python -c 'from megatron_rl.checkpoint.source import ModelSource; \
 	ModelSource.find("HuggingFaceTB/SmolLM2-135M-Instruct")'
 $(SERVER_TOOLS)/isolated.sh $(BIN)/$(PYTEST) --dist loadfile $(1)
 endef
 
-# conda-forge has torchvision for a CPU build of torch, which PyPI has not.
+# Only conda-forge has a torchvision that matches a CPU build of torch.
 define create_server_environment
 rm -rf $(@D)
 micromamba create --quiet --yes --prefix ./$(@D) --channel conda-forge \

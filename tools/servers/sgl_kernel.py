@@ -1,6 +1,6 @@
-"""Takes the place of SGLang's compiled kernels, whose published package needs CUDA.
+"""A stand-in for SGLang's compiled kernels, whose published package needs CUDA.
 
-On a CPU, SGLang imports many of them and calls one: the source of its seeded random bits.
+On a CPU, SGLang imports many of them and calls only the one that makes seeded random bits.
 """
 
 from types import SimpleNamespace
@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-# It also pins its buffer of experts' routes, which only CUDA can do, and a CPU does not need.
+# SGLang pins the memory of its expert routes and its adapter indices. Only CUDA can pin memory,
+# and a CPU does not need it, so pinning is switched off.
 torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
-# Likewise the indices of its adapters.
 Tensor.pin_memory = lambda tensor, *_: tensor
 
 
@@ -25,7 +25,16 @@ for _name in ("empty", "tensor", "zeros"):
 
 @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
 def random_bits(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
-    """32 bits for each row and column, which depend on the row's seed and position alone."""
+    """Return 32 random bits for each row and column, determined by the row's seed and position.
+
+    Args:
+        seeds: Each row's seed, of shape [rows].
+        positions: Each row's position in its sequence, of shape [rows].
+        columns: A tensor of shape [columns], whose values are not used.
+
+    Returns:
+        A uint32 tensor of shape [rows, columns].
+    """
     rows = []
     for seed_and_position in zip(seeds.tolist(), positions.tolist(), strict=True):
         generator = torch.Generator().manual_seed(hash(seed_and_position))
@@ -34,6 +43,7 @@ def random_bits(seeds: Tensor, positions: Tensor, columns: Tensor) -> Tensor:
 
 
 def __getattr__(name: str) -> Any:
+    """Return a placeholder for any other kernel, which can be imported but raises if called."""
     if name.startswith("__"):
         raise AttributeError(name)
 

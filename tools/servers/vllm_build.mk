@@ -1,7 +1,8 @@
-# Builds vLLM for a CPU, within its unpacked sdist. PREFIX is the conda environment with torch.
+# Build vLLM for a CPU. Run this in its unpacked sdist.
+# PREFIX is the conda environment with torch.
 #
-# On x86, vLLM's own build fetches oneDNN and triton-cpu from GitHub. This is its build for other
-# CPUs, which needs neither: torch's matrix products, and a model runner without Triton.
+# On x86, vLLM's own build fetches oneDNN and triton-cpu from GitHub. This file follows its build for
+# other CPUs, which needs neither: it uses torch's matrix products and a runner without Triton.
 SOURCES := cpu_attn torch_bindings cpu_fused_moe sgl-kernels/fla activation block_table cpu_isa \
 	dynamic_4bit_int_moe_cpu fp8_quant input_batch layernorm mamba_cpu mla_decode pos_encoding \
 	sampling_kernels spec_decode_utils utils
@@ -17,15 +18,18 @@ vllm/_C.abi3.so: $(OBJECTS)
 $(OBJECTS): %.o: %.cpp torch.h.gch patched
 	$(CXX) $(CXXFLAGS) -include torch.h -c -o $@ $<
 
-# Or most of each file's time would go to reading torch's headers.
+# Precompile torch's headers, which would otherwise take most of each file's compile time.
 torch.h.gch:
 	echo '#include <torch/all.h>' > torch.h
 	$(CXX) $(CXXFLAGS) -x c++-header -o $@ torch.h
 
-# In turn: use only AVX2's kernels on any processor, allow that runner on x86, leave out oneDNN's
-# operators, and compile attention for heads of 64 alone, in the place of twelve sizes. The last
-# mends a fault: vLLM packs experts for its CPU kernel only at the first load, and so computes
-# nonsense after any reload.
+# These edits to vLLM's source, in order:
+# - use only the AVX2 kernels, on any processor;
+# - allow the runner without Triton on x86 (two edits);
+# - leave out oneDNN's operators;
+# - compile attention only for heads of size 64, and not for twelve sizes;
+# - repack the experts' weights after every load. vLLM packs them for its CPU kernel only at the
+#   first load, and so computes wrong values after a reload.
 patched:
 	grep -rlF --include='*.py' torch.cpu._is_ vllm | \
 		xargs sed -Ei 's/torch\.cpu\._is_(avx512|amx)\w*_supported\(\)/False/g'

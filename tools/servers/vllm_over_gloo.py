@@ -1,6 +1,6 @@
-"""Has vLLM's own NCCL transfer engine speak gloo, so that the rest of it can run on a CPU.
+"""Make vLLM's NCCL weight-transfer engine communicate over gloo, so that it can run on a CPU.
 
-A worker imports this for `--worker-extension-cls vllm_over_gloo.Extension`.
+Start vLLM with `--worker-extension-cls vllm_over_gloo.Extension`, so that each worker imports this.
 """
 
 from typing import Any
@@ -11,6 +11,8 @@ from vllm.distributed.weight_transfer import nccl_engine
 
 
 class Communicator:
+    """A gloo process group with the methods of the NCCL communicator that vLLM expects."""
+
     def __init__(self, info: Any, parallel_config: Any) -> None:
         rank = info.rank_offset + parallel_config.rank
         # The tests' trainer puts the port of its store where NCCL would put an address.
@@ -18,14 +20,16 @@ class Communicator:
         self._group = dist.ProcessGroupGloo(store, rank, info.world_size)
 
     def broadcast(self, tensor: Tensor, src: int, stream: Any) -> None:
+        """Fill `tensor` with the values that rank `src` sends. The CUDA `stream` is ignored."""
         self._group.broadcast(tensor, src).wait()
 
     def destroy(self) -> None:
+        """Close the process group."""
         del self._group
 
 
 class Extension:
-    """Adds nothing to the worker: importing it does the work."""
+    """An empty vLLM worker extension, which exists so that the worker imports this module."""
 
 
 nccl_engine.worker_init_process_group = Communicator

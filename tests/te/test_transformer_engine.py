@@ -14,10 +14,9 @@ from megatron_rl.commands.verify import verify
 from megatron_rl.runtime.errors import RunError
 from tests.support import faults
 from tests.support.compare import assert_matches_oracle
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.runs import OPTIMIZER, file_config, merge, train_watched
 from tests.support.transformer_engine_kernels import CALLS
-from tests.trainer.test_layouts import LAYOUTS, SCALE
 
 pytestmark = pytest.mark.te
 
@@ -31,19 +30,34 @@ LAYER_KERNELS = {
 EXPERT_KERNEL = "te_general_grouped_gemm"
 ADAM_KERNEL = "multi_tensor_adam"
 MOE_DESIGNS = ("mixtral", "qwen3_moe", "qwen3_moe_normed")
-# The layout of configs/qwen3_30b_a3b.yaml, with two ranks in each dimension.
-RECIPE = {"tensor": 2, "pipeline": 2, "expert": 2}
+UNSHARDED_OPTIMIZER = {"distributed_optimizer": False}
+# Each case is a model design, a number of ranks and a layout. Together they have every kind of
+# parallelism and every design that can use Transformer Engine. The larger set of combinations in
+# tests/trainer/test_layouts.py tests the code that does not depend on the choice of layers.
 CASES = {
-    **{name: ("llama", ranks, layout) for name, (ranks, layout) in LAYOUTS.items()},
-    **SCALE,
+    "one rank": ("llama", 1, {}),
+    "DP 3": ("llama", 3, {}),
+    "TP 2, full recompute": ("qwen2", 2, {"tensor": 2, "recompute": "full"}),
+    "one KV head on TP 2": ("one_kv_head", 2, {"tensor": 2}),
+    "TP 4 without SP": ("qwen3", 4, {"tensor": 4, "sequence": False}),
+    "PP 2 x VPP 2": ("llama3", 2, {"pipeline": 2, "virtual_pipeline": 2}),
+    "CP 2, selective recompute": ("mistral", 2, {"context": 2, "recompute": "selective"}),
+    "EP 2, unsharded optimizer": ("mixtral", 2, {"expert": 2} | UNSHARDED_OPTIMIZER),
     "MoE on TP 2": ("mixtral", 2, {"tensor": 2}),
-    "MoE on TP 2 x EP 2": ("qwen3_moe", 4, {"tensor": 2, "expert": 2}),
-    "MoE on TP 2 x PP 2 x EP 2": ("qwen3_moe_normed", 8, RECIPE),
+    "MoE on TP 2 x CP 2 x EP 2": (
+        "qwen3_moe",
+        4,
+        {"tensor": 2, "context": 2, "expert": 2, "recompute": "full"},
+    ),
+    # This is the layout of configs/qwen3_30b_a3b.yaml, with two ranks in each dimension.
+    "MoE on TP 2 x PP 2 x EP 2": ("qwen3_moe_normed", 8, {"tensor": 2, "pipeline": 2, "expert": 2}),
 }
 
 
 @pytest.fixture
 def settings(tiny_model, rollout_file, tmp_path):
+    """Return a function that makes the config of a run on a tiny model and a rollout file."""
+
     def make(design, kind="single_turn", kernels="transformer_engine", **changes):
         defaults = {"model": {"kernels": kernels}, "train": {"micro_batch_tokens": 32}}
         inputs = tiny_model(design), rollout_file(kind, design), tmp_path / kind
@@ -52,9 +66,15 @@ def settings(tiny_model, rollout_file, tmp_path):
     return make
 
 
-def _train_and_list_kernels(configs, fault=contextlib.nullcontext):
+@reuses_ranks
+def _train_and_list_kernels(configs):
+    CALLS.clear()
+    return train_watched(*configs), set(CALLS)
+
+
+def _train_watched_with(fault, config):
     with fault():
-        return train_watched(*configs), set(CALLS)
+        return train_watched(config)
 
 
 def train(ranks, *configs):
@@ -63,7 +83,7 @@ def train(ranks, *configs):
 
 
 @pytest.mark.parametrize(("design", "ranks", "layout"), CASES.values(), ids=CASES)
-def test_every_layout_matches_the_reference(design, ranks, layout, settings):
+def test_every_kind_of_parallelism_matches_the_reference(design, ranks, layout, settings):
     configs = [settings(design, kind, parallel=layout) for kind in ("single_turn", "sparse")]
     histories, kernels = train(ranks, *configs)
     assert kernels >= LAYER_KERNELS | {ADAM_KERNEL}
@@ -72,14 +92,14 @@ def test_every_layout_matches_the_reference(design, ranks, layout, settings):
         assert_matches_oracle(history, config)
 
 
-def test_a_teacher_of_another_family_takes_torchs_layers(settings, tiny_model):
+def test_a_teacher_of_another_family_uses_torchs_layers(settings, tiny_model):
     config = settings("llama", distillation={"teacher": str(tiny_model("gemma3"))})
     (history,), kernels = train(1, config)
     assert kernels >= LAYER_KERNELS
     assert_matches_oracle(history, config)
 
 
-def test_a_critic_a_reference_model_and_offloading(settings):
+def test_a_critic_a_reference_model_and_offloading_match_the_reference(settings):
     config = settings(
         "qwen3_moe",
         kernels="auto",
@@ -137,8 +157,9 @@ def test_three_steps_after_a_resume_match_the_reference(
 def test_the_comparison_catches_experts_that_are_not_marked_as_split(settings):
     config = settings("qwen3_moe", parallel={"tensor": 2})
     fault = faults.only_megatrons_own_layers_marked
-    (history,), _ = run_ranks(2, _train_and_list_kernels, [config], fault)[0]
-    # The first gradient is right. Its norm is too small, and so it is clipped too little.
+    (history,) = run_ranks(2, _train_watched_with, fault, config)[0]
+    # The first update's gradient is right, but its norm is too small and so it is clipped too
+    # little. The error shows in the second update.
     with pytest.raises(AssertionError, match="gradients of update 2"):
         assert_matches_oracle(history, config)
 
@@ -150,7 +171,7 @@ def _train_with(fault, config):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_preflight_check_refuses_the_run_only_with_that_fault(dtype, settings):
+def test_the_preflight_check_fails_only_if_experts_are_not_marked_as_split(dtype, settings):
     config = settings(
         "qwen3_moe",
         model={"dtype": dtype},
@@ -172,7 +193,7 @@ def _output_of_verify(config):
     return output.getvalue()
 
 
-def test_its_attention_over_unshared_samples(settings):
+def test_verify_passes_with_thd_attention_on_unshared_samples(settings):
     config = settings(
         "llama",
         model={"dtype": "bfloat16"},

@@ -1,11 +1,16 @@
 """RL post-training for language models, as an extension of Megatron-Core.
 
-What `__all__` lists is public. Each name is imported on first use, so that the command line
-can answer without loading torch.
+The names in `__all__` are the public interface. Each is imported on first use, so that the command
+line can print its help or a config error without loading torch.
+
+Importing the package sets the environment variable `OMP_WAIT_POLICY=PASSIVE`, unless it is already
+set. That keeps training on a CPU fast while other programs use the same cores. torch reads the
+variable as it loads, so import `megatron_rl` before torch.
 """
 
 import importlib
 import logging
+import os
 from typing import TYPE_CHECKING, Any
 
 from megatron_rl.runtime.messages import WarningHandler
@@ -39,6 +44,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# By default, OpenMP's idle threads spin. When two runs share a CPU, the spinning threads of one
+# take the cores from the working threads of the other, and both become several times slower. This
+# line runs before any of our modules imports torch, and child processes inherit the variable.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 logging.getLogger(__name__).addHandler(WarningHandler())
 
 __all__ = [
@@ -66,7 +76,7 @@ __all__ = [
     "validate_rollout_for_grpo_training_step",
 ]
 
-_HOMES = {
+_PUBLIC_NAMES_BY_MODULE = {
     "algorithms.advantages": "compute_advantages",
     "config": "AdvantageConfig Config LossConfig OffPolicyCorrection load_config",
     "runtime.errors": "RunError UserError",
@@ -85,7 +95,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
+    """Import a public name from the module that defines it."""
+    for module, names in _PUBLIC_NAMES_BY_MODULE.items():
         if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""`python -m megatron_rl`, which is how torchrun starts each rank."""
+"""Run the command line as `python -m megatron_rl`, which is how torchrun starts each rank."""
 
 from megatron_rl.commands.cli import main
 

@@ -1,3 +1,5 @@
+"""Process-wide settings for the tests, and the tiny models and files that they share."""
+
 import atexit
 import functools
 import gc
@@ -12,8 +14,10 @@ from tests.support import models, rollouts, transformer_engine_on_cpu
 
 transformer_engine_on_cpu.install_if_asked()
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs that we start would ignore it
-signal.signal(signal.SIGINT, signal.default_int_handler)  # likewise in the background of a script
+# Under nohup SIGHUP is ignored, and in the background of a script SIGINT is. The runs that tests
+# start would inherit that, and would not react to the signals that the tests send them.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=200, database=None
@@ -23,13 +27,19 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of one of `models.DESIGNS`, with random weights and a tokenizer."""
+    """Return a function from a name in `models.DESIGNS` to a folder with that model.
+
+    The model has random weights and a tokenizer. All tests share the folder, so none may change it.
+    """
     return functools.cache(lambda name="llama": models.save(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")
 def rollout_file(tmp_path_factory, tiny_model):
-    """A file of one of `rollouts.KINDS`, sampled a little off-policy for a tiny model."""
+    """Return a function from a name in `rollouts.KINDS`, and a design, to a shared rollout file.
+
+    The file's `rollout_logprobs` are the tiny model's plus noise, as if slightly off-policy.
+    """
 
     @functools.cache
     def make(kind, model="llama"):
@@ -41,7 +51,7 @@ def rollout_file(tmp_path_factory, tiny_model):
 
 @pytest.fixture(scope="session")
 def tiny_adapter(tmp_path_factory, tiny_model):
-    """The folder of an adapter for a tiny model, on every matrix that can have one."""
+    """Return a function from a design to the folder of a LoRA adapter on all eligible matrices."""
 
     @functools.cache
     def make(name):
@@ -51,16 +61,18 @@ def tiny_adapter(tmp_path_factory, tiny_model):
 
 
 def pytest_collection_modifyitems(items):
-    """Those with a time limit of their own go first, so that none runs alone at the end."""
+    """Run the tests that set their own timeout first, so that no long test is left for the end."""
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection scans all that was imported
+    """Hide the imported modules from the garbage collector, which would scan them repeatedly."""
+    gc.freeze()
     atexit.register(gc.unfreeze)
 
 
 def pytest_runtest_setup(item):
+    """Skip a GPU test without a GPU, and fail a Transformer Engine test outside its environment."""
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("te") and not transformer_engine_on_cpu.IS_ASKED_FOR:
@@ -69,5 +81,6 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def prompts(tmp_path):
+    """Return a file of five chat prompts, from "q" to "qqqqq"."""
     rows = [{"prompt": [{"role": "user", "content": "q" * length}]} for length in range(1, 6)]
     return rollouts.write(tmp_path / "prompts.jsonl", rows)

@@ -1,1 +1,1 @@
-"""Process groups, and what the ranks compute together."""
+"""Process groups, the computations that span several ranks, and running Megatron on CPUs."""

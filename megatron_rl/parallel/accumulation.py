@@ -1,6 +1,8 @@
-"""Adding weight gradients straight into DDP's float32 buffer, without Apex.
+"""Accumulate weight gradients in place, in the buffer of Megatron's DDP, without needing Apex.
 
-Otherwise each micro-batch would make a gradient of every whole matrix, and DDP would then add it.
+Megatron's `DistributedDataParallel` (DDP) gives each parameter a float32 `main_grad` buffer.
+Without these kernels, each micro-batch would allocate a full gradient for every matrix, which DDP
+would then add to that buffer.
 """
 
 from types import SimpleNamespace
@@ -16,7 +18,10 @@ from megatron_rl.runtime.fusion import empty_gradient
 
 
 def accumulate_gradients_in_place() -> None:
-    """Give Megatron's linear layers and its embedding these kernels, for the whole process."""
+    """Make Megatron's linear layers and embedding add their weight gradients to `main_grad`.
+
+    This patches Megatron for the whole process, where it would otherwise use Apex's fused kernels.
+    """
     layers.F = SimpleNamespace(**vars(F) | {"embedding": _embedding})
     kernels = SimpleNamespace(
         wgrad_gemm_accum_fp32=_add_weight_gradient, wgrad_gemm_accum_fp16=_add_weight_gradient
@@ -26,7 +31,13 @@ def accumulate_gradients_in_place() -> None:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add `left @ right` to `total`, which may be float32 where the two are bfloat16."""
+    """Add the matrix product `left @ right` to `total`, in place.
+
+    Args:
+        total: [rows, columns] It may be float32 while the two factors are bfloat16.
+        left: [rows, inner]
+        right: [inner, columns]
+    """
     if total.is_cuda and total.dtype != left.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     elif total.dtype == left.dtype and not (total.is_cpu and suits_onednn(left, right)):
@@ -36,19 +47,29 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def whole_linear(inputs: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
-    """Return `inputs @ weight.T` for a matrix that TP does not split.
+    """Apply a linear layer of which every tensor-parallel rank holds the complete weight.
 
-    With `in_float32`, the result is not rounded to the dtype of the two.
+    The weight's gradient is added in place to its `main_grad` buffer, if it has one.
+
+    Args:
+        inputs: [..., in_features]
+        weight: [out_features, in_features]
+        in_float32: Return float32, instead of rounding the result to the dtype of `inputs`.
+
+    Returns:
+        [..., out_features] The product `inputs @ weight.T`.
     """
-    outputs = _WholeLinear.apply(inputs.flatten(0, -2), weight, in_float32)
+    outputs = _ReplicatedLinear.apply(inputs.flatten(0, -2), weight, in_float32)
     return outputs.view(*inputs.shape[:-1], len(weight))
 
 
-class _WholeLinear(torch.autograd.Function):
+class _ReplicatedLinear(torch.autograd.Function):
+    """The forward and backward passes of `whole_linear`, on two-dimensional inputs."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, in_float32: bool) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        ctx.total = getattr(weight, "main_grad", None)
+        ctx.main_grad = getattr(weight, "main_grad", None)
         if not in_float32 or inputs.dtype == torch.float32:
             return inputs @ weight.t()
         if inputs.is_cuda:
@@ -60,16 +81,16 @@ class _WholeLinear(torch.autograd.Function):
         inputs, weight = ctx.saved_tensors
         d_outputs = gradients[0].to(weight.dtype)
         d_weight = None
-        if ctx.needs_input_grad[1] and ctx.total is None:
+        if ctx.needs_input_grad[1] and ctx.main_grad is None:
             d_weight = d_outputs.t() @ inputs
         elif ctx.needs_input_grad[1]:
-            add_product(ctx.total, d_outputs.t(), inputs)
+            add_product(ctx.main_grad, d_outputs.t(), inputs)
             d_weight = empty_gradient(weight)
         return d_outputs @ weight, d_weight, None
 
 
-def _add_weight_gradient(inputs: Tensor, d_outputs: Tensor, total: Tensor) -> None:
-    add_product(total, d_outputs.flatten(0, -2).t(), inputs.flatten(0, -2))
+def _add_weight_gradient(inputs: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:
+    add_product(main_grad, d_outputs.flatten(0, -2).t(), inputs.flatten(0, -2))
 
 
 def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
@@ -79,16 +100,17 @@ def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 class _Embedding(torch.autograd.Function):
-    """Its backward pass touches only the rows of the ids that occurred."""
+    """An embedding lookup whose backward pass adds only to the rows of the ids that occurred."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Any) -> Tensor:
         ctx.save_for_backward(ids, weight)
-        ctx.total = weight.main_grad
+        ctx.main_grad = weight.main_grad
         return F.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
         ids, weight = ctx.saved_tensors
-        ctx.total.index_add_(0, ids.flatten(), gradients[0].flatten(0, -2).to(ctx.total.dtype))
+        d_rows = gradients[0].flatten(0, -2).to(ctx.main_grad.dtype)
+        ctx.main_grad.index_add_(0, ids.flatten(), d_rows)
         return None, empty_gradient(weight)

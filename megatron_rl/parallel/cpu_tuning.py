@@ -1,4 +1,8 @@
-"""Speed on a CPU. It acts on the whole process, and none of it carries over to a GPU."""
+"""Faster matrix products and memory allocation on a CPU. None of this applies to a GPU.
+
+torch ships two libraries for matrix products: MKL, which it uses by default, and oneDNN. Which one
+is faster depends on the processor and on the number of rows in the left matrix.
+"""
 
 import contextlib
 import ctypes
@@ -10,12 +14,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-# MKL, torch's default, leaves out AVX-512 on AMD processors, and oneDNN is then twice as fast.
-# Otherwise oneDNN is ahead only up to about this many rows.
 _IS_AMD = any("AuthenticAMD" in path.read_text() for path in Path("/proc").glob("cpuinfo"))
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# MKL is used from this many rows on. On AMD processors MKL does not use AVX-512, and oneDNN is
+# then twice as fast for any number of rows.
 MKL_FROM_ROWS = math.inf if _IS_AMD and HAS_AVX512 else 64
-# Up to this many rows, as in decoding, a product's time goes to reading the weight.
+# With at most this many rows, as in decoding, a product spends its time on reading the weight.
 FEW_ROWS = 32
 # Without oneDNN's help, torch multiplies bfloat16 matrices about ten times slower than float32.
 HAS_BFLOAT16_PRODUCTS = torch.backends.mkldnn.is_available() and bool(
@@ -25,7 +29,12 @@ HAS_BFLOAT16_PRODUCTS = torch.backends.mkldnn.is_available() and bool(
 
 @contextlib.contextmanager
 def tuned_for_cpu() -> Iterator[None]:
-    """Send each float32 product to the faster library, and keep freed memory for reuse."""
+    """Route the CPU matrix products of a block to the faster of MKL and oneDNN.
+
+    This overrides `aten::mm` for all threads until the block ends. It also tells glibc to keep
+    freed memory for reuse, which lasts for the life of the process. It does nothing on a machine
+    with a GPU, or if torch was built without oneDNN.
+    """
     if torch.cuda.is_available() or not torch.backends.mkldnn.is_available():
         yield
         return
@@ -40,15 +49,17 @@ def tuned_for_cpu() -> Iterator[None]:
 
 
 def suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """Return whether oneDNN multiplies these matrices faster than torch's default library."""
+    """Return whether oneDNN computes `left @ right` on a CPU faster than torch's default, MKL."""
     is_float32 = left.dtype == right.dtype == torch.float32
     return is_float32 and 1 < len(left) < MKL_FROM_ROWS and right.numel() >= 2**16
 
 
 def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
+    """Compute `left @ right`, as the replacement for torch's `aten::mm` on the CPU."""
     if left.dtype == right.dtype == torch.bfloat16 and not HAS_BFLOAT16_PRODUCTS:
         return _matrix_product(left.float(), right.float()).bfloat16()
     if not suits_onednn(left, right):
+        # The `out=` overload is not overridden, so this reaches torch's own kernel.
         return torch.mm(left, right, out=left.new_empty(0))
     weight = right.t()
     if len(left) <= FEW_ROWS and weight.is_contiguous():
@@ -57,10 +68,13 @@ def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _linear_of_few_rows(inputs: Tensor, weight: Tensor) -> Tensor:
-    """Both libraries would first copy the weight. These two ways read it where it lies."""
+    """Compute `inputs @ weight.T` without the copy of the weight that MKL and oneDNN would make.
+
+    Either the operands swap places, or the weight is viewed as a batch of blocks of rows.
+    """
     block = 16 if inputs.shape[0] <= 8 else 32
-    blocks, rest = divmod(weight.shape[0], block)
-    if HAS_AVX512 or rest:
+    blocks, remainder = divmod(weight.shape[0], block)
+    if HAS_AVX512 or remainder:
         return _onednn_linear(weight, inputs).t().contiguous()
     parts = torch.bmm(inputs.expand(blocks, -1, -1), weight.view(blocks, block, -1).mT)
     return parts.transpose(0, 1).flatten(1)
@@ -71,7 +85,11 @@ def _onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 
 def lay_out_for_decoding(layers: nn.Module) -> None:
-    """Store weights column by column, which both libraries multiply with few rows faster."""
+    """Store the float32 CPU weights of all `nn.Linear` layers in `layers` in column-major order.
+
+    The values and shapes stay the same. MKL and oneDNN both multiply a few rows of input, as in
+    decoding, faster by a weight in that order.
+    """
     for layer in layers.modules():
         if not isinstance(layer, nn.Linear):
             continue
@@ -82,8 +100,10 @@ def lay_out_for_decoding(layers: nn.Module) -> None:
 
 
 def _keep_freed_pages() -> None:
-    """glibc returns each large tensor to the kernel, and the next one faults it in again."""
-    trim_threshold, max_mappings = -1, -4
+    """Stop glibc from returning freed memory to the kernel, only to fault it in again later."""
+    # These are the numbers of the parameters M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h.
+    trim_threshold = -1
+    max_mappings = -4
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, -1)
         mallopt(max_mappings, 0)

@@ -1,4 +1,4 @@
-"""Choosing the network interface on which gloo listens.
+"""Choose the network interface on which gloo, torch's backend for CPU tensors, listens.
 
 By default gloo listens on the address that the host's name resolves to. Debian, Ubuntu and many
 containers resolve it to loopback, where ranks on other nodes cannot connect.
@@ -34,9 +34,9 @@ def choose_gloo_interface(store: dist.Store, rank: int, world_size: int, master:
     if address is None:
         # This is the master's node, which reaches itself through loopback. Use the route to a
         # rank on another node. If there is none, loopback is all that the job needs.
-        published = store.multi_get([f"address/{other}" for other in range(world_size)])
-        peer = next(filter(None, published), None)
-        address = _source_address(peer.decode()) if peer else None
+        published = store.multi_get([f"address/{peer}" for peer in range(world_size)])
+        peer_address = next(filter(None, published), None)
+        address = _source_address(peer_address.decode()) if peer_address else None
     for interface, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ[GLOO_INTERFACE_VARIABLE] = interface

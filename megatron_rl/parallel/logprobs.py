@@ -1,8 +1,9 @@
-"""Logprobs and entropy from a vocabulary that is split over ranks, without the full logits.
+"""Compute logprobs and entropies over a vocabulary that is split over ranks, without full logits.
 
-Each rank reduces its slice of the vocabulary, a tile at a time, to a log-sum-exp and an
-entropy per position, and picks out the logits that are asked for. Slices merge by the same rule
-as tiles. Backward recomputes the tiles.
+Each tensor-parallel rank holds a slice of the vocabulary. It computes that slice's logits one tile
+(a block of columns) at a time, and keeps only a running log-sum-exp and entropy for each position,
+and the few logits that are asked for, which are called picks. The slices are then merged by the
+same rule as the tiles. The backward pass computes the tiles again.
 """
 
 from collections.abc import Iterator
@@ -17,16 +18,39 @@ from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.parallel.accumulation import add_product
 from megatron_rl.runtime.fusion import empty_gradient, fused, is_fusing
 
-# Logits alive at once: a GPU wants large products, a CPU wants them to stay in its cache.
+# The number of logits in a tile. A GPU is fastest on large products, and a CPU on ones that fit in
+# its cache.
 TILE_ELEMENTS = {"cuda": 2**26, "cpu": 2**19}
 # A fused kernel is compiled for one width of tile, and keeps no float32 copy of the tile.
 FUSED_TILE_WIDTH = 8192
-# The log-sum-exp of no logits. Finite, so that its weight of 0 gives 0 and not NaN.
+# This stands for minus infinity, as in the log-sum-exp of no logits. It is finite so that
+# multiplying it by a probability of 0 gives 0, and not NaN.
 EMPTY = -1e30
 
 
 class Targets:
-    """Tokens to score, of which several may share a row, and the logits that this takes."""
+    """The tokens to score, and the indices of the logits that are needed to score them.
+
+    Several targets may be predicted from the same row of hidden states, as where responses branch
+    from a shared prefix. Each distinct pair of a row and a token id is called a pick.
+
+    Args:
+        row: [targets] The row of hidden states that predicts each target.
+        token: [targets] The token id of each target.
+        device: The device of the hidden states.
+        sampling_mask: For each target, the token ids among which the sampler chose it, if top-p or
+            top-k restricted that choice.
+
+    Attributes:
+        row: [targets] The argument `row`, on the device.
+        pick_token: [picks] The token id of each pick, in ascending order.
+        pick_token_on_host: [picks] The same ids, as a NumPy array.
+        pick_row: [picks] The row of each pick.
+        target_pick: [targets] The index of each target's pick.
+        allowed_pick: [ids] The index of the pick of each id in the sampling mask.
+        allowed_target: [ids] The target to which each id in the sampling mask belongs.
+        is_restricted: [targets] Whether each target has a sampling mask, or None if none is given.
+    """
 
     def __init__(
         self,
@@ -39,28 +63,34 @@ class Targets:
             return torch.from_numpy(array).to(device)
 
         mask = sampling_mask or SamplingMask.unrestricted(0)
-        owners, rows = mask.owners(), int(row.max(initial=0)) + 1
-        wanted = np.concatenate([token, mask.ids], dtype=np.int64) * rows
-        wanted += np.concatenate([row, row[owners]])
-        # Each logit is picked once, and those of a tile lie together.
-        distinct, pick = np.unique(wanted, return_inverse=True)
-        self.pick_token_on_host, pick_row = np.divmod(distinct, rows)
-        self.pick_token, self.pick_row = on_device(self.pick_token_on_host), on_device(pick_row)
+        allowed_target = mask.owners()
+        rows = int(row.max(initial=0)) + 1
+        # Sorting by the key `token * rows + row` removes duplicates, and puts the picks of each
+        # tile next to each other.
+        keys = np.concatenate([token, mask.ids], dtype=np.int64) * rows
+        keys += np.concatenate([row, row[allowed_target]])
+        distinct_keys, pick = np.unique(keys, return_inverse=True)
+        self.pick_token_on_host, pick_row = np.divmod(distinct_keys, rows)
+        self.pick_token = on_device(self.pick_token_on_host)
+        self.pick_row = on_device(pick_row)
 
         self.row = on_device(row)
-        self.sampled, self.allowed = on_device(pick).split([len(token), len(owners)])
-        """Indices into the picks: of each target, and of each id in the sampling mask."""
-        self.allowed_owner = on_device(owners)
+        self.target_pick, self.allowed_pick = on_device(pick).split(
+            [len(token), len(allowed_target)]
+        )
+        self.allowed_target = on_device(allowed_target)
         self.is_restricted = None if sampling_mask is None else on_device(mask.sizes > 0)
 
 
 class Scores(NamedTuple):
-    """Each is [targets]."""
+    """The model's logprobs and entropy at each target token, as tensors of shape [targets]."""
 
     logprobs: Tensor
+    """The logprob of each target is normalized over the whole vocabulary."""
     entropy: Tensor
+    """The entropy is that of the distribution over the whole vocabulary, in nats."""
     as_sampled: Tensor
-    """The logprobs among the ids of the sampling mask. With no mask, `logprobs`."""
+    """This logprob is normalized over the target's sampling mask, or is `logprobs` without one."""
 
 
 def vocab_parallel_scores(
@@ -71,62 +101,85 @@ def vocab_parallel_scores(
     temperature: float,
     accumulates_in_place: bool = False,
 ) -> Scores:
-    """Score targets under softmax(inputs @ weight.T / temperature), alike on every TP rank.
+    """Compute the logprobs and entropies of targets under softmax(inputs @ weight.T / temperature).
 
-    `inputs` is [rows, hidden] and `weight` this rank's [vocabulary / TP, hidden]. With no
-    weight, `inputs` is this rank's logits. Ids from `vocab_size` up are padding. A rank may
-    take its loss from any subset of the results. With `accumulates_in_place`, the weight's
-    gradient goes straight into the buffer of Megatron's DDP, if the weight has one.
+    This is a collective over the tensor-parallel (TP) ranks, which must pass the same targets.
+
+    Args:
+        inputs: [rows, hidden] The final hidden states. If `weight` is None, this is instead
+            [rows, vocabulary / TP], this rank's slice of the logits.
+        weight: [vocabulary / TP, hidden] This rank's slice of the output layer, or None.
+        targets: The tokens to score.
+        vocab_size: The true size of the vocabulary. Higher ids are padding, and get no probability.
+        temperature: The sampling temperature, by which the logits are divided.
+        accumulates_in_place: Whether to add the weight's gradient directly to its `main_grad`
+            buffer, if Megatron's DDP has given it one.
+
+    Returns:
+        The scores of all targets, which are the same on every TP rank. The backward pass sums the
+        ranks' gradients, so each target must enter the loss on only one rank.
     """
     width = inputs.shape[1] if weight is None else len(weight)
-    first = parallel_state.get_tensor_model_parallel_rank() * width
-    ids = range(first, max(min(first + width, vocab_size), first))
+    first_id = parallel_state.get_tensor_model_parallel_rank() * width
+    # The range leaves out padding, and is empty on a rank that holds nothing else.
+    ids = range(first_id, max(min(first_id + width, vocab_size), first_id))
     main_grad = getattr(weight, "main_grad", None) if accumulates_in_place else None
     log_sum, entropy, picked = _SliceStatistics.apply(
         inputs, weight, targets, ids, temperature, main_grad
     )
-    local = [log_sum, entropy, picked[targets.sampled]]
+    local = [log_sum, entropy, picked[targets.target_pick]]
     if targets.is_restricted is not None:
-        local.append(_log_sums_of_sets(picked, targets))
+        local.append(_sampling_mask_log_sums(picked, targets))
 
     # The backward of this gather sums over TP. It must: each rank holds the loss of its own
     # tokens only, and every slice of the vocabulary needs the gradient of all of them.
     slices = tensor_parallel.gather_from_sequence_parallel_region(
         torch.cat(local)[None], tensor_parallel_output_grad=True
     )
-    log_sums, entropies, logits, *of_sets = slices.split([len(part) for part in local], dim=1)
+    sizes = [len(part) for part in local]
+    log_sums, entropies, logits, *mask_log_sums = slices.split(sizes, dim=1)
     log_sum, entropy = _merge(log_sums, entropies)
-    logit = logits.amax(dim=0)  # all slices but one hold EMPTY
-    logprobs = as_sampled = logit - log_sum[targets.row]
+    logit = logits.amax(dim=0)  # All slices but the one that has the token hold EMPTY.
+    logprobs = logit - log_sum[targets.row]
+    as_sampled = logprobs
     if targets.is_restricted is not None:
-        as_sampled = torch.where(targets.is_restricted, logit - of_sets[0].logsumexp(0), logprobs)
+        within_mask = logit - mask_log_sums[0].logsumexp(0)
+        as_sampled = torch.where(targets.is_restricted, within_mask, logprobs)
     return Scores(logprobs, entropy[targets.row], as_sampled)
 
 
 def _merge(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
-    """From [parts, rows] of a vocabulary to [rows] for the whole."""
+    """Merge the log-sum-exps and entropies of a vocabulary's parts from [parts, rows] to [rows]."""
     log_share = log_sums.log_softmax(dim=0)
     return log_sums.logsumexp(dim=0), _part_of_entropy(entropies, log_share).sum(dim=0)
 
 
-def _part_of_entropy(own_entropy: Tensor, log_share: Tensor) -> Tensor:
-    """Return what a part of the vocabulary, with this share of the probability, adds to it."""
-    return log_share.exp() * (own_entropy - log_share)
+def _part_of_entropy(entropy_within: Tensor, log_share: Tensor) -> Tensor:
+    """Return what one part of the vocabulary contributes to the entropy of the whole.
+
+    The part has the probability `exp(log_share)`, and the entropy `entropy_within` by itself.
+    """
+    return log_share.exp() * (entropy_within - log_share)
 
 
-def _log_sums_of_sets(picked: Tensor, targets: Targets) -> Tensor:
-    """[targets]: the log-sum-exp over this slice's part of each target's sampling mask."""
-    logits, owner = picked.index_select(0, targets.allowed), targets.allowed_owner
-    top = picked.new_full(targets.row.shape, EMPTY)
-    top.scatter_reduce_(0, owner, logits.detach(), "amax")
-    # In float64, since thousands of terms are added one after another.
-    terms = (logits - top[owner]).exp().double()
-    total = terms.new_zeros(top.shape).index_add(0, owner, terms)
-    return top + total.where(total > 0, 1).log().float()
+def _sampling_mask_log_sums(picked: Tensor, targets: Targets) -> Tensor:
+    """Return, for each target, the log-sum-exp over this rank's part of its sampling mask."""
+    logits = picked.index_select(0, targets.allowed_pick)
+    target = targets.allowed_target
+    maximum = picked.new_full(targets.row.shape, EMPTY)
+    maximum.scatter_reduce_(0, target, logits.detach(), "amax")
+    # The sum is in float64, since thousands of terms are added one after another.
+    terms = (logits - maximum[target]).exp().double()
+    total = terms.new_zeros(maximum.shape).index_add(0, target, terms)
+    return maximum + total.where(total > 0, 1).log().float()
 
 
 class _SliceStatistics(torch.autograd.Function):
-    """The slice's log-sum-exp and entropy per row, and each pick's logit, or else EMPTY."""
+    """The reduction of one rank's slice of the vocabulary, which has the token ids `ids`.
+
+    It returns each row's log-sum-exp, each row's entropy, and each pick's logit divided by the
+    temperature. A pick whose token lies in another rank's slice gets EMPTY.
+    """
 
     @staticmethod
     def forward(
@@ -142,12 +195,15 @@ class _SliceStatistics(torch.autograd.Function):
         entropy = torch.zeros_like(log_sum)
         picked = inputs.new_full(targets.pick_row.shape, EMPTY, dtype=torch.float32)
         for tile in _tiles(inputs, weight, targets, ids):
-            picked[tile.picks] = tile.logits[tile.places]
-            log_sum, entropy = _with_tile(tile.logits, log_sum, entropy, temperature)
-        log_sum, entropy = log_sum.float(), entropy.float()
+            picked[tile.picks] = tile.logits[tile.pick_indices]
+            log_sum, entropy = _merge_tile(tile.logits, log_sum, entropy, temperature)
+        log_sum = log_sum.float()
+        entropy = entropy.float()
         picked = torch.where(picked == EMPTY, EMPTY, picked / temperature)
         ctx.save_for_backward(inputs, weight, log_sum, entropy, picked)
-        ctx.targets, ctx.ids, ctx.temperature = targets, ids, temperature
+        ctx.targets = targets
+        ctx.ids = ids
+        ctx.temperature = temperature
         ctx.main_grad = main_grad
         return log_sum, entropy, picked
 
@@ -161,16 +217,19 @@ class _SliceStatistics(torch.autograd.Function):
             d_weight = empty_gradient(weight)
         elif ctx.needs_input_grad[1]:
             d_weight = torch.empty_like(weight)
-            d_weight[len(ctx.ids) :] = 0  # the tiles write every other row
+            d_weight[len(ctx.ids) :] = 0  # These rows are padding. The tiles write the others.
         # d log_sum / d logit = p, and d entropy / d logit = -p (log p + entropy).
-        offset, slope = d_log_sum - d_entropy * entropy, -d_entropy
-        # A pick's two parts nearly cancel if it is likely, so they are added before any rounding.
+        # So the gradient of each logit is p (offset + slope log p).
+        offset = d_log_sum - d_entropy * entropy
+        slope = -d_entropy
+        # A picked logit also has a direct gradient. For a likely token the two nearly cancel, so
+        # they are added in float32, before any rounding to bfloat16.
         row = ctx.targets.pick_row
         log_p = picked - log_sum[row]
         d_picks = (d_picked + (offset[row] + slope[row] * log_p) * log_p.exp()).to(inputs.dtype)
         for tile in _tiles(inputs, weight, ctx.targets, ctx.ids):
             d_logits = _tile_gradient(tile.logits, log_sum, offset, slope, ctx.temperature)
-            d_logits[tile.places] = d_picks[tile.picks]
+            d_logits[tile.pick_indices] = d_picks[tile.picks]
             if weight is None:
                 d_inputs[:, tile.columns] = d_logits
             else:
@@ -183,13 +242,16 @@ class _SliceStatistics(torch.autograd.Function):
 
 
 class _Tile(NamedTuple):
+    """The logits of a block of consecutive token ids, and the picks that fall into that block."""
+
     columns: slice
-    """Of this rank's slice of the vocabulary."""
+    """The block is this range of the rank's slice of the vocabulary."""
     logits: Tensor
-    """[rows, columns], not tempered, and free to be overwritten."""
+    """The [rows, columns] logits are not yet divided by the temperature, and may be overwritten."""
     picks: slice
-    places: tuple[Tensor, Tensor]
-    """Those picks' rows and columns within `logits`."""
+    """This range of the picks in `Targets` has its tokens in the block."""
+    pick_indices: tuple[Tensor, Tensor]
+    """These are the rows and the columns of those picks within `logits`."""
 
 
 def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) -> Iterator[_Tile]:
@@ -197,10 +259,12 @@ def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) 
     for start in range(0, len(ids), width):
         columns = slice(start, min(start + width, len(ids)))
         logits = inputs[:, columns].clone() if weight is None else inputs @ weight[columns].t()
-        own = ids[columns]
-        picks = slice(*targets.pick_token_on_host.searchsorted([own.start, own.stop]).tolist())
-        places = targets.pick_row[picks], targets.pick_token[picks] - own.start
-        yield _Tile(columns, logits, picks, places)
+        tile_ids = ids[columns]
+        # The search runs on the host's copy, so that it does not wait for the GPU.
+        bounds = targets.pick_token_on_host.searchsorted([tile_ids.start, tile_ids.stop])
+        picks = slice(*bounds.tolist())
+        pick_indices = (targets.pick_row[picks], targets.pick_token[picks] - tile_ids.start)
+        yield _Tile(columns, logits, picks, pick_indices)
 
 
 def _tile_width(inputs: Tensor) -> int:
@@ -211,17 +275,17 @@ def _tile_width(inputs: Tensor) -> int:
 
 
 @fused(token_arguments=3)
-def _with_tile(
+def _merge_tile(
     logits: Tensor, log_sum: Tensor, entropy: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp and entropy so far, with these logits too."""
+    """Return each row's running log-sum-exp and entropy, updated with one more tile of logits."""
     logits = _tempered(logits, temperature)
-    top = logits.amax(dim=1)
-    exp = logits.sub_(top[:, None]).exp()
+    maximum = logits.amax(dim=1)
+    exp = logits.sub_(maximum[:, None]).exp()
     total = exp.sum(dim=1)
     tile_entropy = total.log() - exp.mul_(logits).sum(dim=1) / total
     # This is `_merge` for two parts, without the stacking that would split the fused kernel.
-    tile_log_sum = top.double() + total.log()
+    tile_log_sum = maximum.double() + total.log()
     merged = torch.logaddexp(log_sum, tile_log_sum)
     earlier_part = _part_of_entropy(entropy, log_sum - merged)
     return merged, earlier_part + _part_of_entropy(tile_entropy, tile_log_sum - merged)
@@ -231,12 +295,14 @@ def _with_tile(
 def _tile_gradient(
     logits: Tensor, log_sum: Tensor, offset: Tensor, slope: Tensor, temperature: float
 ) -> Tensor:
+    """Return a tile's gradient, p (offset + slope log p), where p is the softmax over the slice."""
     log_p = _tempered(logits, temperature).sub_(log_sum[:, None])
     gradient = torch.addcmul(offset[:, None], slope[:, None], log_p).mul_(log_p.exp_())
     return gradient.to(logits.dtype)
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
-    """Return float32 logits that may be overwritten. A compiled kernel never stores its copy."""
+    """Return the logits in float32, divided by the temperature. The input may be overwritten."""
+    # A compiled kernel must not write to its input, and never stores this copy in memory.
     logits = logits.to(torch.float32, copy=torch.compiler.is_compiling())
     return logits if temperature == 1 else logits.div_(temperature)

@@ -1,4 +1,4 @@
-"""Pipeline messages of many sizes, without Megatron's exchange of shapes before each."""
+"""Pipeline communication for micro-batches of different lengths, with no exchange of shapes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,20 +9,31 @@ from megatron.core.pipeline_parallel.schedules import get_schedule_table
 
 
 class KnownShapes(P2PCommunicator):
-    """Every stage has every micro-batch, and so knows what it will receive.
+    """A pipeline communicator that computes the shape of each tensor that it will receive.
 
-    Megatron's exchange stops the host until the device is idle. Between two interleaved ranks it
-    also mixes up the directions.
+    Megatron's own communicator sends the shape before each tensor. That blocks the host until the
+    GPU is idle, and with interleaved stages on two ranks it confuses the two directions. Here every
+    stage has every micro-batch, so it can work the shapes out locally.
+
+    Args:
+        config: The model's `TransformerConfig`.
+        sizes: The number of positions in each micro-batch, before context or sequence parallelism
+            splits them. One instance serves one run of the schedule over these micro-batches.
     """
 
     def __init__(self, config: Any, sizes: Sequence[int]) -> None:
-        """`sizes` are the micro-batches' positions, before any rank takes its part."""
         super().__init__(parallel_state.get_pipeline_model_parallel_group(), config)
-        self._from_previous = self._arrivals(sizes, self.pp_group.rank() == 0)
-        self._from_next = self._arrivals(sizes, self.pp_group.rank() == self.pp_group.size() - 1)
+        is_first_rank = self.pp_group.rank() == 0
+        is_last_rank = self.pp_group.rank() == self.pp_group.size() - 1
+        self._shapes_from_previous = self._incoming_shapes(sizes, starts_pass=is_first_rank)
+        self._shapes_from_next = self._incoming_shapes(sizes, starts_pass=is_last_rank)
 
-    def _arrivals(self, sizes: Sequence[int], starts_the_pass: bool) -> Iterator[list[int]]:
-        """Both passes visit micro-batches in the same order. A pass's first stage gets nothing."""
+    def _incoming_shapes(self, sizes: Sequence[int], starts_pass: bool) -> Iterator[list[int]]:
+        """Yield the shapes that this rank receives in the forward pass, or in the backward pass.
+
+        Both passes visit the micro-batches in the same order. The stage at which a pass starts
+        receives nothing.
+        """
         config = self.config
         stages = config.virtual_pipeline_model_parallel_size or 1
         shards = config.context_parallel_size
@@ -30,13 +41,14 @@ class KnownShapes(P2PCommunicator):
             shards *= config.tensor_model_parallel_size
         order = get_schedule_table(len(sizes), stages, config.microbatch_group_size_per_vp_stage)
         for batch, stage in order:
-            if stage > 0 or not starts_the_pass:
+            if stage > 0 or not starts_pass:
                 yield [sizes[batch] // shards, 1, config.hidden_size]
 
     def _communicate_shapes(
         self, _to_next: Any, _to_previous: Any, from_previous: bool, from_next: bool
     ) -> tuple[list[int] | None, list[int] | None]:
+        """Override Megatron's exchange: return the next shapes due from the two neighbours."""
         return (
-            next(self._from_previous) if from_previous else None,
-            next(self._from_next) if from_next else None,
+            next(self._shapes_from_previous) if from_previous else None,
+            next(self._shapes_from_next) if from_next else None,
         )

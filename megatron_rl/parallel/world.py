@@ -1,4 +1,4 @@
-"""Joining the job, and Megatron's process groups."""
+"""Connect this process to the other ranks of the job, and create Megatron's process groups."""
 
 import contextlib
 import functools
@@ -22,27 +22,41 @@ from megatron_rl.runtime import launcher
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.open_files import allow_connections_from
 
-# How long ranks wait for each other to start: torch's default for NCCL.
+# How long the ranks wait for each other to start. It equals torch's default timeout for NCCL.
 JOIN_TIMEOUT = timedelta(minutes=10)
 
-_joinings = itertools.count()
+_join_counter = itertools.count()
 
 
 def local_device() -> torch.device:
-    """The GPU that `joined_job` chose for this rank, or the CPU if there is none."""
+    """Return the GPU that `joined_job` chose for this rank, or the CPU if there is no GPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def nccl_may_have_started() -> bool:
-    """Return whether this process has or had a process group. NCCL reads its settings once."""
+    """Return whether this process has, or has had, a process group.
+
+    NCCL reads its environment variables only once, so changing them afterwards may have no effect.
+    """
     return dist.is_initialized() or _job_store.cache_info().currsize > 0
 
 
 @contextlib.contextmanager
 def joined_job() -> Iterator[Control]:
-    """Connect to the other ranks, unless the caller already has. Closes the groups made within."""
+    """Connect to the other ranks for the duration of a block, and patch Megatron for this device.
+
+    If the caller has already initialized `torch.distributed`, its default group is used and stays
+    open. The process groups that are created inside the block are destroyed at its end, unless the
+    block raises an error that the other ranks do not know about.
+
+    Yields:
+        The `Control` through which the ranks exchange Python objects and errors.
+
+    Raises:
+        UserError: The node has more ranks than GPUs, or the launcher has named no master address.
+    """
     adapt_megatron_to_cpu()
     replace_slow_fallbacks()
     owns_world = not dist.is_initialized()
@@ -51,46 +65,61 @@ def joined_job() -> Iterator[Control]:
         _init_process_group(launcher.placement())
     elif dist.get_backend() == "nccl" and "MASTER_ADDR" in os.environ:
         # The caller has connected the GPUs, but our control groups also need gloo.
-        store = dist.PrefixStore(f"megatron_rl/{next(_joinings)}", _get_default_store())
+        store = _with_unused_prefix(_get_default_store())
         master = os.environ["MASTER_ADDR"]
         choose_gloo_interface(store, dist.get_rank(), dist.get_world_size(), master)
     callers_groups = set(_world.pg_map)
-    control, in_step = Control(), True
+    control = Control()
+    all_ranks_leave = True
     try:
         with tuned_for_cpu():
             yield control
     except BaseException as error:
-        in_step = control.size == 1 or error is control.shared_failure
+        all_ranks_leave = control.size == 1 or error is control.shared_failure
         raise
     finally:
-        # Closing a group waits for its peers, who may be stuck on a rank that failed alone.
-        if in_step:
-            ours = [group for group in _world.pg_map if group not in callers_groups]
-            for group in [None] if owns_world else ours:
+        # Destroying a group waits for its other ranks. If this rank alone has failed, they may be
+        # blocked in a collective, and that wait would never end.
+        if all_ranks_leave:
+            new_groups = [group for group in _world.pg_map if group not in callers_groups]
+            for group in [None] if owns_world else new_groups:  # None destroys every group.
                 dist.destroy_process_group(group)
 
 
 def _init_process_group(placement: launcher.Placement) -> None:
+    """Choose this rank's GPU if there is one, and create torch's default process group."""
     backend = "gloo"
     if torch.cuda.is_available():
-        backend, visible = "nccl", torch.cuda.device_count()
+        backend = "nccl"
+        visible = torch.cuda.device_count()
         # torchrun sets this, and shows every GPU to every rank.
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if ranks_here > visible or 1 < visible <= placement.local_rank:
-            raise UserError(f"this node has more ranks than GPUs, of which it shows {visible}")
+            raise UserError(
+                f"this node has more ranks than GPUs, of which it shows {visible}. Start one rank "
+                "for each GPU, and check CUDA_VISIBLE_DEVICES"
+            )
         # Slurm can bind each task to one GPU, which is then number 0.
         torch.cuda.set_device(placement.local_rank % visible)
     rank, size, _ = placement
-    # A script may train several times. Each needs keys of its own, or it reads the last one's.
-    store = dist.PrefixStore(f"megatron_rl/{next(_joinings)}", _job_store(rank, size))
+    store = _with_unused_prefix(_job_store(rank, size))
     if size > 1:
         choose_gloo_interface(store, rank, size, os.environ["MASTER_ADDR"])
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
+def _with_unused_prefix(store: dist.Store) -> dist.Store:
+    """Return a view of the store in which no earlier run of this process has left any keys."""
+    return dist.PrefixStore(f"megatron_rl/{next(_join_counter)}", store)
+
+
 @functools.cache
 def _job_store(rank: int, size: int) -> dist.Store:
-    """Kept open, since a quick rank could otherwise reach one that rank 0 is about to close."""
+    """Return the key-value store through which the ranks find each other.
+
+    It stays open for the life of the process. If a script trains twice, a fast rank could otherwise
+    connect to the first run's store just before rank 0 closes it.
+    """
     if size == 1:
         return dist.HashStore()
     os.environ.update(launcher.rendezvous())
@@ -99,7 +128,13 @@ def _job_store(rank: int, size: int) -> dist.Store:
 
 @contextlib.contextmanager
 def model_parallel(layout: ParallelConfig, control: Control) -> Iterator[None]:
-    """Megatron's groups for a layout that has been checked."""
+    """Create Megatron's process groups for the duration of a block. Every rank must enter it.
+
+    Args:
+        layout: The size of each kind of parallelism. The caller must have checked that they fit
+            the model and the number of ranks.
+        control: The job's `Control`, which is told which ranks form each data-parallel replica.
+    """
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,
@@ -118,5 +153,5 @@ def model_parallel(layout: ParallelConfig, control: Control) -> Iterator[None]:
 
 
 def virtual_stages(layout: ParallelConfig) -> int | None:
-    """Megatron spells "not interleaved" as None."""
+    """Return the layout's virtual pipeline size as Megatron expects it, which is None for 1."""
     return layout.virtual_pipeline if layout.virtual_pipeline > 1 else None

@@ -10,6 +10,7 @@ Each graph is compiled once for any number of tokens. All other sizes are consta
 
 import contextlib
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
@@ -20,9 +21,10 @@ from torch import Tensor
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# One function is compiled for each dtype and width that it meets. Past this count, torch fails.
+# A function is compiled again for each dtype and width that it meets. Past this many compilations
+# of one function, torch raises an error.
 RECOMPILE_LIMIT = 64
-# torch would pick this kind of reduction by the number of tokens, and so compile again.
+# torch would decide on mixed-order reductions by the number of tokens, and so compile repeatedly.
 COMPILER_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 _is_fusing = False
@@ -30,23 +32,33 @@ _is_fusing = False
 
 @contextlib.contextmanager
 def fusing(enabled: bool = True) -> Iterator[None]:
-    """Compile the `fused` functions that are called in this block, on autograd's thread too."""
+    """Run the `fused` functions that are called in this block as compiled kernels.
+
+    The setting applies to all threads, so that it also holds where autograd recomputes a layer.
+
+    Args:
+        enabled: With False, the functions run uncompiled, even inside an enclosing `fusing()`.
+    """
     global _is_fusing
-    before = _is_fusing
+    was_fusing = _is_fusing
     _is_fusing = enabled
     try:
         yield
     finally:
-        _is_fusing = before
+        _is_fusing = was_fusing
 
 
 def is_fusing() -> bool:
-    """Return whether `fused` functions are compiled at present."""
+    """Return whether `fused` functions currently run as compiled kernels. See `fusing`."""
     return _is_fusing
 
 
 def empty_gradient(weight: Tensor) -> Tensor:
-    """Return a gradient that takes no memory. DDP waits for one, even if its buffer is filled."""
+    """Return a sparse zero gradient for `weight`, which takes no memory.
+
+    A backward pass that has already added the real gradient to `weight.main_grad` returns this.
+    Megatron's DDP reduces a parameter's buffer only after autograd has delivered some gradient.
+    """
     return torch.zeros_like(weight, layout=torch.sparse_coo)
 
 
@@ -56,19 +68,19 @@ def fused(
     is_linear: bool = False,
     is_narrow: bool = False,
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Make a function of tensors a fused kernel.
+    """Return a decorator that makes a function of tensors a compiled kernel within `fusing()`.
 
     The function returns a tensor or a tuple of tensors. Its arguments are passed by position, and
     are tensors, None, or constants such as an epsilon.
 
     Args:
-        token_arguments: How many of the first arguments have a row for each token.
-        unfused: What to call outside `fusing()`, if the function as written would be slow or
-            keep too much for the backward pass. It must compute the same values.
-        is_linear: The function is linear in its first argument, and no other argument gets a
-            gradient. The backward pass then has no need to keep that argument.
-        is_narrow: Each token has only a few numbers. A sum over all tokens is then quicker as
-            one kernel than as the two that spread it over the GPU.
+        token_arguments: The number of leading arguments whose first dimension is the tokens.
+        unfused: The function to call outside `fusing()`, if the decorated one would be slow or
+            save too much for the backward pass. It must compute the same values.
+        is_linear: Whether the function is linear in its first argument, while no other argument
+            gets a gradient. That argument is then not saved for the backward pass.
+        is_narrow: Whether each token has only a few elements. A sum over all tokens then runs as
+            one kernel, which is faster than the two that would spread it over the GPU.
 
     Example:
         @fused(token_arguments=2)
@@ -113,6 +125,7 @@ class _Kernel:
         self._token_arguments = token_arguments
 
     def forward(self, arguments: Sequence[Any]) -> Any:
+        """Return the function's outputs for these arguments, without recording a gradient."""
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
             return self._compiled_forward(*self._prepared(arguments))
 
@@ -122,12 +135,22 @@ class _Kernel:
         totals: dict[int, Tensor | None],
         gradients: Sequence[Tensor],
     ) -> dict[int, Tensor]:
-        """Compute the gradients of the arguments whose positions are the keys of `totals`.
+        """Recompute the function, and backpropagate through it to some of its arguments.
 
-        A gradient is added to its total if it has one. The others are returned, by position.
+        Args:
+            arguments: The arguments of the forward pass.
+            totals: For the position of each argument that needs a gradient, the buffer to which
+                that gradient is added, or None if it is to be returned.
+            gradients: The gradients of the floating-point outputs.
+
+        Returns:
+            The gradients of the arguments that have no buffer, by position.
         """
         gradients = tuple(_with_any_length(gradient.contiguous()) for gradient in gradients)
-        totals = {at: None if total is None else total.detach() for at, total in totals.items()}
+        totals = {
+            position: None if total is None else total.detach()
+            for position, total in totals.items()
+        }
         with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
             return self._compiled_backward(self._prepared(arguments), totals, gradients)
 
@@ -157,9 +180,9 @@ class _Kernel:
                 return tuple(output for output in outputs if output.is_floating_point())
 
             inputs = [arguments[position] for position in totals]
-            found = torch.func.vjp(differentiable_outputs, *inputs)[1](gradients)
+            input_gradients = torch.func.vjp(differentiable_outputs, *inputs)[1](gradients)
             returned = {}
-            for position, gradient in zip(totals, found, strict=True):
+            for position, gradient in zip(totals, input_gradients, strict=True):
                 if totals[position] is None:
                     returned[position] = gradient
                 else:
@@ -175,17 +198,19 @@ class _Kernel:
 
 
 class _FusedOperation(torch.autograd.Function):
+    """The autograd node of a `_Kernel`, which saves only the kernel's inputs."""
+
     @staticmethod
     def forward(ctx: Any, kernel: _Kernel, *arguments: Any) -> Any:
         ctx.kernel = kernel
-        ctx.constants = [None if isinstance(each, Tensor) else each for each in arguments]
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in arguments]
         ctx.totals = {
             position: getattr(argument, "main_grad", None)
             for position, argument in enumerate(arguments)
             if ctx.needs_input_grad[1 + position]
         }
-        tensors: list[Any] = [each if isinstance(each, Tensor) else None for each in arguments]
-        if kernel.is_linear:  # only its shape matters
+        tensors: list[Any] = [value if isinstance(value, Tensor) else None for value in arguments]
+        if kernel.is_linear:  # The backward pass needs only the shape of the first argument.
             tensors[0] = tensors[0].new_empty(()).expand_as(tensors[0])
         ctx.save_for_backward(*tensors)
         outputs = kernel.forward(arguments)
@@ -198,16 +223,16 @@ class _FusedOperation(torch.autograd.Function):
             constant if tensor is None else tensor
             for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
         ]
-        given = [each for each, has in zip(gradients, ctx.has_gradient, strict=True) if has]
-        found = ctx.kernel.backward(arguments, ctx.totals, given)
-        for position in ctx.totals.keys() - found.keys():
-            found[position] = empty_gradient(arguments[position])
-        return None, *map(found.get, range(len(arguments)))
+        output_gradients = list(itertools.compress(gradients, ctx.has_gradient))
+        input_gradients = ctx.kernel.backward(arguments, ctx.totals, output_gradients)
+        for position in ctx.totals.keys() - input_gradients.keys():
+            input_gradients[position] = empty_gradient(arguments[position])
+        return None, *map(input_gradients.get, range(len(arguments)))
 
 
 def _with_any_length(tensor: Tensor) -> Tensor:
     """Return an alias of the tensor whose first dimension the compiler treats as a variable."""
-    # A view gives dimensions of size 1 the usual stride. Another would mean another compilation.
+    # The view resets the strides of dimensions of size 1. Different strides would compile again.
     alias = tensor.view(tensor.shape).detach()
     torch._dynamo.maybe_mark_dynamic(alias, 0)
     return alias

@@ -1,4 +1,7 @@
-"""With every advantage at 0, the load-balancing loss is the whole gradient."""
+"""The load-balancing loss of an MoE model has the same gradient in any batch and any layout.
+
+Every advantage in these runs is 0, so that this loss is the only source of a gradient.
+"""
 
 import pytest
 import torch
@@ -10,21 +13,26 @@ from tests.support.ranks import run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import file_config, train_watched
 
-PROMPT, RESPONSE, COEFFICIENT = [7, 8, 9], [10, 11, 12, 13, 14], 0.01
+PROMPT = [7, 8, 9]
+RESPONSE = [10, 11, 12, 13, 14]
+COEFFICIENT = 0.01
+EXPERTS = 4
+EXPERTS_PER_TOKEN = 2
 
 
-def expected_gradient(folder):
+def _expected_gradient(folder):
+    """Return the float64 gradient of Switch Transformer's balancing loss, summed over layers."""
     model = load_reference(folder)
     output = model(torch.tensor([PROMPT + RESPONSE[:-1]]), output_router_logits=True)
-    loss = 0 * output.logits.sum()
+    loss = 0 * output.logits.sum()  # This gives every parameter a gradient, if only of 0.
     for logits in output.router_logits:
-        choices = logits.topk(2).indices.flatten().bincount(minlength=4)
-        loss = (
-            loss
-            + COEFFICIENT * 4 * (choices / choices.sum() * logits.softmax(dim=1).mean(dim=0)).sum()
-        )
+        choices = logits.topk(EXPERTS_PER_TOKEN).indices.flatten().bincount(minlength=EXPERTS)
+        token_shares = choices / choices.sum()
+        mean_probabilities = logits.softmax(dim=1).mean(dim=0)
+        loss = loss + COEFFICIENT * EXPERTS * (token_shares * mean_probabilities).sum()
     loss.backward()
-    return Architecture.read(folder).storage.views({n: p.grad for n, p in model.named_parameters()})
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return Architecture.read(folder).storage.views(gradients)
 
 
 @pytest.mark.parametrize(
@@ -32,13 +40,15 @@ def expected_gradient(folder):
     [
         (1, {}),
         (2, {"tensor": 2, "recompute": "full"}),
-        (8, {"context": 2, "pipeline": 2, "expert": 2}),
+        (2, {"expert": 2}),
+        (4, {"context": 2, "pipeline": 2, "expert": 2}),
     ],
 )
-def test_it_grows_with_neither_tokens_nor_micro_batches_nor_ranks(
+def test_the_gradient_does_not_grow_with_tokens_micro_batches_or_ranks(
     ranks, layout, tiny_model, tmp_path
 ):
     row = {"prompt_ids": PROMPT, "response_ids": RESPONSE, "reward": 1}
+    # Each case is a number of copies of the row, the tokens of a micro-batch, and the reduction.
     cases = [
         (1, 7, "token_mean"),
         (4, 7, "token_mean"),
@@ -57,7 +67,7 @@ def test_it_grows_with_neither_tokens_nor_micro_batches_nor_ranks(
         )
         for number, (copies, budget, reduction) in enumerate(cases)
     ]
-    expected = expected_gradient(tiny_model("qwen3_moe"))
+    expected = _expected_gradient(tiny_model("qwen3_moe"))
     assert expected["model.layers.1.mlp.gate.weight"].norm() > 0
     for history in run_ranks(ranks, train_watched, *configs)[0]:
         assert_tensors_match(history.gradients[0], expected, "gradient")

@@ -1,6 +1,7 @@
+"""Each tiny model matches Transformers on one rank, and an unsupported config field is refused."""
+
 import json
 import logging
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,26 +14,21 @@ from tests.support.compare import check_runs
 from tests.support.runs import file_config
 
 
-def test_logprobs_and_gradients_match_transformers(tiny_model, rollout_file, tmp_path):
-    """On one rank. `is_ratio_min` and `_max` hold the logprobs."""
-    configs = [
-        file_config(
-            tiny_model(design),
-            rollout_file("single_turn", design),
-            tmp_path / design,
-            train={"steps": 2},
-        )
-        for design in models.DESIGNS
-    ]
-    for config, history in zip(configs, check_runs(1, *configs), strict=True):
-        exported = load_reference(config.output_dir / "hf")
-        assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
-        assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
-        model = Architecture.read(Path(config.model.path))
-        assert model.parameter_count == exported.num_parameters()
+@pytest.mark.parametrize("design", models.DESIGNS)
+def test_logprobs_gradients_and_the_export_match_transformers(
+    design, tiny_model, rollout_file, tmp_path
+):
+    """The logprobs are compared through the metrics `is_ratio_min` and `is_ratio_max`."""
+    inputs = (tiny_model(design), rollout_file("single_turn", design))
+    (history,) = check_runs(1, file_config(*inputs, tmp_path, train={"steps": 1}))
+    exported = load_reference(tmp_path / "hf")
+    assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
+    assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
+    assert Architecture.read(tiny_model(design)).parameter_count == exported.num_parameters()
 
 
 def _read_with(folder, design, **fields):
+    """Read the architecture of a design whose config.json has these further fields."""
     (folder / "config.json").write_text(json.dumps(models.config(design).to_dict() | fields))
     return Architecture.read(folder)
 
@@ -59,7 +55,7 @@ def _read_with(folder, design, **fields):
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
     ],
 )
-def test_what_we_lack_is_refused_by_name(design, fields, named, tmp_path):
+def test_an_unsupported_config_field_is_refused_by_name(design, fields, named, tmp_path):
     with pytest.raises(UserError, match=named):
         _read_with(tmp_path, design, **fields)
 

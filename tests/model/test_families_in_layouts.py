@@ -1,4 +1,9 @@
-"""Every family in every layout, in full and with LoRA. The README's table is made from this."""
+"""Every model family matches Transformers in float64 under each kind of parallelism, and with LoRA.
+
+The README's table of models is checked against what these runs really used.
+"""
+
+import functools
 
 import pytest
 
@@ -6,110 +11,143 @@ from megatron_rl.config import ParallelConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.families import FAMILIES
 from megatron_rl.model.layout import check_layout
-from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import UserError
 from tests.support import faults, models
 from tests.support.commands import ROOT
 from tests.support.compare import assert_matches_oracle, check_runs
 from tests.support.ranks import run_ranks
-from tests.support.runs import file_config, train_watched
+from tests.support.runs import file_config
 
-DESIGNS = [
-    *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
-    *("qwen3_5", "qwen3_5_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "gemma3"),
-]
-# On four ranks. A dense model has no `expert`, and takes TP also without SP.
-LAYOUTS = [
-    {"tensor": 2, "context": 2, "expert": 2, "recompute": "selective"},
-    {"pipeline": 2, "expert": 2, "recompute": "full"},
-]
-COLUMNS = {"TP, SP": "tensor", "PP": "pipeline", "CP": "context", "EP": "expert"}
+# Both layouts take four ranks. A dense model has no experts to split, so its pipeline layout uses
+# the spare ranks for tensor parallelism without sequence parallelism.
+SHARDED = {"tensor": 2, "context": 2, "recompute": "selective"}
+PIPELINED = {"pipeline": 2, "recompute": "full"}
+DENSE_LAYOUTS = {"sharded": SHARDED, "pipelined": PIPELINED | {"tensor": 2, "sequence": False}}
+MOE_LAYOUTS = {"sharded": SHARDED | {"expert": 2}, "pipelined": PIPELINED | {"expert": 2}}
+
+# Each run is a layout's name, and whether it trains a LoRA adapter. The first six families are
+# built from the same layers, so they divide the four combinations among them. A family with its
+# own layers runs all four.
+LORA_PIPELINED = [("sharded", False), ("pipelined", True)]
+LORA_SHARDED = [("sharded", True), ("pipelined", False)]
+RUNS_BY_DESIGN = {
+    "llama": LORA_SHARDED,
+    "mistral": LORA_PIPELINED,
+    "mixtral": LORA_SHARDED,
+    "qwen2": LORA_PIPELINED,
+    "qwen3": LORA_SHARDED,
+    "qwen3_moe": LORA_PIPELINED,
+    "qwen3_5": LORA_PIPELINED + LORA_SHARDED,
+    "qwen3_5_moe": LORA_PIPELINED + LORA_SHARDED,
+    "glm4_moe": LORA_PIPELINED + LORA_SHARDED,
+    "deepseek_v3": LORA_PIPELINED + LORA_SHARDED,
+    "gpt_oss": LORA_PIPELINED + LORA_SHARDED,
+    "gemma3": LORA_PIPELINED + LORA_SHARDED,
+}
+
+# For each column of the README's table: whether a finished run used that feature.
+COLUMNS = {
+    "TP, SP": lambda run: (
+        run.layout["tensor_model_parallel_size"] > 1 and run.layout["sequence_parallel"]
+    ),
+    "PP": lambda run: run.layout["pipeline_model_parallel_size"] > 1,
+    "CP": lambda run: run.layout["context_parallel_size"] > 1,
+    "EP": lambda run: run.layout["expert_model_parallel_size"] > 1,
+    "recomputation": lambda run: run.layout["recompute_granularity"] is not None,
+    "LoRA": lambda run: all("lora_" in name for name in run.gradients[0]),
+}
 
 
-def layouts_of(design):
-    if Architecture.of(models.config(design)).experts:
-        return LAYOUTS
-    return [LAYOUTS[0] | {"expert": 1}, LAYOUTS[1] | {"expert": 1, "tensor": 2, "sequence": False}]
+def _layouts_of(design):
+    return MOE_LAYOUTS if Architecture.of(models.config(design)).experts else DENSE_LAYOUTS
 
 
-@pytest.mark.parametrize("design", DESIGNS)
-def test_every_gradient_is_transformers(design, tiny_model, tiny_adapter, rollout_file, tmp_path):
-    """The responses of a group branch from one another, and one is the start of another."""
-    inputs = tiny_model(design), rollout_file("single_turn", design)
-    lora = {"model": {"lora": {"path": tiny_adapter(design)}}, "loss": {"kl_coef": 0.3}}
-    configs = [
-        file_config(
-            *inputs,
-            tmp_path / f"{number}-{name}",
-            parallel=layout,
-            train={"steps": 2, "micro_batch_tokens": 64},
-            **changes,
-        )
-        for number, layout in enumerate(layouts_of(design))
-        for name, changes in (("full", {}), ("lora", lora))
-    ]
-    check_runs(4, *configs)
+@pytest.fixture(scope="module")
+def make_config(tiny_model, tiny_adapter, rollout_file, tmp_path_factory):
+    """Return a function that makes a run's config. A run with LoRA also gets a KL term."""
 
-
-def test_critics_and_replayed_routes(tiny_model, tiny_adapter, rollout_file, tmp_path):
-    """Under LoRA the reference has the policy's own routers, and must still route freely."""
-
-    def config(design, is_lora, **changes):
-        inputs = tiny_model(design), rollout_file("replayed", design)
-        if is_lora:
+    def make(design, rollouts, has_lora, **changes):
+        if has_lora:
             changes |= {"model": {"lora": {"path": tiny_adapter(design)}}, "loss": {"kl_coef": 0.3}}
-        settings = {"parallel": layouts_of(design)[is_lora] | {"context": 1, "pipeline": 1}}
-        return file_config(*inputs, tmp_path / f"{design}-{is_lora}", **settings | changes)
+        inputs = (tiny_model(design), rollout_file(rollouts, design))
+        return file_config(*inputs, tmp_path_factory.mktemp("run"), **changes)
 
-    ppo, replay = {"advantage": {"estimator": "gae"}}, {"rollout": {"replay_routing": True}}
-    check_runs(
-        2,
-        config("gemma3", False, **ppo),
-        config("qwen3_5", True, **ppo),
-        config("deepseek_v3_small", False, **ppo, parallel={"tensor": 2}),
-        config("gpt_oss", True, **ppo | replay),
-        config("glm4_moe", True, **replay),
-    )
+    return make
 
 
-def _train_with_each(planted, configs):
-    with joined_job():
-        histories = []
-        for fault, config in zip(planted, configs, strict=True):
-            with fault():
-                histories += train_watched(config)
-        return histories
+@pytest.fixture(scope="module")
+def checked_runs(make_config):
+    """Return a function that trains a design's runs once, and checks them against the oracle."""
+
+    @functools.cache
+    def check(design):
+        layouts = _layouts_of(design)
+        train = {"steps": 2, "micro_batch_tokens": 64}
+        configs = [
+            make_config(design, "single_turn", has_lora, parallel=layouts[layout], train=train)
+            for layout, has_lora in RUNS_BY_DESIGN[design]
+        ]
+        return check_runs(4, *configs)
+
+    return check
 
 
-def test_a_planted_leak_between_siblings_is_caught(tiny_model, rollout_file, tmp_path):
-    inputs, planted = (
-        (tiny_model("qwen3_5"), rollout_file("single_turn", "qwen3_5")),
-        faults.OF_RECURRENT_LAYERS,
-    )
-    configs = [file_config(*inputs, tmp_path / f.__name__, train={"steps": 2}) for f in planted]
-    (histories,) = run_ranks(1, _train_with_each, planted, configs)
-    for history, config in zip(histories, configs, strict=True):
-        with pytest.raises(AssertionError, match="gradients of update 1"):
-            assert_matches_oracle(history, config)
+@pytest.mark.parametrize("design", RUNS_BY_DESIGN)
+def test_every_gradient_is_transformers(design, checked_runs):
+    """The responses of a group branch from one another, and one is a prefix of another."""
+    assert len(checked_runs(design)) == len(RUNS_BY_DESIGN[design])
 
 
-def test_a_layout_that_cuts_within_a_head_of_deltanet_is_refused():
+def test_the_readme_table_shows_exactly_what_the_passing_runs_used(checked_runs):
+    """A design whose test was skipped or deselected is trained and checked here instead."""
+    families = {design: FAMILIES[models.DESIGNS[design][0]] for design in RUNS_BY_DESIGN}
+    titles = {family.title for family in families.values()}
+    assert titles == {family.title for family in FAMILIES.values()}
+    header = ["family", "`model_type`", *COLUMNS]
+    rows = [header, ["---"] * len(header)]
+    for design, family in families.items():
+        try:
+            runs = checked_runs(design)
+        except pytest.skip.Exception as skip:
+            pytest.fail(f"the README lists {family.title}, but its runs were skipped: {skip}")
+        model_types = ", ".join(f"`{name}`" for name in family.model_types)
+        cells = ["yes" if any(map(was_used, runs)) else "-" for was_used in COLUMNS.values()]
+        rows.append([family.title, model_types, *cells])
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    # The blank lines make sure that the README's table has no further rows.
+    assert f"\n\n{table}\n" in (ROOT / "README.md").read_text(), f"README.md needs this:\n{table}"
+
+
+CRITIC = {"advantage": {"estimator": "gae"}}
+REPLAY = {"rollout": {"replay_routing": True}}
+
+
+@pytest.mark.parametrize(
+    ("design", "has_lora", "layout", "changes"),
+    [
+        ("gemma3", False, {"tensor": 2, "recompute": "selective"}, CRITIC),
+        ("qwen3_5", True, {"tensor": 2, "sequence": False, "recompute": "full"}, CRITIC),
+        ("deepseek_v3_small", False, {"tensor": 2}, CRITIC),
+        ("gpt_oss", True, {"expert": 2, "recompute": "full"}, CRITIC | REPLAY),
+        ("glm4_moe", True, {"expert": 2, "recompute": "full"}, REPLAY),
+    ],
+)
+def test_critics_and_replayed_routes_match_the_oracle(
+    design, has_lora, layout, changes, make_config
+):
+    """With LoRA the reference model shares the policy's routers, but must not replay routes."""
+    check_runs(2, make_config(design, "replayed", has_lora, parallel=layout, **changes))
+
+
+@pytest.mark.parametrize("fault", faults.RECURRENT_LAYER_FAULTS)
+def test_a_planted_leak_between_sibling_branches_is_caught(fault, make_config):
+    config = make_config("qwen3_5", "single_turn", has_lora=False, train={"steps": 2})
+    (history,) = run_ranks(1, faults.train_with_fault, fault, config)
+    with pytest.raises(AssertionError, match="gradients of update 1"):
+        assert_matches_oracle(history, config)
+
+
+def test_a_layout_that_would_split_a_deltanet_head_is_refused():
     model = Architecture.of(models.config("qwen3_5"))
     with pytest.raises(UserError, match=r"context 4 does not divide the 4 key heads.*context=2"):
         check_layout(ParallelConfig(tensor=2, context=4), model, 8)
-
-
-def test_the_readme_has_the_table_of_what_is_tested_here():
-    families = {design: FAMILIES[models.DESIGNS[design][0]] for design in DESIGNS}
-    assert {each.title for each in families.values()} == {each.title for each in FAMILIES.values()}
-    rows = [["family", "`model_type`", *COLUMNS, "recomputation", "LoRA"], ["---"] * 8]
-    for design, family in families.items():
-        tested = [
-            any(each.get(key, 1) > 1 for each in layouts_of(design)) for key in COLUMNS.values()
-        ]
-        types = ", ".join(f"`{name}`" for name in family.model_types)
-        rows.append(
-            [family.title, types, *("yes" if each else "-" for each in [*tested, True, True])]
-        )
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    assert table in (ROOT / "README.md").read_text(), f"README.md must have this:\n{table}"

@@ -1,4 +1,4 @@
-"""Each fused kernel, compiled to C++, against a formula in float64."""
+"""Each fused kernel, when compiled to C++, matches a plain formula in float64."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Whole runs on the fused kernels' graphs, against the float64 reference."""
+"""Whole runs match the float64 oracle when they use the traced graphs of the fused kernels."""
 
 from unittest import mock
 
@@ -14,6 +14,7 @@ from tests.support.runs import OPTIMIZER, file_config, train_watched
 pytestmark = pytest.mark.slow
 
 PPO = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
+# Each case names a design, and has the number of ranks and the settings.
 CASES = {
     "qwen3_5_moe": (2, {"parallel": {"tensor": 2}}),
     "gpt_oss": (2, {"parallel": {"expert": 2, "recompute": "full"}, "loss": {"policy": "gspo"}}),
@@ -22,13 +23,14 @@ CASES = {
 
 
 def _train_fused(config):
+    """Train, and return the run's history and the number of graphs that torch traced."""
     with fused_on_a_cpu(generates_code=False), mock.patch.object(logprobs, "FUSED_TILE_WIDTH", 32):
         (history,) = train_watched(config)
     return history, counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.parametrize("design", CASES)
-def test_every_gradient_matches_the_reference(design, tiny_model, rollout_file, tmp_path):
+def test_every_gradient_matches_the_oracle(design, tiny_model, rollout_file, tmp_path):
     ranks, changes = CASES[design]
     inputs = tiny_model(design), rollout_file("single_turn", design)
     config = file_config(*inputs, tmp_path, train={"steps": 2, "micro_batch_tokens": 64}, **changes)

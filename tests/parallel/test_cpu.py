@@ -1,3 +1,5 @@
+"""The tuned CPU matrix products are correct, and the patches for Megatron affect nothing else."""
+
 import pytest
 import torch
 
@@ -7,12 +9,14 @@ from tests.support.ranks import run_ranks
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("rows", [8, 40, 200])
-def test_tuned_products_are_products_in_any_memory_order(rows, transposed):
+def test_a_tuned_product_is_correct_for_any_memory_order(rows, transposed):
     torch.manual_seed(0)
-    left, right = torch.randn(rows, 300), torch.randn(300, 410)[:, 5:405]
-    left, right = (
-        x.T.contiguous().T if flip else x for x, flip in zip((left, right), transposed, strict=True)
-    )
+    left = torch.randn(rows, 300)
+    right = torch.randn(300, 410)[:, 5:405]
+    if transposed[0]:
+        left = left.T.contiguous().T
+    if transposed[1]:
+        right = right.T.contiguous().T
     with cpu_tuning.tuned_for_cpu():
         products = left @ right, left[:0] @ right, left[:1].expand(3, -1) @ right
     exact = (left.double() @ right.double()).float()
@@ -25,16 +29,19 @@ def test_tuned_products_are_products_in_any_memory_order(rows, transposed):
 @pytest.mark.parametrize("has_avx512", [False, True], ids=["AVX2", "AVX-512"])
 @pytest.mark.parametrize("rows", [2, 8, 32])
 @pytest.mark.parametrize("outputs", [16, 96, 100], ids=["one block", "blocks", "ragged"])
-def test_a_linear_layer_on_few_rows_has_its_gradients(has_avx512, rows, outputs, monkeypatch):
+def test_a_linear_layer_on_few_rows_has_the_right_output_and_gradients(
+    has_avx512, rows, outputs, monkeypatch
+):
     monkeypatch.setattr(cpu_tuning, "HAS_AVX512", has_avx512)
     torch.manual_seed(0)
-    inputs, weight = torch.randn(rows, 4096), torch.randn(outputs, 4096) / 64
+    inputs = torch.randn(rows, 4096)
+    weight = torch.randn(outputs, 4096) / 64
 
     def results(dtype):
-        leaves = [each.to(dtype, copy=True).requires_grad_() for each in (inputs, weight)]
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (inputs, weight)]
         output = torch.nn.functional.linear(*leaves).mul_(2)
         gradients = torch.autograd.grad(output.sin().sum(), leaves)
-        return [each.float() for each in (output, *gradients)]
+        return [tensor.float() for tensor in (output, *gradients)]
 
     with cpu_tuning.tuned_for_cpu():
         tuned = results(torch.float32)
@@ -43,10 +50,11 @@ def test_a_linear_layer_on_few_rows_has_its_gradients(has_avx512, rows, outputs,
 
 @pytest.mark.parametrize("mkl_from_rows", [64, float("inf")], ids=["AVX2", "AVX-512"])
 @pytest.mark.parametrize("tokens", [0, 200])
-def test_a_weights_gradient_is_added_to_its_total(mkl_from_rows, tokens, monkeypatch):
+def test_add_product_adds_a_weight_gradient_to_its_buffer(mkl_from_rows, tokens, monkeypatch):
     monkeypatch.setattr(cpu_tuning, "MKL_FROM_ROWS", mkl_from_rows)
     torch.manual_seed(0)
-    inputs, d_output = torch.randn(tokens, 400), torch.randn(tokens, 90)
+    inputs = torch.randn(tokens, 400)
+    d_output = torch.randn(tokens, 90)
     total = torch.ones(90, 400)
     with cpu_tuning.tuned_for_cpu():
         accumulation.add_product(total, d_output.T, inputs)
@@ -56,18 +64,18 @@ def test_a_weights_gradient_is_added_to_its_total(mkl_from_rows, tokens, monkeyp
 
 def test_a_bfloat16_product_is_rounded_once(monkeypatch):
     monkeypatch.setattr(cpu_tuning, "HAS_BFLOAT16_PRODUCTS", False)
-    left, right = torch.randint(-9, 9, (2, 300, 300)).bfloat16()  # so that each sum is exact
+    left, right = torch.randint(-9, 9, (2, 300, 300)).bfloat16()  # Sums of integers are exact.
     with cpu_tuning.tuned_for_cpu():
         product = left @ right
     assert torch.equal(product, (left.double() @ right.double()).bfloat16())
 
 
-def _as_another_library_sees_it():
+def _tensor_type_and_cuda_module():
     return torch.zeros(1).type(), torch.cuda.current_device.__module__
 
 
 def test_other_libraries_see_the_real_torch():
-    assert run_ranks(1, _as_another_library_sees_it) == [("torch.FloatTensor", "torch.cuda")]
+    assert run_ranks(1, _tensor_type_and_cuda_module) == [("torch.FloatTensor", "torch.cuda")]
 
 
 def test_the_norm_of_a_large_gradient_does_not_drift():

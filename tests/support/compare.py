@@ -1,4 +1,4 @@
-"""Hold a run to the oracle."""
+"""Compare a training run with the float64 oracle: every gradient, metric and final weight."""
 
 from pathlib import Path
 
@@ -9,20 +9,36 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import train_watched, weights_in
 
 TOLERANCE = 1e-5
-# An update is about a thousandth of its weight, and is stored in that weight's float32.
+# An update is about a thousandth of its weight, so storing the weight in float32 leaves the update
+# with far fewer correct digits.
 UPDATE_TOLERANCE = 1e-3
-COUNTS = {"step", "trainable_tokens", "kept_tokens", "skipped_updates", "missing_rollout_logprobs"}
-# How the names of those metrics start that the layout and the packing may change.
+# These metrics are counts, and must match exactly.
+EXACT_METRICS = {
+    "step",
+    "trainable_tokens",
+    "kept_tokens",
+    "skipped_updates",
+    "missing_rollout_logprobs",
+}
+# Metrics whose names start with one of these measure cost, so layout or packing may change them.
 COSTS = ("time_", "tokens_", "tflops", "computed_tokens", "backward_tokens")
 
 
 def relative_error(actual, expected):
-    return float(
-        (actual.detach().double() - expected).norm() / expected.double().norm().clamp(min=1e-12)
-    )
+    """Return the L2 norm of the difference of two tensors, divided by the norm of `expected`."""
+    difference = actual.detach().double() - expected
+    return float(difference.norm() / expected.double().norm().clamp(min=1e-12))
 
 
 def assert_tensors_match(actual, expected, what, tolerance=TOLERANCE):
+    """Assert that two dicts have the same keys, and tensors that agree to a relative error.
+
+    Args:
+        actual: The tensors to check, by name.
+        expected: The correct tensors, by name.
+        what: The words that name these tensors in the failure message.
+        tolerance: The largest allowed `relative_error` of any one tensor.
+    """
     assert actual.keys() == expected.keys()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
     wrong = {name: f"{error:.1e}" for name, error in errors.items() if not error <= tolerance}
@@ -30,30 +46,41 @@ def assert_tensors_match(actual, expected, what, tolerance=TOLERANCE):
 
 
 def assert_matches_oracle(history, config):
+    """Assert that a run's `History` has the gradients, metrics and weights of the oracle."""
     expected = expected_history(config)
     for kind in ("gradients", "critic_gradients"):
         pairs = zip(getattr(history, kind), getattr(expected, kind), strict=True)
-        for update, (actual, wanted) in enumerate(pairs, 1):
-            assert_tensors_match(actual, wanted, f"{kind} of update {update}")
-    for actual, wanted in zip(history.metrics, expected.metrics, strict=True):
-        for name, value in wanted.items():
-            close = (
-                value
-                if name in COUNTS or value is None
-                else pytest.approx(value, rel=TOLERANCE, abs=1e-6)
-            )
-            assert actual[name] == close, f"{name} at step {wanted['step']}"
+        for update, (gradients, expected_gradients) in enumerate(pairs, 1):
+            assert_tensors_match(gradients, expected_gradients, f"{kind} of update {update}")
+    for step, expected_step in zip(history.metrics, expected.metrics, strict=True):
+        for name, value in expected_step.items():
+            if name not in EXACT_METRICS and value is not None:
+                value = pytest.approx(value, rel=TOLERANCE, abs=1e-6)
+            assert step[name] == value, f"{name} at step {expected_step['step']}"
     assert_tensors_match(history.weights, expected.weights, "weights")
+
+    # The weights would match even if they had hardly been trained, so their change is checked too.
     start = weights_in(Path(config.model.path))
-    moved = [
-        {name: each[name].double() - start[name] for name in each}
-        for each in (history.weights, expected.weights)
-    ]
-    assert_tensors_match(*moved, "change of the weights", UPDATE_TOLERANCE)
+
+    def change(weights):
+        return {name: weight.double() - start[name] for name, weight in weights.items()}
+
+    assert_tensors_match(
+        change(history.weights), change(expected.weights), "change of the weights", UPDATE_TOLERANCE
+    )
 
 
 def check_runs(ranks, *configs, **launch):
-    """Train each config on real ranks, and compare everything."""
+    """Train each config on real ranks, and assert that each run matches the float64 oracle.
+
+    Args:
+        ranks: The world size.
+        *configs: Configs whose rollouts come from a file.
+        **launch: Further arguments for `run_ranks`, such as `gpu=True`.
+
+    Returns:
+        The `History` of each run.
+    """
     histories = run_ranks(ranks, train_watched, *configs, **launch)[0]
     for history, config in zip(histories, configs, strict=True):
         assert history.gradients, "nothing was trained"

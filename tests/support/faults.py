@@ -1,4 +1,7 @@
-"""Silent faults to plant, which the checks must then catch."""
+"""Faults that raise no error. Tests plant them to show that the comparisons would notice them.
+
+Each fault is a function that returns a context manager, inside which the product is wrong.
+"""
 
 from unittest import mock
 
@@ -10,29 +13,41 @@ from megatron_rl.model.distributed import gpt
 from megatron_rl.model.ops import attention, delta_rule
 from megatron_rl.model.ops.segments import Segments
 from megatron_rl.parallel import logprobs, sharding
+from tests.support.runs import train_watched
+
+
+def train_with_fault(fault, config):
+    """Train with a fault planted, and return the run's `History`. Call it on every rank."""
+    with fault():
+        return train_watched(config)[0]
 
 
 def count_not_reduced():
+    """Make each rank divide the gradient by its local token count, instead of the global one."""
     return mock.patch.object(sharding, "dist", mock.Mock())
 
 
 def gradient_not_summed_over_tp():
+    """Make each slice of the vocabulary miss the gradient of other tensor ranks' tokens."""
     gather = logprobs.tensor_parallel.gather_from_sequence_parallel_region
     unsummed = mock.Mock(gather_from_sequence_parallel_region=lambda x, **_: gather(x, False))
     return mock.patch.object(logprobs, "tensor_parallel", unsummed)
 
 
 def shift_off_by_one():
+    """Score each token from the hidden state two positions before it, instead of one."""
     return mock.patch.object(sequence, "scoring_position", lambda position: max(position - 2, 0))
 
 
 def causal_kernel_unscaled():
-    """It shows only in a micro-batch that one sample fills."""
+    """Drop the softmax scale from plain causal attention, which serves one-sample micro-batches."""
     attend = attention._causal_attention
     return mock.patch.object(attention, "_causal_attention", lambda *inputs: attend(*inputs[:3], 1))
 
 
 def norm_of_one_tp_rank():
+    """Mark no parameter as split, so that the gradient norm counts only one tensor rank's slice."""
+
     def unmark(model):
         for parameter in model.parameters():
             parameter.tensor_model_parallel = False
@@ -41,7 +56,7 @@ def norm_of_one_tp_rank():
 
 
 def only_megatrons_own_layers_marked():
-    """Transformer Engine's grouped experts are not counted as split. It shows only with those."""
+    """Leave Transformer Engine's grouped experts unmarked as split. Other layers are unaffected."""
 
     def mark_by_class(stage):
         for module in stage.modules():
@@ -55,27 +70,30 @@ def only_megatrons_own_layers_marked():
 
 
 def state_leaks_between_siblings():
-    """A segment starts from its sibling's final state, as if the pack were one sequence."""
+    """Start each DeltaNet segment from its sibling's final state, instead of its parent's."""
     rule = delta_rule.delta_rule
 
     def leaking(*inputs, sequences, states, goes_on):
         if states is not None:
-            ended = rule(*inputs, sequences=sequences, states=states)[1]
-            states = torch.cat([states[:1], ended[:-1]])
+            final_states = rule(*inputs, sequences=sequences, states=states)[1]
+            states = torch.cat([states[:1], final_states[:-1]])
         return rule(*inputs, sequences=sequences, states=states)
 
     return mock.patch.object(delta_rule, "delta_rule", leaking)
 
 
 def convolution_reads_neighbours():
+    """Make DeltaNet's convolution read a position's neighbours in memory, and not its ancestors."""
+    true_ancestors = Segments._ancestors
+
     def neighbours(segments, taps):
         size = len(segments.by_level.order)
-        before = torch.arange(size) - torch.arange(taps - 1, 0, -1)[:, None]
-        return before.where(real(segments, taps) < size, size)
+        preceding = torch.arange(size) - torch.arange(taps - 1, 0, -1)[:, None]
+        return preceding.where(true_ancestors(segments, taps) < size, size)
 
-    real = Segments._ancestors
     return mock.patch.object(Segments, "_ancestors", neighbours)
 
 
-OF_RECURRENT_LAYERS = [state_leaks_between_siblings, convolution_reads_neighbours]
+RECURRENT_LAYER_FAULTS = [state_leaks_between_siblings, convolution_reads_neighbours]
+# These show in any dense model on two tensor-parallel ranks.
 ALL = [count_not_reduced, gradient_not_summed_over_tp, shift_off_by_one, norm_of_one_tp_rank]

@@ -1,4 +1,4 @@
-"""The fused kernels of a GPU run, on a CPU."""
+"""Use on a CPU the fused kernels that a run normally uses only on a GPU."""
 
 import contextlib
 from unittest import mock
@@ -11,10 +11,11 @@ from megatron_rl.runtime import fusion
 
 @contextlib.contextmanager
 def fused_on_a_cpu(generates_code):
-    """Have the runs in this block use the fused functions and their derived backward passes.
+    """Make the runs in this block use the fused functions and their derived backward passes.
 
-    Without `generates_code`, torch traces the same graphs and runs them as they are, which is
-    many times faster than compiling them to C++.
+    Args:
+        generates_code: Whether to compile the kernels to C++. If not, torch traces the same graphs
+            and runs them operator by operator, which starts many times faster.
     """
 
     def traced(kernel, function):

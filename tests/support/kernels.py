@@ -1,4 +1,4 @@
-"""Each fused kernel beside a float64 formula for it, written without the product's code."""
+"""Check each fused kernel against a plain formula that uses none of the product's code."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -26,12 +26,14 @@ from tests.support.scores import plain_scores
 
 EPS = 1e-3
 TOKENS = None
-"""Stands in a shape for the number of tokens."""
+"""In the shape of an input, this stands for the number of tokens."""
 
 
 class Case(NamedTuple):
+    """A kernel's input shapes, a call of the kernel, and a plain formula with the same result."""
+
     shapes: list
-    ours: Callable
+    fused: Callable
     plain: Callable
 
 
@@ -44,22 +46,23 @@ def _positions(tensor):
 
 
 def _frequencies(tensor, count):
-    return 0.5 ** torch.arange(3.0, 3 + count, device=tensor.device)  # so the angles are exact
+    """Return RoPE frequencies that are powers of two, so that the angles are exact."""
+    return 0.5 ** torch.arange(3.0, 3 + count, device=tensor.device)
 
 
 def _rotated(heads, count):
     angles = _positions(heads)[:, None, None] * _frequencies(heads, count).double()
     cos = (1.1 * angles.cos()).to(heads.dtype)
     sin = (1.1 * angles.sin()).to(heads.dtype)
-    x, y, rest = heads.split([count, count, heads.shape[-1] - 2 * count], dim=-1)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin, rest], dim=-1)
+    x, y, unrotated = heads.split([count, count, heads.shape[-1] - 2 * count], dim=-1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, unrotated], dim=-1)
 
 
 def _tables(projected, count):
     return rotation_tables(_positions(projected), _frequencies(projected, count), 1.1)
 
 
-def _our_normalised_heads(projected, *weights):
+def _fused_normalised_heads(projected, *weights):
     heads = self_attention._Heads(2, True, 0, 2)
     tables = _tables(projected, 4)
     query, key, value, gate = self_attention._normalised_heads(
@@ -80,12 +83,12 @@ def _plain_clamped(joined, gates):
 
 
 def _routes(tokens):
-    """Two of five experts for each token. One expert gets no token, and one gets some twice."""
+    """Choose two of five experts for each token. One expert gets none, and one gets some twice."""
     choices = torch.tensor([[0, 2], [4, 3], [2, 4], [3, 3]], device=tokens.device)
     return choices[_positions(tokens) % 4]
 
 
-def _our_experts(tokens, gates, weight, *addends):
+def _fused_experts(tokens, gates, weight, *addends):
     dispatch = Dispatch(_routes(tokens), gates, 5)
     projected = grouped_linear(dispatch.send(tokens), weight, dispatch.ends)
     return dispatch.collect(gated_activation(projected, dispatch.gates, SWIGLU), *addends)
@@ -98,12 +101,12 @@ def _plain_experts(tokens, gates, weight, residual, shared, shared_gate):
 
 
 def _depths(tokens):
-    """A tree with two roots, and with branches that are shorter than the convolution."""
+    """Return the depths of a tree with two roots, and branches shorter than the convolution."""
     branches = [range(9), range(4, 6), range(5, 7), range(1, 2), range(len(tokens) - 14)]
     return np.concatenate(branches)
 
 
-def _our_delta_inputs(projected, taps, a_log, dt_bias):
+def _fused_delta_inputs(projected, taps, a_log, dt_bias):
     segments = Segments(_depths(projected), projected.device)
     *parts, state_gates = split_and_convolve(projected, taps, segments, Widths(8, 8, 16, 16, 4))
     return *parts, *qwen3_5._gates(state_gates, a_log, dt_bias)
@@ -122,7 +125,7 @@ def _plain_delta_inputs(projected, taps, a_log, dt_bias):
     return query, key, value, output_gate, log_decay, strength.flatten(1).sigmoid()
 
 
-def _our_scores(hidden, weight):
+def _fused_scores(hidden, weight):
     rows = np.arange(len(hidden))
     targets = logprobs.Targets(rows, rows * 83, hidden.device)
     return logprobs.vocab_parallel_scores(hidden, weight, targets, len(weight), 0.7)[:2]
@@ -134,8 +137,8 @@ def _plain_scores(hidden, weight):
     return tuple(plain_scores(logits, rows, rows * 83, [None] * len(rows))[:2])
 
 
-def _our_loss(new, old, advantages):
-    new, old, advantages = (each.float() for each in (new, old, advantages))
+def _fused_loss(new, old, advantages):
+    new, old, advantages = (tensor.float() for tensor in (new, old, advantages))
     policy, _ = losses.ppo(new, old, advantages, 0.2, 0.28, 3.0)
     return policy, losses.kl_term(new, old, advantages > 0, "k3")
 
@@ -164,7 +167,7 @@ CASES = {
         lambda hidden, residual, weight: residual + _norm(hidden, 1 + weight),
     ),
     "heads' norms, partial RoPE and gate": Case(
-        [(TOKENS, 2, 6, 16), (16,), (16,)], _our_normalised_heads, _plain_normalised_heads
+        [(TOKENS, 2, 6, 16), (16,), (16,)], _fused_normalised_heads, _plain_normalised_heads
     ),
     "RoPE on a shared KV head": Case(
         [(TOKENS, 1, 6, 16)],
@@ -185,11 +188,11 @@ CASES = {
     ),
     "dispatch, grouped product and SwiGLU": Case(
         [(TOKENS, 21), (TOKENS, 2), (5, 14, 21), (TOKENS, 1, 7), (TOKENS, 1, 7), (TOKENS, 1, 1)],
-        _our_experts,
+        _fused_experts,
         _plain_experts,
     ),
     "DeltaNet's convolution and gates": Case(
-        [(TOKENS, 2, 52), (64, 1, 4), (4,), (4,)], _our_delta_inputs, _plain_delta_inputs
+        [(TOKENS, 2, 52), (64, 1, 4), (4,), (4,)], _fused_delta_inputs, _plain_delta_inputs
     ),
     "gated norm": Case(
         [(TOKENS, 4, 16), (TOKENS, 2, 32), (16,)],
@@ -197,25 +200,27 @@ CASES = {
         lambda output, gate, weight: _norm(output, weight) * F.silu(gate.view_as(output)),
     ),
     "output layer": Case(
-        [(TOKENS, 8), (2 * logprobs.FUSED_TILE_WIDTH, 8)], _our_scores, _plain_scores
+        [(TOKENS, 8), (2 * logprobs.FUSED_TILE_WIDTH, 8)], _fused_scores, _plain_scores
     ),
-    "loss": Case([(TOKENS,)] * 3, _our_loss, _plain_loss),
+    "loss": Case([(TOKENS,)] * 3, _fused_loss, _plain_loss),
 }
 
 
 def _results(function, inputs, dtype, with_buffers=False):
-    """Return the outputs, and the gradients of a fixed random mix of them.
+    """Return a function's outputs, followed by its inputs' gradients for a fixed random loss.
 
     `with_buffers` gives each parameter a buffer for its gradient, as Megatron's DDP does.
     """
-    inputs = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+    inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
     for tensor in inputs:
         if with_buffers and len(tensor) != len(inputs[0]):
             tensor.main_grad = torch.ones_like(tensor, dtype=torch.float32)
     outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(0)
-    mixes = [torch.randn(each.shape, generator=generator).bfloat16().to(each) for each in outputs]
+    mixes = [
+        torch.randn(output.shape, generator=generator).bfloat16().to(output) for output in outputs
+    ]
     gradients = list(torch.autograd.grad(outputs, inputs, mixes))
     for number, tensor in enumerate(inputs):
         if hasattr(tensor, "main_grad"):
@@ -224,7 +229,7 @@ def _results(function, inputs, dtype, with_buffers=False):
 
 
 def _errors_and_limits(name, device, dtype, tokens):
-    """Compare each output and gradient of a compiled kernel with float64.
+    """Yield the error against float64, and its limit, for each output and gradient of a kernel.
 
     In bfloat16, an error may be twice that of the plain formula in bfloat16.
     """
@@ -233,22 +238,30 @@ def _errors_and_limits(name, device, dtype, tokens):
     shapes = ([size or tokens for size in shape] for shape in case.shapes)
     inputs = [torch.randn(shape).to(device, dtype) for shape in shapes]
     with fusing():
-        ours = _results(case.ours, inputs, dtype, with_buffers=True)
-    peers = _results(case.plain, inputs, dtype)
-    exact = _results(case.plain, inputs, torch.float64)
-    for own, peer, wanted in zip(ours, peers, exact, strict=True):
-        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(peer, wanted)
-        yield relative_error(own, wanted), limit
+        fused_results = _results(case.fused, inputs, dtype, with_buffers=True)
+    plain_results = _results(case.plain, inputs, dtype)
+    exact_results = _results(case.plain, inputs, torch.float64)
+    for fused, plain, exact in zip(fused_results, plain_results, exact_results, strict=True):
+        limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(plain, exact)
+        yield relative_error(fused, exact), limit
 
 
 def check_on_two_sizes(names, device, dtype):
-    """Run as a rank. The second size must be served by the kernels of the first."""
+    """Assert that kernels match float64 for two numbers of tokens, and are compiled only once.
+
+    Call it through `run_ranks`.
+
+    Args:
+        names: The keys of `CASES` to check.
+        device: The device to run on.
+        dtype: The dtype of the inputs.
+    """
     counts = torch._dynamo.utils.counters["stats"]
     with megatron_groups():
         for name in names:
             graphs = [counts["unique_graphs"]]
             for tokens in (190, 37):
-                found = list(_errors_and_limits(name, device, dtype, tokens))
-                assert all(error <= limit for error, limit in found), (name, dtype, found)
+                errors = list(_errors_and_limits(name, device, dtype, tokens))
+                assert all(error <= limit for error, limit in errors), (name, dtype, errors)
                 graphs.append(counts["unique_graphs"])
             assert graphs[0] < graphs[1] == graphs[2], (name, graphs)

@@ -1,4 +1,8 @@
-"""Tiny models with awkward sizes, in which no config field has its default."""
+"""Tiny random models of every family, and their tokenizer.
+
+Their sizes are awkward and their config fields avoid the defaults, so that code which ignores a
+field gives a wrong result. A design is one named config, and a family can have several designs.
+"""
 
 import copy
 
@@ -11,7 +15,9 @@ from megatron_rl.engine.verification.synthetic import random_adapter, random_mod
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Lora
 
-VOCAB, EOS, OTHER_EOS = 101, 2, 3
+VOCAB = 101
+EOS = 2
+OTHER_EOS = 3
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 COMMON = {
@@ -75,6 +81,7 @@ LATENT = SIGMOID_EXPERTS | {
 }
 SLIDING_FIRST = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
+# Each design is a `model_type`, and the fields in which its config differs from `COMMON`.
 DESIGNS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "num_hidden_layers": 7, "mlp_bias": True}),
@@ -105,8 +112,8 @@ DESIGNS = {
             "num_experts_per_tok": 3,
             "norm_topk_prob": True,
             "num_hidden_layers": 5,
-            # Lowers the gain of each norm. At full gain five layers amplify float32's rounding
-            # to most of the tolerance, in Transformers too.
+            # This lowers the gain of each norm. At full gain, five layers amplify float32's
+            # rounding error to most of the tests' tolerance, even in Transformers.
             "rms_norm_eps": 0.3,
         },
     ),
@@ -191,58 +198,78 @@ TEMPLATE = (
 
 
 def config(name, **changes):
+    """Return the Transformers config of the design `name`, with some fields changed."""
     family, fields = DESIGNS[name]
-    fields = copy.deepcopy(COMMON | fields | changes)  # Transformers writes into them
+    fields = copy.deepcopy(COMMON | fields | changes)  # Transformers changes nested dicts.
     if fields["intermediate_size"] is None:
         del fields["intermediate_size"]
     return transformers.AutoConfig.for_model(family, **fields)
 
 
 def save(name, folder, **changes):
+    """Write a random model of the design `name`, and its tokenizer. Return the folder."""
     random_model(config(name, **changes)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
 
 def save_with_vision(name, folder, **changes):
-    """As the published ones have it. `~` stands for an image."""
-    text, sizes = config(name, **changes), {"hidden_size": 8, "intermediate_size": 8}
+    """Write a Gemma 3 or Qwen3.5 design with a vision tower, as published. Return the folder.
+
+    In Qwen3.5, the character `~` is the token that stands for an image.
+    """
+    text = config(name, **changes)
+    sizes = {"hidden_size": 8, "intermediate_size": 8}
     if name == "gemma3":
         tower = sizes | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
-        whole = transformers.Gemma3Config(
+        multimodal = transformers.Gemma3Config(
             text_config=text, vision_config=tower, mm_tokens_per_image=4
         )
     else:
         tower = sizes | {"depth": 1, "num_heads": 2, "out_hidden_size": text.hidden_size}
-        whole = transformers.AutoConfig.for_model(
+        multimodal = transformers.AutoConfig.for_model(
             name, text_config=text, vision_config=tower, image_token_id=99
         )
-    random_model(whole, transformers.AutoModelForImageTextToText).save_pretrained(folder)
+    random_model(multimodal, transformers.AutoModelForImageTextToText).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 
 
 def save_adapter(model_folder, folder, targets, alpha=5):
-    """A larger `alpha` has the same factors, and a larger effect."""
-    model, path = Architecture.read(model_folder), str(model_folder)
-    drawn, lora = (
-        Lora.fresh(LoraConfig(rank=3, alpha=each, targets=targets), model, path)
-        for each in (5, alpha)
-    )
+    """Write a random LoRA adapter of rank 3 in PEFT's format, and return its folder.
+
+    Args:
+        model_folder: The folder of the model that it adapts.
+        folder: The folder to write.
+        targets: The modules to adapt, as in `model.lora.targets`.
+        alpha: LoRA's alpha. The factors do not depend on it, so a larger one has a larger effect.
+    """
+    model = Architecture.read(model_folder)
+
+    def lora_with(alpha):
+        return Lora.fresh(
+            LoraConfig(rank=3, alpha=alpha, targets=targets), model, str(model_folder)
+        )
+
+    factors = random_adapter(lora_with(alpha=5)).factors(model)
     folder.mkdir(exist_ok=True)
-    write_adapter(folder, random_adapter(drawn).factors(model).items(), lora, model)
+    write_adapter(folder, factors.items(), lora_with(alpha), model)
     return folder
 
 
 def tokenizer():
-    """One token a character, and one for "ab". `<end>` is an EOS only in the model's config."""
+    """Return a tokenizer with a token for each printable ASCII character, and one for "ab".
+
+    The models' configs list `<end>` as a second EOS token, but the tokenizer does not.
+    """
     tokens = ["<unk>", "\n", "</s>", "<end>", "<s>", *map(chr, range(32, 127)), "ab"]
     core = Tokenizer(
         models.BPE(
             {token: id_ for id_, token in enumerate(tokens)}, [("a", "b")], unk_token="<unk>"
         )
     )
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence([]), decoders.Fuse()
+    core.pre_tokenizer = pre_tokenizers.Sequence([])
+    core.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         bos_token="<s>",
@@ -253,9 +280,12 @@ def tokenizer():
 
 
 def save_chat_model(name, folder, eos, template_end, **changes):
-    """A model that stops only at `eos`, with a template that closes each turn with `template_end`.
+    """Write a model that stops only at `eos`, and whose template ends turns with `template_end`.
 
-    Both are `</s>` or `<end>`. In a base model they differ.
+    Each of the two is either `</s>` or `<end>`. They differ in a typical base model.
+
+    Returns:
+        The folder.
     """
     chat_tokenizer = tokenizer()
     chat_tokenizer.add_special_tokens({"additional_special_tokens": ["</s>", "<end>"]})

@@ -21,6 +21,7 @@ with without_collection():
     import megatron_rl.library.train
     import megatron_rl.orchestrator.loop
     import tests.support.algorithms
-    import tests.support.compare  # noqa: F401
+    import tests.support.compare
+    import tests.support.faults  # noqa: F401
 
     megatron_rl.adapt_megatron_to_cpu()

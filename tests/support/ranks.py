@@ -33,6 +33,7 @@ import torch.distributed as dist
 import megatron_rl
 from megatron_rl.config import ParallelConfig
 from megatron_rl.parallel.world import joined_job, model_parallel
+from tests.support.faults import train_with_fault
 from tests.support.ports import free_port
 from tests.support.runs import train_each, train_watched
 
@@ -41,7 +42,7 @@ _FORK_SERVER.set_forkserver_preload(["tests.support.preload"])
 # Code in these folders is trusted to carry nothing from one training run to the next.
 _LIBRARY_FOLDERS = (sys.prefix, sys.base_prefix, *megatron_rl.__path__)
 
-_reusing_functions = {megatron_rl.train, train_each, train_watched}
+_reusing_functions = {megatron_rl.train, train_each, train_watched, train_with_fault}
 _idle_ranks_by_world_size = {}
 
 

@@ -1,4 +1,4 @@
-"""Training as it would be without replay."""
+"""Switch off the replay of sampling masks, to show what difference it makes."""
 
 from unittest import mock
 
@@ -6,4 +6,5 @@ from megatron_rl.batching import tree
 
 
 def without_masks():
+    """Return a context manager in which training ignores the samples' top-p and top-k masks."""
     return mock.patch.object(tree, "_join_masks", return_value=None)

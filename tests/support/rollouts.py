@@ -1,4 +1,4 @@
-"""Rollout files that try the awkward cases."""
+"""Random rollout files that contain the awkward cases, such as empty or unscored responses."""
 
 import json
 
@@ -14,12 +14,19 @@ TEMPERATURE = 0.8
 
 
 def write(path, rows):
+    """Write dicts to a JSON Lines file, and return its path."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
 def make(kind, model_folder):
-    rng, model = np.random.default_rng(1), load_reference(model_folder)
+    """Return the rows of one of `KINDS`, with logprobs as if a model had sampled them off-policy.
+
+    The `rollout_logprobs` are the model's plus noise, whose mean is the row's `bias` if it has one.
+    A few are missing. For an MoE model, the kinds `replayed` and `flat` also get random routes.
+    """
+    rng = np.random.default_rng(1)
+    model = load_reference(model_folder)
     rows = list(KINDS[kind](rng))
     for number, row in enumerate(rows):
         sample = Sample(
@@ -39,13 +46,14 @@ def make(kind, model_folder):
 
 
 def _routes(rng, row, shape, leaves_last_out):
-    """At random, so that samples disagree on every prefix that they share."""
+    """Return random expert choices, so that samples disagree even on a prefix that they share."""
     positions = len(row["prompt_ids"]) + len(row["response_ids"]) - leaves_last_out
     scores = rng.random((positions, shape.layers, shape.experts))
     return scores.argsort()[..., : shape.choices].tolist()
 
 
 def _ids(rng, low, high):
+    """Return between `low` and `high` random token ids, both included."""
     return rng.integers(VOCAB, size=rng.integers(low, high + 1)).tolist()
 
 
@@ -56,7 +64,7 @@ def _row(rng, group, prompt, response, **fields):
 
 
 def _single_turn(rng):
-    """Three steps of four groups."""
+    """Yield three steps of four groups, whose responses branch from, repeat or cut one another."""
     system = _ids(rng, 3, 3)
     for group in range(12):
         prompt = system + _ids(rng, 0, 9) if group % 4 else _ids(rng, 1, 1)
@@ -67,23 +75,23 @@ def _single_turn(rng):
         yield _row(
             rng, group, prompt, _ids(rng, 1, 12), finish_reason="length" if group % 2 else "stop"
         )
-        yield _row(
-            rng,
-            group,
-            prompt,
-            *([_ids(rng, 2, 5)] if group % 3 else [[]]),
-            **({"reward": None} if group % 3 == 1 else {}),
-        )
+        if group % 3 == 0:
+            yield _row(rng, group, prompt, [])
+        elif group % 3 == 1:
+            yield _row(rng, group, prompt, _ids(rng, 2, 5), reward=None)
+        else:
+            yield _row(rng, group, prompt, _ids(rng, 2, 5))
 
 
 def _sparse(rng):
-    """Four steps of four groups, in which most ranks and shards have nothing to do."""
+    """Yield four steps of four groups, in which most ranks and shards have nothing to do."""
     for group in range(16):
-        step, prompt = group // 4, _ids(rng, 4, 4)
+        step = group // 4
+        prompt = _ids(rng, 4, 4)
         last_only = {"loss_mask": [0, 0, 0, 0, 1], "bias": 0.0}
-        if group == 0:  # one trainable token in the whole step
+        if group == 0:  # The whole step has one trainable token.
             yield _row(rng, group, prompt, _ids(rng, 5, 5), **last_only)
-        elif step == 2:  # every token falls to the token mask
+        elif step == 2:  # The token mask removes every token.
             yield _row(rng, group, prompt, _ids(rng, 5, 5), loss_mask=[0, 1, 1, 0, 0], bias=-2.0)
         elif step == 3:
             yield _row(rng, group, prompt, _ids(rng, 1, 6))
@@ -91,11 +99,12 @@ def _sparse(rng):
 
 
 def _multi_turn(rng):
-    """Two steps of four groups. Each turn's prompt is the episode so far, and a tool's reply."""
+    """Yield two steps of four groups. A turn's prompt is the episode so far and a tool's reply."""
     for group in range(8):
         task = _ids(rng, 2, 6)
         for trajectory in range(3):
-            prompt, turns = task, 1 + (group + trajectory) % 3
+            prompt = task
+            turns = 1 + (group + trajectory) % 3
             for turn in range(turns):
                 response = _ids(rng, 3, 9)
                 row = _row(rng, group, prompt, response, trajectory_id=trajectory)
@@ -112,7 +121,7 @@ def _multi_turn(rng):
 
 
 def _replayed(rng):
-    """Those turns after a common start, with sampling masks and each reward function's score."""
+    """Yield multi-turn rows with a common system prompt, sampling masks and a `style` score."""
     system = _ids(rng, 2, 2)
     for number, row in enumerate(_multi_turn(rng)):
         row["prompt_ids"] = system + row["prompt_ids"]
@@ -126,7 +135,7 @@ def _replayed(rng):
 
 
 def _unrewarded(rng):
-    """Those turns with advantages, for each sample or for each token, in place of rewards."""
+    """Yield multi-turn rows that have advantages, per sample or per token, instead of rewards."""
     for number, row in enumerate(_multi_turn(rng)):
         del row["reward"]
         yield row | {
@@ -135,11 +144,11 @@ def _unrewarded(rng):
 
 
 def _flat(rng):
-    """Three steps of four groups, of which three, all four and one have equal rewards."""
+    """Yield three steps of four groups. Three, then four, then one of them have equal rewards."""
     system = _ids(rng, 2, 2)
     for group in range(12):
         task = system + _ids(rng, 2, 6)
-        # In the other groups one reward is the mean, so that it has no advantage either.
+        # Where rewards differ, one equals the mean, so that its advantage is zero too.
         for trajectory, reward in enumerate([0, 0.5, 1] if group in (2, 8, 9, 11) else [1, 1, 1]):
             first = _ids(rng, 6, 12)
             yield _row(rng, group, task, first, trajectory_id=trajectory, reward=reward)

@@ -1,4 +1,4 @@
-"""Configs for tiny runs, and running them while watching every gradient."""
+"""Make configs for tiny runs, train them while recording every gradient, and read their output."""
 
 import gc
 import json
@@ -19,17 +19,36 @@ from tests.support.rollouts import TEMPERATURE
 TOKEN_MASK = {"token_mask_eps_low": 0.2, "token_mask_eps_high": 0.28}
 # A large epsilon keeps Adam from blowing up the rounding error of a gradient near 0.
 OPTIMIZER = {"lr": 3e-3, "eps": 1e-2, "betas": [0.8, 0.9], "weight_decay": 0.1, "clip_grad": 0.5}
+# `History.layout` records these fields of Megatron's `TransformerConfig`.
+LAYOUT_FIELDS = (
+    "tensor_model_parallel_size",
+    "sequence_parallel",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "recompute_granularity",
+)
 
 
 def merge(base, changes):
+    """Return a copy of the dict `base` with `changes` applied. Nested dicts are merged in turn."""
     merged = dict(base)
     for key, value in changes.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both else value
+        both_are_dicts = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_are_dicts else value
     return merged
 
 
 def file_config(model, rollouts, output_dir, /, **changes):
+    """Return the config of a tiny run that trains on a rollout file, with no preflight check.
+
+    Args:
+        model: The model's folder.
+        rollouts: The rollout file.
+        output_dir: The run's folder.
+        **changes: Config sections that are merged into the defaults. As an exception,
+            `off_policy_correction` replaces its default, which is a token mask with token weights.
+    """
     base = {
         "output_dir": output_dir,
         "model": {"path": str(model)},
@@ -53,6 +72,14 @@ def file_config(model, rollouts, output_dir, /, **changes):
 
 
 def sampling_config(model, prompts, output_dir, /, **changes):
+    """Return the config of a tiny run that samples its rollouts, with no preflight check.
+
+    Args:
+        model: The model's folder.
+        prompts: The file of prompts.
+        output_dir: The run's folder.
+        **changes: Config sections that are merged into the defaults.
+    """
     base = {
         "output_dir": output_dir,
         "model": {"path": str(model)},
@@ -72,6 +99,8 @@ def sampling_config(model, prompts, output_dir, /, **changes):
 
 
 def read_metrics(output_dir):
+    """Return a run's metrics as one dict for each step, and fail if they are not strict JSON."""
+
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
@@ -80,71 +109,97 @@ def read_metrics(output_dir):
 
 
 def saved_rows(config, step):
+    """Return the rollouts that a run saved for one step, as a list of dicts."""
     lines = (config.output_dir / "rollouts" / f"step_{step}.jsonl").read_text().splitlines()
     return list(map(json.loads, lines))
 
 
 def assert_responses_end_in_place(rows, config):
-    """For a tiny model: at an EOS, at the token that completes a stop string, or at the limit."""
-    rollout, decode, endings = config.rollout, models.tokenizer().decode, set()
-    for ids, reason in ((row["response_ids"], row["finish_reason"]) for row in rows):
+    """Assert that each saved response of a tiny model ends exactly where it should.
+
+    That is at an EOS token, at the token that completes a stop string, or at the token limit. At
+    least two different stop strings must occur among the rows.
+    """
+    rollout = config.rollout
+    decode = models.tokenizer().decode
+    stops_seen = set()
+    for row in rows:
+        ids = row["response_ids"]
         assert not any(stop in decode(ids[:-1]) for stop in rollout.stop), decode(ids)
         stops = {stop for stop in rollout.stop if stop in decode(ids)}
         has_ended = bool(stops) or ids[-1] in (models.EOS, models.OTHER_EOS)
-        assert reason == ("stop" if has_ended else "length")
+        assert row["finish_reason"] == ("stop" if has_ended else "length")
         assert has_ended or len(ids) == rollout.max_new_tokens
-        endings |= stops
-    assert len(endings) > 1
+        stops_seen |= stops
+    assert len(stops_seen) > 1
 
 
 def read_weights(output_dir):
+    """Return the weights that a run exported at its end, by name."""
     return weights_in(output_dir / "hf")
 
 
 def weights_in(folder):
+    """Return the weights in a Hugging Face model folder by name, with stacked experts split up."""
     return Architecture.read(folder).storage.views(load_file(folder / "model.safetensors"))
 
 
 @dataclass
 class History:
-    """A run, as the tests compare it. Tensors are under Hugging Face's names."""
+    """The record of a run that tests compare. Its tensors have Hugging Face's names.
+
+    Attributes:
+        metrics: The metrics of each step.
+        gradients: The policy's gradient, before clipping, for each update that was not skipped.
+        critic_gradients: The critic's gradient for each of its updates that was not skipped.
+        weights: The weights that the run exported at its end.
+        layout: The `LAYOUT_FIELDS` with which Megatron really ran the policy.
+    """
 
     metrics: list = field(default_factory=list)
     gradients: list = field(default_factory=list)
     critic_gradients: list = field(default_factory=list)
     weights: dict = field(default_factory=dict)
+    layout: dict = field(default_factory=dict)
 
 
 def train_each(configs):
-    """Run on every rank."""
+    """Train the configs one after another in one job. Call it on every rank."""
     with joined_job():
         for config in configs:
             megatron_rl.train(config)
 
 
 def train_watched(*configs):
-    """Run on every rank. Rank 0 returns each run's `History`."""
+    """Train the configs one after another, recording every gradient. Call it on every rank.
+
+    Returns:
+        A `History` for each config. Only those on rank 0 are complete.
+    """
     with joined_job():
         return [_train_watched(config) for config in configs]
 
 
 def _train_watched(config):
-    history, apply = History(), Trainable.apply
+    history = History()
+    apply = Trainable.apply
 
     def record_and_apply(self, gradient, lr):
         if gradient.usable:
-            is_critic = self.network.architecture.value_head
-            (history.critic_gradients if is_critic else history.gradients).append(
-                {name: each.cpu() for name, each in self.hf_gradients()}
-            )
+            gradients = {name: tensor.cpu() for name, tensor in self.hf_gradients()}
+            if self.network.architecture.value_head:
+                history.critic_gradients.append(gradients)
+            else:
+                history.gradients.append(gradients)
+                history.layout = {
+                    name: getattr(self.network.config, name) for name in LAYOUT_FIELDS
+                }
         apply(self, gradient, lr)
 
     with mock.patch.object(Trainable, "apply", record_and_apply):
         megatron_rl.train(config)
-    gc.collect()  # a closed group keeps its threads for as long as a model refers to it
+    gc.collect()  # A closed process group keeps its threads for as long as a model refers to it.
     if dist.get_rank() == 0:
-        history.metrics, history.weights = (
-            read_metrics(config.output_dir),
-            read_weights(config.output_dir),
-        )
+        history.metrics = read_metrics(config.output_dir)
+        history.weights = read_weights(config.output_dir)
     return history

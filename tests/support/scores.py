@@ -1,4 +1,4 @@
-"""Scores from whole logits."""
+"""Compute logprobs and entropies from full logits, to check the product's against."""
 
 import torch
 
@@ -6,33 +6,46 @@ from tests.support import models
 
 
 def plain_scores(logits, row, token, sets):
-    """[3, targets]: the logprob, the entropy, and the logprob among each target's set."""
+    """Return what `vocab_parallel_scores` must give, computed with an ordinary softmax.
+
+    Args:
+        logits: [rows, vocabulary] The logits, already divided by the temperature.
+        row: [targets] The row that predicts each target.
+        token: [targets] The token id of each target.
+        sets: For each target, the ids in its sampling mask, or None if it has no mask.
+
+    Returns:
+        [3, targets] The logprobs, the entropies, and the logprobs within the sampling masks.
+    """
     log_p = logits.log_softmax(dim=1)[row]
     allowed = torch.zeros_like(log_p, dtype=torch.bool)
-    for own, ids in zip(allowed, sets, strict=True):
-        own[slice(None) if ids is None else ids] = True
+    for is_allowed, ids in zip(allowed, sets, strict=True):
+        is_allowed[slice(None) if ids is None else ids] = True
     restricted = log_p.where(allowed, -torch.inf).log_softmax(dim=1)
-    at = torch.arange(len(row)), token
-    return torch.stack([log_p[at], -(log_p.exp() * log_p).sum(dim=1), restricted[at]])
+    index = (torch.arange(len(row)), token)
+    return torch.stack([log_p[index], -(log_p.exp() * log_p).sum(dim=1), restricted[index]])
 
 
 @torch.no_grad()
 def logprobs_in(model, rows):
-    """A Transformers model's, of each response token of these saved rollouts."""
-    found = []
+    """Return a Transformers model's logprobs of the response tokens of saved rows, as a list."""
+    logprobs = []
     for row in rows:
         ids = torch.tensor(row["prompt_ids"] + row["response_ids"])
         scores = model(input_ids=ids[None]).logits[0, :-1].log_softmax(1)
-        found += scores.gather(1, ids[1:, None])[-len(row["response_ids"]) :, 0].tolist()
-    return found
+        logprobs += scores.gather(1, ids[1:, None])[-len(row["response_ids"]) :, 0].tolist()
+    return logprobs
 
 
 @torch.no_grad()
 def logprobs_with_one_end(model, sample, temperature, ends=(models.EOS, models.OTHER_EOS)):
-    """Each trainable token's logprob, where any of the end tokens has the probability of all."""
+    """Return the logprobs of a sample's trainable tokens, counting all end tokens as one token.
+
+    Each id in `ends` gets the summed probability of all of them, as it does in distillation.
+    """
     ids = torch.tensor([*sample.prompt_ids, *sample.response_ids], dtype=torch.int64)
     logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
     probabilities = (logits / temperature).softmax(dim=1)
     probabilities[:, ends] = probabilities[:, ends].sum(dim=1, keepdim=True)
-    of_response = probabilities.gather(1, ids[len(sample.prompt_ids) :, None])[:, 0]
-    return of_response.log()[torch.tensor(sample.trainable)]
+    response_probabilities = probabilities.gather(1, ids[len(sample.prompt_ids) :, None])[:, 0]
+    return response_probabilities.log()[torch.tensor(sample.trainable)]

@@ -1,4 +1,4 @@
-"""Trees to attend over, and attention written the plain way."""
+"""Prefix trees to attend over, and attention with a dense mask to check the product's against."""
 
 import numpy as np
 import torch
@@ -12,27 +12,37 @@ from megatron_rl.model.ops.attention import TreeMask, tree_attention
 
 
 def tree_mask(ranks, device="cpu", seed=0):
-    """Two groups over several blocks, as the last context-parallel rank sees them."""
+    """Return the mask of a random tree of two groups, which spans several attention blocks.
+
+    Its queries are the positions that the last of `ranks` context-parallel ranks holds.
+    """
     rng = np.random.default_rng(seed)
     prompts = [rng.integers(99, size=size) for size in (400, 30)]
     samples = [
-        Sample(p, rng.integers(99, size=rng.integers(20, 300))) for p in prompts for _ in range(3)
+        Sample(prompt, rng.integers(99, size=rng.integers(20, 300)))
+        for prompt in prompts
+        for _ in range(3)
     ]
     sequences = [TrainingSequence.from_sample(sample) for sample in samples]
     (((pack, _),),) = plan_update(sequences, PackingRules(10_000, length_multiple=128 * ranks))
     tree = pack.tree()
-    vectors = (torch.tensor(each, device=device) for each in (tree.depth, tree.subtree_end))
+    vectors = (torch.tensor(array, device=device) for array in (tree.depth, tree.subtree_end))
     return TreeMask(range(ranks - 1, pack.size, ranks), *vectors)
 
 
 def one_sequence_mask(length, device="cpu"):
+    """Return the mask of a tree with no branches, which is an ordinary causal mask."""
     depth = torch.arange(length, device=device)
     return TreeMask(range(length), depth, torch.full_like(depth, length), is_one_sequence=True)
 
 
 def dense(mask, window):
-    """From each token's chain of ancestors, not from `subtree_end`."""
-    allowed, path = torch.zeros(len(mask.depth), len(mask.depth), dtype=torch.bool), []
+    """Return a tree mask as a [queries, keys] boolean matrix, with an optional sliding window.
+
+    It follows each token's ancestors, and so does not rely on `subtree_end` as the product does.
+    """
+    allowed = torch.zeros(len(mask.depth), len(mask.depth), dtype=torch.bool)
+    path = []
     for position, depth in enumerate(mask.depth.tolist()):
         path = [*path[:depth], position]
         allowed[position, path[-window:] if window else path] = True
@@ -40,6 +50,7 @@ def dense(mask, window):
 
 
 def inputs(mask, dtype, head_dim=8):
+    """Return a random query with four heads, and a key and a value with two, for a tree mask."""
     torch.manual_seed(0)
     shapes = [(len(mask.queries), 4), (len(mask.depth), 2), (len(mask.depth), 2)]
     return [
@@ -48,18 +59,24 @@ def inputs(mask, dtype, head_dim=8):
 
 
 def plain_attention(query, key, value, mask, window):
-    heads_first = (each.transpose(0, 1) for each in (query, key, value))
+    """Compute attention over a tree with torch's own kernel and a dense mask."""
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
     return F.scaled_dot_product_attention(
         *heads_first, dense(mask, window), scale=0.3, enable_gqa=True
     ).transpose(0, 1)
 
 
 def our_attention(query, key, value, mask, window):
+    """Compute the product's attention over a tree, with the arguments of `plain_attention`."""
     return tree_attention(query, key, value, mask, window, 0.3)
 
 
-def output_and_gradients(function, tensors, *others):
-    leaves = [each.detach().requires_grad_() for each in tensors]
-    output = function(*leaves, *others)
+def output_and_gradients(function, tensors, *arguments):
+    """Return `function(*tensors, *arguments)`, followed by the gradient of each of the tensors.
+
+    The output's gradient is random, but is the same on every call and in every dtype.
+    """
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    output = function(*leaves, *arguments)
     upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     return [output.detach(), *torch.autograd.grad(output, leaves, upstream.to(output))]

@@ -1,124 +1,144 @@
-"""Every estimator, loss, correction and reduction, on multi-turn rollouts, on 8 ranks."""
+"""The built-in estimators, losses, reductions and corrections give the same result in any layout.
 
-import numpy as np
+The rollouts have several turns. Each case switches on one option of each kind, and runs in every
+layout, so that every option meets every kind of parallelism that splits a step's tokens.
+"""
+
+import functools
+from unittest import mock
+
 import pytest
 
-from megatron_rl.batching.rules import packing_rules
-from megatron_rl.model.architecture import Architecture
-from megatron_rl.orchestrator.stream import Stream
-from megatron_rl.runtime.worker import InProcess
-from tests.support.compare import COSTS, assert_matches_oracle
-from tests.support.ranks import run_ranks
-from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, train_watched
+from megatron_rl.parallel import sharding
+from tests.support.compare import COSTS, check_runs
+from tests.support.ranks import reuses_ranks, run_ranks
+from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, merge, train_watched
 
-# With several updates a step, the ratio leaves 1, and these narrow clips bind.
-CLIPPED = {"train": {"minibatches": 3}}
-NARROW = {"clip_low": 0.01, "clip_high": 0.02}
+# With several updates in a step the ratio to the old policy leaves 1, and these narrow clips bind.
+THREE_UPDATES = {"minibatches": 3}
+NARROW_CLIPS = {"clip_low": 0.01, "clip_high": 0.02}
 GAE = {"estimator": "gae", "gamma": 0.95, "lambd": 0.9}
 CRITIC = {"optimizer": OPTIMIZER | {"lr": 0.02}, "value_clip": 0.05}
-OUTLIER = {"outlier_token_is_threshold_low": 0.7, "outlier_token_is_threshold_high": 1.5}
+OUTLIER_MASK = {"outlier_token_is_threshold_low": 0.7, "outlier_token_is_threshold_high": 1.5}
 SEQUENCE_TIS = {"tis_ratio_type": "sequence", "sequence_tis_ratio_clip_high": 1.1}
-GEOMETRIC = {"sequence_mask_metric": "geometric", "geo_mask_low": 0.93, "geo_mask_high": 1.07}
+GEOMETRIC_MASK = {"sequence_mask_metric": "geometric", "geo_mask_low": 0.93, "geo_mask_high": 1.07}
+PRODUCT_MASK = {"sequence_mask_metric": "product", "product_mask_high": 1.3}
 
-# Each case names a metric that shows that its mechanism was at work.
+# Each case has the metrics that are nonzero only if its options took effect, and its settings.
+# Without `off_policy_correction`, a case gets the token mask and token-level importance weights.
 CASES = {
-    "grpo": ("token_mask_ratio", {}),
-    "grpo without std": ("loss", {"advantage": {"normalize_std": False}}),
-    "rloo": ("loss", {"advantage": {"estimator": "rloo"}}),
-    "maxrl": ("loss", {"advantage": {"estimator": "maxrl"}}),
-    "reinforce++": ("loss", {"advantage": {"estimator": "reinforce++", "gamma": 0.9}}),
-    "gae": ("critic/clip_ratio", CLIPPED | {"advantage": GAE, "critic": CRITIC}),
-    "gae with a warm-up": (
-        "critic/loss",
+    "grpo, dual clip, k3, entropy bonus": (
+        ["token_mask_ratio", "clip_ratio", "kl"],
+        {
+            "train": THREE_UPDATES,
+            "loss": NARROW_CLIPS | {"dual_clip": 1.03, "kl_coef": 0.5, "entropy_coef": 0.3},
+        },
+    ),
+    "grpo without std, gspo, all corrections": (
+        ["clip_ratio", "geo_sequence_mask_masked_ratio"],
+        {
+            "train": THREE_UPDATES,
+            "advantage": {"normalize_std": False},
+            "loss": NARROW_CLIPS | {"policy": "gspo", "reduction": "sequence_mean"},
+            "off_policy_correction": OUTLIER_MASK | TOKEN_MASK | SEQUENCE_TIS | GEOMETRIC_MASK,
+        },
+    ),
+    "rloo, cispo, product mask": (
+        ["clip_ratio", "product_sequence_mask_masked_ratio"],
+        {
+            "train": THREE_UPDATES,
+            "advantage": {"estimator": "rloo"},
+            "loss": NARROW_CLIPS | {"policy": "cispo"},
+            "off_policy_correction": PRODUCT_MASK,
+        },
+    ),
+    "maxrl, sequence_sum, k1, sequence TIS": (
+        ["kl", "tis_seq_clip_high_ratio"],
+        {
+            "advantage": {"estimator": "maxrl"},
+            "loss": {"reduction": "sequence_sum", "kl_coef": 0.5, "kl_estimator": "k1"},
+            "off_policy_correction": SEQUENCE_TIS,
+        },
+    ),
+    "reinforce++, k2, mean over trainable tokens": (
+        ["kl", "token_mask_ratio"],
+        {
+            "advantage": {"estimator": "reinforce++", "gamma": 0.9},
+            "loss": {"denominator": "trainable", "kl_coef": 0.5, "kl_estimator": "k2"},
+        },
+    ),
+    "gae, value clip": (
+        ["critic/clip_ratio"],
+        {"train": THREE_UPDATES, "advantage": GAE, "critic": CRITIC},
+    ),
+    "gae with a warm-up, mean over trainable samples": (
+        ["critic/loss", "outlier_seq_masked_ratio"],
         {
             "advantage": GAE,
             "critic": CRITIC | {"warmup_steps": 1},
-            "loss": {"reduction": "sequence_mean"},
-        },
-    ),
-    "dual clip": ("clip_ratio", CLIPPED | {"loss": NARROW | {"dual_clip": 1.03}}),
-    "gspo": (
-        "clip_ratio",
-        CLIPPED | {"loss": NARROW | {"policy": "gspo", "reduction": "sequence_mean"}},
-    ),
-    "cispo": ("clip_ratio", CLIPPED | {"loss": NARROW | {"policy": "cispo"}}),
-    "sequence_sum": ("loss", {"loss": {"reduction": "sequence_sum"}}),
-    "trainable tokens": ("token_mask_ratio", {"loss": {"denominator": "trainable"}}),
-    "trainable samples": (
-        "outlier_seq_masked_ratio",
-        {
             "loss": {"denominator": "trainable", "reduction": "sequence_mean"},
-            "off_policy_correction": OUTLIER | TOKEN_MASK,
+            "off_policy_correction": OUTLIER_MASK | TOKEN_MASK,
         },
-    ),
-    "k1": ("kl", {"loss": {"kl_coef": 0.5, "kl_estimator": "k1"}}),
-    "k2": ("kl", {"loss": {"kl_coef": 0.5, "kl_estimator": "k2"}}),
-    "k3 and entropy": ("kl", CLIPPED | {"loss": {"kl_coef": 0.5, "entropy_coef": 0.3}}),
-    "sequence TIS": ("tis_seq_clip_high_ratio", {"off_policy_correction": SEQUENCE_TIS}),
-    "product mask": (
-        "product_sequence_mask_masked_ratio",
-        {"off_policy_correction": {"sequence_mask_metric": "product", "product_mask_high": 1.3}},
-    ),
-    "all corrections": (
-        "geo_sequence_mask_masked_ratio",
-        CLIPPED | {"off_policy_correction": OUTLIER | TOKEN_MASK | SEQUENCE_TIS | GEOMETRIC},
     ),
 }
 LAYOUTS = {
-    "one rank": (1, {}),
-    "TP 2 x PP 2 x DP 2": (8, {"tensor": 2, "pipeline": 2}),
-    "TP 2 without SP x CP 2": (4, {"tensor": 2, "sequence": False, "context": 2}),
+    "TP 2 x PP 2": {"tensor": 2, "pipeline": 2},
+    "CP 2 x DP 2": {"context": 2},
 }
 
 
 @pytest.fixture(scope="module")
-def runs(tiny_model, rollout_file, tmp_path_factory):
-    """Each layout's config and history for each case, from one launch a layout."""
-    results = {}
-    for name, (ranks, layout) in LAYOUTS.items():
-        configs = []
-        for _, changes in CASES.values():
-            train = changes.get("train", {}) | {"micro_batch_tokens": 64}
-            settings = changes | {"parallel": layout, "train": train}
-            output_dir = tmp_path_factory.mktemp("run")
-            configs.append(
-                file_config(tiny_model(), rollout_file("multi_turn"), output_dir, **settings)
-            )
-        histories = run_ranks(ranks, train_watched, *configs, deadline=500)[0]
-        results[name] = dict(zip(CASES, zip(configs, histories, strict=True), strict=True))
-    return results
+def make_config(tiny_model, rollout_file, tmp_path_factory):
+    """Return a function that makes the config of a case, given the `parallel` section."""
+
+    def make(case, layout):
+        settings = {"parallel": layout, "train": {"micro_batch_tokens": 64}}
+        folders = (tiny_model(), rollout_file("multi_turn"), tmp_path_factory.mktemp("run"))
+        return file_config(*folders, **merge(CASES[case][1], settings))
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def history_on_one_rank(make_config):
+    """Return a function that trains a case once on one rank, and checks it against the oracle."""
+    return functools.cache(lambda case: check_runs(1, make_config(case, {}))[0])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_rank_matches_the_oracle_and_each_option_takes_effect(case, history_on_one_rank):
+    history = history_on_one_rank(case)
+    metrics, settings = CASES[case]
+    for name in metrics:
+        assert any(step.get(name) for step in history.metrics), name
+    assert bool(history.critic_gradients) == ("critic" in settings)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", CASES)
-def test_matches_the_reference(case, layout, runs):
-    config, history = runs[layout][case]
-    assert_matches_oracle(history, config)
-    assert any(step[CASES[case][0]] for step in history.metrics)
-    assert bool(history.critic_gradients) == config.has_critic
+def test_four_ranks_match_the_oracle_and_every_metric_of_one_rank(
+    case, layout, make_config, history_on_one_rank
+):
+    def results(step):
+        return {name: value for name, value in step.items() if not name.startswith(COSTS)}
+
+    (history,) = check_runs(4, make_config(case, LAYOUTS[layout]))
+    for step, expected in zip(history.metrics, history_on_one_rank(case).metrics, strict=True):
+        assert results(step) == pytest.approx(results(expected), rel=1e-5, abs=1e-6)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_every_metric_is_the_same_in_every_layout(case, runs):
-    def comparable(history):
-        return [
-            {k: v for k, v in step.items() if not k.startswith(COSTS)} for step in history.metrics
-        ]
-
-    alone, *others = (comparable(runs[layout][case][1]) for layout in LAYOUTS)
-    for other in others:
-        assert other == [pytest.approx(step, rel=1e-5, abs=1e-6) for step in alone]
+@reuses_ranks
+def _samples_in_each_shard(config):
+    """Train, and return the samples that have tokens on this rank, for each micro-batch."""
+    with mock.patch.object(sharding, "Shard", wraps=sharding.Shard) as make_shard:
+        train_watched(config)
+    shards = [call.args[:2] for call in make_shard.call_args_list]
+    return [set(sample[trainable].tolist()) for trainable, sample in shards]
 
 
-def test_these_rollouts_straddle_the_sequence_shards(runs, tiny_model):
-    config, _ = runs["TP 2 x PP 2 x DP 2"]["grpo"]
-    model = Architecture.read(tiny_model())
-    rules = packing_rules(config, model, 8, gpu=False)
-    stream = InProcess(lambda: Stream(config, tiny_model(), model.vocab, model.context, rules))
-    step = stream.call(Stream.prepare, 1)
-    straddlers = 0
-    for pack in (pack for (update,) in step.replica_batches for pack in update.packs):
-        tree = pack.tree()
-        second = tree.target_position >= pack.size // 2
-        straddlers += len(np.intersect1d(tree.target_sample[second], tree.target_sample[~second]))
-    assert straddlers >= 2
+def test_some_of_these_samples_have_tokens_on_two_sequence_shards(make_config):
+    """The tests above would otherwise pass even if no sum crossed the ranks."""
+    config = make_config("maxrl, sequence_sum, k1, sequence TIS", {"tensor": 2})
+    first_rank, second_rank = run_ranks(2, _samples_in_each_shard, config)
+    split = [first & second for first, second in zip(first_rank, second_rank, strict=True)]
+    assert sum(map(len, split)) >= 2

@@ -1,4 +1,7 @@
-"""What changes the speed, the memory or the files of a run, and never its result."""
+"""Options that change a run's speed, memory or files, and must never change its result.
+
+They are `model.megatron`, optimizer offloading, exports during a run, and profiling.
+"""
 
 import functools
 import json
@@ -16,20 +19,22 @@ from megatron_rl.model.distributed.transformer_config import transformer_config
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.runtime.errors import UserError
 from tests.support.compare import assert_matches_oracle, assert_tensors_match, check_runs
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import OPTIMIZER, file_config, read_weights, train_watched
 
 
 @pytest.fixture
 def settings(tiny_model, rollout_file, tmp_path):
+    """Return a function that makes the config of a two-step run, in a folder of the given name."""
+
     def make(name, design="llama", **changes):
         inputs = tiny_model(design), rollout_file("single_turn", design), tmp_path / name
-        return file_config(*inputs, **{"train": {"micro_batch_tokens": 32}} | changes)
+        return file_config(*inputs, **{"train": {"steps": 2, "micro_batch_tokens": 32}} | changes)
 
     return make
 
 
-def test_megatrons_fields_keep_the_gradient(settings):
+def test_the_allowed_megatron_fields_do_not_change_the_result(settings):
     selective = {"recompute_granularity": "selective"}
     cases = [
         (
@@ -94,12 +99,13 @@ def test_a_field_reaches_megatron_with_its_type(settings):
         ({"recompute_granularity": "full"}, r"refuses model.megatron \(recompute_granularity\)"),
     ],
 )
-def test_any_other_field_is_refused_by_name(fields, words, settings):
+def test_an_unknown_unsafe_or_invalid_megatron_field_is_refused_by_name(fields, words, settings):
     with pytest.raises(UserError, match=words):
         _megatrons_config(settings("run", model={"megatron": fields}))
 
 
-def _train_in_slices(*configs):
+@reuses_ranks
+def _train_with_small_offload_slices(*configs):
     with mock.patch.object(offload, "SLICE_ELEMENTS", 100):
         return train_watched(*configs)
 
@@ -107,22 +113,31 @@ def _train_in_slices(*configs):
 def test_offloading_changes_no_update(settings):
     offloaded = OPTIMIZER | {"offload": True}
     critic = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": offloaded}}
-    exact = [
+    in_float32 = [
         settings("experts", "mixtral", optimizer=offloaded, parallel={"expert": 2}),
-        settings("whole", optimizer=offloaded, parallel={"distributed_optimizer": False}, **critic),
+        settings(
+            "unsharded", optimizer=offloaded, parallel={"distributed_optimizer": False}, **critic
+        ),
     ]
-    rounded = [
-        settings(f"{split}-{on}", model={"dtype": "bfloat16"}, optimizer={"offload": on}, **layout)
-        for split, layout in enumerate([{}, {"parallel": {"tensor": 2}}])
-        for on in (False, True)
+    # The oracle cannot judge bfloat16, so these runs are compared with and without offloading.
+    in_bfloat16 = [
+        settings(
+            f"{tensor}-{offloads}",
+            model={"dtype": "bfloat16"},
+            optimizer={"offload": offloads},
+            parallel={"tensor": tensor},
+        )
+        for tensor in (1, 2)
+        for offloads in (False, True)
     ]
-    histories = run_ranks(2, _train_in_slices, *exact, *rounded)[0]
-    for history, config in zip(histories, exact, strict=False):
+    histories = run_ranks(2, _train_with_small_offload_slices, *in_float32, *in_bfloat16)[0]
+    for history, config in zip(histories, in_float32, strict=False):
         assert_matches_oracle(history, config)
     for plain, on_host in (histories[2:4], histories[4:]):
         assert_tensors_match(on_host.weights, plain.weights, "weights", 0)
 
 
+@reuses_ranks
 def _train_with_small_buckets(*configs):
     small = functools.partial(trainable.DistributedDataParallelConfig, bucket_size=100)
     with mock.patch.object(trainable, "DistributedDataParallelConfig", small):
@@ -130,8 +145,8 @@ def _train_with_small_buckets(*configs):
 
 
 def test_no_pass_or_export_reads_weights_that_are_still_being_gathered(settings):
-    """The heads' weights get a bucket of their own, as in a large model."""
-    several_updates = {"micro_batch_tokens": 32, "minibatches": 2}
+    """Small DDP buckets give the output and value heads their own bucket, as in a large model."""
+    several_updates = {"steps": 2, "micro_batch_tokens": 32, "minibatches": 2}
     critic = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
     configs = [
         settings("dense", "llama3", train=several_updates, **critic),
@@ -142,7 +157,7 @@ def test_no_pass_or_export_reads_weights_that_are_still_being_gathered(settings)
         assert_matches_oracle(history, config)
 
 
-def test_exports_along_the_way_and_profiles(settings):
+def test_hf_every_exports_those_steps_and_profile_steps_writes_a_trace_for_each_rank(settings):
     checkpoint = {"every": 1, "keep": 1, "hf_every": 2}
     long, short = (
         settings(str(steps), checkpoint=checkpoint, train={"steps": steps, "profile_steps": [3]})
@@ -153,8 +168,8 @@ def test_exports_along_the_way_and_profiles(settings):
     assert sorted(path.name for path in exports.iterdir()) == ["step_2", "step_4"]
     assert megatron_rl.load_config(long.output_dir / "config.yaml") == long
     assert len(Architecture.read(exports / "step_2").layers) == 2
-    at_two = load_file(exports / "step_2" / "model.safetensors")
-    assert_tensors_match(at_two, read_weights(short.output_dir), "weights", 0)
+    after_two_steps = load_file(exports / "step_2" / "model.safetensors")
+    assert_tensors_match(after_two_steps, read_weights(short.output_dir), "weights", 0)
 
     traces = sorted((long.output_dir / "profiles").iterdir())
     assert [path.name for path in traces] == ["step_3_rank_0.json", "step_3_rank_1.json"]

@@ -1,4 +1,7 @@
-"""Samples with no advantage get no backward pass, and no result shows it."""
+"""Samples with zero advantage skip the backward pass, without changing any result of training.
+
+A flat group is one whose rewards are all equal, so that all of its advantages are zero.
+"""
 
 from unittest import mock
 
@@ -6,21 +9,22 @@ import pytest
 
 from megatron_rl.config import Config
 from megatron_rl.model.distributed.network import Network
-from tests.support.compare import COSTS, assert_matches_oracle, assert_tensors_match
-from tests.support.ranks import run_ranks
+from tests.support.compare import COSTS, assert_tensors_match, check_runs
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import TOKEN_MASK, file_config, merge, train_watched
 
-SMALL = {"train": {"micro_batch_tokens": 40}}
-TWICE = {"train": {"minibatches": 2}}
+SMALL_MICRO_BATCHES = {"train": {"micro_batch_tokens": 40}}
+TWO_UPDATES = {"train": {"minibatches": 2}}
+# Each case is a model, a layout for four ranks, and further settings.
 CASES = {
     "DP 4": ("llama", {}, {}),
-    "TP 2 x PP 2, two updates a step": ("llama", {"tensor": 2, "pipeline": 2}, TWICE),
+    "TP 2 x PP 2, two updates a step": ("llama", {"tensor": 2, "pipeline": 2}, TWO_UPDATES),
     "TP 2 without SP x CP 2, prompt_mean": (
         "llama",
         {"tensor": 2, "sequence": False, "context": 2},
         {"loss": {"reduction": "prompt_mean"}},
     ),
-    "PP 2 x VPP 2 x DP 2, GSPO, whole optimizer": (
+    "PP 2 x VPP 2 x DP 2, GSPO, unsharded optimizer": (
         "llama3",
         {"pipeline": 2, "virtual_pipeline": 2, "distributed_optimizer": False},
         {"loss": {"policy": "gspo", "reduction": "sequence_mean"}},
@@ -35,24 +39,19 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def config_of(tiny_model, rollout_file, tmp_path_factory):
+    """Return a function that makes a config whose steps have different shares of flat groups."""
+
     def make(design="llama", **changes):
         folders = tiny_model(design), rollout_file("flat", design), tmp_path_factory.mktemp("run")
-        return file_config(*folders, **merge(SMALL, changes))
+        return file_config(*folders, **merge(SMALL_MICRO_BATCHES, changes))
 
     return make
 
 
-@pytest.fixture(scope="module")
-def runs(config_of):
-    configs = [config_of(model, parallel=layout, **rest) for model, layout, rest in CASES.values()]
-    histories = run_ranks(4, train_watched, *configs)[0]
-    return dict(zip(CASES, zip(histories, configs, strict=True), strict=True))
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_every_result_is_the_references(case, runs):
-    history, config = runs[case]
-    assert_matches_oracle(history, config)
+def test_a_run_that_skips_flat_groups_matches_the_oracle(case, config_of):
+    design, layout, changes = CASES[case]
+    (history,) = check_runs(4, config_of(design, parallel=layout, **changes))
     most_flat, all_flat, one_flat = history.metrics
     assert 0 < most_flat["backward_tokens"] < 0.5 * most_flat["computed_tokens"]
     assert 0 < one_flat["backward_tokens"] < one_flat["computed_tokens"]
@@ -60,9 +59,11 @@ def test_every_result_is_the_references(case, runs):
     assert all_flat["kept_tokens"] > 0
 
 
-def _with_and_without_skipping(skipping, plain):
-    """Also the positions that Megatron's schedule was given for a backward pass."""
-    run_schedule, sizes = Network.run_schedule, []
+@reuses_ranks
+def _train_with_and_without_skipping(skipping, plain):
+    """Return both runs' histories, and how many positions the first run backpropagated through."""
+    run_schedule = Network.run_schedule
+    sizes = []
 
     def counting(self, chunks, batches, head, forward_only):
         sizes.extend(batch.size for batch in batches if not forward_only)
@@ -75,21 +76,21 @@ def _with_and_without_skipping(skipping, plain):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])
-def test_every_metric_is_as_without_skipping(lora, config_of):
-    settings = {"model": {"lora": lora}, "off_policy_correction": TOKEN_MASK} | TWICE
+def test_every_metric_and_gradient_is_the_same_without_skipping(lora, config_of):
+    settings = {"model": {"lora": lora}, "off_policy_correction": TOKEN_MASK} | TWO_UPDATES
     configs = config_of(**settings), config_of(**settings)
-    ((skipped, plain, positions),) = run_ranks(1, _with_and_without_skipping, *configs)
+    ((skipped, plain, positions),) = run_ranks(1, _train_with_and_without_skipping, *configs)
 
     assert positions == sum(step["backward_tokens"] for step in skipped.metrics)
     assert positions < sum(step["backward_tokens"] for step in plain.metrics) / 2
-    for ours, theirs in zip(skipped.metrics, plain.metrics, strict=True):
-        results = {name: value for name, value in theirs.items() if not name.startswith(COSTS)}
-        assert {name: ours[name] for name in results} == pytest.approx(results, rel=1e-5, abs=1e-6)
-    for ours, theirs in zip(skipped.gradients, plain.gradients, strict=True):
-        assert_tensors_match(ours, theirs, "gradients")
+    for step, plain_step in zip(skipped.metrics, plain.metrics, strict=True):
+        results = {name: value for name, value in plain_step.items() if not name.startswith(COSTS)}
+        assert {name: step[name] for name in results} == pytest.approx(results, rel=1e-5, abs=1e-6)
+    for gradients, expected in zip(skipped.gradients, plain.gradients, strict=True):
+        assert_tensors_match(gradients, expected, "gradients")
 
 
-def test_any_other_term_gives_them_a_gradient(config_of, tiny_model):
+def test_no_group_is_skipped_if_a_loss_term_does_not_depend_on_advantages(config_of, tiny_model):
     configs = [
         config_of(loss={"kl_coef": 0.5}),
         config_of(loss={"entropy_coef": 0.3}),

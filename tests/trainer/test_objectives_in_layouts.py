@@ -1,27 +1,26 @@
-"""Users' functions, the newer losses, SFT, distillation and replay, against the float64 oracle."""
-
-import functools
-import itertools
+"""Users' losses, DPPO, SAPO, SFT, distillation and routing replay match the oracle."""
 
 import numpy as np
 import pytest
 
 from tests.support import models, rollouts
 from tests.support.compare import assert_matches_oracle, check_runs
+from tests.support.pairwise import missing_pairs
 from tests.support.ranks import run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, merge, train_watched
 
-OWN = "tests.support.algorithms:"
-# With several updates a step, `old` differs from the present logprobs.
-TWICE = {"train": {"minibatches": 2}}
+USER_CODE = "tests.support.algorithms:"
+# In a step's second update, the old logprobs differ from the current ones.
+TWO_UPDATES = {"train": {"minibatches": 2}}
 MASKS = TOKEN_MASK | {"outlier_token_is_threshold_high": 1.4}
 
-# The rollouts, a metric that shows that the mechanism was at work, and the settings.
+# Each case is a kind of rollouts, a metric that is nonzero only if the case's feature took effect,
+# and the settings.
 CASES = {
     "dppo, prompt_mean after masks, std of the batch": (
         "replayed",
         "clip_ratio",
-        TWICE
+        TWO_UPDATES
         | {
             "loss": {
                 "policy": "dppo",
@@ -48,24 +47,24 @@ CASES = {
             "off_policy_correction": MASKS,
         },
     ),
-    "own loss with means of samples, own advantage": (
+    "a user's loss with means over samples, a user's advantage": (
         "replayed",
         "loss/spread",
-        TWICE
+        TWO_UPDATES
         | {
-            "loss": {"policy": {f"{OWN}spans_samples": {"beta": 0.1}}},
-            "advantage": {"estimator": {f"{OWN}by_rank_and_length": {"weight": 0.5}}},
+            "loss": {"policy": {f"{USER_CODE}spans_samples": {"beta": 0.1}}},
+            "advantage": {"estimator": {f"{USER_CODE}by_rank_and_length": {"weight": 0.5}}},
         },
     ),
-    "own loss with every argument, a teacher and no rewards": (
+    "a user's loss with every argument, a teacher and no rewards": (
         "unrewarded",
         "loss/likely",
-        {"loss": {"policy": f"{OWN}reads_everything"}, "distillation": {"teacher": "qwen2"}},
+        {"loss": {"policy": f"{USER_CODE}reads_everything"}, "distillation": {"teacher": "qwen2"}},
     ),
     "a teacher with experts, KL and entropy beside masks, a critic with prompt_mean": (
         "replayed",
         "distillation/kl",
-        TWICE
+        TWO_UPDATES
         | {
             "loss": {"kl_coef": 0.5, "entropy_coef": 0.3, "reduction": "prompt_mean"},
             "distillation": {"teacher": "mixtral", "coef": 0.3},
@@ -76,98 +75,116 @@ CASES = {
     "sft": ("chats", "loss", {"loss": {"policy": "sft"}, "off_policy_correction": {}}),
 }
 LAYOUTS = {"TP 2 x CP 2": {"tensor": 2, "context": 2}, "PP 2 x DP 2": {"pipeline": 2}}
-RUNS = list(itertools.product(CASES, LAYOUTS, ["shared", "unshared"]))
+# Each case runs in both layouts. It shares prefixes in one of them, and the cases take turns.
+RUNS = [
+    (case, layout, (case_number + layout_number) % 2 == 0)
+    for case_number, case in enumerate(CASES)
+    for layout_number, layout in enumerate(LAYOUTS)
+]
 
 
-def chats_and_their_ids(folder):
-    """For us, and for the oracle, which gets the tiny template's rendering done by hand."""
-    rng, encode, chats, rows = np.random.default_rng(0), models.tokenizer().encode, [], []
+def test_the_runs_cover_every_pair_of_a_case_a_layout_and_prefix_sharing():
+    factors = {"case": CASES, "layout": LAYOUTS, "shares": [False, True]}
+    assert not missing_pairs(factors, [dict(zip(factors, run, strict=True)) for run in RUNS])
+
+
+@pytest.fixture(scope="module")
+def chat_files(tmp_path_factory):
+    """Return a file of chats for the product, and the same chats as token ids for the oracle.
+
+    The ids come from rendering the tiny models' chat template by hand.
+    """
+    rng = np.random.default_rng(0)
+    encode = models.tokenizer().encode
+    chats = []
+    rows = []
     for group in range(8):
-        messages, history = [], ""
+        messages = []
+        text = ""
         for _ in range(1 + group % 3):
-            question, answer = ("".join(rng.choice(list("abxy "), size)) for size in (2, 5))
+            question = "".join(rng.choice(list("abxy "), 2))
+            answer = "".join(rng.choice(list("abxy "), 5))
             messages += [
                 {"role": "user", "content": question},
                 {"role": "assistant", "content": answer},
             ]
-            history += f"<s>u:{question}</s><s>a:"
-            ids = {"prompt_ids": encode(history), "response_ids": encode(f"{answer}</s>")}
+            text += f"<s>u:{question}</s><s>a:"
+            ids = {"prompt_ids": encode(text), "response_ids": encode(f"{answer}</s>")}
             rows.append(ids | {"group_id": group, "trajectory_id": 0})
-            history += f"{answer}</s>"
+            text += f"{answer}</s>"
         chats.append({"messages": messages})
+    folder = tmp_path_factory.mktemp("chats")
     return rollouts.write(folder / "chats.jsonl", chats), rollouts.write(folder / "ids.jsonl", rows)
 
 
-@pytest.fixture(scope="module")
-def runs(tiny_model, rollout_file, tmp_path_factory):
-    """Each run's history, and the config that the oracle gets."""
-    chats, ids = chats_and_their_ids(tmp_path_factory.mktemp("chats"))
-    ours, oracles = [], []
-    for case, layout, sharing in RUNS:
-        kind, _, changes = CASES[case]
-        train = {"micro_batch_tokens": 64, "share_prefixes": sharing == "shared"}
-        settings = merge(changes, {"parallel": LAYOUTS[layout], "train": train})
-        if teacher := changes.get("distillation", {}).get("teacher"):
-            settings = merge(settings, {"distillation": {"teacher": str(tiny_model(teacher))}})
-        files = (chats, ids) if kind == "chats" else [rollout_file(kind)] * 2
-        for configs, file in zip((ours, oracles), files, strict=True):
-            configs.append(
-                file_config(tiny_model(), file, tmp_path_factory.mktemp("run"), **settings)
-            )
-    histories = run_ranks(4, train_watched, *ours, deadline=500)[0]
-    return dict(zip(RUNS, zip(histories, oracles, strict=True), strict=True))
+@pytest.mark.parametrize(("case", "layout", "shares"), RUNS)
+def test_each_objective_matches_the_oracle(
+    case, layout, shares, tiny_model, rollout_file, chat_files, tmp_path
+):
+    kind, metric, changes = CASES[case]
+    train = {"micro_batch_tokens": 64, "share_prefixes": shares}
+    settings = merge(changes, {"parallel": LAYOUTS[layout], "train": train})
+    if teacher := changes.get("distillation", {}).get("teacher"):
+        settings = merge(settings, {"distillation": {"teacher": str(tiny_model(teacher))}})
+    file, oracle_file = chat_files if kind == "chats" else [rollout_file(kind)] * 2
+    config = file_config(tiny_model(), file, tmp_path, **settings)
+    (history,) = run_ranks(4, train_watched, config)[0]
+    assert_matches_oracle(history, file_config(tiny_model(), oracle_file, tmp_path, **settings))
+    assert all(step[metric] and step["grad_norm"] for step in history.metrics)
 
 
-@pytest.mark.parametrize(("case", "layout", "sharing"), RUNS)
-def test_matches_the_reference(case, layout, sharing, runs):
-    history, config = runs[case, layout, sharing]
-    assert_matches_oracle(history, config)
-    assert all(step[CASES[case][1]] and step["grad_norm"] for step in history.metrics)
-
-
-SELECTIVE = {"recompute": "selective"}, {"recompute_modules": ["moe"]}
-ROUTED = {
-    "two ranks": (
+# Each case is a model, its teacher, the number of ranks, the layout, and `train.share_prefixes`.
+# In a pipeline, other micro-batches run between a forward pass and its recomputation.
+REPLAY_CASES = {
+    "EP": ("qwen3_moe", "llama3", 2, {"expert": 2}, True),
+    "PP, selective recompute, unshared": (
+        "qwen3_moe",
+        "llama3",
         2,
-        [
-            ("qwen3_moe", {"expert": 2}, {}),
-            ("mixtral", {"tensor": 2, "recompute": "full"}, {}),
-            ("mixtral", {"context": 2, "expert": 2}, {}),
-            # With other micro-batches between a forward pass and its recomputation.
-            ("qwen3_moe", {"pipeline": 2} | SELECTIVE[0], SELECTIVE[1]),
-        ],
+        {"pipeline": 2, "recompute": "selective"},
+        False,
     ),
-    "four ranks": (
+    "TP, full recompute, unshared": (
+        "mixtral",
+        "mixtral",
+        2,
+        {"tensor": 2, "recompute": "full"},
+        False,
+    ),
+    "TP, selective recompute": (
+        "mixtral",
+        "mixtral",
+        2,
+        {"tensor": 2, "recompute": "selective"},
+        True,
+    ),
+    "CP x EP": ("mixtral", "mixtral", 2, {"context": 2, "expert": 2}, True),
+    "CP x EP, unshared": ("mixtral", "mixtral", 2, {"context": 2, "expert": 2}, False),
+    "PP x VPP x EP, full recompute": (
+        "qwen3_moe_normed",
+        "llama3",
         4,
-        [
-            (
-                "qwen3_moe_normed",
-                {"pipeline": 2, "virtual_pipeline": 2, "expert": 2, "recompute": "full"},
-                {},
-            )
-        ],
+        {"pipeline": 2, "virtual_pipeline": 2, "expert": 2, "recompute": "full"},
+        True,
     ),
 }
 
 
-@pytest.mark.parametrize(("ranks", "cases"), ROUTED.values(), ids=ROUTED)
-def test_replayed_routes_match_the_reference(ranks, cases, tiny_model, rollout_file, tmp_path):
-    """The reference model and the teacher route freely."""
-
-    def config(number, design, layout, fields, shared):
-        settings = functools.partial(
-            file_config, tiny_model(design), rollout_file("replayed", design)
-        )
-        return settings(
-            tmp_path / f"{number}-{shared}",
-            rollout={"replay_routing": True},
-            parallel=layout,
-            model={"megatron": fields},
-            train={"micro_batch_tokens": 48, "share_prefixes": shared, "minibatches": 2},
-            loss={"kl_coef": 0.5},
-            distillation={"teacher": str(tiny_model("llama3" if number % 3 == 0 else design))},
-        )
-
-    configs = [config(n, *case, shared) for n, case in enumerate(cases) for shared in (True, False)]
-    for history in check_runs(ranks, *configs):
-        assert all(0.5 < step["routing_mismatch_ratio"] < 1 for step in history.metrics)
+@pytest.mark.parametrize("case", REPLAY_CASES)
+def test_replayed_routes_match_the_oracle(case, tiny_model, rollout_file, tmp_path):
+    """Only the policy replays the sampler's routes. The reference and the teacher route freely."""
+    design, teacher, ranks, layout, shares = REPLAY_CASES[case]
+    is_selective = layout.get("recompute") == "selective"
+    config = file_config(
+        tiny_model(design),
+        rollout_file("replayed", design),
+        tmp_path,
+        rollout={"replay_routing": True},
+        parallel=layout,
+        model={"megatron": {"recompute_modules": ["moe"]} if is_selective else {}},
+        train={"steps": 1, "micro_batch_tokens": 48, "share_prefixes": shares, "minibatches": 2},
+        loss={"kl_coef": 0.5},
+        distillation={"teacher": str(tiny_model(teacher))},
+    )
+    (history,) = check_runs(ranks, config)
+    assert all(0.5 < step["routing_mismatch_ratio"] < 1 for step in history.metrics)

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.engine.verification.criteria import Report
-from megatron_rl.orchestrator import loop
-from megatron_rl.orchestrator.probe import Probe
+from megatron_rl.engine import train_engine
+from megatron_rl.orchestrator import loop, probe
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel import world
 from megatron_rl.parallel.control import Control
@@ -39,7 +39,7 @@ def around_calls(owner, name, make_context):
 
 def around_steps(make_context):
     """Return a patch that runs each training step inside the context manager `make_context()`."""
-    return around_calls(loop, "train_step", lambda run: make_context())
+    return around_calls(loop, "train_step", lambda *_: make_context())
 
 
 def around_batch_transfers(make_context):
@@ -51,7 +51,7 @@ def around_batch_transfers(make_context):
     def context_for(updates, end_ids):
         return make_context([pack for update in updates for pack in update.packs])
 
-    return around_calls(loop, "to_device", context_for)
+    return around_calls(train_engine, "to_device", context_for)
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def without_other_ranks_or_weights():
 def without_numerical_checks():
     """Make the servers' logprob probe and the preflight check pass, though all values are zero."""
     with (
-        mock.patch.object(Probe, "judge", return_value=None),
+        mock.patch.object(probe, "judge_server"),
         mock.patch.object(Report, "failed", []),
     ):
         yield
@@ -94,6 +94,10 @@ class _SingleProcessControl(Control):
         return [item]
 
     gather = all_gather
+
+    def broadcast(self, item):
+        """Return the item, and send it to nobody."""
+        return item
 
     def on_rank_zero(self, work):
         """Call `work` in this process, whichever rank it is, and return the result."""

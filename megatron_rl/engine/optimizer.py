@@ -1,4 +1,4 @@
-"""Megatron's AdamW, its learning-rate schedule, and its state in the model's own coordinates."""
+"""Megatron's AdamW optimizer, its learning-rate schedule, and access to its sharded state."""
 
 import contextlib
 import math
@@ -17,14 +17,21 @@ from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.world import local_device
 
-# Added to the gradient norm before clipping, as in torch and Megatron.
+# Added to the gradient norm previous clipping, as in torch and Megatron.
 CLIP_EPSILON = 1e-6
 
 
 def learning_rate(
     config: OptimizerConfig, update: float, steps: int, updates_per_step: int
 ) -> float:
-    """The rate for an update, counted from 0, in a run of `steps` steps."""
+    """Return the learning rate for one optimizer update: linear warm-up, then the schedule.
+
+    Args:
+        config: The optimizer's settings.
+        update: The number of the update, counted from 0.
+        steps: The number of steps in the run. After them, the rate stays at its final value.
+        updates_per_step: The number of optimizer updates in each step.
+    """
     warmup = config.warmup_steps * updates_per_step
     if update < warmup:
         return config.lr * min(update + 1, warmup) / warmup
@@ -38,11 +45,22 @@ def learning_rate(
 
 
 class Optimizer:
-    """AdamW with float32 master weights. Its kernel is Transformer Engine's or torch's."""
+    """AdamW with float32 master weights, run by Transformer Engine's kernel or by torch's.
+
+    To update the model, call `gradient_norm` and then `step` on every rank.
+    """
 
     def __init__(
         self, chunks: Sequence[Any], config: OptimizerConfig, kernels: Kernels, distributed: bool
     ) -> None:
+        """Build the optimizer, and allocate Adam's state.
+
+        Args:
+            chunks: This rank's pipeline stages, each wrapped in Megatron's DDP.
+            config: The optimizer's settings.
+            kernels: The run's dtype, and whether it uses Transformer Engine.
+            distributed: Whether to shard the optimizer's state over the data-parallel ranks.
+        """
         self._clip = config.clip_grad
         self._distributed = distributed
         dtype = kernels.dtype
@@ -57,7 +75,7 @@ class Optimizer:
             params_dtype=dtype,
             use_distributed_optimizer=distributed,
         )
-        with contextlib.nullcontext() if kernels.transformer_engine else _preferring_torchs_adam():
+        with contextlib.nullcontext() if kernels.transformer_engine else _using_torch_adam():
             self._chain = megatron.get_megatron_optimizer(
                 settings, list(chunks), use_gloo_process_groups=False
             )
@@ -66,7 +84,7 @@ class Optimizer:
         ]
         for part in self._parts:
             for group in part.optimizer.param_groups:
-                # Megatron leaves this product to its own scheduler.
+                # Megatron's scheduler would apply `wd_mult`, but that scheduler is not used here.
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]
                 if isinstance(part.optimizer, torch.optim.AdamW):
                     group["fused"] = True
@@ -74,24 +92,36 @@ class Optimizer:
         if config.offload:
             self._offloaded = OffloadedAdam(config)
             for parameter, adam, master, offset in self._masters():
-                self._offloaded.take_over(master, parameter, offset, _decay_of(master, adam))
-        # Makes Adam's state now, so that the first step already shows whether memory suffices.
+                self._offloaded.offload(master, parameter, offset, _weight_decay_of(master, adam))
+        # Allocates Adam's state now, so that the first step already shows whether memory suffices.
         self.set_step(0)
 
     def __str__(self) -> str:
+        name = "distributed AdamW" if self._distributed else "AdamW"
         if self._offloaded:
-            return f"{'distributed ' * self._distributed}AdamW from torch, offloaded"
+            return f"{name} from torch, offloaded"
         library = type(self._parts[0].optimizer).__module__.partition(".")[0]
-        return f"{'distributed ' * self._distributed}AdamW from {library}"
+        return f"{name} from {library}"
 
     def gradient_norm(self) -> float:
-        """Takes over the model's gradients. The same on every rank."""
+        """Hand the model's gradients to the master weights, and return their global L2 norm.
+
+        This is a collective, and its result is the same on every rank.
+        """
         self._chain.prepare_grads()
         return float(self._chain.get_grad_norm())
 
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> None:
-        """Clip and update. Megatron's own `step` takes the norm too, and would apply a NaN."""
+        """Clip the gradients and update the weights.
+
+        Megatron's `step` is not used, because it would compute the norm again and apply even a NaN
+        gradient.
+
+        Args:
+            lr: The learning rate for this update.
+            gradient_norm: The result of `gradient_norm`, which must have been called first.
+        """
         divisor = None
         if self._clip and gradient_norm + CLIP_EPSILON > self._clip:
             excess = (gradient_norm + CLIP_EPSILON) / self._clip
@@ -110,33 +140,42 @@ class Optimizer:
         self._chain.step_with_ready_grads()
 
     def zero_grad(self) -> None:
+        """Clear the gradients that the optimizer holds. DDP's buffers must be zeroed separately."""
         self._chain.zero_grad()
 
     def state_blocks(
         self, placements: Sequence[Placement], name: str, main_only: bool
     ) -> Iterator[Block]:
-        """This rank's `param` (the master weights), `grad` or a moment, as views.
+        """Yield views of one kind of this rank's optimizer state, as blocks of the model's weights.
 
-        With `main_only`, the ranks' blocks together cover the model exactly once.
+        Args:
+            placements: The slices of this rank's parameters.
+            name: The kind of state: `param` (the master weights), `grad`, `exp_avg` or
+                `exp_avg_sq`.
+            main_only: Whether to skip duplicates, so that the blocks of all ranks together cover
+                each trained weight exactly once.
         """
         masters = {entry[0]: entry[1:] for entry in self._masters()}
         for local in placements:
-            copy = local.replica[:2] if self._distributed else local.replica
-            if local.parameter not in masters or (main_only and any(copy)):
+            # Under the distributed optimizer, data-parallel ranks hold different parts, not copies.
+            replica = local.replica[:2] if self._distributed else local.replica
+            if local.parameter not in masters or (main_only and any(replica)):
                 continue
-            adam, master, offset = masters[local.parameter]
+            adam, master, master_offset = masters[local.parameter]
             if self._offloaded and name != "grad":
                 flat = self._offloaded.state[master][name]
             else:
-                flat = _state(adam, master, name).detach().view(-1)
-            first = max(offset, local.first)
-            stop = min(offset + len(flat), local.first + math.prod(local.shape))
+                flat = _state_tensor(adam, master, name).detach().view(-1)
+            # Intersect the slice with the master weights, both as ranges of the flat parameter.
+            first = max(master_offset, local.offset)
+            stop = min(master_offset + len(flat), local.offset + math.prod(local.shape))
             if first < stop:
                 block = replace(local.block(), prefix=f"optimizer.state.{name}.")
-                yield from block.cover(first - local.first, flat[first - offset : stop - offset])
+                overlap = flat[first - master_offset : stop - master_offset]
+                yield from block.cover(first - local.offset, overlap)
 
     def set_step(self, updates: int) -> None:
-        """Adam's count, for its bias correction. torch needs a tensor for each parameter."""
+        """Set the number of updates made so far, which Adam's bias correction depends on."""
         if self._offloaded:
             self._offloaded.updates = updates
             return
@@ -145,11 +184,11 @@ class Optimizer:
                 if not isinstance(part.optimizer, torch.optim.AdamW):
                     group["step"] = updates
                     continue
-                for master in group["params"]:
-                    _state(part.optimizer, master, "step").fill_(updates)
+                for master in group["params"]:  # torch keeps a count for each parameter
+                    _state_tensor(part.optimizer, master, "step").fill_(updates)
 
     def _masters(self) -> Iterator[tuple[Tensor, Any, Tensor, int]]:
-        """Each parameter, its Adam, its master weights, and where in it those start."""
+        """Yield each parameter, its Adam, its master weights and their offset in the parameter."""
         for part in self._parts:
             adam = part.optimizer
             if self._distributed:
@@ -166,29 +205,33 @@ class Optimizer:
 
 
 @contextlib.contextmanager
-def _preferring_torchs_adam() -> Iterator[None]:
-    """Megatron otherwise takes Transformer Engine's or Apex's Adam wherever one is installed."""
-    before = megatron.USING_PYTORCH_OPTIMIZER
+def _using_torch_adam() -> Iterator[None]:
+    """Make Megatron build torch's AdamW, even if Transformer Engine or Apex is installed."""
+    previous = megatron.USING_PYTORCH_OPTIMIZER
     megatron.USING_PYTORCH_OPTIMIZER = True
     try:
         yield
     finally:
-        megatron.USING_PYTORCH_OPTIMIZER = before
+        megatron.USING_PYTORCH_OPTIMIZER = previous
 
 
-def _decay_of(master: Tensor, adam: Any) -> float:
-    (group,) = (g for g in adam.param_groups if any(each is master for each in g["params"]))
-    return group["weight_decay"]
+def _weight_decay_of(master: Tensor, adam: Any) -> float:
+    (decay,) = (
+        group["weight_decay"]
+        for group in adam.param_groups
+        if any(parameter is master for parameter in group["params"])
+    )
+    return decay
 
 
-def _state(adam: Any, master: Tensor, name: str) -> Tensor:
+def _state_tensor(adam: Any, master: Tensor, name: str) -> Tensor:
     if name == "param":
         return master
     if name == "grad":
         assert master.grad is not None
         return master.grad
     state = adam.state[master]
-    if not state:  # Adam makes its state on its first step
+    if not state:  # Adam would create its state only in its first step
         state.update({moment: torch.zeros_like(master) for moment in MOMENTS})
         if isinstance(adam, torch.optim.AdamW):
             state["step"] = master.new_zeros(())

@@ -30,23 +30,35 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Architecture:
-    """Of the language model alone, where a folder also has a vision tower."""
+    """The shape of a language model and the table of its weights. It holds no parameters.
+
+    If the model's folder also has a vision tower, this describes only the language model.
+    """
 
     hf_config: Any
+    """`hf_config` is the Transformers config of the language model."""
     family: Family
     storage: Storage
     layers: tuple[Layer, ...]
     tied: bool
+    """`tied` says that the output layer shares the embedding's matrix."""
     is_quantised: bool = False
-    """On disk. It is trained and exported in full."""
+    """`is_quantised` says that the folder is quantised. Training and exports are not."""
     value_head: bool = False
-    """The output layer gives one value instead of logits."""
+    """`value_head` says that the output layer gives one value per position instead of logits."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the architecture from the `config.json` in a Hugging Face model folder.
+
+        Fields that are unknown, or that Transformers overrules, give a warning.
+
+        Raises:
+            UserError: The config is invalid, or describes a model that is not supported.
+        """
         path = folder / "config.json"
-        written = read_settings(path)
-        _refuse_other_families(written.get("model_type"), f"{path}: the model type")
+        raw_config = read_settings(path)
+        _refuse_other_families(raw_config.get("model_type"), f"{path}: the model type")
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # Transformers' validators raise many types
@@ -55,12 +67,20 @@ class Architecture:
             config.model_type, f"{path}: as Transformers reads its fields, the model type"
         )
         _warn_of_unknown_fields(config.get_text_config(), FAMILIES[config.model_type])
-        _warn_of_overruled_fields(written.get("text_config") or written, config.get_text_config())
+        _warn_of_overruled_fields(
+            raw_config.get("text_config") or raw_config, config.get_text_config()
+        )
         return cls.of(config)
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        family, text = FAMILIES[config.model_type], copy.deepcopy(config.get_text_config())
+        """Return the architecture that a Transformers config object describes.
+
+        Raises:
+            UserError: The config has a setting that its family does not implement.
+        """
+        family = FAMILIES[config.model_type]
+        text = copy.deepcopy(config.get_text_config())
         text.tie_word_embeddings = bool(config.tie_word_embeddings or text.tie_word_embeddings)
         _refuse_unsupported(text, family)
         return cls(
@@ -73,81 +93,109 @@ class Architecture:
         )
 
     def as_critic(self) -> Self:
+        """Return this architecture with a value head in place of its output layer."""
         return replace(self, value_head=True, tied=False)
 
     def untied(self) -> Self:
+        """Return this architecture with an output layer that does not share the embedding."""
         config = copy.deepcopy(self.hf_config)
         config.tie_word_embeddings = False
         return replace(self, hf_config=config, tied=False)
 
     def unstacked(self) -> Self:
+        """Return this architecture for a folder that stores every expert as separate tensors."""
         return replace(self, storage=replace(self.storage, is_unstacked=True))
 
     def config_for_logits(self) -> Any:
-        """A copy, without the settings that only change what a Transformers model returns."""
+        """Return a copy of the config for building a Transformers model that only computes logits.
+
+        The copy asks for no extra outputs, and has no padding token and no quantisation.
+        """
         config = copy.deepcopy(self.hf_config)
-        config.output_router_logits = config.output_attentions = config.output_hidden_states = False
-        config.return_dict, config.pad_token_id = True, None
+        config.output_router_logits = False
+        config.output_attentions = False
+        config.output_hidden_states = False
+        config.return_dict = True
+        config.pad_token_id = None
         vars(config).pop("quantization_config", None)
         return config
 
     @property
     def hidden(self) -> int:
+        """Return the model's hidden size."""
         return self.hf_config.hidden_size
 
     @property
     def vocab(self) -> int:
+        """Return the number of rows in the embedding, before any padding for tensor parallelism."""
         return self.hf_config.vocab_size
 
     @property
     def attentions(self) -> dict[int, Attention]:
-        """By their layer. They differ only in their windows and their RoPE."""
+        """Return the attention layers' shapes by layer number. Only windows and RoPE may differ."""
         mixers = enumerate(layer.mixer for layer in self.layers)
         return {number: mixer for number, mixer in mixers if isinstance(mixer, Attention)}
 
     @property
     def context(self) -> int:
-        """The longest sample."""
+        """Return the longest sequence that the model supports, in tokens."""
         return max(attention.rope.context for attention in self.attentions.values())
 
     @property
     def experts(self) -> Experts | None:
-        """All MoE layers are alike, and come after any dense ones."""
+        """Return the shape of the mixture-of-experts blocks, or None for a dense model.
+
+        All such blocks of a model have the same shape, and they come after any dense layers.
+        """
         return mlp if isinstance(mlp := self.layers[-1].mlp, Experts) else None
 
     @property
     def mlp(self) -> Mlp:
-        """That of the last layer, or of one of its experts."""
+        """Return the shape of the last layer's MLP, or of one expert if that layer has experts."""
         return mlp.expert if isinstance(mlp := self.layers[-1].mlp, Experts) else mlp
 
     @property
     def route_shape(self) -> RouteShape:
+        """Return the sizes of one token's expert choices, which routing replay records."""
         if not (experts := self.experts):
             return RouteShape(0, 1, 0)
-        moe = sum(layer.mlp == experts for layer in self.layers)
-        return RouteShape(moe, experts.per_token, experts.count, len(self.layers) - moe)
+        moe_layers = sum(layer.mlp == experts for layer in self.layers)
+        return RouteShape(
+            moe_layers, experts.per_token, experts.count, len(self.layers) - moe_layers
+        )
 
     @functools.cached_property
     def stacks_layers(self) -> bool:
-        """As in Megatron-LM's checkpoints, layers of several kinds each have keys of their own."""
+        """Return whether checkpoints stack all layers' tensors under one key for each weight.
+
+        As in Megatron-LM, they do so only if all layers have the same kind of mixer and of MLP.
+        """
         return len({(type(layer.mixer), type(layer.mlp)) for layer in self.layers}) == 1
 
     @functools.cached_property
     def layer_weights(self) -> list[list[Weight]]:
-        def placed(weight: Weight, number: int) -> Weight:
+        """Return the weights of each layer, under their full names in the model."""
+
+        def in_layer(weight: Weight, number: int) -> Weight:
             name = f"model.layers.{number}"
             if self.stacks_layers:
-                return weight.within("decoder.layers", name, (number, len(self.layers)))
-            return weight.within(f"decoder.layers.{number}", name)
+                return weight.nested_in("decoder.layers", name, (number, len(self.layers)))
+            return weight.nested_in(f"decoder.layers.{number}", name)
 
         return [
-            [placed(weight, number) for weight in layer.weights(self.hidden, self.storage.mlp_name)]
+            [
+                in_layer(weight, number)
+                for weight in layer.weights(self.hidden, self.storage.mlp_name)
+            ]
             for number, layer in enumerate(self.layers)
         ]
 
     @functools.cached_property
     def weights(self) -> list[Weight]:
-        """Loading, export, conversion, checkpoints and weight sync all read this one table."""
+        """Return the weight table: every weight of the model, from the embedding to the head.
+
+        Loading, export, conversion, checkpoints and weight sync all read this one table.
+        """
         table = [Weight.of(EMBEDDING, {HF_EMBEDDING: self.vocab}, self.hidden)]
         table += [weight for layer in self.layer_weights for weight in layer]
         table += [Weight.of("decoder.final_layernorm.weight", {"model.norm.weight": self.hidden})]
@@ -159,6 +207,7 @@ class Architecture:
 
     @property
     def parameter_count(self) -> int:
+        """Return the number of trainable parameters. A tied embedding counts once."""
         return sum(weight.size for weight in self.weights if not weight.is_fixed)
 
     def work(self) -> tuple[float, dict[int | None, float]]:
@@ -176,22 +225,25 @@ class Architecture:
             for weight in layer
             if weight.columns
         )
-        mixing = sum(layer.mixer.work()[0] for layer in self.layers)
+        mixing = sum(layer.mixer.multiply_adds()[0] for layer in self.layers)
         per_key: dict[int | None, float] = {}
         for attention in self.attentions.values():
-            per_key[attention.window] = per_key.get(attention.window, 0) + attention.work()[1]
+            _, count = attention.multiply_adds()
+            per_key[attention.window] = per_key.get(attention.window, 0) + count
         return matrices + mixing, per_key
 
 
 def _refuse_other_families(model_type: Any, subject: str) -> None:
     if str(model_type) not in FAMILIES:
         raise UserError(
-            f"{subject} `{model_type}` is not supported; these are: {', '.join(FAMILIES)}"
+            f"{subject} `{model_type}` is not supported; "
+            f"the supported types are: {', '.join(FAMILIES)}"
         )
 
 
 def _refuse_unsupported(config: Any, family: Family) -> None:
-    if getattr(config, "is_heterogeneous", False):
+    """Raise a `UserError` if the config has a setting that the family does not implement."""
+    if config.is_heterogeneous:
         raise UserError("the model's config has per_layer_config, which is not supported")
     fields = config.to_dict() | config.rope_parameters
     if fields.get("hidden_act") == "swish":  # another name of the same function
@@ -207,20 +259,23 @@ def _refuse_unsupported(config: Any, family: Family) -> None:
             "which is not supported: the router would get no gradient"
         )
     kinds = set(fields.get("layer_types") or ())
-    if others := kinds - set(family.layer_types):
-        raise UserError(f"the model's config has layer_types: {others}, which is not supported")
+    if unsupported := kinds - set(family.layer_types):
+        raise UserError(
+            f"the model's config has layer_types: {unsupported}, which is not supported"
+        )
     if kinds == {"linear_attention"}:
         raise UserError("the model's layer_types have no attention layer, which is not supported")
 
 
 def _is_quantised(config: Any) -> bool:
+    """Return whether the weights are stored quantised, and refuse a method that cannot be read."""
     settings = getattr(config, "quantization_config", None) or {}
     method = settings.get("quant_method")
     if not settings or method == "mxfp4" or (method == "fp8" and settings.get("weight_block_size")):
         return bool(settings)
     raise UserError(
         f"the model's config has a quantization_config with quant_method: {method}, which is not "
-        "supported; these are: fp8 with a weight_block_size, and mxfp4"
+        "supported; the supported methods are fp8 with a weight_block_size, and mxfp4"
     )
 
 
@@ -228,21 +283,26 @@ def _warn_of_unknown_fields(config: Any, family: Family) -> None:
     known = {*type(config)().to_dict(), *HARMLESS_FIELDS, *REQUIRED, *family.required}
     if unknown := sorted(set(config.to_dict()) - known):
         log.warning(
-            f"ignoring fields of the model's config that we do not know: {', '.join(unknown)}"
+            "ignoring fields of the model's config that we do not know: "
+            f"{', '.join(unknown)}. Check that they do not change the model's outputs"
         )
 
 
-def _warn_of_overruled_fields(written: dict[str, Any], config: Any) -> None:
-    """An edit in Transformers 4's spelling can lose to, or wipe out, one in Transformers 5's."""
+def _warn_of_overruled_fields(raw_config: dict[str, Any], config: Any) -> None:
+    """Warn if `config.json` states a RoPE base or custom code that will not be used.
+
+    A user who edits `rope_theta` or `rope_scaling` in Transformers 4's format can have the edit
+    ignored, or can erase the `rope_parameters` of Transformers 5's format.
+    """
     theta = config.rope_parameters.get("full_attention", config.rope_parameters).get("rope_theta")
-    for section in (written, written.get("rope_parameters"), written.get("rope_scaling")):
+    for section in (raw_config, raw_config.get("rope_parameters"), raw_config.get("rope_scaling")):
         if (stated := (section or {}).get("rope_theta")) not in (None, theta):
             log.warning(
                 f"the model's config has rope_theta: {stated}, and yet Transformers takes "
-                f"{theta}, as we do: put all of RoPE's settings in `rope_parameters`"
+                f"{theta}, so training does too. Put all RoPE settings in `rope_parameters`"
             )
-    if "AutoModelForCausalLM" in (written.get("auto_map") or ()):
+    if "AutoModelForCausalLM" in (raw_config.get("auto_map") or ()):
         log.warning(
             "the model's config names code of its own in `auto_map`, which is never run: "
-            f"it is trained as Transformers' `{config.model_type}`"
+            f"the model is trained as Transformers' `{config.model_type}`"
         )

@@ -1,4 +1,4 @@
-"""The choice between Transformer Engine's layers and our own, which are written in torch."""
+"""Choose a run's dtype, and between Transformer Engine's layers and this project's torch layers."""
 
 import importlib
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ from megatron_rl.runtime.errors import UserError
 
 @dataclass(frozen=True)
 class Kernels:
-    """Which implementations a run uses, given its device, its model and what is installed."""
+    """The dtype and the kernel implementations that a run uses on this machine."""
 
     dtype: torch.dtype
     transformer_engine: bool
     thd_attention: bool
+    """`thd_attention` selects Transformer Engine's attention for packed, unshared sequences."""
     is_recurrent: bool = False
+    """`is_recurrent` says that the model has recurrent layers, which use the delta rule."""
     fused: bool = False
-    """Whether the functions that `runtime/fusion.py` describes are compiled."""
+    """`fused` says that functions with the `fused` decorator are compiled by `torch.compile`."""
 
     @classmethod
     def choose(cls, config: Config, model: Architecture) -> "Kernels":
@@ -32,14 +34,18 @@ class Kernels:
         dtype = config.model.dtype
         if dtype == "auto":
             dtype = "bfloat16" if torch.cuda.is_available() else "float32"
-        engine = _uses_transformer_engine(config, model)
-        # TE's fused THD kernels take only 16-bit inputs, and split a context in their own way.
-        plain = not config.train.share_prefixes and config.parallel.context == 1
-        slides = any(attention.window for attention in model.attentions.values())
+        uses_engine = _uses_transformer_engine(config, model)
+        # Transformer Engine's kernels for packed sequences (THD) take only 16-bit inputs, know no
+        # shared prefixes, and split a sequence over context-parallel ranks differently from us.
+        is_plain_packing = not config.train.share_prefixes and config.parallel.context == 1
+        has_window = any(attention.window for attention in model.attentions.values())
         return cls(
             dtype=getattr(torch, dtype),
-            transformer_engine=engine,
-            thd_attention=engine and plain and dtype == "bfloat16" and not slides,
+            transformer_engine=uses_engine,
+            thd_attention=uses_engine
+            and is_plain_packing
+            and dtype == "bfloat16"
+            and not has_window,
             is_recurrent=len(model.attentions) < len(model.layers),
             fused=_compiles_kernels(),
         )
@@ -48,14 +54,14 @@ class Kernels:
         attention = "FlexAttention" if torch.cuda.is_available() else "blockwise SDPA"
         delta_rule = "FLA's delta rule" if uses_fla(self.dtype) else "torch's delta rule"
         layers = "fused torch layers" if self.fused else "torch layers"
-        return ", ".join(
-            [
-                str(self.dtype).removeprefix("torch."),
-                "Transformer Engine layers" if self.transformer_engine else layers,
-                "Transformer Engine THD attention" if self.thd_attention else attention,
-                *[delta_rule] * self.is_recurrent,
-            ]
-        )
+        parts = [
+            str(self.dtype).removeprefix("torch."),
+            "Transformer Engine layers" if self.transformer_engine else layers,
+            "Transformer Engine THD attention" if self.thd_attention else attention,
+        ]
+        if self.is_recurrent:
+            parts.append(delta_rule)
+        return ", ".join(parts)
 
 
 def may_use_transformer_engine(config: Config, model: Architecture) -> bool:
@@ -64,12 +70,18 @@ def may_use_transformer_engine(config: Config, model: Architecture) -> bool:
 
 
 def _compiles_kernels() -> bool:
-    """On a CPU, compiling would take longer than it saves, and would need a C++ compiler."""
+    """Return whether to compile fused functions, which pays only on a GPU.
+
+    On a CPU, compiling would take longer than it saves, and would need a C++ compiler.
+    """
     return torch.cuda.is_available()
 
 
 def check_kernels_suit_model(config: Config, model: Architecture) -> None:
-    """Refuse a `model.kernels` that could not work on any machine, without looking at this one."""
+    """Raise a `UserError` if `model.kernels` asks for layers that cannot compute this model.
+
+    The check ignores this machine's devices and packages, so a dry run can make it anywhere.
+    """
     _refuse_if_asked_for(config, _unsupported_by_transformer_engine(config, model))
 
 

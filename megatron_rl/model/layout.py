@@ -1,4 +1,8 @@
-"""Whether a layout fits a model and a job."""
+"""Check that a parallel layout fits a model and a job, and suggest one that does.
+
+A layout is the `parallel` section of the config: the sizes of tensor, pipeline, context and expert
+parallelism.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -10,18 +14,25 @@ from megatron_rl.runtime.errors import UserError
 
 
 def check_fit(config: Config, model: Architecture, world_size: int) -> None:
-    """Refuse a layout, or a setting for experts, that this model cannot follow."""
+    """Raise a `UserError` if the layout, or a setting for experts, does not fit the model."""
     check_layout(config.parallel, model, world_size)
     if config.loss.moe_aux_coef and not model.experts:
-        raise UserError(f"loss.moe_aux_coef balances experts, and {config.model.path} has none")
+        raise UserError(
+            f"loss.moe_aux_coef balances experts, and {config.model.path} has none. Set it to 0"
+        )
     if config.rollout.replay_routing and not model.experts:
-        raise UserError(f"rollout.replay_routing needs experts, and {config.model.path} has none")
+        raise UserError(
+            f"rollout.replay_routing needs experts, and {config.model.path} has none. Turn it off"
+        )
     if config.rollout.replay_routing and config.model.megatron.get("moe_router_fusion"):
-        raise UserError("model.megatron.moe_router_fusion cannot follow rollout.replay_routing")
+        raise UserError(
+            "model.megatron.moe_router_fusion cannot be combined with rollout.replay_routing, "
+            "since the fused router always chooses the experts itself. Turn one of them off"
+        )
 
 
 def describe(config: Config, model: Architecture, world_size: int, lora: Lora | None) -> str:
-    """The line that a run starts with: the model, its size, and how the ranks split it."""
+    """Return the first line that a run prints: the model, its size and its parallel layout."""
     layout = config.parallel
     sizes = {
         "DP": world_size // layout.ranks_per_replica,
@@ -37,8 +48,12 @@ def describe(config: Config, model: Architecture, world_size: int, lora: Lora | 
 
 
 def check_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> None:
-    """Refuse one that cannot split the model or the ranks, and name the nearest that can."""
-    if problems := list(_problems(layout, model, world_size)):
+    """Check that `layout` can split both the model and `world_size` ranks.
+
+    Raises:
+        UserError: It cannot. The message gives the reasons, and the nearest layout that works.
+    """
+    if problems := list(_layout_problems(layout, model, world_size)):
         better = _nearest_layout(layout, model, world_size)
         names = ("tensor", "pipeline", "virtual_pipeline", "context", "expert", "sequence")
         changes = [
@@ -52,17 +67,21 @@ def check_layout(layout: ParallelConfig, model: Architecture, world_size: int) -
         )
 
 
-def _problems(layout: ParallelConfig, model: Architecture, world_size: int) -> Iterator[str]:
-    tensor, stages = layout.tensor, layout.pipeline * layout.virtual_pipeline
+def _layout_problems(layout: ParallelConfig, model: Architecture, world_size: int) -> Iterator[str]:
+    tensor = layout.tensor
+    stages = layout.pipeline * layout.virtual_pipeline
     if world_size % layout.ranks_per_replica:
         yield (
             f"tensor {tensor} x pipeline {layout.pipeline} x context {layout.context} = "
             f"{layout.ranks_per_replica} does not divide the world size, {world_size}"
         )
-    elif (sharers := world_size // (tensor * layout.pipeline)) % layout.expert:
-        yield f"expert {layout.expert} does not divide the {sharers} data x context ranks"
+    elif (data_context_ranks := world_size // (tensor * layout.pipeline)) % layout.expert:
+        yield (
+            f"expert {layout.expert} does not divide the {data_context_ranks} data x context ranks"
+        )
+    # The dicts drop repeats and keep the order, since most layers have the same shape.
     parts = {part: None for layer in model.layers for part in (layer.mixer, layer.mlp)}
-    yield from dict.fromkeys(problem for part in parts for problem in part.problems(layout))
+    yield from dict.fromkeys(problem for part in parts for problem in part.layout_problems(layout))
     if stages > len(model.layers):
         yield f"{stages} pipeline stages are more than the {len(model.layers)} layers"
     experts = model.experts.count if model.experts else 0
@@ -71,7 +90,7 @@ def _problems(layout: ParallelConfig, model: Architecture, world_size: int) -> I
 
 
 def _nearest_layout(layout: ParallelConfig, model: Architecture, world_size: int) -> ParallelConfig:
-    """The working layout, no larger in any dimension, that keeps the most parallelism."""
+    """Return the working layout with the most parallelism that is no larger in any dimension."""
     names = ("tensor", "pipeline", "context", "expert")
     choices = [
         [n for n in range(1, min(getattr(layout, name), world_size) + 1) if world_size % n == 0]
@@ -84,10 +103,17 @@ def _nearest_layout(layout: ParallelConfig, model: Architecture, world_size: int
         update["virtual_pipeline"] = max(min(layout.virtual_pipeline, most_virtual), 1)
         update["sequence"] = layout.sequence or model.experts is not None
         candidates.append(layout.model_copy(update=update))
-    working = (c for c in candidates if not any(_problems(c, model, world_size)))
-    return max(working, key=lambda c: (c.ranks_per_replica * c.expert, c.tensor))
+    working = (
+        option for option in candidates if not any(_layout_problems(option, model, world_size))
+    )
+    return max(
+        working, key=lambda option: (option.ranks_per_replica * option.expert, option.tensor)
+    )
 
 
 def layers_per_stage(layers: int, stages: int) -> list[int]:
-    """As even as can be. The last stage also has the output layer, so it never gets an extra."""
+    """Return the number of layers on each pipeline stage, spread as evenly as possible.
+
+    The earlier stages take any extra layers, because the last stage also has the output layer.
+    """
     return [layers // stages + (stage < layers % stages) for stage in range(stages)]

@@ -1,6 +1,8 @@
-"""From our names of tensors to those in a published folder or a live Transformers model, and back.
+"""Translate tensor names and layouts between this project, model folders and Transformers.
 
-Ours are those of a text-only model in which each expert has matrices of its own.
+The project's canonical names are those of a text-only Hugging Face model in which every expert has
+separate matrices, such as `model.layers.0.mlp.experts.3.up_proj.weight`. A published folder or a
+loaded Transformers model may use another prefix, or stack a layer's experts in one tensor.
 """
 
 import re
@@ -15,93 +17,126 @@ from megatron_rl.model.weights import HF_HEAD, Named
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias)")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias)?")
-# A model that is saved without its head has no `model.`.
+# The prefixes that saved models use. A model that is saved without its head has no prefix.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 
 
 class InStack(NamedTuple):
-    """Where an expert's tensor lies in the one that stacks a layer's experts."""
+    """The location of one expert's matrix or bias in a tensor that stacks a layer's experts."""
 
     name: str
+    """`name` is the name of the stacked tensor."""
     expert: int
     part: int
+    """`part` is 1 for the up projection of a joined gate and up, and otherwise 0."""
     parts: int
-    """2 where gate and up are joined."""
+    """`parts` is 2 if the stacked tensor joins the gate and up projections, and otherwise 1."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    """How a family's folders are published."""
+    """The naming and layout of the tensors in a family's published model folders."""
 
     prefix: str = "model."
+    """`prefix` stands in the folder where canonical names have `model.`."""
     head: str = HF_HEAD
+    """`head` is the folder's name for the output layer's matrix."""
     live_prefixes: tuple[str, ...] = ("model.",)
-    """What stands for ours in each Transformers class that loads it. PEFT's names are those."""
+    """`live_prefixes` replace `model.` in the Transformers classes that can load the folder.
+
+    PEFT names an adapter's tensors after the class that it wraps.
+    """
     untrained: str = "(?!)"
-    """Matches the names of the tensors that only pass through: a vision tower, other heads."""
+    """`untrained` matches the tensors that are only copied to exports, such as a vision tower's.
+
+    The default pattern matches nothing.
+    """
     mlp_name: str = "mlp"
     expert_names: tuple[str, str, str] = GATE_UP_DOWN
     stacks_experts: bool = False
-    """As Transformers always does in memory."""
+    """`stacks_experts` says that the family publishes each layer's experts as stacked tensors."""
     is_unstacked: bool = False
-    """This folder has them one by one all the same, and so will its exports."""
+    """`is_unstacked` says that this folder, and so its exports, has separate experts anyway."""
     transposed: bool = False
-    """In a stack, each matrix is [inputs, outputs], and gate and up take the outputs in turn."""
+    """If `transposed` is set, stacked matrices are [inputs, outputs], and gate and up alternate."""
 
     def spellings(self, name: str) -> Iterator[str]:
-        """What one of our names may be called by whoever saved it, the published way first."""
-        for each in dict.fromkeys([name, self.in_memory(name)]):
-            if each == HF_HEAD:
+        """Yield each name that a folder may use for a canonical name, the published one first."""
+        for variant in dict.fromkeys([name, self.in_memory(name)]):
+            if variant == HF_HEAD:
                 yield from (self.head, HF_HEAD)
             else:
-                rest = each.removeprefix("model.")
-                yield from (prefix + rest for prefix in (self.prefix, *_PREFIXES))
+                suffix = variant.removeprefix("model.")
+                yield from (prefix + suffix for prefix in (self.prefix, *_PREFIXES))
 
     def in_memory(self, name: str) -> str:
-        """A live Transformers model calls the MLP `mlp`, whatever its folder does."""
+        """Return `name` with its MLP called `mlp`, as in every loaded Transformers model."""
         return name.replace(f".{self.mlp_name}.", ".mlp.")
 
     def our_name(self, name: str) -> str:
+        """Return the canonical name for a tensor or module of a loaded Transformers model."""
         for prefix in _PREFIXES[:2]:
             name = name.replace(prefix, "model.")
         return name.replace(".mlp.", f".{self.mlp_name}.")
 
     def in_stack(self, name: str) -> InStack | None:
-        if not (found := _EXPERT.fullmatch(name)):
+        """Return where an expert's tensor lies when stacked, or None if `name` is no expert's."""
+        if not (match := _EXPERT.fullmatch(name)):
             return None
-        place = self.expert_names.index(found[3])
-        joined, part, parts = ("down_proj", 0, 1) if place == 2 else ("gate_up_proj", place, 2)
-        suffix = "_bias" * (found[4] == "bias")
-        return InStack(f"{found[1]}.{joined}{suffix}", int(found[2]), part, parts)
+        experts, number, projection, kind = match.groups()
+        suffix = "_bias" if kind == "bias" else ""
+        gate_up_or_down = self.expert_names.index(projection)
+        if gate_up_or_down == 2:
+            return InStack(f"{experts}.down_proj{suffix}", int(number), part=0, parts=1)
+        return InStack(f"{experts}.gate_up_proj{suffix}", int(number), gate_up_or_down, parts=2)
 
     def shape_in_stack(self, shape: Sequence[int], parts: int) -> list[int]:
-        """That of one expert's share of a stack."""
+        """Return the shape of one expert's entry in a stack of `parts` tensors of `shape`."""
         joined = [parts * shape[0], *shape[1:]]
         return joined[::-1] if self.transposed else joined
 
     def view(self, expert: Tensor, part: int, parts: int) -> Tensor:
-        """Our tensor within one expert's share of a stack."""
+        """Return a view of one projection within one expert's entry in a stacked tensor.
+
+        Args:
+            expert: The expert's entry, `stacked[expert_number]`.
+            part: Which of the joined projections to return: 0 for gate or down, and 1 for up.
+            parts: How many projections the entry joins.
+
+        Returns:
+            A matrix of [outputs, inputs], or a bias of [outputs].
+        """
         return self.rows(expert.t() if self.transposed else expert, part, parts)
 
     def rows(self, joined: Tensor, part: int, parts: int) -> Tensor:
+        """Return the rows of `joined` that belong to projection number `part` out of `parts`."""
         return joined[part::parts] if self.transposed else joined.chunk(parts)[part]
 
     def views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A live Transformers model's tensors under our names."""
+        """Return views of a Transformers state dict by canonical name, with experts unstacked."""
         views = {}
-        for name, tensor in state.items():
-            if not (stack := _STACK.fullmatch(name := self.our_name(name))):
+        for live_name, tensor in state.items():
+            name = self.our_name(live_name)
+            if not (match := _STACK.fullmatch(name)):
                 views[name] = tensor
                 continue
-            parts = self.expert_names[2:] if stack[2] == "down_proj" else self.expert_names[:2]
-            kind = "bias" if stack[3] else "weight"
+            experts, stack_name, is_bias = match.groups()
+            parts = self.expert_names[2:] if stack_name == "down_proj" else self.expert_names[:2]
+            kind = "bias" if is_bias else "weight"
             for number, expert in enumerate(tensor.contiguous()):
-                for part, own in enumerate(parts):
-                    views[f"{stack[1]}.{number}.{own}.{kind}"] = self.view(expert, part, len(parts))
+                for part, projection in enumerate(parts):
+                    view = self.view(expert, part, len(parts))
+                    views[f"{experts}.{number}.{projection}.{kind}"] = view
         return views
 
     def published(self, tensors: Named, experts: int) -> Named:
-        """Ours, in the order of the table, as a folder or a server expects them."""
+        """Yield the tensors with the names and stacking that a folder or a server expects.
+
+        Args:
+            tensors: Tensors under canonical names, in the order of the weight table. A stack is
+                yielded when its last expert arrives.
+            experts: The number of routed experts in a layer.
+        """
         stacks: dict[str, Tensor] = {}
         for name, tensor in tensors:
             if self.stacks_experts and not self.is_unstacked and (place := self.in_stack(name)):

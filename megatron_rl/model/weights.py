@@ -1,4 +1,8 @@
-"""A weight under Megatron-LM's name and Hugging Face's, and pieces of it."""
+"""The entries of the weight table, which maps Megatron-LM's tensors to Hugging Face's.
+
+One Megatron matrix may join several Hugging Face matrices, such as Q, K and V. A `Weight` records
+which rows come from where, and a `Block` is a rectangular piece of one with its data.
+"""
 
 import functools
 import math
@@ -9,106 +13,147 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-EMBEDDING, OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
-HF_EMBEDDING, HF_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT_LAYER = "output_layer.weight"
+HF_EMBEDDING = "model.embed_tokens.weight"
+HF_HEAD = "lm_head.weight"
 HF_VALUE_HEAD = "score"
 
 Named = Iterator[tuple[str, Tensor]]
-"""A stream of tensors, so that a model is never whole in one place."""
+"""`Named` is a lazy stream of (name, tensor) pairs, so that no process holds a whole model."""
 
 
-class Run(NamedTuple):
-    """Rows that are adjacent both in a Hugging Face tensor and in Megatron's."""
+class RowRange(NamedTuple):
+    """A range of rows that is contiguous both in a Hugging Face tensor and in Megatron's."""
 
     hf_name: str
     hf_row: int
+    """`hf_row` is the index of the range's first row in the Hugging Face tensor."""
     rows: int
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """One whole matrix or vector of the model."""
+    """The description of one unsharded matrix or vector of the model. It holds no data."""
 
     key: str
-    """Megatron-LM's checkpoint key, under which experts, and layers that are alike, are stacked."""
-    runs: tuple[Run, ...]
-    """Its rows, in Megatron's order."""
+    """`key` is Megatron-LM's checkpoint key. Experts, and layers of one kind, share a key."""
+    row_ranges: tuple[RowRange, ...]
+    """`row_ranges` says where the weight's rows come from, in Megatron's order of rows."""
     columns: tuple[int, ...] = ()
+    """`columns` is the shape after the first dimension. It is empty for a vector."""
     index: tuple[int, ...] = ()
-    """Its place in that stack."""
+    """`index` locates this weight among those that share its key, such as (layer, expert)."""
     stack: tuple[int, ...] = ()
+    """`stack` is the size of each dimension of `index`, such as (layers, experts)."""
     is_expert: bool = False
     is_fixed: bool = False
-    """Never trained, and always in float32."""
+    """A fixed weight, such as a router's selection bias, is never trained and stays float32."""
 
     @classmethod
     def of(cls, key: str, parts: Mapping[str, int], *columns: int) -> Self:
-        """Hugging Face's tensors one below another, by their numbers of rows."""
-        return cls(key, tuple(Run(name, 0, rows) for name, rows in parts.items()), columns)
+        """Return the weight that concatenates whole Hugging Face tensors along their rows.
+
+        Args:
+            key: Megatron-LM's checkpoint key.
+            parts: The name and the number of rows of each Hugging Face tensor, in order.
+            columns: The shape after the first dimension. Leave it out for a vector.
+        """
+        return cls(key, tuple(RowRange(name, 0, rows) for name, rows in parts.items()), columns)
 
     @functools.cached_property
     def parts(self) -> dict[str, int]:
-        """The Hugging Face tensors that it joins, with their numbers of rows."""
+        """Return the name and the row count of each Hugging Face tensor that this weight joins."""
         parts: dict[str, int] = {}
-        for run in self.runs:
-            parts[run.hf_name] = parts.get(run.hf_name, 0) + run.rows
+        for row_range in self.row_ranges:
+            parts[row_range.hf_name] = parts.get(row_range.hf_name, 0) + row_range.rows
         return parts
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Return the shape of the unsharded weight."""
         return sum(self.parts.values()), *self.columns
 
     @property
     def size(self) -> int:
+        """Return the number of elements in the unsharded weight."""
         return math.prod(self.shape)
 
     @property
     def is_value_head(self) -> bool:
+        """Return whether this is the matrix or the bias of a critic's value head."""
         return next(iter(self.parts)).startswith(f"{HF_VALUE_HEAD}.")
 
     def dtype_in(self, model_dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype that this weight has in a model of `model_dtype`."""
         return torch.float32 if self.is_fixed else model_dtype
 
-    def in_turns(self, turns: int) -> Self:
-        """Each run gives an equal piece in each turn, as Q, K and V do for each KV head."""
-        runs = (
-            Run(name, first + turn * rows // turns, rows // turns)
-            for turn in range(turns)
-            for name, first, rows in self.runs
-        )
-        return replace(self, runs=tuple(runs))
+    def interleaved(self, groups: int) -> Self:
+        """Return this weight with its rows reordered into `groups` groups.
 
-    def within(self, key: str, hf_name: str, index: tuple[int, int] | None = None) -> Self:
-        """As a part of a layer or of an expert. `index` is its place in a stack, and the size."""
+        Each group gets an equal piece of every row range. With two groups, the rows Q, K, V become
+        Q0, K0, V0, Q1, K1, V1, so that tensor parallelism can cut between the groups.
+        """
+        row_ranges = (
+            RowRange(name, first + group * rows // groups, rows // groups)
+            for group in range(groups)
+            for name, first, rows in self.row_ranges
+        )
+        return replace(self, row_ranges=tuple(row_ranges))
+
+    def nested_in(self, key: str, hf_name: str, index: tuple[int, int] | None = None) -> Self:
+        """Return this weight as a part of an enclosing module, such as a layer or an expert.
+
+        Args:
+            key: The prefix to put before the Megatron-LM key.
+            hf_name: The prefix to put before each Hugging Face name.
+            index: The module's number and the count of such modules, if they share one key.
+        """
         return replace(
             self,
             key=f"{key}.{self.key}",
-            runs=tuple(Run(f"{hf_name}.{name}", first, rows) for name, first, rows in self.runs),
+            row_ranges=tuple(
+                RowRange(f"{hf_name}.{name}", first, rows) for name, first, rows in self.row_ranges
+            ),
             index=(index[0], *self.index) if index else self.index,
             stack=(index[1], *self.stack) if index else self.stack,
         )
 
-    def runs_in(self, rows: slice) -> Iterator[tuple[str, slice, slice]]:
-        """What these rows hold: a tensor's name, its rows, and their place among these."""
-        row = 0
-        for run in self.runs:
-            first, stop = max(row, rows.start), min(row + run.rows, rows.stop)
-            if first < stop:
-                shift = run.hf_row - row
-                place = slice(first - rows.start, stop - rows.start)
-                yield run.hf_name, slice(first + shift, stop + shift), place
-            row += run.rows
+    def hf_rows_in(self, rows: slice) -> Iterator[tuple[str, slice, slice]]:
+        """Find the Hugging Face rows that make up the given rows of this weight.
 
-    def split(self, whole: Tensor) -> Named:
-        """The Hugging Face tensors."""
-        pieces = dict(zip(self.runs, whole.split([run.rows for run in self.runs]), strict=True))
+        Yields:
+            The name of a Hugging Face tensor, a slice of that tensor's rows, and the position of
+            the same rows counted from `rows.start`.
+        """
+        range_start = 0
+        for row_range in self.row_ranges:
+            first = max(range_start, rows.start)
+            stop = min(range_start + row_range.rows, rows.stop)
+            if first < stop:
+                shift = row_range.hf_row - range_start
+                relative_rows = slice(first - rows.start, stop - rows.start)
+                yield row_range.hf_name, slice(first + shift, stop + shift), relative_rows
+            range_start += row_range.rows
+
+    def split(self, tensor: Tensor) -> Named:
+        """Split this weight's unsharded data into its Hugging Face tensors, with their names."""
+        sizes = [row_range.rows for row_range in self.row_ranges]
+        by_range = dict(zip(self.row_ranges, tensor.split(sizes), strict=True))
         for name in self.parts:
-            own = [pieces[run] for run in sorted(self.runs) if run.hf_name == name]
-            yield name, own[0] if len(own) == 1 else torch.cat(own)
+            pieces = [by_range[rows] for rows in sorted(self.row_ranges) if rows.hf_name == name]
+            yield name, pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def linear(key: str, parts: Mapping[str, int], inputs: int, bias: bool = False) -> list[Weight]:
-    """The matrix of a linear layer that joins these of Hugging Face's, and perhaps its bias."""
+    """Return the weights of one Megatron linear layer: its matrix, and its bias if it has one.
+
+    Args:
+        key: The layer's Megatron-LM key, without `.weight`.
+        parts: The name and output size of each Hugging Face linear layer that it joins.
+        inputs: The number of input features.
+        bias: Whether the layer has a bias.
+    """
     matrix = Weight.of(f"{key}.weight", {f"{name}.weight": n for name, n in parts.items()}, inputs)
     vector = Weight.of(f"{key}.bias", {f"{name}.bias": n for name, n in parts.items()})
     return [matrix, vector] if bias else [matrix]
@@ -116,45 +161,64 @@ def linear(key: str, parts: Mapping[str, int], inputs: int, bias: bool = False) 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A rectangle of a weight, or of a tensor shaped like it."""
+    """A rectangular piece of a weight, or of its gradient or optimizer state, with the data."""
 
     weight: Weight
     start: tuple[int, ...]
+    """`start` is the index of the block's first element in the unsharded weight."""
     data: Tensor
     prefix: str = ""
-    """Goes before the weight's key in a checkpoint."""
+    """`prefix` goes before the weight's key in a checkpoint, as `optimizer.state.param.` does."""
 
     @classmethod
     def whole(cls, weight: Weight, dtype: torch.dtype, device: torch.device | str = "cpu") -> Self:
+        """Return a block that covers all of `weight`, with uninitialised data."""
         start = (0,) * len(weight.shape)
         return cls(weight, start, torch.empty(weight.shape, dtype=dtype, device=device))
 
     @property
     def region(self) -> tuple[slice, ...]:
-        return tuple(slice(s, s + n) for s, n in zip(self.start, self.data.shape, strict=True))
+        """Return the slices that select this block from the unsharded weight."""
+        extents = zip(self.start, self.data.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in extents)
 
     def pieces(self) -> Iterable[tuple[str, tuple[slice, ...], Tensor]]:
-        """Each Hugging Face tensor that it overlaps, the region there, and the view to fill."""
+        """Split this block by the Hugging Face tensors that it overlaps.
+
+        Yields:
+            The name of a Hugging Face tensor, the region of that tensor which the block overlaps,
+            and a view of the matching rows of `data`.
+        """
         rows, *columns = self.region
-        for name, hf_rows, place in self.weight.runs_in(rows):
-            yield name, (hf_rows, *columns), self.data[place]
+        for name, hf_rows, block_rows in self.weight.hf_rows_in(rows):
+            yield name, (hf_rows, *columns), self.data[block_rows]
 
     def cover(self, first: int, flat: Tensor) -> Iterator[Self]:
-        """The rectangles that hold elements `first` onward of this block, with `flat` as data.
+        """Describe a flat range of this block's elements as rectangular blocks.
 
-        The distributed optimizer cuts at any element, so its piece of a matrix is a part of a
-        row, whole rows, and a part of a row.
+        The distributed optimizer cuts a matrix at any element. So a rank's share of it is up to
+        three rectangles: the end of a row, some full rows, and the start of a row.
+
+        Args:
+            first: The index of the range's first element in the flattened block.
+            flat: The range's data, of which the yielded blocks are views.
         """
         width = math.prod(self.data.shape[1:])
         while len(flat):
             row, column = divmod(first, width)
-            rows, columns = len(flat) // width, width
+            rows = len(flat) // width
+            columns = width
             if column or not rows:
-                rows, columns = 1, min(width - column, len(flat))
-            # A convolution's weight has a third dimension, of size 1, between the two.
-            start, shape = list(self.start), [1] * len(self.start)
-            start[-1], shape[-1] = start[-1] + column, columns
-            start[0], shape[0] = start[0] + row, rows
+                rows = 1
+                columns = min(width - column, len(flat))
+            # A convolution's weight has a third dimension, of size 1, between rows and columns.
+            start = list(self.start)
+            shape = [1] * len(self.start)
+            start[-1] = start[-1] + column
+            shape[-1] = columns
+            start[0] = start[0] + row
+            shape[0] = rows
             size = rows * columns
             yield replace(self, start=tuple(start), data=flat[:size].view(shape))
-            first, flat = first + size, flat[size:]
+            first = first + size
+            flat = flat[size:]

@@ -1,3 +1,5 @@
+"""Attention over a prefix tree: its values, its gradients, its block mask and its memory."""
+
 import pytest
 import torch
 
@@ -17,18 +19,17 @@ every_mask = pytest.mark.parametrize(("ranks", "window"), [(1, None), (2, None),
 
 
 @every_mask
-def test_blockwise_attention_is_plain_attention(ranks, window):
+def test_blockwise_attention_matches_dense_attention(ranks, window):
     mask = tree_mask(ranks)
+    tensors = inputs(mask, torch.float64)
     torch.testing.assert_close(
-        *(
-            output_and_gradients(attend, inputs(mask, torch.float64), mask, window)
-            for attend in (our_attention, plain_attention)
-        )
+        output_and_gradients(our_attention, tensors, mask, window),
+        output_and_gradients(plain_attention, tensors, mask, window),
     )
 
 
 @pytest.mark.parametrize("window", [None, 7])
-def test_attention_over_one_sequence_is_plain_attention(window):
+def test_attention_over_one_sequence_matches_dense_attention(window):
     mask = one_sequence_mask(200)
     tensors = inputs(mask, torch.float64)
     torch.testing.assert_close(
@@ -38,9 +39,10 @@ def test_attention_over_one_sequence_is_plain_attention(window):
 
 
 @every_mask
-def test_flex_block_lists_cover_the_mask_and_skip_the_rest(ranks, window):
+def test_flex_block_mask_visits_every_allowed_pair_and_skips_most_blocks(ranks, window):
     mask = tree_mask(ranks)
     blocks = mask.block_mask(window)
+    # [query blocks, key blocks, pairs within the two blocks]
     tiles = (
         dense(mask, window)
         .unflatten(1, (-1, 128))
@@ -51,6 +53,7 @@ def test_flex_block_lists_cover_the_mask_and_skip_the_rest(ranks, window):
     visited = blocks.to_dense()[0, 0].bool()
     assert (visited >= tiles.any(dim=2)).all()
     assert visited.float().mean() < 0.6
+    # A block that is listed as full is not masked, so all of its pairs must be allowed.
     for row, count in enumerate(blocks.full_kv_num_blocks[0, 0]):
         assert tiles[row, blocks.full_kv_indices[0, 0, row, :count]].all()
     assert window or blocks.full_kv_num_blocks.sum() > 0
@@ -58,7 +61,7 @@ def test_flex_block_lists_cover_the_mask_and_skip_the_rest(ranks, window):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "window"), [(2, 200)])
-def test_compiled_flex_attention_forward_on_a_cpu(ranks, window):
+def test_compiled_flex_attention_matches_dense_attention_on_a_cpu(ranks, window):
     mask = tree_mask(ranks)
     tensors = inputs(mask, torch.float32)
     actual = flex_tree_attention(*tensors, mask, window, 0.3)
@@ -68,11 +71,11 @@ def test_compiled_flex_attention_forward_on_a_cpu(ranks, window):
 
 
 @pytest.mark.parametrize("is_one_sequence", [False, True])
-def test_memory_is_linear_in_the_length(is_one_sequence):
+def test_the_largest_tensor_grows_linearly_with_the_length(is_one_sequence):
     def largest(length):
         mask = one_sequence_mask(length)
         mask.is_one_sequence = is_one_sequence
-        tensors = [each.requires_grad_() for each in inputs(mask, torch.float32)]
+        tensors = [tensor.requires_grad_() for tensor in inputs(mask, torch.float32)]
         return largest_tensor(lambda: tree_attention(*tensors, mask, None, 1.0).sum().backward())
 
     assert largest(4096) <= 4 * largest(1024) < 4096**2 / 8

@@ -1,3 +1,5 @@
+"""DeltaNet's delta rule and convolution on a prefix tree, against token-by-token references."""
+
 import torch
 
 from megatron_rl.model.ops.convolution import convolve
@@ -8,24 +10,30 @@ from tests.support.trees import output_and_gradients
 CPU = torch.device("cpu")
 
 
-def test_chunks_on_a_tree_are_the_rule_a_token_at_a_time():
+def test_the_chunked_delta_rule_matches_the_token_by_token_rule():
+    assert len(Segments(DEPTH, CPU).levels) == 4  # so states must pass through several branchings
     tensors = inputs(torch.float64)
-    torch.testing.assert_close(*(output_and_gradients(f, tensors) for f in (our_rule, plain_rule)))
-    assert len(Segments(DEPTH, CPU).levels) == 4
+    torch.testing.assert_close(
+        output_and_gradients(our_rule, tensors), output_and_gradients(plain_rule, tensors)
+    )
 
 
-def test_the_convolution_reads_ancestors():
-    def plain(tokens, taps):
-        path, outputs = [torch.zeros(5)] * 3, []
+def test_the_convolution_reads_ancestors_and_not_neighbouring_positions():
+    def token_by_token(tokens, taps):
+        path = [torch.zeros(5)] * 3
+        outputs = []
         for token, depth in zip(tokens, DEPTH, strict=True):
             path = [*path[: depth + 3], token]
             outputs.append((torch.stack(path[-4:], dim=1) * taps).sum(dim=1))
         return torch.stack(outputs)
 
-    def ours(tokens, taps):
+    def on_the_tree(tokens, taps):
         return convolve(tokens, taps, Segments(DEPTH, CPU).ancestors(4))
 
     tensors = torch.randn(len(DEPTH), 5), torch.randn(5, 4)
     torch.testing.assert_close(
-        *(output_and_gradients(each, tensors) for each in (ours, plain)), rtol=1e-4, atol=1e-4
+        output_and_gradients(on_the_tree, tensors),
+        output_and_gradients(token_by_token, tensors),
+        rtol=1e-4,
+        atol=1e-4,
     )

@@ -1,4 +1,7 @@
-"""Grouped experts in the cases that the other layout tests, whose experts stay whole, lack."""
+"""The grouped linear layer, and experts that tensor parallelism must slice.
+
+In the other layout tests, the number of experts lets every rank hold whole experts.
+"""
 
 from unittest import mock
 
@@ -16,60 +19,65 @@ from tests.support.runs import file_config, train_watched
 
 
 @pytest.fixture
-def idle_experts_get_garbage(monkeypatch):
-    """Do as torch's kernel does on a Blackwell GPU, where it does not write an empty product."""
+def nan_for_idle_experts(monkeypatch):
+    """Make `grouped_mm` return NaN for an empty product, which Blackwell GPUs leave unwritten."""
     grouped_mm = F.grouped_mm
 
-    def with_garbage(left, right, offs):
+    def with_nans(left, right, offs):
         result = grouped_mm(left, right, offs=offs)
         if result.ndim == 3:
             result[offs.diff(prepend=offs.new_zeros(1)) == 0] = torch.nan
         return result
 
-    monkeypatch.setattr(F, "grouped_mm", with_garbage)
+    monkeypatch.setattr(F, "grouped_mm", with_nans)
 
 
-@pytest.mark.usefixtures("idle_experts_get_garbage")
-def test_the_gradient_can_go_straight_into_a_buffer():
+@pytest.mark.usefixtures("nan_for_idle_experts")
+def test_the_weight_gradient_is_added_to_main_grad_if_given():
     torch.manual_seed(0)
     rows = torch.randn(5, 8)
     weight = torch.randn(2, 4, 8, requires_grad=True)
-    total = torch.ones_like(weight)
-    grouped_linear(rows, weight, torch.tensor([0, 5], dtype=torch.int32), total).sum().backward()
+    main_grad = torch.ones_like(weight)
+    grouped_linear(
+        rows, weight, torch.tensor([0, 5], dtype=torch.int32), main_grad
+    ).sum().backward()
     assert not weight.grad.to_dense().any()
-    torch.testing.assert_close(total[0], torch.ones(4, 8))
-    torch.testing.assert_close(total[1], 1 + rows.sum(dim=0).expand(4, 8))
+    torch.testing.assert_close(main_grad[0], torch.ones(4, 8))
+    torch.testing.assert_close(main_grad[1], 1 + rows.sum(dim=0).expand(4, 8))
 
 
-@pytest.mark.usefixtures("idle_experts_get_garbage")
+@pytest.mark.usefixtures("nan_for_idle_experts")
 @pytest.mark.parametrize("ends", [[0, 3, 3, 7], [0, 1, 1, 1], [0, 0, 0, 0]], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(8, 16), (3, 5)], ids=["aligned", "padded"])
-def test_each_expert_gets_its_rows_and_an_idle_one_a_gradient_of_zeros(ends, outputs, inputs):
+def test_grouped_linear_matches_per_row_products_also_with_idle_experts(ends, outputs, inputs):
     torch.manual_seed(0)
     rows = torch.randn(ends[-1], inputs, requires_grad=True)
     weight = torch.randn(4, outputs, inputs, requires_grad=True)
     ends = torch.tensor(ends, dtype=torch.int32)
     expert = torch.searchsorted(ends, torch.arange(len(rows)), right=True)
-    ours = grouped_linear(rows, weight, ends)
-    plain = torch.einsum("roi,ri->ro", weight[expert], rows)
-    upstream = torch.randn_like(plain)
-    torch.testing.assert_close(ours, plain)
+    actual = grouped_linear(rows, weight, ends)
+    expected = torch.einsum("roi,ri->ro", weight[expert], rows)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
-        torch.autograd.grad(ours, (rows, weight), upstream),
-        torch.autograd.grad(plain, (rows, weight), upstream),
+        torch.autograd.grad(actual, (rows, weight), upstream),
+        torch.autograd.grad(expected, (rows, weight), upstream),
     )
 
 
 def _train_the_last_with_megatrons_dispatcher(*configs):
-    """Megatron's all-to-all dispatcher has the interface of DeepEP's, and needs no GPU."""
+    """Train each config, the last one with Megatron's all-to-all dispatcher instead of ours.
+
+    That dispatcher has the interface of DeepEP's, and needs no GPU.
+    """
     with joined_job():
         histories = train_watched(*configs[:-1])
         with mock.patch.multiple(moe, REPLACED_DISPATCHER=None, Dispatch=None):
             return histories + train_watched(configs[-1])
 
 
-def test_tp_slices_experts_that_it_cannot_share_out(tmp_path):
-    """Six experts with biases on TP 2 x EP 2, by our dispatcher and by one of Megatron's."""
+def test_experts_sliced_by_tensor_parallelism_train_as_in_float64(tmp_path):
+    """Six experts with biases cannot be dealt out whole to TP 2 x EP 2, so each is sliced."""
     model = models.save("gpt_oss", tmp_path / "model", num_local_experts=6)
     rows = rollouts.write(tmp_path / "rollouts.jsonl", rollouts.make("single_turn", model))
     settings = {

@@ -1,4 +1,4 @@
-"""`model.kernels`: which layers a run gets, and why a request is refused."""
+"""Which kernels `model.kernels` selects, and why a request for Transformer Engine can fail."""
 
 import sys
 from types import ModuleType
@@ -15,7 +15,7 @@ from tests.support.runs import file_config
 
 @pytest.fixture
 def choose(monkeypatch):
-    """Choose kernels as a machine would that has or lacks a GPU and Transformer Engine."""
+    """Return a function that chooses kernels on a machine with or without a GPU and the package."""
 
     def choose_on(design="llama", has_gpu=True, is_installed=True, **changes):
         config = file_config("unused", "unused", "unused", **changes)
@@ -40,16 +40,18 @@ OBSTACLES = {
 @pytest.mark.parametrize(
     ("setting", "expected"), [("auto", True), ("transformer_engine", True), ("torch", False)]
 )
-def test_where_transformer_engine_can_run_the_setting_decides(setting, expected, choose):
+def test_the_setting_decides_if_transformer_engine_can_run(setting, expected, choose):
     assert choose(model={"kernels": setting}).transformer_engine == expected
 
 
 @pytest.mark.parametrize(("reason", "circumstances"), OBSTACLES.items(), ids=OBSTACLES)
-def test_elsewhere_auto_falls_back_and_a_request_is_refused(reason, circumstances, choose):
+def test_if_transformer_engine_cannot_run_auto_falls_back_and_a_request_fails(
+    reason, circumstances, choose
+):
     assert not choose(**circumstances).transformer_engine
-    asking = circumstances.get("model", {}) | {"kernels": "transformer_engine"}
+    requested = circumstances.get("model", {}) | {"kernels": "transformer_engine"}
     with pytest.raises(UserError, match=f"model.kernels is transformer_engine, but .*{reason}"):
-        choose(**circumstances | {"model": asking})
+        choose(**circumstances | {"model": requested})
 
 
 @pytest.mark.parametrize(
@@ -63,6 +65,6 @@ def test_elsewhere_auto_falls_back_and_a_request_is_refused(reason, circumstance
         ({"design": "mistral"}, False),
     ],
 )
-def test_its_attention_is_used_only_where_it_applies(circumstances, expected, choose):
+def test_thd_attention_is_used_only_for_plain_bfloat16_packing(circumstances, expected, choose):
     kernels = choose(**{"train": {"share_prefixes": False}} | circumstances)
     assert kernels.thd_attention == expected

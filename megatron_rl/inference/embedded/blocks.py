@@ -1,4 +1,8 @@
-"""Which queries of a pass attend together, so that siblings read their prompt's keys once."""
+"""Group a sampling pass's queries into blocks that attend together.
+
+Siblings are sequences that share a prefix, such as the responses to one prompt. Putting them in one
+block means that the prefix's keys are read once.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,66 +11,88 @@ import numpy as np
 
 from megatron_rl.data.sample import common_length
 
-# The branch of the keys that all of a block's queries have in their context.
+# This branch number marks the keys of a block's shared prefix, which all of its queries may see.
 TRUNK = -1
 
 
 class Piece(NamedTuple):
-    """The last `size` tokens of a sequence, which one pass computes."""
+    """The last `size` tokens of a sequence, which one forward pass computes."""
 
     slots: np.ndarray
-    """Of all its tokens so far."""
+    """`slots` holds the KV-cache slots of all of the sequence's tokens up to the piece's end."""
     size: int
 
 
-class Block(NamedTuple):
-    """Three arrays for the queries, and three for every key that any of them sees."""
+class AttentionBlock(NamedTuple):
+    """Queries that attend together (the first three arrays) and their keys (the last three).
 
-    places: np.ndarray
-    """In the pass's row."""
+    A depth is a token's index in its sequence. A query sees the keys that are no deeper than
+    itself, and are on its branch or on the `TRUNK`.
+    """
+
+    query_indices: np.ndarray
+    """`query_indices` holds each query's index among the tokens of the pass."""
     depths: np.ndarray
     branches: np.ndarray
     slots: np.ndarray
+    """`slots` holds each key's slot in the KV cache."""
     key_depths: np.ndarray
     key_branches: np.ndarray
 
 
-def blocks_of(pieces: Sequence[Piece]) -> Iterator[Block]:
-    """One for each piece of a prompt, and one for each run of siblings that decode a token."""
-    decoding, start = {}, 0
+def blocks_of(pieces: Sequence[Piece]) -> Iterator[AttentionBlock]:
+    """Yield the attention blocks of a forward pass that computes these pieces, in this order.
+
+    A piece of several tokens gets a block to itself. Pieces of one token share a block if their
+    sequences have most of their tokens in common.
+    """
+    decoding = {}
+    start = 0
     for slots, size in pieces:
         if size == 1:
             decoding[start] = slots
         else:
-            depths, trunk = np.arange(len(slots)), np.full(len(slots), TRUNK)
-            yield Block(
-                start + np.arange(size), depths[-size:], trunk[-size:], slots, depths, trunk
-            )
+            depths = np.arange(len(slots))
+            trunk = np.full(len(slots), TRUNK)
+            query_indices = start + np.arange(size)
+            yield AttentionBlock(query_indices, depths[-size:], trunk[-size:], slots, depths, trunk)
         start += size
 
-    run: dict[int, np.ndarray] = {}
-    shared = keys = 0
-    for place, slots in sorted(decoding.items(), key=lambda item: item[1].tobytes()):
-        common = min(shared, common_length(slots, next(iter(run.values()), slots)))
-        # Each query is scored against its siblings' keys too. That may at most double the work.
-        if run and keys + len(slots) - (len(run) + 1) * common > common:
-            yield _of_siblings(run, shared)
-            run, keys = {}, 0
-        shared, keys = common if run else len(slots), keys + len(slots)
-        run[place] = slots
-    if run:
-        yield _of_siblings(run, shared)
+    siblings: dict[int, np.ndarray] = {}
+    shared = 0
+    total_length = 0
+    # Sorting by slots puts the sequences that share a prefix next to each other.
+    for index, slots in sorted(decoding.items(), key=lambda item: item[1].tobytes()):
+        common = min(shared, common_length(slots, next(iter(siblings.values()), slots)))
+        # Each query is also scored against its siblings' unshared keys. Start a new block before
+        # those outnumber the shared keys, so that the work at most doubles.
+        unshared = total_length + len(slots) - (len(siblings) + 1) * common
+        if siblings and unshared > common:
+            yield _sibling_block(siblings, shared)
+            siblings = {}
+            total_length = 0
+        shared = common if siblings else len(slots)
+        total_length += len(slots)
+        siblings[index] = slots
+    if siblings:
+        yield _sibling_block(siblings, shared)
 
 
-def _of_siblings(siblings: dict[int, np.ndarray], shared: int) -> Block:
-    """`siblings` has each one's slots by its place, and their first `shared` are the same."""
-    places, sequences = np.array(list(siblings)), list(siblings.values())
+def _sibling_block(siblings: dict[int, np.ndarray], shared: int) -> AttentionBlock:
+    """Return the block of sequences that decode one token each and share a prefix.
+
+    Args:
+        siblings: Each sequence's slots, by the index of its token in the pass.
+        shared: The length of the prefix.
+    """
+    query_indices = np.array(list(siblings))
+    sequences = list(siblings.values())
     lengths = np.array(list(map(len, sequences)))
-    return Block(
-        places=places,
+    return AttentionBlock(
+        query_indices=query_indices,
         depths=lengths - 1,
-        branches=places,
-        slots=np.concatenate([sequences[0][:shared], *(each[shared:] for each in sequences)]),
+        branches=query_indices,
+        slots=np.concatenate([sequences[0][:shared], *(slots[shared:] for slots in sequences)]),
         key_depths=np.concatenate([np.arange(shared), *(np.arange(shared, n) for n in lengths)]),
-        key_branches=np.append(TRUNK, places).repeat(np.append(shared, lengths - shared)),
+        key_branches=np.append(TRUNK, query_indices).repeat(np.append(shared, lengths - shared)),
     )

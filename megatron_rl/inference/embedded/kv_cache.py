@@ -1,4 +1,4 @@
-"""Keys and values by the token, so that sequences which start alike share them."""
+"""The embedded engine's KV cache, in which sequences with a common prefix share its keys."""
 
 import bisect
 
@@ -13,50 +13,74 @@ from megatron_rl.model.architecture import Architecture
 
 
 class KVCache:
-    """A slot holds one token's keys and values, and is free when no sequence refers to it.
+    """A pool of reference-counted slots, each holding one token's keys and values in all layers.
 
-    Finished sequences are remembered until their room is needed, since a next turn extends one.
+    Finished sequences stay cached until their slots are needed, because the next turn of a
+    conversation extends one of them.
     """
 
     def __init__(
-        self, model: Architecture, dtype: torch.dtype, device: torch.device, most_bytes: float
+        self, model: Architecture, dtype: torch.dtype, device: torch.device, max_bytes: float
     ) -> None:
+        """Create an empty cache that grows on demand.
+
+        Args:
+            model: The model's architecture.
+            dtype: The dtype of keys and values.
+            device: The model's device.
+            max_bytes: The limit on the cache's size. If the model has recurrent layers, their
+                states get half of it.
+        """
         attentions = model.attentions
         if len(attentions) < len(model.layers):
-            most_bytes /= 2
-        self.states = States(model, dtype, device, most_bytes)
+            max_bytes /= 2
+        self.states = States(model, dtype, device, max_bytes)
         self.layers: dict[int, list[Tensor]] = {
             number: [
-                torch.empty(0, each.kv_heads, width, dtype=dtype, device=device)
-                for width in (each.head_dim, each.value_dim)
+                torch.empty(0, attention.kv_heads, width, dtype=dtype, device=device)
+                for width in (attention.head_dim, attention.value_dim)
             ]
-            for number, each in attentions.items()
+            for number, attention in attentions.items()
         }
-        """Keys and values, each [slots, heads, d]. They grow as they are needed."""
+        """`layers` maps a layer number to its keys and its values, each [slots, KV heads, width].
+        """
         shape = model.route_shape
         sizes = 0, shape.layers, shape.choices
         self.routes = torch.from_numpy(np.empty(sizes, shape.dtype)).to(device)
-        """[slots, MoE layers, choices]: a shared prefix keeps the experts that it had."""
-        numbers = sum(a.kv_heads * (a.head_dim + a.value_dim) for a in attentions.values())
-        self._most_slots = int(most_bytes / dtype.itemsize / numbers)
+        """`routes` is [slots, MoE layers, experts per token]: the experts that each token used."""
+        elements_per_slot = sum(
+            attention.kv_heads * (attention.head_dim + attention.value_dim)
+            for attention in attentions.values()
+        )
+        self._max_slots = int(max_bytes / dtype.itemsize / elements_per_slot)
         self._references = np.zeros(0, np.int32)
         self._free: list[int] = []
         self._remembered: dict[bytes, np.ndarray] = {}
-        """Slots by their tokens, the least recently used first."""
+        """`_remembered` maps a cached sequence's tokens to its slots, least recently used first."""
         self._sorted: list[bytes] = []
 
     def reserve(self, prompt: np.ndarray, length: int, must: bool) -> tuple[np.ndarray, int] | None:
-        """Slots for `length` tokens, and how many of them already belong to the prompt's start.
+        """Reserve slots for a sequence, reusing those of the longest cached prefix of its prompt.
 
-        None if there is no room. With `must`, the cache outgrows its limit instead.
+        Remembered sequences are evicted as needed. The caller must `release` the slots afterwards.
+
+        Args:
+            prompt: The prompt's token ids.
+            length: The number of slots to reserve, for the prompt and the longest possible
+                response.
+            must: Whether to grow beyond the cache's limit if there is no other way.
+
+        Returns:
+            The `length` slots and how many of the first ones are reused, or None if there is no
+            room.
         """
         # The last token is always computed, since its logits start the response.
-        shared = self.states.resumable(self._longest_prefix(prompt[:-1]))
+        shared = self.states.resumable_prefix(self._longest_prefix(prompt[:-1]))
         self._references[shared] += 1
         needed = length - len(shared)
         slots = len(self._references)
         if len(self._free) < needed:
-            self._grow(min(max(2 * slots, slots + needed), self._most_slots))
+            self._grow(min(max(2 * slots, slots + needed), self._max_slots))
         while not self._has_room(needed) and self._remembered:
             self._forget(next(iter(self._remembered)))
         if not self._has_room(needed):
@@ -64,18 +88,23 @@ class KVCache:
                 self.release(shared)
                 return None
             self._grow(len(self._references) + needed - len(self._free))
-        own = np.array([self._free.pop() for _ in range(needed)], np.int64)
-        self._references[own] = 1
-        return np.concatenate([shared, own]), len(shared)
+        new_slots = np.array([self._free.pop() for _ in range(needed)], np.int64)
+        self._references[new_slots] = 1
+        return np.concatenate([shared, new_slots]), len(shared)
 
     def remember(self, tokens: np.ndarray, slots: np.ndarray) -> None:
-        """Offer these to later sequences. They must be written no later than those are read."""
+        """Let later sequences that start with `tokens` reuse the first `len(tokens)` of `slots`.
+
+        The slots need not be written yet, but must be no later than in the pass that first reads
+        them.
+        """
         if (key := _key(tokens)) not in self._remembered:
             self._remembered[key] = slots[: len(tokens)]
             self._references[slots[: len(tokens)]] += 1
             bisect.insort(self._sorted, key)
 
     def release(self, slots: np.ndarray) -> None:
+        """Drop one reference to each slot, and free the slots that have none left."""
         self._references[slots] -= 1
         freed = slots[self._references[slots] == 0].tolist()
         self._free += freed
@@ -85,9 +114,10 @@ class KVCache:
         return len(self._free) >= slots and self.states.has_room()
 
     def _longest_prefix(self, tokens: np.ndarray) -> np.ndarray:
-        """In sorted order, the best match is a neighbour."""
-        place = bisect.bisect(self._sorted, _key(tokens))
-        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        """Return the slots of the longest remembered prefix of `tokens`, and mark it as used."""
+        # In sorted order, the sequence with the longest common prefix is one of two neighbours.
+        index = bisect.bisect(self._sorted, _key(tokens))
+        neighbours = self._sorted[max(index - 1, 0) : index + 1]
         if not neighbours:
             return np.zeros(0, np.int64)
         length, key = max(
@@ -101,15 +131,15 @@ class KVCache:
         self.release(self._remembered.pop(key))
 
     def _grow(self, slots: int) -> None:
-        if (before := len(self._references)) >= slots:
+        if (old_slots := len(self._references)) >= slots:
             return
         for pair in self.layers.values():  # one at a time, to keep the peak low
             for number, old in enumerate(pair):
                 pair[number] = old.new_empty(slots, *old.shape[1:])
-                pair[number][:before] = old
-        self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, slots - before))
-        self._references = np.pad(self._references, (0, slots - before))
-        self._free += reversed(range(before, slots))
+                pair[number][:old_slots] = old
+        self.routes = F.pad(self.routes, (0, 0, 0, 0, 0, slots - old_slots))
+        self._references = np.pad(self._references, (0, slots - old_slots))
+        self._free += reversed(range(old_slots, slots))
 
 
 def _key(tokens: np.ndarray) -> bytes:

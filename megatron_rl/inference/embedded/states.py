@@ -1,4 +1,9 @@
-"""What recurrent layers keep of a sequence, and how a pass goes on from it."""
+"""The embedded engine's cache of recurrent states, for layers such as DeltaNet.
+
+A slot is a token's place in the `KVCache`. A row is a place in this cache, and holds the states of
+all recurrent layers after one token. A piece is the run of one sequence's tokens that one forward
+pass computes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,108 +16,142 @@ from torch import Tensor
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.ops.convolution import convolve
 from megatron_rl.model.ops.delta_rule import delta_rule
-from megatron_rl.model.ops.segments import Sequences, sent
+from megatron_rl.model.ops.segments import Sequences, to_device_async
+from megatron_rl.model.protocols import RecurrentStep
 
-EMPTY = 0
-"""The row of a sequence that has not begun."""
+EMPTY_ROW = 0
+"""`EMPTY_ROW` is the row of zeros from which every new sequence starts."""
 
 
 @runtime_checkable
 class Recurrent(Protocol):
-    """A `Mixer` that keeps a state of fixed size, where attention keeps each token's key."""
+    """A `Mixer` shape that keeps a state of fixed size, where attention keeps every token's key."""
 
     @property
-    def taps(self) -> int: ...
+    def taps(self) -> int:
+        """Return the kernel size of the mixer's causal convolution."""
 
-    def state_shapes(self) -> list[tuple[int, ...]]: ...
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        """Return the shapes to cache per sequence: the convolution's inputs, then the state."""
 
     def module_in(self, layer: Any) -> Any:
-        """Its own within a layer of Transformers'."""
+        """Return the mixer's module within a decoder layer of the Transformers model."""
 
-    def decode(self, module: Any, hidden: Tensor, going_on: "Continuation") -> Tensor: ...
+    def decode(self, module: Any, hidden: Tensor, step: RecurrentStep) -> Tensor:
+        """Return the mixer's output for new tokens, [tokens, hidden], using `module`'s weights."""
 
 
 class States:
-    """A row holds every layer's state after some token. Each running sequence has one.
+    """A growing pool of rows, each holding all recurrent layers' states after some token.
 
-    Others can go on only from where a state was kept: before a prompt's last token, and at the end
-    of a response. Those rows last for as long as that token's slot does.
+    Every running sequence has a row. Unlike keys and values, a state cannot be rewound, so another
+    sequence can reuse a prefix only up to a snapshot. Snapshots are kept before a prompt's last
+    token and at the end of a response. A snapshot is freed with the KV-cache slot of its token.
     """
 
     def __init__(
-        self, model: Architecture, dtype: torch.dtype, device: torch.device, most_bytes: float
+        self, model: Architecture, dtype: torch.dtype, device: torch.device, max_bytes: float
     ) -> None:
         mixers = enumerate(layer.mixer for layer in model.layers)
         self.mixers = {number: mixer for number, mixer in mixers if isinstance(mixer, Recurrent)}
         self.layers = {
             number: [
-                torch.zeros(1, *shape, dtype=own, device=device)
-                for shape, own in zip(mixer.state_shapes(), (dtype, torch.float32), strict=True)
+                torch.zeros(1, *shape, dtype=part_dtype, device=device)
+                for shape, part_dtype in zip(
+                    mixer.state_shapes(), (dtype, torch.float32), strict=True
+                )
             ]
             for number, mixer in self.mixers.items()
         }
+        """`layers` maps a layer number to its convolution inputs and its states, each by row."""
         self.taps = max((mixer.taps for mixer in self.mixers.values()), default=0)
         row_bytes = sum(part.nbytes for parts in self.layers.values() for part in parts)
-        self._most_rows = most_bytes // row_bytes if row_bytes else math.inf
+        self._max_rows = max_bytes // row_bytes if row_bytes else math.inf
         self._rows = 1
         self._free: list[int] = []
-        self.kept: dict[int, int] = {}
-        """Rows by their token's slot."""
+        self.row_by_slot: dict[int, int] = {}
+        """`row_by_slot` maps a token's slot to the row with the snapshot taken after that token."""
         self.awaited: set[int] = set()
-        """Those of them that no pass has written yet."""
+        """`awaited` holds the snapshot rows that are reserved, but that no pass has written yet."""
 
-    def resumable(self, slots: np.ndarray) -> np.ndarray:
-        """The longest start of these that a sequence can go on from."""
+    def resumable_prefix(self, slots: np.ndarray) -> np.ndarray:
+        """Return the longest prefix of `slots` that ends at a snapshot.
+
+        A model without recurrent layers can resume anywhere, and gets all of `slots`.
+        """
         if not self.mixers:
             return slots
-        return slots[: np.flatnonzero(np.isin(slots, list(self.kept))).max(initial=-1) + 1]
+        return slots[: np.flatnonzero(np.isin(slots, list(self.row_by_slot))).max(initial=-1) + 1]
 
     def has_room(self) -> bool:
-        """For one more sequence, and the state of its prompt."""
-        return self._rows - len(self._free) + 2 <= self._most_rows
+        """Return whether the limit allows two more rows: a new sequence's, and its snapshot."""
+        return self._rows - len(self._free) + 2 <= self._max_rows
 
     def new_row(self) -> int:
+        """Take a free row and return its index. If none is free, grow the pool first."""
         if not self._free:
-            rows = int(max(min(2 * self._rows, self._most_rows), self._rows + 1))
+            rows = int(max(min(2 * self._rows, self._max_rows), self._rows + 1))
             for parts in self.layers.values():
-                parts[:] = [torch.cat([p, p.new_empty(rows - len(p), *p.shape[1:])]) for p in parts]
-            self._free, self._rows = list(range(self._rows, rows)), rows
+                parts[:] = [
+                    torch.cat([part, part.new_empty(rows - len(part), *part.shape[1:])])
+                    for part in parts
+                ]
+            self._free = list(range(self._rows, rows))
+            self._rows = rows
         return self._free.pop()
 
     def release(self, slots: Sequence[int]) -> None:
-        self._free += [self.kept.pop(slot) for slot in self.kept.keys() & slots]
+        """Free the snapshots that belong to any of these KV-cache slots."""
+        self._free += [self.row_by_slot.pop(slot) for slot in self.row_by_slot.keys() & slots]
 
 
 class Track:
-    """One sequence's way through the rows."""
+    """The record of which state row one sequence reads and writes as it advances."""
 
     def __init__(self, states: States, slots: np.ndarray, cached: int, prompt_length: int) -> None:
-        self._states, self._slots, self._own = states, slots, states.new_row()
-        self._row = states.kept[slots[cached - 1]] if cached else EMPTY
-        self._shared = prompt_length - 1
-        if cached < self._shared:
-            states.kept[slots[self._shared - 1]] = row = states.new_row()
+        """Reserve the sequence's row, and a row for its prompt's snapshot if that is not cached.
+
+        Args:
+            states: The pool of rows.
+            slots: The KV-cache slots reserved for the sequence's tokens.
+            cached: How many of the prompt's first tokens are shared with an earlier sequence.
+            prompt_length: The number of tokens in the prompt.
+        """
+        self._states = states
+        self._slots = slots
+        self._private_row = states.new_row()
+        self._row = states.row_by_slot[slots[cached - 1]] if cached else EMPTY_ROW
+        self._snapshot_length = prompt_length - 1
+        if cached < self._snapshot_length:
+            row = states.new_row()
+            states.row_by_slot[slots[self._snapshot_length - 1]] = row
             states.awaited.add(row)
 
     def limit(self, start: int) -> float:
-        """How far the next piece may reach."""
+        """Return the furthest position at which a piece that begins at `start` may stop.
+
+        A piece must stop where the prompt's snapshot is taken. It must be empty while the snapshot
+        that it starts from has not been written.
+        """
         if self._row in self._states.awaited:
             return start
-        return self._shared if start < self._shared else math.inf
+        return self._snapshot_length if start < self._snapshot_length else math.inf
 
     def advance(self, stop: int) -> tuple[int, int]:
-        """The row that a piece starts from, and the one that it ends in."""
-        source, self._row = self._row, self._own
-        if stop == self._shared:
-            self._row = self._states.kept[self._slots[stop - 1]]
+        """Move on to position `stop`, and return the rows that the piece reads and then writes."""
+        source = self._row
+        self._row = self._private_row
+        if stop == self._snapshot_length:
+            self._row = self._states.row_by_slot[self._slots[stop - 1]]
         return source, self._row
 
     def finish(self, length: int) -> None:
-        self._states.kept[self._slots[length - 1]] = self._own
+        """Keep the sequence's row as the snapshot after its first `length` tokens."""
+        self._states.row_by_slot[self._slots[length - 1]] = self._private_row
 
 
-class _Alike(NamedTuple):
-    """Pieces that go through the delta rule together."""
+class _PieceGroup(NamedTuple):
+    """The pieces that go through the delta rule in one call, with the rows that they use."""
 
     tokens: Tensor
     sequences: Sequences
@@ -121,50 +160,87 @@ class _Alike(NamedTuple):
 
 
 class Moves:
-    """Where one pass's pieces lie in its row of tokens, and among the states."""
+    """The indices that take each sequence in one forward pass from one state row to the next."""
 
     def __init__(
         self, sizes: np.ndarray, rows: np.ndarray, taps: int, device: torch.device
     ) -> None:
-        """`rows` are [pieces, the source and the target]."""
-        starts, total = sizes.cumsum() - sizes, sizes.sum()
-        self.sources, self.targets = (sent(each, device) for each in rows.T)
+        """Compute the indices, which all recurrent layers of the pass share.
 
-        def before(piece: np.ndarray, offset: np.ndarray) -> Tensor:
-            """[taps - 1, offsets]: among the tokens, and after those the pieces' last inputs."""
-            back = offset - np.arange(taps - 1, 0, -1)[:, None]
-            kept = total + (piece + 1) * (taps - 1) + back
-            return sent(np.where(back >= 0, starts[piece] + back, kept), device)
+        Args:
+            sizes: [pieces]: the number of new tokens of each sequence, in the order of the pass.
+            rows: [pieces, 2]: the state row that each piece reads, and the one that it writes.
+            taps: The kernel size of the convolution.
+            device: The model's device.
+        """
+        starts = sizes.cumsum() - sizes
+        total = sizes.sum()
+        self.sources = to_device_async(rows[:, 0], device)
+        self.targets = to_device_async(rows[:, 1], device)
 
-        piece = np.repeat(np.arange(len(sizes)), sizes)
-        self.ancestors = before(piece, np.arange(total) - starts[piece])
-        self.last_inputs = before(np.arange(len(sizes)), sizes).t()
+        def preceding(piece: np.ndarray, offset: np.ndarray) -> Tensor:
+            """Return [taps - 1, offsets]: the indices of the inputs before each offset."""
+            # The indices refer to the pass's tokens, followed by each piece's cached inputs.
+            earlier = offset - np.arange(taps - 1, 0, -1)[:, None]
+            cached = total + (piece + 1) * (taps - 1) + earlier
+            return to_device_async(np.where(earlier >= 0, starts[piece] + earlier, cached), device)
 
-        # Single tokens go apart, or each would be padded to a whole chunk.
-        self.groups, longest_first = [], np.argsort(-sizes, kind="stable")
-        for own in filter(len, np.split(longest_first, [(sizes > 1).sum()])):
-            tokens = np.concatenate([starts[each] + np.arange(sizes[each]) for each in own])
-            ends = (sent(each, device) for each in rows[own].T)
-            self.groups.append(_Alike(sent(tokens, device), Sequences(sizes[own], device), *ends))
+        piece_of_token = np.repeat(np.arange(len(sizes)), sizes)
+        self.ancestors = preceding(piece_of_token, np.arange(total) - starts[piece_of_token])
+        self.last_inputs = preceding(np.arange(len(sizes)), sizes).t()
+
+        # Pieces of one token form a separate group, or each would be padded to a whole chunk.
+        self.groups = []
+        longest_first = np.argsort(-sizes, kind="stable")
+        for pieces in filter(len, np.split(longest_first, [(sizes > 1).sum()])):
+            tokens = np.concatenate([starts[piece] + np.arange(sizes[piece]) for piece in pieces])
+            group = _PieceGroup(
+                tokens=to_device_async(tokens, device),
+                sequences=Sequences(sizes[pieces], device),
+                sources=to_device_async(rows[pieces, 0], device),
+                targets=to_device_async(rows[pieces, 1], device),
+            )
+            self.groups.append(group)
 
 
 class Continuation(NamedTuple):
-    """One layer's part in a pass. Each of its two steps leaves its state in the target rows."""
+    """One recurrent layer's cached states during one forward pass. It is a `RecurrentStep`."""
 
     moves: Moves
     inputs: Tensor
+    """`inputs` is [rows, taps - 1, channels]: the convolution's most recent inputs."""
     states: Tensor
+    """`states` is [rows, value heads, key width, value width]: the delta rule's states."""
 
     def convolve(self, tokens: Tensor, taps: Tensor) -> Tensor:
-        before = self.inputs[self.moves.sources].flatten(0, 1)
-        self.inputs[self.moves.targets] = torch.cat([tokens, before])[self.moves.last_inputs]
-        return convolve(tokens, taps, self.moves.ancestors, before)
+        """Convolve the new tokens after their sequences' cached inputs, and update that cache.
+
+        Args:
+            tokens: [tokens, channels].
+            taps: The convolution's kernel, [channels, taps].
+
+        Returns:
+            [tokens, channels].
+        """
+        history = self.inputs[self.moves.sources].flatten(0, 1)
+        self.inputs[self.moves.targets] = torch.cat([tokens, history])[self.moves.last_inputs]
+        return convolve(tokens, taps, self.moves.ancestors, history)
 
     def delta_rule(self, *inputs: Tensor) -> Tensor:
+        """Run the gated delta rule from each sequence's cached state, and store the final states.
+
+        Args:
+            inputs: The queries, keys, values, log decays and write strengths of the new tokens.
+
+        Returns:
+            [tokens, value heads, value width].
+        """
         output = inputs[2].new_empty(inputs[2].shape)
         for tokens, sequences, sources, targets in self.moves.groups:
             output[tokens], final_states = delta_rule(
-                *(each[tokens] for each in inputs), sequences=sequences, states=self.states[sources]
+                *(tensor[tokens] for tensor in inputs),
+                sequences=sequences,
+                states=self.states[sources],
             )
             assert final_states is not None
             self.states[targets] = final_states

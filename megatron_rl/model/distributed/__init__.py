@@ -1,1 +1,1 @@
-"""A model as Megatron spreads it over the ranks."""
+"""A whole model on Megatron's ranks: its config, its pipeline stages and its passes."""

@@ -1,4 +1,4 @@
-"""Megatron's GPTModel, fed with prefix trees, and giving scores instead of logits."""
+"""Megatron's `GPTModel`, adapted to take prefix trees and to return logprobs, not logits."""
 
 import math
 from typing import NamedTuple
@@ -29,17 +29,18 @@ from megatron_rl.parallel.world import local_device
 
 
 class TargetScores(NamedTuple):
-    """The fields of `Scores` for the targets that a rank owns, and the logprobs to distil with."""
+    """The model's scores for the target tokens that this rank owns. Each field is [targets]."""
 
     logprobs: Tensor
     entropy: Tensor
     as_sampled: Tensor
+    """`as_sampled` holds the logprobs among the ids that the sampling mask allows, if any."""
     with_ends_merged: Tensor
-    """`logprobs` without a gradient, where an end token has the logprob of all end tokens."""
+    """`with_ends_merged` is `logprobs`, detached, with all end tokens counted as one token."""
 
 
 class TreeGPTModel(GPTModel):
-    """One pipeline stage. Its weights are left for the caller to fill."""
+    """One pipeline stage of the model. Its parameters start as zeros, for the caller to load."""
 
     def __init__(
         self, config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
@@ -48,7 +49,7 @@ class TreeGPTModel(GPTModel):
         ranks = config.tensor_model_parallel_size
         super().__init__(
             config,
-            _layers_of_stage(config, model, kernels, vp_stage),
+            _stage_layer_specs(config, model, kernels, vp_stage),
             vocab_size=math.ceil(model.vocab / ranks) * ranks,
             max_sequence_length=model.context,
             pre_process=parallel_state.is_pipeline_first_stage(**stage),
@@ -57,7 +58,8 @@ class TreeGPTModel(GPTModel):
             position_embedding_type="none",
             vp_stage=vp_stage,
         )
-        self.real_vocab_size, self._scales_embedding = model.vocab, model.family.scales_embedding
+        self.real_vocab_size = model.vocab
+        self._scales_embedding = model.family.scales_embedding
         if model.value_head and self.post_process:
             self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
             for parameter in self.output_layer.parameters():
@@ -65,22 +67,32 @@ class TreeGPTModel(GPTModel):
         self.to(local_device())
         mark_split_parameters(self)
         for parameter in self.parameters():
-            parameter.data.zero_()  # what the padding rows and the value head stay at
+            parameter.data.zero_()  # loading skips padding rows and a new value head
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """The stage's hidden states, [this rank's tokens, 1, hidden]."""
+        """Run this stage's layers, and return hidden states of [sequence shard, 1, hidden].
+
+        The first stage embeds the batch's tokens. Megatron's schedule sets the input of later
+        stages.
+        """
         batch.rotations = {}
         hidden = self.decoder(
-            hidden_states=self._embedded(batch) if self.pre_process else None,
+            hidden_states=self._embed(batch) if self.pre_process else None,
             attention_mask=None,
             packed_seq_params=BatchParams(qkv_format="sbhd", batch=batch),
             padding_mask=batch.padding if self.config.num_moe_experts else None,
         )
-        batch.rotations = None  # or a step would keep those of all its micro-batches
+        batch.rotations = None  # otherwise a step would keep the tables of all its micro-batches
         return hidden
 
     def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> TargetScores:
-        """The logprob and entropy of each target that this rank owns."""
+        """Return the logprob and the entropy of each target token that this rank owns.
+
+        Args:
+            hidden: The last stage's output, [sequence shard, 1, hidden].
+            batch: The micro-batch that gave `hidden`.
+            temperature: The sampling temperature, by which the logits are divided.
+        """
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         rows = self._scored_rows(hidden, batch)
@@ -94,22 +106,30 @@ class TreeGPTModel(GPTModel):
         return TargetScores(*(column[batch.owned] for column in (*scores, merged)))
 
     def values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        """The critic's value for each owned target, read at the position that scores it."""
+        """Return the critic's value for each target that this rank owns, in float32.
+
+        A target's value is read from `hidden`, the last stage's output, at the position that
+        predicts it.
+        """
         head = self.output_layer
         values = F.linear(hidden.float(), head.weight.float(), head.bias.float())
         return self._scored_rows(values, batch)[batch.targets.row[batch.owned], 0]
 
-    def _embedded(self, batch: MicroBatch) -> Tensor:
+    def _embed(self, batch: MicroBatch) -> Tensor:
         hidden = self.embedding(batch.tokens[None], None)
-        if self._scales_embedding:  # by a factor that is itself rounded, as in Transformers
+        if self._scales_embedding:
+            # Transformers rounds the factor to the model's dtype first, so do the same.
             hidden = hidden * torch.tensor(self.config.hidden_size**0.5, dtype=hidden.dtype)
         if torch.is_grad_enabled() and not hidden.requires_grad:
-            # Or under LoRA, Megatron would neither recompute a layer nor run this stage's backward.
+            # Under LoRA the embedding is frozen. Without an input that requires a gradient,
+            # Megatron would neither recompute a layer nor run this stage's backward pass.
             hidden = hidden.detach().requires_grad_().clone()
         return hidden
 
     def _scored_rows(self, states: Tensor, batch: MicroBatch) -> Tensor:
-        """The same rows on every TP rank. Either way, backward sums their gradient over TP."""
+        """Return the rows of `states` that score a target, on every tensor-parallel rank."""
+        # Each rank has a slice of the vocabulary, and so needs every scored row. In both branches,
+        # the backward pass sums the rows' gradient over the tensor-parallel ranks.
         if self.config.sequence_parallel:
             states = tensor_parallel.gather_from_sequence_parallel_region(states)
         else:
@@ -117,7 +137,7 @@ class TreeGPTModel(GPTModel):
         return states.squeeze(1).index_select(0, batch.scored_positions)
 
 
-def _layers_of_stage(
+def _stage_layer_specs(
     config: TransformerConfig, model: Architecture, kernels: Kernels, vp_stage: int | None
 ) -> TransformerBlockSubmodules:
     first = get_transformer_layer_offset(config, vp_stage)

@@ -1,6 +1,7 @@
-"""`model.megatron`: the fields of TransformerConfig that move only speed and memory.
+"""Validate `model.megatron`, the user's overrides for Megatron's `TransformerConfig`.
 
-They are listed, and not their opposites, so that a field that Megatron adds cannot slip through.
+Only fields that affect nothing but speed and memory may be set. They are kept in an allowlist, so a
+field that a later Megatron adds is refused until someone has checked it.
 """
 
 import dataclasses
@@ -46,7 +47,7 @@ ALLOWED = NEED_TRANSFORMER_ENGINE | {
     "recompute_modules",
     "recompute_num_layers",
 }
-OUR_KEYS = {
+SET_BY_CONFIG_KEY = {
     "tensor_model_parallel_size": "parallel.tensor",
     "sequence_parallel": "parallel.sequence",
     "pipeline_model_parallel_size": "parallel.pipeline",
@@ -59,26 +60,33 @@ OUR_KEYS = {
 }
 
 
-def users_fields(given: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
-    """Checked, and converted to the types that Megatron declares."""
+def users_fields(options: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
+    """Return the `model.megatron` options, converted to the types that Megatron declares.
+
+    Raises:
+        UserError: An option is unknown, is not allowed, has a wrong type, or would make Megatron
+            hang or corrupt data with this model or with another option.
+    """
     types = {field.name: field.type for field in dataclasses.fields(TransformerConfig)}
-    for name in given:
+    for name in options:
         if name not in types:
             close = difflib.get_close_matches(name, ALLOWED, n=1)
             hint = f": did you mean {close[0]}?" if close else ""
             raise UserError(f"model.megatron.{name} is no field of TransformerConfig{hint}")
-        if name in OUR_KEYS:
-            raise UserError(f"model.megatron.{name} is refused: set {OUR_KEYS[name]} instead")
+        if name in SET_BY_CONFIG_KEY:
+            raise UserError(
+                f"model.megatron.{name} is refused: set {SET_BY_CONFIG_KEY[name]} instead"
+            )
         if name not in ALLOWED:
             raise UserError(
                 f"model.megatron.{name} is refused, since it could change what is computed. "
-                f"These cannot: {', '.join(sorted(ALLOWED & types.keys()))}"
+                f"The allowed fields are: {', '.join(sorted(ALLOWED & types.keys()))}"
             )
-    fields = {name: _converted(name, value, types[name]) for name, value in given.items()}
+    fields = {name: _convert_value(name, value, types[name]) for name, value in options.items()}
     if model.mlp.bias and "mlp" in (fields.get("recompute_modules") or ()):
         raise UserError(
-            "model.megatron.recompute_modules: Megatron's backward never ends "
-            "when it recomputes an `mlp` that has biases"
+            "model.megatron.recompute_modules: Megatron's backward pass hangs when it recomputes "
+            "an `mlp` that has biases, as this model's does. Remove `mlp` from the list"
         )
     if fields.get("overlap_p2p_comm") and fields.get("deallocate_pipeline_outputs"):
         raise UserError(
@@ -88,16 +96,23 @@ def users_fields(given: Mapping[str, Any], model: Architecture) -> dict[str, Any
     return fields
 
 
-def refuse_transformer_engines(fields: Mapping[str, Any]) -> None:
-    """Without it, Megatron would ignore these, or fail in the first pass."""
+def refuse_transformer_engine_options(fields: Mapping[str, Any]) -> None:
+    """Raise a `UserError` if any of the `model.megatron` options needs Transformer Engine.
+
+    Call it for a run without Transformer Engine, where Megatron would ignore such an option or fail
+    in the first forward pass.
+    """
     modules = set(fields.get("recompute_modules") or ()) - {"core_attn", "mlp", "moe"}
     names = [name for name in fields if name in NEED_TRANSFORMER_ENGINE and fields[name]]
     names += [f"recompute_modules: {module}" for module in modules]
     if names:
-        raise UserError(f"model.megatron.{names[0]} needs Transformer Engine, on a GPU")
+        raise UserError(
+            f"model.megatron.{names[0]} needs Transformer Engine, which this run does not use. "
+            "Remove the option, or use Transformer Engine on a GPU (see model.kernels)"
+        )
 
 
-def _converted(name: str, value: Any, declared: Any) -> Any:
+def _convert_value(name: str, value: Any, declared: Any) -> Any:
     if isinstance(declared, enum.EnumType):
         members: Mapping[str, Any] = declared.__members__
         if str(value) not in members:

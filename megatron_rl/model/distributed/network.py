@@ -1,4 +1,4 @@
-"""A model spread over the ranks: its stages, its weights, and its passes."""
+"""A model spread over the ranks: its pipeline stages, its weights and its passes."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from megatron_rl.model.distributed.placement import Placement, placements
 from megatron_rl.model.distributed.transformer_config import transformer_config
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora.adapter import Adapted, Adapter, factor_weights
-from megatron_rl.model.lora.layers import Factors
+from megatron_rl.model.lora.layers import LoraFactors
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.shapes import is_plain_swiglu
 from megatron_rl.model.weights import Block, Named, Weight
@@ -26,10 +26,16 @@ from megatron_rl.parallel.world import local_device, virtual_stages
 from megatron_rl.runtime.fusion import fusing
 
 Head = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
-"""What the last stage makes of a micro-batch's hidden states."""
+"""`Head` is a function that the last pipeline stage applies to a micro-batch's hidden states."""
 
 
 class Network:
+    """This rank's part of one model, such as the policy, the critic or the reference model.
+
+    Every rank must construct it. The parameters start as zeros, and are loaded through
+    `placements`.
+    """
+
     def __init__(self, config: Config, model: Architecture, kernels: Kernels) -> None:
         self.architecture = model
         self.kernels = kernels
@@ -38,58 +44,82 @@ class Network:
         virtual = virtual_stages(config.parallel)
         vp_stages: Sequence[int | None] = range(virtual) if virtual else [None]
         self.stages = [TreeGPTModel(self.config, model, kernels, stage) for stage in vp_stages]
+        """`stages` holds this rank's pipeline stage, or several with a virtual pipeline."""
         self.placements = list(placements(self.stages, model))
+        """`placements` locates every slice of this rank's parameters in the unsharded weights."""
         self.trained = [weight for weight in model.weights if not weight.is_fixed]
+        """`trained` lists the weights that get a gradient, on any rank."""
         self.adapted: list[Adapted] = []
-        self._factors: list[Factors] = []
+        self._factors: list[LoraFactors] = []
 
     def adapt(self, adapter: Adapter) -> None:
-        """Freeze all but a value head, and add this adapter."""
-        model, base = self.architecture, dict[Weight, list[Placement]]()
+        """Freeze every weight except a value head, and add the adapter's trainable factors."""
+        model = self.architecture
         self.adapted = adapter.lora.table(model)
-        head = [weight for weight in self.trained if weight.is_value_head]
-        self.trained = factor_weights(self.adapted) + head
-        for placed in self.placements:
-            placed.parameter.requires_grad_(placed.weight in head)
-            base.setdefault(placed.weight, []).append(placed)
-        owners = {getattr(m, "weight", None): m for stage in self.stages for m in stage.modules()}
-        # The experts of a layer are many matrices of the table, and one module on this rank.
-        by_module: dict[Any, list[tuple[Adapted, list[Placement]]]] = {}
+        value_head = [weight for weight in self.trained if weight.is_value_head]
+        self.trained = factor_weights(self.adapted) + value_head
+        slices_by_weight: dict[Weight, list[Placement]] = {}
+        for parameter_slice in self.placements:
+            parameter_slice.parameter.requires_grad_(parameter_slice.weight in value_head)
+            slices_by_weight.setdefault(parameter_slice.weight, []).append(parameter_slice)
+        module_by_parameter = {
+            getattr(module, "weight", None): module
+            for stage in self.stages
+            for module in stage.modules()
+        }
+        # A layer's experts are many matrices in the weight table, but one module on this rank.
+        matrices_by_module: dict[Any, list[tuple[Adapted, list[Placement]]]] = {}
         for adapted in self.adapted:
-            if own := base.get(adapted.base):
-                by_module.setdefault(owners[own[0].parameter], []).append((adapted, own))
-        for module, matrices in by_module.items():
-            self._factors.append(factors := Factors(module, matrices))
-            self.placements += (new := list(factors.placements()))
-            adapter.read(placed.block() for placed in new)
+            if slices := slices_by_weight.get(adapted.base):
+                module = module_by_parameter[slices[0].parameter]
+                matrices_by_module.setdefault(module, []).append((adapted, slices))
+        for module, matrices in matrices_by_module.items():
+            factors = LoraFactors(module, matrices)
+            self._factors.append(factors)
+            factor_slices = list(factors.placements())
+            self.placements += factor_slices
+            adapter.read(factor_slice.block() for factor_slice in factor_slices)
             if not adapter.is_fresh:
-                factors.start = factors.a.detach().clone(), factors.b.detach().clone()
-        for layer in (layer for stage in self.stages for layer in stage.decoder.layers):
-            shape = model.layers[layer.layer_number - 1].mlp
-            if is_plain_swiglu(shape) and hasattr(layer.mlp.linear_fc2, "factors"):
-                layer.mlp.linear_fc2.factors.follow_swiglu(layer.mlp.linear_fc1)
+                factors.initial = factors.a.detach().clone(), factors.b.detach().clone()
+        for stage in self.stages:
+            for layer in stage.decoder.layers:
+                shape = model.layers[layer.layer_number - 1].mlp
+                if is_plain_swiglu(shape) and hasattr(layer.mlp.linear_fc2, "factors"):
+                    layer.mlp.linear_fc2.factors.recompute_swiglu_of(layer.mlp.linear_fc1)
 
     @contextlib.contextmanager
     def as_at_the_start(self) -> Iterator[None]:
-        """With the adapter that the run began with, which for a fresh one is none."""
+        """Compute with the LoRA adapter that the run began with, within this context.
+
+        A fresh adapter began as zero, so the model is then the base model. This is how a LoRA run
+        gets its reference model without a second copy of the weights.
+        """
         for factors in self._factors:
-            factors.is_at_start = True
+            factors.uses_initial = True
         try:
             yield
         finally:
             for factors in self._factors:
-                factors.is_at_start = False
+                factors.uses_initial = False
 
     def gather(
         self, table: Sequence[Weight], blocks: Sequence[Block], dtype: torch.dtype, control: Control
     ) -> Named:
-        """Bring the blocks of these weights to rank 0, one whole weight at a time.
+        """Assemble sharded weights on rank 0, one at a time, and yield their Hugging Face tensors.
 
-        Every rank must exhaust the iterator. It yields only on rank 0.
+        This is a collective. Every rank must exhaust the iterator, but it yields only on rank 0.
+
+        Args:
+            table: The weights to assemble, in order.
+            blocks: This rank's pieces. Over all ranks, they must cover each weight exactly once.
+            dtype: The dtype of the blocks and of the result. Fixed weights are always float32.
+            control: The job's channel for messages between ranks.
         """
         order = {weight: number for number, weight in enumerate(table)}
-        blocks = sorted((b for b in blocks if b.weight in order), key=lambda b: order[b.weight])
-        catalogue = control.gather([(order[block.weight], block.region) for block in blocks])
+        blocks = [block for block in blocks if block.weight in order]
+        blocks.sort(key=lambda block: order[block.weight])
+        # Rank 0 learns which regions each rank will send, and in what order.
+        regions_by_rank = control.gather([(order[block.weight], block.region) for block in blocks])
         if control.rank != 0:
             # NCCL connects two ranks at their first message, and gives up after the store's
             # timeout, however long the group's is. Rank 0 may spend longer than that writing
@@ -100,27 +130,34 @@ class Network:
                 dist.send(block.data.contiguous(), 0, control.weights_group)
             return
         holders: list[list[tuple[int, tuple[slice, ...]]]] = [[] for _ in table]
-        for rank, listed in enumerate(catalogue):
-            for number, region in listed:
+        for rank, regions in enumerate(regions_by_rank):
+            for number, region in regions:
                 holders[number].append((rank, region))
-        own = iter(blocks)
+        local_blocks = iter(blocks)
         sending_ranks = {0}
         for weight, pieces in zip(table, holders, strict=True):
-            whole = Block.whole(weight, weight.dtype_in(dtype), local_device()).data
-            assert sum(whole[region].numel() for _, region in pieces) == whole.numel(), weight.key
+            tensor = Block.whole(weight, weight.dtype_in(dtype), local_device()).data
+            assert sum(tensor[region].numel() for _, region in pieces) == tensor.numel(), weight.key
             for rank, region in pieces:
                 if rank not in sending_ranks:
                     control.send("ready to receive", rank)
                     sending_ranks.add(rank)
-                piece = next(own).data if rank == 0 else whole.new_empty(whole[region].shape)
-                if rank != 0:
+                if rank == 0:
+                    piece = next(local_blocks).data
+                else:
+                    piece = tensor.new_empty(tensor[region].shape)
                     dist.recv(piece, rank, control.weights_group)
-                whole[region] = piece
-            yield from weight.split(whole)
+                tensor[region] = piece
+            yield from weight.split(tensor)
 
     @torch.no_grad()
     def predict(self, batches: Sequence[MicroBatch], head: Head) -> list[Any]:
-        """A forward pass. The last stage gets one result for each micro-batch, the others none."""
+        """Run forward passes without gradients, and apply `head` to each micro-batch's output.
+
+        Returns:
+            The result of `head` for each micro-batch on the last pipeline stage, and an empty list
+            on the other stages.
+        """
 
         def as_loss(stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Any:
             return hidden.new_zeros(()), 0, head(stage, hidden, batch)
@@ -130,7 +167,19 @@ class Network:
     def run_schedule(
         self, chunks: Sequence[Any], batches: Sequence[MicroBatch], head: Head, forward_only: bool
     ) -> list[Any]:
-        """`head` returns a loss sum, a count, and something to collect."""
+        """Run the micro-batches through Megatron's pipeline schedule. This is a collective.
+
+        Args:
+            chunks: This rank's pipeline stages, wrapped in DDP if there is a backward pass.
+            batches: The micro-batches.
+            head: The loss function. It returns a sum of losses, a count of tokens, and any value to
+                collect.
+            forward_only: Whether to skip the backward passes.
+
+        Returns:
+            The collected value for each micro-batch on the last pipeline stage, and an empty list
+            on the other stages.
+        """
         if not batches:
             return []
 

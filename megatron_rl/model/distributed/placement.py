@@ -1,4 +1,7 @@
-"""Where a rank's parameters lie in the whole weights, by Megatron's own account."""
+"""Locate a rank's parameters in the model's unsharded weights.
+
+The locations come from Megatron's `sharded_state_dict`, so they hold for any class of layer.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,42 +16,50 @@ from megatron_rl.model.weights import Block, Weight
 
 
 class Placement(NamedTuple):
-    """Adjacent rows of one of this rank's parameters."""
+    """A contiguous slice of one of this rank's parameters, and its location in a `Weight`."""
 
     weight: Weight
     start: tuple[int, ...]
+    """`start` is the index of the slice's first element in the unsharded weight."""
     shape: Sequence[int]
     parameter: torch.nn.Parameter
-    first: int
-    """Their first element within the parameter."""
+    offset: int
+    """`offset` is the index of the slice's first element in the flattened parameter."""
     replica: tuple[int, int, int]
-    """Which copy this is, over PP, TP and DP. One rank has (0, 0, 0)."""
+    """`replica` numbers this copy of the slice over pipeline, tensor and data parallelism.
+
+    Exactly one rank has (0, 0, 0).
+    """
 
     def block(self) -> Block:
-        """A view, made anew since DDP moves a parameter into its buffer."""
-        flat = self.parameter.detach().view(-1)[self.first :][: math.prod(self.shape)]
+        """Return the slice as a `Block` whose data is a view of the parameter.
+
+        The view is made on each call, because DDP moves parameters into its buffer when it wraps a
+        model.
+        """
+        flat = self.parameter.detach().view(-1)[self.offset :][: math.prod(self.shape)]
         return Block(self.weight, self.start, flat.view(*self.shape))
 
 
 def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement]:
-    """Each piece of a weight that these pipeline stages hold, less the vocabulary's padding."""
+    """Yield every slice of a weight that the pipeline stages hold, without vocabulary padding."""
     weights = {(weight.key, weight.index): weight for weight in model.weights}
     for stage in stages:
         for parameter, shard in parameter_shards(stage, model.stacks_layers):
             stacked = shard.prepend_axis_num
             weight = weights[shard.key, shard.global_offset[:stacked]]
             start = shard.global_offset[stacked:]
-            data = shard.data[: max(weight.shape[0] - start[0], 0)]  # less padding rows
+            data = shard.data[: max(weight.shape[0] - start[0], 0)]  # drops padding rows
             if len(data):
-                first = data.storage_offset() - parameter.storage_offset()
-                yield Placement(weight, start, data.shape, parameter, first, shard.replica_id)
+                offset = data.storage_offset() - parameter.storage_offset()
+                yield Placement(weight, start, data.shape, parameter, offset, shard.replica_id)
 
 
 def parameter_shards(
     stage: Any, stacks_layers: bool = True
 ) -> Iterator[tuple[torch.nn.Parameter, ShardedTensor]]:
     """Yield each shard of the stage's `sharded_state_dict`, with the parameter that holds it."""
-    # By storage, since each expert's shard is a view of one stacked parameter.
+    # Match shards by storage address, since each expert's shard is a view of a stacked parameter.
     parameters = {_address(parameter): parameter for parameter in stage.parameters()}
     metadata = {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
@@ -56,7 +67,7 @@ def parameter_shards(
     }
     for entry in stage.sharded_state_dict(metadata=metadata).values():
         if isinstance(entry, ShardedTensor | ShardedTensorFactory):
-            # A gated MLP's first matrix is a factory of two shards: the gate and the rest.
+            # A gated MLP's `linear_fc1` is a factory of two shards: the gate and the up projection.
             for shard in entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]:
                 yield parameters[_address(entry.data)], shard
 

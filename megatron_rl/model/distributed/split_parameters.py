@@ -1,4 +1,4 @@
-"""Tell Megatron which parameters tensor parallelism splits, so that the gradient norm is whole."""
+"""Mark the parameters that tensor parallelism splits, so that the gradient norm is complete."""
 
 import math
 from collections import Counter
@@ -37,10 +37,10 @@ def _is_split(shards: Sequence[ShardedTensor]) -> bool:
     parallelism split those axes, and only tensor parallelism splits the others.
     """
     held: Counter[tuple[Any, ...]] = Counter()
-    whole = {}
+    full_sizes = {}
     for shard in shards:
         prepended = shard.prepend_axis_num
         matrix = (shard.key, *shard.global_offset[:prepended])
         held[matrix] += math.prod(shard.local_shape)
-        whole[matrix] = math.prod(shard.global_shape[prepended:])
-    return any(held[matrix] < size for matrix, size in whole.items())
+        full_sizes[matrix] = math.prod(shard.global_shape[prepended:])
+    return any(held[matrix] < size for matrix, size in full_sizes.items())

@@ -1,4 +1,4 @@
-"""Megatron's TransformerConfig for a model, a layout and a choice of kernels."""
+"""Build Megatron's `TransformerConfig` from a model, a parallel layout and a kernel choice."""
 
 from typing import Any
 
@@ -7,7 +7,10 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.distributed.megatron_options import refuse_transformer_engines, users_fields
+from megatron_rl.model.distributed.megatron_options import (
+    refuse_transformer_engine_options,
+    users_fields,
+)
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import layers_per_stage
 from megatron_rl.model.shapes import SWIGLU, Mlp
@@ -16,9 +19,14 @@ from megatron_rl.runtime.errors import UserError
 
 
 def transformer_config(config: Config, model: Architecture, kernels: Kernels) -> TransformerConfig:
-    """Our fields, overruled by `model.megatron`. If Megatron refuses those, a `UserError`."""
+    """Return Megatron's config for this run, with the user's `model.megatron` applied last.
+
+    Raises:
+        UserError: An option in `model.megatron` is not allowed, or Megatron rejects it.
+    """
     built = _checked_by_megatron(config, model, kernels)
-    # Megatron refuses experts' biases under TP, which `GroupedExperts` gets right.
+    # Set after Megatron's validation, which refuses experts with biases under tensor parallelism.
+    # `GroupedExperts` handles that case correctly.
     built.add_bias_linear = model.mlp.bias
     return built
 
@@ -26,23 +34,25 @@ def transformer_config(config: Config, model: Architecture, kernels: Kernels) ->
 def _checked_by_megatron(
     config: Config, model: Architecture, kernels: Kernels
 ) -> TransformerConfig:
-    ours = _shape_fields(model) | _run_fields(model, config.parallel, kernels)
-    theirs = users_fields(config.model.megatron, model)
-    if not theirs:
-        return TransformerConfig(**ours)
+    fields = _shape_fields(model) | _run_fields(model, config.parallel, kernels)
+    overrides = users_fields(config.model.megatron, model)
+    if not overrides:
+        return TransformerConfig(**fields)
     if not kernels.transformer_engine:
-        refuse_transformer_engines(theirs)
+        refuse_transformer_engine_options(overrides)
     try:
-        return TransformerConfig(**ours | theirs)
+        return TransformerConfig(**fields | overrides)
     except (AssertionError, ValueError) as error:
         raise UserError(
-            f"Megatron refuses model.megatron ({', '.join(theirs)}): {error}"
+            f"Megatron refuses model.megatron ({', '.join(overrides)}): {error}"
         ) from error
 
 
 def _shape_fields(model: Architecture) -> dict[str, Any]:
-    attention, experts = next(iter(model.attentions.values())), model.experts
-    first, activation = model.layers[0].mlp, model.mlp.activation
+    attention = next(iter(model.attentions.values()))
+    experts = model.experts
+    first_mlp = model.layers[0].mlp
+    activation = model.mlp.activation
     fields = dict(  # noqa: C408
         num_layers=len(model.layers),
         hidden_size=model.hidden,
@@ -53,12 +63,12 @@ def _shape_fields(model: Architecture) -> dict[str, Any]:
         normalization="RMSNorm",
         layernorm_epsilon=model.hf_config.rms_norm_eps,
         layernorm_zero_centered_gamma=model.family.centred_norms,
-        ffn_hidden_size=(first if isinstance(first, Mlp) else model.mlp).width,
+        ffn_hidden_size=(first_mlp if isinstance(first_mlp, Mlp) else model.mlp).width,
         gated_linear_unit=True,
         activation_func=activation.function,
         bias_activation_fusion=activation == SWIGLU,
         add_bias_linear=model.mlp.bias and not experts,
-        softmax_scale=attention.whole_scale,
+        softmax_scale=attention.scale_with_rope,
     )
     if experts:
         fields |= {

@@ -1,4 +1,4 @@
-"""The model families, each in a module of its own. None of them imports Megatron."""
+"""The supported model families, one module for each. None of them imports Megatron."""
 
 from megatron_rl.model.families import (
     deepseek_v3,
@@ -20,3 +20,4 @@ FAMILIES = {
     for family in module.FAMILIES
     for model_type in family.model_types
 }
+"""`FAMILIES` maps the `model_type` of a Hugging Face config to its `Family`."""

@@ -1,4 +1,4 @@
-"""What a family says about itself, and the readings of a config that several share."""
+"""The `Family` record, and functions that read the config fields which families share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 from megatron_rl.model.shapes import Experts, Layer, Mlp, SigmoidRouting
 from megatron_rl.model.storage import Storage
 
+# These config fields must be absent or have these values. A family's `required` overrides them.
 REQUIRED = {
     "hidden_act": "silu",
     "rope_interleaved": False,
@@ -14,7 +15,7 @@ REQUIRED = {
     "is_causal": True,
 }
 
-# Left in real checkpoints by other tools, and without effect on the outputs.
+# Config fields that published checkpoints often carry, and that need no "unknown field" warning.
 HARMLESS_FIELDS = {
     "auto_map",
     "head_dim",
@@ -30,41 +31,47 @@ HARMLESS_FIELDS = {
 
 
 def plain_storage(_config: Any) -> Storage:
-    """For a family whose folders use our names as they are."""
+    """Return the storage of a family whose folders use the canonical tensor names unchanged."""
     return Storage()
 
 
 @dataclass(frozen=True)
 class Family:
-    """Models that Transformers computes with the same code."""
+    """A group of models that Transformers computes with the same code, and how to read them."""
 
     title: str
     model_types: tuple[str, ...]
     layer: Callable[[Any, int], Layer]
-    """From the language model's config and a layer's number."""
+    """`layer(text_config, layer_number)` returns the shape of one layer."""
     storage: Callable[[Any], Storage] = plain_storage
-    """From the folder's whole config."""
+    """`storage(config)` returns how the tensors are named and laid out in the model's folder."""
     required: Mapping[str, Any] = field(default_factory=dict)
-    """Config fields whose other values we do not implement. With `...`, any value will do."""
+    """`required` maps config fields to the only value that is implemented, or to `...` for any."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
+    """`layer_types` lists the entries of a config's `layer_types` that the family implements."""
     centred_norms: bool = False
-    """A norm scales by 1 + its weight."""
+    """`centred_norms` says that RMS norms scale by `1 + weight` instead of by `weight`."""
     scales_embedding: bool = False
-    """By the root of the hidden size."""
+    """`scales_embedding` says that embeddings are multiplied by the root of the hidden size."""
     takes_transformer_engine: bool = False
-    """Whether Megatron's stock layers are all that it needs."""
+    """`takes_transformer_engine` says that Transformer Engine's layers can compute the family."""
 
 
-def window_of(config: Any, layer: int) -> int | None:
-    """For a config in which `layer_types` says which layers slide."""
+def sliding_window_of(config: Any, layer: int) -> int | None:
+    """Return the layer's sliding window in tokens, or None if `layer_types` gives it none."""
     return config.sliding_window if config.layer_types[layer] == "sliding_attention" else None
 
 
 def sigmoid_experts(config: Any, layer: int) -> Mlp | Experts:
-    """Dense layers first, and then experts with a selection bias and a shared one."""
+    """Return the shape of a layer's MLP in a DeepSeek-style model.
+
+    The first `first_k_dense_replace` layers are dense. The others have sigmoid-routed experts with
+    a selection bias, and any shared experts joined into one MLP.
+    """
     if layer < config.first_k_dense_replace:
         return Mlp(config.intermediate_size)
-    width, shared = config.moe_intermediate_size, config.n_shared_experts
+    width = config.moe_intermediate_size
+    shared = config.n_shared_experts
     return Experts(
         config.n_routed_experts,
         config.num_experts_per_tok,
@@ -75,8 +82,13 @@ def sigmoid_experts(config: Any, layer: int) -> Mlp | Experts:
     )
 
 
-def with_multi_token_layers(config: Any) -> Storage:
-    """Those are numbered on from the model's own."""
-    first, count = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 1)
+def storage_with_mtp_layers(config: Any) -> Storage:
+    """Return the storage of a family whose folders also hold multi-token prediction layers.
+
+    Those layers are numbered after the model's last one. They are not trained, only copied to
+    exports.
+    """
+    first = config.num_hidden_layers
+    count = config.num_nextn_predict_layers
     numbers = "|".join(map(str, range(first, first + max(count, 1))))
     return Storage(untrained=rf"model\.layers\.({numbers})\.")

@@ -1,24 +1,22 @@
-"""DeepSeek-V3 and its kin: latent attention, and sigmoid-routed experts.
+"""The DeepSeek-V3 family: multi-head latent attention, and sigmoid-routed experts.
 
-Megatron's latent attention builds a RoPE of its own, which cannot follow a tree's depths.
+The attention is implemented here because Megatron's builds its RoPE internally, and so cannot take
+positions from the depths of a prefix tree.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.model.families.common import Family, sigmoid_experts, with_multi_token_layers
+from megatron_rl.model.families.common import Family, sigmoid_experts, storage_with_mtp_layers
+from megatron_rl.model.protocols import MixerKit, TreeBatch
 from megatron_rl.model.shapes import Attention, Layer
 from megatron_rl.model.weights import Weight, linear
-
-if TYPE_CHECKING:
-    from megatron_rl.model.layers.kit import Kit
-    from megatron_rl.model.microbatch import MicroBatch
 
 # Transformers ignores `rms_norm_eps` for the norms of the latent vectors.
 LATENT_EPSILON = 1e-6
@@ -26,29 +24,37 @@ LATENT_EPSILON = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Attention):
-    """Keys, values and perhaps queries come from short vectors. All heads share a rotated key."""
+    """The shape of multi-head latent attention (MLA).
+
+    Keys and values are expanded from a latent vector of width `kv_rank`, and queries from one of
+    width `query_rank` if that is set. The rotated part of the key is shared by all heads.
+    """
 
     query_rank: int | None
     kv_rank: int
     rotates_neighbours: bool
-    """RoPE pairs each number with the next, and not with the one half a head away."""
+    """If `rotates_neighbours` is set, RoPE pairs adjacent numbers, not those half a width apart."""
 
     def weights(self, hidden: int) -> Iterator[Weight]:
+        """Yield the weights of the attention and its input norm, named relative to the layer."""
         yield Weight.of("input_layernorm.weight", {"input_layernorm.weight": hidden})
         for weight in self._weights(hidden):
-            yield weight.within("self_attention", "self_attn")
+            yield weight.nested_in("self_attention", "self_attn")
 
-    def kept_numbers(self, layout: ParallelConfig) -> float:
+    def activation_elements_per_token(self, layout: ParallelConfig) -> float:
+        """Return how many elements per token one rank saves for this layer's backward pass."""
         per_head = 2 * self.head_dim + 2 * self.value_dim
         per_head += (self.head_dim + self.value_dim) * (layout.context - 1)
         latent = 2 * (self.kv_rank + (self.query_rank or 0))
         return (self.heads * per_head + latent) / layout.tensor
 
-    def build(self, kit: "Kit") -> torch.nn.Module:
+    def build(self, kit: MixerKit) -> torch.nn.Module:
+        """Return the torch module that computes this attention on this rank."""
         return _LatentAttention(self, kit)
 
     def _weights(self, hidden: int) -> Iterator[Weight]:
-        queries, bias = self.heads * self.head_dim, self.qkv_bias
+        queries = self.heads * self.head_dim
+        bias = self.qkv_bias
         if rank := self.query_rank:
             yield from linear("linear_q_down_proj", {"q_a_proj": rank}, hidden, bias)
             yield Weight.of("q_layernorm.weight", {"q_a_layernorm.weight": rank})
@@ -64,28 +70,39 @@ class LatentAttention(Attention):
 
 
 class _LatentAttention(torch.nn.Module):
-    """A TP rank makes its sequence shard's latent vectors, and expands all for its heads."""
+    """Latent attention on one rank.
 
-    def __init__(self, shape: LatentAttention, kit: "Kit") -> None:
+    A tensor-parallel rank computes the latent vectors of its sequence shard. It then expands the
+    latent vectors of all shards for its heads.
+    """
+
+    def __init__(self, shape: LatentAttention, kit: MixerKit) -> None:
         super().__init__()
-        self._shape, self._kit = shape, kit
+        self._shape = shape
+        self._kit = kit
         self._frequencies = kit.constant(shape.rope.frequencies)
         self._unrotated = shape.head_dim - shape.rope.width
-        hidden, heads, bias = kit.hidden, shape.heads, shape.qkv_bias
+        hidden = kit.hidden
+        heads = shape.heads
+        bias = shape.qkv_bias
         if rank := shape.query_rank:
-            self.linear_q_down_proj = kit.whole_linear(hidden, rank, bias)
+            self.linear_q_down_proj = kit.replicated_linear(hidden, rank, bias)
             self.q_layernorm = kit.norm(rank, LATENT_EPSILON)
             self.linear_q_up_proj = kit.column_parallel_linear(rank, heads * shape.head_dim)
         else:
             self.linear_q_proj = kit.column_parallel_linear(hidden, heads * shape.head_dim)
-        self.linear_kv_down_proj = kit.whole_linear(hidden, shape.kv_rank + shape.rope.width, bias)
+        self.linear_kv_down_proj = kit.replicated_linear(
+            hidden, shape.kv_rank + shape.rope.width, bias
+        )
         self.kv_layernorm = kit.norm(shape.kv_rank, LATENT_EPSILON)
         expanded = heads * (self._unrotated + shape.value_dim)
         self.linear_kv_up_proj = kit.column_parallel_linear(shape.kv_rank, expanded)
         self.linear_proj = kit.row_parallel_linear(heads * shape.value_dim, bias)
 
-    def forward(self, hidden: Tensor, batch: "MicroBatch") -> tuple[Tensor, Tensor | None]:
-        shape, unrotated = self._shape, self._unrotated
+    def forward(self, hidden: Tensor, batch: TreeBatch) -> tuple[Tensor, Tensor | None]:
+        """Attend, and return an output shaped like `hidden` and a bias for the caller to add."""
+        shape = self._shape
+        unrotated = self._unrotated
         if shape.query_rank:
             query, _ = self.linear_q_up_proj(self.q_layernorm(self.linear_q_down_proj(hidden)))
         else:
@@ -99,26 +116,29 @@ class _LatentAttention(torch.nn.Module):
         query = query.view(len(query), -1, shape.head_dim)
         key, value = expanded.view(*query.shape[:2], -1).split([unrotated, shape.value_dim], dim=-1)
         angles = batch.depth[:, None, None] * self._frequencies
-        shared_key = self._rotated(self._kit.for_all_heads(shared_key), angles)
+        # Every rank's heads use the shared key, which so far exists only for this sequence shard.
+        shared_key = self._rotate(self._kit.gather_sequence(shared_key), angles)
         key = torch.cat([key, shared_key.expand(-1, key.shape[1], -1)], dim=-1)
         query = torch.cat(
-            [query[..., :unrotated], self._rotated(query[..., unrotated:], angles)], -1
+            [query[..., :unrotated], self._rotate(query[..., unrotated:], angles)], -1
         )
         output = self._kit.attend(query, key, value, batch, shape.scale)
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
-    def _rotated(self, pairs: Tensor, angles: Tensor) -> Tensor:
+    def _rotate(self, pairs: Tensor, angles: Tensor) -> Tensor:
         factor = self._shape.rope.factor
-        cos, sin = ((each * factor).to(pairs.dtype) for each in (angles.cos(), angles.sin()))
+        cos, sin = ((table * factor).to(pairs.dtype) for table in (angles.cos(), angles.sin()))
         x, y = pairs.chunk(2, dim=-1)
         if self._shape.rotates_neighbours:
-            x, y = pairs[..., 0::2], pairs[..., 1::2]
+            x = pairs[..., 0::2]
+            y = pairs[..., 1::2]
         return torch.cat([x * cos - y * sin, y * cos + x * sin], dim=-1)
 
 
 def _layer(config: Any, number: int) -> Layer:
-    head_dim, rope = config.qk_nope_head_dim + config.qk_rope_head_dim, config.rope_parameters
-    sharpening = 1.0
+    head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+    rope = config.rope_parameters
+    sharpening = 1.0  # YaRN's `mscale`, whose square multiplies the softmax scale
     if rope["rope_type"] != "default" and rope["factor"] > 1:
         sharpening += 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"])
     attention = LatentAttention.of(
@@ -140,8 +160,8 @@ FAMILIES = [
         "DeepSeek-V3",
         ("deepseek_v3",),
         _layer,
-        with_multi_token_layers,
-        # The published code reads these, and Transformers takes their values for granted.
+        storage_with_mtp_layers,
+        # DeepSeek's own code reads these fields. Transformers ignores them and assumes the values.
         required={
             "moe_layer_freq": 1,
             "scoring_func": "sigmoid",

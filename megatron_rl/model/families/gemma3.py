@@ -1,11 +1,11 @@
-"""Gemma 3: norms on both sides of each part, and local layers with a RoPE of their own."""
+"""The Gemma 3 family: norms around each mixer and MLP, and a separate RoPE for local layers."""
 
 import functools
 from typing import Any
 
 import torch.nn.functional as F
 
-from megatron_rl.model.families.common import Family, window_of
+from megatron_rl.model.families.common import Family, sliding_window_of
 from megatron_rl.model.shapes import Activation, Attention, Layer, Mlp
 from megatron_rl.model.storage import Storage
 
@@ -17,7 +17,7 @@ def _layer(config: Any, number: int) -> Layer:
         config,
         config.layer_types[number],
         scale=config.query_pre_attn_scalar**-0.5,
-        window=window_of(config, number),
+        window=sliding_window_of(config, number),
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         qk_norm=True,

@@ -1,8 +1,8 @@
-"""GLM-4.5 and its successors: RoPE on half of each head, and sigmoid-routed experts."""
+"""The GLM-4.5 family, which has RoPE on half of each head, and sigmoid-routed experts."""
 
 from typing import Any
 
-from megatron_rl.model.families.common import Family, sigmoid_experts, with_multi_token_layers
+from megatron_rl.model.families.common import Family, sigmoid_experts, storage_with_mtp_layers
 from megatron_rl.model.shapes import Attention, Layer
 
 
@@ -16,7 +16,7 @@ FAMILIES = [
         "GLM-4.5",
         ("glm4_moe",),
         _layer,
-        with_multi_token_layers,
+        storage_with_mtp_layers,
         required={"partial_rotary_factor": ...},
     )
 ]

@@ -1,11 +1,11 @@
-"""gpt-oss: attention with sinks and windows, and experts with biases and a clamped SwiGLU."""
+"""The gpt-oss family: attention with sinks and windows, and experts with a clamped SwiGLU."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from megatron_rl.model.families.common import Family, window_of
+from megatron_rl.model.families.common import Family, sliding_window_of
 from megatron_rl.model.shapes import Activation, Attention, Experts, Layer, Mlp
 from megatron_rl.model.storage import Storage
 
@@ -19,13 +19,16 @@ class _Swish:
 
 
 def _layer(config: Any, number: int) -> Layer:
-    bias, window = config.attention_bias, window_of(config, number)
+    bias = config.attention_bias
+    window = sliding_window_of(config, number)
     attention = Attention.of(config, qkv_bias=bias, output_bias=bias, window=window, sinks=True)
-    # Early Transformers 5 has these two as constants.
-    steepness, limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
-    expert = Mlp(config.intermediate_size, True, Activation(_Swish(steepness), limit, offset=1.0))
-    count, per_token = config.num_local_experts, config.num_experts_per_tok
-    return Layer(attention, Experts(count, per_token, expert, True, router_name="router"))
+    activation = Activation(_Swish(config.swiglu_alpha), config.swiglu_limit, offset=1.0)
+    expert = Mlp(config.intermediate_size, bias=True, activation=activation)
+    count = config.num_local_experts
+    per_token = config.num_experts_per_tok
+    return Layer(
+        attention, Experts(count, per_token, expert, renormalize=True, router_name="router")
+    )
 
 
 def _storage(_config: Any) -> Storage:

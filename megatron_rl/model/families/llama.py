@@ -1,4 +1,4 @@
-"""Llama, and the many models that are published as one."""
+"""The Llama family, which includes every model that is published with `model_type: llama`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Mistral: every layer may have a sliding window."""
+"""The Mistral family, in which all layers may have a sliding window."""
 
 from typing import Any
 

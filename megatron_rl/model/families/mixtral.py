@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts, under names of their own."""
+"""The Mixtral family: Mistral's attention, and experts whose matrices are named w1, w3 and w2."""
 
 from typing import Any
 

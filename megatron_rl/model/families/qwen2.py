@@ -1,13 +1,13 @@
-"""Qwen2 and Qwen2.5: queries, keys and values have biases."""
+"""The Qwen2 and Qwen2.5 family, whose query, key and value projections have biases."""
 
 from typing import Any
 
-from megatron_rl.model.families.common import Family, window_of
+from megatron_rl.model.families.common import Family, sliding_window_of
 from megatron_rl.model.shapes import Attention, Layer, Mlp
 
 
 def _layer(config: Any, number: int) -> Layer:
-    attention = Attention.of(config, qkv_bias=True, window=window_of(config, number))
+    attention = Attention.of(config, qkv_bias=True, window=sliding_window_of(config, number))
     return Layer(attention, Mlp(config.intermediate_size))
 
 

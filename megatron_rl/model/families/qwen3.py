@@ -1,8 +1,8 @@
-"""Qwen3, dense and MoE: queries and keys have norms."""
+"""The Qwen3 families, dense and MoE, whose queries and keys have RMS norms."""
 
 from typing import Any
 
-from megatron_rl.model.families.common import Family, window_of
+from megatron_rl.model.families.common import Family, sliding_window_of
 from megatron_rl.model.shapes import Attention, Experts, Layer, Mlp
 
 
@@ -12,7 +12,9 @@ def _attention(config: Any, window: int | None) -> Attention:
 
 
 def _dense_layer(config: Any, number: int) -> Layer:
-    return Layer(_attention(config, window_of(config, number)), Mlp(config.intermediate_size))
+    return Layer(
+        _attention(config, sliding_window_of(config, number)), Mlp(config.intermediate_size)
+    )
 
 
 def _moe_layer(config: Any, _number: int) -> Layer:

@@ -1,11 +1,12 @@
-"""Qwen3.5 and its successors, dense and MoE: most layers are gated DeltaNets, the rest attention.
+"""The Qwen3.5 families, dense and MoE, which mix gated DeltaNet layers with attention layers.
 
-Megatron's DeltaNet needs Transformer Engine, and knows no trees.
+DeltaNet is implemented here because Megatron's needs Transformer Engine, and cannot run on a prefix
+tree.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,140 +17,173 @@ from megatron_rl.model.families.common import Family
 from megatron_rl.model.ops.delta_inputs import Widths, activate, split_and_convolve
 from megatron_rl.model.ops.delta_rule import CHUNK, delta_rule_on_tree
 from megatron_rl.model.ops.rms_norm import rms_norm
+from megatron_rl.model.protocols import MixerKit, RecurrentStep, TreeBatch
 from megatron_rl.model.shapes import Attention, Experts, Layer, Mixer, Mlp
 from megatron_rl.model.storage import Storage
-from megatron_rl.model.weights import Run, Weight, linear
+from megatron_rl.model.weights import RowRange, Weight, linear
 from megatron_rl.runtime.fusion import fused
-
-if TYPE_CHECKING:
-    from megatron_rl.inference.embedded.states import Continuation
-    from megatron_rl.model.layers.kit import Kit
-    from megatron_rl.model.microbatch import MicroBatch
 
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """A short convolution, and then a state that each position corrects and reads."""
+    """The shape of a gated DeltaNet mixer, a form of linear attention.
+
+    A short causal convolution is followed by a recurrent state of fixed size, which each position
+    updates by the gated delta rule and then reads.
+    """
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int
-    """The convolution reads a position and its nearest ancestors, this many in all."""
+    """`taps` is the convolution's kernel size: it reads a position and `taps - 1` ancestors."""
 
     @property
     def qkv(self) -> tuple[int, int, int]:
-        """The widths of a key head's query, its key, and its value heads' values."""
+        """Return the widths of one key head's query, its key, and all values that belong to it."""
         return self.key_dim, self.key_dim, self.value_dim * self.value_heads // self.key_heads
 
     def weights(self, hidden: int) -> Iterator[Weight]:
-        """Rows go by key head, so that TP and CP can cut between any two."""
-        heads, values = self.value_heads, self.value_heads * self.value_dim
+        """Yield the weights of the mixer and its input norm, named relative to the layer.
+
+        Rows are grouped by key head, so that tensor and context parallelism can cut between key
+        heads.
+        """
+        heads = self.value_heads
+        values = self.value_heads * self.value_dim
         widths = {"z": values, "b": heads, "a": heads}
-        gates = [Run(f"in_proj_{name}.weight", 0, rows) for name, rows in widths.items()]
+        gates = [RowRange(f"in_proj_{name}.weight", 0, rows) for name, rows in widths.items()]
         by_key_head = [
             Weight("linear_in.weight", (*self._qkv_rows("in_proj_qkv.weight"), *gates), (hidden,)),
             Weight("convolution", tuple(self._qkv_rows("conv1d.weight")), (1, self.taps)),
         ]
-        own = [weight.in_turns(self.key_heads) for weight in by_key_head]
-        own += [Weight.of(name, {name: heads}) for name in ("A_log", "dt_bias")]
-        own += [Weight.of("norm_weight", {"norm.weight": self.value_dim})]
-        own += linear("linear_proj", {"out_proj": hidden}, values)
+        weights = [weight.interleaved(self.key_heads) for weight in by_key_head]
+        weights += [Weight.of(name, {name: heads}) for name in ("A_log", "dt_bias")]
+        weights += [Weight.of("norm_weight", {"norm.weight": self.value_dim})]
+        weights += linear("linear_proj", {"out_proj": hidden}, values)
         yield Weight.of("input_layernorm.weight", {"input_layernorm.weight": hidden})
-        yield from (weight.within("self_attention", "linear_attn") for weight in own)
+        yield from (weight.nested_in("self_attention", "linear_attn") for weight in weights)
 
-    def problems(self, layout: ParallelConfig) -> Iterator[str]:
+    def layout_problems(self, layout: ParallelConfig) -> Iterator[str]:
+        """Yield a message if tensor and context parallelism together cannot split the key heads."""
         if self.key_heads % (layout.tensor * layout.context):
             yield (
                 f"tensor {layout.tensor} x context {layout.context} does not divide the "
-                f"{self.key_heads} key heads of DeltaNet, which both split"
+                f"{self.key_heads} key heads of DeltaNet, which both of them split"
             )
 
-    def kept_numbers(self, layout: ParallelConfig) -> float:
-        """With FLA's kernel."""
-        qkv, values = self.key_heads * sum(self.qkv), self.value_heads * self.value_dim
+    def activation_elements_per_token(self, layout: ParallelConfig) -> float:
+        """Return how many elements per token one rank saves for backward, with FLA's kernel."""
+        qkv = self.key_heads * sum(self.qkv)
+        values = self.value_heads * self.value_dim
         return (2 * qkv + 3 * values + self.value_heads * CHUNK) / layout.tensor
 
-    def work(self) -> tuple[float, float]:
-        """The state is read for the key, written, and read for the query."""
+    def multiply_adds(self) -> tuple[float, float]:
+        """Return the delta rule's multiply-adds for each position, and 0 for each earlier key.
+
+        Each position reads the state with its key, writes to it, and reads it with its query.
+        """
         return 3 * self.value_heads * self.key_dim * self.value_dim, 0
 
-    def build(self, kit: "Kit") -> torch.nn.Module:
+    def build(self, kit: MixerKit) -> torch.nn.Module:
+        """Return the torch module that computes this mixer on this rank during training."""
         return _DeltaNet(self, kit)
 
     def state_shapes(self) -> list[tuple[int, ...]]:
-        """What sampling keeps of a sequence: the convolution's last inputs, and the state."""
+        """Return the shapes that sampling caches per sequence: the last inputs, and the state."""
         inputs = self.taps - 1, self.key_heads * sum(self.qkv)
         return [inputs, (self.value_heads, self.key_dim, self.value_dim)]
 
     @staticmethod
     def module_in(layer: Any) -> Any:
+        """Return the DeltaNet module within a decoder layer of the Transformers model."""
         return layer.linear_attn
 
-    def decode(self, module: Any, hidden: Tensor, going_on: "Continuation") -> Tensor:
-        """In place of Transformers' `module`, on [tokens, hidden] of many sequences."""
-        sums = going_on.convolve(module.in_proj_qkv(hidden), module.conv1d.weight[:, 0])
+    def decode(self, module: Any, hidden: Tensor, step: RecurrentStep) -> Tensor:
+        """Compute the mixer during sampling, in place of the forward pass of Transformers' module.
+
+        Args:
+            module: Transformers' DeltaNet module, which holds the parameters.
+            hidden: [tokens, hidden]: the new tokens of many sequences.
+            step: The access to those sequences' cached states.
+
+        Returns:
+            [tokens, hidden].
+        """
+        sums = step.convolve(module.in_proj_qkv(hidden), module.conv1d.weight[:, 0])
         parts = sums.split([self.key_heads * width for width in self.qkv], dim=-1)
         query, key, value = activate(*(part.unflatten(1, (self.key_heads, -1)) for part in parts))
         state_gates = torch.cat([module.in_proj_b(hidden), module.in_proj_a(hidden)], dim=-1)
         gates = _gates(state_gates[:, None], module.A_log, module.dt_bias)
         value = value.reshape(len(hidden), -1, self.value_dim)
-        output = going_on.delta_rule(query, key, value, *gates)
+        output = step.delta_rule(query, key, value, *gates)
         gate = module.in_proj_z(hidden).view(-1, self.value_dim)
         return module.out_proj(module.norm(output.reshape_as(gate), gate).view(len(hidden), -1))
 
-    def _qkv_rows(self, name: str) -> Iterator[Run]:
+    def _qkv_rows(self, name: str) -> Iterator[RowRange]:
         first = 0
         for width in self.qkv:
-            yield Run(name, first, self.key_heads * width)
+            yield RowRange(name, first, self.key_heads * width)
             first += self.key_heads * width
 
 
 class _DeltaNet(torch.nn.Module):
-    def __init__(self, shape: DeltaNet, kit: "Kit") -> None:
+    """The gated DeltaNet on one rank, for training on a prefix tree."""
+
+    def __init__(self, shape: DeltaNet, kit: MixerKit) -> None:
         super().__init__()
-        self._shape, self._kit = shape, kit
-        sharers = shape.value_heads // shape.key_heads
-        self._widths = Widths(*shape.qkv, sharers * shape.value_dim, 2 * sharers)
+        self._shape = shape
+        self._kit = kit
+        group_size = shape.value_heads // shape.key_heads
+        self._widths = Widths(*shape.qkv, group_size * shape.value_dim, 2 * group_size)
         self.linear_in = kit.column_parallel_linear(kit.hidden, shape.key_heads * sum(self._widths))
-        self.convolution = kit.split_by_head(shape.key_heads * sum(shape.qkv), 1, shape.taps)
-        self.A_log = kit.split_by_head(shape.value_heads)
-        self.dt_bias = kit.split_by_head(shape.value_heads)
-        self.norm_weight = kit.shared_by_heads(shape.value_dim)
+        self.convolution = kit.head_parallel_parameter(
+            shape.key_heads * sum(shape.qkv), 1, shape.taps
+        )
+        self.A_log = kit.head_parallel_parameter(shape.value_heads)
+        self.dt_bias = kit.head_parallel_parameter(shape.value_heads)
+        self.norm_weight = kit.head_shared_parameter(shape.value_dim)
         self.linear_proj = kit.row_parallel_linear(shape.value_heads * shape.value_dim, bias=False)
 
-    def forward(self, hidden: Tensor, batch: "MicroBatch") -> tuple[Tensor, Tensor | None]:
-        kit, (projected, _) = self._kit, self.linear_in(hidden)
+    def forward(self, hidden: Tensor, batch: TreeBatch) -> tuple[Tensor, Tensor | None]:
+        """Mix [sequence shard, 1, hidden], and return an output of that shape and no bias."""
+        kit = self._kit
+        projected, _ = self.linear_in(hidden)
         # A state runs along a whole path, so CP ranks trade their positions for heads:
         # [this CP rank's positions, key heads, width] to [the tree, key heads / CP, width].
-        projected = kit.all_positions(projected.view(len(projected), -1, sum(self._widths)))
-        output = kit.own_positions(kit.recomputable(self._mix, batch, projected))
+        projected = kit.positions_to_heads(projected.view(len(projected), -1, sum(self._widths)))
+        output = kit.heads_to_positions(kit.recomputable(self._mix, batch, projected))
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
-    def _mix(self, batch: "MicroBatch", projected: Tensor) -> Tensor:
+    def _mix(self, batch: TreeBatch, projected: Tensor) -> Tensor:
         kit = self._kit
-        taps = kit.own_heads(self.convolution)
+        taps = kit.context_rank_heads(self.convolution)
         parts = split_and_convolve(projected, taps, batch.segments, self._widths)
         query, key, value, gate, state_gates = parts
         value = value.reshape(len(value), -1, self._shape.value_dim)
-        gates = _gates(state_gates, kit.own_heads(self.A_log), kit.own_heads(self.dt_bias))
+        gates = _gates(
+            state_gates, kit.context_rank_heads(self.A_log), kit.context_rank_heads(self.dt_bias)
+        )
         output = delta_rule_on_tree(query, key, value, *gates, segments=batch.segments)
         return _gated_norm(output, gate, self.norm_weight, kit.norm_epsilon)
 
 
 @fused(token_arguments=2)
 def _gated_norm(output: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """`output` is [positions, value heads, d], and `gate` has the same numbers by key head."""
+    """Normalise `output`, [positions, value heads, width], and multiply it by SiLU of `gate`.
+
+    `gate` has as many elements as `output`, but is grouped by key head.
+    """
     return rms_norm(output, weight, eps, False) * F.silu(gate).reshape(output.shape)
 
 
 @fused(token_arguments=1, is_narrow=True)
 def _gates(state_gates: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, ...]:
-    """Return the log of how much of the state stays, and how much is written.
+    """Return the log decay of the state, and the strength with which each position writes.
 
-    `state_gates` is [positions, key heads, strengths and then decays]. Both results are
-    [positions, value heads] in float32, and are stacked so that one kernel writes them.
+    `state_gates` is [positions, key heads, strengths and then decays]. Both results are [positions,
+    value heads] in float32, and are stacked so that one kernel writes them.
     """
     strength, decay = (part.flatten(1).float() for part in state_gates.chunk(2, dim=-1))
     log_decay = -a_log.float().exp() * F.softplus(decay + dt_bias)
@@ -187,12 +221,12 @@ def _moe_layer(config: Any, number: int) -> Layer:
 
 
 def _storage(config: Any) -> Storage:
-    alone = Storage(untrained=r"(model\.)?visual\.|mtp\.", stacks_experts=True)
+    text_only = Storage(untrained=r"(model\.)?visual\.|mtp\.", stacks_experts=True)
     if config.model_type.endswith("_text"):
-        return alone
+        return text_only
     # AutoModelForCausalLM loads such a folder without its vision tower.
     prefix = "model.language_model."
-    return replace(alone, prefix=prefix, live_prefixes=(prefix, "model."))
+    return replace(text_only, prefix=prefix, live_prefixes=(prefix, "model."))
 
 
 _DENSE = Family(

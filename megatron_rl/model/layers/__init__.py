@@ -1,1 +1,1 @@
-"""The transformer layer and its parts, in torch and with Transformer Engine."""
+"""The transformer layer and its parts, as torch modules that use Megatron's parallelism."""

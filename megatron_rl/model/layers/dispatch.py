@@ -1,9 +1,9 @@
-"""Sending each token to its experts and summing what comes back, in a fixed number of kernels.
+"""Send each token to its experts and sum their outputs, in a fixed number of kernels.
 
 A token becomes one row for each expert that it chose. The rows are sorted by expert, and an
-all-to-all takes them to the rank that holds the expert. If TP has sliced the experts, an all-gather
-then gives the rows to every rank with a slice. The rows arrive grouped by their sender, so they
-are sorted once more.
+all-to-all takes them to the rank that holds the expert. If tensor parallelism (TP) has sliced the
+experts, an all-gather then gives the rows to every rank with a slice. The rows arrive grouped by
+their sender, so they are sorted by expert once more.
 """
 
 from typing import Any
@@ -14,18 +14,18 @@ from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
 from megatron_rl.model.ops.permutation import Permutation
-from megatron_rl.model.ops.segments import sent
+from megatron_rl.model.ops.segments import to_device_async
 from megatron_rl.runtime.fusion import fused
 
 
 class Dispatch:
-    """The way of one micro-batch's tokens through one MoE layer."""
+    """The route of one micro-batch's tokens to the experts of one MoE layer, and back."""
 
     def __init__(self, experts: Tensor, gates: Tensor, expert_count: int, slices: int = 1) -> None:
         """Work out where each row goes, and send the gates there. This is a collective.
 
         Args:
-            experts: [this rank's tokens, experts a token].
+            experts: [this rank's tokens, experts per token].
             gates: The router's weight for each of those choices.
             expert_count: The number of experts on all ranks together.
             slices: The number of TP ranks that split each expert.
@@ -38,12 +38,17 @@ class Dispatch:
             ends = self._exchange.ends
             gates = self._exchange.send(gates)
         self.ends = ends
-        """[this rank's experts] in int32: where each expert's part of `send`'s result ends."""
+        """`ends` is [this rank's experts] in int32: where each one's rows end in `send`'s result.
+        """
         self.gates = gates
-        """The gate of each row of `send`'s result."""
+        """`gates` holds the router's weight for each row of `send`'s result."""
 
     def send(self, tokens: Tensor) -> Tensor:
-        """Map [this rank's tokens, hidden] to the rows for its experts, sorted by expert."""
+        """Send this rank's [tokens, hidden] to their experts. This is a collective.
+
+        Returns:
+            The rows for this rank's experts from all ranks, [rows, hidden], sorted by expert.
+        """
         rows = _CopyToRows.apply(tokens, self._token_of_row, self._rows_of_token)
         return rows if self._exchange is None else self._exchange.send(rows)
 
@@ -54,7 +59,7 @@ class Dispatch:
         shared: Tensor | None = None,
         shared_gate: Tensor | None = None,
     ) -> Tensor:
-        """Take the experts' outputs back, and add each token's to the residual.
+        """Send the experts' outputs back, and return each token's sum plus the residual.
 
         Args:
             outputs: [rows, hidden], in the order in which `send` returned the rows.
@@ -71,59 +76,72 @@ class Dispatch:
 class _Exchange:
     """The collectives between the ranks that route tokens and the ranks that hold experts."""
 
-    def __init__(self, own_counts: Tensor, slices: int) -> None:
-        """`own_counts` is [all experts]: how many rows this rank has for each."""
+    def __init__(self, local_counts: Tensor, slices: int) -> None:
+        """Exchange row counts. `local_counts` is [all experts]: this rank's rows for each."""
         senders = parallel_state.get_expert_tensor_and_model_parallel_group()
         self._is_sliced = slices > 1
         self._slice_group = parallel_state.get_expert_tensor_parallel_group()
         # One rank of this group holds each expert, or this rank's slice of it.
         self._holders = parallel_state.get_expert_model_parallel_group() if slices > 1 else senders
-        holder, own_slice = divmod(senders.rank(), slices)
+        holder, slice_rank = divmod(senders.rank(), slices)
         holders = self._holders.size()
 
         # [sending holder, its slice, receiving holder, that holder's experts]
-        table = _read_on_host(own_counts, senders).reshape(holders, slices, holders, -1)
-        self._sent = table[holder, own_slice].sum(axis=1).tolist()
-        self._received = table[:, own_slice, holder].sum(axis=1).tolist()
+        table = _read_on_host(local_counts, senders).reshape(holders, slices, holders, -1)
+        self._send_sizes = table[holder, slice_rank].sum(axis=1).tolist()
+        self._receive_sizes = table[:, slice_rank, holder].sum(axis=1).tolist()
         # [slice, sending holder, this rank's experts], which is the order in which rows arrive.
         arriving = table[:, :, holder].swapaxes(0, 1)
-        self._gathered = arriving.sum(axis=(1, 2)).tolist()
+        self._gather_sizes = arriving.sum(axis=(1, 2)).tolist()
         arriving = arriving.reshape(senders.size(), -1)
         order = _transposing_order(arriving)
         indices = [arriving.sum(axis=0).cumsum(), order, _transposing_order(arriving.T)]
-        on_device = sent(np.concatenate(indices, dtype=np.int32), own_counts.device)
+        on_device = to_device_async(np.concatenate(indices, dtype=np.int32), local_counts.device)
         self.ends, *orders = on_device.split([len(part) for part in indices])
         self._by_expert = Permutation(*orders)
 
     def send(self, rows: Tensor) -> Tensor:
-        rows = tensor_parallel.all_to_all(self._holders, rows, self._received, self._sent)
+        """Move rows to the ranks that hold their experts, and sort them by expert there."""
+        # Each row goes to the rank that holds its expert, or this rank's slice of that expert.
+        rows = tensor_parallel.all_to_all(
+            self._holders, rows, self._receive_sizes, self._send_sizes
+        )
         if self._is_sliced:
             # Each TP rank has a slice of every expert's width, and so needs all of the rows.
             rows = tensor_parallel.gather_from_sequence_parallel_region(
-                rows, group=self._slice_group, output_split_sizes=self._gathered
+                rows, group=self._slice_group, output_split_sizes=self._gather_sizes
             )
         return self._by_expert.apply(rows)
 
     def collect(self, rows: Tensor) -> Tensor:
+        """Undo `send`, so that every row returns to its sender in its original order."""
         rows = self._by_expert.undo(rows)
         if self._is_sliced:
             # Sums the slices' partial outputs, and leaves each TP rank the rows that it brought.
             rows = tensor_parallel.reduce_scatter_to_sequence_parallel_region(
-                rows, group=self._slice_group, input_split_sizes=self._gathered
+                rows, group=self._slice_group, input_split_sizes=self._gather_sizes
             )
-        return tensor_parallel.all_to_all(self._holders, rows, self._sent, self._received)
+        # Each row goes back to the rank that holds its token.
+        return tensor_parallel.all_to_all(
+            self._holders, rows, self._send_sizes, self._receive_sizes
+        )
 
 
-def _read_on_host(own_counts: Tensor, senders: Any) -> np.ndarray:
-    """Gather every sender's counts. This is a layer's one wait of the host for the device."""
-    counts = tensor_parallel.gather_from_sequence_parallel_region(own_counts, group=senders)
+def _read_on_host(local_counts: Tensor, senders: Any) -> np.ndarray:
+    """All-gather every sender's row counts, and copy them to the host.
+
+    The all-to-all needs its sizes on the host. This is the only time that the host waits for the
+    device in an MoE layer.
+    """
+    counts = tensor_parallel.gather_from_sequence_parallel_region(local_counts, group=senders)
     return counts.cpu().numpy()
 
 
 def _transposing_order(lengths: np.ndarray) -> np.ndarray:
-    """Return the order that reads runs of rows column by column, if they lie row by row.
+    """Return the permutation that transposes a matrix of variable-length runs of rows.
 
-    `lengths` is a matrix that holds the length of each run.
+    The runs lie one after another in row-major order, and `lengths[i, j]` is the length of run (i,
+    j). Indexing with the result puts them in column-major order.
     """
     starts = lengths.cumsum().reshape(lengths.shape) - lengths
     new_lengths = lengths.T.flatten()
@@ -132,10 +150,11 @@ def _transposing_order(lengths: np.ndarray) -> np.ndarray:
 
 
 class _Sort(torch.autograd.Function):
-    """`_sort`, with a backward pass that gathers the gates' gradient and sorts nothing again."""
+    """The function `_sort`, with a backward pass that gathers and does not sort again."""
 
     @staticmethod
     def forward(ctx: Any, experts: Tensor, gates: Tensor, expert_count: int) -> tuple[Tensor, ...]:
+        """Sort the tokens' choices by expert, and return the five tensors that `_sort` does."""
         outputs = _sort(experts, gates, expert_count)
         ctx.save_for_backward(outputs[0])
         ctx.set_materialize_grads(False)
@@ -143,6 +162,7 @@ class _Sort(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gates' gradient, gathered from the order of rows to the order of tokens."""
         (rows,) = ctx.saved_tensors
         return None, gradients[-1].index_select(0, rows.flatten()).view_as(rows), None
 
@@ -152,22 +172,25 @@ def _sort(experts: Tensor, gates: Tensor, expert_count: int) -> tuple[Tensor, ..
     """Sort the tokens' choices by expert. A counting sort takes half the kernels of `torch.sort`.
 
     Returns:
-        Each choice's row as [tokens, experts a token], each row's token, each expert's number of
+        Each choice's row as [tokens, experts per token], each row's token, each expert's number of
         rows, where each expert's rows end, and each row's gate.
     """
     tokens, choices = experts.shape
     numbers = torch.arange(expert_count, device=experts.device)
     hits = sum(experts[:, choice] == numbers[:, None] for choice in range(choices))
     assert isinstance(hits, Tensor)
-    so_far = hits.cumsum(dim=1)  # [experts, tokens]
-    counts = so_far[:, -1].contiguous()
+    running_counts = hits.cumsum(dim=1)  # [experts, tokens]
+    counts = running_counts[:, -1].contiguous()
     ends = counts.cumsum(dim=0)
     starts = ends - counts
     # Replayed routes may name an expert twice for a token, and each choice still needs a row.
-    place = torch.arange(choices, device=experts.device)
-    remaining = sum((experts == experts[:, at, None]) & (place <= at) for at in range(choices))
+    # `remaining` counts the token's choices of the same expert, from each choice onward.
+    column = torch.arange(choices, device=experts.device)
+    remaining = sum(
+        (experts == experts[:, choice, None]) & (column <= choice) for choice in range(choices)
+    )
     token = torch.arange(tokens, device=experts.device)[:, None]
-    rows = starts[experts] + so_far[experts, token] - remaining
+    rows = starts[experts] + running_counts[experts, token] - remaining
     token_of_row = rows.new_empty(tokens * choices)
     token_of_row[rows] = token
     gate_of_row = gates.new_empty(tokens * choices)
@@ -182,15 +205,17 @@ def _sum_rows(rows_of_token: Tensor, rows: Tensor) -> Tensor:
 
 
 class _CopyToRows(torch.autograd.Function):
-    """Copy each token to its rows. The backward pass sums them by a gather, without atomics."""
+    """The copy of each token to its rows, with a backward pass that needs no atomic adds."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, token_of_row: Tensor, rows_of_token: Tensor) -> Tensor:
+        """Map [tokens, hidden] to [rows, hidden], with a row for each of a token's experts."""
         ctx.save_for_backward(rows_of_token)
         return tokens.index_select(0, token_of_row)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Return each token's gradient, which is the sum of its rows' gradients."""
         (rows_of_token,) = ctx.saved_tensors
         return _sum_rows(rows_of_token, gradients[0]), None, None
 
@@ -220,7 +245,7 @@ def _gradients_through_gate(
 
 
 class _Combine(torch.autograd.Function):
-    """The last step of `Dispatch.collect`. For the rows, it is the transpose of `_CopyToRows`."""
+    """The sum of the experts' rows into their tokens, which is the transpose of `_CopyToRows`."""
 
     @staticmethod
     def forward(
@@ -232,11 +257,13 @@ class _Combine(torch.autograd.Function):
         token_of_row: Tensor,
         rows_of_token: Tensor,
     ) -> Tensor:
+        """Return the residual plus the sum of each token's rows and any shared expert's output."""
         ctx.save_for_backward(token_of_row, None if shared_gate is None else shared, shared_gate)
         return _combined(rows_of_token, rows, residual, shared, shared_gate)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Copy each token's gradient to its rows, the residual and the shared expert."""
         token_of_row, shared, shared_gate = ctx.saved_tensors
         d_output = gradients[0].contiguous()
         d_shared = d_output if ctx.needs_input_grad[2] else None

@@ -1,4 +1,4 @@
-"""A rank's experts as stacked matrices, which one grouped matrix product applies to all tokens."""
+"""One rank's experts as stacked matrices, applied to their tokens by one grouped product."""
 
 import functools
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ def grouped_linear(
 
 
 class _GroupedProduct(torch.autograd.Function):
-    """`grouped_mm`, with a gradient of zeros for an expert that has no rows.
+    """A `grouped_mm` whose weight gradient is zero for an expert that has no rows.
 
     On Blackwell GPUs, torch's kernel leaves arbitrary numbers there (pytorch/pytorch#172439).
     """
@@ -55,19 +55,21 @@ class _GroupedProduct(torch.autograd.Function):
     def forward(
         ctx: Any, inputs: Tensor, weight: Tensor, ends: Tensor, main_grad: Tensor | None
     ) -> Tensor:
+        """Multiply each expert's rows of `inputs` by the transpose of its matrix in `weight`."""
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight, ends)
         ctx.main_grad = main_grad
         return F.grouped_mm(inputs, weight.mT, offs=ends)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients. The weight's goes straight into `main_grad` if that was given."""
         inputs, weight, ends = ctx.saved_tensors
         d_outputs = gradients[0].contiguous()
         d_weight = None
         if ctx.needs_input_grad[1]:
             products = F.grouped_mm(d_outputs.t(), inputs, offs=ends)
             if ctx.main_grad is None:
-                d_weight = _zeroed_where_idle(products, ends)
+                d_weight = _zero_idle_experts(products, ends)
             else:
                 _accumulate(products, ends, ctx.main_grad)
                 d_weight = empty_gradient(weight)
@@ -77,18 +79,18 @@ class _GroupedProduct(torch.autograd.Function):
 
 
 @fused(token_arguments=0)
-def _zeroed_where_idle(products: Tensor, ends: Tensor) -> Tensor:
+def _zero_idle_experts(products: Tensor, ends: Tensor) -> Tensor:
     starts = F.pad(ends[:-1], (1, 0))
     return products.where((starts < ends)[:, None, None], 0)
 
 
 @fused(token_arguments=0)
 def _accumulate(products: Tensor, ends: Tensor, total: Tensor) -> None:
-    total.add_(_zeroed_where_idle(products, ends))
+    total.add_(_zero_idle_experts(products, ends))
 
 
 class GroupedLinear(torch.nn.Module):
-    """One linear layer of all of this rank's experts."""
+    """The same linear layer of all of this rank's experts, as one stacked parameter."""
 
     def __init__(
         self,
@@ -97,7 +99,15 @@ class GroupedLinear(torch.nn.Module):
         sliced_axis: int | None,
         config: TransformerConfig,
     ) -> None:
-        """`shape` is [experts, outputs, inputs]. TP slices each matrix's axis 0, 1 or neither."""
+        """Create the uninitialised parameters.
+
+        Args:
+            shape: [this rank's experts, outputs, inputs], before any slicing.
+            bias: Whether each expert has a bias.
+            sliced_axis: The axis of each matrix that tensor parallelism slices: 0 for the outputs,
+                1 for the inputs, or None.
+            config: Megatron's config for the model.
+        """
         super().__init__()
         self.sliced_axis = sliced_axis
         self._accumulates_in_place = config.gradient_accumulation_fusion
@@ -115,13 +125,22 @@ class GroupedLinear(torch.nn.Module):
                 sum_over_tensor_ranks(parameter)
 
     def forward(self, inputs: Tensor, ends: Tensor, bias_scales: Tensor | None = None) -> Tensor:
-        """See `grouped_linear`. Each row gets its expert's bias, times `bias_scales` if given."""
+        """Apply each expert's matrix and bias to that expert's rows.
+
+        Args:
+            inputs: [rows, inputs], sorted by expert.
+            ends: [this rank's experts] in int32: where each expert's rows end.
+            bias_scales: [rows]: a factor on each row's bias. The default is 1.
+
+        Returns:
+            [rows, outputs].
+        """
         main_grad = getattr(self.weight, "main_grad", None) if self._accumulates_in_place else None
         outputs = grouped_linear(inputs, self.weight, ends, main_grad)
         if self.bias is None:
             return outputs
         scales = inputs.new_ones(len(inputs)) if bias_scales is None else bias_scales
-        # As a product, whose backward pass sums each expert's rows in float32 and without atomics.
+        # Written as a product, so that the backward pass sums in float32 and without atomics.
         biases = grouped_linear(scales.to(inputs.dtype)[:, None], self.bias[..., None], ends)
         return outputs.add_(biases)
 
@@ -129,33 +148,43 @@ class GroupedLinear(torch.nn.Module):
 class GroupedExperts(torch.nn.Module):
     """This rank's experts, with the interface that Megatron's MoE layer expects of them.
 
-    The TP ranks of one EP rank either take whole experts, or each take a slice of every expert.
+    The tensor-parallel ranks within one expert-parallel rank either take whole experts, or each
+    take a slice of every expert.
     """
 
     def __init__(
         self, count: int, config: TransformerConfig, shape: Mlp, is_sliced: bool, **_: Any
     ) -> None:
-        """`count` is the number of this EP rank's experts."""
+        """Create this rank's share of the `count` experts of its expert-parallel rank."""
         super().__init__()
-        self._all_experts = config.num_moe_experts
+        self._total_experts = config.num_moe_experts
         self._activation = shape.activation
         self._slices = config.tensor_model_parallel_size if is_sliced else 1
         self._count = count * self._slices // config.tensor_model_parallel_size
         rank = parallel_state.get_expert_tensor_and_model_parallel_group().rank()
         holder, self._slice = divmod(rank, self._slices)
-        self._first = holder * self._count
-        first = self._count, 2 * shape.width, config.hidden_size
-        second = self._count, config.hidden_size, shape.width
-        self.linear_fc1 = GroupedLinear(first, shape.bias, 0 if is_sliced else None, config)
-        self.linear_fc2 = GroupedLinear(second, shape.bias, 1 if is_sliced else None, config)
+        self._first_expert = holder * self._count
+        fc1_shape = self._count, 2 * shape.width, config.hidden_size
+        fc2_shape = self._count, config.hidden_size, shape.width
+        self.linear_fc1 = GroupedLinear(fc1_shape, shape.bias, 0 if is_sliced else None, config)
+        self.linear_fc2 = GroupedLinear(fc2_shape, shape.bias, 1 if is_sliced else None, config)
 
     def forward(self, rows: Tensor, counts: Tensor, gates: Tensor) -> tuple[Tensor, None]:
-        """Do as `outputs_of` does, given each expert's number of rows, as Megatron gives it."""
-        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
-        return self.outputs_of(rows, ends, gates), None
+        """Run the experts for one of Megatron's dispatchers, which gives counts instead of ends.
 
-    def outputs_of(self, rows: Tensor, ends: Tensor, gates: Tensor) -> Tensor:
-        """Return each row's output, or this slice's part of it, already scaled by its gate.
+        Args:
+            rows: [rows, hidden], sorted by expert.
+            counts: [this rank's experts]: the number of rows of each.
+            gates: [rows]: the router's weight for each row.
+
+        Returns:
+            The result of `run_sorted_rows`, and None for the bias, which is already added.
+        """
+        ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+        return self.run_sorted_rows(rows, ends, gates), None
+
+    def run_sorted_rows(self, rows: Tensor, ends: Tensor, gates: Tensor) -> Tensor:
+        """Return each row's expert output times its gate, or this slice's term of that sum.
 
         Args:
             rows: [rows, hidden], sorted by expert.
@@ -170,13 +199,14 @@ class GroupedExperts(torch.nn.Module):
         return self.linear_fc2(activated, ends, bias_scales)
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
-        """Use Megatron-LM's keys, under which the experts of all ranks are stacked."""
+        """Return the sharded state dict under Megatron-LM's keys, which stack all experts."""
         shards: dict[str, ShardedTensor] = {}
         for name, stack in self.named_parameters():
             for expert, tensor in enumerate(stack.detach()):
-                place = len(sharded_offsets), self._first + expert, self._all_experts
-                own = self._shards(f"{prefix}experts.{name}", tensor, [*sharded_offsets, place])
-                shards |= {f"{prefix}{name}.{expert}.{n}": shard for n, shard in enumerate(own)}
+                offset = len(sharded_offsets), self._first_expert + expert, self._total_experts
+                key = f"{prefix}experts.{name}"
+                for part, shard in enumerate(self._shards(key, tensor, [*sharded_offsets, offset])):
+                    shards[f"{prefix}{name}.{expert}.{part}"] = shard
         return shards
 
     def _shards(self, key: str, tensor: Tensor, stacked: list[Any]) -> Iterator[ShardedTensor]:
@@ -184,10 +214,10 @@ class GroupedExperts(torch.nn.Module):
         axes = len(stacked)
         replica = 0, 0, parallel_state.get_expert_data_parallel_rank()
         shard = functools.partial(ShardedTensor.from_rank_offsets, key, prepend_axis_num=axes)
-        if ".linear_fc1." in key:  # a slice of the gate's rows, and then one of up's
+        if ".linear_fc1." in key:  # a slice of the gate projection, then one of the up projection
             for part, rows in enumerate(tensor.chunk(2)):
-                place = axes, part * self._slices + self._slice, 2 * self._slices
-                yield shard(rows, *stacked, place, replica_id=replica)
+                offset = axes, part * self._slices + self._slice, 2 * self._slices
+                yield shard(rows, *stacked, offset, replica_id=replica)
         elif key.endswith(".weight"):
             yield shard(tensor, *stacked, (axes + 1, self._slice, self._slices), replica_id=replica)
         else:

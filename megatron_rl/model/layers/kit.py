@@ -1,8 +1,8 @@
-"""The parts that mixers and MLPs are built from, so that they need know nothing of Megatron."""
+"""The parallel building blocks of mixers and MLPs, which hide Megatron's API from them."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -11,46 +11,46 @@ from megatron.core.transformer import utils as checkpointing
 from torch import Tensor
 
 from megatron_rl.model.layers.norms import RMSNorm
-from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.model.ops.attention import tree_attention
+from megatron_rl.model.protocols import TreeBatch
 from megatron_rl.parallel.accumulation import whole_linear
 from megatron_rl.parallel.sharding import sum_over_sequence_shards, sum_over_tensor_ranks
 from megatron_rl.parallel.world import local_device
 
 
-@runtime_checkable
-class OwnMixer(Protocol):
-    """A `Mixer` that Megatron lacks."""
-
-    def build(self, kit: "Kit") -> torch.nn.Module:
-        """Return a module that takes [the sequence shard, 1, hidden] and the batch.
-
-        Its result is that of a `row_parallel_linear`.
-        """
-
-
 class Kit:
-    """TP splits heads. Outside of them, each TP rank has its sequence shard, or without SP all."""
+    """The Megatron implementation of `MixerKit`: parallel linear layers, and their collectives.
+
+    Tensor parallelism (TP) splits the heads, and context parallelism (CP) splits the positions.
+    Between a column-parallel and a row-parallel layer, a rank has its TP rank's heads at all of its
+    CP rank's positions. Elsewhere it has all features of its sequence shard: its TP rank's part of
+    those positions, or all of them if sequence parallelism is off.
+    """
 
     def __init__(self, config: TransformerConfig) -> None:
         self._config = config
         self.hidden = config.hidden_size
         self.norm_epsilon = config.layernorm_epsilon
         self.norms_are_centred = config.layernorm_zero_centered_gamma
-        self._context = parallel_state.get_context_parallel_group()
+        self._context_group = parallel_state.get_context_parallel_group()
 
     def column_parallel_linear(
         self, inputs: int, outputs: int, bias: bool = False
     ) -> torch.nn.Module:
-        """A linear layer from the sequence shard to this rank's heads, at all positions."""
+        """Return a linear layer whose output features are split over tensor-parallel ranks.
+
+        The layer maps [sequence shard, 1, inputs] to [this CP rank's positions, 1, outputs / TP].
+        It returns that output, with the bias added, and None.
+        """
         return tensor_parallel.ColumnParallelLinear(
             inputs, outputs, config=self._config, init_method=None, bias=bias
         )
 
     def row_parallel_linear(self, inputs: int, bias: bool) -> torch.nn.Module:
-        """A linear layer from this rank's heads back to the sequence shard.
+        """Return a linear layer whose input features are split over tensor-parallel ranks.
 
-        It returns the output and a bias that is yet to be added.
+        The layer maps [this CP rank's positions, 1, inputs / TP] to [sequence shard, 1, hidden]. It
+        returns that output, and the bias (or None), which the caller must add.
         """
         return tensor_parallel.RowParallelLinear(
             inputs,
@@ -62,25 +62,39 @@ class Kit:
             skip_bias_add=True,
         )
 
-    def whole_linear(self, inputs: int, outputs: int, bias: bool) -> torch.nn.Module:
-        return WholeLinear(inputs, outputs, bias, self._config)
+    def replicated_linear(self, inputs: int, outputs: int, bias: bool) -> torch.nn.Module:
+        """Return a linear layer of which every tensor-parallel rank holds a full copy."""
+        return ReplicatedLinear(inputs, outputs, bias, self._config)
 
     def norm(self, size: int, eps: float) -> torch.nn.Module:
+        """Return an RMS norm over a last dimension of `size`, for use on the sequence shard."""
         return RMSNorm(self._config, size, eps)
 
     def constant(self, values: Sequence[float]) -> Tensor:
+        """Return `values` as a float32 tensor on this rank's device."""
         return torch.tensor(values, dtype=torch.float32, device=local_device())
 
-    def split_by_head(self, rows: int, *columns: int) -> torch.nn.Parameter:
+    def head_parallel_parameter(self, rows: int, *columns: int) -> torch.nn.Parameter:
+        """Return this tensor-parallel rank's rows of a new [rows, *columns] parameter."""
         parameter = self._parameter(rows // self._config.tensor_model_parallel_size, *columns)
         tensor_parallel.set_tensor_model_parallel_attributes(parameter, True, 0, 1)
         return parameter
 
-    def shared_by_heads(self, size: int) -> torch.nn.Parameter:
+    def head_shared_parameter(self, size: int) -> torch.nn.Parameter:
+        """Return an uninitialised [size] parameter that all heads use, such as a norm's weight.
+
+        Each tensor-parallel rank has a copy that serves only its heads, so the gradients of the
+        copies are summed.
+        """
         return sum_over_tensor_ranks(self._parameter(size))
 
-    def for_all_heads(self, states: Tensor) -> Tensor:
-        """From the sequence shard to all positions. Backward sums over every rank's heads."""
+    def gather_sequence(self, states: Tensor) -> Tensor:
+        """Gather [sequence shard, ...] to [this context-parallel rank's positions, ...].
+
+        Use it for a tensor that the heads of every tensor-parallel rank read. The backward pass
+        sums the gradient over those ranks, also when sequence parallelism is off and nothing is
+        gathered.
+        """
         if self._config.sequence_parallel:
             return tensor_parallel.gather_from_sequence_parallel_region(states)
         return tensor_parallel.copy_to_tensor_model_parallel_region(states)
@@ -90,84 +104,112 @@ class Kit:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        batch: MicroBatch,
+        batch: TreeBatch,
         scale: float,
         window: int | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attend over the whole tree. Each tensor is [this CP rank's positions, heads, d]."""
+        """Attend from this context-parallel rank's queries to the keys of the whole prefix tree.
 
-        def attend(batch: MicroBatch, query: Tensor, *own: Tensor) -> Tensor:
-            context = self.whole_context(*own)
+        Args:
+            query: [this CP rank's positions, heads, key width].
+            key: [this CP rank's positions, KV heads, key width].
+            value: [this CP rank's positions, KV heads, value width].
+            batch: The micro-batch, which holds the tree's mask.
+            scale: The factor on the logits.
+            window: The size of the sliding window in tokens, or None for no window.
+            sinks: [heads]: an extra logit for each head's softmax, or None.
+
+        Returns:
+            [this CP rank's positions, heads, value width].
+        """
+
+        def attend(batch: TreeBatch, query: Tensor, *key_and_value: Tensor) -> Tensor:
+            context = self.gather_keys_and_values(*key_and_value)
             return tree_attention(query, *context, batch.mask, window, scale, sinks)
 
         return self.recomputable(attend, batch, query, key, value)
 
-    def whole_context(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Every CP rank's, in tree order. Backward is a reduce-scatter."""
-        if (ranks := self._context.size()) == 1:
+    def gather_keys_and_values(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """All-gather the keys and values of every context-parallel rank, in the tree's order.
+
+        The backward pass is a reduce-scatter.
+        """
+        if (ranks := self._context_group.size()) == 1:
             return key, value
         # A query's ancestors may lie on any CP rank, so each needs all keys and values:
         # [this CP rank's positions, heads, d] to [the tree, heads, d], in one collective for both.
         by_rank = tensor_parallel.gather_from_sequence_parallel_region(
-            torch.cat([key, value], dim=-1), group=self._context
+            torch.cat([key, value], dim=-1), group=self._context_group
         )
-        both = by_rank.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(0, 1)
-        key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
+        joined = by_rank.unflatten(0, (ranks, -1)).transpose(0, 1).flatten(0, 1)
+        key, value = joined.split([key.shape[-1], value.shape[-1]], dim=-1)
         return key, value
 
-    def all_positions(self, states: Tensor) -> Tensor:
-        """[this CP rank's positions, heads, d] to [the tree, this CP rank's heads, d]."""
-        if (ranks := self._context.size()) == 1:
+    def positions_to_heads(self, states: Tensor) -> Tensor:
+        """Trade positions for heads with the other context-parallel ranks, by an all-to-all.
+
+        It maps [this CP rank's positions, heads, width] to [tree positions, heads / CP, width]. A
+        recurrent layer needs that, because its state runs through all positions of a path.
+        """
+        if (ranks := self._context_group.size()) == 1:
             return states
-        by_rank = self._exchanged(states.unflatten(1, (ranks, -1)).transpose(0, 1))
+        by_rank = self._all_to_all(states.unflatten(1, (ranks, -1)).transpose(0, 1))
         return by_rank.transpose(0, 1).flatten(0, 1)
 
-    def own_positions(self, states: Tensor) -> Tensor:
-        """The way back."""
-        if (ranks := self._context.size()) == 1:
+    def heads_to_positions(self, states: Tensor) -> Tensor:
+        """Undo the all-to-all of `positions_to_heads`, which traded positions for heads."""
+        if (ranks := self._context_group.size()) == 1:
             return states
-        by_rank = self._exchanged(states.unflatten(0, (-1, ranks)).transpose(0, 1))
+        by_rank = self._all_to_all(states.unflatten(0, (-1, ranks)).transpose(0, 1))
         return by_rank.transpose(0, 1).flatten(1, 2)
 
-    def own_heads(self, parameter: Tensor) -> Tensor:
-        """Those that `all_positions` leaves here. DDP's sum over CP joins their gradients."""
-        if self._context.size() == 1:
+    def context_rank_heads(self, parameter: Tensor) -> Tensor:
+        """Return the parameter's rows for the heads that `positions_to_heads` gives this rank.
+
+        The other rows get a gradient of zero here. DDP's sum over context-parallel ranks fills them
+        in.
+        """
+        if self._context_group.size() == 1:
             return parameter
-        return parameter.chunk(self._context.size())[self._context.rank()]
+        return parameter.chunk(self._context_group.size())[self._context_group.rank()]
 
     def recomputable(
-        self, function: Callable[..., Tensor], batch: MicroBatch, *inputs: Tensor
+        self, function: Callable[..., Tensor], batch: TreeBatch, *inputs: Tensor
     ) -> Tensor:
-        """The part that `recompute: selective` runs again in backward."""
+        """Return `function(batch, *inputs)`, checkpointed under `parallel.recompute: selective`.
+
+        A checkpointed function saves only its inputs, and runs again in the backward pass.
+        """
         call = functools.partial(function, batch)
         if self.recomputes("core_attn"):
             return tensor_parallel.checkpoint(call, False, *inputs)
         return call(*inputs)
 
     def recomputes(self, module: str) -> bool:
-        """Return whether selective recomputation covers this one of Megatron's module names."""
+        """Return whether selective recomputation covers `module`, such as "core_attn" or "mlp"."""
         config = self._config
         return config.recompute_granularity == "selective" and module in config.recompute_modules
 
-    def _exchanged(self, by_rank: Tensor) -> Tensor:
-        return tensor_parallel.all_to_all(self._context, by_rank.contiguous())
+    def _all_to_all(self, by_rank: Tensor) -> Tensor:
+        return tensor_parallel.all_to_all(self._context_group, by_rank.contiguous())
 
     def _parameter(self, *shape: int) -> torch.nn.Parameter:
         return torch.nn.Parameter(torch.empty(shape, dtype=self._config.params_dtype))
 
 
-class Placed(torch.nn.Module):
-    """A module of ours, which tells Megatron's checkpointing where its parameters lie."""
+class ShardedModule(torch.nn.Module):
+    """A torch module that can describe its parameters' shards to Megatron's checkpointing."""
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
     ) -> dict[str, Any]:
-        return shards_of(self, prefix, sharded_offsets, metadata)
+        """Return the state dict in Megatron's form, which locates each shard in its full tensor."""
+        return sharded_state_dict_of(self, prefix, sharded_offsets, metadata)
 
 
-class WholeLinear(Placed):
-    """One that is too small to split."""
+class ReplicatedLinear(ShardedModule):
+    """A linear layer that is too small to split, so every tensor-parallel rank has a copy."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool, config: TransformerConfig) -> None:
         super().__init__()
@@ -177,12 +219,24 @@ class WholeLinear(Placed):
             sum_over_sequence_shards(parameter, config)
 
     def forward(self, states: Tensor) -> Tensor:
+        """Map [sequence shard, ..., inputs] to [sequence shard, ..., outputs]."""
         outputs = whole_linear(states, self.weight)
         return outputs if self.bias is None else outputs + self.bias
 
 
-def shards_of(module: torch.nn.Module, prefix: str, offsets: Any, metadata: Any) -> dict[str, Any]:
-    """Megatron's `sharded_state_dict` for a module whose own parameters TP splits by rows."""
+def sharded_state_dict_of(
+    module: torch.nn.Module, prefix: str, offsets: Any, metadata: Any
+) -> dict[str, Any]:
+    """Return Megatron's sharded state dict for a module and its children.
+
+    The module's direct parameters must be replicated, or split by rows over tensor-parallel ranks.
+
+    Args:
+        module: The module to describe.
+        prefix: The prefix of its keys.
+        offsets: Megatron's `sharded_offsets`, which place the module in a stack of layers.
+        metadata: Megatron's checkpoint metadata, which must hold `dp_cp_group`.
+    """
     group = parallel_state.get_tensor_model_parallel_group()
     parameters = dict(module.named_parameters(recurse=False))
     split = {name: 0 for name in parameters if getattr(parameters[name], "partition_dim", -1) == 0}

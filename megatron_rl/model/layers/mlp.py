@@ -1,4 +1,4 @@
-"""The gated MLP of a dense layer or a shared expert, and the activation that experts use too."""
+"""The gated MLP of dense layers and shared experts, and the gated activation of all MLPs."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from torch import Tensor
 
-from megatron_rl.model.layers.kit import Kit, shards_of
+from megatron_rl.model.layers.kit import Kit, sharded_state_dict_of
 from megatron_rl.model.shapes import SWIGLU, Activation, Mlp
 from megatron_rl.runtime.fusion import fused
 
 
 class GatedMlp(torch.nn.Module):
-    """Maps [the sequence shard, 1, hidden] to the same shape. TP splits its width."""
+    """A gated MLP whose width is split over the tensor-parallel ranks."""
 
     def __init__(self, shape: Mlp, kit: Kit) -> None:
         super().__init__()
@@ -22,13 +22,18 @@ class GatedMlp(torch.nn.Module):
         self.linear_fc2 = kit.row_parallel_linear(shape.width, shape.bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Map hidden states of [sequence shard, 1, hidden] to an output of the same shape."""
         gate_and_up, _ = self.linear_fc1(hidden)
         output, bias = self.linear_fc2(gated_activation(gate_and_up, None, self._activation))
         return output if bias is None else output + bias
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> Any:
-        """Each rank's first matrix holds a slice of the gate's rows, and then one of up's."""
-        shards = shards_of(self, prefix, sharded_offsets, metadata)
+        """Return Megatron's sharded state dict for the MLP.
+
+        A rank's `linear_fc1` holds a slice of the gate projection followed by a slice of the up
+        projection, so it is described as two shards.
+        """
+        shards = sharded_state_dict_of(self, prefix, sharded_offsets, metadata)
         for name in {f"{prefix}linear_fc1.weight", f"{prefix}linear_fc1.bias"} & shards.keys():
             shards[name] = apply_swiglu_sharded_factory(shards[name], sharded_offsets)
         return shards
@@ -44,9 +49,16 @@ def _unfused_activation(
 
 @fused(token_arguments=2, unfused=_unfused_activation)
 def gated_activation(gate_and_up: Tensor, scales: Tensor | None, activation: Activation) -> Tensor:
-    """Map [tokens, ..., 2 x width] to [tokens, ..., width].
+    """Apply a gated activation such as SwiGLU to the joined gate and up projections.
 
-    `scales` is [tokens], and holds the router's weight of each token for an expert.
+    Args:
+        gate_and_up: [tokens, ..., 2 x width], with the gate first.
+        scales: [tokens]: a factor on each token's result, such as an expert's routing weight. With
+            scales, `gate_and_up` must have two dimensions.
+        activation: The function to apply.
+
+    Returns:
+        [tokens, ..., width].
     """
     states = gate_and_up.float()
     if scales is None or activation != SWIGLU:
@@ -73,17 +85,19 @@ class _LeanSwiglu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate_and_up: Tensor) -> Tensor:
+        """Return `silu(gate) * up`, where gate and up are the halves of the last dimension."""
         ctx.save_for_backward(gate_and_up)
         gate, up = gate_and_up.chunk(2, dim=-1)
         return F.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        """Return the gradient of `gate_and_up`, writing both halves into one tensor."""
         (gate_and_up,) = ctx.saved_tensors
         gate, up = gate_and_up.chunk(2, dim=-1)
-        d_both = gate_and_up.new_empty(gate_and_up.shape)
-        d_gate, d_up = d_both.chunk(2, dim=-1)
+        d_gate_and_up = gate_and_up.new_empty(gate_and_up.shape)
+        d_gate, d_up = d_gate_and_up.chunk(2, dim=-1)
         torch.mul(gradients[0], F.silu(gate), out=d_up)
         torch.mul(gradients[0], up, out=d_gate)
         torch.ops.aten.silu_backward.grad_input(d_gate, gate, grad_input=d_gate)
-        return d_both
+        return d_gate_and_up

@@ -21,20 +21,21 @@ class RMSNorm(torch.nn.Module):
         sum_over_sequence_shards(self.weight, config)
 
     def forward(self, hidden: Tensor) -> Any:
+        """Normalise the last dimension of `hidden`, and scale it by the norm's weight."""
         return rms_norm(hidden, self.weight, self.eps, self.is_centred)
 
 
 class InputNorm(RMSNorm):
-    """The norm before a mixer or an MLP. It returns the normalised input and the residual.
+    """The RMS norm before a mixer or an MLP, which also returns the residual.
 
-    The residual passes through the kernel, so that one backward kernel adds both gradients.
+    The residual passes through the fused function, so that one backward kernel adds both gradients.
     """
 
     def forward(self, hidden: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the normalised input and the residual. Any `addend` is added to `hidden` first.
+        """Return the normalised input and the residual, each shaped like `hidden`.
 
-        That saves a kernel, but the backward pass then reads both tensors. So it gains time only
-        where they are small, as an MoE model's are.
+        Any `addend` is added to `hidden` first. That saves a kernel, but the backward pass then
+        reads both tensors. So it gains time only where they are small, as an MoE model's are.
         """
         if addend is None:
             return _norm_and_residual(hidden, self.weight, self.eps, self.is_centred)
@@ -42,9 +43,10 @@ class InputNorm(RMSNorm):
 
 
 class OutputNorm(RMSNorm):
-    """The norm after a mixer or an MLP. It adds the normalised output to the residual."""
+    """The RMS norm after a mixer or an MLP, fused with the residual connection."""
 
     def forward(self, hidden: Tensor, residual: Tensor) -> Tensor:  # type: ignore[override]
+        """Return `residual` plus the normalised `hidden`."""
         return _add_normalised(hidden, residual, self.weight, self.eps, self.is_centred)
 
 

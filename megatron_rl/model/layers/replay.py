@@ -1,4 +1,4 @@
-"""Send each position to the experts that the sampler chose."""
+"""Routing replay: send each position to the experts that the sampler chose for it."""
 
 import contextlib
 import functools
@@ -12,32 +12,44 @@ from megatron_rl.model.microbatch import MicroBatch
 
 
 def replay_routes(stages: Sequence[Any], dense_layers: int) -> None:
-    """In every later pass through these stages."""
+    """Make every router use its micro-batch's recorded experts in all later passes.
+
+    Args:
+        stages: This rank's pipeline stages.
+        dense_layers: The number of dense layers before the model's first MoE layer.
+    """
     for stage in stages:
-        for layer in (layer for layer in stage.decoder.layers if layer.is_moe_layer):
-            replay = layer.mlp.router.router_replay = _Replay(layer.layer_number - 1 - dense_layers)
+        for layer in stage.decoder.layers:
+            if not layer.is_moe_layer:
+                continue
+            replay = _RouteReplay(layer.layer_number - 1 - dense_layers)
+            layer.mlp.router.router_replay = replay
             layer.register_forward_pre_hook(replay.before_forward, with_kwargs=True)
             layer.register_forward_hook(replay.after_forward)
 
 
 @contextlib.contextmanager
 def routing_freely(batches: Iterable[MicroBatch]) -> Iterator[None]:
-    """For the reference, which under LoRA has the policy's own layers."""
+    """Hide the batches' recorded routes within this context, so that routers choose again.
+
+    The reference model needs this under LoRA, where it runs on the policy's layers.
+    """
     routes = {batch: batch.routes for batch in batches}
     for batch in routes:
         batch.routes = None
     try:
         yield
     finally:
-        for batch, own in routes.items():
-            batch.routes = own
+        for batch, recorded in routes.items():
+            batch.routes = recorded
 
 
-class _Replay:
-    """Stands in for one router's top-k. Megatron then takes the gates from the live logits.
+class _RouteReplay:
+    """A replacement for one router's top-k that returns the recorded experts.
 
-    Megatron's own `RouterReplay` keeps a queue, which must be told of every recomputation. This
-    takes the routes from the micro-batch that the layer is working on.
+    The gates still come from the current logits. Megatron's `RouterReplay` keeps a queue that must
+    be told of every recomputation. This class instead reads the routes from the micro-batch that
+    the layer is working on.
     """
 
     _batch: MicroBatch
@@ -46,12 +58,17 @@ class _Replay:
         self._layer = layer
 
     def before_forward(self, _layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+        """Remember the micro-batch that the layer is about to run."""
         self._batch = kwargs["packed_seq_params"].batch
 
     def after_forward(self, _layer: Any, _args: Any, outputs: Any) -> None:
-        """The MoE alone may be recomputed, when other micro-batches have come through since."""
+        """Arrange to restore this micro-batch when the layer's backward pass begins.
+
+        The MoE block may be recomputed without the layer's hooks, after other micro-batches have
+        passed.
+        """
         if outputs[0].requires_grad:
-            outputs[0].register_hook(functools.partial(self._return_to, self._batch))
+            outputs[0].register_hook(functools.partial(self._restore_batch, self._batch))
 
     def get_replay_topk(
         self,
@@ -61,16 +78,32 @@ class _Replay:
         group_topk: int | None,
         live_topk: Callable[..., tuple[Tensor, Tensor]],
     ) -> tuple[Tensor, Tensor]:
-        """From [this rank's positions, experts] to the chosen scores and experts."""
-        batch, (_, experts) = self._batch, live_topk(scores.detach(), topk, num_groups, group_topk)
-        if batch.routes is not None:  # a filler has none
-            given = batch.routes[:, self._layer].long()
-            differs = (experts.sort(dim=1).values != given.sort(dim=1).values).any(dim=1)
+        """Return the recorded experts, and measure how often the router would choose others.
+
+        Padding, and a micro-batch without recorded routes, get the router's own choice.
+
+        Args:
+            scores: [this rank's positions, experts].
+            topk: The number of experts per token.
+            num_groups: Passed on to `live_topk`.
+            group_topk: Passed on to `live_topk`.
+            live_topk: The router's own top-k function.
+
+        Returns:
+            The scores and the numbers of the experts, each [this rank's positions, topk].
+        """
+        batch = self._batch
+        _, experts = live_topk(scores.detach(), topk, num_groups, group_topk)
+        if batch.routes is not None:  # a filler micro-batch has no routes
+            recorded = batch.routes[:, self._layer].long()
+            differs = (experts.sort(dim=1).values != recorded.sort(dim=1).values).any(dim=1)
             # A shared position counts for each of its samples, as it would without sharing.
-            sums = batch.layer_metrics[self._layer] = MetricSums()
-            sums.quotient("routing_mismatch_ratio", differs * batch.sharers, batch.sharers)
-            experts = experts.where(batch.padding.view(-1, 1), given)
+            samples = batch.samples_per_position
+            sums = MetricSums()
+            sums.quotient("routing_mismatch_ratio", differs * samples, samples)
+            batch.layer_metrics[self._layer] = sums
+            experts = experts.where(batch.padding.view(-1, 1), recorded)
         return scores.gather(1, experts), experts
 
-    def _return_to(self, batch: MicroBatch, _gradient: Tensor) -> None:
+    def _restore_batch(self, batch: MicroBatch, _gradient: Tensor) -> None:
         self._batch = batch

@@ -12,10 +12,10 @@ from megatron_rl.runtime.fusion import fused
 
 
 class Router(TopKRouter):
-    """Holds Megatron's parameters, and returns only the chosen experts instead of dense tables.
+    """A top-k router that returns the chosen experts' numbers instead of Megatron's dense tables.
 
-    Megatron's sigmoid routing would also train the selection bias, always renormalise, and rank
-    groups of experts by another count than Transformers does.
+    It also implements sigmoid routing as Transformers does. Megatron's version would train the
+    selection bias, always renormalise, and rank a group by a different number of its experts.
     """
 
     def __init__(self, shape: Experts, config: Any, groups: Any) -> None:
@@ -26,38 +26,57 @@ class Router(TopKRouter):
             self.expert_bias = torch.nn.Parameter(torch.empty(shape.count), requires_grad=False)
 
     def forward(self, hidden: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the gates and the experts' numbers, each [positions, experts a token].
+        """Choose the experts for each position.
 
-        `padding` is [positions, 1]. Only the hook of the balancing loss reads it.
+        Args:
+            hidden: [positions, 1, hidden].
+            padding: [positions, 1], true where there is no token. Only `LoadBalancing`'s hook reads
+                it.
+
+        Returns:
+            The gates and the numbers of the chosen experts, each [positions, experts per token].
         """
         logits = self.gating(hidden).flatten(0, -2)
         scores = logits.detach()
         if self.sigmoid:
             scores = scores.sigmoid() + self.expert_bias
         if self.router_replay is None:
-            _, experts = self._best(scores, self.topk)
+            _, experts = self._top_experts(scores, self.topk)
         else:
             replay = self.router_replay
-            _, experts = replay.get_replay_topk(scores, self.topk, None, None, self._best)
+            _, experts = replay.get_replay_topk(scores, self.topk, None, None, self._top_experts)
         return _gates(logits, experts, self._renormalizes, self.sigmoid), experts
 
     def gating(self, hidden: Tensor) -> Tensor:
-        """Return the logits, [positions, 1, experts], in float32 since near ties decide routes."""
+        """Return the router's logits, [positions, 1, experts].
+
+        They are in float32, because rounding would change the choice between nearly tied experts.
+        """
         logits = whole_linear(hidden, self.weight, in_float32=True)
         return logits if self.bias is None else logits + self.bias
 
-    def _best(self, scores: Tensor, count: int, *_: Any) -> tuple[Tensor, Tensor]:
-        """Choose within the best groups, if there are any. A group's two best experts rank it."""
+    def _top_experts(self, scores: Tensor, count: int, *_: Any) -> tuple[Tensor, Tensor]:
+        """Return the top `count` scores and experts, among the best groups if there are groups.
+
+        A group's score is the sum of its two highest experts' scores.
+        """
         if self.sigmoid and self.sigmoid.groups > 1:
             grouped = scores.unflatten(1, (self.sigmoid.groups, -1))
-            best = grouped.topk(2).values.sum(dim=2).topk(self.sigmoid.groups_per_token).indices
-            barred = scores.new_full(grouped.shape[:2], -torch.inf).scatter_(1, best, 0.0)
-            scores = (grouped + barred[..., None]).flatten(1)
+            best_groups = (
+                grouped.topk(2).values.sum(dim=2).topk(self.sigmoid.groups_per_token).indices
+            )
+            group_mask = scores.new_full(grouped.shape[:2], -torch.inf).scatter_(
+                1, best_groups, 0.0
+            )
+            scores = (grouped + group_mask[..., None]).flatten(1)
         return scores.topk(count, sorted=False)
 
 
 def chosen_experts(router: TopKRouter, outputs: tuple[Tensor, Tensor]) -> Tensor:
-    """Return [positions, experts a token] from the outputs of our router or of Megatron's."""
+    """Return the chosen experts, [positions, experts per token], from a router's outputs.
+
+    The router may be a `Router`, or Megatron's own, which returns a dense boolean table.
+    """
     if isinstance(router, Router):
         return outputs[1]
     return outputs[1].to(torch.uint8).topk(router.topk).indices

@@ -22,17 +22,17 @@ CHECKPOINT_KEYS = {
 
 
 class _Heads(NamedTuple):
-    """How the projection lays out the heads of one KV head: queries, gates, key and value."""
+    """The layout of one KV head's part of the QKV projection: queries, gates, key and value."""
 
     queries: int
     is_gated: bool
     first_query: int
-    """When TP ranks share a KV head, each takes only `own_queries` of them, from this one on."""
-    own_queries: int
+    """If ranks share a KV head, this one takes `local_queries` queries from `first_query` on."""
+    local_queries: int
 
 
 class SelfAttention(torch.nn.Module):
-    """The mixer of a layer whose shape is `Attention`."""
+    """Grouped-query self-attention for one layer, on this tensor-parallel rank's heads."""
 
     def __init__(self, shape: Attention, kit: Kit) -> None:
         super().__init__()
@@ -44,20 +44,26 @@ class SelfAttention(torch.nn.Module):
         self._ranks_per_kv_head = max(ranks // shape.kv_heads, 1)
         self._shared_kv_head = rank // self._ranks_per_kv_head
         queries = shape.heads // shape.kv_heads
-        own_queries = queries // self._ranks_per_kv_head
-        first_query = rank % self._ranks_per_kv_head * own_queries
-        self._heads = _Heads(queries, shape.gated, first_query, own_queries)
+        local_queries = queries // self._ranks_per_kv_head
+        first_query = rank % self._ranks_per_kv_head * local_queries
+        self._heads = _Heads(queries, shape.gated, first_query, local_queries)
         self._heads_per_group = queries * (1 + shape.gated) + 2
 
         outputs = shape.kv_heads * self._heads_per_group * shape.head_dim
         self.linear_qkv = kit.column_parallel_linear(kit.hidden, outputs, shape.qkv_bias)
-        self.query_norm_weight = kit.shared_by_heads(shape.head_dim) if shape.qk_norm else None
-        self.key_norm_weight = kit.shared_by_heads(shape.head_dim) if shape.qk_norm else None
-        self.sinks = kit.split_by_head(shape.heads) if shape.sinks else None
+        self.query_norm_weight = (
+            kit.head_shared_parameter(shape.head_dim) if shape.qk_norm else None
+        )
+        self.key_norm_weight = kit.head_shared_parameter(shape.head_dim) if shape.qk_norm else None
+        self.sinks = kit.head_parallel_parameter(shape.heads) if shape.sinks else None
         self.linear_proj = kit.row_parallel_linear(shape.heads * shape.head_dim, shape.output_bias)
 
     def forward(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
-        """Return the output for [the sequence shard, 1, hidden], and a bias that is yet to add."""
+        """Attend over the batch's prefix tree, given hidden states of [sequence shard, 1, hidden].
+
+        Returns:
+            The output, shaped like the input, and the output bias (or None) for the caller to add.
+        """
         shape = self._shape
         query, key, value, *gate = self._split(self._project(hidden), *self._rotation(batch))
         output = self._kit.attend(query, key, value, batch, shape.scale, shape.window, self.sinks)
@@ -66,17 +72,19 @@ class SelfAttention(torch.nn.Module):
         return self.linear_proj(output.reshape(len(output), 1, -1))
 
     def _rotation(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Return RoPE's cosines and sines, which layers with the same RoPE share within a pass."""
         rope = self._shape.rope
-        known = {} if batch.rotations is None else batch.rotations  # None in a recomputation
-        if rope not in known:
-            known[rope] = rotation_tables(batch.depth, self._frequencies, rope.factor)
-        return known[rope]
+        cached = {} if batch.rotations is None else batch.rotations  # None in a recomputation
+        if rope not in cached:
+            cached[rope] = rotation_tables(batch.depth, self._frequencies, rope.factor)
+        return cached[rope]
 
     def _project(self, hidden: Tensor) -> Tensor:
-        """Return [this CP rank's positions, this TP rank's KV heads, the heads of each, d]."""
+        """Return [this CP rank's positions, this TP rank's KV heads, heads per group, width]."""
         projected, _ = self.linear_qkv(hidden)
         if self._ranks_per_kv_head > 1:
-            # TP has cut within a KV head's rows, and every rank that shares it needs all of them.
+            # There are more tensor-parallel ranks than KV heads, so each has computed only a part
+            # of one KV head's projection. Gather the parts, and keep that KV head's.
             projected = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(projected)
             projected = projected.chunk(self._shape.kv_heads, dim=-1)[self._shared_kv_head]
             projected = projected.contiguous()
@@ -94,7 +102,7 @@ def _separate(projected: Tensor, heads: _Heads) -> list[Tensor]:
     """Return the queries, keys, values and any gates, each as [tokens, heads, d]."""
     sizes = [heads.queries] * (1 + heads.is_gated) + [1, 1]
     *by_query, key, value = projected.split(sizes, dim=2)
-    query, *gate = (part.narrow(2, heads.first_query, heads.own_queries) for part in by_query)
+    query, *gate = (part.narrow(2, heads.first_query, heads.local_queries) for part in by_query)
     return [part.flatten(1, 2) for part in (query, key, value, *gate)]
 
 
@@ -110,10 +118,10 @@ def _normalised_heads(
     heads: _Heads,
 ) -> tuple[Tensor, ...]:
     """Separate the heads, and normalise and rotate the queries and the keys."""
-    query, key, *others = _separate(projected, heads)
+    query, key, *value_and_gate = _separate(projected, heads)
     query = rotate(rms_norm(query, query_weight, eps, is_centred), cos, sin)
     key = rotate(rms_norm(key, key_weight, eps, is_centred), cos, sin)
-    return query, key, *(part.contiguous() for part in others)
+    return query, key, *(part.contiguous() for part in value_and_gate)
 
 
 @fused(token_arguments=3, is_linear=True)
@@ -121,8 +129,12 @@ def _rotated_heads(
     projected: Tensor, cos: Tensor, sin: Tensor, heads: _Heads
 ) -> tuple[Tensor, ...]:
     """Separate the heads, and rotate the queries and the keys."""
-    query, key, *others = _separate(projected, heads)
-    return rotate(query, cos, sin), rotate(key, cos, sin), *(part.contiguous() for part in others)
+    query, key, *value_and_gate = _separate(projected, heads)
+    return (
+        rotate(query, cos, sin),
+        rotate(key, cos, sin),
+        *(part.contiguous() for part in value_and_gate),
+    )
 
 
 @fused(token_arguments=2)

@@ -15,7 +15,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.layers.kit import Kit, Placed
+from megatron_rl.model.layers.kit import Kit, ShardedModule
 from megatron_rl.model.microbatch import BatchParams, MicroBatch
 from megatron_rl.model.ops.attention import tree_attention
 from megatron_rl.model.shapes import Attention, Experts, Layer
@@ -24,30 +24,35 @@ from megatron_rl.model.shapes import Attention, Experts, Layer
 def layer_spec(
     layer: Layer, config: TransformerConfig, kernels: Kernels, is_last: bool
 ) -> ModuleSpec:
-    """Return the spec of one layer. `is_last` is true for the whole model's last layer only."""
+    """Return the Megatron spec of one Transformer Engine layer that attends over prefix trees.
+
+    Args:
+        layer: The layer's shape. Its mixer must be plain `Attention`.
+        config: Megatron's config for the model.
+        kernels: The run's kernels, which decide the attention implementation.
+        is_last: Whether this is the last layer of the whole model, not just of a pipeline stage.
+    """
     experts = layer.mlp.count if isinstance(layer.mlp, Experts) else None
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
         num_experts=experts, moe_grouped_gemm=bool(experts), qk_layernorm=config.qk_layernorm
     )
     assert isinstance(layer.mixer, Attention)
-    _follow_trees(spec.submodules.self_attention, layer.mixer, kernels)
-    # A router's metrics and its balancing loss are over all positions.
+    _adapt_attention_to_trees(spec.submodules.self_attention, layer.mixer, kernels)
+    # An MoE layer cannot skip positions, since its router's metrics and loss cover all of them.
     if is_last and not experts:
         spec.module = _LastLayer
     return spec
 
 
 def norm_class() -> type:
-    """Return Transformer Engine's norm, which is imported only if it is used."""
+    """Return Transformer Engine's norm class, importing it only now that it is needed."""
     return importlib.import_module("megatron.core.extensions.transformer_engine").TENorm
 
 
-def _follow_trees(spec: ModuleSpec, shape: Attention, kernels: Kernels) -> None:
-    spec.module, spec.params, parts = (
-        _SelfAttention,
-        spec.params | {"shape": shape},
-        spec.submodules,
-    )
+def _adapt_attention_to_trees(spec: ModuleSpec, shape: Attention, kernels: Kernels) -> None:
+    spec.module = _SelfAttention
+    spec.params = spec.params | {"shape": shape}
+    parts = spec.submodules
     if kernels.thd_attention:
         parts.core_attention = functools.partial(ThdAttention, parts.core_attention)
     else:
@@ -57,7 +62,10 @@ def _follow_trees(spec: ModuleSpec, shape: Attention, kernels: Kernels) -> None:
 
 
 def _with_bias(linear: Any, bias: bool) -> type:
-    """Megatron has one switch for the biases of attention and MLP. Hugging Face has two."""
+    """Return a subclass of `linear` that has a bias exactly if `bias` is set.
+
+    Megatron has one switch for the biases of attention and of the MLP, and Hugging Face has two.
+    """
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         linear.__init__(self, *args, **kwargs | {"bias": bias})
@@ -66,11 +74,15 @@ def _with_bias(linear: Any, bias: bool) -> type:
 
 
 class _LastLayer(TransformerLayer):
-    """Nothing attends to its output, so its MLP runs only at the positions that score a target."""
+    """The model's last layer, whose MLP runs only at the positions that score a target.
+
+    No later layer attends to its output, so the other positions cannot affect the loss.
+    """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Note which rows the MLP must compute, and run Megatron's forward pass."""
         batch: MicroBatch = kwargs["packed_seq_params"].batch
-        self._rows = batch.scored_in_shard if self.config.sequence_parallel else batch.scored_in_all
+        self._rows = batch.last_layer_rows(self.config.sequence_parallel)
         return super().forward(*args, **kwargs)
 
     def _forward_mlp(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -79,19 +91,20 @@ class _LastLayer(TransformerLayer):
 
 
 class _SelfAttention(SelfAttention):
-    """Megatron's, with this layer's own RoPE, at each position's depth."""
+    """Megatron's self-attention, with RoPE angles taken from each position's depth in the tree."""
 
     def __init__(self, *args: Any, shape: Attention, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._frequencies = Kit(self.config).constant(2 * shape.rope.frequencies)
 
     def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
+        """Run Megatron's self-attention with this layer's RoPE angles for the micro-batch."""
         angles = kwargs["packed_seq_params"].batch.depth[:, None, None, None] * self._frequencies
         return super().forward(hidden, **kwargs | {"rotary_pos_emb": angles})
 
 
-class TreeAttention(Placed):
-    """Stands where Megatron's attention expects its kernel."""
+class TreeAttention(ShardedModule):
+    """A `core_attention` module for Megatron's self-attention that attends over a prefix tree."""
 
     def __init__(self, shape: Attention, *, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
@@ -107,17 +120,17 @@ class TreeAttention(Placed):
         packed_seq_params: BatchParams,
         **__: Any,
     ) -> Tensor:
-        """[tokens, 1, heads, d] to [tokens, 1, heads x d]."""
+        """Attend, mapping inputs of [tokens, 1, heads, width] to [tokens, 1, heads x width]."""
         mask = packed_seq_params.batch.mask
-        context = self._kit.whole_context(key.squeeze(1), value.squeeze(1))
+        context = self._kit.gather_keys_and_values(key.squeeze(1), value.squeeze(1))
         output = tree_attention(
-            query.squeeze(1), *context, mask, self._shape.window, self._shape.whole_scale
+            query.squeeze(1), *context, mask, self._shape.window, self._shape.scale_with_rope
         )
         return output.reshape(len(query), 1, -1)
 
 
 class ThdAttention(torch.nn.Module):
-    """Transformer Engine's attention over a pack in which nothing is shared."""
+    """Transformer Engine's attention over packed sequences (THD format) that share no prefix."""
 
     def __init__(self, stock: Callable[..., torch.nn.Module], **kwargs: Any) -> None:
         super().__init__()
@@ -132,6 +145,7 @@ class ThdAttention(torch.nn.Module):
         packed_seq_params: BatchParams,
         **kwargs: Any,
     ) -> Tensor:
+        """Attend, mapping inputs of [tokens, 1, heads, width] to [tokens, 1, heads x width]."""
         batch: MicroBatch = packed_seq_params.batch
         params = PackedSeqParams(
             qkv_format="thd",
@@ -140,7 +154,6 @@ class ThdAttention(torch.nn.Module):
             max_seqlen_q=batch.longest_root,
             max_seqlen_kv=batch.longest_root,
         )
-        inputs = (x.squeeze(1).contiguous() for x in (query, key, value))
-        return self.stock(*inputs, *args, packed_seq_params=params, **kwargs).reshape(
-            len(query), 1, -1
-        )
+        inputs = (heads.squeeze(1).contiguous() for heads in (query, key, value))
+        output = self.stock(*inputs, *args, packed_seq_params=params, **kwargs)
+        return output.reshape(len(query), 1, -1)

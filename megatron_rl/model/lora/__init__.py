@@ -1,1 +1,1 @@
-"""LoRA adapters: which matrices get one, and the layers that apply it."""
+"""LoRA: which matrices get an adapter, and the modules that apply its factors."""

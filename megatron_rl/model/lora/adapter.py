@@ -1,4 +1,7 @@
-"""LoRA: which of Hugging Face's matrices get a `W + scale B A`, and the table of those factors."""
+"""Describe a LoRA adapter: which matrices W become `W + scale * B @ A`, and the factors' shapes.
+
+Nothing here needs Megatron. `lora/layers.py` applies the factors during training.
+"""
 
 import difflib
 import re
@@ -12,90 +15,107 @@ from torch import Tensor
 from megatron_rl.config.training import LoraConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.shapes import GATE_UP_DOWN
-from megatron_rl.model.weights import Block, Named, Run, Weight
+from megatron_rl.model.weights import Block, Named, RowRange, Weight
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.seeds import Seeds
 
 ALL_LINEAR = "all-linear"
 GATE_UP = "gate_up_proj"
-"""An expert's gate and up as one matrix with one A, which is how a stack of experts has them."""
-_MIXER = r"\.self_attn\.[qkvo]_proj$|\.linear_attn\."
-_MLP = r"\.mlp\.(gate|up|down)_proj$"
+"""`GATE_UP` names an expert's gate and up projections when they share one A, as stacks do."""
+_MIXER_MODULES = r"\.self_attn\.[qkvo]_proj$|\.linear_attn\."
+_DENSE_MLP_MODULES = r"\.mlp\.(gate|up|down)_proj$"
 
 
 class Pair(NamedTuple):
-    """One A and one B."""
+    """The description of one LoRA pair (A, B), as PEFT has one for each adapted module."""
 
     module: str
     covers: tuple[str, ...]
-    """The modules of our table whose rows B has: itself, or an expert's gate and up."""
+    """`covers` names the modules whose rows B has: `module`, or an expert's gate and up."""
     rank: int
     scale: float
 
 
 class Adapted(NamedTuple):
-    """The factors for one of Megatron's matrices, which may join several of Hugging Face's."""
+    """The LoRA factors of one Megatron matrix, which may join several Hugging Face matrices."""
 
     base: Weight
     pairs: list[Pair]
     a: Weight
-    """Each pair's A, one below another."""
+    """`a` describes the A matrices of all pairs, concatenated along their rows."""
     b: Weight
-    """With the rows of `base`. Those that no pair covers stay 0."""
+    """`b` describes the B matrices, with the rows of `base`. Rows that no pair covers stay 0."""
 
 
 @dataclass(frozen=True)
 class Lora:
-    """An adapter's shape."""
+    """The shape of a LoRA adapter: its target modules, ranks and scales. It holds no tensors."""
 
     modules: Mapping[str, Sequence[Any]]
-    """The rank and the scale of each. `experts.*` stands for all of a layer's."""
+    """`modules` maps each adapted module to (rank, scale). `experts.*` means all experts."""
     peft_config: Mapping[str, Any]
+    """`peft_config` is the content of the `adapter_config.json` to export."""
     prefixes: Sequence[str]
-    """What PEFT's names of tensors have in place of our `model.`."""
+    """`prefixes` replace `model.` in the tensor names of an exported PEFT adapter."""
 
     @classmethod
     def fresh(cls, settings: LoraConfig, model: Architecture, base: str) -> Self:
-        spellings = _spellings(model)
-        chosen = _targeted(settings.targets, spellings, model)
+        """Return the shape of a new adapter.
+
+        Args:
+            settings: The `model.lora` section of the config.
+            model: The model to adapt.
+            base: The name or path of the base model, which is recorded for PEFT.
+
+        Raises:
+            UserError: A target matches no matrix, or only one of the experts' gate and up.
+        """
+        target_names = _target_names(model)
+        chosen = _select_targets(settings.targets, target_names, model)
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base,
             "r": settings.rank,
             "lora_alpha": settings.alpha,
-            **_as_pefts_targets(chosen, spellings, model),
+            **_peft_target_fields(chosen, target_names, model),
         }
         modules = dict.fromkeys(chosen, (settings.rank, settings.alpha / settings.rank))
-        return cls(modules, config, _pefts_prefixes(model))
+        return cls(modules, config, _peft_prefixes(model))
 
     def for_servers(self, model: Architecture) -> Self | None:
-        """In the plainest words, or None if it is not plain: servers skip what they do not know."""
-        (rank, scale), *others = set(map(tuple, self.modules.values()))
-        is_plain = re.compile(_MIXER if model.experts else f"{_MIXER}|{_MLP}").search
-        if others or not all(map(is_plain, self.modules)):
+        """Return this adapter with a minimal config for inference servers, or None if it has none.
+
+        Servers silently skip what they do not support. So an adapter qualifies only if it has one
+        rank and one scale, and targets only ordinary attention or DeltaNet projections, or the MLPs
+        of a model without experts.
+        """
+        (rank, scale), *other_settings = set(map(tuple, self.modules.values()))
+        supported = _MIXER_MODULES if model.experts else f"{_MIXER_MODULES}|{_DENSE_MLP_MODULES}"
+        if other_settings or not all(re.search(supported, module) for module in self.modules):
             return None
-        ends = sorted(set(map(_end, self.modules)))
         config = {
             "peft_type": "LORA",
             "r": rank,
             "lora_alpha": scale * rank,
-            "target_modules": ends,
+            "target_modules": sorted(set(map(_last_part, self.modules))),
+            "bias": "none",
         }
-        return replace(
-            self, peft_config=config | {"bias": "none"}, prefixes=_pefts_prefixes(model)[:1]
-        )
+        return replace(self, peft_config=config, prefixes=_peft_prefixes(model)[:1])
 
     def table(self, model: Architecture) -> list[Adapted]:
-        pairs = ((weight, self._pairs(weight)) for weight in _matrices(model))
-        return [_adapted(weight, own) for weight, own in pairs if own]
+        """Return the factors' description for every Megatron matrix that the adapter changes."""
+        candidates = ((weight, self._pairs(weight)) for weight in _matrices(model))
+        return [_factor_entries(weight, pairs) for weight, pairs in candidates if pairs]
 
     def parameter_count(self, model: Architecture) -> int:
-        return sum(
-            pair.rank * (base.columns[0] + sum(base.parts[f"{p}.weight"] for p in pair.covers))
-            for base, pairs, *_ in self.table(model)
-            for pair in pairs
-        )
+        """Return the number of parameters in all A and B matrices, as PEFT counts them."""
+        count = 0
+        for base, pairs, *_ in self.table(model):
+            for pair in pairs:
+                outputs = sum(base.parts[f"{module}.weight"] for module in pair.covers)
+                count += pair.rank * (base.columns[0] + outputs)
+        return count
 
     def _pairs(self, weight: Weight) -> list[Pair]:
         parts = modules_of(weight)
@@ -111,17 +131,20 @@ class Lora:
 
 @dataclass(frozen=True)
 class Adapter:
-    """One to start from."""
+    """A LoRA adapter to start training from: its shape, and a source of its initial values."""
 
     lora: Lora
     factor: Callable[[str, Sequence[int]], Tensor]
-    """A tensor of the table by its name, given its shape."""
+    """`factor(name, shape)` returns the values of one `lora_A` or `lora_B` tensor."""
     is_fresh: bool = False
-    """Each B is 0."""
+    """`is_fresh` says that every B is 0, so that the adapter does not yet change the model."""
 
     @classmethod
     def fresh(cls, lora: Lora, seed: int) -> Self:
-        """A is drawn as PEFT draws it, from a seed of its own, so no layout changes it."""
+        """Return a new adapter, in which B is 0 and A is uniform as in PEFT.
+
+        Each A has a seed that follows from `seed` and its name, so it is the same in every layout.
+        """
 
         def factor(name: str, shape: Sequence[int]) -> Tensor:
             if name.endswith(".lora_B"):
@@ -132,13 +155,18 @@ class Adapter:
         return cls(lora, factor, is_fresh=True)
 
     def read(self, blocks: Iterable[Block]) -> None:
+        """Fill each block of a factor with the adapter's values, in place."""
         for block in blocks:
             weight = block.weight
-            whole = {n: self.factor(n, (rows, *weight.columns)) for n, rows in weight.parts.items()}
+            tensors = {
+                name: self.factor(name, (rows, *weight.columns))
+                for name, rows in weight.parts.items()
+            }
             for name, region, view in block.pieces():
-                view.copy_(whole[name][region])
+                view.copy_(tensors[name][region])
 
     def factors(self, model: Architecture) -> dict[str, Tensor]:
+        """Return all of the adapter's `lora_A` and `lora_B` tensors by name."""
         return {
             name: self.factor(name, (rows, *weight.columns))
             for weight in factor_weights(self.lora.table(model))
@@ -147,30 +175,44 @@ class Adapter:
 
 
 def factor_weights(table: Iterable[Adapted]) -> list[Weight]:
-    """Each A and B as a weight of its own, in the order that checkpoints hold them."""
+    """Return the A and the B of each adapted matrix, in the order that checkpoints hold them."""
     return [weight for adapted in table for weight in (adapted.a, adapted.b)]
 
 
 def merged(base: Named, table: Iterable[Adapted], factors: Mapping[str, Tensor]) -> Named:
-    """Each sum is taken in float32, and rounded once."""
-    pairs = {f"{part}.weight": (p, part) for each in table for p in each.pairs for part in p.covers}
+    """Yield the base model's tensors with the adapter merged in, as `W + scale * B @ A`.
+
+    Each sum is computed in at least float32, and rounded once to the dtype of W.
+
+    Args:
+        base: The base model's tensors under canonical Hugging Face names.
+        table: The adapted matrices, from `Lora.table`.
+        factors: The `lora_A` and `lora_B` tensors by name.
+    """
+    pairs = {
+        f"{part}.weight": (pair, part)
+        for adapted in table
+        for pair in adapted.pairs
+        for part in pair.covers
+    }
     for name, tensor in base:
         if name in pairs:
             pair, part = pairs[name]
             dtype = torch.promote_types(tensor.dtype, torch.float32)
-            a, b = factors[f"{pair.module}.lora_A"], factors[f"{part}.lora_B"][:, : pair.rank]
+            a = factors[f"{pair.module}.lora_A"]
+            b = factors[f"{part}.lora_B"][:, : pair.rank]
             delta = b.to(tensor.device, dtype) @ a.to(tensor.device, dtype)
             tensor = delta.mul_(pair.scale).add_(tensor).to(tensor.dtype)
         yield name, tensor
 
 
 def for_all_experts(module: str) -> str:
-    """A module's name with `*` for its expert's number, as `Lora.modules` has it."""
+    """Return the module's name with `*` in place of its expert number, as in `Lora.modules`."""
     return re.sub(r"\.experts\.\d+\.", ".experts.*.", module)
 
 
 def modules_of(weight: Weight) -> list[str]:
-    """The names of the Hugging Face linear layers that one of Megatron's matrices joins."""
+    """Return the names of the Hugging Face linear layers that one Megatron matrix joins."""
     return [name.removesuffix(".weight") for name in weight.parts]
 
 
@@ -178,83 +220,106 @@ def _matrices(model: Architecture) -> Iterator[Weight]:
     return (weight for layer in model.layer_weights for weight in layer if len(weight.columns) == 1)
 
 
-def _adapted(base: Weight, pairs: list[Pair]) -> Adapted:
-    """Its keys name the layer, since not all layers need have one."""
+def _factor_entries(base: Weight, pairs: list[Pair]) -> Adapted:
+    """Describe the A and the B of one matrix as weights."""
+    # The key names the layer, and only experts are stacked, since not every layer need be adapted.
     key = f"lora.{for_all_experts(modules_of(base)[0]).replace('.*', '')}"
-    stacked = slice(-1, None) if base.is_expert else slice(0)
-    own = replace(base, index=base.index[stacked], stack=base.stack[stacked])
-    a_rows = tuple(Run(f"{pair.module}.lora_A", 0, pair.rank) for pair in pairs)
-    b_rows = tuple(r._replace(hf_name=r.hf_name.replace(".weight", ".lora_B")) for r in base.runs)
-    widest = max(pair.rank for pair in pairs)
-    a = replace(own, key=f"{key}.A", runs=a_rows)
-    return Adapted(base, pairs, a, replace(own, key=f"{key}.B", runs=b_rows, columns=(widest,)))
+    expert_axis = slice(-1, None) if base.is_expert else slice(0)
+    template = replace(base, index=base.index[expert_axis], stack=base.stack[expert_axis])
+    a_rows = tuple(RowRange(f"{pair.module}.lora_A", 0, pair.rank) for pair in pairs)
+    b_rows = tuple(
+        rows._replace(hf_name=rows.hf_name.replace(".weight", ".lora_B"))
+        for rows in base.row_ranges
+    )
+    max_rank = max(pair.rank for pair in pairs)
+    a = replace(template, key=f"{key}.A", row_ranges=a_rows)
+    b = replace(template, key=f"{key}.B", row_ranges=b_rows, columns=(max_rank,))
+    return Adapted(base, pairs, a, b)
 
 
-def _spellings(model: Architecture) -> dict[str, list[str]]:
-    """Each module that can be a target, with the names that it has had in Transformers."""
-    found: dict[str, list[str]] = {}
+def _target_names(model: Architecture) -> dict[str, list[str]]:
+    """Map each module that LoRA can adapt to all the names by which a target may refer to it."""
+    names_by_module: dict[str, list[str]] = {}
     storage = model.storage
     for weight in _matrices(model):
-        if weight.is_expert and weight.index[-1]:
+        if weight.is_expert and weight.index[-1]:  # expert 0 stands for all experts
             continue
         for module in modules_of(weight):
             names = [module]
-            if place := storage.in_stack(f"{module}.weight"):
-                expert, _, own = module.rpartition(".")
-                names += [place.name, f"{expert}.{GATE_UP_DOWN[storage.expert_names.index(own)]}"]
-                if storage.stacks_experts and place.parts == 2:
+            if location := storage.in_stack(f"{module}.weight"):
+                expert, _, projection = module.rpartition(".")
+                usual_name = GATE_UP_DOWN[storage.expert_names.index(projection)]
+                names += [location.name, f"{expert}.{usual_name}"]
+                if storage.stacks_experts and location.parts == 2:
                     module = f"{expert}.{GATE_UP}"
-            found.setdefault(for_all_experts(module), []).extend(
+            names_by_module.setdefault(for_all_experts(module), []).extend(
                 spelling for name in names for spelling in storage.spellings(name)
             )
-    return found
+    return names_by_module
 
 
-def _targeted(
-    targets: str | Sequence[str], spellings: Mapping[str, list[str]], model: Architecture
+def _select_targets(
+    targets: str | Sequence[str], target_names: Mapping[str, list[str]], model: Architecture
 ) -> list[str]:
-    """As in PEFT, a string is a pattern for whole names, and a list holds the ends of names."""
+    """Return the modules that `model.lora.targets` selects, in the model's order.
+
+    As in PEFT, a string is a regular expression for whole names, and a list holds suffixes of
+    names.
+    """
     if targets == ALL_LINEAR:
         router = model.experts and f".{model.storage.mlp_name}.{model.experts.router_name}"
-        return [module for module in spellings if not (router and module.endswith(router))]
-    patterns = {targets: targets} if isinstance(targets, str) else {}
-    patterns = patterns or {end: rf"(.*\.)?{re.escape(end)}" for end in targets}
+        return [module for module in target_names if not (router and module.endswith(router))]
+    if isinstance(targets, str):
+        patterns = {targets: targets}
+    else:
+        patterns = {suffix: rf"(.*\.)?{re.escape(suffix)}" for suffix in targets}
     chosen: set[str] = set()
     for target, pattern in patterns.items():
-        own = {m for m, names in spellings.items() if any(re.fullmatch(pattern, n) for n in names)}
-        if not own:
-            ends = sorted({_end(module) for module in spellings})
-            close = difflib.get_close_matches(target, ends, n=1, cutoff=0.8)
-            hint = f"did you mean {close[0]}?" if close else f"these are: {', '.join(ends)}"
+        matches = {
+            module
+            for module, names in target_names.items()
+            if any(re.fullmatch(pattern, name) for name in names)
+        }
+        if not matches:
+            last_parts = sorted({_last_part(module) for module in target_names})
+            close = difflib.get_close_matches(target, last_parts, n=1, cutoff=0.8)
+            hint = f"did you mean {close[0]}?" if close else f"these are: {', '.join(last_parts)}"
             if isinstance(targets, str):
-                hint = f"a string is a pattern for whole names. As for a list of ends, {hint}"
+                hint = (
+                    f"a string is a pattern for whole names, and short names go in a list; {hint}"
+                )
             raise UserError(f"model.lora.targets: no matrix of a layer is `{target}`; {hint}")
-        chosen |= own
+        chosen |= matches
     gate, up, _ = model.storage.expert_names
-    experts = [module for module in chosen if ".experts." in module]
-    if sum(_end(each) == gate for each in experts) != sum(_end(each) == up for each in experts):
+    expert_projections = [_last_part(module) for module in chosen if ".experts." in module]
+    if expert_projections.count(gate) != expert_projections.count(up):
         raise UserError(
             f"model.lora.targets must have both or neither of the experts' {gate} and {up}, "
-            "which PEFT loads as one"
+            "because PEFT loads the two as one matrix"
         )
-    return [module for module in spellings if module in chosen]
+    return [module for module in target_names if module in chosen]
 
 
-def _as_pefts_targets(
-    chosen: Sequence[str], spellings: Mapping[str, list[str]], model: Architecture
+def _peft_target_fields(
+    chosen: Sequence[str], target_names: Mapping[str, list[str]], model: Architecture
 ) -> dict[str, Any]:
-    """By the last part of each name where that picks the same, since servers read only those."""
-    ends = {_end(module) for module in chosen}
-    is_short = len(chosen) == sum(_end(module) in ends for module in spellings)
-    modules, parameters = set(), set()
+    """Return the fields of `adapter_config.json` that make PEFT adapt the chosen modules.
+
+    Short names such as `q_proj` are used if they select the same modules, since servers read no
+    others.
+    """
+    last_parts = {_last_part(module) for module in chosen}
+    is_short = len(chosen) == sum(_last_part(module) in last_parts for module in target_names)
+    modules = set()
+    parameters = set()
     for module in chosen:
         name = model.storage.in_memory(module.removeprefix("model.").replace(".*", ""))
         is_router = model.experts and name.endswith(f".mlp.{model.experts.router_name}")
         if model.storage.stacks_experts and (is_router or ".experts." in name):
             name = name[name.index("mlp.") :] if is_short else name
-            parameters.add(name + ".weight" * bool(is_router))
+            parameters.add(f"{name}.weight" if is_router else name)
         else:
-            modules.add(_end(name) if is_short else name)
+            modules.add(_last_part(name) if is_short else name)
     fields: dict[str, Any] = {"target_modules": sorted(modules)}
     if parameters:
         fields["target_parameters"] = sorted(parameters)
@@ -263,10 +328,14 @@ def _as_pefts_targets(
     return fields
 
 
-def _pefts_prefixes(model: Architecture) -> list[str]:
-    """PEFT loads nothing under another class's names, so an adapter has those of each."""
+def _peft_prefixes(model: Architecture) -> list[str]:
+    """Return PEFT's prefix of tensor names for each Transformers class that can load the model.
+
+    PEFT ignores tensors that are named for another class, so an export holds them under each
+    prefix.
+    """
     return [f"base_model.model.{prefix}" for prefix in model.storage.live_prefixes]
 
 
-def _end(module: str) -> str:
+def _last_part(module: str) -> str:
     return module.rpartition(".")[2]

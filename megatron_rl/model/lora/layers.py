@@ -1,6 +1,7 @@
-"""LoRA's factors within Megatron's layers, which send nothing more than the low-rank products.
+"""Apply LoRA's factors inside Megatron's linear layers, routers and grouped experts.
 
-Where TP splits a matrix, it splits one factor the same way, and each rank has the other whole.
+Where tensor parallelism (TP) splits a matrix, it splits one factor the same way, and every rank has
+a copy of the other. The only extra data that a layer sends is the low-rank product.
 """
 
 import functools
@@ -21,14 +22,20 @@ from megatron_rl.model.shapes import SWIGLU
 from megatron_rl.parallel.sharding import sum_over_tensor_ranks
 
 
-class Factors(torch.nn.Module):
-    """The A and B of one linear layer or router on this rank. Building it attaches them there.
+class LoraFactors(torch.nn.Module):
+    """This rank's LoRA matrices A and B for one linear layer or router.
 
-    For grouped experts, both factors have a first dimension for this rank's experts.
+    For grouped experts, both have a first dimension for this rank's experts.
     """
 
     def __init__(self, layer: Any, matrices: Sequence[tuple[Adapted, Sequence[Placement]]]) -> None:
-        """`matrices` has the layer's matrix, or each expert's, with the rows that lie here."""
+        """Create zeroed factors, and patch `layer` so that it adds their product to its output.
+
+        Args:
+            layer: The frozen linear layer, router or `GroupedLinear` to adapt.
+            matrices: The description of the layer's matrix, or of each local expert's matrix,
+                together with the slices of it that this rank holds.
+        """
         super().__init__()
         self._matrices = matrices
         adapted, base = matrices[0]
@@ -37,116 +44,148 @@ class Factors(torch.nn.Module):
         *experts, rows, columns = matrix.shape
         self.a = torch.nn.Parameter(matrix.new_zeros(*experts, adapted.a.shape[0], columns))
         self.b = torch.nn.Parameter(matrix.new_zeros(*experts, rows, adapted.b.shape[1]))
-        self._scales = self._scales_of_rows(base, rows).to(matrix.device)
-        self.start: tuple[Tensor, Tensor] | None = None
-        """The two as the run began, unless B was 0."""
-        self.is_at_start = False
+        self._scales = self._row_scales(base, rows).to(matrix.device)
+        self.initial: tuple[Tensor, Tensor] | None = None
+        """`initial` holds copies of A and B from the start of the run, or None if B was 0."""
+        self.uses_initial = False
 
         self._gate_and_up: list[Tensor] = []
-        self._whole: Tensor | None = None
+        self._replicated_factor: Tensor | None = None
         is_grouped = isinstance(layer, GroupedLinear)
         axis = _axis_split_by_tp(layer)
         if axis == 0:
-            self._split(self.b, whole=self.a)
+            self._mark_split(self.b, replicated=self.a)
         elif axis == 1:
-            self._split(self.a, whole=self.b)
-        elif is_grouped:  # each TP rank has experts of its own
+            self._mark_split(self.a, replicated=self.b)
+        elif is_grouped:  # each TP rank has different experts
             for factor in (self.a, self.b):
                 vars(factor)["tensor_model_parallel"] = True
+        # These flags tell Megatron over which ranks to sum a parameter's gradient.
         for name in {"allreduce", "sequence_parallel"} & vars(matrix).keys():
-            vars(self.a)[name] = vars(self.b)[name] = vars(matrix)[name]  # who sums the gradient
+            for factor in (self.a, self.b):
+                vars(factor)[name] = vars(matrix)[name]
 
         layer.factors = self
         if is_grouped:
-            layer.forward = functools.partial(self._beside_experts, layer.forward)
-        elif self._whole is not None:
-            layer._forward_impl = functools.partial(self._beside_split, layer._forward_impl)
+            layer.forward = functools.partial(self._forward_grouped, layer.forward)
+        elif self._replicated_factor is not None:
+            layer._forward_impl = functools.partial(self._forward_parallel, layer._forward_impl)
         elif isinstance(layer, Router):
-            layer.gating = functools.partial(self._beside, layer.gating)
+            layer.gating = functools.partial(self._forward_replicated, layer.gating)
         else:
-            layer.forward = functools.partial(self._beside, layer.forward)
+            layer.forward = functools.partial(self._forward_replicated, layer.forward)
 
-    def follow_swiglu(self, before: torch.nn.Module) -> None:
-        """The input is SwiGLU of that layer's output, which is kept anyway, so it need not be."""
-        before.register_forward_hook(lambda _, __, out: self._gate_and_up.append(out[0].detach()))
+    def recompute_swiglu_of(self, linear_fc1: torch.nn.Module) -> None:
+        """Recompute this layer's input in the backward pass, as SwiGLU of `linear_fc1`'s output.
+
+        SwiGLU saves that output for its own backward pass anyway, so the input need not be saved
+        too.
+        """
+
+        def keep_output(_module: Any, _inputs: Any, outputs: tuple[Tensor, Any]) -> None:
+            self._gate_and_up.append(outputs[0].detach())
+
+        linear_fc1.register_forward_hook(keep_output)
 
     def placements(self) -> Iterator[Placement]:
-        """Yield where this rank's factors lie in the whole ones."""
+        """Yield where this rank's parts of A and B lie in the unsharded factors."""
         a_shape = self.a.shape[-2:]
         rank = self.b.shape[-1]
         for adapted, base in self._matrices:
-            first = base[0]
-            expert = first.first // (self.b.shape[-2] * a_shape[1])
+            first_slice = base[0]
+            expert = first_slice.offset // (self.b.shape[-2] * a_shape[1])
             offset = expert * a_shape.numel()
-            start = 0, first.start[1]
-            yield Placement(adapted.a, start, a_shape, self.a, offset, self._replica(self.a, first))
-            for rows in base:
-                offset = rows.first // rows.shape[1] * rank
-                start = rows.start[0], 0
-                shape = rows.shape[0], rank
+            start = 0, first_slice.start[1]
+            yield Placement(
+                adapted.a, start, a_shape, self.a, offset, self._replica(self.a, first_slice)
+            )
+            # B has the rows of the base matrix, so it is sliced in the same way.
+            for base_slice in base:
+                offset = base_slice.offset // base_slice.shape[1] * rank
+                start = base_slice.start[0], 0
+                shape = base_slice.shape[0], rank
                 yield Placement(
-                    adapted.b, start, shape, self.b, offset, self._replica(self.b, first)
+                    adapted.b, start, shape, self.b, offset, self._replica(self.b, first_slice)
                 )
 
     def forward(
-        self, inputs: Tensor, outputs: Tensor, gathers: bool = False, ends: Tensor | None = None
+        self,
+        inputs: Tensor,
+        outputs: Tensor,
+        is_sequence_shard: bool = False,
+        ends: Tensor | None = None,
     ) -> Tensor:
-        """Add the adapter's part to `outputs`, which the frozen matrix has made of `inputs`.
+        """Return `outputs` plus the adapter's term `scale * inputs @ A.T @ B.T`.
 
-        With `gathers`, `inputs` is a sequence shard. `ends` says where each expert's rows end.
+        Args:
+            inputs: The frozen layer's input.
+            outputs: The frozen layer's output. It is overwritten.
+            is_sequence_shard: Whether `inputs` has only this rank's sequence shard while `outputs`
+                has all positions, as in a column-parallel layer under sequence parallelism.
+            ends: For grouped experts, [this rank's experts] in int32: where each one's rows end.
         """
-        source = self._gate_and_up
+        gate_and_up = self._gate_and_up
         self._gate_and_up = []
-        if not (factors := self.start if self.is_at_start else (self.a, self.b)):
+        if not (factors := self.initial if self.uses_initial else (self.a, self.b)):
             return outputs
         a, b = factors
         dtype = outputs.dtype
-        # [rows, all pairs' ranks]: each row has its B among the columns of its own pair.
+        # `scaled_b` is [rows, sum of the pairs' ranks]. A row is 0 outside its pair's columns.
         pairs = zip(self._pairs, self._scales, strict=True)
-        spread = torch.cat([b[..., : pair.rank] * scales for pair, scales in pairs], -1).to(dtype)
+        scaled_b = torch.cat([b[..., : pair.rank] * scales for pair, scales in pairs], -1).to(dtype)
         if ends is not None:
-            return outputs.add_(grouped_linear(grouped_linear(inputs, a, ends), spread, ends))
-        if source:
-            low = _AfterSwiglu.apply(inputs, a, *source)
+            return outputs.add_(grouped_linear(grouped_linear(inputs, a, ends), scaled_b, ends))
+        if gate_and_up:
+            low_rank = _LinearAfterSwiglu.apply(inputs, a, *gate_and_up)
         else:
-            low = F.linear(inputs.to(dtype), a.to(dtype))
-        if gathers:
-            low = tensor_parallel.gather_from_sequence_parallel_region(low)
-        return _AddProduct.apply(outputs, low, spread)
+            low_rank = F.linear(inputs.to(dtype), a.to(dtype))
+        if is_sequence_shard:
+            # B needs every position. Gathering after A sends `rank` numbers each, not `hidden`.
+            low_rank = tensor_parallel.gather_from_sequence_parallel_region(low_rank)
+        return _AddProduct.apply(outputs, low_rank, scaled_b)
 
     def _replica(self, factor: Tensor, base: Placement) -> tuple[int, int, int]:
         stage, tensor, data = base.replica
-        if factor is self._whole:
+        if factor is self._replicated_factor:
             tensor = parallel_state.get_tensor_model_parallel_rank()
         return stage, tensor, data
 
-    def _beside_experts(
-        self, frozen: Callable[..., Tensor], inputs: Tensor, ends: Tensor, *others: Any
+    def _forward_grouped(
+        self, frozen: Callable[..., Tensor], inputs: Tensor, ends: Tensor, *bias_scales: Any
     ) -> Tensor:
-        return self(inputs, frozen(inputs, ends, *others), ends=ends)
+        return self(inputs, frozen(inputs, ends, *bias_scales), ends=ends)
 
-    def _beside(self, frozen: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    def _forward_replicated(self, frozen: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         return self(inputs, frozen(inputs))
 
-    def _beside_split(self, frozen: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
-        """Within the layer, so that a row-parallel one sums both parts over TP at once."""
-        if options["allreduce_dgrad"]:  # likewise both parts of the input's gradient
+    def _forward_parallel(
+        self, frozen: Callable[..., Tensor], input: Tensor, **options: Any
+    ) -> Tensor:
+        """Add the adapter inside a tensor-parallel layer, before the layer's collective.
+
+        A row-parallel layer then sums the frozen term and the adapter's term in one collective.
+        """
+        if options["allreduce_dgrad"]:
+            # One all-reduce then sums both terms of the input's gradient over the TP ranks.
             input = tensor_parallel.copy_to_tensor_model_parallel_region(input)
         outputs = frozen(input=input, **options | {"allreduce_dgrad": False})
-        return self(input, outputs, gathers=options["sequence_parallel"])
+        return self(input, outputs, is_sequence_shard=options["sequence_parallel"])
 
-    def _split(self, split: Any, whole: Tensor) -> None:
+    def _mark_split(self, split: Any, replicated: Tensor) -> None:
+        """Mark one factor as split by TP, and the other as a copy whose gradients are summed."""
         split.tensor_model_parallel = True
-        vars(self)["_whole"] = sum_over_tensor_ranks(whole)  # not as a parameter once more
+        # Plain assignment would register the factor as a parameter a second time.
+        vars(self)["_replicated_factor"] = sum_over_tensor_ranks(replicated)
 
-    def _scales_of_rows(self, base: Sequence[Placement], rows: int) -> Tensor:
-        """[pairs, this rank's rows, 1]: the pair's scale in the rows that it covers, else 0."""
+    def _row_scales(self, base: Sequence[Placement], rows: int) -> Tensor:
+        """Return [pairs, this rank's rows, 1]: a pair's scale in the rows it covers, else 0."""
         scales = torch.zeros(len(self._pairs), rows, 1)
-        for placed in base:
-            own = scales[:, placed.first // placed.shape[1] % rows :]
-            for name, _, place in placed.weight.runs_in(placed.block().region[0]):
+        for base_slice in base:
+            slice_scales = scales[:, base_slice.offset // base_slice.shape[1] % rows :]
+            for name, _, part_rows in base_slice.weight.hf_rows_in(base_slice.block().region[0]):
                 for number, pair in enumerate(self._pairs):
-                    own[number, place] = pair.scale * (name.removesuffix(".weight") in pair.covers)
+                    if name.removesuffix(".weight") in pair.covers:
+                        slice_scales[number, part_rows] = pair.scale
         return scales
 
 
@@ -159,33 +198,40 @@ def _axis_split_by_tp(layer: Any) -> int | None:
     return 1 if isinstance(layer, tensor_parallel.RowParallelLinear) else None
 
 
-class _AfterSwiglu(torch.autograd.Function):
-    """`inputs @ a.T`. Backward makes the inputs again."""
+class _LinearAfterSwiglu(torch.autograd.Function):
+    """The product `inputs @ a.T`, whose backward pass recomputes `inputs` from `gate_and_up`."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, a: Tensor, gate_and_up: Tensor) -> Tensor:
+        """Return `inputs @ a.T`, where `inputs` must be SwiGLU of `gate_and_up`."""
         ctx.save_for_backward(a, gate_and_up)
         return F.linear(inputs, a)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (a, gate_and_up), (d_low,) = ctx.saved_tensors, gradients
+        """Return the gradients of `inputs` and `a`, computing SwiGLU again for the latter."""
+        a, gate_and_up = ctx.saved_tensors
+        (d_low_rank,) = gradients
         inputs = gated_activation(gate_and_up, None, SWIGLU).flatten(0, -2)
-        return d_low @ a, d_low.flatten(0, -2).t() @ inputs, None
+        return d_low_rank @ a, d_low_rank.flatten(0, -2).t() @ inputs, None
 
 
 class _AddProduct(torch.autograd.Function):
-    """`outputs += low @ b.T`, without the copies that autograd makes of a view written to."""
+    """The update `outputs += low_rank @ b.T`, without autograd's copies for in-place views."""
 
     @staticmethod
-    def forward(ctx: Any, outputs: Tensor, low: Tensor, b: Tensor) -> Tensor:
-        ctx.save_for_backward(low, b)
-        # No backward reads the frozen product, so its memory is ours.
+    def forward(ctx: Any, outputs: Tensor, low_rank: Tensor, b: Tensor) -> Tensor:
+        """Add `low_rank @ b.T` into the memory of `outputs`, and return the sum."""
+        ctx.save_for_backward(low_rank, b)
+        # No backward pass reads the frozen layer's output, so it is safe to overwrite.
         outputs = outputs.data.contiguous()
-        outputs.flatten(0, -2).addmm_(low.flatten(0, -2), b.t())
+        outputs.flatten(0, -2).addmm_(low_rank.flatten(0, -2), b.t())
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        (low, b), d_outputs = ctx.saved_tensors, gradients[0].flatten(0, -2)
-        return gradients[0], (d_outputs @ b).view_as(low), d_outputs.t() @ low.flatten(0, -2)
+        """Return the gradients of `outputs`, `low_rank` and `b`."""
+        low_rank, b = ctx.saved_tensors
+        d_outputs = gradients[0].flatten(0, -2)
+        d_low_rank = (d_outputs @ b).view_as(low_rank)
+        return gradients[0], d_low_rank, d_outputs.t() @ low_rank.flatten(0, -2)

@@ -1,1 +1,1 @@
-"""Plain torch functions on prefix trees, which need no Megatron."""
+"""Attention, recurrence and norms on prefix trees, in plain torch without Megatron."""

@@ -1,4 +1,8 @@
-"""Attention over a prefix tree, in memory that is linear in its size."""
+"""Attention over a prefix tree, in memory that grows linearly with the tree's size.
+
+The tree's positions are in depth-first order, and each attends to itself and its ancestors. A GPU
+runs FlexAttention, and a CPU runs torch's flash kernel on one block of queries at a time.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -13,26 +17,40 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from megatron_rl.data.pack import GPU_BLOCK
 from megatron_rl.runtime.fusion import RECOMPILE_LIMIT
 
-CPU_BLOCK, LARGEST_KEPT_MASK = 128, 1024
-LEAST_WIDTH = 16  # of a head, for FlexAttention
+CPU_BLOCK = 128
+MAX_CACHED_MASK_SIZE = 1024
+MIN_FLEX_HEAD_WIDTH = 16
 FLASH_WIDTHS = range(8, 257, 8)
 
 
 @dataclass
 class TreeMask:
-    """Which keys of the whole tree each of this rank's queries may see."""
+    """The attention mask of a prefix tree, from this rank's queries to all of the tree's keys.
+
+    Query q may attend to key k exactly when `k <= q < subtree_end[k]`.
+    """
 
     queries: range
-    """The queries' positions in the tree."""
+    """`queries` holds the tree positions of this context-parallel rank's queries."""
     depth: Tensor
+    """`depth` is [tree positions]: each token's index within its sequence."""
     subtree_end: Tensor
+    """`subtree_end` is [tree positions]: the position after each token's last descendant."""
     is_one_sequence: bool = False
-    """The queries are all of the tree, and it is one unbranched sequence followed by padding."""
+    """`is_one_sequence` says that this rank has all queries of one unbranched, padded sequence."""
     _block_masks: dict[int | None, BlockMask] = field(default_factory=dict)
-    _cpu_blocks: dict[tuple[int | None, torch.dtype], list["_Block"]] = field(default_factory=dict)
+    _cpu_blocks: dict[tuple[int | None, torch.dtype], list["_QueryBlock"]] = field(
+        default_factory=dict
+    )
 
     def allows(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
-        """`query` indexes this rank's queries, and `key` the tree."""
+        """Return whether each query may attend to each key, broadcasting the two index tensors.
+
+        Args:
+            query: Indices into this rank's queries.
+            key: Positions in the tree.
+            window: The size of the sliding window in tokens, or None for no window.
+        """
         position = self.queries.start + query * self.queries.step
         allowed = (key <= position) & (position < self.subtree_end[key])
         if window is not None:
@@ -40,49 +58,58 @@ class TreeMask:
         return allowed
 
     def block_mask(self, window: int | None) -> BlockMask:
-        """Worked out from each block's bounds, so that no [T, T] mask is ever built."""
+        """Return FlexAttention's block mask for a sliding window of this size, or for none.
+
+        It is computed from each block's minimum and maximum, so no [queries, keys] tensor is ever
+        built. The result is cached for the other layers.
+        """
         if window not in self._block_masks:
-            device, queries = self.depth.device, self.queries
+            device = self.depth.device
+            queries = self.queries
             position = torch.arange(queries.start, queries.stop, queries.step, device=device)
             first, last = (bound[:, None] for bound in _block_bounds(position))
             first_key, last_key = _block_bounds(torch.arange(len(self.depth), device=device))
             earliest_end, latest_end = _block_bounds(self.subtree_end)
-            some = (first_key <= last) & (first < latest_end)
-            every = (last_key <= first) & (last < earliest_end)
+            any_allowed = (first_key <= last) & (first < latest_end)
+            all_allowed = (last_key <= first) & (last < earliest_end)
             if window is not None:
                 shallow, deep = (bound[:, None] for bound in _block_bounds(self.depth[position]))
                 shallow_key, deep_key = _block_bounds(self.depth)
-                some &= shallow - deep_key < window
-                every &= deep - shallow_key < window
+                any_allowed &= shallow - deep_key < window
+                all_allowed &= deep - shallow_key < window
             self._block_masks[window] = BlockMask.from_kv_blocks(
-                *_block_lists(some & ~every),
-                *_block_lists(every),
+                *_block_lists(any_allowed & ~all_allowed),
+                *_block_lists(all_allowed),
                 BLOCK_SIZE=GPU_BLOCK,
                 mask_mod=lambda _, __, query, key: self.allows(query, key, window),
             )
         return self._block_masks[window]
 
-    def cpu_blocks(self, window: int | None, dtype: torch.dtype) -> Iterable["_Block"]:
-        """A small tree's serve all layers. A large one's would take quadratic memory to keep."""
+    def cpu_blocks(self, window: int | None, dtype: torch.dtype) -> Iterable["_QueryBlock"]:
+        """Return the blocks of queries for CPU attention, each with its keys and additive mask.
+
+        A small tree's blocks are cached for all layers. A large tree's are made lazily on each
+        call, because keeping them would take quadratic memory.
+        """
         blocks = (
             self._block(start, window, dtype) for start in range(0, len(self.queries), CPU_BLOCK)
         )
-        if len(self.depth) > LARGEST_KEPT_MASK:
+        if len(self.depth) > MAX_CACHED_MASK_SIZE:
             return blocks
         if (window, dtype) not in self._cpu_blocks:
             self._cpu_blocks[window, dtype] = list(blocks)
         return self._cpu_blocks[window, dtype]
 
-    def _block(self, start: int, window: int | None, dtype: torch.dtype) -> "_Block":
+    def _block(self, start: int, window: int | None, dtype: torch.dtype) -> "_QueryBlock":
         rows = slice(start, start + CPU_BLOCK)
         positions = self.queries[rows]
         keys = (self.subtree_end[: positions[-1] + 1] > positions[0]).nonzero()[:, 0]
         allowed = self.allows(torch.arange(start, start + len(positions))[:, None], keys, window)
-        return _Block(rows, keys, torch.where(allowed, 0.0, -torch.inf).to(dtype))
+        return _QueryBlock(rows, keys, torch.where(allowed, 0.0, -torch.inf).to(dtype))
 
 
-class _Block(NamedTuple):
-    """Some queries, the keys that any of them sees, and the additive mask between the two."""
+class _QueryBlock(NamedTuple):
+    """A block of queries, the keys that any of them attends to, and their additive mask."""
 
     rows: slice
     keys: Tensor
@@ -94,7 +121,7 @@ def _block_bounds(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _block_lists(active: Tensor) -> tuple[Tensor, Tensor]:
-    """For each block of queries: how many blocks of keys are active, and which."""
+    """Return, for each block of queries, the number and the indices of its active key blocks."""
     flags = active[None, None].to(torch.int32)
     order = flags.argsort(dim=-1, descending=True, stable=True)
     return flags.sum(dim=-1, dtype=torch.int32), order.to(torch.int32)
@@ -109,18 +136,28 @@ def tree_attention(
     scale: float,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """[queries, heads, d] over [tree, KV heads, d], giving [queries, heads, the values' d].
+    """Compute grouped-query attention over a prefix tree, with the best kernel for the device.
 
-    `sinks` is [heads]: a logit that takes its share of each softmax, and has no value.
+    Args:
+        query: [this rank's queries, heads, key width].
+        key: [tree positions, KV heads, key width].
+        value: [tree positions, KV heads, value width].
+        mask: The tree's shape.
+        window: The size of the sliding window in tokens, or None for no window.
+        scale: The factor on the logits.
+        sinks: [heads]: an extra logit for each head, which joins its softmax but has no value.
+
+    Returns:
+        [this rank's queries, heads, value width].
     """
     if mask.is_one_sequence and window is None and sinks is None and _suits_flash(query, value):
         return _causal_attention(query, key, value, scale)
     if query.is_cuda:
         return flex_tree_attention(query, key, value, mask, window, scale, sinks)
-    # The kernel takes one width. Zeros change no score.
+    # The CPU kernel needs keys and values of one width. Padding with zeros changes no score.
     width = max(key.shape[-1], value.shape[-1])
-    # Backward would keep all of the fused projection for the sake of a view of it.
-    padded = (_widened(each, width).contiguous() for each in (query, key, value))
+    # A view would keep the whole QKV projection alive until the backward pass, so copy it.
+    padded = (_pad_heads(heads, width).contiguous() for heads in (query, key, value))
     return _BlockwiseAttention.apply(*padded, sinks, mask, window, scale)[..., : value.shape[-1]]
 
 
@@ -155,10 +192,13 @@ def flex_tree_attention(
     scale: float,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    """Compute `tree_attention`, with the same arguments and result, by compiled FlexAttention."""
     # The output takes the query's layout, so the next product needs no copy of it.
-    inputs = (_heads_first(_widened(x, LEAST_WIDTH).contiguous()) for x in (query, key, value))
-    # Past this limit torch gives up compiling. Each thread has its own, and recomputation runs on
-    # autograd's.
+    inputs = (
+        _heads_first(_pad_heads(x, MIN_FLEX_HEAD_WIDTH).contiguous()) for x in (query, key, value)
+    )
+    # Past its recompile limit, torch stops compiling. The limit is set on every call because it is
+    # thread-local, and activation recomputation runs on autograd's thread.
     with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
         output = _compiled_flex_attention()(*inputs, mask.block_mask(window), scale, sinks)
     return output[..., : value.shape[-1]]
@@ -171,7 +211,7 @@ def _flex_attention(
 
     The output is transposed within the graph, or torch would copy its gradient into another layout.
     """
-    # Every length is a multiple of the block, which a kernel for all lengths cannot know.
+    # Every length is a multiple of the block size, which a dynamic-shape kernel cannot infer.
     options: Any = {"IS_DIVISIBLE": True}
     output, extras = flex_attention(
         query,
@@ -185,11 +225,12 @@ def _flex_attention(
     )
     if sinks is None or extras.lse is None:
         return _tokens_first(output)
+    # A sink's logit enlarges the softmax's denominator, which scales the output by this share.
     share = (extras.lse - sinks[:, None]).sigmoid()
     return _tokens_first(output * share[..., None].to(output.dtype))
 
 
-def _widened(heads: Tensor, width: int) -> Tensor:
+def _pad_heads(heads: Tensor, width: int) -> Tensor:
     return heads if heads.shape[-1] >= width else F.pad(heads, (0, width - heads.shape[-1]))
 
 
@@ -199,7 +240,7 @@ def _compiled_flex_attention() -> Any:
 
 
 class _BlockwiseAttention(torch.autograd.Function):
-    """torch's CPU flash kernel, on each block of queries and just the keys that it can see."""
+    """Tree attention on a CPU: torch's flash kernel on each query block and the keys it needs."""
 
     @staticmethod
     def forward(
@@ -212,24 +253,30 @@ class _BlockwiseAttention(torch.autograd.Function):
         window: int | None,
         scale: float,
     ) -> Tensor:
-        output, log_sums = query.new_empty(query.shape), []
+        """Compute `tree_attention` block by block, saving each block's log-sum-exp."""
+        output = query.new_empty(query.shape)
+        log_sums = []
         for rows, keys, bias in mask.cpu_blocks(window, query.dtype):
             result, log_sum = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *map(_heads_first, (query[rows], *_picked(keys, key, value))),
+                *map(_heads_first, (query[rows], *_select_rows(keys, key, value))),
                 attn_mask=bias,
                 scale=scale,
             )
-            if sinks is not None:  # given these two, the kernel's backward is right as it is
+            if sinks is not None:
+                # With the sink in the output and the log-sum-exp, the kernel's backward is correct.
                 result = result * (log_sum - sinks[:, None]).sigmoid()[..., None]
                 log_sum.copy_(log_sum.logaddexp(sinks[:, None].to(log_sum.dtype)))
             output[rows] = _tokens_first(result)
             log_sums.append(log_sum)
         ctx.save_for_backward(query, key, value, sinks, output, *log_sums)
-        ctx.mask, ctx.window, ctx.scale = mask, window, scale
+        ctx.mask = mask
+        ctx.window = window
+        ctx.scale = scale
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the queries, keys, values and sinks, block by block."""
         query, key, value, sinks, output, *log_sums = ctx.saved_tensors
         d_query = torch.empty_like(output)
         d_key, d_value = torch.zeros(
@@ -237,7 +284,12 @@ class _BlockwiseAttention(torch.autograd.Function):
         )
         blocks = ctx.mask.cpu_blocks(ctx.window, query.dtype)
         for (rows, keys, bias), log_sum in zip(blocks, log_sums, strict=True):
-            inputs = (gradients[0][rows], query[rows], *_picked(keys, key, value), output[rows])
+            inputs = (
+                gradients[0][rows],
+                query[rows],
+                *_select_rows(keys, key, value),
+                output[rows],
+            )
             results = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *map(_heads_first, inputs), log_sum, 0.0, False, attn_mask=bias, scale=ctx.scale
             )
@@ -247,13 +299,13 @@ class _BlockwiseAttention(torch.autograd.Function):
         d_sinks = None
         if sinks is not None:
             shares = (sinks[:, None] - torch.cat(log_sums, dim=-1)[0]).exp().t()
-            along = (gradients[0].to(shares.dtype) * output).sum(dim=-1)
-            d_sinks = -(shares * along).sum(dim=0).to(sinks.dtype)
+            projection = (gradients[0].to(shares.dtype) * output).sum(dim=-1)
+            d_sinks = -(shares * projection).sum(dim=0).to(sinks.dtype)
         return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None, None
 
 
-def _picked(positions: Tensor, *tensors: Tensor) -> list[Tensor]:
-    return [each.index_select(0, positions) for each in tensors]
+def _select_rows(positions: Tensor, *tensors: Tensor) -> list[Tensor]:
+    return [tensor.index_select(0, positions) for tensor in tensors]
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

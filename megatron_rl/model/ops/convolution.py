@@ -7,35 +7,47 @@ from torch import Tensor
 
 
 def convolve(
-    inputs: Tensor, taps: Tensor, ancestors: Tensor, before: Tensor | None = None
+    inputs: Tensor, taps: Tensor, ancestors: Tensor, history: Tensor | None = None
 ) -> Tensor:
-    """A causal convolution of each channel of [positions, channels], by [channels, taps].
+    """Convolve each channel causally, so that a position reads itself and its nearest ancestors.
 
-    `ancestors` index `inputs`, and after those the rows of `before`, which is by default one of 0s.
+    Args:
+        inputs: [positions, channels].
+        taps: The kernel, [channels, taps]. The last tap multiplies the position itself.
+        ancestors: [taps - 1, positions], the furthest ancestor first. It indexes the rows of
+            `inputs` followed by the rows of `history`.
+        history: [rows, channels] of earlier inputs. The default is one row of zeros.
+
+    Returns:
+        [positions, channels].
     """
-    before = inputs.new_zeros(1, inputs.shape[1]) if before is None else before
-    return _Convolution.apply(torch.cat([inputs, before]), taps.t().contiguous(), ancestors)
+    history = inputs.new_zeros(1, inputs.shape[1]) if history is None else history
+    return _Convolution.apply(torch.cat([inputs, history]), taps.t().contiguous(), ancestors)
 
 
 class _Convolution(torch.autograd.Function):
-    """Keeps its input once, where autograd would keep a copy for each tap."""
+    """The convolution, saving its input once where autograd would save a copy for each tap."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, taps: Tensor, ancestors: Tensor) -> Tensor:
+        """Convolve `rows`, which are the inputs and then the history, by [taps, channels]."""
         ctx.save_for_backward(rows, taps, ancestors)
         output = rows[: ancestors.shape[1]] * taps[-1].float()
-        for tap, own in zip(taps, ancestors, strict=False):
-            output.addcmul_(rows.index_select(0, own), tap)
+        for tap, tap_ancestors in zip(taps, ancestors, strict=False):
+            output.addcmul_(rows.index_select(0, tap_ancestors), tap)
         return output.to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, taps, ancestors), d_output = ctx.saved_tensors, gradients[0].float()
-        d_rows, size = d_output.new_zeros(rows.shape), len(d_output)
+        """Return the gradients of the rows and of the taps, both accumulated in float32."""
+        rows, taps, ancestors = ctx.saved_tensors
+        d_output = gradients[0].float()
+        d_rows = d_output.new_zeros(rows.shape)
+        size = len(d_output)
         d_rows[:size].addcmul_(d_output, taps[-1])
         d_taps = []
-        for tap, own in zip(taps, ancestors, strict=False):
-            d_rows.index_add_(0, own, d_output * tap)
-            d_taps.append((d_output * rows.index_select(0, own)).sum(dim=0))
+        for tap, tap_ancestors in zip(taps, ancestors, strict=False):
+            d_rows.index_add_(0, tap_ancestors, d_output * tap)
+            d_taps.append((d_output * rows.index_select(0, tap_ancestors)).sum(dim=0))
         d_taps.append((d_output * rows[:size]).sum(dim=0))
         return d_rows.to(rows.dtype), torch.stack(d_taps).to(taps.dtype), None

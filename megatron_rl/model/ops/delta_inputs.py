@@ -15,29 +15,33 @@ NORM_EPSILON = 1e-6
 
 
 class Widths(NamedTuple):
-    """The parts of one key head's projection, in order. The first three are convolved."""
+    """The widths of the parts of one key head's input projection in DeltaNet, in order.
+
+    The query, the key and the value pass through the convolution, and the gates do not.
+    """
 
     query: int
     key: int
     value: int
     output_gate: int
     state_gates: int
-    """The strength of each of its value heads, and then the decay of each."""
+    """`state_gates` covers a write strength for each value head, and then a decay for each."""
 
 
 def split_and_convolve(
     projected: Tensor, taps: Tensor, segments: Segments, widths: Widths
 ) -> tuple[Tensor, ...]:
-    """Split the projection, and pass the query, key and value through the convolution.
+    """Split DeltaNet's input projection, and convolve and activate its query, key and value.
 
     Args:
-        projected: [the tree, key heads, the sum of the widths].
-        taps: [key heads x the convolved widths, 1, taps].
-        segments: The tree.
-        widths: How to split each key head.
+        projected: [tree positions, key heads, sum of the widths].
+        taps: The convolution's kernel, [key heads x convolved widths, 1, taps].
+        segments: The prefix tree, which gives each position's ancestors.
+        widths: How to split each key head's projection.
 
     Returns:
-        A tensor for each of the widths. The first three are as `activate` returns them.
+        A tensor of [tree positions, key heads, width] for each of the five widths. The first three
+        have passed through `activate`.
     """
     count = taps.shape[-1]
     if is_fusing():
@@ -49,19 +53,19 @@ def split_and_convolve(
 
 
 def activate(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Apply SiLU to the convolution's outputs, and give each query and key a length of 1."""
+    """Apply SiLU to the convolution's outputs, and L2-normalise each query and key."""
     return unit_length(F.silu(query)), unit_length(F.silu(key)), F.silu(value)
 
 
 def unit_length(vectors: Tensor) -> Tensor:
-    """Scale the last dimension to a length of 1, which is measured in at least float32."""
+    """L2-normalise the last dimension. The norm is computed in at least float32."""
     wide = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     scale = (wide.square().sum(dim=-1, keepdim=True) + NORM_EPSILON).rsqrt()
     return (vectors * scale).to(vectors.dtype)
 
 
 class _SplitAndConvolve(torch.autograd.Function):
-    """The fused form, whose backward pass has almost no atomic additions.
+    """The fused form of `split_and_convolve`, whose backward pass has almost no atomic adds.
 
     Nearly every position's ancestors are the positions just before it, so the backward pass reads
     the positions just after. Only the starts of branches are added to their ancestors separately.
@@ -71,14 +75,16 @@ class _SplitAndConvolve(torch.autograd.Function):
     def forward(
         ctx: Any, projected: Tensor, taps: Tensor, windows: Tensor, jumps: Tensor, widths: Widths
     ) -> tuple[Tensor, ...]:
+        """Return the convolved and activated query, key and value, and then the two gates."""
         ctx.save_for_backward(projected, taps, windows, jumps)
         ctx.widths = widths
-        ctx.total = getattr(taps, "main_grad", None)
+        ctx.main_grad = getattr(taps, "main_grad", None)
         query, key, value, *gates = projected.split(widths, dim=-1)
         return *_convolved(windows, query, key, value, taps), *gates
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of the projection and the taps, recomputing the convolution."""
         projected, taps, windows, (tap, position, ancestor) = ctx.saved_tensors
         d_query, d_key, d_value, d_output_gate, d_state_gates = map(Tensor.contiguous, gradients)
         query, key, value, *_ = projected.split(ctx.widths, dim=-1)
@@ -90,8 +96,8 @@ class _SplitAndConvolve(torch.autograd.Function):
             d_projected[..., :width].index_add_(0, ancestor, from_branches)
         d_taps = None
         if ctx.needs_input_grad[1]:
-            d_taps = torch.zeros_like(taps) if ctx.total is None else empty_gradient(taps)
-            total = d_taps if ctx.total is None else ctx.total
+            d_taps = torch.zeros_like(taps) if ctx.main_grad is None else empty_gradient(taps)
+            total = d_taps if ctx.main_grad is None else ctx.main_grad
             _add_gradient_of_taps(windows, projected[..., :width], d_sums, total)
         return d_projected, d_taps, None, None, None
 
@@ -102,7 +108,7 @@ def _by_tap(taps: Tensor, heads: int) -> Tensor:
 
 
 def _read(inputs: Tensor, positions: Tensor) -> Tensor:
-    """Return the inputs at these positions in float32. Above a root, they are 0."""
+    """Return the inputs at `positions` in float32, and zeros for an index above a root."""
     size = inputs.shape[0]
     rows = inputs[positions.clamp(max=size - 1)]
     return rows.where((positions < size)[..., None, None], 0).float()
@@ -153,7 +159,11 @@ def _add_gradient_of_taps(windows: Tensor, inputs: Tensor, d_sums: Tensor, total
 def _gradient_of_projection(
     windows: Tensor, d_sums: Tensor, d_output_gate: Tensor, d_state_gates: Tensor, taps: Tensor
 ) -> Tensor:
-    """Join the gradients. An input's comes from itself and the descendants directly after it."""
+    """Return the gradient of the whole projection, including the gates.
+
+    A convolved input gets gradient from its own position, and from those of its descendants that
+    directly follow it. The caller adds the gradient from the starts of branches.
+    """
     size, heads, width = d_sums.shape
     d_gates = torch.cat([d_output_gate, d_state_gates], dim=-1)
     # Every term is padded to the projection's width, so that one kernel writes all of it.

@@ -1,6 +1,7 @@
-"""The gated delta rule, a chunk of positions at a time: FLA's kernel, or else torch's operations.
+"""The gated delta rule of DeltaNet, computed in chunks by FLA's kernel or by torch operations.
 
-q and k have a length of 1. Each position does this to its head's state S, [key width, value width]:
+FLA is the flash-linear-attention package. Queries q and keys k are L2-normalised. Each position
+updates its head's state S, a matrix of [key width, value width], and reads from it:
 
     S = exp(decay) S;  S += strength k (v - k S);  output = q S / sqrt(key width)
 """
@@ -16,24 +17,37 @@ from torch import Tensor
 from megatron_rl.model.ops.segments import Segments, Sequences
 
 CHUNK = 64
-# What has decayed this far counts as 0. Smaller numbers would be denormal, which is slow.
-LEAST_LOG = -40.0
+# A log decay below this counts as a factor of 0. Products of smaller ones are denormal and slow.
+MIN_LOG_DECAY = -40.0
 
 
 def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
-    """See `delta_rule`. A segment starts from its parent's final state, and so the gradient of
-    that state is the sum over its children."""
+    """Run the gated delta rule along every path of a prefix tree, one level at a time.
+
+    A segment starts from its parent's final state, so the gradient of that state is the sum over
+    its children.
+
+    Args:
+        inputs: The five tensors that `delta_rule` takes, with the tree's positions as tokens.
+        segments: The tree, cut at its branch points.
+
+    Returns:
+        [tree positions, value heads, value width].
+    """
     if segments.is_one_level_in_order:  # so nothing need be reordered, split or joined
         sequences = segments.levels[0].sequences
         return delta_rule(*inputs, sequences=sequences, states=None, goes_on=False)[0]
     sizes = [int(level.sequences.bounds[-1]) for level in segments.levels]
-    by_level = (segments.by_level.apply(each).split(sizes) for each in inputs)
-    outputs, states = [], None
-    for level, *own in zip(segments.levels, *by_level, strict=True):
+    by_level = (segments.by_level.apply(tensor).split(sizes) for tensor in inputs)
+    outputs = []
+    states = None
+    for level, *level_inputs in zip(segments.levels, *by_level, strict=True):
         if states is not None:
             states = states.index_select(0, level.parents)
         goes_on = level is not segments.levels[-1]
-        output, states = delta_rule(*own, sequences=level.sequences, states=states, goes_on=goes_on)
+        output, states = delta_rule(
+            *level_inputs, sequences=level.sequences, states=states, goes_on=goes_on
+        )
         outputs.append(output)
     return segments.by_level.undo(torch.cat(outputs))
 
@@ -41,36 +55,43 @@ def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
 def delta_rule(
     *inputs: Tensor, sequences: Sequences, states: Tensor | None, goes_on: bool = True
 ) -> tuple[Tensor, Tensor | None]:
-    """Return the outputs, and each sequence's final state.
+    """Run the gated delta rule over concatenated sequences.
 
     Args:
-        inputs: Queries and keys of [tokens, key heads, d], values of [tokens, value heads, d],
-            and decays and strengths of [tokens, value heads].
+        inputs: Queries and keys of [tokens, key heads, key width], values of [tokens, value heads,
+            value width], and log decays and write strengths of [tokens, value heads].
         sequences: Where each sequence lies among the tokens.
-        states: Each sequence's first state in float32, or None for zeros.
-        goes_on: Whether the final states are needed. If not, None may be returned for them.
+        states: The initial states in float32, [sequences, value heads, key width, value width], or
+            None for zeros.
+        goes_on: Whether the final states are needed. If not, they may be None.
+
+    Returns:
+        The outputs, shaped like the values, and each sequence's final state.
     """
     if sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype):
-        return _by_fla(*inputs, sequences=sequences, states=states, goes_on=goes_on)
-    return _in_chunks(*inputs, sequences=sequences, states=states)
+        return _fla_delta_rule(*inputs, sequences=sequences, states=states, goes_on=goes_on)
+    return _torch_delta_rule(*inputs, sequences=sequences, states=states)
 
 
-def _by_fla(
+def _fla_delta_rule(
     *inputs: Tensor, sequences: Sequences, states: Tensor | None, goes_on: bool
 ) -> tuple[Tensor, Tensor | None]:
     output, states = _fla().chunk_gated_delta_rule(
-        *(each[None] for each in inputs),
+        *(tensor[None] for tensor in inputs),
         initial_state=states,
         output_final_state=goes_on,
         cu_seqlens=sequences.bounds_on_device,
         cu_seqlens_cpu=torch.from_numpy(sequences.bounds),
-        chunk_indices=sequences.numbered_chunks(CHUNK),  # FLA's own would make the host wait
+        chunk_indices=sequences.numbered_chunks(CHUNK),  # or FLA would wait for the device
     )
     return output.squeeze(0), states  # the backward pass of `output[0]` would make a copy
 
 
 def uses_fla(dtype: torch.dtype) -> bool:
-    """Its products would round float32 to TF32."""
+    """Return whether the delta rule runs on FLA's kernel, which needs a GPU and bfloat16.
+
+    FLA is not used for float32, because its matrix products would round to TF32.
+    """
     return torch.cuda.is_available() and dtype == torch.bfloat16 and _fla() is not None
 
 
@@ -82,47 +103,63 @@ def _fla() -> Any:
         return None
 
 
-def _in_chunks(
+def _torch_delta_rule(
     *inputs: Tensor, sequences: Sequences, states: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Within a chunk the corrections solve a triangular system. Only the chunks go in turn."""
+    """Compute `delta_rule` with torch operations, looping over chunks and not over tokens.
+
+    The writes to the state within one chunk are the solution of a triangular system.
+    """
     size = min(CHUNK, 2 ** int(sequences.lengths[0] - 1).bit_length())
-    chunks, dtype = sequences.chunks(size), inputs[2].dtype
+    chunks = sequences.chunks(size)
+    dtype = inputs[2].dtype
+    key_heads = inputs[1].shape[1]
 
     def chunked(tokens: Tensor) -> Tensor:
-        """[chunks, key heads, value heads of each or 1, size, d]. Padding changes no state."""
+        """Return [chunks, key heads, value heads per key head or 1, size, width]."""
+        # Padding slots read a row of zeros, which leaves the state as it is.
         padded = torch.cat([tokens, tokens.new_zeros(1, *tokens.shape[1:])])
         padded = padded.index_select(0, chunks.source.flatten())
         padded = padded.to(torch.promote_types(dtype, torch.float32))
-        heads = inputs[1].shape[1], tokens.shape[1] // inputs[1].shape[1]
+        heads = key_heads, tokens.shape[1] // key_heads
         return padded.view(*chunks.source.shape, *heads, -1).permute(0, 2, 3, 1, 4).contiguous()
 
     query, key, value, decay, strength = map(chunked, inputs)
     query = query * key.shape[-1] ** -0.5
-    # [..., i, j]: how much of what j wrote is left at i. Summed, since differences would cancel.
-    between = _exp(decay.expand(*decay.shape[:-1], size).tril(-1).cumsum(dim=-2)).tril()
-    since_start = _exp(decay.cumsum(dim=-2))
-    overlaps = strength * between * (key @ key.mT)
+    # Entry [i, j] is how much of position j's write is left at position i. The log decays between
+    # the two are summed directly, since a difference of cumulative sums would lose precision.
+    pair_decay = _exp_or_zero(decay.expand(*decay.shape[:-1], size).tril(-1).cumsum(dim=-2)).tril()
+    decay_from_start = _exp_or_zero(decay.cumsum(dim=-2))
+    overlaps = strength * pair_decay * (key @ key.mT)
     identity = torch.eye(size, dtype=value.dtype, device=value.device)
     solved = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
-    parts = [query, key, value, since_start, solved * strength.mT, between * (query @ key.mT)]
-    parts.append(between[..., -1, :, None])
+    parts = [
+        query,
+        key,
+        value,
+        decay_from_start,
+        solved * strength.mT,  # maps the errors of the chunk's initial state to its writes
+        pair_decay * (query @ key.mT),  # maps the chunk's writes to its outputs
+        pair_decay[..., -1, :, None],  # how much of each write is left at the chunk's end
+    ]
 
     shape = len(sequences.lengths), *value.shape[1:3], key.shape[-1], value.shape[-1]
     state = value.new_zeros(shape) if states is None else states.view(shape)
-    outputs, finished = [], []
-    for q, k, v, left, solve, attend, at_end in zip(
-        *(each.split(chunks.counts) for each in parts), strict=True
+    outputs = []
+    finished = []
+    for q, k, v, from_start, to_writes, to_outputs, to_end in zip(
+        *(part.split(chunks.counts) for part in parts), strict=True
     ):
+        # The sequences are sorted by length, so those without a further chunk are the last ones.
         state, ended = state.split([len(q), len(state) - len(q)])
-        written = solve @ torch.addcmul(v, left, k @ state, value=-1)
-        outputs.append(torch.addcmul(attend @ written, left, q @ state))
-        state = torch.addcmul(k.mT @ (at_end * written), left[..., -1:, :], state)
+        writes = to_writes @ torch.addcmul(v, from_start, k @ state, value=-1)
+        outputs.append(torch.addcmul(to_outputs @ writes, from_start, q @ state))
+        state = torch.addcmul(k.mT @ (to_end * writes), from_start[..., -1:, :], state)
         finished.append(ended)
     output = torch.cat(outputs).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
     final = torch.cat([state, *reversed(finished)]).flatten(1, 2)
-    return output.index_select(0, chunks.place).to(dtype), final
+    return output.index_select(0, chunks.token_slots).to(dtype), final
 
 
-def _exp(logs: Tensor) -> Tensor:
-    return F.threshold(logs, LEAST_LOG, -torch.inf).exp()
+def _exp_or_zero(logs: Tensor) -> Tensor:
+    return F.threshold(logs, MIN_LOG_DECAY, -torch.inf).exp()

@@ -14,7 +14,10 @@ def _unfused_rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bo
 
 @fused(token_arguments=1, unfused=_unfused_rms_norm)
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
-    """Normalise the last dimension in float32, and scale it by `weight`, or by 1 + `weight`."""
+    """Apply an RMS norm to the last dimension of `hidden`, computing in float32.
+
+    The result is scaled by `weight`, or by `1 + weight` if `is_centred`, and has `hidden`'s dtype.
+    """
     states = hidden.float()
     normalised = states * (states.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
     scale = weight.float() + 1 if is_centred else weight.float()
@@ -22,10 +25,11 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Te
 
 
 class _LeanRMSNorm(torch.autograd.Function):
-    """Keeps only its input for backward. Unfused, torch's also keeps a normalised copy."""
+    """An uncompiled RMS norm that saves no normalised copy of its input, as torch's does."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Return the RMS-normalised `hidden` times `weight`, saving one scale for each row."""
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         scale = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
@@ -33,10 +37,12 @@ class _LeanRMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """Return the gradients of `hidden` and `weight`, normalising `hidden` again."""
         hidden, weight, scale = ctx.saved_tensors
-        normed, d_output = hidden * scale, gradients[0].float()
+        normed = hidden * scale
+        d_output = gradients[0].float()
         products = (d_output * normed).flatten(0, -2)
-        along = (products @ weight.float()).view_as(scale) / len(weight)
-        d_hidden = (d_output * weight).addcmul_(normed, along, value=-1).mul_(scale)
+        projection = (products @ weight.float()).view_as(scale) / len(weight)
+        d_hidden = (d_output * weight).addcmul_(normed, projection, value=-1).mul_(scale)
         d_weight = products.sum(dim=0).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return d_hidden.to(hidden.dtype), d_weight, None

@@ -20,7 +20,7 @@ HF_HEAD = "lm_head.weight"
 HF_VALUE_HEAD = "score"
 
 Named = Iterator[tuple[str, Tensor]]
-"""`Named` is a lazy stream of (name, tensor) pairs, so that no process holds a whole model."""
+"""`Named` is a lazy stream of (name, tensor) pairs, so no process holds a whole model."""
 
 
 class RowRange(NamedTuple):

@@ -72,7 +72,7 @@ class States:
         self.row_by_slot: dict[int, int] = {}
         """`row_by_slot` maps a token's slot to the row with the snapshot taken after that token."""
         self.awaited: set[int] = set()
-        """`awaited` holds the snapshot rows that are reserved, but that no pass has written yet."""
+        """`awaited` holds the snapshot rows that are reserved, but not yet computed."""
 
     def resumable_prefix(self, slots: np.ndarray) -> np.ndarray:
         """Return the longest prefix of `slots` that ends at a snapshot.

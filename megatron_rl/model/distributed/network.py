@@ -26,14 +26,14 @@ from megatron_rl.parallel.world import local_device, virtual_stages
 from megatron_rl.runtime.fusion import fusing
 
 Head = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
-"""`Head` is a function that the last pipeline stage applies to a micro-batch's hidden states."""
+"""`Head` is a function that the last pipeline stage applies to its hidden states."""
 
 
 class Network:
     """This rank's part of one model, such as the policy, the critic or the reference model.
 
-    Every rank must construct it. The parameters start as zeros, and are loaded through
-    `placements`.
+    Every rank must construct it. The parameters start as zeros. To load them, fill the block of
+    each entry in `placements`.
     """
 
     def __init__(self, config: Config, model: Architecture, kernels: Kernels) -> None:
@@ -46,7 +46,7 @@ class Network:
         self.stages = [TreeGPTModel(self.config, model, kernels, stage) for stage in vp_stages]
         """`stages` holds this rank's pipeline stage, or several with a virtual pipeline."""
         self.placements = list(placements(self.stages, model))
-        """`placements` locates every slice of this rank's parameters in the unsharded weights."""
+        """`placements` locates this rank's parameters in the unsharded weights."""
         self.trained = [weight for weight in model.weights if not weight.is_fixed]
         """`trained` lists the weights that get a gradient, on any rank."""
         self.adapted: list[Adapted] = []

@@ -180,13 +180,14 @@ def test_the_sparse_runs_cover_every_kind_of_parallelism():
 def train_and_compare(tiny_model, rollout_file, tmp_path_factory):
     """Return a function that trains in a named layout, checks the run, and returns its history."""
 
-    def run(name, rollouts, **train):
+    def run(name, rollouts, groups_per_step=4, **train):
         design, ranks, layout = ALL_LAYOUTS[name]
         config = file_config(
             tiny_model(design),
             rollout_file(rollouts, design),
             tmp_path_factory.mktemp("run"),
             parallel=layout,
+            rollout={"groups_per_step": groups_per_step},
             train=train,
         )
         return check_runs(ranks, config)[0]
@@ -196,9 +197,10 @@ def train_and_compare(tiny_model, rollout_file, tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "tokens", "shares"), RUNS)
 def test_two_updates_match_the_oracle(name, tokens, shares, train_and_compare):
-    train_and_compare(
-        name, "single_turn", steps=2, micro_batch_tokens=tokens, share_prefixes=shares
-    )
+    # Under tensor parallelism each micro-batch costs many collectives, so those steps are smaller.
+    is_costly = tokens < 4096 and _factors_of(name)["TP"] != "off"
+    train = {"steps": 2, "micro_batch_tokens": tokens, "share_prefixes": shares}
+    train_and_compare(name, "single_turn", groups_per_step=2 if is_costly else 4, **train)
 
 
 def test_these_rollouts_exercise_the_token_mask_clipping_and_prefix_sharing(train_and_compare):

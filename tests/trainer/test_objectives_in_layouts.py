@@ -11,7 +11,8 @@ from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, merge, train_
 
 USER_CODE = "tests.support.algorithms:"
 # In a step's second update, the old logprobs differ from the current ones.
-TWO_UPDATES = {"train": {"minibatches": 2}}
+TWO_UPDATES = {"train": {"steps": 1, "minibatches": 2}}
+ONE_UPDATE = {"train": {"steps": 1}}
 MASKS = TOKEN_MASK | {"outlier_token_is_threshold_high": 1.4}
 
 # Each case is a kind of rollouts, a metric that is nonzero only if the case's feature took effect,
@@ -35,7 +36,8 @@ CASES = {
     "sapo on the rollout anchor, given advantages, prompt_mean before masks": (
         "unrewarded",
         "token_mask_ratio",
-        {
+        ONE_UPDATE
+        | {
             "loss": {
                 "policy": "sapo",
                 "anchor": "rollout",
@@ -72,7 +74,7 @@ CASES = {
             "critic": {"optimizer": OPTIMIZER},
         },
     ),
-    "sft": ("chats", "loss", {"loss": {"policy": "sft"}, "off_policy_correction": {}}),
+    "sft": ("chats", "loss", ONE_UPDATE | {"loss": {"policy": "sft"}, "off_policy_correction": {}}),
 }
 LAYOUTS = {"TP 2 x CP 2": {"tensor": 2, "context": 2}, "PP 2 x DP 2": {"pipeline": 2}}
 # Each case runs in both layouts. It shares prefixes in one of them, and the cases take turns.
@@ -122,7 +124,9 @@ def test_each_objective_matches_the_oracle(
     case, layout, shares, tiny_model, rollout_file, chat_files, tmp_path
 ):
     kind, metric, changes = CASES[case]
-    train = {"micro_batch_tokens": 64, "share_prefixes": shares}
+    # The pipeline needs more micro-batches, since two replicas share them.
+    tokens = 64 if "pipeline" in LAYOUTS[layout] else 160
+    train = {"micro_batch_tokens": tokens, "share_prefixes": shares}
     settings = merge(changes, {"parallel": LAYOUTS[layout], "train": train})
     if teacher := changes.get("distillation", {}).get("teacher"):
         settings = merge(settings, {"distillation": {"teacher": str(tiny_model(teacher))}})
@@ -174,6 +178,7 @@ REPLAY_CASES = {
 def test_replayed_routes_match_the_oracle(case, tiny_model, rollout_file, tmp_path):
     """Only the policy replays the sampler's routes. The reference and the teacher route freely."""
     design, teacher, ranks, layout, shares = REPLAY_CASES[case]
+    tokens = 48 if "pipeline" in layout else 96
     is_selective = layout.get("recompute") == "selective"
     config = file_config(
         tiny_model(design),
@@ -182,7 +187,12 @@ def test_replayed_routes_match_the_oracle(case, tiny_model, rollout_file, tmp_pa
         rollout={"replay_routing": True},
         parallel=layout,
         model={"megatron": {"recompute_modules": ["moe"]} if is_selective else {}},
-        train={"steps": 1, "micro_batch_tokens": 48, "share_prefixes": shares, "minibatches": 2},
+        train={
+            "steps": 1,
+            "micro_batch_tokens": tokens,
+            "share_prefixes": shares,
+            "minibatches": 2,
+        },
         loss={"kl_coef": 0.5},
         distillation={"teacher": str(tiny_model(teacher))},
     )

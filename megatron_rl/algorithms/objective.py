@@ -27,11 +27,6 @@ class LossSum(NamedTuple):
     metric_sums: MetricSums
     """What the loss's `metrics` turns into numbers."""
 
-    @property
-    def tally(self) -> MetricSums:
-        """`metric_sums`, under the name that programs may know it by."""
-        return self.metric_sums
-
 
 @dataclass(frozen=True)
 class PolicyTokens:
@@ -65,8 +60,11 @@ class Objective:
             raise UserError("the sequence_sum reduction divides by max_new_tokens: pass it")
         if conflict := anchor_conflict(loss, correction):
             raise UserError(conflict)
-        self.loss, self.correction, self.max_new_tokens = loss, correction, max_new_tokens
-        self.term, self._distillation_coef = policy_term(loss), distillation_coef
+        self.loss = loss
+        self.correction = correction
+        self.max_new_tokens = max_new_tokens
+        self.term = policy_term(loss)
+        self._distillation_coef = distillation_coef
 
     @property
     def masks_change_the_count(self) -> bool:
@@ -84,8 +82,11 @@ class Objective:
         self, tokens: PolicyTokens, shard: Shard, observe: Callable[[Tensor], None] | None = None
     ) -> LossSum:
         """`observe` gets [tokens, 4]: the logprob, the old one, the advantage and `masked_by`."""
-        config, metric_sums, sums = self.loss, MetricSums(), SampleSums(shard)
-        trainable, rollout = shard.trainable, tokens.rollout_logprobs
+        config = self.loss
+        metric_sums = MetricSums()
+        sums = SampleSums(shard)
+        trainable = shard.trainable
+        rollout = tokens.rollout_logprobs
         logprobs, advantages = (x.where(trainable, 0) for x in (tokens.logprobs, tokens.advantages))
         old = _given_or(tokens.old_logprobs, logprobs).detach().where(trainable, 0)
         whole = _given_or(tokens.whole_logprobs, logprobs)
@@ -130,7 +131,8 @@ class Objective:
     def value(
         self, values: Tensor, old: Tensor, returns: Tensor, clip: float | None, shard: Shard
     ) -> LossSum:
-        metric_sums, sums = MetricSums(), SampleSums(shard)
+        metric_sums = MetricSums()
+        sums = SampleSums(shard)
         uncorrected = correct(old, None, sums, OffPolicyCorrection(), metric_sums)
         losses, clipped = value_term(values, old, returns, clip)
         metric_sums.mean("clip_ratio", clipped, shard.trainable)
@@ -139,12 +141,15 @@ class Objective:
     def _reduce(
         self, losses: Tensor, correction: Correction, sums: SampleSums, metric_sums: MetricSums
     ) -> LossSum:
-        shard, kept, counts_kept = sums.shard, correction.kept, self.loss.denominator == "kept"
+        shard = sums.shard
+        kept = correction.kept
+        counts_kept = self.loss.denominator == "kept"
         losses = losses.where(kept, 0)
         count = (kept if counts_kept else shard.trainable).sum()
         if self.loss.reduction == "prompt_mean":
             assert shard.prompts is not None
-            losses, count = losses / shard.prompts.tokens.clamp(min=1), shard.prompts.count
+            losses = losses / shard.prompts.tokens.clamp(min=1)
+            count = shard.prompts.count
         elif self.loss.reduction != "token_mean":
             lengths = sums["inside"] * correction.sample_kept if counts_kept else sums["trainable"]
             count = (lengths > 0).sum() * shard.counts_samples

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import pickle
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import NamedTuple
@@ -16,9 +15,9 @@ from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import Filter, FilterChain
 from megatron_rl.config import AdvantageConfig
 from megatron_rl.data.sample import Group, Sample
+from megatron_rl.library.process_groups import borrow_control
 from megatron_rl.library.tokens import TokenBatch
 from megatron_rl.orchestrator.filtered import FilteredRollouts
-from megatron_rl.parallel.control import Control
 from megatron_rl.runtime.errors import UserError, warn_once
 
 
@@ -69,12 +68,13 @@ class RolloutLoader:
         if micro_batch_tokens is not None and micro_batch_tokens < 1:
             raise UserError(f"micro_batch_tokens must be at least 1, not {micro_batch_tokens}")
         self._token_budget = micro_batch_tokens
-        self._groups, self._groups_per_step, self._filters = groups, groups_per_step, filters
-        self._micro_batch_size, self._multiple = micro_batch_size, pad_to_multiple
+        self._groups = groups
+        self._groups_per_step = groups_per_step
+        self._filters = filters
+        self._micro_batch_size = micro_batch_size
+        self._multiple = pad_to_multiple
         self._limits = vocab_size, max_length
-        self._control = Control() if dist.is_initialized() else None
-        if self._control:
-            self._control.find_replicas(_data_parallel_rank())
+        self._control = borrow_control() if dist.is_initialized() else None
 
     def __iter__(self) -> Iterator[Step]:
         """A `Step` for each `groups_per_step` groups, until they run out. A collective."""
@@ -91,7 +91,8 @@ class RolloutLoader:
     def _steps(self, ranks: int) -> Iterator[Sequence[Step | None]]:
         if self._groups is None:
             raise UserError("rank 0 must be given the groups")
-        source, filters = iter(self._groups), FilterChain(self._filters)
+        source = iter(self._groups)
+        filters = FilterChain(self._filters)
         chunks = iter(lambda: list(itertools.islice(source, self._groups_per_step)), [])
         yield from map(functools.partial(self._step, filters, ranks), chunks)
 
@@ -123,13 +124,12 @@ class RolloutLoader:
 
     def _shapes(self, lengths: Sequence[int], ranks: int) -> Iterator[tuple[int, int, int]]:
         """For each round of micro-batches: its first sample, rows and length. `lengths` fall."""
-        lengths, start = lengths or [1], 0
+        lengths = lengths or [1]
+        start = 0
         while start < len(lengths):
             longest = lengths[0 if self._token_budget is None else start]
-            rows, length = (
-                self._micro_batch_size,
-                math.ceil(longest / self._multiple) * self._multiple,
-            )
+            rows = self._micro_batch_size
+            length = math.ceil(longest / self._multiple) * self._multiple
             if self._token_budget is not None:
                 left = math.ceil((len(lengths) - start) / ranks)
                 rows = min(max(self._token_budget // length, 1), left)
@@ -151,10 +151,3 @@ def _sendable(sample: Sample) -> Sample:
     except Exception:  # whatever an object's own `__reduce__` raises
         return replace(sample, metadata={})
     return sample
-
-
-def _data_parallel_rank() -> int:
-    megatron = sys.modules.get("megatron.core.parallel_state")
-    if megatron and megatron.model_parallel_is_initialized():
-        return megatron.get_data_parallel_rank()
-    return dist.get_rank()

@@ -1,4 +1,4 @@
-"""Our loader and loss under a DeepSpeed ZeRO engine, with gradient accumulation.
+"""Train with `RolloutLoader` and `PolicyLoss` under DeepSpeed ZeRO, with gradient accumulation.
 
 deepspeed --num_gpus 2 examples/deepspeed_loop.py MODEL ROLLOUTS.jsonl --save CHECKPOINT
 """
@@ -15,6 +15,7 @@ import megatron_rl as rl
 
 
 def build_engine(model_path: str) -> Any:
+    """Load a Hugging Face model, and wrap it in a DeepSpeed engine with ZeRO stage 2."""
     model = AutoModelForCausalLM.from_pretrained(
         model_path, dtype=torch.float32, attention_dropout=0.0
     )
@@ -24,6 +25,7 @@ def build_engine(model_path: str) -> Any:
 
 
 def train(engine: Any, rollouts: str, temperature: float = 1.0) -> Iterator[dict[str, float]]:
+    """Train on the rollout file `rollouts`, sampled at `temperature`. Yield each step's metrics."""
     groups = rl.RolloutFiles(rollouts) if engine.global_rank == 0 else None
     loader = rl.RolloutLoader(
         groups, groups_per_step=4, micro_batch_size=3, filters=["mask_truncated"]
@@ -33,15 +35,18 @@ def train(engine: Any, rollouts: str, temperature: float = 1.0) -> Iterator[dict
 
     for step in loader:
         batches = [batch.to(engine.device) for batch in step.micro_batches]
-        # ZeRO reduces gradients during backward, so the count is needed first. The masks
-        # depend on the model, which costs this pass; most loops make it for old logprobs anyway.
+        # ZeRO reduces gradients during backward, so the denominator must be known before that.
+        # It depends on the off-policy masks, which need this extra forward pass. Most loops make
+        # such a pass anyway, for the old logprobs.
         with torch.no_grad():
             sums = [loss(engine(batch.tokens).logits, batch) for batch in batches]
-        denominator, metrics = loss.denominator(sums), step.metrics | loss.metrics(sums)
-        for batch in batches if metrics["kept_tokens"] else ():
-            engine.set_gradient_accumulation_boundary(batch is batches[-1])
-            engine.backward(loss(engine(batch.tokens).logits, batch).total / denominator)
-            engine.step()
+        denominator = loss.denominator(sums)
+        metrics = step.metrics | loss.metrics(sums)
+        if metrics["kept_tokens"]:
+            for batch in batches:
+                engine.set_gradient_accumulation_boundary(batch is batches[-1])
+                engine.backward(loss(engine(batch.tokens).logits, batch).total / denominator)
+                engine.step()
         yield metrics
 
 
@@ -55,11 +60,7 @@ if __name__ == "__main__":
     engine = build_engine(arguments.model)
     for metrics in train(engine, arguments.rollouts):
         if engine.global_rank == 0:
-            print(
-                {
-                    name: round(metrics[name], 4)
-                    for name in ("loss", "kept_tokens", "token_mask_ratio")
-                }
-            )
+            shown = ("loss", "kept_tokens", "token_mask_ratio")
+            print({name: round(metrics[name], 4) for name in shown})
     if arguments.save:
         engine.save_checkpoint(arguments.save)

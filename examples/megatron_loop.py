@@ -1,4 +1,4 @@
-"""Our loader and loss inside your own Megatron training loop, with a stock GPTModel.
+"""Train a stock `GPTModel` in your own Megatron loop, with `RolloutLoader` and `ShardedLoss`.
 
 torchrun --nproc-per-node 2 examples/megatron_loop.py ROLLOUTS.jsonl --tensor 2
 """
@@ -20,12 +20,17 @@ from megatron.core.transformer import TransformerConfig
 
 import megatron_rl as rl
 
-VOCAB_SIZE, PADDED_VOCAB_SIZE, MAX_LENGTH = 101, 128, 512
+VOCAB_SIZE = 101
+PADDED_VOCAB_SIZE = 128
+MAX_LENGTH = 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def build_model(tensor: int) -> DistributedDataParallel:
-    """Stands in for your own model. Only `calculate_per_token_loss` is asked of it."""
+    """Build a tiny GPT, split over `tensor` tensor-parallel ranks, in place of your own model.
+
+    The only setting that `ShardedLoss` requires is `calculate_per_token_loss=True`.
+    """
     config = TransformerConfig(
         num_layers=2,
         hidden_size=32,
@@ -42,6 +47,7 @@ def build_model(tensor: int) -> DistributedDataParallel:
 
 
 def train(model: DistributedDataParallel, rollouts: str) -> Iterator[dict[str, float]]:
+    """Train on the rollout file `rollouts`, and yield each step's metrics."""
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-4, clip_grad=0.0), [model])
 
     groups = rl.RolloutFiles(rollouts) if torch.distributed.get_rank() == 0 else None
@@ -74,6 +80,7 @@ def train(model: DistributedDataParallel, rollouts: str) -> Iterator[dict[str, f
 
 
 def start(tensor: int) -> None:
+    """Connect the ranks, and initialize Megatron with `tensor` tensor-parallel ranks."""
     rl.adapt_megatron_to_cpu()
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -91,10 +98,6 @@ if __name__ == "__main__":
     start(arguments.tensor)
     for metrics in train(build_model(arguments.tensor), arguments.rollouts):
         if torch.distributed.get_rank() == 0:
-            print(
-                {
-                    name: round(metrics[name], 4)
-                    for name in ("loss", "kept_tokens", "token_mask_ratio")
-                }
-            )
+            shown = ("loss", "kept_tokens", "token_mask_ratio")
+            print({name: round(metrics[name], 4) for name in shown})
     torch.distributed.destroy_process_group()

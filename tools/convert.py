@@ -1,4 +1,4 @@
-"""The same as `megatron-rl convert`."""
+"""Convert a model between Hugging Face and Megatron formats. This runs `megatron-rl convert`."""
 
 import sys
 

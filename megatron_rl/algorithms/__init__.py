@@ -1,1 +1,1 @@
-"""Advantages, corrections and losses: pure functions that know nothing of ranks."""
+"""Advantages, off-policy corrections and losses, independent of any parallel layout."""

@@ -1,4 +1,8 @@
-"""A shard's loss as a sum and a count. Nothing here divides by the count."""
+"""The policy and value losses of one rank's tokens, as a sum and a count.
+
+Nothing here divides by the count. The caller does that once it has the counts of all micro-batches
+and ranks.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.corrections import Correction, correct
+from megatron_rl.algorithms.corrections import Correction, compute_correction
 from megatron_rl.algorithms.losses import kl_term, value_term
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.policy_term import policy_term
@@ -18,36 +22,57 @@ from megatron_rl.runtime.errors import UserError
 
 
 class LossSum(NamedTuple):
-    """The update's loss is the sum of every `total` over max(the sum of every `count`, 1)."""
+    """The loss of one micro-batch on one rank, as a sum and a count.
+
+    The loss of an optimizer step is the sum of all `total`s divided by the sum of all `count`s,
+    which is clamped to at least 1.
+    """
 
     total: Tensor
-    """The sum of this rank's token losses, with its gradient."""
+    """The total is the sum of this rank's token losses, a scalar with a gradient."""
     count: Tensor  # type: ignore[assignment]
-    """How many tokens that is, or samples under a `sequence_` reduction."""
+    """The count is this rank's part of the denominator: tokens, samples or groups, by reduction."""
     metric_sums: MetricSums
-    """What the loss's `metrics` turns into numbers."""
+    """The loss's `metrics` method turns these accumulated sums into numbers."""
 
 
 @dataclass(frozen=True)
 class PolicyTokens:
-    """Per-token inputs, each [tokens]. Entries that are not trainable may hold anything."""
+    """The per-token inputs of the policy loss, each of shape [tokens].
+
+    Entries of tokens that are not trainable are ignored, and may even be NaN.
+    """
 
     logprobs: Tensor
     advantages: Tensor
     entropy: Tensor | None = None
     old_logprobs: Tensor | None = None
-    """None when the weights have not changed since the step began."""
+    """The old logprobs come from the step's starting weights. None means those are unchanged."""
     rollout_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
     whole_logprobs: Tensor | None = None
-    """Over the whole vocabulary, where `logprobs` are over a sampling mask."""
+    """The KL term uses these full-vocabulary logprobs. `logprobs` may be over a sampling mask."""
     old_whole_logprobs: Tensor | None = None
-    """What the teacher's logprobs are compared with. In both, all end tokens count as one."""
+    """Distillation compares the teacher's logprobs with these full-vocabulary old logprobs.
+
+    In both, all end-of-turn tokens count as a single token.
+    """
 
 
 class Objective:
-    """The policy's and the critic's loss, on the tokens that one rank owns."""
+    """The loss functions of the policy and the critic, for the tokens that one rank owns.
+
+    Args:
+        loss: The policy term, the KL and entropy terms and the reduction.
+        correction: The off-policy masks and weights.
+        max_new_tokens: The constant that the `sequence_sum` reduction divides by.
+        distillation_coef: The weight of (teacher logprob - old logprob) in each token's advantage.
+
+    Raises:
+        UserError: `sequence_sum` has no `max_new_tokens`, or the anchor conflicts with the
+            correction.
+    """
 
     def __init__(
         self,
@@ -68,54 +93,86 @@ class Objective:
 
     @property
     def masks_change_the_count(self) -> bool:
+        """Return whether the loss's denominator depends on what the off-policy masks remove."""
         return self.correction.has_masks and self.loss.denominator == "kept"
 
     @property
     def needs_reference(self) -> bool:
+        """Return whether the loss needs the reference model's logprobs."""
         return self.loss.kl_coef > 0 or self.term.reads("ref_logprobs")
 
     def kept(self, old: Tensor, rollout: Tensor | None, shard: Shard) -> Tensor:
-        """The tokens that `policy` will keep."""
-        return correct(old, rollout, SampleSums(shard), self.correction, MetricSums()).kept
+        """Return the mask, [tokens], of the trainable tokens that pass the off-policy masks.
+
+        Args:
+            old: The trainer's logprobs under the step's starting weights, [tokens].
+            rollout: The sampler's logprobs, [tokens], if there are any.
+            shard: The tokens that this rank owns.
+        """
+        return compute_correction(
+            old, rollout, SampleSums(shard), self.correction, MetricSums()
+        ).kept
 
     def policy(
         self, tokens: PolicyTokens, shard: Shard, observe: Callable[[Tensor], None] | None = None
     ) -> LossSum:
-        """`observe` gets [tokens, 4]: the logprob, the old one, the advantage and `masked_by`."""
+        """Compute the summed policy loss of this rank's tokens of one micro-batch.
+
+        All ranks that split the micro-batch must call this, because sums over samples are
+        collectives.
+
+        Args:
+            tokens: The logprobs, advantages and other per-token inputs.
+            shard: Which tokens are trainable, and which sample each belongs to.
+            observe: An optional callback for the report. It gets a [tokens, 4] tensor with each
+                token's logprob, old logprob, advantage and `Correction.masked_by`.
+
+        Raises:
+            UserError: The settings need an input that `tokens` does not have.
+        """
         config = self.loss
         metric_sums = MetricSums()
         sums = SampleSums(shard)
         trainable = shard.trainable
         rollout = tokens.rollout_logprobs
-        logprobs, advantages = (x.where(trainable, 0) for x in (tokens.logprobs, tokens.advantages))
-        old = _given_or(tokens.old_logprobs, logprobs).detach().where(trainable, 0)
-        whole = _given_or(tokens.whole_logprobs, logprobs)
+        # Untrainable entries may be NaN, so they are replaced before any arithmetic.
+        logprobs = tokens.logprobs.where(trainable, 0)
+        advantages = tokens.advantages.where(trainable, 0)
+        old = _or_default(tokens.old_logprobs, logprobs).detach().where(trainable, 0)
+        full_vocab_logprobs = _or_default(tokens.whole_logprobs, logprobs)
         if tokens.teacher_logprobs is not None:
-            gap = tokens.teacher_logprobs - _given_or(tokens.old_whole_logprobs, whole)
-            advantages = advantages + self._distillation_coef * gap.detach().where(trainable, 0)
-            metric_sums.mean("distillation/kl", -gap, trainable)
-        correction = correct(old, rollout, sums, self.correction, metric_sums)
+            teacher_log_ratio = tokens.teacher_logprobs - _or_default(
+                tokens.old_whole_logprobs, full_vocab_logprobs
+            )
+            advantages = advantages + self._distillation_coef * teacher_log_ratio.detach().where(
+                trainable, 0
+            )
+            metric_sums.mean("distillation/kl", -teacher_log_ratio, trainable)
+        correction = compute_correction(old, rollout, sums, self.correction, metric_sums)
         kept = correction.kept
         if observe:
             observe(torch.stack([logprobs.detach(), old, advantages, correction.masked_by], dim=1))
 
         if rollout is not None:
+            # Where the sampler's logprob is missing, the old logprob stands in for it.
             rollout = rollout.detach().to(old.dtype).where(trainable & rollout.isfinite(), old)
         inputs = {
             "logprobs": logprobs,
             "old_logprobs": old,
-            "rollout_logprobs": _given_or(rollout, old),
-            "anchor_logprobs": _given_or(rollout, old) if config.anchors_on_rollout else old,
+            "rollout_logprobs": _or_default(rollout, old),
+            "anchor_logprobs": _or_default(rollout, old) if config.anchors_on_rollout else old,
             "ref_logprobs": None if tokens.ref_logprobs is None else tokens.ref_logprobs.detach(),
             "entropy": tokens.entropy,
             "advantages": advantages,
         }
-        policy, logged = self.term(inputs, sums, metric_sums)
-        losses = correction.weight * policy
+        policy_losses, logged = self.term(inputs, sums, metric_sums)
+        losses = correction.weight * policy_losses
         if config.kl_coef:
             if tokens.ref_logprobs is None:
                 raise UserError("loss.kl_coef needs ref_logprobs")
-            kl = kl_term(whole, tokens.ref_logprobs.detach(), kept, config.kl_estimator)
+            kl = kl_term(
+                full_vocab_logprobs, tokens.ref_logprobs.detach(), kept, config.kl_estimator
+            )
             losses = losses + config.kl_coef * kl
             metric_sums.mean("kl", kl, kept)
         if config.entropy_coef:
@@ -131,9 +188,18 @@ class Objective:
     def value(
         self, values: Tensor, old: Tensor, returns: Tensor, clip: float | None, shard: Shard
     ) -> LossSum:
+        """Compute the critic's summed loss on this rank's tokens of one micro-batch.
+
+        Args:
+            values: The critic's values with their gradient, [tokens].
+            old: The critic's values at the start of the step, [tokens].
+            returns: The critic's targets, [tokens].
+            clip: How far a value may move from its old value, or None for no clipping.
+            shard: Which tokens are trainable, and which sample each belongs to.
+        """
         metric_sums = MetricSums()
         sums = SampleSums(shard)
-        uncorrected = correct(old, None, sums, OffPolicyCorrection(), metric_sums)
+        uncorrected = compute_correction(old, None, sums, OffPolicyCorrection(), metric_sums)
         losses, clipped = value_term(values, old, returns, clip)
         metric_sums.mean("clip_ratio", clipped, shard.trainable)
         return self._reduce(losses, uncorrected, sums, metric_sums)
@@ -141,6 +207,7 @@ class Objective:
     def _reduce(
         self, losses: Tensor, correction: Correction, sums: SampleSums, metric_sums: MetricSums
     ) -> LossSum:
+        """Weight the token losses as `loss.reduction` says, and return their sum with the count."""
         shard = sums.shard
         kept = correction.kept
         counts_kept = self.loss.denominator == "kept"
@@ -165,13 +232,17 @@ class Objective:
 
 
 def objective_of(config: Config, device: torch.device) -> Objective:
-    """A run's. A user's own loss is tried out on that device."""
-    settings = config.loss, config.off_policy_correction, config.rollout.max_new_tokens
-    objective = Objective(*settings, config.distillation.coef)
-    # On an instance of its own, since a class may keep state.
-    policy_term(config.loss).try_out(device, objective.needs_reference)
+    """Build a run's `Objective`, and test a user-defined loss on synthetic tokens on `device`."""
+    objective = Objective(
+        config.loss,
+        config.off_policy_correction,
+        config.rollout.max_new_tokens,
+        config.distillation.coef,
+    )
+    # The test uses a separate instance, because a user's loss class may keep state between calls.
+    policy_term(config.loss).self_test(device, objective.needs_reference)
     return objective
 
 
-def _given_or(tensor: Tensor | None, default: Tensor) -> Tensor:
+def _or_default(tensor: Tensor | None, default: Tensor) -> Tensor:
     return default if tensor is None else tensor

@@ -1,4 +1,4 @@
-"""Calling the loss that `loss.policy` names, and holding a user's own to the rules."""
+"""Call the policy loss that `loss.policy` names, and check the results of a user-defined one."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -18,26 +18,31 @@ from megatron_rl.runtime.hooks import KeywordFunction, accepted
 log = logging.getLogger(__name__)
 
 TENSORS = (
-    *("logprobs", "old_logprobs", "rollout_logprobs", "anchor_logprobs", "ref_logprobs"),
-    *("entropy", "advantages"),
+    "logprobs",
+    "old_logprobs",
+    "rollout_logprobs",
+    "anchor_logprobs",
+    "ref_logprobs",
+    "entropy",
+    "advantages",
 )
 ARGUMENTS = (*TENSORS, "sample_mean", "sample_sum")
 NOT_FINITE = "non_finite_losses"
 
 Inputs = Mapping[str, Tensor | None]
-"""Each of `TENSORS`, as [tokens]."""
+"""The inputs map each name in `TENSORS` to a [tokens] tensor, or to None if it is unavailable."""
 
 
 def policy_term(config: LossConfig) -> "PolicyTerm":
-    """The loss that `loss.policy` names, with its options bound."""
+    """Return the policy loss that `loss.policy` names, with its options bound."""
     if isinstance(config.policy, Hook):
-        return OwnPolicyTerm(config.policy)
+        return UserPolicyTerm(config.policy)
     settings = accepted(POLICY_TERMS[config.policy], dict(config))
     return PolicyTerm(Hook(name=config.policy, options=settings))
 
 
 class PolicyTerm:
-    """One of ours, for which tokens that are not trainable may come along as zeros."""
+    """A built-in policy loss. It is called on all tokens, with zeros for the untrainable ones."""
 
     def __init__(self, hook: Hook) -> None:
         function = hook.find(POLICY_TERMS, "loss", own_process=False)
@@ -46,18 +51,24 @@ class PolicyTerm:
         )
 
     def __call__(self, inputs: Inputs, sums: SampleSums, metric_sums: MetricSums) -> Term:
-        """Each token's loss, and what to log by the metrics' names."""
+        """Return the per-token losses, and the per-token tensors to log by metric name."""
         return self._call(inputs, sums.shard.sample_sum, sums, sums.shard.sample)
 
     def reads(self, name: str) -> bool:
+        """Return whether the loss function has an argument called `name`."""
         return name in self.function.names
 
-    def try_out(self, device: torch.device, has_reference: bool = True) -> None:
-        """Find mistakes before any model loads."""
+    def self_test(self, device: torch.device, has_reference: bool = True) -> None:
+        """Do nothing. `UserPolicyTerm` overrides this to test a user's loss before training."""
 
     def non_finite_error(self, metric_sums: MetricSums) -> RunError | None:
-        """Given all ranks' sums, after backward."""
-        if not (tokens := metric_sums.take(NOT_FINITE)):
+        """Return an error if a user's loss or its gradient was NaN or infinite, and else None.
+
+        Args:
+            metric_sums: The merged sums of all ranks, after the backward pass. The count of
+                non-finite tokens is removed from them.
+        """
+        if not (tokens := metric_sums.pop_total(NOT_FINITE)):
             return None
         return RunError(
             f"{self.function.what} gave NaN or infinity, "
@@ -65,86 +76,116 @@ class PolicyTerm:
         )
 
     def _call(
-        self, inputs: Inputs, sum_of: Callable[[Tensor], Tensor], sums: SampleSums, sample: Tensor
+        self,
+        inputs: Inputs,
+        sample_sum: Callable[[Tensor], Tensor],
+        sums: SampleSums,
+        sample: Tensor,
     ) -> Any:
-        def mean_of(values: Tensor) -> Tensor:
-            total = sum_of(values)
+        def sample_mean(values: Tensor) -> Tensor:
+            total = sample_sum(values)
             return total / sums["trainable"].clamp(min=1).to(total.dtype)[sample]
 
-        return self.function(**inputs, sample_sum=sum_of, sample_mean=mean_of)
+        return self.function(**inputs, sample_sum=sample_sum, sample_mean=sample_mean)
 
 
-class OwnPolicyTerm(PolicyTerm):
-    """A user's, which sees trainable tokens alone, and whose every result is checked."""
+class UserPolicyTerm(PolicyTerm):
+    """A user-defined policy loss. It sees only trainable tokens, and every result is checked."""
 
     def __call__(self, inputs: Inputs, sums: SampleSums, metric_sums: MetricSums) -> Term:
         shard = sums.shard
         if missing := [name for name in inputs if inputs[name] is None and self.reads(name)]:
             raise UserError(f"{self.function.what} needs {missing[0]}")
-        own = slice(None) if shard.all_trainable else shard.trainable
-        trainable = replace(shard, trainable=shard.trainable[own], sample=shard.sample[own])
-        # Copies, which it may edit, and whose hooks see only the gradient that it sends back.
-        inputs = {name: None if x is None else x[own].clone() for name, x in inputs.items()}
+        selection = slice(None) if shard.all_trainable else shard.trainable
+        trainable_shard = replace(
+            shard, trainable=shard.trainable[selection], sample=shard.sample[selection]
+        )
+        # The function gets copies. It may edit them, and their hooks see only its own gradient.
+        inputs = {
+            name: None if tensor is None else tensor[selection].clone()
+            for name, tensor in inputs.items()
+        }
         count_non_finite = _watch_for_non_finite(inputs, metric_sums)
-        losses, extras = self._checked_call(inputs, trainable, sums)
+        losses, extras = self._checked_call(inputs, trainable_shard, sums)
         count_non_finite(losses)
 
-        def spread(values: Tensor) -> Tensor:
-            whole = values.new_zeros(shard.trainable.shape)
-            whole[own] = values
-            return whole
+        def scatter_to_all_tokens(values: Tensor) -> Tensor:
+            all_tokens = values.new_zeros(shard.trainable.shape)
+            all_tokens[selection] = values
+            return all_tokens
 
-        logged = {f"loss/{name}": spread(values.detach()) for name, values in extras.items()}
+        logged = {
+            f"loss/{name}": scatter_to_all_tokens(values.detach())
+            for name, values in extras.items()
+        }
         if "clip_ratio" in extras:
             logged["clip_ratio"] = logged["loss/clip_ratio"]
-        return spread(losses), logged
+        return scatter_to_all_tokens(losses), logged
 
-    def try_out(self, device: torch.device, has_reference: bool = True) -> None:
-        """On made-up tokens: all together, each sample alone, and none."""
+    def self_test(self, device: torch.device, has_reference: bool = True) -> None:
+        """Call the user's loss on synthetic tokens, to find mistakes before any model loads.
+
+        The loss runs on three samples together, on each sample alone, and on no tokens. A warning
+        is logged if a token's loss depends on the other samples.
+
+        Args:
+            device: The device for the synthetic tensors.
+            has_reference: Whether the run will have reference logprobs to pass.
+        """
         sample = torch.arange(3, device=device).repeat_interleave(5)
         values = torch.randn(len(TENSORS), len(sample), generator=torch.Generator().manual_seed(0))
-        given = dict(zip(TENSORS, values.to(device) / 4 - 1, strict=True))
-        given |= {"entropy": -given["entropy"], "advantages": 4 * given["advantages"] + 4}
+        synthetic = dict(zip(TENSORS, values.to(device) / 4 - 1, strict=True))
+        synthetic |= {
+            "entropy": -synthetic["entropy"],
+            "advantages": 4 * synthetic["advantages"] + 4,
+        }
 
-        def losses_of(tokens: Tensor) -> Tensor:
+        def compute_losses(tokens: Tensor) -> Tensor:
             shard = Shard(tokens[tokens], sample[tokens], 3, all_trainable=True)
-            inputs = {name: each[tokens] for name, each in given.items()}
+            inputs = {name: tensor[tokens] for name, tensor in synthetic.items()}
             inputs |= {name: inputs[name].requires_grad_() for name in ("logprobs", "entropy")}
             absent = {} if has_reference else {"ref_logprobs": None}
             with torch.enable_grad():
                 return self({**inputs, **absent}, SampleSums(shard), MetricSums())[0].detach()
 
-        together = losses_of(sample >= 0)
-        apart = torch.cat([losses_of(sample == number) for number in range(4)])
+        together = compute_losses(sample >= 0)
+        # There is no sample number 3, so the last call has no tokens.
+        apart = torch.cat([compute_losses(sample == number) for number in range(4)])
         if not torch.allclose(together, apart, rtol=1e-3, atol=1e-5, equal_nan=True):
             log.warning(
-                f"{self.function.what} gives a token another loss when other samples are beside "
-                "it, so its gradient will change with the layout and the packing: take means and "
-                "sums with `sample_mean` and `sample_sum`"
+                f"{self.function.what} makes a token's loss depend on the other samples in its "
+                "micro-batch, so its gradient will change with the layout and the packing: take "
+                "means and sums with `sample_mean` and `sample_sum`"
             )
 
     def _checked_call(self, inputs: Inputs, shard: Shard, sums: SampleSums) -> Term:
-        what, tokens, logprobs = self.function.what, len(shard.sample), inputs["logprobs"]
+        """Call the user's loss on trainable tokens, and check its result's shapes and gradient."""
+        what = self.function.what
+        tokens = len(shard.sample)
+        logprobs = inputs["logprobs"]
         assert logprobs is not None
-        # Sums of nothing. Added to the loss, they take backward through every collective on every
-        # rank, also on one that has not used its result.
-        ties = [logprobs[:0].sum()]
+        # These empty sums are 0. Adding them to the loss makes the backward pass run every
+        # collective on every rank, even on a rank whose loss did not use the collective's result.
+        graph_links = [logprobs[:0].sum()]
 
-        def sum_of(values: Any) -> Tensor:
+        def sample_sum(values: Any) -> Tensor:
             self._check_shape(values, tokens, "pass to sample_sum and sample_mean")
-            self._keep_in_step(shard, wants_a_sum=True)
+            self._check_ranks_agree(shard, wants_a_sum=True)
             total = shard.sample_sum(values)
-            ties.append(total[:0].sum())
+            graph_links.append(total[:0].sum())
             return total
 
-        sums["trainable"]  # its collective must not fall between the function's own
-        circumstance = f" on {tokens} tokens" + ", as a rank may have" * (tokens == 0)
+        # Read the token counts now, so that their all-reduce does not run between the user's.
+        sums["trainable"]
+        circumstance = f" on {tokens} tokens"
+        if tokens == 0:
+            circumstance += ", as a rank may have"
         with self.function.failing_by_name(circumstance):
-            result = self._call(inputs, sum_of, sums, shard.sample)
-        self._keep_in_step(shard, wants_a_sum=False)
+            result = self._call(inputs, sample_sum, sums, shard.sample)
+        self._check_ranks_agree(shard, wants_a_sum=False)
 
         losses, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-        self._check_shape(losses, tokens, "return as its loss, which we then reduce,")
+        self._check_shape(losses, tokens, "return as its unreduced loss")
         if not isinstance(extras, Mapping):
             raise UserError(f"{what} must return a dict after its loss, not {extras!r:.80}")
         for name, values in extras.items():
@@ -154,7 +195,7 @@ class OwnPolicyTerm(PolicyTerm):
                 f"{what} returned a loss with no gradient{circumstance}: compute it from "
                 "`logprobs` or `entropy`, in torch and without detaching them"
             )
-        return losses + sum(ties), dict(extras)
+        return losses + sum(graph_links), dict(extras)
 
     def _check_shape(self, values: Any, tokens: int, role: str) -> None:
         if not isinstance(values, Tensor) or values.shape != (tokens,):
@@ -164,11 +205,14 @@ class OwnPolicyTerm(PolicyTerm):
                 f"of shape [{tokens}], and gave {found:.80}"
             )
 
-    def _keep_in_step(self, shard: Shard, wants_a_sum: bool) -> None:
-        """A rank that skipped a sum would leave the others waiting in its collective."""
+    def _check_ranks_agree(self, shard: Shard, wants_a_sum: bool) -> None:
+        """Raise if one rank asks for another sum over samples while another rank has returned.
+
+        Without this check, the first rank would wait for ever in its collective.
+        """
         if not (shard.all_reduce and self.function.takes("sample_mean", "sample_sum")):
             return
-        # [2]: the ranks that want another sum, and those that have returned.
+        # The all-reduce counts the ranks that want another sum, and those that have returned.
         ranks = torch.tensor([wants_a_sum, not wants_a_sum], device=shard.sample.device).double()
         if shard.sum_over_shards(ranks).all():
             raise UserError(
@@ -178,17 +222,24 @@ class OwnPolicyTerm(PolicyTerm):
 
 
 def _watch_for_non_finite(inputs: Inputs, metric_sums: MetricSums) -> Callable[[Tensor], None]:
-    """Gives what counts the losses. Gradients follow later, and what the model spoilt never."""
-    tensors = [each for each in inputs.values() if each is not None]
-    is_sound = torch.stack([each.isfinite() for each in tensors]).all()
-    uncounted = is_sound.expand(tensors[0].shape).clone()
+    """Count the tokens whose loss or gradient the user's function makes NaN or infinite.
+
+    Hooks on `inputs` count the gradients during the backward pass. Nothing is counted if an input
+    is already non-finite, because the model is then at fault.
+
+    Returns:
+        The function to call with the per-token losses.
+    """
+    tensors = [tensor for tensor in inputs.values() if tensor is not None]
+    inputs_are_finite = torch.stack([tensor.isfinite() for tensor in tensors]).all()
+    uncounted = inputs_are_finite.expand(tensors[0].shape).clone()
 
     def count(values: Tensor) -> None:
         found = ~values.isfinite() & uncounted
         metric_sums.total(NOT_FINITE, found)
         uncounted.logical_and_(~found)
 
-    for each in tensors:
-        if each.requires_grad:
-            each.register_hook(count)
+    for tensor in tensors:
+        if tensor.requires_grad:
+            tensor.register_hook(count)
     return count

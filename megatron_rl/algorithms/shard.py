@@ -1,4 +1,4 @@
-"""The tokens that one rank owns, and sums over the samples that they belong to."""
+"""The tokens of a micro-batch that one rank owns, and per-sample sums across the ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,64 +9,83 @@ from torch import Tensor
 
 
 class Prompts(NamedTuple):
-    """What `prompt_mean` must know of groups, whose tokens may lie on any rank."""
+    """The per-group token counts that the `prompt_mean` reduction divides by.
+
+    A group (the samples for one prompt) may be spread over several micro-batches and ranks.
+    """
 
     tokens: Tensor
-    """[tokens]: how many of each one's group count, in the whole update."""
+    """This tensor, [tokens], gives the number of counted tokens in each token's group."""
     count: Tensor  # type: ignore[assignment]
-    """The groups that have any, on one shard of the update. 0 on the others."""
+    """The number of groups with a counted token is here on one shard, and is 0 on all others."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's target tokens of a micro-batch. A sample's other tokens may be on other ranks."""
+    """The target tokens of a micro-batch that one rank owns.
+
+    Under tensor or context parallelism, the other tokens of the same samples are on other ranks.
+    """
 
     trainable: Tensor
-    """[tokens] bool."""
+    """This boolean mask, [tokens], marks the tokens that are trained on."""
     sample: Tensor
-    """[tokens]: each token's sample, numbered alike on every shard."""
+    """This tensor, [tokens], gives each token's sample. All shards number the samples alike."""
     num_samples: int
     all_reduce: Callable[[Tensor], Any] | None = None
-    """Sums in place over the shards, if there are several."""
+    """This function sums a tensor in place over the shards. It is None for a single shard."""
     counts_samples: bool = True
-    """True on exactly one of the shards, so that a sample is counted once."""
+    """This flag is true on exactly one of the shards, so that each sample is counted once."""
     all_trainable: bool = False
-    """Known without a look at `trainable`, for which the host would have to wait."""
+    """This flag says that `trainable` is all true, without making the host wait for the device."""
     prompts: Prompts | None = None
+    """Only the `prompt_mean` reduction needs these counts."""
 
     def sum_over_shards(self, sums: Tensor) -> Tensor:
-        """In place, over the ranks that split the micro-batch. A collective, with no gradient."""
+        """All-reduce `sums` in place over the micro-batch's shards, without a gradient."""
         if self.all_reduce is not None:
             self.all_reduce(sums)
         return sums
 
     def sample_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum over its whole sample. A collective, in backward too."""
+        """Replace each token's value with the sum over its sample's trainable tokens on all ranks.
+
+        This is a collective in both the forward and the backward pass.
+
+        Args:
+            values: A value for each token of this shard, [tokens].
+
+        Returns:
+            The sums, [tokens], with 0 at tokens that are not trainable.
+        """
         if not values.is_floating_point():
             values = values.float()
         return _SampleSum.apply(values, self)
 
 
 class _SampleSum(torch.autograd.Function):
-    """A symmetric linear map, and so its own backward."""
+    """The sum over each sample. It is a symmetric linear map, so backward is the same operation."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, shard: Shard) -> Tensor:
+        """Sum `values` over each sample in float64, and give every token its sample's sum."""
         ctx.shard = shard
         sums = values.new_zeros(shard.num_samples, dtype=torch.float64)
         sums.index_add_(0, shard.sample, values.double().where(shard.trainable, 0))
-        # [samples] is summed, since other ranks own the rest of each, and spread back to [tokens].
+        # Other ranks own the remaining tokens of these samples, so the sums are all-reduced.
         return shard.sum_over_shards(sums).to(values.dtype)[shard.sample].where(shard.trainable, 0)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        """Sum the incoming gradient over each sample, as the forward pass did with the values."""
         return _SampleSum.apply(gradients[0], ctx.shard), None
 
 
 class SampleSums:
-    """Per-token columns, summed over each whole sample's trainable tokens. No gradient.
+    """Per-sample sums of named per-token columns, over trainable tokens and with no gradient.
 
-    The first read sums them all in one collective. With no read, there is none.
+    The first read sums all columns in one all-reduce. If nothing is read, no collective runs. The
+    column `trainable` is always present, and gives each sample's number of trainable tokens.
     """
 
     def __init__(self, shard: Shard) -> None:
@@ -75,16 +94,17 @@ class SampleSums:
         self._sums: dict[str, Tensor] = {}
 
     def add(self, **columns: Tensor) -> None:
+        """Register [tokens] tensors to be summed under their keywords. Call it before any read."""
         assert not self._sums, "the collective has already run"
         self._columns |= columns
 
     def __getitem__(self, name: str) -> Tensor:
-        """[samples], in float64."""
+        """Return the column's sum for each sample, as [samples] in float64."""
         if not self._sums:
             shard = self.shard
             values = torch.stack([column.detach().double() for column in self._columns.values()])
             sums = values.new_zeros(len(values), shard.num_samples)
             sums.index_add_(1, shard.sample, values.where(shard.trainable, 0))
-            # [columns, samples]: the ranks that split a sample must all judge it alike.
+            # All ranks that split a sample need the same sums, to mask and weight it alike.
             self._sums = dict(zip(self._columns, shard.sum_over_shards(sums), strict=True))
         return self._sums[name]

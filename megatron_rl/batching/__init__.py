@@ -1,1 +1,1 @@
-"""Groups in, micro-batches out: validate, filter, take advantages, pack into trees, balance."""
+"""Turn groups of samples into balanced micro-batches: filters, advantages and prefix trees."""

@@ -1,12 +1,12 @@
-"""One step's surviving groups, as sequences with advantages."""
+"""`Batch`, which turns one step's filtered groups into training sequences with advantages."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from megatron_rl.algorithms.advantages import TokenRewards, estimate
+from megatron_rl.algorithms.advantages import TokenRewards, estimate_advantages
 from megatron_rl.algorithms.group_estimators import GroupEstimator
-from megatron_rl.batching.routes import settle_routes
+from megatron_rl.batching.routes import unify_prefix_routes
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.config import AdvantageConfig
 from megatron_rl.data.routes import RouteShape
@@ -15,15 +15,26 @@ from megatron_rl.data.validation import advantage_problems, refuse
 
 
 class Batch:
-    """Only what can reach the loss becomes a sequence. The rest still counts in the baseline."""
+    """The training sequences of one step, made from the groups that passed the filters.
+
+    Only a sample with a trainable token becomes a sequence. The reward of a fully masked trajectory
+    still counts in its group's baseline.
+
+    Args:
+        groups: The step's groups, after filtering.
+        needs_rewards: If false, as in SFT, trajectories without a reward are trained on too.
+        routes: The shape of the model's expert choices, if the sampler's choices are replayed.
+    """
 
     def __init__(
         self, groups: Sequence[Group], needs_rewards: bool = True, routes: RouteShape | None = None
     ) -> None:
-        """Without `needs_rewards`, unscored trajectories are trained on too."""
-        self._groups, self.needs_rewards = groups, needs_rewards
+        self._groups = groups
+        self.needs_rewards = needs_rewards
         self._trajectories = [
-            (number, each) for number, group in enumerate(groups) for each in trajectories(group)
+            (number, trajectory)
+            for number, group in enumerate(groups)
+            for trajectory in trajectories(group)
         ]
         self.sequences: dict[Sample, TrainingSequence] = {
             turn: TrainingSequence.from_sample(turn, group)
@@ -33,68 +44,115 @@ class Batch:
             if turn.trainable.any()
         }
         if routes is not None:
-            self._take_routes(routes)
+            self._add_routes(routes)
         self.has_logprobs = any(map(_has_logprobs, self.sequences))
-        for sample, sequence in self.sequences.items() if self.has_logprobs else ():
-            if (logprobs := sample.rollout_logprobs) is None:
-                logprobs = np.broadcast_to(np.float32(np.nan), len(sample.response_ids))
-            sequence.per_target["rollout_logprobs"] = _at_targets(logprobs, sample, sequence)
+        if self.has_logprobs:
+            self._add_rollout_logprobs()
 
     def __len__(self) -> int:
+        """Return the number of groups."""
         return len(self._groups)
 
     def add_advantages(
         self, config: AdvantageConfig, estimator: GroupEstimator | None = None
     ) -> None:
-        """For GAE, each sequence must already have its `values`, and also gets `returns`."""
+        """Compute the advantages, and store them in each sequence's `per_target`.
+
+        For GAE, every sequence must already have `values` there, and it also gets `returns`.
+
+        Args:
+            config: The estimator's name and settings.
+            estimator: The group estimator for `config`, if the caller has already built it.
+        """
         if config.estimator == "given":
-            self._take_given_advantages()
+            self._add_given_advantages()
             return
-        rewards = [self._rewards(group, each, config) for group, each in self._trajectories]
-        estimates = zip(self._trajectories, estimate(rewards, config, estimator), strict=True)
-        for (_, trajectory), (advantages, returns) in estimates:
+        rewards = [
+            self._rewards(group, trajectory, config) for group, trajectory in self._trajectories
+        ]
+        estimates = estimate_advantages(rewards, config, estimator)
+        for (_, trajectory), (advantages, returns) in zip(
+            self._trajectories, estimates, strict=True
+        ):
             start = 0
             for turn in trajectory.turns:
-                own = slice(start, start + len(turn.response_ids))
-                start = own.stop
-                if (sequence := self.sequences.get(turn)) is not None:
-                    sequence.per_target["advantages"] = _at_targets(advantages[own], turn, sequence)
-                    if config.estimator == "gae":
-                        sequence.per_target["returns"] = _at_targets(returns[own], turn, sequence)
+                span = slice(start, start + len(turn.response_ids))
+                start = span.stop
+                if (sequence := self.sequences.get(turn)) is None:
+                    continue
+                sequence.per_target["advantages"] = _at_targets(advantages[span], turn, sequence)
+                if config.estimator == "gae":
+                    sequence.per_target["returns"] = _at_targets(returns[span], turn, sequence)
 
     def updates(self, count: int) -> list[list[TrainingSequence]]:
-        """Consecutive runs of groups, as equal in number as can be, the larger ones first."""
+        """Split the step's sequences into `count` optimizer updates, without splitting a group.
+
+        Each update gets consecutive groups. If the groups do not divide evenly, the first updates
+        get one more.
+        """
         return [
-            [self.sequences[s] for group in run for s in self._groups[group] if s in self.sequences]
-            for run in np.array_split(np.arange(len(self._groups)), count)
+            [
+                self.sequences[sample]
+                for group in group_numbers
+                for sample in self._groups[group]
+                if sample in self.sequences
+            ]
+            for group_numbers in np.array_split(np.arange(len(self._groups)), count)
         ]
 
     def has_signal(self) -> bool:
-        """False if every advantage is known to be 0."""
-        return not all(sequence.is_flat for sequence in self.sequences.values())
+        """Return False if every advantage is known to be 0, and True otherwise."""
+        return not all(sequence.has_zero_advantage for sequence in self.sequences.values())
 
     def column(self, name: str) -> np.ndarray:
-        return np.concatenate([[], *(s.per_target[name] for s in self.sequences.values())])
+        """Concatenate one per-token column, such as `"returns"`, over the step's sequences."""
+        return np.concatenate(
+            [[], *(sequence.per_target[name] for sequence in self.sequences.values())]
+        )
 
-    def _take_routes(self, shape: RouteShape) -> None:
-        refuse([f"{s.origin}: {each}" for s in self.sequences for each in shape.problems_of(s)])
+    def _add_rollout_logprobs(self) -> None:
+        """Store the sampler's logprobs in every sequence, with NaN for a sample that has none."""
+        for sample, sequence in self.sequences.items():
+            if (logprobs := sample.rollout_logprobs) is None:
+                logprobs = np.broadcast_to(np.float32(np.nan), len(sample.response_ids))
+            sequence.per_target["rollout_logprobs"] = _at_targets(logprobs, sample, sequence)
+
+    def _add_routes(self, shape: RouteShape) -> None:
+        refuse(
+            [
+                f"{sample.origin}: {problem}"
+                for sample in self.sequences
+                for problem in shape.problems_of(sample)
+            ]
+        )
         for sample, sequence in self.sequences.items():
             assert sample.routed_experts is not None
             routes = sample.routed_experts[: len(sequence.inputs)]
             sequence.routes = routes.astype(shape.dtype, copy=False)
-        settle_routes(self.sequences.values())
+        unify_prefix_routes(self.sequences.values())
 
-    def _take_given_advantages(self) -> None:
-        refuse([f"{s.origin}: {each}" for s in self.sequences for each in advantage_problems(s)])
+    def _add_given_advantages(self) -> None:
+        refuse(
+            [
+                f"{sample.origin}: {problem}"
+                for sample in self.sequences
+                for problem in advantage_problems(sample)
+            ]
+        )
         for sample, sequence in self.sequences.items():
             given = np.broadcast_to(np.asarray(sample.advantages, float), len(sample.response_ids))
             sequence.per_target["advantages"] = _at_targets(given, sample, sequence)
 
     def _rewards(self, group: int, trajectory: Trajectory, config: AdvantageConfig) -> TokenRewards:
-        turns, values = trajectory.turns, None
+        turns = trajectory.turns
+        values = None
         if config.estimator == "gae":
-            known = (self.sequences[t].per_target["values"] for t in turns if t in self.sequences)
-            values = np.concatenate([[], *known])
+            turn_values = (
+                self.sequences[turn].per_target["values"]
+                for turn in turns
+                if turn in self.sequences
+            )
+            values = np.concatenate([[], *turn_values])
         return TokenRewards(
             group=group,
             reward=trajectory.reward,
@@ -111,7 +169,7 @@ def _has_logprobs(sample: Sample) -> bool:
 
 
 def _at_targets(per_token: np.ndarray, sample: Sample, sequence: TrainingSequence) -> np.ndarray:
-    """A view where every token is trainable, as most are."""
+    """Select the trainable tokens' entries. If all tokens are trainable, nothing is copied."""
     if len(sequence.trainable_positions) == len(per_token):
         return np.asarray(per_token)
     return np.asarray(per_token)[sequence.trainable_positions - len(sample.prompt_ids)]

@@ -1,4 +1,4 @@
-"""Set apart the flat sequences: those whose advantages are all 0, and so have no gradient."""
+"""Find the sequences that can skip the backward pass because all their advantages are 0."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,32 +9,45 @@ from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.batching.tree import in_tree_order, shared_lengths
 
-# A backward pass, in forward passes.
+# A backward pass costs about as much as this many forward passes.
 BACKWARD_COST = 2
 
 
 def split_off_flat(
     sequences: Sequence[TrainingSequence], rules: PackingRules
 ) -> tuple[list[TrainingSequence], list[TrainingSequence]]:
-    """Those that get a backward pass, and those that get only a forward pass, for the metrics.
+    """Separate the sequences that need a backward pass from those with zero advantage.
 
-    The two kinds go into separate trees, which both compute a prefix that they share. So a short
-    flat response to a long prompt stays with its siblings, where it costs less.
+    The two kinds are packed into separate prefix trees, so a prefix that they share is computed
+    twice. Where that costs more than the skipped backward pass saves, as for a short response to a
+    long prompt, a zero-advantage sequence stays with the trained ones.
+
+    Args:
+        sequences: The sequences of one optimizer update.
+        rules: The packing rules. If `rules.forward_only` is None, every sequence is trained.
+
+    Returns:
+        The sequences to train on, and those that get only a forward pass for the metrics.
     """
-    if rules.forward_only is None or not any(each.is_flat for each in sequences):
+    if rules.forward_only is None or not any(sequence.has_zero_advantage for sequence in sequences):
         return list(sequences), []
     ordered = in_tree_order(sequences)
     lengths = np.array([len(sequence.inputs) for sequence in ordered])
     shared = np.append(shared_lengths(ordered), 0) * rules.share_prefixes
     trained: list[TrainingSequence] = []
-    flat: list[TrainingSequence] = []
+    forward_only: list[TrainingSequence] = []
     start = 0
-    for is_flat, members in groupby(ordered, key=lambda sequence: sequence.is_flat):
+    for has_zero_advantage, members in groupby(
+        ordered, key=lambda sequence: sequence.has_zero_advantage
+    ):
         run = list(members)
         stop = start + len(run)
         tokens = lengths[start:stop].sum() - shared[start + 1 : stop].sum()
         repeated = max(shared[start], shared[stop])
-        pays = BACKWARD_COST * (tokens - repeated) > repeated
-        (flat if is_flat and pays else trained).extend(run)
+        saves_compute = BACKWARD_COST * (tokens - repeated) > repeated
+        if has_zero_advantage and saves_compute:
+            forward_only.extend(run)
+        else:
+            trained.extend(run)
         start = stop
-    return trained, flat
+    return trained, forward_only

@@ -1,4 +1,4 @@
-"""One route for each prefix, so that sharing it changes nothing."""
+"""Make sequences that share a prefix replay the same expert choices (routes) on that prefix."""
 
 import bisect
 from collections.abc import Iterable
@@ -9,19 +9,25 @@ from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.data.sample import common_length
 
 
-def settle_routes(sequences: Iterable[TrainingSequence]) -> None:
-    """Where they start alike and differ in their routes, the first one's stand."""
+def unify_prefix_routes(sequences: Iterable[TrainingSequence]) -> None:
+    """Give every shared prefix the expert choices of the first sequence that has it, in place.
+
+    A prefix tree computes a prefix once, so it can replay only one set of choices there. Unifying
+    them first makes the result the same with and without prefix sharing.
+    """
     earlier: list[TrainingSequence] = []
     keys: list[bytes] = []
     for sequence in sequences:
         key = sequence.inputs.tobytes()
         place = bisect.bisect(keys, key)
-        # In sorted order, the longest match is a neighbour, whose routes are already settled.
+        # In sorted order, the longest match is a neighbour, whose routes are already final.
         for neighbour in earlier[max(place - 1, 0) : place + 1]:
             assert sequence.routes is not None
             assert neighbour.routes is not None
-            settled = neighbour.routes[: common_length(sequence.inputs, neighbour.inputs)]
-            if not np.array_equal(settled, sequence.routes[: len(settled)]):
-                sequence.routes = np.concatenate([settled, sequence.routes[len(settled) :]])
+            prefix_routes = neighbour.routes[: common_length(sequence.inputs, neighbour.inputs)]
+            if not np.array_equal(prefix_routes, sequence.routes[: len(prefix_routes)]):
+                sequence.routes = np.concatenate(
+                    [prefix_routes, sequence.routes[len(prefix_routes) :]]
+                )
         keys.insert(place, key)
         earlier.insert(place, sequence)

@@ -1,16 +1,32 @@
-"""What a layout and a model ask of the packing."""
+"""The constraints and costs that a model and a parallel layout put on packing micro-batches."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from megatron_rl.config import Config
 from megatron_rl.data.pack import GPU_BLOCK
 from megatron_rl.data.routes import RouteShape
 
-if TYPE_CHECKING:
-    from megatron_rl.model.architecture import Architecture
+
+class ModelSizes(Protocol):
+    """The part of a model's `Architecture` that packing reads, declared here to avoid torch."""
+
+    @property
+    def hidden(self) -> int:
+        """Return the model's hidden size."""
+
+    @property
+    def vocab(self) -> int:
+        """Return the size of the model's vocabulary."""
+
+    @property
+    def route_shape(self) -> RouteShape:
+        """Return the shape of the expert choices that the model makes for one token."""
+
+    def work(self) -> tuple[float, dict[int | None, float]]:
+        """Return the multiply-adds per position, and per attended key for each window size."""
 
 
 @dataclass(frozen=True)
@@ -18,37 +34,48 @@ class PackingRules:
     """The sizes that micro-batches may have, and the costs by which ranks are balanced."""
 
     token_budget: int
+    """A micro-batch has at most this many positions, unless one sequence alone has more."""
     share_prefixes: bool = True
+    """If this is true, a prefix that several sequences share is computed once per micro-batch."""
     ranks: int = 1
+    """The work is divided among this many data-parallel ranks."""
     length_multiple: int = 1
+    """A micro-batch is padded to a multiple of this length."""
     shortest: int = 1
+    """A micro-batch is padded to at least this length."""
     count_multiple: int = 1
     """Each rank's number of micro-batches is a multiple of this."""
     attention_costs: Mapping[int | None, float] = field(default_factory=dict)
-    """The work of attending to one key, where a token's pass through the layers is 1.
+    """Attending to one key costs this much, where a token's pass through the layers costs 1.
 
     There is one entry for each size of sliding window. `None` stands for full attention.
     """
     target_cost: float = 0.0
-    """The work of the output layer for one target, likewise."""
+    """The output layer costs this much per trainable token, where a token's layers cost 1."""
     flops_per_token: float = 0.0
-    """What that unit of work is, forward and backward."""
+    """One token's passes through the layers take this many FLOPs, which is one unit of cost."""
     routes: RouteShape | None = None
-    """If they are replayed."""
+    """The shape of the expert choices is set only if the sampler's choices are replayed."""
     forward_only: "PackingRules | None" = None
-    """The rules for samples whose advantages are all 0, if those need no backward pass."""
+    """These rules pack the zero-advantage samples. None means those need a backward pass too."""
 
 
-def packing_rules(
-    config: Config, model: "Architecture", world_size: int, gpu: bool
-) -> PackingRules:
-    """Those of a run on `world_size` ranks."""
+def packing_rules(config: Config, model: ModelSizes, world_size: int, gpu: bool) -> PackingRules:
+    """Derive the packing rules of a run.
+
+    Args:
+        config: The run's settings.
+        model: The policy's architecture.
+        world_size: The total number of ranks.
+        gpu: Whether the run is on GPUs, where micro-batches are padded to FlexAttention's blocks.
+    """
     layout = config.parallel
     interleaved = layout.virtual_pipeline > 1
-    layers, per_key = model.work()
-    forward_costs = {window: work / layers for window, work in per_key.items()}
-    # Under LoRA, a matrix needs no gradient of its own.
-    passes = 4 if config.model.lora else 6
+    layer_multiply_adds, per_key = model.work()
+    forward_costs = {window: work / layer_multiply_adds for window, work in per_key.items()}
+    # A multiply-add is 2 FLOPs in the forward pass and 4 in the backward pass. LoRA saves 2 of
+    # those, because a frozen matrix needs no weight gradient.
+    flops_per_multiply_add = 4 if config.model.lora else 6
     rules = PackingRules(
         token_budget=config.train.micro_batch_tokens,
         share_prefixes=config.train.share_prefixes,
@@ -57,12 +84,14 @@ def packing_rules(
         # For a single block, FlexAttention would be compiled again.
         shortest=2 * GPU_BLOCK * layout.context if gpu else 1,
         count_multiple=layout.pipeline if interleaved else 1,
-        attention_costs={window: cost * 6 / passes for window, cost in forward_costs.items()},
-        flops_per_token=passes * layers,
-        target_cost=model.hidden * model.vocab / layers,
+        attention_costs={
+            window: cost * 6 / flops_per_multiply_add for window, cost in forward_costs.items()
+        },
+        flops_per_token=flops_per_multiply_add * layer_multiply_adds,
+        target_cost=model.hidden * model.vocab / layer_multiply_adds,
         routes=model.route_shape if config.rollout.replay_routing else None,
     )
     if not config.zero_advantage_has_no_gradient:
         return rules
-    forward = replace(rules, attention_costs=forward_costs, flops_per_token=2 * layers)
+    forward = replace(rules, attention_costs=forward_costs, flops_per_token=2 * layer_multiply_adds)
     return replace(rules, forward_only=forward)

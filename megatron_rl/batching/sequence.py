@@ -1,4 +1,4 @@
-"""A sample as the model sees it: inputs, and the tokens that their outputs score."""
+"""`TrainingSequence`, a sample in the form that the model trains on: inputs and targets."""
 
 import functools
 from dataclasses import dataclass
@@ -13,61 +13,74 @@ Indices = TypeVar("Indices", int, np.ndarray)
 
 
 def scoring_position(token_position: Indices) -> Indices:
-    """The shift: the output at position t scores the token at t + 1."""
+    """Return the position whose output predicts the token at `token_position`: the one before."""
     return token_position - 1
 
 
 @dataclass(eq=False)
 class TrainingSequence:
-    """One sample with at least one trainable token, cut after the last of them."""
+    """The prompt and response of one sample, cut after its last trainable token.
+
+    A trainable token is called a target. Every sequence has at least one.
+    """
 
     token_bytes: bytes
-    """The prompt and the response in int32: as bytes they sort into a tree without a copy."""
+    """The token ids are stored as int32 bytes, so that sequences sort by prefix without a copy."""
     trainable_positions: np.ndarray
-    """Indices into `tokens`, rising."""
+    """These ascending indices into `tokens` are the targets."""
     per_target: dict[str, np.ndarray]
-    """Values for each trainable token: `advantages`, `rollout_logprobs` and the like."""
+    """Each column, such as `advantages` or `rollout_logprobs`, has one value for every target."""
     trace_slot: int = -1
-    """If the report shows it: where its targets start among the traced ones."""
+    """The trace slot is the index of the first target in the step's `Trace`, or -1 if untraced."""
     group: int = 0
-    """Numbered within the step."""
+    """The sample's group has this index within the step."""
     sampling_mask: SamplingMask | None = None
-    """Of the trainable tokens."""
+    """The sampling mask lists the ids that the sampler could have drawn for each target."""
     routes: np.ndarray | None = None
-    """[inputs, MoE layers, choices], if they are replayed."""
+    """The routes are the expert choices to replay, if any, as [inputs, MoE layers, choices]."""
 
     @classmethod
     def from_sample(cls, sample: Sample, group: int = 0) -> Self:
-        start, trainable = len(sample.prompt_ids), sample.trainable
-        if trainable.all():  # as most are: a view, which takes no memory
+        """Build the sequence of a sample that has a trainable token, in group number `group`."""
+        start = len(sample.prompt_ids)
+        trainable = sample.trainable
+        if trainable.all():
+            # This is the common case, so it uses a view of a shared array and allocates nothing.
             stop = start + len(trainable)
-            positions = _counting(stop.bit_length())[start:stop]
+            positions = _shared_arange(stop.bit_length())[start:stop]
         else:
             positions = np.flatnonzero(trainable).astype(np.int32) + start
         response = sample.response_ids[: positions[-1] + 1 - start]
         tokens = b"".join(
-            np.ascontiguousarray(x, np.int32).data for x in (sample.prompt_ids, response)
+            np.ascontiguousarray(ids, np.int32).data for ids in (sample.prompt_ids, response)
         )
         mask = None if sample.sampling_mask is None else sample.sampling_mask.at(positions - start)
         return cls(tokens, positions, {}, group=group, sampling_mask=mask)
 
     @property
     def tokens(self) -> np.ndarray:
+        """Return the ids of the prompt and the response as a read-only int32 array."""
         return np.frombuffer(self.token_bytes, np.int32)
 
     @property
     def inputs(self) -> np.ndarray:
-        """The last token is only a target."""
+        """Return the ids that the model reads: all but the last token, which is only a target."""
         return self.tokens[:-1]
 
     @property
-    def is_flat(self) -> bool:
-        """Whether every advantage is known to be 0. GAE's are not known until after packing."""
+    def has_zero_advantage(self) -> bool:
+        """Return whether every advantage is known to be 0.
+
+        GAE's advantages are computed only after packing, so until then the result is False.
+        """
         advantages = self.per_target.get("advantages")
         return advantages is not None and advantages[0] == 0 and not advantages.any()
 
     def target_spans(self) -> list[tuple[int, int]]:
-        """For each unbroken run of targets: the position that scores its first, and how many."""
+        """Return (start, length) for each run of consecutive targets.
+
+        `start` is the position whose output predicts the run's first token.
+        """
         positions = self.trainable_positions
         if positions[-1] - positions[0] + 1 == len(positions):
             return [(scoring_position(positions[0]), len(positions))]
@@ -76,7 +89,8 @@ class TrainingSequence:
 
 
 @functools.cache
-def _counting(bits: int) -> np.ndarray:
+def _shared_arange(bits: int) -> np.ndarray:
+    """Return a cached, read-only array of the integers below `2**bits`."""
     numbers = np.arange(2**bits, dtype=np.int32)
     numbers.flags.writeable = False
     return numbers

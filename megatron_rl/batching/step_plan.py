@@ -1,4 +1,7 @@
-"""Which rank trains on what in a step, kept so that per-token results can find their way back."""
+"""`StepPlan`, which assigns one step's sequences to ranks and micro-batches.
+
+Rank 0 keeps the plan during the step, to match per-token results with their sequences.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -15,33 +18,38 @@ from megatron_rl.data.pack import Pack
 
 
 class Update(NamedTuple):
-    """One data-parallel rank's part of an update."""
+    """One data-parallel rank's micro-batches for one optimizer update."""
 
     packs: list[Pack]
     with_backward: int
-    """How many of them, from the first, get a backward pass. The same on every rank."""
+    """This number of packs, from the first, get a backward pass. It is equal on all ranks."""
     count_per_token: float
-    """The whole update's denominator before any off-policy mask, over its packed tokens."""
+    """The count per token is the update's loss denominator divided by its packed tokens.
+
+    Both are summed over all ranks, and the denominator is taken before any off-policy mask.
+    """
     groups: int
-    """The step's."""
+    """The step has this many groups, over all updates and ranks."""
 
 
 ReplicaBatch = list[Update]
+"""A replica batch is all that one data-parallel rank trains on in a step, update by update."""
 
 Columns = list[dict[str, np.ndarray]]
-"""Per-target values for each pack of a share, update after update."""
+"""Columns hold named per-target arrays for each pack of a `ReplicaBatch`, in its order."""
 
 
 class RankValues(NamedTuple):
-    """A number for each target that one rank owns, such as the critic's value."""
+    """The per-token results, such as the critic's values, for the targets that one rank owns."""
 
     replica: int
+    """The replica is the data-parallel rank whose packs these results belong to."""
     packs: list[tuple[np.ndarray, np.ndarray]]
-    """For each pack, as in `Columns`: indices into its targets, and their values."""
+    """Each pack of the `ReplicaBatch` has a pair here: indices of targets, and their values."""
 
 
 class Cost(NamedTuple):
-    """Of a step's training passes. Positions include padding, and FLOPs do not."""
+    """The compute of one step's training passes. Tokens include padding, and FLOPs do not."""
 
     computed_tokens: int = 0
     backward_tokens: int = 0
@@ -49,53 +57,76 @@ class Cost(NamedTuple):
 
 
 class StepPlan:
-    """Each update's packs, rank by rank."""
+    """The micro-batches of one step, for every optimizer update and data-parallel rank.
+
+    Args:
+        batch: The step's sequences.
+        updates: The number of optimizer updates in the step.
+        rules: The packing rules.
+        reduction: The value of `loss.reduction`, which decides what the denominator counts.
+    """
 
     def __init__(self, batch: Batch, updates: int, rules: PackingRules, reduction: str) -> None:
-        self.batch, self._ranks, self._reduction = batch, rules.ranks, reduction
-        self._rules, self._flat_rules = rules, rules.forward_only or rules
-        # The ranks make the two kinds of pass one after the other, so each is balanced by itself.
+        self.batch = batch
+        self._ranks = rules.ranks
+        self._reduction = reduction
+        self._rules = rules
+        self._forward_only_rules = rules.forward_only or rules
+        # Ranks run the trained packs first and then the forward-only ones, so the two kinds are
+        # balanced separately.
         kinds = (split_off_flat(sequences, rules) for sequences in batch.updates(updates))
         self._updates = [
-            (plan_update(trained, rules), plan_update(flat, self._flat_rules))
-            for trained, flat in kinds
+            (plan_update(trained, rules), plan_update(forward_only, self._forward_only_rules))
+            for trained, forward_only in kinds
         ]
 
     def replica_batches(self) -> list[ReplicaBatch]:
-        """What each data-parallel rank is sent."""
+        """Return the micro-batches to send to each data-parallel rank, in rank order."""
         shares: list[ReplicaBatch] = [[] for _ in range(self._ranks)]
-        for trained, flat in self._updates:
-            packs = [[pack for pack, _ in trained[n] + flat[n]] for n in range(self._ranks)]
-            everyone = [pack for own in packs for pack in own]
-            count = _denominator(everyone, self._reduction)
-            tokens = sum(pack.filled for pack in everyone)
-            for share, own in zip(shares, packs, strict=True):
-                share.append(Update(own, len(trained[0]), count / max(tokens, 1), len(self.batch)))
+        for trained, forward_only in self._updates:
+            packs_by_rank = [
+                [pack for pack, _ in trained[rank] + forward_only[rank]]
+                for rank in range(self._ranks)
+            ]
+            all_packs = list(chain(*packs_by_rank))
+            tokens = sum(pack.filled for pack in all_packs)
+            count_per_token = _denominator(all_packs, self._reduction) / max(tokens, 1)
+            for share, packs in zip(shares, packs_by_rank, strict=True):
+                share.append(Update(packs, len(trained[0]), count_per_token, len(self.batch)))
         return shares
 
     def cost(self) -> Cost:
-        """Over all ranks."""
-        trained, flat = (chain(*kind) for kind in zip(*self._updates, strict=True))
+        """Return the tokens and FLOPs of the step's training passes, summed over all ranks."""
+        trained, forward_only = (chain(*kind) for kind in zip(*self._updates, strict=True))
         backward_tokens, flops = _cost(trained, self._rules)
-        flat_tokens, flat_flops = _cost(flat, self._flat_rules)
-        return Cost(backward_tokens + flat_tokens, backward_tokens, flops + flat_flops)
+        forward_only_tokens, forward_only_flops = _cost(forward_only, self._forward_only_rules)
+        return Cost(
+            backward_tokens + forward_only_tokens, backward_tokens, flops + forward_only_flops
+        )
 
     def take_values(self, reports: Sequence[RankValues]) -> None:
-        """Give each sequence its `values`, from the ranks that own its targets."""
+        """Store the critic's values in each sequence's `per_target`, given every rank's report."""
         planned = [self.packs_of(rank) for rank in range(self._ranks)]
-        values = [[np.full(pack.target_counts.sum(), np.nan) for pack, _ in own] for own in planned]
+        values = [
+            [np.full(pack.target_counts.sum(), np.nan) for pack, _ in rank_packs]
+            for rank_packs in planned
+        ]
         for replica, packs in reports:
-            # Ranks before the last stage report no packs.
-            for whole, (indices, part) in zip(values[replica], packs, strict=False):
-                whole[indices] = part
-        for own, own_values in zip(planned, values, strict=True):
-            for (pack, sequences), whole in zip(own, own_values, strict=True):
-                parts = np.split(whole, np.cumsum(pack.target_counts))[:-1]
+            # Ranks before the last pipeline stage report no packs.
+            for pack_values, (indices, part) in zip(values[replica], packs, strict=False):
+                pack_values[indices] = part
+        for rank_packs, rank_values in zip(planned, values, strict=True):
+            for (pack, sequences), pack_values in zip(rank_packs, rank_values, strict=True):
+                parts = np.split(pack_values, np.cumsum(pack.target_counts))[:-1]
                 for sequence, part in zip(sequences, parts, strict=True):
                     sequence.per_target["values"] = part
 
     def columns(self, *names: str) -> list[Columns]:
-        """For each replica: columns that were not known when its packs were sent."""
+        """Return the named per-target columns of every pack, for each data-parallel rank.
+
+        This sends values that were not yet known when the packs were sent, such as GAE's
+        advantages.
+        """
         return [
             [
                 {name: join_column(sequences, name) for name in names}
@@ -105,11 +136,16 @@ class StepPlan:
         ]
 
     def packs_of(self, rank: int) -> list[PlannedPack]:
-        """In the order of that rank's `ReplicaBatch`."""
-        return [each for trained, flat in self._updates for each in trained[rank] + flat[rank]]
+        """Return one data-parallel rank's packs for all updates, in the order that it runs them."""
+        return [
+            planned
+            for trained, forward_only in self._updates
+            for planned in trained[rank] + forward_only[rank]
+        ]
 
 
 def _denominator(packs: Sequence[Pack], reduction: str) -> int:
+    """Count the groups, tokens or samples that the reduction divides by, before any mask."""
     if reduction == "prompt_mean":
         return len({group for pack in packs for group in pack.groups.tolist()})
     if reduction == "token_mean":
@@ -119,5 +155,5 @@ def _denominator(packs: Sequence[Pack], reduction: str) -> int:
 
 def _cost(shares: Iterable[list[PlannedPack]], rules: PackingRules) -> tuple[int, float]:
     packs = [pack for share in shares for pack, _ in share]
-    units = sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in packs)
+    units = sum(work(pack.lengths, pack.shared, pack.target_counts, rules).sum() for pack in packs)
     return sum(pack.size for pack in packs), float(units * rules.flops_per_token)

@@ -1,4 +1,4 @@
-"""A few groups of a step, token by token, with what the trainer computed for each."""
+"""Record a few groups of a step token by token, for the conversations in the run's report."""
 
 import math
 from collections.abc import Sequence
@@ -20,18 +20,35 @@ from megatron_rl.data.sample import (
 )
 
 FORMAT_VERSION = 2
-# Whatever is longer keeps its start and its end.
-EPISODES_A_GROUP, TURNS_AN_EPISODE, TOKENS_AN_EPISODE = 16, 64, 2048
-TOKENS_A_RESPONSE, TOKENS_A_PROMPT = 1024, 512
+# These limits bound a trace's size. A longer episode, response or prompt loses its middle.
+MAX_EPISODES_PER_GROUP = 16
+MAX_TURNS_PER_EPISODE = 64
+MAX_TOKENS_PER_EPISODE = 2048
+MAX_TOKENS_PER_RESPONSE = 1024
+MAX_TOKENS_PER_PROMPT = 512
 # Some templates end a prompt with a few tokens, such as `<think>`, that history does not keep.
-_TOKENS_OF_AN_OPENING = 4
+_MAX_DROPPED_PROMPT_TOKENS = 4
 
 Traced = tuple[np.ndarray, np.ndarray]
-"""One rank's slots, and for each: logprob, old logprob, advantage and `Correction.masked_by`."""
+"""One rank reports its traced tokens as their slots, [tokens], and their results, [tokens, 4].
+
+The four results are the logprob, the old logprob, the advantage and `Correction.masked_by`.
+"""
 
 
 class Trace:
-    """Gives each traced sequence a run of slots, which the ranks that own its tokens fill."""
+    """A token-by-token record of some groups, which the ranks complete during training.
+
+    The constructor gives every trainable token of a traced sequence a numbered slot, by setting the
+    sequence's `trace_slot`. So build the trace before the sequences are packed. The rank that owns
+    a token then reports its results under that slot.
+
+    Args:
+        groups: The groups to record, including samples that the filters dropped.
+        counts: What each filter removed.
+        batch: The step's training sequences.
+        tokenizer: Decodes the prompts and responses.
+    """
 
     def __init__(
         self,
@@ -44,24 +61,30 @@ class Trace:
         self._slots: list[dict[str, Any] | None] = []
         for group in groups:
             episodes = trajectories(group)
-            chosen = most_telling_first([_plain(each.reward) for each in episodes])
+            chosen = most_telling_first([_json_number(episode.reward) for episode in episodes])
             samples = [
                 {"trajectory": index + 1} | turn
-                for index in sorted(chosen[:EPISODES_A_GROUP])
+                for index in sorted(chosen[:MAX_EPISODES_PER_GROUP])
                 for turn in self._describe(episodes[index], counts, batch, tokenizer)
             ]
             self._groups.append({"id": str(group[0].group_id), "samples": samples})
 
     def filled(self, reports: Sequence[Traced], histogram: list[int] | None) -> dict[str, Any]:
+        """Add the ranks' results to the traced tokens, and return the trace as a JSON object.
+
+        Args:
+            reports: Every rank's results for the traced tokens that it owns.
+            histogram: The step's histogram of the log importance ratio, if there is one.
+        """
         for slots, rows in reports:
             for slot, (logprob, old, advantage, masked_by) in zip(
                 slots, rows.tolist(), strict=True
             ):
                 if (token := self._slots[slot]) is not None:
                     token |= {
-                        "logprob": _plain(logprob),
-                        "old_logprob": _plain(old),
-                        "advantage": _plain(advantage),
+                        "logprob": _json_number(logprob),
+                        "old_logprob": _json_number(old),
+                        "advantage": _json_number(advantage),
                     }
                     token["fate"] = ("kept", *MASKS)[int(masked_by)]
         return {"format_version": FORMAT_VERSION, "histogram": histogram, "groups": self._groups}
@@ -69,40 +92,44 @@ class Trace:
     def _describe(
         self, episode: Trajectory, counts: FilterCounts, batch: Batch, tokenizer: Tokenizer
     ) -> list[dict[str, Any]]:
-        shown = _both_ends(len(episode.turns), TURNS_AN_EPISODE)
+        """Return one JSON object for each turn of the episode that the trace shows."""
+        shown = _first_and_last_indices(len(episode.turns), MAX_TURNS_PER_EPISODE)
         turns = {int(index) + 1: episode.turns[index] for index in shown}
-        room = min(TOKENS_AN_EPISODE // len(turns), TOKENS_A_RESPONSE)
+        max_tokens = min(MAX_TOKENS_PER_EPISODE // len(turns), MAX_TOKENS_PER_RESPONSE)
         reward = episode.reward
         outcome = {
-            "reward": _plain(reward),
+            "reward": _json_number(reward),
             "rewards": {
-                name: _plain(score) for name, score in reward_scores(episode.turns[-1]).items()
+                name: _json_number(score)
+                for name, score in reward_scores(episode.turns[-1]).items()
             },
             "exit_status": episode.exit_status,
         }
         described = []
         for number, turn in turns.items():
-            parent, shared = _parent(turn, {n: each for n, each in turns.items() if n < number})
+            earlier_turns = {index: sample for index, sample in turns.items() if index < number}
+            parent, shared = _parent(turn, earlier_turns)
+            fates = _fates(turn, turn in batch.sequences, counts)
             described.append(
                 {"turn": number, "parent": parent, "finish_reason": turn.finish_reason}
                 | outcome
                 | _prompt(turn.prompt_ids[shared:], tokenizer)
-                | self._response(
-                    turn, room, _fates(turn, turn in batch.sequences, counts), batch, tokenizer
-                )
+                | self._response(turn, max_tokens, fates, batch, tokenizer)
             )
         return described
 
     def _response(
-        self, sample: Sample, room: int, fates: np.ndarray, batch: Batch, tokenizer: Tokenizer
+        self, sample: Sample, max_tokens: int, fates: np.ndarray, batch: Batch, tokenizer: Tokenizer
     ) -> dict[str, Any]:
-        logprobs, shown = sample.rollout_logprobs, _both_ends(len(sample.response_ids), room)
+        """Describe a response's tokens, and reserve a slot for each of its trainable tokens."""
+        logprobs = sample.rollout_logprobs
+        shown = _first_and_last_indices(len(sample.response_ids), max_tokens)
         texts = tokenizer.spell(sample.response_ids[shown])
         tokens = {
             index: {
                 "text": text,
                 "fate": fates[index],
-                "rollout_logprob": None if logprobs is None else _plain(logprobs[index]),
+                "rollout_logprob": None if logprobs is None else _json_number(logprobs[index]),
             }
             for index, text in zip(shown.tolist(), texts, strict=True)
         }
@@ -115,32 +142,52 @@ class Trace:
 
 
 def most_telling_first(rewards: Sequence[float | None]) -> list[int]:
-    """The places of the best episode, the worst, one that is unscored, and then the others."""
-    scored = {place: reward for place, reward in enumerate(rewards) if reward is not None}
-    first = [pick(scored, key=scored.__getitem__) for pick in (max, min) if scored]
-    first += [place for place in range(len(rewards)) if place not in scored][:1]
-    return list(dict.fromkeys([*first, *range(len(rewards))]))
+    """Order episodes for display: the best, the worst, an unscored one, and then all others.
+
+    Args:
+        rewards: Each episode's reward, or None if it is unscored.
+
+    Returns:
+        Every index into `rewards` once, in that order.
+    """
+    scored = {index: reward for index, reward in enumerate(rewards) if reward is not None}
+    unscored = [index for index in range(len(rewards)) if index not in scored]
+    extremes = [pick(scored, key=scored.__getitem__) for pick in (max, min) if scored]
+    return list(dict.fromkeys([*extremes, *unscored[:1], *range(len(rewards))]))
 
 
-def _both_ends(length: int, most: int) -> np.ndarray:
-    places, half = np.arange(length), most // 2
-    return places if length <= most else np.concatenate([places[:half], places[-half:]])
+def _first_and_last_indices(length: int, limit: int) -> np.ndarray:
+    """Return the indices below `length`, without the middle ones if there are over `limit`."""
+    indices = np.arange(length)
+    half = limit // 2
+    return indices if length <= limit else np.concatenate([indices[:half], indices[-half:]])
 
 
 def _parent(turn: Sample, earlier: dict[int, Sample]) -> tuple[int | None, int]:
-    """The turn that this one continues, if any, and how many tokens it takes over from that."""
-    parent, most = None, 0
-    for number, each in earlier.items():
-        shared = common_length(np.append(each.prompt_ids, each.response_ids), turn.prompt_ids)
-        continues = shared + _TOKENS_OF_AN_OPENING >= len(each.prompt_ids)
-        if continues and len(turn.prompt_ids) > len(each.prompt_ids) and shared >= max(most, 1):
-            parent, most = number, shared
-    return parent, most
+    """Return the number of the earlier turn that `turn` continues, and how many tokens they share.
+
+    The result is (None, 0) if it continues none of them.
+    """
+    parent = None
+    longest_shared = 0
+    for number, candidate in earlier.items():
+        shared = common_length(
+            np.append(candidate.prompt_ids, candidate.response_ids), turn.prompt_ids
+        )
+        continues = shared + _MAX_DROPPED_PROMPT_TOKENS >= len(candidate.prompt_ids)
+        if (
+            continues
+            and len(turn.prompt_ids) > len(candidate.prompt_ids)
+            and shared >= max(longest_shared, 1)
+        ):
+            parent = number
+            longest_shared = shared
+    return parent, longest_shared
 
 
 def _prompt(ids: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
-    left_out = max(len(ids) - TOKENS_A_PROMPT, 0)
-    start = TOKENS_A_PROMPT // 2 if left_out else 0
+    left_out = max(len(ids) - MAX_TOKENS_PER_PROMPT, 0)
+    start = MAX_TOKENS_PER_PROMPT // 2 if left_out else 0
     return {
         "prompt_start": tokenizer.decode(ids[:start]),
         "prompt_tokens_left_out": left_out,
@@ -149,7 +196,11 @@ def _prompt(ids: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _fates(sample: Sample, is_trained: bool, counts: FilterCounts) -> np.ndarray:
-    """Each token's. The trainer reports on the trainable ones, except in the critic's warm-up."""
+    """Return, for each response token, the reason that it would not be trained on.
+
+    The ranks' reports later overwrite the entries of trained tokens. They send no reports during
+    the critic's warm-up, so that is the initial reason for those tokens.
+    """
     untrained = "critic_warm_up" if is_trained else "unscored"
     fates = np.where(sample.trainable, untrained, "loss_mask").astype(object)
     for name, tokens in counts.by_sample.get(sample, {}).items():
@@ -157,5 +208,6 @@ def _fates(sample: Sample, is_trained: bool, counts: FilterCounts) -> np.ndarray
     return fates
 
 
-def _plain(number: float) -> float | None:
+def _json_number(number: float) -> float | None:
+    """Round a number for JSON, with None in place of NaN and infinity."""
     return round(float(number), 6) if math.isfinite(number) else None

@@ -1,7 +1,7 @@
-"""Packing sequences into a prefix tree.
+"""Pack sequences into a prefix tree, in which a shared prefix is computed once.
 
-Sorted sequences are already a depth-first walk of their trie: each shares some prefix with
-the one before, and adds the rest as new nodes.
+Sorted sequences are already a depth-first walk of their trie. Each sequence shares some prefix with
+the one before it, and adds its remaining tokens as new nodes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,54 +16,73 @@ from megatron_rl.data.sampling_mask import SamplingMask
 
 
 def in_tree_order(sequences: Iterable[TrainingSequence]) -> list[TrainingSequence]:
+    """Sort sequences by their tokens, so that sequences with a common prefix are neighbours."""
     return sorted(sequences, key=lambda sequence: sequence.token_bytes)
 
 
 def shared_lengths(sequences: Sequence[TrainingSequence]) -> np.ndarray:
-    """How many inputs each sequence has in common with the one before it."""
+    """Return how many input tokens each sequence shares with the one before it, as [sequences]."""
     shared = np.zeros(len(sequences), dtype=np.int64)
-    for index, (before, sequence) in enumerate(pairwise(sequences), 1):
-        shared[index] = common_length(before.inputs, sequence.inputs)
+    for index, (previous, sequence) in enumerate(pairwise(sequences), 1):
+        shared[index] = common_length(previous.inputs, sequence.inputs)
     return shared
 
 
-def pack_of(
+def build_pack(
     sequences: Sequence[TrainingSequence], shared: np.ndarray, columns: Sequence[str]
 ) -> Pack:
-    """`sequences` are in tree order, and `shared` is their `shared_lengths`."""
-    branches = [s.inputs[skip:] for s, skip in zip(sequences, shared, strict=True)]
+    """Pack sequences into one micro-batch, without padding.
+
+    Args:
+        sequences: The sequences, as `in_tree_order` sorts them.
+        shared: How many input tokens each sequence shares with the one before it, [sequences].
+        columns: The names of the per-target columns to include, such as `"advantages"`.
+    """
+    branches = [sequence.inputs[skip:] for sequence, skip in zip(sequences, shared, strict=True)]
     routes = [
-        s.routes[skip:] for s, skip in zip(sequences, shared, strict=True) if s.routes is not None
+        sequence.routes[skip:]
+        for sequence, skip in zip(sequences, shared, strict=True)
+        if sequence.routes is not None
     ]
     spans = [span for sequence in sequences for span in sequence.target_spans()]
-    # A group's estimator gives a sample one advantage, which is broadcast over its targets.
-    uniform = [n for n in columns if all(s.per_target[n].strides == (0,) for s in sequences)]
+    # An estimator such as GRPO broadcasts one advantage over a sample, so one number is sent.
+    uniform = [
+        name
+        for name in columns
+        if all(sequence.per_target[name].strides == (0,) for sequence in sequences)
+    ]
     return Pack(
         size=sum(map(len, branches)),
         branches=branches,
-        lengths=np.array([len(s.inputs) for s in sequences], dtype=np.int64),
+        lengths=np.array([len(sequence.inputs) for sequence in sequences], dtype=np.int64),
         shared=shared,
-        target_counts=np.array([len(s.trainable_positions) for s in sequences], dtype=np.int64),
-        trace_slots=np.array([s.trace_slot for s in sequences], dtype=np.int64),
-        last_tokens=np.array([s.tokens[-1] for s in sequences], dtype=np.int64),
+        target_counts=np.array(
+            [len(sequence.trainable_positions) for sequence in sequences], dtype=np.int64
+        ),
+        trace_slots=np.array([sequence.trace_slot for sequence in sequences], dtype=np.int64),
+        last_tokens=np.array([sequence.tokens[-1] for sequence in sequences], dtype=np.int64),
         target_spans=np.array(spans, dtype=np.int32).reshape(-1, 2),
         per_target={
-            name: [s.per_target[name].astype(np.float32, copy=False) for s in sequences]
+            name: [
+                sequence.per_target[name].astype(np.float32, copy=False) for sequence in sequences
+            ]
             for name in columns
             if name not in uniform
         },
         per_sample={
-            name: np.array([s.per_target[name][0] for s in sequences], dtype=np.float32)
+            name: np.array(
+                [sequence.per_target[name][0] for sequence in sequences], dtype=np.float32
+            )
             for name in uniform
         },
-        groups=np.array([s.group for s in sequences], dtype=np.int64),
+        groups=np.array([sequence.group for sequence in sequences], dtype=np.int64),
         sampling_mask=_join_masks(sequences),
         routes=np.concatenate(routes) if routes else None,
     )
 
 
 def join_column(sequences: Sequence[TrainingSequence], name: str) -> np.ndarray:
-    """One per-target column of a pack, in the order of its targets."""
+    """Concatenate one per-target column of the sequences, as [targets] in float32."""
     return joined([sequence.per_target[name] for sequence in sequences], np.float32)
 
 
@@ -71,5 +90,6 @@ def _join_masks(sequences: Sequence[TrainingSequence]) -> SamplingMask | None:
     if all(sequence.sampling_mask is None for sequence in sequences):
         return None
     return SamplingMask.joined(
-        s.sampling_mask or SamplingMask.unrestricted(len(s.trainable_positions)) for s in sequences
+        sequence.sampling_mask or SamplingMask.unrestricted(len(sequence.trainable_positions))
+        for sequence in sequences
     )

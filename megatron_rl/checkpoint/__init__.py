@@ -1,1 +1,1 @@
-"""Weights on disk: Hugging Face folders, Megatron checkpoints, and conversion."""
+"""Read and write weights: Hugging Face folders, Megatron checkpoints and LoRA adapters."""

@@ -1,4 +1,4 @@
-"""The chat templates in a model's folder, and how a run's own settings are written into them."""
+"""Read the chat templates in a model's folder, and write a run's chat settings into them."""
 
 import json
 from pathlib import Path
@@ -13,8 +13,8 @@ TOOL_USE = "tool_use"
 DEFAULT_FILE = "chat_template.jinja"
 NAMED_FOLDER = "additional_chat_templates"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-# A processor, and so a server of a model with a vision tower, prefers this file to DEFAULT_FILE.
-PROCESSORS_FILE = "chat_template.json"
+# Transformers' processors prefer this file to DEFAULT_FILE, and so do servers of vision models.
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 CONFIGS_WITH_A_TEMPLATE = (TOKENIZER_CONFIG, "processor_config.json")
 # Transformers gives every template these variables, so the caller's choice cannot be detected.
 SPECIAL_TOKENS = tuple(
@@ -23,7 +23,7 @@ SPECIAL_TOKENS = tuple(
 
 
 def stored_templates(folder: Path) -> dict[str, str]:
-    """Return the templates that Transformers' tokenizer finds in a folder, by their names."""
+    """Return the chat templates that Transformers' tokenizer finds in a model folder, by name."""
     files = {path.stem: path for path in sorted((folder / NAMED_FOLDER).glob("*.jinja"))}
     if (folder / DEFAULT_FILE).exists():
         files = {DEFAULT: folder / DEFAULT_FILE} | files
@@ -33,18 +33,31 @@ def stored_templates(folder: Path) -> dict[str, str]:
 
 
 def as_one_template(templates: dict[str, str]) -> str | None:
-    """Return one template that does what Transformers does when the caller names none of these."""
+    """Combine named chat templates into one that chooses between them as Transformers does.
+
+    The result uses the `tool_use` template for a chat with tools, and `default` for any other chat.
+    It is None if there is no `default` template.
+    """
     if DEFAULT not in templates or TOOL_USE not in templates:
         return templates.get(DEFAULT)
     # Jinja drops a template's last newline, and Transformers drops the newline after a tag.
-    with_tools, without = (templates[name].removesuffix("\n") for name in (TOOL_USE, DEFAULT))
-    return f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
+    with_tools, without_tools = (templates[name].removesuffix("\n") for name in (TOOL_USE, DEFAULT))
+    return f"{{% if tools is not none %}}\n{with_tools}{{% else %}}\n{without_tools}{{% endif %}}"
 
 
 def trained_templates(folder: Path, data: DataConfig) -> dict[str, str]:
-    """Return templates that need no argument to render a chat as a run with these settings did."""
+    """Return chat templates that render a chat as the run did, without needing any arguments.
+
+    Args:
+        folder: The folder of the model that the run started from.
+        data: The run's data settings. Their template variables and system prompt become defaults
+            inside each template.
+
+    Returns:
+        The text of each template by name.
+    """
     # A run uses the processor's template if the tokenizer has none.
-    templates = stored_templates(folder) or _templates_in_json(folder / PROCESSORS_FILE)
+    templates = stored_templates(folder) or _templates_in_json(folder / PROCESSOR_TEMPLATE_FILE)
     variables = dict(data.chat_template_kwargs)
     if chosen := variables.pop("chat_template", None):
         # The setting is a template's text or its name. It was used for chats with tools too.
@@ -58,21 +71,27 @@ def trained_templates(folder: Path, data: DataConfig) -> dict[str, str]:
 
 
 def template_changes(folder: Path, templates: dict[str, str]) -> dict[str, str | None]:
-    """Return the files to change, so that every reader of the folder finds only these templates.
+    """Return the file changes after which a model folder has only the given chat templates.
+
+    A folder can hold copies of a template in several files, and libraries prefer different ones.
+
+    Args:
+        folder: The model folder, which is only read.
+        templates: The text of each template by name.
 
     Returns:
-        The new text of each file by its path in the folder, or None for a file to leave out.
-        The result is empty if all of the folder's copies of the templates are already right.
+        The new text of each file by its path in the folder, or None for a file to leave out. The
+        result is empty if all of the folder's copies of the templates are already right.
     """
-    names = (*CONFIGS_WITH_A_TEMPLATE, PROCESSORS_FILE)
+    names = (*CONFIGS_WITH_A_TEMPLATE, PROCESSOR_TEMPLATE_FILE)
     copies = {name: found for name in names if (found := _templates_in_json(folder / name))}
     stored = stored_templates(folder)
     has_stale_copy = not all(copy.items() <= templates.items() for copy in copies.values())
     if not templates or (templates == stored and not has_stale_copy):
         return {}
-    changes: dict[str, str | None] = {DEFAULT_FILE: None, PROCESSORS_FILE: None}
-    changes |= {_file_of(name): None for name in stored}
-    changes |= {_file_of(name): template for name, template in templates.items()}
+    changes: dict[str, str | None] = {DEFAULT_FILE: None, PROCESSOR_TEMPLATE_FILE: None}
+    changes |= {_template_path(name): None for name in stored}
+    changes |= {_template_path(name): template for name, template in templates.items()}
     for name in copies.keys() & CONFIGS_WITH_A_TEMPLATE:
         fields = read_settings(folder / name)
         del fields["chat_template"]
@@ -80,7 +99,7 @@ def template_changes(folder: Path, templates: dict[str, str]) -> dict[str, str |
     return changes
 
 
-def _file_of(name: str) -> str:
+def _template_path(name: str) -> str:
     return DEFAULT_FILE if name == DEFAULT else f"{NAMED_FOLDER}/{Path(name).name}.jinja"
 
 
@@ -114,5 +133,5 @@ def _default_system_message(text: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """Write a value in Jinja, which spells JSON's types as Python does."""
+    """Return a value as a Jinja literal. Jinja writes JSON's types as Python does."""
     return repr(json.loads(json.dumps(value, default=str)))

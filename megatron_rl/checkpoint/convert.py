@@ -1,4 +1,4 @@
-"""Conversion between Hugging Face and Megatron, in one CPU process, a weight at a time."""
+"""Convert between Hugging Face and Megatron formats in one CPU process, one weight at a time."""
 
 import contextlib
 import logging
@@ -35,23 +35,28 @@ def convert(
     shard_bytes: int = SHARD_BYTES,
     dtype: torch.dtype | None = None,
 ) -> None:
-    """Write a model, a checkpoint or a run's newest checkpoint as a new folder.
+    """Convert a model, a checkpoint or a run's newest checkpoint, and write it to a new folder.
 
     Args:
-        source: A folder, or a model on the hub.
+        source: A folder, or the name of a model on the Hugging Face Hub.
         destination: The folder to write, which must be new or empty.
         to: The format to write.
-        hf_config: The model that supplies the config and tokenizer, if `source` does not. For a
-            LoRA run it is the frozen model, if that has moved.
-        trust: Whether the pickles of a foreign checkpoint may be read.
-        shard_bytes: The size of the safetensors files.
-        dtype: That of the weights, if it is not to stay as it is. float32 takes the master weights.
+        hf_config: The model that supplies the config and tokenizer, if `source` has none. For a
+            LoRA run it names the frozen base model, if that has moved.
+        trust: Whether to read the pickles in a Megatron-LM or DeepSpeed checkpoint, which can run
+            arbitrary code.
+        shard_bytes: The largest size of a safetensors file, unless one tensor alone is larger.
+        dtype: The dtype to write, or None to keep the stored one. With float32, a checkpoint's
+            master weights are written if it has them.
+
+    Raises:
+        UserError: `destination` is not empty, or `source` is unreadable or needs another argument.
     """
     destination = destination.resolve()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} already exists: choose a new or empty folder")
     folder = _newest_checkpoint(ModelSource.find(source).folder)
-    kind = _kind(folder)
+    kind = _detect_format(folder)
     if kind in ("megatron-lm", "zero") and not trust:
         raise UserError(
             f"{folder} is a {'DeepSpeed ZeRO' if kind == 'zero' else 'Megatron-LM'} checkpoint. It "
@@ -63,30 +68,34 @@ def convert(
         with atomic.new_folder(destination) as partial:
             write_model(partial, tensors, side_files, shard_bytes)
         return
-    hf_assets = _hf_assets(folder, kind, hf_config)
+    hf_assets = _find_hf_assets(folder, kind, hf_config)
     model = (
         ModelSource(folder).architecture()
         if kind in ("hf", "megatron") and hf_config is None
         else Architecture.read(hf_assets)
     )
-    weights = _open(folder, kind, model)
+    weights = _open_weights(folder, kind, model)
     if dtype == torch.float32 and isinstance(weights, torch_dist.TorchDistCheckpoint):
         weights = masters = torch_dist.MasterWeights(weights)
         if not masters.has(model.weights[0]):
-            log.warning(f"{folder} has no master weights that we can read: its own are widened")
+            log.warning(
+                f"{folder} has no master weights that we can read, so its model weights are "
+                "cast to float32"
+            )
     side_files = SideFiles.of(hf_assets)
-    whole = ModelSource(folder if kind in ("hf", "megatron") else hf_assets)
+    # This folder supplies the tensors that are not trained, such as a vision tower.
+    published = ModelSource(folder if kind in ("hf", "megatron") else hf_assets)
     with atomic.new_folder(destination) as partial:
         if to == "hf":
-            tensors = whole.as_published(hf_tensors(weights, model, dtype), model)
+            tensors = published.as_published(hf_tensors(weights, model, dtype), model)
             write_model(partial, tensors, side_files, shard_bytes)
         else:
             written = RankFile.write(partial, 0, whole_blocks(weights, model, dtype))
-            complete_checkpoint(partial, [written], side_files, whole, model, {})
+            complete_checkpoint(partial, [written], side_files, published, model, {})
 
 
 def _newest_checkpoint(folder: Path) -> Path:
-    """Of a run of ours, or of Megatron-LM's save folder, which names it in a file."""
+    """Return the newest checkpoint of a run or Megatron-LM save folder, or else `folder`."""
     if steps := saved_steps(folder / "checkpoints"):
         return steps[-1]
     if (pointer := folder / "latest_checkpointed_iteration.txt").exists():
@@ -95,7 +104,7 @@ def _newest_checkpoint(folder: Path) -> Path:
     return folder
 
 
-def _kind(folder: Path) -> Kind:
+def _detect_format(folder: Path) -> Kind:
     if ModelSource(folder).is_megatron:
         return "megatron"
     if (folder / "metadata.json").exists() and (folder / "common.pt").exists():
@@ -113,7 +122,8 @@ def _kind(folder: Path) -> Kind:
     raise UserError(f"{folder} holds no safetensors, torch_dist checkpoint or ZeRO checkpoint")
 
 
-def _hf_assets(folder: Path, kind: Kind, hf_config: str | None) -> Path:
+def _find_hf_assets(folder: Path, kind: Kind, hf_config: str | None) -> Path:
+    """Return the folder that has the model's Hugging Face config and tokenizer."""
     if hf_config is not None:
         name = str(Path(hf_config).parent) if Path(hf_config).is_file() else hf_config
         return ModelSource.find(name, weights=False).hf_assets
@@ -122,31 +132,34 @@ def _hf_assets(folder: Path, kind: Kind, hf_config: str | None) -> Path:
     return ModelSource(folder).hf_assets
 
 
-def _open(folder: Path, kind: Kind, model: Architecture) -> Weights:
+def _open_weights(folder: Path, kind: Kind, model: Architecture) -> Weights:
     if kind == "zero":
-        return _Zero(folder, model)
+        return _ZeroCheckpoint(folder, model)
     if kind == "megatron-lm":
         return torch_dist.TorchDistCheckpoint(folder, trusted=True)
     return ModelSource(folder).weights(model)
 
 
-class _Zero:
-    """The float32 master weights of a ZeRO checkpoint, through DeepSpeed's own reader."""
+class _ZeroCheckpoint:
+    """The float32 master weights of a ZeRO checkpoint, loaded with DeepSpeed's reader."""
 
     def __init__(self, folder: Path, model: Architecture) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             reader = import_extra("deepspeed.utils.zero_to_fp32", "deepspeed", "a ZeRO checkpoint")
-            root, tag = (
-                (folder, None) if (folder / "latest").is_file() else (folder.parent, folder.name)
-            )
+            # The user may name DeepSpeed's save folder, or one tagged checkpoint inside it.
+            is_save_folder = (folder / "latest").is_file()
+            root = folder if is_save_folder else folder.parent
+            tag = None if is_save_folder else folder.name
             state = reader.get_fp32_state_dict_from_zero_checkpoint(str(root), tag, lazy_mode=True)
-        self._folder, self._tensors = folder, model.storage.views(state)
+        self._folder = folder
+        self._tensors = model.storage.views(state)
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
+        """Return float32, which is the dtype of every master weight in a ZeRO checkpoint."""
         return torch.float32
 
     def read(self, blocks: Iterable[Block]) -> None:
-        """Only whole weights."""
+        """Fill each block's data. Every tensor is loaded in full, so pass complete weights."""
         for block in blocks:
             parts = {name: self._part(name, block.weight) for name in block.weight.parts}
             for name, region, view in block.pieces():

@@ -1,4 +1,8 @@
-"""A run's Hugging Face exports. One replaces only an older one that is still as we wrote it."""
+"""Write a run's Hugging Face exports without ever overwriting the user's files.
+
+The file `.exports.json` lists the step of each export, with its files' sizes and modification
+times. An export is replaced only if it still matches that list.
+"""
 
 import json
 import logging
@@ -13,62 +17,93 @@ from megatron_rl.runtime.errors import read_settings, writing
 
 log = logging.getLogger(__name__)
 
-MODEL, ADAPTER = "hf", "adapter"
+MODEL = "hf"
+ADAPTER = "adapter"
 
 
 def name_for_step(kind: str, step: int) -> str:
-    """Where an export from within the run goes, relative to `output_dir`."""
+    """Return the folder, relative to `output_dir`, for a step's `hf` or `adapter` export."""
     return f"{kind}_steps/step_{step}"
 
 
 class Exports:
-    """`starts` are the folders that the run starts from, which a resume needs again."""
+    """The export folders of one run, such as `hf/` and `adapter/`.
+
+    Args:
+        output_dir: The run's folder.
+        starts: The folders of the model and adapter that the run starts from. A resume needs them
+            again, so no export may replace them.
+    """
 
     def __init__(self, output_dir: Path, starts: Iterable[Path]) -> None:
-        self._output_dir, self._starts = output_dir, [each.resolve() for each in starts]
-        self._ledger = output_dir / ".exports.json"
+        self._output_dir = output_dir
+        self._starting_folders = [folder.resolve() for folder in starts]
+        self._record_file = output_dir / ".exports.json"
 
     def has_final(self, kind: str, step: int, checkpoint: Path) -> bool:
-        """Whether a run that has nothing left to train must leave its export alone."""
-        written, final = self._written(), self._output_dir / kind
-        if self._holds_model(kind):
+        """Return whether a finished run already has its final export, which must then be kept.
+
+        Args:
+            kind: `MODEL` or `ADAPTER`.
+            step: The run's last step.
+            checkpoint: The checkpoint of that step.
+        """
+        written = self._read_record()
+        final = self._output_dir / kind
+        if self._holds_starting_model(kind):
             return name_for_step(kind, step) in written
         if kind in written:
             return final.exists() and written[kind]["step"] >= step
-        # The first release kept no ledger, and exported after it had saved.
+        # A run folder without a record has its final export if that is newer than the checkpoint.
         saved_at = (checkpoint / MANIFEST).stat().st_mtime_ns
-        return any(changed_at >= saved_at for _, changed_at in _files(final).values())
+        return any(changed_at >= saved_at for _, changed_at in _file_stats(final).values())
 
     def write(self, name: str, step: int, fill: Callable[[Path], None]) -> Path:
-        """Returns the folder, which has another name if that one must stay."""
-        written = self._written()
+        """Write an export atomically, and add it to the record.
+
+        If the target folder holds a later step or the run's starting model, the export goes to
+        another folder instead. If the user has changed the target folder, it is first renamed to
+        `NAME.kept-TIME`.
+
+        Args:
+            name: The target folder, relative to `output_dir`.
+            step: The step whose weights are exported.
+            fill: A function that writes the export's files into the folder that it is given.
+
+        Returns:
+            The folder that was written.
+        """
+        written = self._read_record()
         is_newer = written.get(name, {"step": step})["step"] > step
-        if self._holds_model(name) or (is_newer and (self._output_dir / name).exists()):
-            why = "has a later step's weights" if is_newer else "is what the run starts from"
-            log.warning(f"{self._output_dir / name} {why}, and stays as it is")
-            other = name_for_step(name, step) if name in (MODEL, ADAPTER) else f"{name}.new"
-            return self.write(other, step, fill)
+        if self._holds_starting_model(name) or (is_newer and (self._output_dir / name).exists()):
+            reason = "has a later step's weights" if is_newer else "is what the run starts from"
+            log.warning(f"{self._output_dir / name} {reason}, and stays as it is")
+            other_name = name_for_step(name, step) if name in (MODEL, ADAPTER) else f"{name}.new"
+            return self.write(other_name, step, fill)
         folder = self._output_dir / name
         with atomic.new_folder(folder) as partial:
             fill(partial)
-            if folder.exists() and _files(folder) != written.get(name, {}).get("files"):
-                kept = folder.rename(
-                    folder.with_name(f"{folder.name}.kept-{time.time_ns() // 10**6}")
-                )
+            if folder.exists() and _file_stats(folder) != written.get(name, {}).get("files"):
+                milliseconds = time.time_ns() // 10**6
+                kept = folder.rename(folder.with_name(f"{folder.name}.kept-{milliseconds}"))
                 log.warning(f"{folder} may hold work of yours, and is now {kept.name}")
-        with writing(self._ledger):
-            entry = {"step": step, "files": _files(folder)}
-        atomic.replace_file(self._ledger, json.dumps(written | {name: entry}))
+        with writing(self._record_file):
+            entry = {"step": step, "files": _file_stats(folder)}
+        atomic.replace_file(self._record_file, json.dumps(written | {name: entry}))
         return folder
 
-    def _holds_model(self, name: str) -> bool:
+    def _holds_starting_model(self, name: str) -> bool:
         folder = (self._output_dir / name).resolve()
-        return any(start.is_relative_to(folder) for start in self._starts)
+        return any(start.is_relative_to(folder) for start in self._starting_folders)
 
-    def _written(self) -> dict[str, Any]:
-        return read_settings(self._ledger) if self._ledger.exists() else {}
+    def _read_record(self) -> dict[str, Any]:
+        return read_settings(self._record_file) if self._record_file.exists() else {}
 
 
-def _files(folder: Path) -> dict[str, list[int]]:
+def _file_stats(folder: Path) -> dict[str, list[int]]:
+    """Return [size, modification time in ns] for every file, by its path within the folder."""
     stats = {path: path.lstat() for path in folder.rglob("*") if not path.is_dir()}
-    return {str(p.relative_to(folder)): [s.st_size, s.st_mtime_ns] for p, s in stats.items()}
+    return {
+        str(path.relative_to(folder)): [stat.st_size, stat.st_mtime_ns]
+        for path, stat in stats.items()
+    }

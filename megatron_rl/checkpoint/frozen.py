@@ -1,4 +1,7 @@
-"""The model beneath an adapter, which a LoRA run's checkpoint names and does not hold."""
+"""Identify the frozen base model of a LoRA checkpoint, and merge the checkpoint into it.
+
+A LoRA run's checkpoint stores only the adapter, with the base model's folder and a checksum.
+"""
 
 import functools
 import logging
@@ -24,32 +27,55 @@ log = logging.getLogger(__name__)
 def describe_frozen(
     source: ModelSource, weights: Weights, model: Architecture, lora: Lora
 ) -> dict[str, Any]:
-    """The checksum is of the first and the last adapted matrix, which a merge would change."""
+    """Return the folder and a checksum of a LoRA run's frozen base model, to store in a checkpoint.
+
+    The checksum covers the first and the last adapted matrix. So it also tells the base model from
+    an export into which the adapter has been merged.
+
+    Args:
+        source: The base model's folder.
+        weights: The reader of the base model's weights.
+        model: The base model's architecture.
+        lora: The description of the adapter, which says which matrices are adapted.
+    """
     table = lora.table(model)
-    blocks = [Block.whole(each.base, torch.bfloat16) for each in table[:1] + table[-1:]]
+    blocks = [Block.whole(adapted.base, torch.bfloat16) for adapted in table[:1] + table[-1:]]
     weights.read(blocks)
     checksum = zlib.crc32(
-        b"".join(each.data.view(torch.uint8).numpy().tobytes() for each in blocks)
+        b"".join(block.data.view(torch.uint8).numpy().tobytes() for block in blocks)
     )
     return {"folder": str(source.folder.resolve()), "checksum": checksum}
 
 
 def refuse_other_frozen(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Compare two results of `describe_frozen`: an adapter fits only the weights that it had."""
+    """Raise `UserError` if an adapter's base model is not the one that it was trained on.
+
+    Args:
+        checkpoint: The checkpoint with the adapter, for the message.
+        saved: The result of `describe_frozen` that the checkpoint stores.
+        now: The result of `describe_frozen` for the base model that is about to be used.
+    """
     if saved["checksum"] != now["checksum"]:
         raise UserError(
             f"{checkpoint} holds an adapter for the weights that were in {saved['folder']}, and "
-            f"{now['folder']} now has others. A merged export would count the adapter twice"
+            f"{now['folder']} now has different weights. Name the original base model: a merged "
+            "export would count the adapter twice"
         )
 
 
 def merged_checkpoint(folder: Path, model_name: str | None, dtype: torch.dtype | None) -> Named:
-    """Return the tensors of the whole model that a LoRA run's checkpoint stands for.
+    """Return the tensors of a LoRA checkpoint's base model with the adapter merged into them.
 
     Args:
         folder: The checkpoint.
-        model_name: The frozen model, if it has moved since the run.
-        dtype: That of the result. With None it is the dtype of the run's own export.
+        model_name: The frozen base model, if it has moved since the run.
+        dtype: The dtype of the result. With None, it is the dtype of the run's final export.
+
+    Returns:
+        An iterator of (name, tensor) pairs, under the base model's Hugging Face names.
+
+    Raises:
+        UserError: The checkpoint is damaged, or the base model is missing or has changed.
     """
     manifest = Manifest.read(folder)
     manifest.verify(folder)
@@ -74,14 +100,14 @@ def merged_checkpoint(folder: Path, model_name: str | None, dtype: torch.dtype |
 
     # The adapter was trained on the frozen weights in the run's dtype, whatever the disk holds.
     run_dtype = checkpoint.dtype_of(blocks[0].weight)
-    frozen = functools.partial(hf_tensors, weights, model, run_dtype)
+    frozen_tensors = functools.partial(hf_tensors, weights, model, run_dtype)
     is_rounded = (dtype or run_dtype) == torch.bfloat16
-    lost_share = merge.lost_share(frozen()) if is_rounded else 0.0
+    lost_share = merge.lost_share(frozen_tensors()) if is_rounded else 0.0
     if lost_share > LARGEST_LOST_SHARE:
         outcome = "--dtype float32 keeps it" if dtype else "the merged model is in float32"
         log.warning(f"{describe_loss(lost_share)}: {outcome}")
         dtype = dtype or torch.float32
-    tensors = merge.weights(frozen(), widen=dtype == torch.float32)
+    tensors = merge.weights(frozen_tensors(), widen=dtype == torch.float32)
     if dtype == torch.bfloat16:
         fixed = {name for weight in model.weights if weight.is_fixed for name in weight.parts}
         tensors = (

@@ -1,4 +1,4 @@
-"""Writing a Hugging Face folder, shard by shard."""
+"""Write a Hugging Face model folder, one safetensors shard at a time."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -22,14 +22,25 @@ def write_model(
     side_files: SideFiles,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    """Write a model that `from_pretrained` loads, holding one shard at a time."""
-    shards, size, dtype = [], 0, None
+    """Write a model folder that `from_pretrained` loads, with only one shard in memory at a time.
+
+    Args:
+        folder: The folder to write into, which must exist.
+        tensors: The (name, tensor) pairs, under Hugging Face's names and with the embedding first.
+        side_files: The config, the tokenizer and the other files that are not weights.
+        shard_bytes: The largest size of a safetensors file, unless one tensor alone is larger.
+    """
+    shards = []
+    size = 0
+    dtype = None
     for number, shard in enumerate(in_shards(tensors, shard_bytes)):
         save_tensors(shard, folder / f"{number}.safetensors")
         shards.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
-        dtype = dtype or next(iter(shard.values())).dtype  # the embedding's
+        # The first tensor is the embedding, whose dtype is recorded as the model's.
+        dtype = dtype or next(iter(shard.values())).dtype
         shard.clear()
+    # The final file names contain the number of shards, which is known only now.
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
@@ -54,13 +65,17 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
-    """Gather a stream on the host, `limit` bytes at a time. A larger tensor goes alone."""
+    """Copy tensors to the CPU, and yield them by name in shards of at most `limit` bytes.
+
+    A tensor that is larger than the limit gets a shard to itself.
+    """
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > limit:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
         # safetensors refuses tensors that share memory, as the parts of one weight do.
         is_part = tensor.nbytes != tensor.untyped_storage().nbytes()
         shard[name] = tensor.to("cpu", copy=is_part).contiguous()
@@ -69,25 +84,33 @@ def in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dic
 
 
 def describe_weights(folder: Path, has_head: bool, dtype: str | None = None) -> None:
-    """Make the copied config true of the weights beside it, and leave it alone if it is.
+    """Update a folder's config.json to match its weights, and leave the file alone if it does.
 
-    Transformers loads in the config's dtype, which would round float32 weights away. Servers
-    ignore an output layer that the config calls tied.
+    Transformers loads weights in the config's dtype, which could round float32 weights. Servers
+    ignore an output layer that the config says is tied. Fields that describe the source's
+    quantization or weight file are removed.
+
+    Args:
+        folder: The model folder.
+        has_head: Whether the weights include a separate output layer.
+        dtype: The name of the weights' dtype, such as `"bfloat16"`, or None to keep the config's.
     """
     copied = json.loads((folder / "config.json").read_bytes())
 
-    def true_of_them(fields: dict[str, Any], is_whole: bool) -> dict[str, Any]:
+    def corrected(fields: dict[str, Any], is_top_level: bool) -> dict[str, Any]:
         stale = "transformers_weights", "quantization_config"
         fields = {key: value for key, value in fields.items() if key not in stale}
         if dtype is not None:
             keys = [key for key in ("dtype", "torch_dtype") if key in fields]
-            fields |= dict.fromkeys(keys or ["dtype"] * is_whole, dtype)
+            if not keys and is_top_level:
+                keys = ["dtype"]
+            fields |= dict.fromkeys(keys, dtype)
         if has_head and fields.get("tie_word_embeddings"):
             fields["tie_word_embeddings"] = False
         if fields.get("text_config"):
-            fields["text_config"] = true_of_them(fields["text_config"], False)
+            fields["text_config"] = corrected(fields["text_config"], is_top_level=False)
         return fields
 
-    config = true_of_them(copied, True)
+    config = corrected(copied, is_top_level=True)
     if config != copied:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

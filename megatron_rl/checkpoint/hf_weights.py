@@ -1,4 +1,4 @@
-"""A Hugging Face folder's weights, found as Transformers finds them."""
+"""Read the weights of a Hugging Face model folder, finding them as Transformers does."""
 
 import logging
 import re
@@ -14,22 +14,32 @@ from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 ROWS_COMPARED_AT_ONCE = 4096
 
 
 class Safetensors:
-    """Reads the blocks of our table from a folder, under whichever names that has."""
+    """A reader for slices of the weights in a Hugging Face model folder.
+
+    Args:
+        folder: The folder with config.json and the safetensors files.
+        storage: The names and layouts in which this model family stores its tensors.
+
+    Raises:
+        UserError: The folder has no safetensors weights, or a file is unreadable.
+    """
 
     def __init__(self, folder: Path, storage: Storage) -> None:
-        self._folder, self._storage = folder, storage
+        self._folder = folder
+        self._storage = storage
         self._config = read_settings(folder / "config.json")
         block = (self._config.get("quantization_config") or {}).get("weight_block_size")
         self._tensors = StoredTensors(self._files(), block)
         self._shapes = self._tensors.shapes
 
-    def has_own_head(self) -> bool:
-        """Whether an output layer is stored that differs from the embedding."""
+    def has_untied_head(self) -> bool:
+        """Return whether the folder stores an output layer that differs from the embedding."""
         embedding, head = map(self._stored_name, (HF_EMBEDDING, HF_HEAD))
         if embedding is None or head is None:
             return False
@@ -37,33 +47,41 @@ class Safetensors:
             return True
         for first in range(0, shape[0], ROWS_COMPARED_AT_ONCE):
             rows = slice(first, min(first + ROWS_COMPARED_AT_ONCE, shape[0]))
-            one, other = (self._tensors.read(name, rows).float() for name in (embedding, head))
-            if not one.equal(other):
+            embedding_rows, head_rows = (
+                self._tensors.read(name, rows).float() for name in (embedding, head)
+            )
+            if not embedding_rows.equal(head_rows):
                 return True
         return False
 
     def has_single_experts(self) -> bool:
-        """In the language model, and not in stacks."""
+        """Return whether the language model's experts are stored one by one, instead of stacked."""
         is_untrained = re.compile(self._storage.untrained).match
         return any(".experts.0." in name and not is_untrained(name) for name in self._shapes)
 
     def check(self, table: Iterable[Weight]) -> None:
-        """Refuse what is missing or misshapen, and name what is left over."""
+        """Check that every weight in `table` is stored with the right shape, and warn of extras.
+
+        Raises:
+            UserError: A tensor is missing, has the wrong shape, or is quantized in an unsupported
+                way.
+        """
         used = {self._find(name, weight)[0] for weight in table for name in weight.parts}
         used |= {*self._untrained_names(), *self._storage.spellings(HF_HEAD)}
         unused = sorted(self._shapes.keys() - used)
         if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
+            examples = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else "")
             log.warning(
                 f"{self._folder} holds {len(unused)} tensors that its config has no place for, "
-                f"which are left out as in Transformers: {', '.join(unused[:3])}"
-                + ", ..."
-                * (len(unused) > 3)
+                f"which are left out as in Transformers: {examples}"
             )
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
+        """Return the dtype that a weight is stored in. A quantized weight counts as bfloat16."""
         return self._tensors.dtype_of(self._find(next(iter(weight.parts)), weight)[0])
 
     def read(self, blocks: Iterable[Block]) -> None:
+        """Fill each block's data with its slice of the stored weight."""
         for block in blocks:
             for name, region, view in block.pieces():
                 stored, place = self._find(name, block.weight)
@@ -74,14 +92,16 @@ class Safetensors:
                     view.copy_(self._storage.view(expert, place.part, place.parts)[region])
 
     def untrained(self) -> Named:
-        """A vision tower and multi-token heads, under the names that they have here."""
-        return ((name, self._tensors.whole(name)) for name in self._untrained_names())
+        """Yield (stored name, tensor) for the vision tower and multi-token heads, if any."""
+        return ((name, self._tensors.read_dequantized(name)) for name in self._untrained_names())
 
     def _untrained_names(self) -> list[str]:
         return sorted(filter(re.compile(self._storage.untrained).match, self._shapes))
 
     def _files(self) -> list[Path]:
-        folder, named = self._folder, self._config.get("transformers_weights")
+        """Return the safetensors files that Transformers would load from the folder."""
+        folder = self._folder
+        named = self._config.get("transformers_weights")
         found = [
             name
             for name in ([named] if named else [SINGLE_FILE, INDEX])
@@ -100,10 +120,15 @@ class Safetensors:
         return [folder / name for name in sorted(set(shards))]
 
     def _stored_name(self, name: str) -> str | None:
-        return next((each for each in self._storage.spellings(name) if each in self._shapes), None)
+        return next(
+            (spelling for spelling in self._storage.spellings(name) if spelling in self._shapes),
+            None,
+        )
 
     def _find(self, name: str, weight: Weight) -> tuple[str, InStack | None]:
-        expected, found = [weight.parts[name], *weight.columns], self._stored_name(name)
+        """Return a tensor's stored name, and its place if it is inside a stack of experts."""
+        expected = [weight.parts[name], *weight.columns]
+        found = self._stored_name(name)
         if found is None and name == HF_EMBEDDING and self._config.get("tie_word_embeddings"):
             found = self._stored_name(HF_HEAD)
         place = None if found else self._storage.in_stack(name)
@@ -111,12 +136,14 @@ class Safetensors:
             found = self._stored_name(place.name)
             expected = [weight.stack[-1], *self._storage.shape_in_stack(expected, place.parts)]
         if found is None:
-            similar = [each for each in self._shapes if each.endswith(name.removeprefix("model."))]
-            raise UserError(
-                f"{self._folder} has no tensor {name}, which its config implies"
-                + "".join(f"; it has {each}" for each in similar[:1])
-            )
-        self._tensors.dtype_of(found)  # refuses one that we cannot read
+            similar = [
+                stored_name
+                for stored_name in self._shapes
+                if stored_name.endswith(name.removeprefix("model."))
+            ]
+            hint = f"; it has {similar[0]}" if similar else ""
+            raise UserError(f"{self._folder} has no tensor {name}, which its config implies{hint}")
+        self._tensors.dtype_of(found)  # This raises for an unsupported quantization.
         if self._shapes[found] != expected:
             raise UserError(
                 f"{self._folder}: {found} has the shape {self._shapes[found]}, "

@@ -1,4 +1,7 @@
-"""What makes a `torch_dist` folder ours: a format version, checksums and the run's progress."""
+"""The manifest `megatron_rl.json`: a checkpoint's format version, checksums and run progress.
+
+A `torch_dist` folder with this file is one that megatron_rl wrote.
+"""
 
 import json
 import zlib
@@ -11,13 +14,14 @@ from megatron_rl.runtime.errors import UserError
 
 MANIFEST = "megatron_rl.json"
 HF_ASSETS = "huggingface"
-# Version 2 adds to a run's progress, whose data position may count prompts that do not fit.
-# Version 3 adds the fingerprints of the weights that the run started from.
+# In version 1, the data position counts only the prompts that fit the length limit. In later
+# versions it may count all of them. Version 3 also has the fingerprints of the weights that the run
+# started from, and one more entry for the data cursor.
 FORMAT_VERSION = 3
 
 
 class DamagedCheckpoint(UserError):
-    """A file is missing or has changed, so a resume falls back to an older checkpoint."""
+    """A checkpoint has a missing or changed file, so a resume must try an older one."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,14 @@ class Manifest:
     """A checkpoint's `megatron_rl.json`, which is written after all its other files."""
 
     checksums: dict[str, int]
-    """The CRC-32 of each file."""
+    """The checksums map each file's path within the checkpoint to its CRC-32."""
     progress: dict[str, Any] = field(default_factory=dict)
-    """Empty for a converted model."""
+    """The progress holds the step and the other state of a run. A converted model has none."""
     unstacked_experts: bool = False
-    """The model came with each expert's tensors apart, in a family that stacks them."""
+    """This flag is true if the source stored experts one by one, though its family stacks them."""
 
     def write(self, folder: Path) -> None:
+        """Write the manifest into a checkpoint folder. A converted model gets format version 1."""
         version = FORMAT_VERSION if self.progress else 1
         fields = {name: value for name, value in asdict(self).items() if value is not False}
         text = json.dumps({"format_version": version, **fields}, indent=2)
@@ -39,6 +44,12 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the manifest of a checkpoint folder.
+
+        Raises:
+            DamagedCheckpoint: The manifest is missing or malformed.
+            UserError: The checkpoint has a newer format version than this release reads.
+        """
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
             if (version := fields["format_version"]) in range(1, FORMAT_VERSION + 1):
@@ -48,7 +59,16 @@ class Manifest:
         raise UserError(f"{folder} has format version {version}, which needs a newer megatron_rl")
 
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
-        """Check this rank's share of the files."""
+        """Check a share of the checkpoint's files against their checksums.
+
+        Args:
+            folder: The checkpoint.
+            rank: The caller's rank, which selects every `ranks`-th file.
+            ranks: The number of ranks that share the work. With 1, all files are checked.
+
+        Raises:
+            DamagedCheckpoint: A file is missing or has changed.
+        """
         for name in sorted(self.checksums)[rank::ranks]:
             if not (folder / name).exists():
                 raise DamagedCheckpoint(f"{folder / name} is missing")
@@ -57,7 +77,7 @@ class Manifest:
 
 
 def checksums(folder: Path, paths: Iterable[Path]) -> dict[str, int]:
-    """The CRC-32 of each of these that is a file, by its path within the folder."""
+    """Return the CRC-32 of every regular file among `paths`, by its path relative to `folder`."""
     return {str(path.relative_to(folder)): _crc32(path) for path in paths if path.is_file()}
 
 

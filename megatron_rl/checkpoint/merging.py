@@ -1,4 +1,4 @@
-"""Merging an adapter into its model for an export, in a dtype that keeps what it learnt."""
+"""Merge a LoRA adapter into its base model, and measure how much of it bfloat16 would lose."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,45 +9,62 @@ from torch import Tensor
 from megatron_rl.model.lora.adapter import Adapted, merged
 from megatron_rl.model.weights import Named
 
+# If rounding to bfloat16 would lose more of the adapter's change, the export is in float32.
 LARGEST_LOST_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Merge:
-    """An adapter to merge into frozen weights.
+    """A LoRA adapter that is ready to be merged into the frozen base weights.
 
-    The trainer adds the adapter's product to each layer's output, so a change that is far smaller
-    than a bfloat16 weight's last digit still counts there. Added to the weight, it is rounded away.
+    In training, the adapter's product is added to each layer's output, so even a change far below
+    the precision of a bfloat16 weight has an effect. Added to the weight itself, such a change is
+    rounded away.
     """
 
     table: Sequence[Adapted]
+    """The table lists the adapted matrices with their ranks and scales."""
     factors: Mapping[str, Tensor]
+    """The factors are the adapter's A and B matrices by name."""
 
     def lost_share(self, frozen: Named) -> float:
-        """Return the norm of the rounding error in bfloat16, over the norm of the change."""
+        """Return the fraction of the adapter's change that merging in bfloat16 would lose.
+
+        Args:
+            frozen: The base model's (name, tensor) pairs.
+
+        Returns:
+            The norm of the rounding error divided by the norm of the change, over all adapted
+            matrices. It is 0 if the adapter changes nothing.
+        """
         squared_error = 0.0
         squared_change = 0.0
-        for before, after in self._before_and_after(frozen):
-            squared_error += float((after.bfloat16() - after).square().sum())
-            squared_change += float((after - before).square().sum())
+        for base, adapted in self._base_and_merged(frozen):
+            squared_error += float((adapted.bfloat16() - adapted).square().sum())
+            squared_change += float((adapted - base).square().sum())
         return math.sqrt(squared_error / squared_change) if squared_change else 0.0
 
     def weights(self, frozen: Named, widen: bool) -> Named:
-        """Yield the merged weights: in float32 with `widen`, and else in their own dtypes."""
+        """Yield the base model's (name, tensor) pairs with the adapter merged in.
+
+        Args:
+            frozen: The base model's (name, tensor) pairs.
+            widen: If true, all weights become float32. Otherwise each keeps its dtype.
+        """
         if widen:
             frozen = ((name, weight.float()) for name, weight in frozen)
         return merged(frozen, self.table, self.factors)
 
-    def _before_and_after(self, frozen: Named) -> Iterator[tuple[Tensor, Tensor]]:
+    def _base_and_merged(self, frozen: Named) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each adapted weight without and with the adapter, in float32."""
         matrices = {name: matrix for matrix in self.table for name in matrix.base.parts}
         for name, weight in frozen:
             if name in matrices:
-                before = weight.float()
-                ((_, after),) = merged(iter([(name, before)]), [matrices[name]], self.factors)
-                yield before, after
+                base = weight.float()
+                ((_, adapted),) = merged(iter([(name, base)]), [matrices[name]], self.factors)
+                yield base, adapted
 
 
 def describe_loss(lost_share: float) -> str:
-    """Say what bfloat16 does to a merged adapter."""
+    """Return the phrase that tells the user what fraction of an adapter bfloat16 loses."""
     return f"rounding to bfloat16 loses {lost_share:.0%} of the adapter's change"

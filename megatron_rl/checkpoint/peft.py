@@ -1,4 +1,4 @@
-"""An adapter's folder, as PEFT reads and writes it."""
+"""Read and write LoRA adapter folders in PEFT's format."""
 
 import json
 import logging
@@ -23,26 +23,34 @@ from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 WRAPPER = "base_model.model."
-"""What PEFT puts before a module's name in the Transformers model."""
+"""PEFT puts this prefix before a module's name in the Transformers model."""
 _NAME = re.compile(r"(?P<prefix>.*?)(?P<module>layers\.\d+\..+)\.lora_(?P<factor>[AB])\.weight")
 
 
-class _Stored(NamedTuple):
-    """One A and one B in an adapter's file."""
+class _StoredPair(NamedTuple):
+    """The A and B matrices of one module in an adapter's file."""
 
-    pefts_name: str
-    """The name that the config's patterns are matched with."""
+    peft_name: str
+    """The patterns in PEFT's config are matched against this name of the module."""
     a: Tensor
     b: Tensor
 
 
 def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture) -> None:
-    """Write our table's factors as a folder that `PeftModel.from_pretrained` loads."""
+    """Write a LoRA adapter as a folder that `PeftModel.from_pretrained` loads.
+
+    Args:
+        folder: The folder to write into, which must exist.
+        factors: The (name, tensor) pairs of the adapter's A and B matrices, under our names.
+        lora: The adapted modules, with their ranks and PEFT's config.
+        model: The base model's architecture.
+    """
     tensors = {
         f"{prefix}{name.removeprefix('model.')}.weight": tensor.contiguous().clone()
-        for name, tensor in _as_peft_has_them(lora, model, dict(factors))
+        for name, tensor in _in_peft_layout(lora, model, dict(factors))
         for prefix in lora.prefixes
     }
     save_tensors(tensors, folder / WEIGHTS)
@@ -50,7 +58,14 @@ def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture)
 
 
 def first_adapter(config: Config, model: Architecture, folder: Path | None) -> Adapter | None:
-    """`folder` is that of `model.lora.path`."""
+    """Return the adapter that a run starts from, or None if the run trains all weights.
+
+    Args:
+        config: The run's settings.
+        model: The base model's architecture.
+        folder: The folder that `model.lora.path` names. With None, a new adapter is initialized
+            from the run's seed.
+    """
     if config.model.lora is None:
         return None
     if folder is not None:
@@ -59,9 +74,15 @@ def first_adapter(config: Config, model: Architecture, folder: Path | None) -> A
 
 
 def with_adapters_template(config: Config, hf_assets: Path, folder: Path | None) -> Config:
-    """Render chats with the template in the adapter's folder, unless the config gives one.
+    """Return the config with the adapter's chat template, if it differs from the base model's.
 
-    An adapter that was trained with another template than its model's is saved with that template.
+    An adapter that was trained with a different template is saved with that template. A template
+    that the config itself gives still takes precedence.
+
+    Args:
+        config: The run's settings.
+        hf_assets: The folder with the base model's tokenizer.
+        folder: The adapter's folder, or None if the run does not start from a saved adapter.
     """
     template = as_one_template(stored_templates(folder)) if folder else None
     if template is None or template == as_one_template(stored_templates(hf_assets)):
@@ -72,14 +93,19 @@ def with_adapters_template(config: Config, hf_assets: Path, folder: Path | None)
 
 
 def read_adapter(folder: Path, model: Architecture) -> Adapter:
-    """Read an adapter that gives the same logits here as in PEFT, or refuse it with the cause."""
+    """Read a PEFT adapter folder for the base model `model`.
+
+    Raises:
+        UserError: The adapter is for another model, or would not give the logits that PEFT gives.
+            The message names the field or tensor that is the cause.
+    """
     _require_files(folder)
     fields = read_settings(folder / CONFIG)
-    config = PeftConfig.checked(fields, folder / CONFIG)
-    prefixes, stored = _by_module(folder, model)
-    pairs = dict(_one_by_one(stored, config, model))
+    config = PeftConfig.from_json(fields, folder / CONFIG)
+    prefixes, stored = _read_pairs(folder, model)
+    pairs = dict(_unstack_experts(stored, config, model))
     modules = {
-        for_all_experts(module): (len(pair.a), config.scale(pair.pefts_name))
+        for_all_experts(module): (len(pair.a), config.scale(pair.peft_name))
         for module, pair in pairs.items()
     }
     lora = Lora(modules, fields, prefixes)
@@ -104,34 +130,41 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
         raise UserError(f"{folder} adapts {next(iter(pairs))}, which is no matrix of this model")
 
     def factor(name: str, shape: Sequence[int]) -> Tensor:
-        own = factors.get(name, torch.zeros(shape[0], 0))
-        return F.pad(own, (0, shape[1] - own.shape[1]))
+        # Parts of a fused matrix can have a lower rank or no adapter, so zeros fill the columns.
+        stored_factor = factors.get(name, torch.zeros(shape[0], 0))
+        return F.pad(stored_factor, (0, shape[1] - stored_factor.shape[1]))
 
     return Adapter(lora, factor)
 
 
-def _as_peft_has_them(lora: Lora, model: Architecture, factors: Mapping[str, Tensor]) -> Named:
-    """For a stack of experts, A is [experts x rank, inputs] and B is [outputs, rank x experts]."""
-    named = lora.peft_config.get("target_parameters") or ()
+def _in_peft_layout(lora: Lora, model: Architecture, factors: Mapping[str, Tensor]) -> Named:
+    """Yield the adapter's A and B matrices under PEFT's module names and in its layout.
+
+    For a stack of experts, A is [experts x rank, inputs] and B is [outputs, rank x experts].
+    """
+    target_parameters = lora.peft_config.get("target_parameters") or ()
     stacks: dict[str, dict[str, list[Sequence[Tensor]]]] = {}
     for pair in (pair for adapted in lora.table(model) for pair in adapted.pairs):
-        own = factors[f"{pair.module}.lora_A"], _joined_b(pair, model, factors)
+        a_and_b = factors[f"{pair.module}.lora_A"], _joined_b(pair, model, factors)
         expert = re.fullmatch(r"(.*\.experts)\.\d+\.(\w+)", pair.module)
-        if expert and any(each.endswith((GATE_UP, "down_proj")) for each in named):
-            stacks.setdefault(expert[1], {}).setdefault(expert[2], []).append(own)
+        if expert and any(
+            parameter.endswith((GATE_UP, "down_proj")) for parameter in target_parameters
+        ):
+            stacks.setdefault(expert[1], {}).setdefault(expert[2], []).append(a_and_b)
         else:
-            module = model.storage.in_memory(pair.module) if named else pair.module
-            yield from zip((f"{module}.lora_A", f"{module}.lora_B"), own, strict=True)
+            module = model.storage.in_memory(pair.module) if target_parameters else pair.module
+            yield from zip((f"{module}.lora_A", f"{module}.lora_B"), a_and_b, strict=True)
     for owner, by_matrix in stacks.items():
         for matrix, experts in by_matrix.items():
             # PEFT wraps the experts once for each matrix, and gate and up come first.
             is_inner = matrix == GATE_UP and len(by_matrix) == 2
-            module = model.storage.in_memory(owner) + ".base_layer" * is_inner
+            module = model.storage.in_memory(owner) + (".base_layer" if is_inner else "")
             yield f"{module}.lora_A", torch.cat([a for a, _ in experts])
             yield f"{module}.lora_B", torch.stack([b for _, b in experts], dim=2).flatten(1)
 
 
 def _joined_b(pair: Pair, model: Architecture, factors: Mapping[str, Tensor]) -> Tensor:
+    """Join the B matrices of the parts that share one A, in the row order of the stored matrix."""
     parts = [factors[f"{part}.lora_B"][:, : pair.rank] for part in pair.covers]
     joined = torch.cat(parts)
     for number, part in enumerate(parts):
@@ -142,14 +175,20 @@ def _joined_b(pair: Pair, model: Architecture, factors: Mapping[str, Tensor]) ->
 def _require_files(folder: Path) -> None:
     for name in (CONFIG, WEIGHTS):
         if not (folder / name).exists():
-            pickled = ". Pickled ones are not read" * (folder / "adapter_model.bin").exists()
+            has_pickle = (folder / "adapter_model.bin").exists()
+            pickled = (
+                ". Pickled adapters are not read: save it as safetensors" if has_pickle else ""
+            )
             raise UserError(f"model.lora.path: {folder} has no {name}{pickled}")
 
 
 def _check_against_config(
     config: PeftConfig, path: Path, name: str, pair: Pair, model: Architecture
 ) -> None:
-    """PEFT builds an adapter from its config alone, and then skips tensors that have no place."""
+    """Raise if PEFT would load a module's stored factors differently from us.
+
+    PEFT builds an adapter from its config alone, and then skips tensors that have no place in it.
+    """
     if pair.rank != config.rank(name):
         raise UserError(
             f"{path}: `r` and `rank_pattern` give {name} the rank {config.rank(name)}, and its "
@@ -165,14 +204,14 @@ def _check_against_config(
     # PEFT adapts routers and stacks of experts as parameters, whichever field names them.
     is_router = model.experts and name.endswith(f".{model.experts.router_name}")
     is_parameter = is_router or (".experts." in name and not is_single_expert)
-    if not is_parameter and (field := config.field_that_leaves_out(name)):
+    if not is_parameter and (field := config.excluding_field(name)):
         raise UserError(
             f"{path}: `{field}` leaves out {name}, which has tensors that PEFT would ignore"
         )
 
 
-def _by_module(folder: Path, model: Architecture) -> tuple[list[str], dict[str, _Stored]]:
-    """Return the prefixes of the file's names, and the factors by our name of each module."""
+def _read_pairs(folder: Path, model: Architecture) -> tuple[list[str], dict[str, _StoredPair]]:
+    """Return the prefixes of the file's tensor names, and each module's A and B by our name."""
     storage = model.storage
     tensors = StoredTensors([folder / WEIGHTS])
     known_prefixes = [WRAPPER + prefix for prefix in (*storage.live_prefixes, storage.prefix)]
@@ -194,26 +233,29 @@ def _by_module(folder: Path, model: Architecture) -> tuple[list[str], dict[str, 
             )
         module = storage.our_name(f"model.{found['module']}")
         names[module] = found["prefix"].removeprefix(WRAPPER) + found["module"]
-        factors.setdefault(module, {})[found["factor"]] = tensors.whole(name)
+        factors.setdefault(module, {})[found["factor"]] = tensors.read_dequantized(name)
         prefixes.add(found["prefix"])
     if left_out:
         log.warning(f"{folder} also adapts what we do not run, which is left out: {left_out[0]}")
-    for module in (module for module, pair in factors.items() if len(pair) != 2):
-        raise UserError(f"{folder} has only one of A and B for {module}")
+    for module, pair in factors.items():
+        if len(pair) != 2:
+            raise UserError(f"{folder} has only one of A and B for {module}")
     if not factors:
         raise UserError(f"{folder / WEIGHTS} adapts no matrix of the language model")
-    stored = {module: _Stored(names[module], f["A"], f["B"]) for module, f in factors.items()}
+    stored = {
+        module: _StoredPair(names[module], pair["A"], pair["B"]) for module, pair in factors.items()
+    }
     return sorted(prefixes), stored
 
 
-def _one_by_one(
-    stored: Mapping[str, _Stored], config: PeftConfig, model: Architecture
-) -> Iterator[tuple[str, _Stored]]:
+def _unstack_experts(
+    stored: Mapping[str, _StoredPair], config: PeftConfig, model: Architecture
+) -> Iterator[tuple[str, _StoredPair]]:
     """Yield the factors of each module, with stacks of experts taken apart."""
     for module, (name, a, b) in stored.items():
         owner = module.removesuffix(".base_layer")
         if not (owner.endswith(".experts") and model.experts):
-            yield module, _Stored(name, a, b)
+            yield module, _StoredPair(name, a, b)
             continue
         count = model.experts.count
         targets_down = any(end.endswith("down_proj") for end in config.target_parameters or ())
@@ -221,4 +263,4 @@ def _one_by_one(
         name = f"{name.removesuffix('.base_layer')}.{'down_proj' if is_down else GATE_UP}"
         matrix = model.storage.expert_names[2] if is_down else GATE_UP
         for number, experts_a in enumerate(a.tensor_split(count)):
-            yield f"{owner}.{number}.{matrix}", _Stored(name, experts_a, b[:, number::count])
+            yield f"{owner}.{number}.{matrix}", _StoredPair(name, experts_a, b[:, number::count])

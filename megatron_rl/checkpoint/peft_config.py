@@ -1,7 +1,7 @@
-"""An adapter's `adapter_config.json`, read as PEFT reads it.
+"""Read an adapter's `adapter_config.json` as PEFT reads it.
 
-An adapter either gives the logits that PEFT gives, or is refused with the name of the field that
-is the cause. So the fields are an allowlist: a field that is not listed here must be switched off.
+An adapter either gives the logits that PEFT gives, or is refused with the name of the field that is
+the cause. So the fields are an allowlist: a field that is not listed here must be switched off.
 """
 
 import re
@@ -16,16 +16,16 @@ from megatron_rl.runtime.errors import UserError
 
 Value = TypeVar("Value")
 
-# These do not change what a saved adapter computes in a linear layer. The `_config` fields only
-# give details of an `init_lora_weights`, which is checked itself.
+# These fields do not change what a saved adapter computes in a linear layer. The `_config` fields
+# only give details of an `init_lora_weights`, which is checked separately.
 HARMLESS_FIELDS = (
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "qalora_group_size"),
     *("megatron_core", "runtime_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 )
-# The other ways to start an adapter, such as PiSSA, also change the model beneath it.
-PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "nora", "mica")
+# Other values of `init_lora_weights`, such as PiSSA, also change the base model's weights.
+SUPPORTED_INITS = ("gaussian", "eva", "orthogonal", "nora", "mica")
 ALL_LINEAR = "all-linear"
 
 
@@ -37,26 +37,26 @@ def _checked_pattern(pattern: str) -> str:
     return pattern
 
 
-def _checked_start(start: bool | str | None) -> bool | str | None:
-    if isinstance(start, str) and start.lower() not in PLAIN_STARTS:
+def _checked_init(init: bool | str | None) -> bool | str | None:
+    if isinstance(init, str) and init.lower() not in SUPPORTED_INITS:
         raise ValueError(
-            f"only true, false, {', '.join(PLAIN_STARTS)} leave the model's weights as they are"
+            f"only true, false, {', '.join(SUPPORTED_INITS)} leave the model's weights as they are"
         )
-    return start
+    return init
 
 
 Pattern = Annotated[str, AfterValidator(_checked_pattern)]
 
 
 class PeftConfig(pydantic.BaseModel):
-    """The fields of PEFT's `LoraConfig` that we compute, with PEFT's defaults."""
+    """The fields of PEFT's `LoraConfig` that megatron_rl implements, with PEFT's defaults."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="allow")
 
     peft_type: Literal["LORA"]
     task_type: Literal["CAUSAL_LM"] | None = None
     bias: Literal["none"] = "none"
-    init_lora_weights: Annotated[bool | str | None, AfterValidator(_checked_start)] = True
+    init_lora_weights: Annotated[bool | str | None, AfterValidator(_checked_init)] = True
     r: PositiveInt = 8
     lora_alpha: FiniteFloat = 8
     use_rslora: bool | None = False
@@ -69,8 +69,16 @@ class PeftConfig(pydantic.BaseModel):
     layers_pattern: Pattern | list[Pattern] | None = None
 
     @classmethod
-    def checked(cls, fields: Any, path: Path) -> Self:
-        """Check the JSON that was read from `path`."""
+    def from_json(cls, fields: Any, path: Path) -> Self:
+        """Validate the parsed contents of an `adapter_config.json`.
+
+        Args:
+            fields: The parsed JSON.
+            path: The file that it came from, for messages.
+
+        Raises:
+            UserError: A field is missing, is invalid, or switches on an unsupported feature.
+        """
         if not isinstance(fields, dict):
             raise UserError(f"{path} must hold a JSON object, and has {fields!r:.60}")
         try:
@@ -88,39 +96,43 @@ class PeftConfig(pydantic.BaseModel):
         return config
 
     def rank(self, module: str) -> int:
-        """Return the rank of a module, given by its whole name in the Transformers model."""
+        """Return the LoRA rank of a module, given its full name in the Transformers model."""
         return _first_match(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
-        """Return the factor by which a module's `B A` is multiplied."""
+        """Return the LoRA scale of a module: the factor by which its `B A` is multiplied."""
         alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
         rank = self.rank(module)
         return alpha / (rank**0.5 if self.use_rslora else rank)
 
-    def field_that_leaves_out(self, module: str) -> str | None:
-        """Return the field by which PEFT would give a linear layer no adapter, if there is one."""
-        if self.exclude_modules and _names(self.exclude_modules, module):
+    def excluding_field(self, module: str) -> str | None:
+        """Return the config field, if any, that keeps PEFT from adapting a linear layer.
+
+        Args:
+            module: The layer's full name in the Transformers model.
+        """
+        if self.exclude_modules and _selects(self.exclude_modules, module):
             return "exclude_modules"
         targets = self.target_modules
         # With no targets at all, PEFT takes the family's defaults, which it also saved.
         has_defaults = targets is None and self.target_parameters is None
         if has_defaults or (isinstance(targets, str) and targets.lower() == ALL_LINEAR):
             return None
-        if not targets or not _names(targets, module):
+        if not targets or not _selects(targets, module):
             return "target_modules"
-        # The layers limit only the targets that are given by the end of a name.
+        # `layers_to_transform` limits only the targets that are listed as suffixes of names.
         if isinstance(targets, str) or module in targets or self.layers_to_transform in (None, []):
             return None
-        lists = _listed(self.layers_pattern or "layers")
-        found = re.search(rf"(?:^|\.)(?:{'|'.join(lists)})\.(?P<layer>\d+)\.", module)
+        list_names = _as_list(self.layers_pattern or "layers")
+        found = re.search(rf"(?:^|\.)(?:{'|'.join(list_names)})\.(?P<layer>\d+)\.", module)
         if not found:
             return "layers_pattern"
-        is_listed = int(found["layer"]) in _listed(self.layers_to_transform)
+        is_listed = int(found["layer"]) in _as_list(self.layers_to_transform)
         return None if is_listed else "layers_to_transform"
 
 
-def _names(selection: str | list[str], module: str) -> bool:
-    """A string is a pattern for whole names, and a list holds the ends of names."""
+def _selects(selection: str | list[str], module: str) -> bool:
+    """Return whether a regular expression, or a list of suffixes, matches a module's name."""
     if isinstance(selection, str):
         return re.fullmatch(selection, module) is not None
     return f".{module}".endswith(tuple(f".{end}" for end in selection))
@@ -134,5 +146,5 @@ def _first_match(patterns: Mapping[str, Value] | None, module: str, default: Val
     return default
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]

@@ -1,8 +1,8 @@
-"""The files of an export other than its weights: its config, tokenizer, template and stop tokens.
+"""The side files of an export: its config, tokenizer, chat template and generation settings.
 
-An export is the model that was trained. Loaded with Transformers or a server and nothing else, it
-renders prompts, picks tokens and ends its turns as the run's own engine did. Every folder that we
-write gets its side files from `SideFiles`, which is the one place that enforces this.
+Loaded with Transformers or a server and nothing else, an export must render prompts, sample tokens
+and end its turns as the run did. Every model folder that megatron_rl writes gets its side files
+from `SideFiles`, which is the one place that enforces this.
 """
 
 import json
@@ -41,11 +41,12 @@ NOT_SAMPLING_FIELDS = (
 
 @dataclass(frozen=True)
 class SideFiles:
-    """A model's own side files, and the changes that make them true of a run."""
+    """The files of a model other than its weights, with the changes that make them match a run."""
 
     source: Path
+    """The unchanged files are copied from this folder."""
     changes: Mapping[str, str | None]
-    """The new text of a file by its path in the folder, or None to leave the file out."""
+    """The changes map a file's relative path to its new text, or to None to leave it out."""
 
     @classmethod
     def of(
@@ -55,28 +56,29 @@ class SideFiles:
         end_ids: Sequence[int] = (),
         template: str | None = None,
     ) -> Self:
-        """Work out the side files of a model that was trained from `source`.
+        """Work out the side files for a model that was trained from the model in `source`.
 
         Args:
-            source: The folder with the model's config and tokenizer.
-            config: The run's settings. Without them, the files describe our engine's defaults.
-            end_ids: Further tokens that ended a response in the run, such as a teacher's.
-            template: The extended chat template, if SFT rows' `tools` needed one.
+            source: The folder with the starting model's config and tokenizer.
+            config: The run's settings. With None, the files describe the default settings.
+            end_ids: Further token ids that ended a response in the run, such as a teacher's EOS.
+            template: The chat template that SFT used, if it had to be extended to show rows'
+                `tools`.
         """
         data = config.data if config else DataConfig()
         if config and config.rollout.has_turns:
-            template = _template_of_episodes(source, data)
+            template = _tool_template(source, data)
         if template:
             variables = {**data.chat_template_kwargs, "chat_template": template}
             data = data.model_copy(update={"chat_template_kwargs": variables})
         changes = template_changes(source, trained_templates(source, data))
         stored = _stored_generation_config(source)
-        end_ids = list(dict.fromkeys([*_models_end_ids(source, data), *end_ids]))
+        end_ids = list(dict.fromkeys([*_model_end_ids(source, data), *end_ids]))
         fields = _with_end_ids(stored, end_ids)
         if config and config.rollout.source != "file":
-            fields = _with_runs_sampling(fields, config.rollout)
+            fields = _with_run_sampling(fields, config.rollout)
         if fields != stored:
-            # With this flag, Transformers 4 may take the fields from config.json after all.
+            # If the export kept this flag, Transformers 4 could take the fields from config.json.
             fields.pop("_from_model_config", None)
             changes[GENERATION_CONFIG] = json.dumps(fields, indent=2) + "\n"
         model_config = read_settings(source / MODEL_CONFIG)
@@ -85,10 +87,11 @@ class SideFiles:
         return cls(source, changes)
 
     def for_adapter(self) -> Self:
-        """Return the side files of an adapter's folder.
+        """Return these side files as a LoRA adapter's folder needs them, without config.json.
 
-        With a config.json, Transformers would take that folder for a whole model. But config.json
-        can overrule the tokenizer's class, so the class that it leads to is written down instead.
+        Transformers would take a folder with a config.json for a complete model. But config.json
+        can also override the tokenizer's class, so the resulting class is written into the
+        tokenizer's config.
         """
         changes = {**self.changes, MODEL_CONFIG: None}
         if (self.source / TOKENIZER_CONFIG).exists() and (name := _tokenizer_class(self.source)):
@@ -98,8 +101,8 @@ class SideFiles:
         return replace(self, changes=changes)
 
     def write(self, folder: Path) -> None:
-        """Write all of the model's files but its weights and hidden files."""
-        # Listed first, since the destination may lie inside the source.
+        """Write the side files into `folder`, with the changes and without hidden files."""
+        # The files are listed before any is written, because `folder` may be inside the source.
         names = {str(path.relative_to(self.source)) for path in _side_files_in(self.source)}
         for name in sorted(names.union(self.changes)):
             text = self.changes.get(name)
@@ -112,14 +115,14 @@ class SideFiles:
                 (folder / name).write_text(text, "utf-8")
 
 
-def _template_of_episodes(source: Path, data: DataConfig) -> str | None:
-    """Return the extended template, if any, that showed agents' and environments' tools."""
+def _tool_template(source: Path, data: DataConfig) -> str | None:
+    """Return the chat template that was extended to show tools, or None if none was needed."""
     support = Tokenizer(source, data.chat_template_kwargs).template.tool_support(ChatOptions())
     return support.extended_template
 
 
-def _models_end_ids(source: Path, data: DataConfig) -> list[int]:
-    """Return the ids at which our engine ends this model's responses."""
+def _model_end_ids(source: Path, data: DataConfig) -> list[int]:
+    """Return the token ids at which a run ends this model's responses."""
     tokenizer = Tokenizer(source, data.chat_template_kwargs)
     try:
         return tokenizer.eos_ids if tokenizer.has_files else []
@@ -132,7 +135,8 @@ def _models_end_ids(source: Path, data: DataConfig) -> list[int]:
 def _tokenizer_class(source: Path) -> str | None:
     try:
         return type(AutoTokenizer.from_pretrained(source, trust_remote_code=False)).__name__
-    except Exception:  # its libraries' errors have no common base; `_models_end_ids` has warned
+    except Exception:
+        # Tokenizer libraries raise many types, and `_model_end_ids` has already logged a warning.
         return None
 
 
@@ -151,14 +155,14 @@ def _stored_generation_config(folder: Path) -> dict[str, Any]:
 
 
 def _with_end_ids(fields: dict[str, Any], end_ids: Sequence[int]) -> dict[str, Any]:
-    """List all of these ids as EOS. Transformers' `generate` ignores the tokenizer's own EOS."""
+    """List all of `end_ids` as EOS. Transformers' `generate` ignores the tokenizer's EOS."""
     if _listed_eos(fields).issuperset(end_ids):
         return dict(fields)
     return fields | {"eos_token_id": list(end_ids)}
 
 
 def _without_stale_eos(config: dict[str, Any], end_ids: Sequence[int]) -> dict[str, Any]:
-    """Correct an EOS in config.json that ended no response. SGLang would stop at it."""
+    """Replace an EOS in config.json that ended no response in the run. SGLang would stop at it."""
     if config.get("text_config"):
         config = config | {"text_config": _without_stale_eos(config["text_config"], end_ids)}
     return (
@@ -172,8 +176,8 @@ def _listed_eos(fields: Mapping[str, Any]) -> set[int]:
     return {token for token in ids if token is not None}
 
 
-def _with_runs_sampling(fields: dict[str, Any], rollout: RolloutConfig) -> dict[str, Any]:
-    """Replace the model's sampling settings and penalties, which the run's engine never applied."""
+def _with_run_sampling(fields: dict[str, Any], rollout: RolloutConfig) -> dict[str, Any]:
+    """Replace the model's sampling settings and penalties with the settings that the run used."""
     kept = {name: value for name, value in fields.items() if name in NOT_SAMPLING_FIELDS}
     if kept.get("max_new_tokens"):  # vLLM cuts every response at this length
         kept["max_new_tokens"] = max(kept["max_new_tokens"], rollout.max_new_tokens)

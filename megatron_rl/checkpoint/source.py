@@ -1,4 +1,4 @@
-"""The model that `model.path` names: on the hub, in a folder, or converted."""
+"""Find and open the model that `model.path` names: on the Hub, in a folder, or as a checkpoint."""
 
 import contextlib
 import logging
@@ -27,18 +27,26 @@ UNTRAINED = "untrained"
 
 
 class Weights(Protocol):
-    """Stored weights in any format, from which a rank reads just its own blocks."""
+    """A reader of stored weights in any format, which reads only the requested slices."""
 
-    def dtype_of(self, weight: Weight) -> torch.dtype: ...
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        """Return the dtype that a weight is stored in."""
 
     def read(self, blocks: Iterable[Block]) -> None:
-        """Fill each block's data, reading no more than that."""
+        """Fill each block's data with its slice of the stored weight."""
 
 
 def whole_blocks(
     weights: Weights, model: Architecture, dtype: torch.dtype | None = None
 ) -> Iterator[Block]:
-    """Yield one whole weight at a time: as a run in `dtype` holds it, or else as it is stored."""
+    """Read a model's weights one at a time, and yield each as a block that covers all of it.
+
+    Args:
+        weights: The reader.
+        model: The architecture, which lists the weights.
+        dtype: The dtype of a run, to get each weight as that run would hold it. With None, each
+            weight keeps its stored dtype.
+    """
     for weight in model.weights:
         block = Block.whole(weight, weight.dtype_in(dtype) if dtype else weights.dtype_of(weight))
         weights.read([block])
@@ -46,28 +54,42 @@ def whole_blocks(
 
 
 def hf_tensors(weights: Weights, model: Architecture, dtype: torch.dtype | None = None) -> Named:
-    """Yield the weights of `whole_blocks` under Hugging Face's names."""
+    """Read a model's weights one at a time, and yield them under their Hugging Face names.
+
+    Args:
+        weights: The reader.
+        model: The architecture, which lists the weights.
+        dtype: The dtype of a run, to get each weight as that run would hold it. With None, each
+            weight keeps its stored dtype.
+    """
     for block in whole_blocks(weights, model, dtype):
         yield from block.weight.split(block.data)
 
 
 def commit_of(name: str) -> str | None:
-    """That of a hub model's `config.json`. None for a folder, or if it has no such file."""
+    """Return the commit hash of a model on the Hugging Face Hub, by fetching its `config.json`.
+
+    The result is None if `name` is a local folder, or if the repository has no such file.
+    """
     if not Path(name).expanduser().is_dir():
-        with _asking_the_hub(name), contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+        with (
+            _hub_errors_as_user_errors(name),
+            contextlib.suppress(huggingface_hub.errors.EntryNotFoundError),
+        ):
             return Path(huggingface_hub.hf_hub_download(name, "config.json")).parent.name
     return None
 
 
 @contextlib.contextmanager
-def _asking_the_hub(name: str) -> Iterator[None]:
+def _hub_errors_as_user_errors(name: str) -> Iterator[None]:
+    """Check that `name` can be a Hub repository, and turn errors in the block into `UserError`."""
     if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name) or name.startswith("."):
         raise UserError(f"there is no folder {name}")
     try:
         yield
     except UserError:
         raise
-    except Exception as error:  # the hub's errors have no common base
+    except Exception as error:  # The Hub client's errors have no common base class.
         reason = str(error).strip().splitlines()[0]
         raise UserError(
             f"the model `{name}` is not a folder, and the hub did not give it: {reason}"
@@ -76,7 +98,7 @@ def _asking_the_hub(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model's folder on this machine, in Hugging Face's format or as a checkpoint of ours."""
+    """A model's folder on this machine, in Hugging Face's format or as a megatron_rl checkpoint."""
 
     folder: Path
 
@@ -84,11 +106,21 @@ class ModelSource:
     def find(
         cls, name: str, download: bool = True, weights: bool = True, commit: str | None = None
     ) -> Self:
-        """`commit` is what `commit_of` gave, for ranks that must all load the same."""
+        """Find a model by its folder or its name on the Hugging Face Hub.
+
+        Args:
+            name: A local folder, or a Hub repository such as `Qwen/Qwen3-0.6B`.
+            download: If false, a Hub model must already be in the local cache.
+            weights: If false, only the config, the tokenizer and other small files are fetched.
+            commit: The revision from `commit_of`, so that all ranks load the same one.
+
+        Raises:
+            UserError: `name` is not a folder, and the Hub does not supply it.
+        """
         if (path := Path(name).expanduser()).is_dir():
             return cls(path)
         skipped = [f"*{suffix}" for suffix in OTHER_WEIGHTS] + ["consolidated*", "onnx/*", "runs/*"]
-        with _asking_the_hub(name):
+        with _hub_errors_as_user_errors(name):
             folder = huggingface_hub.snapshot_download(
                 name,
                 revision=commit or (commit_of(name) if download else None),
@@ -99,11 +131,12 @@ class ModelSource:
 
     @property
     def is_megatron(self) -> bool:
+        """Return whether the folder is a Megatron checkpoint that megatron_rl wrote."""
         return (self.folder / MANIFEST).exists()
 
     @property
     def hf_assets(self) -> Path:
-        """The folder with the Hugging Face config and tokenizer."""
+        """Return the folder that has the model's Hugging Face config and tokenizer."""
         if not self.is_megatron and (self.folder / torch_dist.METADATA).exists():
             raise UserError(
                 f"{self.folder} is a Megatron checkpoint that megatron_rl did not write: "
@@ -112,12 +145,19 @@ class ModelSource:
         return self.folder / HF_ASSETS if self.is_megatron else self.folder
 
     def architecture(self) -> Architecture:
-        """As Transformers would load it, for which the weights have a say, if they are there."""
+        """Return the model's architecture as Transformers would load it.
+
+        If the weights are present, they are checked against the config. They also decide whether
+        the output layer is tied and whether the experts are stacked.
+
+        Raises:
+            UserError: The folder is an adapter or a run, or its model is unsupported or incomplete.
+        """
         folder = self.hf_assets
         if (folder / "adapter_config.json").exists():
             raise UserError(
                 f"{folder} holds a PEFT adapter (adapter_config.json), and model.path must be "
-                "the model beneath it: name the adapter in model.lora.path"
+                "its base model: name the adapter in model.lora.path"
             )
         if (folder / "metrics.jsonl").exists() and not (folder / "config.json").exists():
             raise UserError(
@@ -134,7 +174,7 @@ class ModelSource:
         stored = Safetensors(folder, model.storage)
         if model.storage.stacks_experts and stored.has_single_experts():
             model = model.unstacked()
-        if model.tied and stored.has_own_head():
+        if model.tied and stored.has_untied_head():
             log.warning(
                 f"{folder} has tie_word_embeddings: true, and an lm_head.weight that differs from "
                 "the embedding: as in Transformers, the two are not tied"
@@ -144,7 +184,16 @@ class ModelSource:
         return model
 
     def weights(self, model: Architecture, rank: int = 0, ranks: int = 1) -> Weights:
-        """The ranks share the work of checking the checksums."""
+        """Open the model's weights for reading. A checkpoint's checksums are verified first.
+
+        Args:
+            model: The model's architecture.
+            rank: The caller's rank, which decides the share of the files that it verifies.
+            ranks: The number of ranks that share the verification.
+
+        Raises:
+            UserError: The folder is a damaged checkpoint, or holds only a LoRA adapter.
+        """
         if not self.is_megatron:
             return Safetensors(self.folder, model.storage)
         manifest = Manifest.read(self.folder)
@@ -157,14 +206,22 @@ class ModelSource:
         return torch_dist.TorchDistCheckpoint(self.folder)
 
     def untrained(self, model: Architecture) -> Named:
-        """What only passes through, such as a vision tower."""
+        """Yield the (name, tensor) pairs that are exported untrained, such as a vision tower."""
         if self.is_megatron:
             tensors = StoredTensors(sorted((self.folder / UNTRAINED).glob("*.safetensors")))
-            yield from ((name, tensors.whole(name)) for name in tensors.shapes)
+            yield from ((name, tensors.read_dequantized(name)) for name in tensors.shapes)
         elif any(self.folder.glob("*.safetensors")):
             yield from Safetensors(self.folder, model.storage).untrained()
 
     def as_published(self, tensors: Named, model: Architecture) -> Named:
-        """The whole of this model, with these in place of its language model's."""
+        """Yield all tensors of an export, in the names and layout of the published model.
+
+        Args:
+            tensors: The language model's weights, under their Hugging Face names.
+            model: The model's architecture.
+
+        Returns:
+            Those weights, followed by this folder's untrained tensors, such as a vision tower.
+        """
         yield from model.storage.published(tensors, model.route_shape.experts)
         yield from self.untrained(model)

@@ -1,7 +1,7 @@
-"""Megatron's `torch_dist` format: torch's distributed checkpoint, under Megatron-LM's keys.
+"""Read and write `torch_dist` checkpoints: torch's distributed format, with Megatron-LM's keys.
 
-The files are made here, a block at a time. Megatron's own writer holds all of a rank's data at
-once, in a forked process that it can wait on for ever, and its reader unpickles anything.
+This module writes the files itself, one block at a time. Megatron's writer holds all of a rank's
+data at once, in a forked process that it can wait on for ever, and its reader unpickles anything.
 """
 
 import io
@@ -33,7 +33,7 @@ MASTER_PREFIX = "optimizer.state.param."
 
 
 class Entry(NamedTuple):
-    """One thing written, for the index."""
+    """The index record of one tensor chunk or object that a rank has written."""
 
     name: MetadataIndex
     storage: _StorageInfo
@@ -41,7 +41,11 @@ class Entry(NamedTuple):
 
 
 def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> list[Entry]:
-    """Write one rank's file. No collective is involved."""
+    """Write one rank's blocks to its data file in `folder`, without any collective.
+
+    Returns:
+        The index records of what was written, for `write_index`.
+    """
     with (folder / data_file(rank)).open("wb") as file:
         entries = [entry for block in blocks for entry in _write_block(file, block)]
         file.flush()
@@ -50,14 +54,14 @@ def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> list[Entry
 
 
 def data_file(rank: int) -> str:
-    """The name that torch's own writer would give this rank's file."""
+    """Return the name of a rank's data file, which is the name that torch's writer would use."""
     return f"__{rank}_0.distcp"
 
 
 def _write_block(file: BinaryIO, block: Block) -> Iterator[Entry]:
     weight = block.weight
     data = block.data[(None,) * len(weight.index)]
-    # torch.save writes a view's whole storage.
+    # A view is copied, because torch.save would write all of its underlying storage.
     data = data.to("cpu", copy=data.nbytes != data.untyped_storage().nbytes())
     chunk = ChunkStorageMetadata(Size(weight.index + block.start), data.shape)
     description = TensorStorageMetadata(
@@ -69,21 +73,27 @@ def _write_block(file: BinaryIO, block: Block) -> Iterator[Entry]:
     module, _, kind = weight.key.rpartition(".")
     if kind == "weight" and ".linear_" in module and not block.prefix and not any(block.start):
         # A stock linear layer expects an `_extra_state` object, which only FP8 fills.
-        place = weight.index or [0], weight.stack or [1]
-        index, stack = (".".join(map(str, numbers)) for numbers in place)
+        index = ".".join(map(str, weight.index or [0]))
+        stack = ".".join(map(str, weight.stack or [1]))
         key = f"{module}._extra_state/shard_{index}_{stack}"
         yield Entry(MetadataIndex(key), _append(file, [None]), BytesStorageMetadata())
 
 
 def _append(file: BinaryIO, value: Any) -> _StorageInfo:
-    # Through a buffer, since torch.save turns a full disk into an error about zip offsets.
-    buffer, start = io.BytesIO(), file.tell()
+    # The value goes through a buffer, because torch.save reports a full disk as a zip error.
+    buffer = io.BytesIO()
+    start = file.tell()
     torch.save(value, buffer)
     return _StorageInfo(Path(file.name).name, start, file.write(buffer.getbuffer()))
 
 
 def write_index(folder: Path, entries: Iterable[Entry]) -> None:
-    """The small files that make every rank's data one checkpoint."""
+    """Write the metadata files that turn the ranks' data files into one checkpoint.
+
+    Args:
+        folder: The checkpoint, with every rank's data file already in it.
+        entries: The results of `write_blocks` from all ranks. They must cover each tensor once.
+    """
     descriptions: dict[str, Any] = {}
     storage = {}
     for index, place, description in entries:
@@ -99,12 +109,22 @@ def write_index(folder: Path, entries: Iterable[Entry]) -> None:
     backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
     versions = {f"{name}_version": 1 for name in backends}
     (folder / "metadata.json").write_text(json.dumps(backends | versions))
-    torch.save({}, common := io.BytesIO())
+    common = io.BytesIO()
+    torch.save({}, common)
     (folder / "common.pt").write_bytes(common.getvalue())
 
 
 class TorchDistCheckpoint:
-    """Reads any rectangle of a checkpoint, whatever layout wrote it."""
+    """A reader for any slice of a `torch_dist` checkpoint, whatever parallel layout wrote it.
+
+    Args:
+        folder: The checkpoint.
+        trusted: Whether to unpickle the index without restriction, as Megatron-LM's checkpoints
+            need. That can run arbitrary code.
+
+    Raises:
+        UserError: The index is missing or unreadable.
+    """
 
     def __init__(self, folder: Path, trusted: bool = False) -> None:
         self._folder = folder
@@ -113,30 +133,39 @@ class TorchDistCheckpoint:
                 index = (pickle.Unpickler if trusted else _IndexUnpickler)(file).load()
         except (OSError, EOFError, ImportError, pickle.UnpicklingError) as error:
             raise UserError(f"cannot read {folder / METADATA}: {error}") from error
-        self._descriptions, self._storage = index.state_dict_metadata, index.storage_data
+        self._descriptions = index.state_dict_metadata
+        self._storage = index.storage_data
         self._chunks: dict[tuple[str, tuple[int, ...]], list[ChunkStorageMetadata]] = {}
 
     def has(self, block: Block) -> bool:
+        """Return whether the checkpoint has a tensor under the block's prefix and key."""
         return block.prefix + block.weight.key in self._descriptions
 
     def most_precise(self, block: Block) -> Block:
-        """Point a float32 block at the master weights, if those are stored, and else at the model.
+        """Redirect a float32 block to the master weights if they are stored, or else to the model.
 
-        Only a bfloat16 run stores master weights apart from the model's own.
+        Only a bfloat16 run stores master weights separately from the model's weights.
         """
         plain = replace(block, prefix=block.prefix.removesuffix(MASTER_PREFIX))
         master = replace(block, prefix=plain.prefix + MASTER_PREFIX)
         return master if block.data.dtype == torch.float32 and self.has(master) else plain
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
+        """Return the dtype that a weight of the model is stored in."""
         return self._descriptions[self._locate(weight, "")[0]].properties.dtype
 
     def read(self, blocks: Iterable[Block]) -> None:
+        """Fill each block's data from the stored chunks that overlap it.
+
+        Raises:
+            UserError: A tensor is missing, incomplete or unreadable, or has the wrong shape.
+        """
         for block in blocks:
             key, index = self._locate(block.weight, block.prefix)
             wanted = (*(slice(i, i + 1) for i in index), *block.region)
-            target, filled = block.data[(None,) * len(index)], 0
-            for chunk in self._chunks_near(key, index):
+            target = block.data[(None,) * len(index)]
+            filled = 0
+            for chunk in self._chunks_at(key, index):
                 if overlap := _overlap(wanted, chunk):
                     within_target, within_chunk = overlap
                     target[within_target] = self._load(key, chunk)[within_chunk]
@@ -145,11 +174,14 @@ class TorchDistCheckpoint:
                 raise UserError(f"{self._folder} lacks a part of {key}")
 
     def _locate(self, weight: Weight, prefix: str) -> tuple[str, tuple[int, ...]]:
-        """The key, and the indices within it. Megatron-LM can also give each layer a key."""
-        key, skip = prefix + weight.key, 0
+        """Check a weight's shape, and return its stored key and its layer or expert indices."""
+        key = prefix + weight.key
+        skip = 0
         if key not in self._descriptions:
-            key, skip = self._other_key(weight, prefix)
-        expected, found = weight.stack[skip:] + weight.shape, tuple(self._descriptions[key].size)
+            key, skip = self._alternative_key(weight, prefix)
+        expected = weight.stack[skip:] + weight.shape
+        found = tuple(self._descriptions[key].size)
+        # Megatron-LM pads the vocabulary, so the first dimension may be larger than expected.
         padded = weight.key in (EMBEDDING, OUTPUT_LAYER) and found[0] > expected[0]
         if found[padded:] != expected[padded:]:
             raise UserError(
@@ -158,7 +190,8 @@ class TorchDistCheckpoint:
             )
         return key, weight.index[skip:]
 
-    def _other_key(self, weight: Weight, prefix: str) -> tuple[str, int]:
+    def _alternative_key(self, weight: Weight, prefix: str) -> tuple[str, int]:
+        """Return Megatron-LM's other key for a weight, and how many indices that key contains."""
         # Without Transformer Engine, Megatron names a MoE layer's norm as a dense layer's.
         for key in (
             weight.key,
@@ -174,8 +207,8 @@ class TorchDistCheckpoint:
             f"{self._folder} has no {prefix}{weight.key}, which the model's config implies"
         )
 
-    def _chunks_near(self, key: str, index: tuple[int, ...]) -> Sequence[ChunkStorageMetadata]:
-        """One layer's or one expert's chunks, so that reading all of them is not quadratic."""
+    def _chunks_at(self, key: str, index: tuple[int, ...]) -> Sequence[ChunkStorageMetadata]:
+        """Return one layer's or expert's chunks, from a cache that keeps a full read linear."""
         if (key, index) not in self._chunks:
             for chunk in self._descriptions[key].chunks:
                 self._chunks.setdefault((key, tuple(chunk.offsets[: len(index)])), []).append(chunk)
@@ -194,30 +227,34 @@ class TorchDistCheckpoint:
 
 
 class MasterWeights:
-    """Reads a checkpoint's float32 master weights in place of the model's rounded ones."""
+    """A reader of a checkpoint's float32 master weights, in place of its rounded model weights."""
 
     def __init__(self, checkpoint: TorchDistCheckpoint) -> None:
         self._checkpoint = checkpoint
 
     def has(self, weight: Weight) -> bool:
-        """Whether this weight is stored in float32, as a master weight or in the model itself."""
+        """Return whether a weight is stored in float32, as a master weight or in the model."""
         master = Block(weight, (), torch.empty(0), MASTER_PREFIX)
         return self._checkpoint.has(master) or self._checkpoint.dtype_of(weight) == torch.float32
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
+        """Return float32, which is the dtype in which this reader supplies every weight."""
         return torch.float32
 
     def read(self, blocks: Iterable[Block]) -> None:
+        """Fill each float32 block from the master weights, or else from the model's weights."""
         self._checkpoint.read(map(self._checkpoint.most_precise, blocks))
 
 
 def _overlap(
     wanted: Sequence[slice], chunk: ChunkStorageMetadata
 ) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """What the two have in common, counted from the start of each."""
-    within_wanted, within_chunk = [], []
+    """Return the overlap of a region and a chunk as slices into both, or None if it is empty."""
+    within_wanted = []
+    within_chunk = []
     for span, offset, size in zip(wanted, chunk.offsets, chunk.sizes, strict=True):
-        start, stop = max(span.start, offset), min(span.stop, offset + size)
+        start = max(span.start, offset)
+        stop = min(span.stop, offset + size)
         if start >= stop:
             return None
         within_wanted.append(slice(start - span.start, stop - span.start))
@@ -226,7 +263,7 @@ def _overlap(
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """Builds only the plain records of which an index is made."""
+    """An unpickler that builds only the plain records of a checkpoint's index."""
 
     ALLOWED = frozenset(
         [
@@ -249,6 +286,7 @@ class _IndexUnpickler(pickle.Unpickler):
     )
 
     def find_class(self, module: str, name: str) -> Any:
+        """Return a global from the allowlist, and raise `UnpicklingError` for any other."""
         if f"{module}.{name}" not in self.ALLOWED:
             raise pickle.UnpicklingError(f"it would run {module}.{name}, which no index needs")
         return super().find_class(module, name)

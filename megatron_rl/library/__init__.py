@@ -1,1 +1,1 @@
-"""The loss and the loader, for a training loop that a user already has."""
+"""The public Python interface: `train`, and the loss and loader for your own training loop."""

@@ -1,4 +1,4 @@
-"""The loss for plain PyTorch, DDP and DeepSpeed. Megatron is not imported."""
+"""`PolicyLoss`, the RL loss for plain PyTorch, DDP and DeepSpeed. It does not import Megatron."""
 
 from collections.abc import Iterable
 
@@ -25,15 +25,17 @@ class LossBase:
         temperature: float = 1.0,
         max_new_tokens: int | None = None,
     ) -> None:
-        """Each config defaults to a run's: PPO's clipped loss, with no mask and no weight.
-
-        `temperature` is the sampler's, and divides the logits. `max_new_tokens` is needed by the
-        `sequence_sum` reduction.
-        """
+        """Check the settings and build the objective. `PolicyLoss` describes the arguments."""
         if loss and loss.moe_aux_coef:
-            raise UserError("loss.moe_aux_coef acts inside our trainer's model, not in your own")
+            raise UserError(
+                "loss.moe_aux_coef applies only to the model that megatron_rl.train builds: leave "
+                "it at 0, and add a load-balancing loss in your own model"
+            )
         if loss and loss.reduction == "prompt_mean":
-            raise UserError("prompt_mean needs whole groups' counts, which only our trainer has")
+            raise UserError(
+                "the prompt_mean reduction needs each group's token count over all ranks, which "
+                "only megatron_rl.train has: choose another loss.reduction"
+            )
         if temperature <= 0:
             raise UserError(f"temperature must be above 0, not {temperature}")
         correction = off_policy_correction or OffPolicyCorrection()
@@ -41,34 +43,81 @@ class LossBase:
         self._temperature = temperature
 
     def _metrics(self, parts: Iterable[MetricSums]) -> dict[str, float]:
-        everyone = [MetricSums.merged(parts)]
+        """Merge this rank's metric sums with those of all other ranks, and return the metrics."""
+        local_sums = MetricSums.merged(parts)
+        sums_by_rank = [local_sums]
         if dist.is_initialized():
-            own, everyone = everyone[0], everyone * dist.get_world_size()
-            # Sums and counts travel, since a mean of the ranks' means would weigh them wrongly.
-            dist.all_gather_object(everyone, own)
-        merged = MetricSums.merged(everyone)
+            sums_by_rank *= dist.get_world_size()
+            # Sums and counts are gathered, since a mean of ranks' means weights tokens unequally.
+            dist.all_gather_object(sums_by_rank, local_sums)
+        merged = MetricSums.merged(sums_by_rank)
         if error := self._objective.term.non_finite_error(merged):
             raise error
         return merged.metrics()
 
 
 class PolicyLoss(LossBase):
-    """The loss for a model that gives whole logits, with each rank holding different samples.
+    """The policy loss for a model that returns full logits, alone or under DDP or DeepSpeed.
 
-    Call it on each micro-batch of an update. It gives a sum and a count, and never a mean: divide
-    the sums by `denominator` before backward, so that neither the micro-batches nor the number of
-    ranks changes the gradient.
+    Call it on each micro-batch of an optimizer step. It returns a sum and a count, never a mean.
+    Divide the sums by `denominator` before the backward pass. The gradient then does not depend on
+    how the samples are split among micro-batches and ranks.
+
+    Args:
+        loss: The policy term, its clip range, the KL and entropy terms and the reduction. The
+            default is PPO's clipped loss, averaged over tokens.
+        off_policy_correction: Masks and weights on the importance ratio between trainer and
+            sampler. The default applies none.
+        temperature: The temperature that the rollouts were sampled at. Logits are divided by it.
+        max_new_tokens: The limit on a response's length. Only the `sequence_sum` reduction needs
+            it.
+
+    Raises:
+        UserError: The settings conflict, or only `megatron_rl.train` supports them (`prompt_mean`
+            and `moe_aux_coef`).
+
+    Example:
+        >>> model = torch.nn.Embedding(10, 10)  # any function from token ids to logits
+        >>> group = [Sample([5, 6], [8, 9, 2], reward=1.0), Sample([5, 6], [4, 2], reward=0.0)]
+        >>> loss = PolicyLoss(LossConfig(clip_high=0.28))
+        >>> for step in RolloutLoader([group]):
+        ...     sums = [loss(model(batch.tokens), batch) for batch in step.micro_batches]
+        ...     (sum(loss_sum.total for loss_sum in sums) / loss.denominator(sums)).backward()
+        >>> loss.metrics(sums)["kept_tokens"]
+        5
     """
 
     def __call__(self, logits: Tensor, batch: TokenBatch) -> LossSum:
-        """The micro-batch's `total` and `count`, from logits [batch, length, vocabulary]."""
+        """Compute the summed loss of one micro-batch from the model's logits.
+
+        Args:
+            logits: The model's output for `batch.tokens`, [batch, length, vocabulary], not shifted.
+            batch: The micro-batch.
+
+        Returns:
+            A `LossSum`: the sum of the token losses as `total`, and how many there are as `count`.
+        """
         return self.from_logprobs(*self.score(logits, batch), batch=batch)
 
     def score(self, logits: Tensor, batch: TokenBatch) -> tuple[Tensor, Tensor]:
-        """Each token's logprob and entropy, lined up with `batch.tokens`. 0 where not trainable."""
+        """Compute each token's logprob and the entropy of the distribution that predicts it.
+
+        Args:
+            logits: The model's output for `batch.tokens`, [batch, length, vocabulary], not shifted.
+            batch: The micro-batch.
+
+        Returns:
+            The logprobs and the entropies. Both are [batch, length], aligned with `batch.tokens`,
+            and 0 at tokens that are not trainable. The entropies have a gradient only if the loss
+            uses them.
+
+        Raises:
+            UserError: The first two dimensions of `logits` differ from the shape of `batch.tokens`.
+        """
         if logits.shape[:2] != batch.tokens.shape:
             raise UserError(
-                f"logits are {list(logits.shape)} for tokens {list(batch.tokens.shape)}"
+                f"logits are {list(logits.shape)} for tokens {list(batch.tokens.shape)}: pass "
+                "the model's output for batch.tokens, without shifting or cutting it"
             )
         trainable = batch.trainable
         rows = logits[batch.scored_by_outputs(trainable)]
@@ -86,9 +135,16 @@ class PolicyLoss(LossBase):
     def from_logprobs(
         self, logprobs: Tensor, entropy: Tensor | None = None, *, batch: TokenBatch
     ) -> LossSum:
-        """As `__call__`, for a loop that computes its own logprobs.
+        """Compute the summed loss of one micro-batch from logprobs that your loop computed.
 
-        Both are [batch, length] and line up with `batch.tokens`, as `score` gives them.
+        Args:
+            logprobs: Each token's logprob with its gradient, [batch, length]. Entry `[b, t]` is the
+                logprob of `batch.tokens[b, t]`, as `score` returns it.
+            entropy: Each token's entropy, in the same layout. `LossConfig.entropy_coef` needs it.
+            batch: The micro-batch.
+
+        Returns:
+            A `LossSum`: the sum of the token losses as `total`, and how many there are as `count`.
         """
         flat_entropy = None if entropy is None else entropy.flatten()
         tokens = batch.policy_tokens(Tensor.flatten, logprobs.flatten(), flat_entropy)
@@ -96,17 +152,34 @@ class PolicyLoss(LossBase):
         return self._objective.policy(tokens, shard)
 
     def denominator(self, sums: Iterable[LossSum]) -> Tensor:
-        """What to divide each `total` by, given all of this rank's micro-batches. A collective.
+        """Return the number to divide each `total` by before backward. All ranks must call this.
 
-        DDP and ZeRO average gradients over the ranks, so this is the global count, clamped
-        once, over the number of ranks.
+        Args:
+            sums: The results of this loss for all of this rank's micro-batches in one optimizer
+                step.
+
+        Returns:
+            A scalar: the count over all ranks, clamped to at least 1, divided by the number of
+            ranks. That division cancels the averaging of gradients in DDP and ZeRO.
         """
-        count = torch.stack([each.count for each in sums]).sum()
+        count = torch.stack([loss_sum.count for loss_sum in sums]).sum()
         if not dist.is_initialized():
             return count.clamp(min=1)
-        dist.all_reduce(count)  # ranks keep unequal numbers of tokens, which must weigh alike
+        # Ranks hold different numbers of tokens, and every token must get the same weight.
+        dist.all_reduce(count)
         return count.clamp(min=1).double() / dist.get_world_size()
 
     def metrics(self, sums: Iterable[LossSum]) -> dict[str, float]:
-        """`loss`, the counts and the masks' ratios, over all ranks. A collective."""
-        return self._metrics(each.metric_sums for each in sums)
+        """Return the metrics of one optimizer step over all ranks. All ranks must call this.
+
+        Args:
+            sums: The results of this loss for all of this rank's micro-batches.
+
+        Returns:
+            The metrics by name, such as `loss`, `kept_tokens`, `clip_ratio` and the ratios of the
+            off-policy masks.
+
+        Raises:
+            RunError: A user-defined policy loss gave NaN or infinity.
+        """
+        return self._metrics(loss_sum.metric_sums for loss_sum in sums)

@@ -1,3 +1,5 @@
+"""`Objective.policy` on one rank: the global mean, missing logprobs, masks and exact counts."""
+
 import math
 import pickle
 
@@ -11,8 +13,9 @@ from megatron_rl.algorithms.shard import Shard
 
 
 def policy_loss(logprobs, advantages, *, mask=None, loss=None, correction=None, **columns):
+    """Return the metric sums and the gradient of the logprobs, for one sample's tokens."""
     logprobs = torch.tensor(logprobs, dtype=torch.float64, requires_grad=True)
-    columns = {name: torch.tensor(each, dtype=torch.float64) for name, each in columns.items()}
+    columns = {name: torch.tensor(value, dtype=torch.float64) for name, value in columns.items()}
     trainable = torch.tensor(mask or [1] * len(logprobs), dtype=torch.bool)
     shard = Shard(trainable, torch.zeros(len(logprobs), dtype=torch.int64), 1)
     objective = Objective(LossConfig(**loss or {}), OffPolicyCorrection(**correction or {}))
@@ -21,10 +24,10 @@ def policy_loss(logprobs, advantages, *, mask=None, loss=None, correction=None, 
     return result.metric_sums, logprobs.grad.tolist()
 
 
-def test_the_mean_is_not_a_mean_of_means():
+def test_the_loss_is_the_mean_over_all_tokens_and_not_a_mean_of_means():
     parts = [policy_loss([-1.0], [-4.0]), policy_loss([-1.0] * 3, [-1.0] * 3), policy_loss([], [])]
-    travelled = (pickle.loads(pickle.dumps(metric_sums)) for metric_sums, _ in parts)
-    assert MetricSums.merged(travelled).metrics()["loss"] == 1.75
+    unpickled = (pickle.loads(pickle.dumps(metric_sums)) for metric_sums, _ in parts)
+    assert MetricSums.merged(unpickled).metrics()["loss"] == 1.75
 
 
 @pytest.mark.parametrize("missing", [math.nan, math.inf, -math.inf])
@@ -41,18 +44,18 @@ def test_a_missing_rollout_logprob_has_a_ratio_of_one(missing):
 
 
 @pytest.mark.parametrize("policy", ["ppo", "gspo", "cispo"])
-@pytest.mark.parametrize("junk", [-1e10, -math.inf, math.nan])
-def test_a_masked_position_may_hold_anything(policy, junk):
+@pytest.mark.parametrize("invalid", [-1e10, -math.inf, math.nan])
+def test_invalid_values_at_a_masked_position_change_nothing(policy, invalid):
     metric_sums, gradient = policy_loss(
-        [-1, junk],
-        [0.0, junk],
+        [-1, invalid],
+        [0.0, invalid],
         mask=[1, 0],
         loss={"policy": policy, "kl_coef": 1.0, "entropy_coef": 1.0},
         correction={"tis_ratio_type": "sequence"},
         ref_logprobs=[-1, 0],
-        old_logprobs=[-1, junk],
-        rollout_logprobs=[-1, junk],
-        entropy=[0, junk],
+        old_logprobs=[-1, invalid],
+        rollout_logprobs=[-1, invalid],
+        entropy=[0, invalid],
     )
     assert gradient == [0, 0]
     assert (metric_sums.metrics()["kl"], metric_sums.metrics()["loss"]) == (0, 0)
@@ -78,12 +81,12 @@ def test_counts_stay_exact_beyond_float32():
     assert metric_sums.metrics() == {"tokens": 2**24 + 1}
 
 
-def test_the_worked_example_in_the_docs():
+def test_the_worked_example_in_the_docs_gives_the_stated_loss():
     rho = [1.0, 0.5, 1.25]
     first, gradient = policy_loss(
         [-2.0] * 3,
         [0.5] * 3,
-        rollout_logprobs=[-2 - math.log(each) for each in rho],
+        rollout_logprobs=[-2 - math.log(value) for value in rho],
         correction={"token_mask_eps_low": 0.2, "token_mask_eps_high": 0.28},
     )
     second, _ = policy_loss([-2.0] * 2, [-0.5] * 2, mask=[0, 1], rollout_logprobs=[-2, -2])

@@ -1,4 +1,4 @@
-"""What users' own losses and advantages are told when they are wrong, and our examples of them."""
+"""User-defined losses and advantages: the errors for wrong ones, and the published examples."""
 
 import logging
 import time
@@ -21,11 +21,12 @@ from tests.support.runs import file_config
 EXAMPLES = f"{ROOT}/examples/algorithms.py"
 
 
-def try_out(policy):
-    policy_term(rl.LossConfig(policy=policy)).try_out(torch.device("cpu"))
+def self_test(policy):
+    policy_term(rl.LossConfig(policy=policy)).self_test(torch.device("cpu"))
 
 
-def mine(function):
+def named_mine(function):
+    """Name a lambda `mine`, so that a test can look for that name in a message."""
     function.__name__ = "mine"
     return function
 
@@ -33,7 +34,10 @@ def mine(function):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda logprobs: logprobs.mean(), r"each token, of shape \[15\], and gave shape \[\]"),
+        (
+            lambda logprobs: logprobs.mean(),
+            r"sample_scores token, of shape \[15\], and gave shape \[\]",
+        ),
         (lambda logprobs: logprobs[:, None], r"gave shape \[15, 1\]"),
         (lambda logprobs: None, "gave None"),
         (lambda logprobs: (logprobs, {"kl": 0.5}), "return as `kl` a tensor"),
@@ -46,14 +50,14 @@ def mine(function):
         (lambda logprobs: {}["own words"], "failed on 15 tokens.*own words"),
     ],
 )
-def test_a_wrong_loss_is_named_before_any_model_loads(function, message):
+def test_the_self_test_names_a_wrong_loss_and_its_mistake(function, message):
     with pytest.raises((rl.UserError, rl.RunError), match=f"(?s)the loss `.*:mine`.*{message}"):
-        try_out(mine(function))
+        self_test(named_mine(function))
 
 
 def test_an_unknown_option_is_named():
     with pytest.raises(rl.UserError, match=r"icepop` cannot be called.*'lowest'"):
-        try_out({f"{EXAMPLES}:icepop": {"lowest": 1}})
+        self_test({f"{EXAMPLES}:icepop": {"lowest": 1}})
 
 
 @pytest.mark.parametrize(
@@ -62,7 +66,7 @@ def test_an_unknown_option_is_named():
 )
 def test_a_loss_that_would_change_with_the_layout_gets_a_warning(function, warns, caplog):
     with caplog.at_level(logging.WARNING):
-        try_out(function)
+        self_test(function)
     assert ("will change with the layout" in caplog.text) == warns
 
 
@@ -90,7 +94,8 @@ def test_a_class_gets_the_options_and_sees_only_trainable_tokens():
 
 def advantages_by(estimator, rewards=(1.0, 0.0), scores=({}, {})):
     turns = [
-        [rl.Sample([1], [2], metadata={"rewards": each}, origin="rows.jsonl:7")] for each in scores
+        [rl.Sample([1], [2], metadata={"rewards": sample_scores}, origin="rows.jsonl:7")]
+        for sample_scores in scores
     ]
     return GroupEstimator(rl.AdvantageConfig(estimator=estimator), 0.5)(np.array(rewards), turns)
 
@@ -98,20 +103,20 @@ def advantages_by(estimator, rewards=(1.0, 0.0), scores=({}, {})):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda rewards: rewards.mean(), "a number for each of the 2 .*rows.jsonl:7"),
-        (lambda rewards: [[1], [2, 3]], "a number for each of the 2"),
+        (lambda rewards: rewards.mean(), "a number for sample_scores of the 2 .*rows.jsonl:7"),
+        (lambda rewards: [[1], [2, 3]], "a number for sample_scores of the 2"),
         (lambda rewards: [None, 1], "NaN or infinity on the group of rows.jsonl:7"),
         (lambda rewards, values: rewards, "'values'.*rewards, scores, trajectories"),
         (lambda scores: scores["absent"], "failed on the group of rows.jsonl:7.*absent"),
         (lambda: time.sleep(60), "ended after 0.5 s"),
     ],
 )
-def test_a_wrong_advantage_is_named(function, message):
+def test_the_error_names_a_wrong_advantage_function_and_its_mistake(function, message):
     with pytest.raises((rl.UserError, rl.RunError), match=f"(?s)advantage `.*:mine`.*{message}"):
-        advantages_by(mine(function))
+        advantages_by(named_mine(function))
 
 
-def test_gdpo_lets_no_reward_drown_another():
+def test_gdpo_normalizes_each_reward_separately():
     scores = [
         {"a": 100.0, "b": 0.0, "c": 1.0},
         {"a": 0.0, "b": 0.1, "c": None},
@@ -121,8 +126,9 @@ def test_gdpo_lets_no_reward_drown_another():
     assert found.tolist() == pytest.approx([1 - 1, -1 + 0, 0 + 1], abs=1e-4)
 
 
-def test_icepop_weighs_by_rho_within_its_bounds():
-    ones, rho = torch.ones(1, 4), torch.tensor([[1.0, 0.4, 2.0, 6.0]])
+def test_icepop_weights_by_the_importance_ratio_within_its_bounds():
+    ones = torch.ones(1, 4)
+    rho = torch.tensor([[1.0, 0.4, 2.0, 6.0]])
     batch = rl.TokenBatch(ones.long(), ones, ones, rollout_logprobs=-2 - rho.log())
     logprobs = (-2 * ones).requires_grad_()
     loss = rl.PolicyLoss(rl.LossConfig(policy=f"{EXAMPLES}:icepop"))
@@ -133,10 +139,12 @@ def test_icepop_weighs_by_rho_within_its_bounds():
     assert loss.metrics([result])["loss/popped"] == pytest.approx(2 / 3)
 
 
-def test_overlong_shaping_is_trls():
+def test_the_overlong_reward_equals_trls():
     ids = [[0] * length for length in range(1, 11)]
-    ours = Hook(name=f"{EXAMPLES}:overlong").find({}, "reward")
-    assert ours(ids, limit=8, buffer=4) == get_soft_overlong_punishment(8, 4)(completion_ids=ids)
+    overlong = Hook(name=f"{EXAMPLES}:overlong").find({}, "reward")
+    assert overlong(ids, limit=8, buffer=4) == get_soft_overlong_punishment(8, 4)(
+        completion_ids=ids
+    )
 
 
 def library_loss(policy, **settings):
@@ -146,7 +154,7 @@ def library_loss(policy, **settings):
     return loss.metrics([loss.from_logprobs((-ones).requires_grad_(), batch=batch)])
 
 
-def test_a_module_that_edits_its_arguments_changes_nothing_of_ours():
+def test_a_loss_that_edits_its_arguments_does_not_change_the_kl_term():
     class Editing(torch.nn.Module):
         def forward(self, logprobs, ref_logprobs):
             ref_logprobs += 5
@@ -157,12 +165,12 @@ def test_a_module_that_edits_its_arguments_changes_nothing_of_ours():
     assert "non_finite_losses" not in metrics
 
 
-def test_the_library_names_a_nan_too():
+def test_policy_loss_metrics_raise_if_the_users_loss_is_nan():
     with pytest.raises(rl.RunError, match=r"mine` gave NaN or infinity.* of 2 tokens"):
-        library_loss(mine(lambda logprobs: logprobs.log()))
+        library_loss(named_mine(lambda logprobs: logprobs.log()))
 
 
-def test_the_trial_leaves_no_state_behind():
+def test_the_self_test_does_not_change_the_state_of_a_loss_class():
     class Counting:
         calls = 0
 
@@ -179,7 +187,7 @@ def test_the_trial_leaves_no_state_behind():
     assert result.metric_sums.metrics()["loss/calls"] == 1
 
 
-def test_equal_advantages_have_no_spread_to_divide_by():
+def test_batch_normalization_leaves_equal_advantages_unchanged():
     found, _ = rl.compute_advantages(
         torch.ones(2, 1),
         torch.ones(2, 1),

@@ -1,4 +1,4 @@
-"""Numbers computed with SkyRL, to six decimals."""
+"""Advantages, corrections and losses equal the values that SkyRL computes, to six decimals."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megatron_rl import LossConfig, OffPolicyCorrection, compute_advantages
-from megatron_rl.algorithms.corrections import correct
+from megatron_rl.algorithms.corrections import compute_correction
 from megatron_rl.algorithms.losses import kl_term
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import Objective, PolicyTokens
@@ -27,7 +27,7 @@ def assert_equals(actual, expected):
 
 
 @pytest.mark.parametrize("estimator", VALUES["advantages"]["expected"])
-def test_advantages(estimator):
+def test_advantages_equal_skyrls(estimator):
     case = VALUES["advantages"]
     rewards, mask, values = (
         torch.tensor(case[name], dtype=torch.float64)
@@ -48,9 +48,10 @@ def test_advantages(estimator):
 
 
 @pytest.mark.parametrize("case", VALUES["corrections"])
-def test_corrections(case):
-    config, metric_sums = OffPolicyCorrection(**case["off_policy_correction"]), MetricSums()
-    kept, weight, *_ = correct(
+def test_masks_and_weights_equal_skyrls(case):
+    config = OffPolicyCorrection(**case["off_policy_correction"])
+    metric_sums = MetricSums()
+    kept, weight, *_ = compute_correction(
         TOKENS["old_logprobs"], TOKENS["rollout_logprobs"], SampleSums(SHARD), config, metric_sums
     )
     assert_equals(kept, case["kept"])
@@ -62,7 +63,7 @@ def test_corrections(case):
 
 
 @pytest.mark.parametrize("case", VALUES["policy_losses"])
-def test_policy_losses(case):
+def test_policy_losses_and_gradients_equal_skyrls(case):
     logprobs = TOKENS["logprobs"].clone().requires_grad_()
     tokens = PolicyTokens(logprobs, TOKENS["advantages"], old_logprobs=TOKENS["old_logprobs"])
     total, count, _ = Objective(LossConfig(**case["loss"]), OffPolicyCorrection()).policy(
@@ -74,6 +75,6 @@ def test_policy_losses(case):
 
 
 @pytest.mark.parametrize("estimator", VALUES["kl"])
-def test_kl(estimator):
+def test_kl_estimates_equal_skyrls(estimator):
     actual = kl_term(TOKENS["logprobs"], TOKENS["ref_logprobs"], SHARD.trainable, estimator)
     assert_equals(actual, VALUES["kl"][estimator])

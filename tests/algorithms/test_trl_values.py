@@ -1,4 +1,4 @@
-"""Where TRL has the same loss, its trainers' steps are ours."""
+"""SFT and SAPO give the same losses, gradient norms and weights as TRL's trainers."""
 
 import os
 
@@ -14,7 +14,8 @@ from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.runs import read_weights
 
-LR, EPSILON = 0.01, 0.01
+LR = 0.01
+EPSILON = 0.01
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +31,7 @@ def model(tmp_path_factory):
     return str(folder)
 
 
-def common(folder, steps):
+def common_trl_settings(folder, steps):
     return {
         "output_dir": str(folder / "trl"),
         "model_init_kwargs": {"dtype": "float32"},
@@ -50,26 +51,35 @@ def common(folder, steps):
 def _train_both(start_trl, settings, rows, model, folder):
     optimizer = {"lr": LR, "eps": EPSILON, "betas": [0.9, 0.999], "weight_decay": 0}
     config = {"output_dir": folder / "ours", "model": {"path": model}, "optimizer": optimizer}
-    ours = megatron_rl.train(config | settings, data=rows)
+    our_metrics = megatron_rl.train(config | settings, data=rows)
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
-        del os.environ[name]  # or TRL would open a port, to be a job of one rank
+        # With these variables set, TRL would start a distributed job and open a port.
+        del os.environ[name]
     trainer = start_trl(rows, model, folder)
     trainer.train()
-    theirs = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
-    return ours, theirs, {name: each.data for name, each in trainer.model.named_parameters()}
+    trl_metrics = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+    return (
+        our_metrics,
+        trl_metrics,
+        {name: parameter.data for name, parameter in trainer.model.named_parameters()},
+    )
 
 
 def assert_same_training(start_trl, settings, rows, model, folder):
-    ((ours, theirs, weights),) = run_ranks(1, _train_both, start_trl, settings, rows, model, folder)
+    ((our_metrics, trl_metrics, weights),) = run_ranks(
+        1, _train_both, start_trl, settings, rows, model, folder
+    )
     for name in ("loss", "grad_norm"):
-        means = [np.mean([float(step[name]) for step in steps]) for steps in (ours, theirs)]
+        means = [
+            np.mean([float(step[name]) for step in steps]) for steps in (our_metrics, trl_metrics)
+        ]
         assert means[0] == pytest.approx(means[1], rel=1e-4, abs=1e-6), name
     assert_tensors_match(read_weights(folder / "ours"), weights, "weights")
 
 
 def _sft_trainer(rows, model, folder):
     settings = trl.SFTConfig(
-        **common(folder, steps=3),
+        **common_trl_settings(folder, steps=3),
         per_device_train_batch_size=len(rows),
         assistant_only_loss="messages" in rows[0],
     )
@@ -87,13 +97,13 @@ def _sft_trainer(rows, model, folder):
     ],
     ids=["messages", "completions"],
 )
-def test_sft(rows, model, tmp_path):
+def test_sft_trains_as_trls_sft_trainer(rows, model, tmp_path):
     settings = {"loss": {"policy": "sft"}, "train": {"steps": 3}}
     assert_same_training(_sft_trainer, settings, rows, model, tmp_path)
 
 
 def _sapo_trainer(rows, model, folder):
-    """Two passes over one group, where we make one over two copies of it."""
+    """Build a TRL trainer that makes two passes over one group. We train on two copies of it."""
 
     def rollouts(*_):
         prompts, responses = (
@@ -106,7 +116,7 @@ def _sapo_trainer(rows, model, folder):
 
     rows = rows[:4]
     settings = trl.GRPOConfig(
-        **common(folder, steps=2),
+        **common_trl_settings(folder, steps=2),
         num_generations=4,
         per_device_train_batch_size=4,
         num_iterations=2,
@@ -119,7 +129,7 @@ def _sapo_trainer(rows, model, folder):
     return trl.GRPOTrainer(model, rewards, settings, prompts, rollout_func=rollouts)
 
 
-def test_sapo(model, tmp_path):
+def test_sapo_trains_as_trls_grpo_trainer(model, tmp_path):
     rng = np.random.default_rng(0)
     group = [
         {"prompt_ids": [5, 6], "response_ids": rng.integers(5, 99, size).tolist(), "reward": size}

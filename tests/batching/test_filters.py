@@ -1,3 +1,5 @@
+"""The built-in filters, user-defined filters, and the counts of what they remove."""
+
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from megatron_rl.orchestrator.filtered import FilteredRollouts
 
 
 def group():
-    """A truncated trajectory of two steps, one that overflowed, and a finished one."""
+    """Return three trajectories: two turns that end truncated, an overflow, and a finished one."""
     return [
         Sample([1], [2] * 3, 0.0, trajectory_id="long"),
         Sample([1], [3] * 3, 0.0, trajectory_id="long", finish_reason="length"),
@@ -28,13 +30,15 @@ def apply(filters, groups):
 
 
 def advantages_after(*filters):
-    """By each trained sample's first response id."""
-    survivors, counts = apply([Hook.model_validate(each) for each in filters], [group()])
+    """Filter `group()`. Return each trained sample's advantages by its first id, and the counts."""
+    survivors, counts = apply([Hook.model_validate(entry) for entry in filters], [group()])
     batch = Batch(survivors)
     batch.add_advantages(AdvantageConfig(normalize_std=False))
-    return {
-        s.response_ids[0]: q.per_target["advantages"].tolist() for s, q in batch.sequences.items()
-    }, counts
+    advantages = {
+        sample.response_ids[0]: sequence.per_target["advantages"].tolist()
+        for sample, sequence in batch.sequences.items()
+    }
+    return advantages, counts
 
 
 @pytest.mark.parametrize(
@@ -49,18 +53,22 @@ def advantages_after(*filters):
         ([{"drop_zero_advantage": {"min_std": 0.5}}], {}, [3]),
     ],
 )
-def test_a_masked_trajectory_votes_and_a_dropped_one_does_not(filters, advantages, counts):
+def test_a_masked_trajectory_counts_in_the_baseline_and_a_dropped_one_does_not(
+    filters, advantages, counts
+):
     found, counted = advantages_after(*filters)
     assert (found, list(counted.values())) == (advantages, counts)
 
 
 @pytest.mark.parametrize("rewards", [[0.35] * 8, [1.0], [1.0, None], [1e12 + 0.1] * 3])
-def test_groups_without_a_signal_are_dropped(rewards):
-    survivors, _ = apply(["drop_zero_advantage"], [[Sample([1], [2], each) for each in rewards]])
+def test_zero_advantage_groups_are_dropped(rewards):
+    survivors, _ = apply(
+        ["drop_zero_advantage"], [[Sample([1], [2], reward) for reward in rewards]]
+    )
     assert survivors == []
 
 
-def test_a_users_file_with_options(tmp_path):
+def test_a_filter_from_a_users_file_gets_its_options(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def at_least(group, reward):\n    return [s for s in group if s.reward >= reward]\n"
     )
@@ -82,12 +90,12 @@ def test_a_users_file_with_options(tmp_path):
         (lambda group: group[1:], "only some turns"),
     ],
 )
-def test_a_wrong_filter_is_named(hook, words):
+def test_a_wrong_filter_is_refused_with_the_cause(hook, words):
     with pytest.raises(UserError, match=words):
         apply([hook], [group()])
 
 
-def test_an_outcome_copied_to_every_step_gets_a_warning(caplog):
+def test_an_outcome_reward_copied_to_every_turn_gets_a_warning(caplog):
     FilteredRollouts(FilterChain([]), None, None).validate([group()])
     assert not caplog.messages
     copied = [Sample([1], [2], 1.0, trajectory_id=0) for _ in range(2)]
@@ -95,22 +103,24 @@ def test_an_outcome_copied_to_every_step_gets_a_warning(caplog):
     assert "same non-zero reward" in caplog.text
 
 
-def test_updates_take_runs_of_groups_with_the_larger_first():
+def test_updates_take_consecutive_groups_and_the_first_ones_get_the_remainder():
     batch = Batch([[Sample([number], [2], 1.0)] for number in range(5)])
-    assert [[each.tokens[0] for each in update] for update in batch.updates(3)] == [
+    assert [[sequence.tokens[0] for sequence in update] for update in batch.updates(3)] == [
         [0, 1],
         [2, 3],
         [4],
     ]
 
 
-def test_tokens_that_a_filter_masks_are_put_down_to_it():
+def test_masked_tokens_are_attributed_to_the_filter_that_masked_them():
     def hide_first(group):
         group[0].loss_mask[0] = 0
         return group
 
-    samples, chain = [Sample([1], [2] * 3, 1.0, loss_mask=[1, 0, 1])], FilterChain([hide_first])
-    batch = Batch(chain.apply([samples], counts := chain.new_counts()))
+    samples = [Sample([1], [2] * 3, 1.0, loss_mask=[1, 0, 1])]
+    chain = FilterChain([hide_first])
+    counts = chain.new_counts()
+    batch = Batch(chain.apply([samples], counts))
     trace = Trace([samples], counts, batch, Tokenizer(Path("no files"))).filled([], None)
     fates = [token["fate"] for token in trace["groups"][0]["samples"][0]["tokens"]]
     assert (fates[:2], counts.tokens) == (["hide_first", "loss_mask"], {"hide_first": 1})

@@ -1,3 +1,5 @@
+"""Packing into prefix trees: every target's context, the token budget, and the ranks' balance."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -37,6 +39,7 @@ rules = st.builds(
 
 
 def plan(batch, rules):
+    """Return each rank's packs. The column `sample` gives each target's index in `batch`."""
     sequences = [TrainingSequence.from_sample(sample) for sample in batch]
     for number, sequence in enumerate(sequences):
         sequence.per_target["sample"] = np.full(len(sequence.trainable_positions), number)
@@ -44,13 +47,14 @@ def plan(batch, rules):
 
 
 def context_of(tree, position):
+    """Return the tokens that a position of the tree attends to, and check their depths."""
     seen = [k for k in range(position + 1) if position < tree.subtree_end[k]]
     assert tree.depth[seen].tolist() == list(range(len(seen)))
     return tree.tokens[seen].tolist()
 
 
 @given(st.lists(samples(), max_size=10), rules)
-def test_each_trainable_token_is_scored_once_from_exactly_its_own_context(batch, rules):
+def test_each_trainable_token_is_scored_once_from_exactly_its_prefix(batch, rules):
     expected = [
         (number, [*sample.prompt_ids, *sample.response_ids[:index]], sample.response_ids[index])
         for number, sample in enumerate(batch)
@@ -68,7 +72,7 @@ def test_each_trainable_token_is_scored_once_from_exactly_its_own_context(batch,
 
 
 @given(st.lists(samples(), min_size=1, max_size=10), rules)
-def test_the_rules_are_kept(batch, rules):
+def test_micro_batches_obey_the_budget_and_the_required_multiples(batch, rules):
     shares = plan(batch, rules)
     assert len(shares) == rules.ranks
     (count,) = {len(share) for share in shares}
@@ -116,7 +120,7 @@ def test_ranks_agree_on_the_number_of_micro_batches():
 
 
 @pytest.mark.parametrize("turns", [20, 200])
-def test_an_episode_beyond_the_budget_is_computed_once(turns):
+def test_an_episode_longer_than_the_budget_is_computed_once(turns):
     rng = np.random.default_rng(0)
     episodes = [np.append([7] * 10, rng.integers(1000, size=100 * turns)) for _ in range(2)]
     ends = range(110, 100 * turns + 11, 100)
@@ -139,7 +143,9 @@ def test_ranks_get_equal_work(share_prefixes):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(1000, size=rng.integers(10, 200)) for _ in range(128)]
     batch = [
-        Sample(p, rng.integers(1000, size=rng.integers(10, 600))) for p in prompts for _ in range(8)
+        Sample(prompt, rng.integers(1000, size=rng.integers(10, 600)))
+        for prompt in prompts
+        for _ in range(8)
     ]
     rules = replace(
         PackingRules(1500, ranks=8, attention_costs={None: 0.003}), share_prefixes=share_prefixes
@@ -157,11 +163,9 @@ def step_plan(groups, rules):
     return StepPlan(batch, 1, replace(rules, forward_only=rules), "token_mean")
 
 
-def test_ranks_get_equal_work_with_a_backward_pass_and_without():
-    rng, rules = (
-        np.random.default_rng(0),
-        PackingRules(1500, ranks=8, attention_costs={None: 0.003}),
-    )
+def test_trained_and_forward_only_packs_are_each_balanced_over_the_ranks():
+    rng = np.random.default_rng(0)
+    rules = PackingRules(1500, ranks=8, attention_costs={None: 0.003})
     groups = [
         [
             Sample([number] * 50, rng.integers(1000, size=rng.integers(10, 600)), reward)
@@ -173,17 +177,21 @@ def test_ranks_get_equal_work_with_a_backward_pass_and_without():
     (cut,) = {update.with_backward for update in updates}
     for part, has_signal in [(slice(cut), True), (slice(cut, None), False)]:
         shares = [update.packs[part] for update in updates]
-        advantages = np.concatenate([p.columns()["advantages"] for own in shares for p in own])
+        advantages = np.concatenate(
+            [pack.columns()["advantages"] for packs in shares for pack in packs]
+        )
         assert ((advantages != 0) == has_signal).all()
         loads = [
-            sum(work(p.lengths, p.shared, p.target_counts, rules).sum() for p in own)
-            for own in shares
+            sum(work(pack.lengths, pack.shared, pack.target_counts, rules).sum() for pack in packs)
+            for packs in shares
         ]
         assert max(loads) < 1.03 * np.mean(loads)
 
 
 @pytest.mark.parametrize(("prompt", "computed", "backward"), [(10, 77, 48), (100, 157, 157)])
-def test_a_flat_sample_leaves_its_siblings_only_if_that_costs_less(prompt, computed, backward):
+def test_a_zero_advantage_sample_skips_the_backward_pass_only_if_that_costs_less(
+    prompt, computed, backward
+):
     group = [Sample([7] * prompt, [n] * 20, reward) for n, reward in enumerate([0, 0.5, 1])]
     cost = step_plan([group], PackingRules(1000)).cost()
     assert (cost.computed_tokens, cost.backward_tokens) == (computed, backward)

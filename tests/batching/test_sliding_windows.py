@@ -31,7 +31,7 @@ def plan(samples, rules):
     ("design", "windows"),
     [("llama", [None, None]), ("mistral", [5, 5]), ("gpt_oss", [5, None]), ("qwen3_5", [None])],
 )
-def test_attentions_flops_equal_a_count_of_every_query_and_key(design, windows, lora):
+def test_attention_flops_equal_a_count_of_every_query_and_key(design, windows, lora):
     # Shared prefixes and whole samples end before, at and after the end of the window.
     samples = [
         Sample([prompt] * prompt, [20 + length] * length, reward=length**0.5)

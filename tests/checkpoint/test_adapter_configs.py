@@ -1,4 +1,4 @@
-"""Each field of PEFT's `LoraConfig` gives PEFT's own weights here, or is refused by name."""
+"""Each field of PEFT's `LoraConfig` either gives PEFT's logits here, or is refused by name."""
 
 import dataclasses
 import json
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 IDS = torch.arange(5, 45, 3)[None]
 TARGETS = ["q_proj", "v_proj", "up_proj"]
-COMPUTED = [
+SUPPORTED = [
     {"r": 2, "lora_alpha": 0.5},
     {"use_rslora": True, "rank_pattern": {"v_proj": 5}},
     {"alpha_pattern": {r"^model\.layers\.1\.mlp\.up_proj": 9, "_proj": 1, ".*q_proj": 2}},
@@ -33,7 +33,7 @@ COMPUTED = [
     {"lora_dropout": 0.3, "task_type": "CAUSAL_LM", "ensure_weight_tying": True},
     *({"init_lora_weights": start} for start in (False, "gaussian", "orthogonal", "nora", "mica")),
 ]
-# These leave the tensors of a saved adapter valid.
+# These edits to a config leave the tensors of a saved adapter valid.
 HARMLESS_EDITS = [
     {"fan_in_fan_out": True},
     {"init_lora_weights": "eva", "eva_config": {"rho": 2.0}},
@@ -61,14 +61,17 @@ REFUSED = [
     *UNSUPPORTED.items(),
     *(("init_lora_weights", start) for start in ("pissa_niter_4", "olora", "corda", "astra")),
     *(("init_lora_weights", start) for start in ("loftq", "lora_ga")),
+    ("init_lora_weights", "pissa"),
     ("a_future_switch", True),
+    ("peft_type", "IA3"),
+    ("lora_alpha", "32"),
     ("bias", "all"),
     ("task_type", "SEQ_CLS"),
     ("use_rslora", "false"),
     ("lora_alpha", float("nan")),
     ("alpha_pattern", {"*_proj": 3}),
     ("alpha_pattern", ["q_proj"]),
-    # PEFT would fail on these, or would silently leave some of the tensors out.
+    # With these values, PEFT would fail, or would silently leave some of the tensors out.
     ("r", 8),
     ("rank_pattern", {"v_proj": 2}),
     ("target_modules", ["q_proj"]),
@@ -96,33 +99,35 @@ def saved(tiny_model, tmp_path_factory):
 
 
 def edited(adapter, folder, fields):
+    """Copy an adapter to `folder`, and overwrite some fields of its config."""
     shutil.copytree(adapter, folder)
     (folder / CONFIG).write_text(json.dumps(json.loads((adapter / CONFIG).read_text()) | fields))
     return folder
 
 
 def assert_gives_pefts_logits(base, folder, loader=AutoModelForCausalLM):
+    """Check that our merge of the adapter in `folder` gives the logits that PEFT gives."""
     source = ModelSource(base)
     model = source.architecture()
     adapter = read_adapter(folder, model)
     frozen = hf_tensors(source.weights(model), model)
-    ours = loader.from_pretrained(base)
-    bare = ours(input_ids=IDS).logits
-    views = model.storage.views(ours.state_dict())
+    merged_model = loader.from_pretrained(base)
+    base_logits = merged_model(input_ids=IDS).logits
+    views = model.storage.views(merged_model.state_dict())
     for name, tensor in merged(frozen, adapter.lora.table(model), adapter.factors(model)):
         views[name].copy_(tensor)
-    theirs = peft.PeftModel.from_pretrained(loader.from_pretrained(base), folder)
-    expected = theirs(input_ids=IDS).logits
-    torch.testing.assert_close(ours(input_ids=IDS).logits, expected, rtol=1e-4, atol=1e-5)
-    assert not torch.allclose(bare, expected, atol=1e-3)
+    peft_model = peft.PeftModel.from_pretrained(loader.from_pretrained(base), folder)
+    expected = peft_model(input_ids=IDS).logits
+    torch.testing.assert_close(merged_model(input_ids=IDS).logits, expected, rtol=1e-4, atol=1e-5)
+    assert not torch.allclose(base_logits, expected, atol=1e-3)
 
 
-def test_every_field_of_the_installed_peft_is_considered():
+def test_every_field_of_the_installed_peft_is_supported_ignored_or_refused():
     fields = {field.name for field in dataclasses.fields(peft.LoraConfig)}
     assert fields <= {*PeftConfig.model_fields, *HARMLESS_FIELDS, *UNSUPPORTED}
 
 
-@pytest.mark.parametrize("settings", COMPUTED, ids=str)
+@pytest.mark.parametrize("settings", SUPPORTED, ids=str)
 def test_an_adapter_that_peft_saved_gives_its_logits(settings, tiny_model, tmp_path):
     save_with_peft(AutoModelForCausalLM.from_pretrained(tiny_model()), tmp_path, **settings)
     assert_gives_pefts_logits(tiny_model(), tmp_path)
@@ -145,7 +150,9 @@ def test_a_pattern_matches_the_whole_name_in_a_model_with_a_vision_tower(tmp_pat
 
 
 @pytest.mark.parametrize(("name", "value"), REFUSED, ids=str)
-def test_what_would_differ_from_peft_is_refused_by_name(name, value, saved, tiny_model, tmp_path):
+def test_a_field_that_would_change_the_logits_is_refused_by_name(
+    name, value, saved, tiny_model, tmp_path
+):
     folder = edited(saved, tmp_path / "adapter", {name: value})
     with pytest.raises(UserError, match=rf"{CONFIG}.*(has {name}: |`{name}`)"):
         read_adapter(folder, ModelSource(tiny_model()).architecture())

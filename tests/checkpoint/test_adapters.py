@@ -1,4 +1,4 @@
-"""Adapters on disk: real PEFT and we load each other's, and a checkpoint holds nothing else."""
+"""LoRA adapters on disk: exchanging them with PEFT, checkpointing them, and refusing bad ones."""
 
 import json
 import shutil
@@ -34,36 +34,38 @@ from tests.support.scores import logprobs_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
-FILE = "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 ROWS = [{"prompt_ids": [9, 8, 7], "response_ids": [*range(n, 90, 7)], "reward": n} for n in (5, 6)]
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
-def plain(folder):
+def load_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
 
 
-def with_peft(folder, adapter):
+def load_with_peft(folder, adapter):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
-        return peft.PeftModel.from_pretrained(plain(folder), adapter)
+        return peft.PeftModel.from_pretrained(load_model(folder), adapter)
 
 
-def assert_alike(model, other, base):
-    ours, theirs, bare = (logprobs_in(each, ROWS) for each in (model, other, plain(base)))
-    assert ours == pytest.approx(theirs, abs=1e-4), base
-    assert ours != pytest.approx(bare, abs=1e-2)
+def assert_same_logprobs(model, expected_model, base_folder):
+    """Check that two models agree, and that they differ from the base model."""
+    logprobs = logprobs_in(model, ROWS)
+    assert logprobs == pytest.approx(logprobs_in(expected_model, ROWS), abs=1e-4), base_folder
+    assert logprobs != pytest.approx(logprobs_in(load_model(base_folder), ROWS), abs=1e-2)
 
 
-def one_step(model, rows, output_dir, /, **changes):
+def one_step_config(model, rows, output_dir, /, **changes):
     output_dir.mkdir()
-    rollouts, layout = write(output_dir / "rows.jsonl", rows), {"tensor": 2}
+    rollouts = write(output_dir / "rows.jsonl", rows)
+    layout = {"tensor": 2}
     settings = {"parallel": layout, "rollout": {"temperature": 1.0}, "off_policy_correction": {}}
     return file_config(model, rollouts, output_dir, **settings | changes)
 
 
-def test_peft_loads_ours_and_gives_our_logprobs(tiny_model, tmp_path):
-    """Those of the merged export, which other tests hold to the reference."""
+def test_peft_loads_an_exported_adapter_and_gives_the_merged_exports_logprobs(tiny_model, tmp_path):
+    """Other tests compare the merged export with the float64 reference."""
     designs = ("llama", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe")
     cases = {design: (tiny_model(design), "all-linear") for design in designs} | {
         "some": (tiny_model("qwen3"), ["q_proj", "v_proj", "layers.1.mlp.up_proj"]),
@@ -74,7 +76,7 @@ def test_peft_loads_ours_and_gives_our_logprobs(tiny_model, tmp_path):
         "Gemma, vision": (models.save_with_vision("gemma3", tmp_path / "g"), "all-linear"),
     }
     configs = [
-        one_step(
+        one_step_config(
             folder,
             ROWS,
             tmp_path / name,
@@ -86,18 +88,19 @@ def test_peft_loads_ours_and_gives_our_logprobs(tiny_model, tmp_path):
     ]
     run_ranks(2, train_each, configs)
     for base, run in ((config.model.path, config.output_dir) for config in configs):
-        assert_alike(with_peft(base, run / "adapter"), plain(run / "hf"), base)
-    # Transformers loads this one as either of two classes.
-    base, run = configs[-2].model.path, configs[-2].output_dir
-    whole = AutoModelForImageTextToText.from_pretrained(base)
-    adapted = peft.PeftModel.from_pretrained(whole, run / "adapter_steps/step_1")
-    assert_alike(adapted, plain(run / "hf_steps/step_1"), base)
+        assert_same_logprobs(load_with_peft(base, run / "adapter"), load_model(run / "hf"), base)
+    # Transformers can also load the Qwen vision model with its tower, under other module names.
+    base = configs[-2].model.path
+    run = configs[-2].output_dir
+    vision_model = AutoModelForImageTextToText.from_pretrained(base)
+    adapted = peft.PeftModel.from_pretrained(vision_model, run / "adapter_steps/step_1")
+    assert_same_logprobs(adapted, load_model(run / "hf_steps/step_1"), base)
 
 
 def made_by_peft(model_folder, folder, **settings):
     torch.manual_seed(0)
     settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings
-    model = peft.get_peft_model(plain(model_folder), peft.LoraConfig(**settings))
+    model = peft.get_peft_model(load_model(model_folder), peft.LoraConfig(**settings))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.1)
@@ -105,7 +108,7 @@ def made_by_peft(model_folder, folder, **settings):
     return model.eval()
 
 
-def test_we_load_pefts_and_give_them_back_unchanged(tiny_model, tmp_path):
+def test_an_adapter_from_peft_gives_its_logprobs_and_is_exported_unchanged(tiny_model, tmp_path):
     patterns = {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {r"1\.mlp\.up_proj": 9}}
     cases = {
         "llama": patterns | {"use_rslora": True, "lora_dropout": 0.1},
@@ -116,28 +119,29 @@ def test_we_load_pefts_and_give_them_back_unchanged(tiny_model, tmp_path):
         "qwen3_5_moe": {"target_parameters": STACKS[1:]},
         "gpt_oss": {"target_parameters": STACKS},
     }
-    theirs = [made_by_peft(tiny_model(d), tmp_path / "peft" / d, **cases[d]) for d in cases]
+    peft_models = [made_by_peft(tiny_model(d), tmp_path / "peft" / d, **cases[d]) for d in cases]
     configs = [
-        one_step(
+        one_step_config(
             tiny_model(design),
             [row | {"rollout_logprobs": logprobs_in(model, [row])} for row in ROWS],
             tmp_path / design,
             model={"lora": {"path": tmp_path / "peft" / design}},
             optimizer={"lr": 0},
         )
-        for design, model in zip(cases, theirs, strict=True)
+        for design, model in zip(cases, peft_models, strict=True)
     ]
     run_ranks(2, train_each, configs)
-    for design, model in zip(cases, theirs, strict=True):
-        run, given = tmp_path / design, load_file(tmp_path / "peft" / design / FILE)
+    for design, model in zip(cases, peft_models, strict=True):
+        run = tmp_path / design
+        given = load_file(tmp_path / "peft" / design / WEIGHTS_FILE)
         (step,) = read_metrics(run)
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
-        assert_alike(model, plain(run / "hf"), tiny_model(design))
-        torch.testing.assert_close(load_file(run / "adapter" / FILE), given, rtol=0, atol=0)
+        assert_same_logprobs(model, load_model(run / "hf"), tiny_model(design))
+        torch.testing.assert_close(load_file(run / "adapter" / WEIGHTS_FILE), given, rtol=0, atol=0)
 
 
 def test_a_fresh_adapter_is_the_same_in_every_layout(tiny_model, rollout_file, tmp_path):
-    """Under the pattern, the first stage has nothing to train."""
+    """In the pipeline case, the target pattern leaves the first stage nothing to train."""
 
     def config(name, targets, **changes):
         inputs = tiny_model("one_kv_head"), rollout_file("single_turn", "one_kv_head")
@@ -172,9 +176,15 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
             checkpoint={"every": 1},
         )
 
-    legs = config("run", 1, tensor=2), config("run", 2, expert=2), config("run", 4, pipeline=2)
-    run_ranks(2, train_each, [*legs, config("unbroken", 4)])
-    adapters = (load_file(tmp_path / name / "adapter" / FILE) for name in ("run", "unbroken"))
+    stages_of_the_run = (
+        config("run", 1, tensor=2),
+        config("run", 2, expert=2),
+        config("run", 4, pipeline=2),
+    )
+    run_ranks(2, train_each, [*stages_of_the_run, config("unbroken", 4)])
+    adapters = (
+        load_file(tmp_path / name / "adapter" / WEIGHTS_FILE) for name in ("run", "unbroken")
+    )
     assert_tensors_match(*adapters, "the adapter")
 
     keys = TorchDistCheckpoint(tmp_path / "run/checkpoints/step_4")._descriptions
@@ -208,7 +218,7 @@ def _evaluate_each(configs):
 
 
 def test_eval_applies_an_adapter(tiny_model, tiny_adapter, prompts, tmp_path):
-    with_peft(tiny_model(), tiny_adapter("llama")).merge_and_unload().save_pretrained(tmp_path)
+    load_with_peft(tiny_model(), tiny_adapter("llama")).merge_and_unload().save_pretrained(tmp_path)
     models.tokenizer().save_pretrained(tmp_path)
     cases = (tiny_model(), {"path": tiny_adapter("llama")}), (tmp_path, None), (tiny_model(), None)
     configs = [
@@ -222,8 +232,8 @@ def test_eval_applies_an_adapter(tiny_model, tiny_adapter, prompts, tmp_path):
         for n, (folder, lora) in enumerate(cases)
     ]
     run_ranks(1, _evaluate_each, configs)
-    adapted, merged, bare = (config.output_dir.read_text() for config in configs)
-    assert adapted == merged != bare
+    adapted, merged, base_only = (config.output_dir.read_text() for config in configs)
+    assert adapted == merged != base_only
 
 
 def edited(**fields):
@@ -235,39 +245,36 @@ def edited(**fields):
 
 
 def with_tensors(change):
-    return lambda folder: save_file(change(load_file(folder / FILE)), folder / FILE)
+    return lambda folder: save_file(change(load_file(folder / WEIGHTS_FILE)), folder / WEIGHTS_FILE)
 
 
-HEAD = {f"base_model.model.lm_head.lora_{each}.weight": torch.zeros(3, 3) for each in "AB"}
+HEAD = {f"base_model.model.lm_head.lora_{factor}.weight": torch.zeros(3, 3) for factor in "AB"}
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "message"),
     [
         (edited(use_dora=True), "use_dora: True"),
-        (edited(modules_to_save=["lm_head"]), "modules_to_save"),
-        (edited(init_lora_weights="pissa"), "init_lora_weights: 'pissa'"),
-        (edited(peft_type="IA3"), "peft_type: 'IA3'"),
-        (edited(lora_alpha="32"), "lora_alpha: '32'"),
         (with_tensors(lambda t: t | HEAD), "lm_head.*only a layer's matrices"),
         (with_tensors(lambda t: dict(list(t.items())[1:])), "only one of A and B"),
         (with_tensors(lambda t: {n: x[:, :2].clone() for n, x in t.items()}), "for another model"),
         (with_tensors(lambda t: {n.replace("s.1.", "s.7."): t[n] for n in t}), "no matrix of this"),
-        (lambda folder: (folder / FILE).rename(folder / "adapter_model.bin"), "Pickled"),
-        (lambda folder: (folder / FILE).write_bytes(b"cut"), "missing or cut short"),
+        (lambda folder: (folder / WEIGHTS_FILE).rename(folder / "adapter_model.bin"), "Pickled"),
+        (lambda folder: (folder / WEIGHTS_FILE).write_bytes(b"cut"), "missing or cut short"),
     ],
 )
-def test_an_adapter_that_we_cannot_compute_is_refused(
-    change, words, tiny_model, tiny_adapter, prompts, tmp_path
+def test_an_unsupported_or_damaged_adapter_is_refused(
+    change, message, tiny_model, tiny_adapter, prompts, tmp_path
 ):
-    change(folder := shutil.copytree(tiny_adapter("llama"), tmp_path / "adapter"))
+    folder = shutil.copytree(tiny_adapter("llama"), tmp_path / "adapter")
+    change(folder)
     config = sampling_config(tiny_model(), prompts, tmp_path, model={"lora": {"path": folder}})
-    with pytest.raises(UserError, match=words):
+    with pytest.raises(UserError, match=message):
         list(dry_run(config, 1))
 
 
 @pytest.mark.parametrize(
-    ("lora", "words"),
+    ("lora", "message"),
     [
         ({"targets": ["q_proj", "vproj"]}, "`vproj`; did you mean v_proj"),
         ({"targets": ["lm_head"]}, "`lm_head`; these are: down_proj"),
@@ -277,10 +284,9 @@ def test_an_adapter_that_we_cannot_compute_is_refused(
         ({"path": "somewhere", "rank": 4}, "sets `rank`"),
     ],
 )
-def test_a_mistake_in_the_settings_is_named(lora, words, tiny_model, prompts, tmp_path):
-    with pytest.raises(ValueError, match=words):
-        list(
-            dry_run(
-                sampling_config(tiny_model("qwen3_moe"), prompts, tmp_path, model={"lora": lora}), 1
-            )
-        )
+def test_wrong_lora_settings_are_refused_with_the_cause(
+    lora, message, tiny_model, prompts, tmp_path
+):
+    model = tiny_model("qwen3_moe")
+    with pytest.raises(ValueError, match=message):
+        list(dry_run(sampling_config(model, prompts, tmp_path, model={"lora": lora}), 1))

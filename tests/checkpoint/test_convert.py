@@ -1,3 +1,5 @@
+"""`convert` keeps every bit, and exchanges checkpoints with an unmodified Megatron `GPTModel`."""
+
 import json
 import shutil
 import sys
@@ -28,7 +30,9 @@ IDS = torch.arange(5, 45, 3)[None]
 def assert_same_folder(actual, expected):
     def tensors(folder):
         return {
-            name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()
+            name: tensor
+            for file in folder.glob("*.safetensors")
+            for name, tensor in load_file(file).items()
         }
 
     def hf_assets(folder):
@@ -63,7 +67,8 @@ def test_a_round_trip_keeps_every_bit_and_every_side_file(design, tiny_model, tm
 def test_training_starts_from_a_converted_model_and_its_checkpoint_converts(
     tiny_model, rollout_file, tmp_path
 ):
-    rollouts, layout = rollout_file("single_turn", "mixtral"), {"tensor": 2, "expert": 2}
+    rollouts = rollout_file("single_turn", "mixtral")
+    layout = {"tensor": 2, "expert": 2}
     (expected,) = check_runs(1, file_config(tiny_model("mixtral"), rollouts, tmp_path / "from_hf"))
     convert(str(tiny_model("mixtral")), tmp_path / "megatron", "megatron")
     config = file_config(
@@ -75,7 +80,7 @@ def test_training_starts_from_a_converted_model_and_its_checkpoint_converts(
     assert_same_folder(tmp_path / "hf", tmp_path / "run" / "hf")
 
 
-def _through_stock_megatron(hf_folder, ours, theirs, tensor, per_layer_keys):
+def _through_stock_megatron(hf_folder, our_checkpoint, stock_checkpoint, tensor, per_layer_keys):
     """Load our checkpoint with none of our model code, and save it again as Megatron-LM would."""
     model = Architecture.read(hf_folder)
     config = TransformerConfig(
@@ -109,19 +114,19 @@ def _through_stock_megatron(hf_folder, ours, theirs, tensor, per_layer_keys):
             "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)
         }
         gpt.load_state_dict(
-            dist_checkpointing.load(gpt.sharded_state_dict(metadata=metadata), str(ours))
+            dist_checkpointing.load(gpt.sharded_state_dict(metadata=metadata), str(our_checkpoint))
         )
-        if theirs:
+        if stock_checkpoint:
             state = gpt.sharded_state_dict(
                 metadata=metadata | {"non_homogeneous_layers": per_layer_keys}
             )
-            dist_checkpointing.save({"model": state, "iteration": 7}, str(theirs))
+            dist_checkpointing.save({"model": state, "iteration": 7}, str(stock_checkpoint))
         with torch.no_grad():
             return gpt(IDS, torch.arange(IDS.shape[1])[None], None)[..., : model.vocab]
 
 
 @pytest.mark.parametrize(("tied", "tensor", "per_layer_keys"), [(True, 1, False), (False, 2, True)])
-def test_stock_megatron_reads_ours_and_we_read_its(
+def test_stock_megatron_loads_our_checkpoint_and_its_checkpoint_converts_back(
     tied, tensor, per_layer_keys, rollout_file, tmp_path
 ):
     start = models.save("llama", tmp_path / "start", tie_word_embeddings=tied)
@@ -135,24 +140,34 @@ def test_stock_megatron_reads_ours_and_we_read_its(
         checkpoint={"every": 9},
     )
     run_ranks(4, megatron_rl.train, config)
-    ours, trained = tmp_path / "run" / "checkpoints" / "step_3", tmp_path / "run" / "hf"
-    (theirs := tmp_path / "megatron-lm" / "iter_0000007").mkdir(parents=True)
-    (theirs.parent / "latest_checkpointed_iteration.txt").write_text("7\n")
+    our_checkpoint = tmp_path / "run" / "checkpoints" / "step_3"
+    trained = tmp_path / "run" / "hf"
+    stock_checkpoint = tmp_path / "megatron-lm" / "iter_0000007"
+    stock_checkpoint.mkdir(parents=True)
+    (stock_checkpoint.parent / "latest_checkpointed_iteration.txt").write_text("7\n")
 
     logits = run_ranks(
-        tensor, _through_stock_megatron, start, ours, theirs, tensor, per_layer_keys
+        tensor,
+        _through_stock_megatron,
+        start,
+        our_checkpoint,
+        stock_checkpoint,
+        tensor,
+        per_layer_keys,
     )[0]
     torch.testing.assert_close(
         logits, load_reference(trained)(IDS).logits.float(), rtol=1e-5, atol=1e-5
     )
 
     with pytest.raises(UserError, match="--trust"):
-        convert(str(theirs), tmp_path / "hf", "hf", str(start))
-    convert(str(theirs.parent), tmp_path / "hf", "hf", str(start / "config.json"), trust=True)
+        convert(str(stock_checkpoint), tmp_path / "hf", "hf", str(start))
+    convert(
+        str(stock_checkpoint.parent), tmp_path / "hf", "hf", str(start / "config.json"), trust=True
+    )
     assert_same_folder(tmp_path / "hf", trained)
 
 
-def test_mistakes_are_named_and_leave_nothing_behind(tiny_model, tmp_path):
+def test_a_failed_conversion_names_the_cause_and_leaves_no_files(tiny_model, tmp_path):
     source = shutil.copytree(tiny_model(), tmp_path / "source")
     with pytest.raises(UserError, match="already exists"):
         convert(str(source), source, "megatron")

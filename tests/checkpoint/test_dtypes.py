@@ -1,4 +1,4 @@
-"""The dtype of an export: it keeps what a bfloat16 run learnt, and `convert` gives the masters."""
+"""Exports keep what a bfloat16 run learnt, and `convert` can write the float32 master weights."""
 
 import contextlib
 import io
@@ -35,7 +35,7 @@ RELEASED = Path(__file__).parents[1] / "released"
 
 
 def _train_and_gather_masters(configs):
-    """Rank 0 returns what each run printed, and the master weights that its optimizer held."""
+    """Train each config. On rank 0, return its output and its optimizer's master weights."""
     export = Run.export
     results = {}
 
@@ -56,7 +56,7 @@ def _train_and_gather_masters(configs):
 
 @pytest.fixture(scope="module")
 def runs(tiny_model, tmp_path_factory):
-    """The folder of some bfloat16 runs on two ranks, and each one's output and master weights."""
+    """Train several bfloat16 runs on two ranks. Return their folder, and each run's results."""
     folder = tmp_path_factory.mktemp("runs")
     rows = rollouts.write(folder / "rows.jsonl", ROWS)
 
@@ -85,13 +85,13 @@ def assert_identical(actual, expected):
 
 
 def rounded_base(folder):
-    """The frozen model of a bfloat16 run, in float32."""
+    """Load a model as a bfloat16 run holds its frozen weights, and cast it to float32."""
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).float()
 
 
 def lost_share(run, base, export):
-    """Compare an export's change with that of PEFT's merge in float32."""
-    before = rounded_base(base).state_dict()
+    """Return the fraction of the adapter's change that an export loses, by PEFT's float32 merge."""
+    base_weights = rounded_base(base).state_dict()
     merged = peft.PeftModel.from_pretrained(rounded_base(base), run / "adapter").merge_and_unload()
     loaded = AutoModelForCausalLM.from_pretrained(export).state_dict()
 
@@ -99,7 +99,7 @@ def lost_share(run, base, export):
         exact = merged.state_dict()
         return torch.cat([(weights[name] - exact[name]).flatten() for name in exact]).norm()
 
-    return float(distance(loaded) / distance(before))
+    return float(distance(loaded) / distance(base_weights))
 
 
 def test_a_small_adapter_is_merged_in_float32_and_the_run_says_so(

@@ -1,4 +1,4 @@
-"""Folders as people have them give Transformers' logprobs, or are refused by name."""
+"""Unusual model folders either give Transformers' logprobs, or are refused with the cause."""
 
 import json
 import shutil
@@ -19,19 +19,26 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows, train_each
 from tests.support.scores import logprobs_in
 
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
 ABSENT = object()
 
 
 def edit(name="config.json", **fields):
+    """Return a function that sets fields in a folder's JSON file, and removes `ABSENT` ones."""
+
     def apply(folder):
         edited = json.loads((folder / name).read_text()) | fields
-        (folder / name).write_text(json.dumps({k: v for k, v in edited.items() if v is not ABSENT}))
+        (folder / name).write_text(
+            json.dumps({key: value for key, value in edited.items() if value is not ABSENT})
+        )
 
     return apply
 
 
 def with_weights(change):
+    """Return a function that replaces a folder's tensors with `change(tensors)`."""
+
     def apply(folder):
         path = folder / "model.safetensors"
         changed = {name: tensor.clone() for name, tensor in change(load_file(path)).items()}
@@ -40,31 +47,31 @@ def with_weights(change):
     return apply
 
 
-def fused(folder):
+def fuse_experts(folder):
     state = AutoModelForCausalLM.from_pretrained(folder).state_dict()
     assert any(name.endswith("gate_up_proj") for name in state)
     with_weights(lambda _: state)(folder)
 
 
-def sharded(folder):
+def split_into_shards(folder):
     AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder, max_shard_size=20_000)
     (folder / "model.safetensors").unlink(missing_ok=True)
 
 
-def named_weights(folder):
+def rename_weights_file(folder):
     (folder / "model.safetensors").rename(folder / "merged.safetensors")
     edit(transformers_weights="merged.safetensors")(folder)
 
 
-def cut(name):
+def truncate(name):
     return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-30])
 
 
-own_head = with_weights(lambda w: w | {HEAD: w[EMBEDDING].flip(0)})
+add_untied_head = with_weights(lambda w: w | {HEAD: w[EMBEDDING].flip(0)})
 AS_TRANSFORMERS_4 = {"rope_parameters": ABSENT, "dtype": ABSENT, "torch_dtype": "float32"}
 OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 FOLDERS = {
-    "tied, with another head": ("llama", own_head),
+    "tied, with another head": ("llama", add_untied_head),
     "tied, with the same head": ("llama", with_weights(lambda w: w | {HEAD: w[EMBEDDING]})),
     "tied, with only the head": (
         "llama",
@@ -74,10 +81,10 @@ FOLDERS = {
         "mistral",
         with_weights(lambda w: {name.removeprefix("model."): t for name, t in w.items()}),
     ),
-    "fused experts": ("qwen3_moe", fused),
-    "fused and renamed experts": ("mixtral", fused),
-    "shards": ("qwen3", sharded),
-    "named weights": ("llama", named_weights),
+    "fused experts": ("qwen3_moe", fuse_experts),
+    "fused and renamed experts": ("mixtral", fuse_experts),
+    "shards": ("qwen3", split_into_shards),
+    "named weights": ("llama", rename_weights_file),
     "fewer layers than tensors": ("llama", edit(num_hidden_layers=1)),
     "other outputs": (
         "qwen3_moe",
@@ -102,7 +109,7 @@ FOLDERS = {
 
 
 @pytest.fixture
-def folder_of(tiny_model, tmp_path):
+def edited_model(tiny_model, tmp_path):
     def make(design, *changes, name="model"):
         folder = shutil.copytree(tiny_model(design), tmp_path / name)
         for change in changes:
@@ -114,7 +121,7 @@ def folder_of(tiny_model, tmp_path):
 
 @pytest.mark.slow
 def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
-    folder_of, prompts, tmp_path
+    edited_model, prompts, tmp_path
 ):
     settings = {
         "rollout": {"save": True, "temperature": 1.0},
@@ -125,14 +132,15 @@ def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
     }
     configs = {
         name: sampling_config(
-            folder_of(*case, name=name), prompts, tmp_path / "run" / name, **settings
+            edited_model(*case, name=name), prompts, tmp_path / "run" / name, **settings
         )
         for name, case in FOLDERS.items()
     }
     run_ranks(2, train_each, list(configs.values()))
     for name, config in configs.items():
-        rows, (step,) = saved_rows(config, 1), read_metrics(config.output_dir)
-        sampled = [each for row in rows for each in row["rollout_logprobs"]]
+        rows = saved_rows(config, 1)
+        (step,) = read_metrics(config.output_dir)
+        sampled = [logprob for row in rows for logprob in row["rollout_logprobs"]]
         convert(str(config.output_dir), config.output_dir / "converted", "hf")
         for folder in (
             config.model.path,
@@ -150,8 +158,10 @@ def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
         assert exported["tie_word_embeddings"] == is_tied
 
 
-def test_a_run_that_tied_such_a_head_still_resumes(folder_of, prompts, tmp_path):
-    """As the first release did, whatever the weights held."""
+def test_a_version_1_checkpoint_that_tied_a_distinct_head_still_resumes(
+    edited_model, prompts, tmp_path
+):
+    """Such a checkpoint tied the output layer if the config said so, whatever the weights held."""
 
     def run(steps, lr):
         settings = {"train": {"steps": steps}, "optimizer": {"lr": lr}, "checkpoint": {"every": 1}}
@@ -160,9 +170,9 @@ def test_a_run_that_tied_such_a_head_still_resumes(folder_of, prompts, tmp_path)
         )
         return read_weights(tmp_path / "run")
 
-    folder = folder_of("llama")
+    folder = edited_model("llama")
     tied = run(1, 0.01)
-    own_head(folder)
+    add_untied_head(folder)
     path = tmp_path / "run" / "checkpoints" / "step_1" / "megatron_rl.json"
     manifest = json.loads(path.read_text()) | {"format_version": 1}
     del manifest["progress"]["starting_weights"]
@@ -170,20 +180,20 @@ def test_a_run_that_tied_such_a_head_still_resumes(folder_of, prompts, tmp_path)
     assert run(2, 0)[HEAD].equal(tied[EMBEDDING])
 
 
-def adapter(folder):
+def add_adapter_config(folder):
     (folder / "adapter_config.json").write_text("{}")
 
 
-def a_run(folder):
+def make_run_folder(folder):
     (folder / "config.json").rename(folder / "metrics.jsonl")
 
 
-def a_lost_shard(folder):
-    sharded(folder)
+def lose_a_shard(folder):
+    split_into_shards(folder)
     next(folder.glob("model-00002-*")).unlink()
 
 
-def an_added_token(folder):
+def add_a_token(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(["qqq"])
     tokenizer.save_pretrained(folder)
@@ -192,9 +202,9 @@ def an_added_token(folder):
 @pytest.mark.parametrize(
     ("design", "change", "words"),
     [
-        ("llama", adapter, "PEFT adapter"),
-        ("llama", a_run, "is a run's folder: name the model within it"),
-        ("llama", an_added_token, r"jsonl:3: the token 'qqq' has the id 101.* only 101 rows"),
+        ("llama", add_adapter_config, "PEFT adapter"),
+        ("llama", make_run_folder, "is a run's folder: name the model within it"),
+        ("llama", add_a_token, r"jsonl:3: the token 'qqq' has the id 101.* only 101 rows"),
         ("llama", edit(tie_word_embeddings=False), "no tensor lm_head.weight"),
         ("llama", edit(vocab_size=120), r"embed_tokens.weight has the shape \[101, 24\]"),
         ("mistral", edit(layer_types=["full_attention"] * 2), "`ministral` is not supported"),
@@ -209,9 +219,9 @@ def an_added_token(folder):
             with_weights(lambda w: {name: t.to(torch.int8) for name, t in w.items()}),
             "is quantised, as I8",
         ),
-        ("llama", a_lost_shard, "model-00002.*missing or cut short"),
+        ("llama", lose_a_shard, "model-00002.*missing or cut short"),
         *(
-            ("llama", cut(name), f"{name}.*cut short")
+            ("llama", truncate(name), f"{name}.*cut short")
             for name in (
                 *("config.json", "generation_config.json", "model.safetensors"),
                 *("tokenizer.json", "tokenizer_config.json"),
@@ -219,10 +229,10 @@ def an_added_token(folder):
         ),
     ],
 )
-def test_what_we_cannot_compute_is_refused_by_name(
-    design, change, words, folder_of, prompts, tmp_path
+def test_an_unsupported_or_damaged_folder_is_refused_with_the_cause(
+    design, change, words, edited_model, prompts, tmp_path
 ):
-    config = sampling_config(folder_of(design, change), prompts, tmp_path / "run")
+    config = sampling_config(edited_model(design, change), prompts, tmp_path / "run")
     with pytest.raises(UserError, match=words):
         list(dry_run(config, 1))
 
@@ -230,22 +240,22 @@ def test_what_we_cannot_compute_is_refused_by_name(
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (own_head, "the two are not tied"),
+        (add_untied_head, "the two are not tied"),
         (edit(attention_bias=False), "8 tensors that its config has no place for"),
         (edit(rope_scaling=OLD_YARN), "rope_theta: 300.0, and yet Transformers takes 10000"),
         (edit(rope_theta=5e6), "rope_theta: 5000000.0, and yet Transformers takes 300"),
         (edit(auto_map={"AutoModelForCausalLM": "own.Model"}), "code of its own"),
     ],
 )
-def test_what_transformers_overrules_gets_a_warning(change, words, folder_of, caplog):
-    ModelSource(folder_of("llama", name="clean")).architecture()
+def test_a_setting_that_transformers_ignores_gets_a_warning(change, words, edited_model, caplog):
+    ModelSource(edited_model("llama", name="clean")).architecture()
     assert not caplog.text
-    ModelSource(folder_of("llama", change)).architecture()
+    ModelSource(edited_model("llama", change)).architecture()
     assert words in caplog.text
 
 
-def test_the_eos_of_config_json_counts_only_without_a_generation_config(folder_of):
-    folder = folder_of(
+def test_the_eos_of_config_json_counts_only_without_a_generation_config(edited_model):
+    folder = edited_model(
         "llama", edit(eos_token_id=50), edit("generation_config.json", eos_token_id=2)
     )
     assert Tokenizer(folder).eos_ids == [models.EOS]

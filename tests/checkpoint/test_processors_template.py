@@ -1,4 +1,4 @@
-"""A template that only `chat_template.json` holds is trained with, and so must be exported."""
+"""A chat template that is stored only in `chat_template.json` reaches the export's tokenizer."""
 
 import json
 

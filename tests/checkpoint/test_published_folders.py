@@ -1,4 +1,4 @@
-"""Vision towers, multi-token heads and quantised weights, as today's models come with them."""
+"""Published models with vision towers, multi-token heads or quantized weights train and export."""
 
 import json
 import shutil
@@ -19,48 +19,58 @@ from tests.support.rollouts import write
 from tests.support.runs import read_metrics, sampling_config, saved_rows, train_each
 from tests.support.scores import logprobs_in
 
-BLOCK = [5, 7]  # divides no size, so the last blocks are cut short
+# This FP8 block size divides no dimension, so the last blocks are smaller.
+BLOCK = [5, 7]
 
 
 def tensors_in(folder):
-    return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
+    return {
+        name: tensor
+        for file in folder.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+    }
 
 
 def rewrite(folder, tensors, **fields):
-    save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
+    save_file(
+        {name: tensor.contiguous() for name, tensor in tensors.items()},
+        folder / "model.safetensors",
+    )
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | fields))
 
 
-def in_fp8(folder):
-    """Returns what the tensors then stand for."""
-    stored, meant = tensors_in(folder), {}
+def quantize_to_fp8(folder):
+    """Quantize a model folder to block FP8, and return the values that it then represents."""
+    stored = tensors_in(folder)
+    dequantized = {}
     for name, tensor in list(stored.items()):
-        meant[name] = tensor
+        dequantized[name] = tensor
         if name.endswith("_proj.weight"):
             stored[name] = (tensor * 100).to(torch.float8_e4m3fn)
             grid = [-(-size // block) for size, block in zip(tensor.shape, BLOCK, strict=True)]
             scales = stored[f"{name}_scale_inv"] = 2.0 ** -torch.randint(6, 8, grid)
             spread = scales.kron(torch.ones(BLOCK))[: len(tensor), : tensor.shape[1]]
-            meant[name] = stored[name].float() * spread
+            dequantized[name] = stored[name].float() * spread
     rewrite(folder, stored, quantization_config={"quant_method": "fp8", "weight_block_size": BLOCK})
-    return meant
+    return dequantized
 
 
-def in_mxfp4(folder):
+def quantize_to_mxfp4(folder):
+    """Replace a folder's experts with random MXFP4, and return the values that it represents."""
     stored = tensors_in(folder)
-    meant = dict(stored)
+    dequantized = dict(stored)
     for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
         experts, inputs, outputs = stored.pop(name).shape
         grid = experts, outputs, inputs // 32
         blocks = stored[f"{name}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
         scales = stored[f"{name}_scales"] = torch.randint(121, 124, grid, dtype=torch.uint8)
-        meant[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+        dequantized[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     rewrite(folder, stored, quantization_config={"quant_method": "mxfp4"})
-    return meant
+    return dequantized
 
 
-def with_more(folder, *names):
+def add_tensors(folder, *names):
     extra = {name: torch.randn(6, 9) for name in names}
     rewrite(folder, tensors_in(folder) | extra)
     return folder
@@ -68,34 +78,38 @@ def with_more(folder, *names):
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    """Each folder, with all the tensors that it stands for."""
+    """Return a dict from each model folder to all of its tensors, dequantized."""
     torch.manual_seed(0)
     new = tmp_path_factory.mktemp
     qwen = models.save_with_vision("qwen3_5_moe", new("qwen"))
     rewrite(qwen, transformers.AutoModelForImageTextToText.from_pretrained(qwen).state_dict())
-    with_more(qwen, "mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
-    # Its FP8 release has the experts one by one.
+    add_tensors(qwen, "mtp.fc.weight", "mtp.layers.0.mlp.experts.0.up_proj.weight")
+    # Qwen's FP8 release stores the experts one by one.
     unstacked = models.save_with_vision("qwen3_5_moe", new("unstacked"))
     gemma = models.save_with_vision("gemma3", new("gemma"))
-    glm = with_more(models.save("glm4_moe", new("glm")), "model.layers.2.eh_proj.weight")
-    deepseek = with_more(models.save("deepseek_v3", new("deep")), "model.layers.2.eh_proj.weight")
+    glm = add_tensors(models.save("glm4_moe", new("glm")), "model.layers.2.eh_proj.weight")
+    deepseek = add_tensors(models.save("deepseek_v3", new("deep")), "model.layers.2.eh_proj.weight")
     gpt = models.save("gpt_oss", new("gpt"), hidden_size=32, intermediate_size=64)
     plain = {folder: tensors_in(folder) for folder in (qwen, gemma, glm)}
-    return plain | {unstacked: in_fp8(unstacked), deepseek: in_fp8(deepseek), gpt: in_mxfp4(gpt)}
+    return plain | {
+        unstacked: quantize_to_fp8(unstacked),
+        deepseek: quantize_to_fp8(deepseek),
+        gpt: quantize_to_mxfp4(gpt),
+    }
 
 
-def assert_holds(folder, meant):
+def assert_holds(folder, dequantized):
     found = {name: tensor.float() for name, tensor in tensors_in(folder).items()}
-    torch.testing.assert_close(found, meant, rtol=0, atol=0)
+    torch.testing.assert_close(found, dequantized, rtol=0, atol=0)
     assert "quantization_config" not in (folder / "config.json").read_text()
 
 
 def test_a_round_trip_keeps_every_name_and_every_value(published, tmp_path, caplog):
-    for folder, meant in published.items():
+    for folder, dequantized in published.items():
         convert(str(folder), tmp_path / folder.name / "megatron", "megatron")
         convert(str(tmp_path / folder.name / "megatron"), tmp_path / folder.name / "hf", "hf")
-        assert_holds(tmp_path / folder.name / "hf", meant)
-    assert not [each for each in caplog.records if each.name.startswith("megatron_rl")]
+        assert_holds(tmp_path / folder.name / "hf", dequantized)
+    assert not [record for record in caplog.records if record.name.startswith("megatron_rl")]
 
 
 @pytest.mark.slow
@@ -107,15 +121,18 @@ def test_a_run_samples_trains_and_exports_the_whole_model(published, prompts, tm
         "train": {"steps": 1},
         "checkpoint": {"every": 1},
     }
-    configs = [sampling_config(f, prompts, tmp_path / f.name, **settings) for f in published]
+    configs = [
+        sampling_config(folder, prompts, tmp_path / folder.name, **settings) for folder in published
+    ]
     run_ranks(2, train_each, configs)
-    for config, meant in zip(configs, published.values(), strict=True):
-        run, rows = config.output_dir, saved_rows(config, 1)
+    for config, dequantized in zip(configs, published.values(), strict=True):
+        run = config.output_dir
+        rows = saved_rows(config, 1)
         convert(str(run), run / "converted", "hf")
-        assert_holds(run / "hf", meant)
-        assert_holds(run / "converted", meant)
+        assert_holds(run / "hf", dequantized)
+        assert_holds(run / "converted", dequantized)
         expected = logprobs_in(transformers.AutoModelForCausalLM.from_pretrained(run / "hf"), rows)
-        sampled = [each for row in rows for each in row["rollout_logprobs"]]
+        sampled = [logprob for row in rows for logprob in row["rollout_logprobs"]]
         assert sampled == pytest.approx(expected, abs=1e-4)
         (step,) = read_metrics(run)
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)

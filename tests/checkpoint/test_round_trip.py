@@ -1,4 +1,4 @@
-"""Transformers loads each kind of export, and renders, generates and stops as our engine did."""
+"""Transformers loads each kind of export, and renders, generates and stops as the run did."""
 
 import contextlib
 import io
@@ -36,10 +36,10 @@ DATA = {
 }
 CHATS = [[user("q" * length)] for length in (1, 2, 3)] + [[chats.SYSTEM, user("why")]]
 FIRST_PROMPT = """\n<s>system Say "ok".\n<end><s>user q<end><s>it's {% calm!"""
-LONGEST = 12
+MAX_NEW_TOKENS = 12
 ROLLOUT = {
     "temperature": 1.0,
-    "max_new_tokens": LONGEST,
+    "max_new_tokens": MAX_NEW_TOKENS,
     "groups_per_step": len(CHATS),
     "group_size": 2,
     "save": True,
@@ -56,12 +56,14 @@ def read_lines(path):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """Its own template and EOS are not those of the run, and its author asks for a penalty."""
+    """Save a model whose template and EOS differ from the run's, and whose config has penalties."""
     folder = models.save_chat_model("qwen3", tmp_path_factory.mktemp("base"), "</s>", "</s>")
-    # Make it end its turns, in place of a token that it writes after a few others.
+    # Swap the end-of-turn token with one that the model generates early, so that it ends its turns.
     prompt = AutoTokenizer.from_pretrained(folder).encode(FIRST_PROMPT)
     model = AutoModelForCausalLM.from_pretrained(folder)
-    written = model.generate(torch.tensor([prompt]), max_new_tokens=LONGEST)[0, len(prompt) :]
+    written = model.generate(torch.tensor([prompt]), max_new_tokens=MAX_NEW_TOKENS)[
+        0, len(prompt) :
+    ]
     replaced = list(dict.fromkeys(written.tolist()))[2]
     weights = load_file(folder / "model.safetensors")
     head = weights["lm_head.weight"]
@@ -73,7 +75,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runs(base, tmp_path_factory):
-    """The folder of three runs of one step from a base model: whole, with LoRA, and on a server."""
+    """Train one step with all weights, with LoRA and on a server. Return the runs' folder."""
     folder = tmp_path_factory.mktemp("runs")
     prompts = rollouts.write(folder / "prompts.jsonl", [{"prompt": chat} for chat in CHATS])
 
@@ -99,8 +101,8 @@ def runs(base, tmp_path_factory):
     return folder
 
 
-def assert_writes_the_episodes(model, tokenizer, run):
-    """Compare with the prompts that the run trained on, and with its greedy evaluation."""
+def assert_generates_the_evaluation(model, tokenizer, run):
+    """Check that a model gets the run's prompts, and generates the run's greedy evaluation."""
     episodes = read_lines(run / "evals/step_1.jsonl")
     trained_prompts = [row["prompt_ids"] for row in read_lines(run / "rollouts/step_1.jsonl")]
     assert tokenizer.encode(FIRST_PROMPT) in trained_prompts
@@ -108,11 +110,11 @@ def assert_writes_the_episodes(model, tokenizer, run):
     for chat, episode in zip(CHATS, episodes, strict=True):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         assert prompt in trained_prompts
-        ids = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=LONGEST)
+        ids = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=MAX_NEW_TOKENS)
         responses.append(ids[0, len(prompt) :].tolist())
         has_stopped = episode["finish_reason"] == "stop"
         assert tokenizer.decode(responses[-1][: -1 if has_stopped else None]) == episode["response"]
-    assert any(ids[-1] == END_OF_TURN and 2 < len(ids) < LONGEST for ids in responses)
+    assert any(ids[-1] == END_OF_TURN and 2 < len(ids) < MAX_NEW_TOKENS for ids in responses)
 
 
 @pytest.mark.parametrize(
@@ -123,19 +125,19 @@ def assert_writes_the_episodes(model, tokenizer, run):
         ("server", "server_weights"),
     ],
 )
-def test_an_exported_model_writes_the_episodes_of_the_last_evaluation(run, export, runs):
+def test_an_exported_model_generates_the_responses_of_the_last_evaluation(run, export, runs):
     folder = runs / run / export
     model = AutoModelForCausalLM.from_pretrained(folder)
-    assert_writes_the_episodes(model, AutoTokenizer.from_pretrained(folder), runs / run)
+    assert_generates_the_evaluation(model, AutoTokenizer.from_pretrained(folder), runs / run)
 
 
 @pytest.mark.parametrize("export", ["adapter", "adapter_steps/step_1"])
-def test_an_exported_adapter_writes_them_too(export, runs):
+def test_an_exported_adapter_generates_the_responses_of_the_last_evaluation(export, runs):
     """PEFT takes the generation config from the base model, so the adapter's must be loaded."""
     folder = runs / "lora" / export
     model = peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     model.get_base_model().generation_config = GenerationConfig.from_pretrained(folder)
-    assert_writes_the_episodes(model, AutoTokenizer.from_pretrained(folder), runs / "lora")
+    assert_generates_the_evaluation(model, AutoTokenizer.from_pretrained(folder), runs / "lora")
 
 
 def test_we_render_with_the_template_that_an_adapter_was_saved_with(base, runs, tmp_path):
@@ -146,7 +148,7 @@ def test_we_render_with_the_template_that_an_adapter_was_saved_with(base, runs, 
         tmp_path,
         model={"lora": {"path": runs / "lora/adapter"}},
         data={"eval_path": prompts},
-        rollout={"max_new_tokens": LONGEST},
+        rollout={"max_new_tokens": MAX_NEW_TOKENS},
     )
     run_ranks(1, evaluate, config, tmp_path / "episodes.jsonl")
     actual, expected = (
@@ -156,7 +158,7 @@ def test_we_render_with_the_template_that_an_adapter_was_saved_with(base, runs, 
     assert actual == expected
 
 
-def test_the_run_names_what_no_export_can_hold(base, prompts, tmp_path):
+def test_the_run_prints_the_settings_that_an_export_cannot_store(base, prompts, tmp_path):
     convert(str(base), tmp_path / "converted", "megatron")
     config = sampling_config(
         tmp_path / "converted",
@@ -197,14 +199,14 @@ def test_a_base_model_that_sft_taught_to_chat_stops(tmp_path):
         [user("q")], add_generation_prompt=True, return_tensors="pt"
     )
     (ids,) = AutoModelForCausalLM.from_pretrained(tmp_path / "run/hf").generate(
-        **inputs, max_new_tokens=LONGEST
+        **inputs, max_new_tokens=MAX_NEW_TOKENS
     )
     assert tokenizer.decode(ids) == "<s>u:q<end><s>a:ok<end>"
 
 
 @pytest.fixture
 def model(base, tmp_path):
-    """A copy of the base model, which a test may change."""
+    """Return a copy of the base model, which a test may change."""
     return shutil.copytree(base, tmp_path / "model")
 
 
@@ -235,28 +237,32 @@ def list_templates_in_the_config(folder):
 )
 def test_named_templates_are_chosen_as_in_the_run(store, variables, model):
     store(model)
-    ours = Tokenizer(model, variables)
-    theirs = AutoTokenizer.from_pretrained(
+    our_tokenizer = Tokenizer(model, variables)
+    exported_tokenizer = AutoTokenizer.from_pretrained(
         exported(model, data={"chat_template_kwargs": variables})
     )
     for tools in (None, [chats.ADD]):
-        ids = theirs.apply_chat_template(CHATS[0], tools, add_generation_prompt=True)["input_ids"]
-        assert ids == ours.encode_prompt(CHATS[0], "", ChatOptions(tools))
+        ids = exported_tokenizer.apply_chat_template(CHATS[0], tools, add_generation_prompt=True)[
+            "input_ids"
+        ]
+        assert ids == our_tokenizer.encode_prompt(CHATS[0], "", ChatOptions(tools))
 
 
 def test_an_adapters_template_for_tools_is_used_for_tools(base, model):
     add_named_templates(model)
     config = with_adapters_template(sampling_config(base, "unused", "unused"), base, model)
-    ours = Tokenizer(base, config.data.chat_template_kwargs)
-    theirs = AutoTokenizer.from_pretrained(model)
+    our_tokenizer = Tokenizer(base, config.data.chat_template_kwargs)
+    exported_tokenizer = AutoTokenizer.from_pretrained(model)
     for tools in (None, [chats.ADD]):
-        ids = theirs.apply_chat_template(CHATS[0], tools, add_generation_prompt=True)["input_ids"]
-        assert ids == ours.encode_prompt(CHATS[0], "", ChatOptions(tools))
+        ids = exported_tokenizer.apply_chat_template(CHATS[0], tools, add_generation_prompt=True)[
+            "input_ids"
+        ]
+        assert ids == our_tokenizer.encode_prompt(CHATS[0], "", ChatOptions(tools))
 
 
 @pytest.mark.parametrize("design", ["qwen2", "mistral"])
 def test_an_adapters_folder_has_the_models_class_of_tokenizer(design, tiny_model, tmp_path):
-    """Transformers overrules this class for these families, and only config.json names those."""
+    """Transformers overrides the tokenizer's class for these families, based on config.json."""
     model = shutil.copytree(tiny_model(design), tmp_path / "model")
     edit(model / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     SideFiles.of(model).for_adapter().write(tmp_path / "adapter")
@@ -286,28 +292,34 @@ def test_no_other_copy_of_the_template_is_left_for_a_server_to_prefer(model):
     assert AutoTokenizer.from_pretrained(folder).chat_template == models.TEMPLATE
 
 
-AUTHORS = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20, "min_p": 0.1}
+PUBLISHED_SAMPLING = {
+    "do_sample": True,
+    "temperature": 0.6,
+    "top_p": 0.95,
+    "top_k": 20,
+    "min_p": 0.1,
+}
 
 
 @pytest.mark.parametrize(
     ("stored", "rollout", "expected"),
     [
-        (AUTHORS, {"temperature": 1.0}, (True, 1.0, 1.0, 0, None)),
+        (PUBLISHED_SAMPLING, {"temperature": 1.0}, (True, 1.0, 1.0, 0, None)),
         ({}, {"temperature": 0.7, "top_k": 5}, (True, 0.7, 1.0, 5, None)),
         ({}, {"temperature": 1.0}, (None, None, None, None, None)),
     ],
 )
-def test_it_samples_as_the_run_did(stored, rollout, expected, model):
+def test_the_generation_config_has_the_runs_sampling_settings(stored, rollout, expected, model):
     edit(model / "generation_config.json", max_new_tokens=3, **stored)
     config = GenerationConfig.from_pretrained(exported(model, rollout=rollout))
-    config.validate(strict=True)  # or Transformers would refuse to save it again
+    config.validate(strict=True)  # Transformers refuses to save a config that fails this.
     actual = config.do_sample, config.temperature, config.top_p, config.top_k, config.min_p
     assert actual == expected
     assert (config.repetition_penalty, config.max_new_tokens) == (None, 6)
 
 
-def test_a_run_that_did_not_sample_keeps_the_authors_sampling(model, tmp_path):
-    edit(model / "generation_config.json", **AUTHORS)
+def test_a_run_that_did_not_sample_keeps_the_models_sampling_settings(model, tmp_path):
+    edit(model / "generation_config.json", **PUBLISHED_SAMPLING)
     SideFiles.of(model, file_config(model, "unused", "unused")).write(tmp_path / "exported")
     files = (folder / "generation_config.json" for folder in (model, tmp_path / "exported"))
     assert len({path.read_bytes() for path in files}) == 1

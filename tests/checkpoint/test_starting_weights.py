@@ -1,4 +1,4 @@
-"""A run resumes only with the weights that it started from, wherever they now lie."""
+"""A run resumes only with the weights that it started from, which may have moved."""
 
 import contextlib
 import shutil
@@ -15,7 +15,7 @@ RELEASED = Path(__file__).parents[1] / "released" / "3516665" / "critic"
 
 
 def _refusals(configs):
-    """Train each config in turn. Return each refusal's message, and None for each that ran."""
+    """Train each config in turn. Return each one's error message, or None if it ran."""
     messages = []
     for config in configs:
         try:

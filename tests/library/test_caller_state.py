@@ -66,7 +66,7 @@ def _count_groups_after_each_round():
 
 def test_new_loaders_and_losses_create_no_more_process_groups():
     for counts in run_ranks(2, _count_groups_after_each_round):
-        assert counts[1] == counts[2] == counts[3]
+        assert counts[1] == counts[2] == counts[3], f"process groups after each round: {counts}"
 
 
 def _read_two_loaders_in_threads():

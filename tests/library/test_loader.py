@@ -1,4 +1,4 @@
-"""What `RolloutLoader` does with the samples that it is given."""
+"""`RolloutLoader`: it copies and frees samples, maps tokens to them, and obeys a token budget."""
 
 import gc
 import threading
@@ -29,47 +29,52 @@ def make_groups(count=6):
     ]
 
 
-def spoil(group):
-    group[0].loss_mask[0], group[0].metadata["seen"], group[0].reward = 0, True, 9.0
+def edit_in_place(group):
+    group[0].loss_mask[0] = 0
+    group[0].metadata["seen"] = True
+    group[0].reward = 9.0
     return group
 
 
 def test_filters_leave_the_given_samples_as_they_were():
     first = rl.Sample([1], [2, 3], 1.0, loss_mask=[1, 1])
     second = rl.Sample([1], [4], 0.0, finish_reason="length")
-    (step,) = rl.RolloutLoader([[first, second]], filters=["mask_truncated", spoil])
+    (step,) = rl.RolloutLoader([[first, second]], filters=["mask_truncated", edit_in_place])
     assert step.micro_batches[0].loss_mask.sum() == 1
     assert (first.loss_mask.tolist(), first.metadata, first.reward) == ([1, 1], {}, 1.0)
     assert not second.remove_sample
 
 
-def test_a_step_that_is_let_go_keeps_no_sample_alive():
+def test_samples_are_freed_when_the_caller_drops_their_step():
     alive = []
 
     def groups():
         while True:
-            yield [watched(), watched()]
+            yield [tracked_sample(), tracked_sample()]
 
-    def watched():
-        alive.append(weakref.ref(sample := rl.Sample([1], [2], len(alive))))
+    def tracked_sample():
+        sample = rl.Sample([1], [2], len(alive))
+        alive.append(weakref.ref(sample))
         return sample
 
     steps = iter(rl.RolloutLoader(groups(), groups_per_step=2))
     step = next(steps)
-    assert sum(each() is not None for each in alive) == 4
+    assert sum(reference() is not None for reference in alive) == 4
     del step
     gc.collect()
-    assert not any(each() for each in alive)
+    assert not any(reference() for reference in alive)
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_each_token_leads_back_to_its_sample(packed):
-    groups, found = make_groups(), []
+def test_sample_ids_and_position_ids_locate_each_token_in_its_sample(packed):
+    groups = make_groups()
+    found = []
     (step,) = rl.RolloutLoader(groups, micro_batch_size=4)
     for batch in step.micro_batches:
         batch = (batch.packed(multiple=4) if packed else batch).to("cpu")
         trained = (
-            each[batch.loss_mask] for each in (batch.sample_ids, batch.position_ids, batch.tokens)
+            tensor[batch.loss_mask]
+            for tensor in (batch.sample_ids, batch.position_ids, batch.tokens)
         )
         for index, position, token in zip(*trained, strict=True):
             sample = batch.samples[index]
@@ -81,7 +86,7 @@ def test_each_token_leads_back_to_its_sample(packed):
 
 def _micro_batches(budget):
     groups = make_groups()
-    groups[0][0].metadata["lock"] = threading.Lock()  # which cannot be sent
+    groups[0][0].metadata["lock"] = threading.Lock()  # A lock cannot be pickled.
     with joined_job():
         (step,) = rl.RolloutLoader(groups, micro_batch_tokens=budget, pad_to_multiple=2)
     return step.micro_batches
@@ -90,14 +95,19 @@ def _micro_batches(budget):
 @pytest.mark.parametrize("budget", [64, 20])
 def test_a_token_budget_bounds_each_micro_batch_and_loses_nothing(budget):
     first, second = run_ranks(2, _micro_batches, budget)
-    assert [each.tokens.shape for each in first] == [each.tokens.shape for each in second]
-    assert all(each.tokens.numel() <= budget or len(each.tokens) == 1 for each in first)
-    assert max(len(each.tokens) for each in first) > 1
+    assert [batch.tokens.shape for batch in first] == [batch.tokens.shape for batch in second]
+    assert all(batch.tokens.numel() <= budget or len(batch.tokens) == 1 for batch in first)
+    assert max(len(batch.tokens) for batch in first) > 1
     (plain,) = rl.RolloutLoader(make_groups())
 
     def advantages(batches):
-        return torch.cat([each.advantages[each.loss_mask] for each in batches]).sort().values
+        return torch.cat([batch.advantages[batch.loss_mask] for batch in batches]).sort().values
 
     assert torch.equal(advantages(first + second), advantages(plain.micro_batches))
-    names = [s.metadata.get("name") for batch in first + second for s in batch.samples if s]
+    names = [
+        sample.metadata.get("name")
+        for batch in first + second
+        for sample in batch.samples
+        if sample
+    ]
     assert len(set(names)) == len(names) == 18

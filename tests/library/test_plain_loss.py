@@ -1,4 +1,4 @@
-"""`PolicyLoss` and `RolloutLoader`, alone and under DeepSpeed."""
+"""`PolicyLoss` with `RolloutLoader` matches the float64 reference, alone and under DeepSpeed."""
 
 import os
 import sys
@@ -23,9 +23,9 @@ def assert_first_step_matches(gradients, metrics, config):
     expected = expected_history(config)
     assert_tensors_match(gradients, expected.gradients[0], "gradient")
     wanted = {
-        k: v
-        for k, v in expected.metrics[0].items()
-        if k not in ("step", "grad_norm", "skipped_updates")
+        name: value
+        for name, value in expected.metrics[0].items()
+        if name not in ("step", "grad_norm", "skipped_updates")
     }
     assert {name: metrics[name] for name in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-6)
 
@@ -51,7 +51,7 @@ def test_one_process_matches_the_reference(changes, tiny_model, rollout_file):
 
     step = next(iter(loader))
     sums = [loss(model(batch.tokens).logits, batch) for batch in step.micro_batches]
-    (sum(each.total for each in sums) / loss.denominator(sums)).backward()
+    (sum(loss_sum.total for loss_sum in sums) / loss.denominator(sums)).backward()
 
     assert len(sums) > 1
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -59,25 +59,24 @@ def test_one_process_matches_the_reference(changes, tiny_model, rollout_file):
 
 
 def test_a_masked_sample_is_not_counted():
-    finished, truncated = (
-        rl.Sample([1], [2] * 2, 0.0),
-        rl.Sample([1], [3] * 6, 2.0, finish_reason="length"),
-    )
+    finished = rl.Sample([1], [2] * 2, 0.0)
+    truncated = rl.Sample([1], [3] * 6, 2.0, finish_reason="length")
     loader = rl.RolloutLoader(
         [[finished, truncated]],
         filters=["mask_truncated"],
         advantage=rl.AdvantageConfig(normalize_std=False),
     )
-    (((batch,), _),) = loader
+    (step,) = loader
+    (batch,) = step.micro_batches
     total, count, _ = rl.PolicyLoss()(torch.zeros(*batch.tokens.shape, 5), batch)
     assert (total / count, count) == (1.0, 2)
 
 
-def test_it_never_imports_megatron():
+def test_the_loader_and_the_plain_loss_do_not_import_megatron():
     script = "import sys; from megatron_rl import PolicyLoss, RolloutLoader; print(*sys.modules)"
-    assert {"torch", "megatron"} & set(
-        commands.run(sys.executable, "-c", script).stdout.split()
-    ) == {"torch"}
+    modules = commands.run(sys.executable, "-c", script).stdout.split()
+    assert "torch" in modules
+    assert "megatron" not in modules
 
 
 def test_a_batch_that_was_already_shifted_is_refused():
@@ -109,15 +108,16 @@ def _first_step_under_deepspeed(model, rollouts, checkpoint):
 
     from examples import deepspeed_loop
 
-    engine, gradients = deepspeed_loop.build_engine(model), {}
+    engine = deepspeed_loop.build_engine(model)
+    gradients = {}
     step = engine.step
 
     def record_and_step():
         if engine.is_gradient_accumulation_boundary():
             gradients.update(
                 {
-                    name: safe_get_full_grad(p).clone()
-                    for name, p in engine.module.named_parameters()
+                    name: safe_get_full_grad(parameter).clone()
+                    for name, parameter in engine.module.named_parameters()
                 }
             )
         step()
@@ -150,7 +150,7 @@ def test_the_deepspeed_example_matches_the_reference(zero_run, tiny_model, rollo
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("deepspeed")
-def test_its_zero_checkpoint_converts_once_trusted(zero_run, tiny_model, tmp_path):
+def test_a_zero_checkpoint_converts_only_with_trust_and_a_config(zero_run, tiny_model, tmp_path):
     checkpoint, _, _, weights = zero_run
     with pytest.raises(rl.UserError, match="--trust"):
         convert(str(checkpoint), tmp_path / "hf", "hf", str(tiny_model()))

@@ -28,7 +28,7 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics, read_weights, weights_in
 
 RUNS = ["bf2819d", "3516665/critic", "3516665/lora", "3516665/expert_biases"]
-# These depend on the machine or on the layout.
+# These metrics depend on the machine or on the layout, so they are not compared.
 COST_METRICS = {
     *("time_rollout", "time_train", "time_weight_sync", "tokens_per_second", "tflops_per_rank"),
     *("computed_tokens", "backward_tokens", "tokens_saved_ratio"),
@@ -43,7 +43,7 @@ def released(request):
 
 @pytest.fixture
 def folder(released, tmp_path):
-    """A copy of the released folder, which a test may write to."""
+    """Return a copy of the released folder, which a test may write to."""
     return shutil.copytree(released, tmp_path / "copy")
 
 
@@ -72,7 +72,7 @@ def read_lines(path):
     ],
     indirect=["released"],
 )
-def test_three_more_steps_are_those_that_the_release_took(released, ranks, layout, folder):
+def test_a_resume_gives_the_same_three_steps_as_in_the_release(released, ranks, layout, folder):
     run_ranks(ranks, _train_in, folder, "replayed.yaml", layout)
     continued = released / "continued"
     steps = zip(read_metrics(folder / "run"), read_metrics(continued), strict=True)
@@ -88,10 +88,10 @@ def test_three_more_steps_are_those_that_the_release_took(released, ranks, layou
 
 
 @pytest.mark.parametrize("released", ["bf2819d", "3516665/lora"], indirect=True)
-def test_its_saved_config_resumes_it(released, folder):
+def test_a_released_run_resumes_from_its_saved_config(released, folder):
     run_ranks(1, _train_in, folder, "run/config.yaml", "train.steps=3", "parallel.expert=1")
-    *before, new = read_metrics(folder / "run")
-    assert before == read_metrics(released / "run")
+    *earlier_steps, new = read_metrics(folder / "run")
+    assert earlier_steps == read_metrics(released / "run")
     assert (new["step"], new["is_ratio_max"]) == pytest.approx((3, 1), abs=1e-4)
     for path in released.glob("run/evals/*"):
         assert (folder / "run" / "evals" / path.name).read_bytes() == path.read_bytes()
@@ -105,7 +105,9 @@ def test_its_saved_config_resumes_it(released, folder):
     ],
     indirect=["released"],
 )
-def test_evaluating_its_result_writes_its_last_evaluation_file(released, overrides, folder):
+def test_evaluating_a_released_runs_weights_reproduces_its_last_evaluation(
+    released, overrides, folder
+):
     run_ranks(1, _evaluate_in, folder, folder / "episodes.jsonl", *overrides)
     expected = read_lines(released / "run" / "evals" / "step_2.jsonl")
     assert len(expected) == 5
@@ -113,7 +115,7 @@ def test_evaluating_its_result_writes_its_last_evaluation_file(released, overrid
         assert {name: actual[name] for name in episode} == episode
 
 
-def test_its_rollouts_are_read_whole(released):
+def test_every_field_of_a_released_runs_rollouts_is_read(released):
     files = sorted((released / "run" / "rollouts").iterdir())
     rows = [row for file in files for row in read_lines(file)]
     groups = megatron_rl.RolloutFiles(released / "run" / "rollouts")
@@ -126,13 +128,13 @@ def test_its_rollouts_are_read_whole(released):
         assert (sample.reward, sample.weights_version) == (row["reward"], row["weights_version"])
 
 
-def test_its_checkpoint_converts_to_its_export(released, tmp_path, monkeypatch):
+def test_a_released_checkpoint_converts_to_the_runs_export(released, tmp_path, monkeypatch):
     monkeypatch.chdir(released)  # A LoRA checkpoint finds its frozen model from here.
     convert("run", tmp_path / "hf", "hf")
     assert_tensors_match(read_weights(tmp_path), read_weights(released / "run"), "weights", 0)
 
 
-def test_it_is_reported_on(folder):
+def test_the_report_of_a_released_run_shows_its_metrics_and_prompts(folder):
     page = write_report(folder / "run").read_text()
     last_step = read_metrics(folder / "run")[-1]
     assert "Held-out reward" in page

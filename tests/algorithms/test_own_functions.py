@@ -36,7 +36,7 @@ def named_mine(function):
     [
         (
             lambda logprobs: logprobs.mean(),
-            r"sample_scores token, of shape \[15\], and gave shape \[\]",
+            r"each token, of shape \[15\], and gave shape \[\]",
         ),
         (lambda logprobs: logprobs[:, None], r"gave shape \[15, 1\]"),
         (lambda logprobs: None, "gave None"),
@@ -103,8 +103,8 @@ def advantages_by(estimator, rewards=(1.0, 0.0), scores=({}, {})):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda rewards: rewards.mean(), "a number for sample_scores of the 2 .*rows.jsonl:7"),
-        (lambda rewards: [[1], [2, 3]], "a number for sample_scores of the 2"),
+        (lambda rewards: rewards.mean(), "a number for each of the 2 .*rows.jsonl:7"),
+        (lambda rewards: [[1], [2, 3]], "a number for each of the 2"),
         (lambda rewards: [None, 1], "NaN or infinity on the group of rows.jsonl:7"),
         (lambda rewards, values: rewards, "'values'.*rewards, scores, trajectories"),
         (lambda scores: scores["absent"], "failed on the group of rows.jsonl:7.*absent"),

@@ -48,35 +48,6 @@ def common_trl_settings(folder, steps):
     }
 
 
-def _train_both(start_trl, settings, rows, model, folder):
-    optimizer = {"lr": LR, "eps": EPSILON, "betas": [0.9, 0.999], "weight_decay": 0}
-    config = {"output_dir": folder / "ours", "model": {"path": model}, "optimizer": optimizer}
-    our_metrics = megatron_rl.train(config | settings, data=rows)
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
-        # With these variables set, TRL would start a distributed job and open a port.
-        del os.environ[name]
-    trainer = start_trl(rows, model, folder)
-    trainer.train()
-    trl_metrics = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
-    return (
-        our_metrics,
-        trl_metrics,
-        {name: parameter.data for name, parameter in trainer.model.named_parameters()},
-    )
-
-
-def assert_same_training(start_trl, settings, rows, model, folder):
-    ((our_metrics, trl_metrics, weights),) = run_ranks(
-        1, _train_both, start_trl, settings, rows, model, folder
-    )
-    for name in ("loss", "grad_norm"):
-        means = [
-            np.mean([float(step[name]) for step in steps]) for steps in (our_metrics, trl_metrics)
-        ]
-        assert means[0] == pytest.approx(means[1], rel=1e-4, abs=1e-6), name
-    assert_tensors_match(read_weights(folder / "ours"), weights, "weights")
-
-
 def _sft_trainer(rows, model, folder):
     settings = trl.SFTConfig(
         **common_trl_settings(folder, steps=3),
@@ -84,22 +55,6 @@ def _sft_trainer(rows, model, folder):
         assistant_only_loss="messages" in rows[0],
     )
     return trl.SFTTrainer(model, settings, train_dataset=Dataset.from_list(rows))
-
-
-@pytest.mark.parametrize(
-    "rows",
-    [
-        [
-            {"messages": [user("one"), assistant("two"), user("three"), assistant("four!")]},
-            {"messages": [user("one"), assistant("five")]},
-        ],
-        [{"prompt": "one", "completion": " two"}, {"prompt": "three:", "completion": " 4"}],
-    ],
-    ids=["messages", "completions"],
-)
-def test_sft_trains_as_trls_sft_trainer(rows, model, tmp_path):
-    settings = {"loss": {"policy": "sft"}, "train": {"steps": 3}}
-    assert_same_training(_sft_trainer, settings, rows, model, tmp_path)
 
 
 def _sapo_trainer(rows, model, folder):
@@ -129,18 +84,74 @@ def _sapo_trainer(rows, model, folder):
     return trl.GRPOTrainer(model, rewards, settings, prompts, rollout_func=rollouts)
 
 
-def test_sapo_trains_as_trls_grpo_trainer(model, tmp_path):
+def sapo_rows():
     rng = np.random.default_rng(0)
     group = [
         {"prompt_ids": [5, 6], "response_ids": rng.integers(5, 99, size).tolist(), "reward": size}
         for size in (2, 3, 5, 9)
     ]
-    loss = {"policy": "sapo", "sapo_tau_positive": 2, "sapo_tau_negative": 5}
-    settings = {
-        "rollout": {"source": "file"},
-        "advantage": {"normalize_std": False},
-        "loss": loss | {"reduction": "sequence_mean"},
-        "train": {"minibatches": 2},
-    }
-    rows = [row | {"group_id": number} for number in range(2) for row in group]
-    assert_same_training(_sapo_trainer, settings, rows, model, tmp_path)
+    return [row | {"group_id": number} for number in range(2) for row in group]
+
+
+SFT = {"loss": {"policy": "sft"}, "train": {"steps": 3}}
+SAPO = {
+    "rollout": {"source": "file"},
+    "advantage": {"normalize_std": False},
+    "loss": {
+        "policy": "sapo",
+        "sapo_tau_positive": 2,
+        "sapo_tau_negative": 5,
+        "reduction": "sequence_mean",
+    },
+    "train": {"minibatches": 2},
+}
+CHATS = [
+    {"messages": [user("one"), assistant("two"), user("three"), assistant("four!")]},
+    {"messages": [user("one"), assistant("five")]},
+]
+COMPLETIONS = [{"prompt": "one", "completion": " two"}, {"prompt": "three:", "completion": " 4"}]
+# Each case has a function that builds TRL's trainer, our settings, and the rows to train on.
+CASES = {
+    "SFT on chats": (_sft_trainer, SFT, CHATS),
+    "SFT on completions": (_sft_trainer, SFT, COMPLETIONS),
+    "SAPO": (_sapo_trainer, SAPO, sapo_rows()),
+}
+
+
+def _train_with_both(model, folder):
+    """Return our metrics, TRL's metrics and TRL's final weights for each case."""
+    optimizer = {"lr": LR, "eps": EPSILON, "betas": [0.9, 0.999], "weight_decay": 0}
+    our_metrics = {}
+    for case, (_, settings, rows) in CASES.items():
+        config = {"output_dir": folder / case, "model": {"path": model}, "optimizer": optimizer}
+        our_metrics[case] = megatron_rl.train(config | settings, data=rows)
+
+    # With these variables set, TRL would start a distributed job and open a port.
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    results = {}
+    for case, (build_trainer, _, rows) in CASES.items():
+        trainer = build_trainer(rows, model, folder / case)
+        trainer.train()
+        trl_metrics = [entry for entry in trainer.state.log_history if "grad_norm" in entry]
+        weights = {name: parameter.data for name, parameter in trainer.model.named_parameters()}
+        results[case] = our_metrics[case], trl_metrics, weights
+    return results
+
+
+@pytest.fixture(scope="module")
+def runs(model, tmp_path_factory):
+    """Train all cases in one process. Return the folder of our runs, and the results by case."""
+    folder = tmp_path_factory.mktemp("runs")
+    return folder, run_ranks(1, _train_with_both, model, folder)[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_loss_gradient_norm_and_weights_equal_trls(case, runs):
+    folder, results = runs
+    our_metrics, trl_metrics, trl_weights = results[case]
+    for name in ("loss", "grad_norm"):
+        actual = np.mean([step[name] for step in our_metrics])
+        expected = np.mean([float(step[name]) for step in trl_metrics])
+        assert actual == pytest.approx(expected, rel=1e-4, abs=1e-6), name
+    assert_tensors_match(read_weights(folder / case), trl_weights, "weights")

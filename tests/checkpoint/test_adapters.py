@@ -19,7 +19,7 @@ from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.parallel.world import joined_job
 from tests.support import models
 from tests.support.compare import assert_tensors_match, check_runs
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import (
     OPTIMIZER,
@@ -159,6 +159,14 @@ def test_a_fresh_adapter_is_the_same_in_every_layout(tiny_model, rollout_file, t
         assert history.metrics[0]["kl"] == 0 < history.metrics[1]["kl"]
 
 
+@reuses_ranks
+def _refusal(config):
+    """Return the message with which a run is refused."""
+    with pytest.raises(UserError) as refusal:
+        megatron_rl.train(config)
+    return str(refusal.value)
+
+
 def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     tiny_model, rollout_file, tmp_path
 ):
@@ -194,13 +202,13 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     assert_tensors_match(weights_in(tmp_path / "merged"), read_weights(tmp_path / "run"), "merged")
     with pytest.raises(UserError, match="holds only an adapter"):
         convert(str(tmp_path / "run"), tmp_path / "megatron", "megatron")
-    (error,) = rank_errors(1, megatron_rl.train, config("run", 5, {"rank": 3, "alpha": 6}))
-    assert "had rank 3 and scale 10.6667, and would have rank 3 and scale 2" in str(error)
+    (message,) = run_ranks(1, _refusal, config("run", 5, {"rank": 3, "alpha": 6}))
+    assert "had rank 3 and scale 10.6667, and would have rank 3 and scale 2" in message
 
     again = config("run", 5)
     on_merged = again.model.model_copy(update={"path": str(tmp_path / "merged")})
-    (error,) = rank_errors(1, megatron_rl.train, again.model_copy(update={"model": on_merged}))
-    assert "count the adapter twice" in str(error)
+    (message,) = run_ranks(1, _refusal, again.model_copy(update={"model": on_merged}))
+    assert "count the adapter twice" in message
     with pytest.raises(UserError, match="count the adapter twice"):
         convert(str(tmp_path / "run"), tmp_path / "twice", "hf", on_merged.path)
 
@@ -211,6 +219,7 @@ def test_an_adapter_with_no_checkpoint_is_not_written_over(tiny_model, prompts, 
         list(dry_run(sampling_config(tiny_model(), prompts, tmp_path, model={"lora": {}}), 1))
 
 
+@reuses_ranks
 def _evaluate_each(configs):
     with joined_job():
         for config in configs:

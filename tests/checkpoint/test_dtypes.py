@@ -19,7 +19,7 @@ from megatron_rl.commands.cli import app
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel.world import joined_job
 from tests.support import rollouts
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import file_config, read_weights, weights_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -34,6 +34,7 @@ LAYOUTS = {
 RELEASED = Path(__file__).parents[1] / "released"
 
 
+@reuses_ranks
 def _train_and_gather_masters(configs):
     """Train each config. On rank 0, return its output and its optimizer's master weights."""
     export = Run.export

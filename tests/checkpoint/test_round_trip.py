@@ -21,7 +21,7 @@ from tests.support import chats, models, rollouts, stand_in
 from tests.support.chats import assistant, user
 from tests.support.models import EOS
 from tests.support.models import OTHER_EOS as END_OF_TURN
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import file_config, sampling_config, train_each
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -174,6 +174,7 @@ def test_the_run_prints_the_settings_that_an_export_cannot_store(base, prompts, 
     assert "use the adapter's own generation_config.json" in printed
 
 
+@reuses_ranks
 def _train_and_capture(config):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         train_each([config])

@@ -8,12 +8,13 @@ from safetensors.torch import load_file, save_file
 
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import file_config, read_metrics
 
 RELEASED = Path(__file__).parents[1] / "released" / "3516665" / "critic"
 
 
+@reuses_ranks
 def _refusals(configs):
     """Train each config in turn. Return each one's error message, or None if it ran."""
     messages = []
@@ -63,6 +64,7 @@ def test_other_weights_are_refused_and_moved_ones_resume(
     assert [len(read_metrics(tmp_path / run)) for run in ("full", "lora")] == [2, 2]
 
 
+@reuses_ranks
 def _resume_released(folder, models):
     with contextlib.chdir(folder):
         overrides = [[f"model.path={model}", "train.steps=2"] for model in models]

@@ -10,7 +10,7 @@ import torch
 
 import megatron_rl as rl
 from megatron_rl.parallel.world import joined_job
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 
 
 def make_groups(count=6):
@@ -84,6 +84,7 @@ def test_sample_ids_and_position_ids_locate_each_token_in_its_sample(packed):
     assert [found.count(sample) for sample in given] == [len(s.response_ids) for s in given]
 
 
+@reuses_ranks
 def _micro_batches(budget):
     groups = make_groups()
     groups[0][0].metadata["lock"] = threading.Lock()  # A lock cannot be pickled.

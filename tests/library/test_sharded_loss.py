@@ -16,7 +16,7 @@ from megatron_rl.engine.verification.reference import Example, policy_backward, 
 from megatron_rl.sources.saved_rows import lines_of_group
 from tests.support.compare import assert_tensors_match
 from tests.support.models import VOCAB
-from tests.support.ranks import megatron_groups, run_ranks
+from tests.support.ranks import megatron_groups, reuses_ranks, run_ranks
 from tests.support.runs import TOKEN_MASK, file_config
 
 
@@ -84,10 +84,16 @@ def _example_step(path, tensor):
     return metrics, gradients
 
 
+@pytest.fixture(scope="module")
+def stock_reference(tmp_path_factory):
+    """Return a rollout file, and the example model's loss, kept tokens and gradients on it."""
+    path = tmp_path_factory.mktemp("rollouts") / "rollouts.jsonl"
+    return path, *run_ranks(1, _stock_reference, path)[0]
+
+
 @pytest.mark.parametrize("tensor", [2, 1], ids=["TP 2", "DP 2"])
-def test_the_megatron_example_matches_the_reference(tensor, tmp_path):
-    path = tmp_path / "rollouts.jsonl"
-    ((loss, kept, expected),) = run_ranks(1, _stock_reference, path)
+def test_the_megatron_example_matches_the_reference(tensor, stock_reference):
+    path, loss, kept, expected = stock_reference
     for metrics, gradients in run_ranks(2, _example_step, path, tensor):
         assert (metrics["loss"], metrics["kept_tokens"]) == (pytest.approx(loss, rel=1e-5), kept)
         assert kept < metrics["trainable_tokens"]
@@ -188,6 +194,7 @@ LOSSES = {
 }
 
 
+@reuses_ranks
 def _run_cases_under_tp_and_cp():
     results = {}
     with megatron_groups(tensor=2, context=2):
@@ -199,6 +206,7 @@ def _run_cases_under_tp_and_cp():
     return results
 
 
+@reuses_ranks
 def _run_user_term_under_tp():
     with megatron_groups(tensor=2):
         return _gradient_of_a_user_term()

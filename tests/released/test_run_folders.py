@@ -11,8 +11,8 @@ Each folder was made by the commit that it is named after. `run/` comes from
 - `3516665/expert_biases`: a gpt-oss, whose experts have biases.
 """
 
+import contextlib
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from megatron_rl.checkpoint.convert import convert
 from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.monitor.report import write_report
 from tests.support.compare import assert_tensors_match
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import read_metrics, read_weights, weights_in
 
 RUNS = ["bf2819d", "3516665/critic", "3516665/lora", "3516665/expert_biases"]
@@ -47,14 +47,16 @@ def folder(released, tmp_path):
     return shutil.copytree(released, tmp_path / "copy")
 
 
+@reuses_ranks
 def _train_in(folder, config, *overrides):
-    os.chdir(folder)
-    megatron_rl.train(megatron_rl.load_config(config, overrides))
+    with contextlib.chdir(folder):
+        megatron_rl.train(megatron_rl.load_config(config, overrides))
 
 
+@reuses_ranks
 def _evaluate_in(folder, save_to, *overrides):
-    os.chdir(folder)
-    evaluate(megatron_rl.load_config("sampled.yaml", overrides), save_to)
+    with contextlib.chdir(folder):
+        evaluate(megatron_rl.load_config("sampled.yaml", overrides), save_to)
 
 
 def read_lines(path):

@@ -1,6 +1,5 @@
 """`PolicyLoss` with `RolloutLoader` matches the float64 reference, alone and under DeepSpeed."""
 
-import os
 import sys
 from dataclasses import replace
 
@@ -103,10 +102,13 @@ def test_the_loaders_error_reaches_every_rank(rollout_file):
 
 
 def _first_step_under_deepspeed(model, rollouts, checkpoint):
-    os.environ["PATH"] = commands.environment()["PATH"]  # DeepSpeed compiles with ninja
+    import deepspeed
     from deepspeed.utils import safe_get_full_grad
 
     from examples import deepspeed_loop
+
+    # On a CPU, DeepSpeed would first compile a shared-memory all-reduce. Without it, it uses gloo.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
     engine = deepspeed_loop.build_engine(model)
     gradients = {}

@@ -1,4 +1,8 @@
-"""Which server, or which replica of the embedded engine, a request goes to."""
+"""Load balancing of sampling requests over servers, or over replicas of the embedded engine.
+
+A *target* is one server or one replica. Requests that share a prefix are sent to the same target
+where possible, so that they find the prefix in its KV cache.
+"""
 
 import asyncio
 import contextlib
@@ -8,54 +12,77 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequen
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-Place = TypeVar("Place", bound=Hashable)
+Target = TypeVar("Target", bound=Hashable)
 
 
 @dataclass
 class Affinity:
-    """Where an episode's history, or a group's prompt, lies in a cache."""
+    """A note of which server or replica has cached an episode's history, or a group's prompt.
+
+    The caller passes the same object with every request of an episode, and `Router` fills it in.
+    """
 
     group: "Affinity | None" = None
-    """For an episode: its group's."""
+    """An episode's affinity refers here to the affinity of its group, which shares its prompt."""
     place: Any = None
+    """The router stores here the server or replica that it chose last."""
 
 
-class Router(Generic[Place]):
-    """An episode stays where it is. A new one joins its group, or goes to the least busy place."""
+class Router(Generic[Target]):
+    """A load balancer that keeps requests with a common prefix on one server or replica.
 
-    def __init__(self, places: int, concurrency: int) -> None:
-        # Requests beyond this wait unassigned, and so go to whichever place is free first.
-        self._all_slots = asyncio.Semaphore(places * concurrency)
-        self._slots: dict[Place, asyncio.Semaphore] = defaultdict(
+    An episode stays on the target of its previous request. A new episode goes to its group's
+    target, unless that target has its fair share of the requests already. It then goes to the
+    least busy target.
+
+    Args:
+        targets: The number of servers or replicas.
+        concurrency: The largest number of requests that one target gets at a time.
+    """
+
+    def __init__(self, targets: int, concurrency: int) -> None:
+        # Requests beyond this number wait unassigned, and so go to the target that is free first.
+        self._all_slots = asyncio.Semaphore(targets * concurrency)
+        self._slots: dict[Target, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(concurrency)
         )
-        self._load: Counter[Place] = Counter()
-        self._demand = 0
+        self._load: Counter[Target] = Counter()
+        self._open_requests = 0
 
     @contextlib.asynccontextmanager
     async def place(
-        self, affinity: Affinity, usable: Callable[[], Awaitable[Sequence[Place]]]
-    ) -> AsyncIterator[Place]:
-        """Holds one of the place's slots."""
-        async with self._all_slots:
-            self._demand += 1
-            try:
-                await asyncio.sleep(0)  # so that all requests which arrive together are counted
-                chosen = affinity.place = self._choose(affinity, await usable())
-                self._load[chosen] += 1
-                try:
-                    async with self._slots[chosen]:
-                        yield chosen
-                finally:
-                    self._load[chosen] -= 1
-            finally:
-                self._demand -= 1
+        self, affinity: Affinity, usable: Callable[[], Awaitable[Sequence[Target]]]
+    ) -> AsyncIterator[Target]:
+        """Choose a server or replica for a request, and hold one of its slots during the block.
 
-    def _choose(self, affinity: Affinity, usable: Sequence[Place]) -> Place:
+        Args:
+            affinity: The episode's affinity, in which the choice is recorded.
+            usable: Returns the targets that can take requests now. It must return at least one.
+
+        Yields:
+            The chosen target, once it has a free slot.
+        """
+        async with self._all_slots:
+            self._open_requests += 1
+            try:
+                # Yield to the loop, so that the fair share counts all requests that came together.
+                await asyncio.sleep(0)
+                target = self._choose(affinity, await usable())
+                affinity.place = target
+                self._load[target] += 1
+                try:
+                    async with self._slots[target]:
+                        yield target
+                finally:
+                    self._load[target] -= 1
+            finally:
+                self._open_requests -= 1
+
+    def _choose(self, affinity: Affinity, usable: Sequence[Target]) -> Target:
         if affinity.place in usable:
             return affinity.place
         group = affinity.group or Affinity()
-        fair_load = math.ceil(self._demand / len(usable))
-        if group.place not in usable or self._load[group.place] >= fair_load:
+        fair_share = math.ceil(self._open_requests / len(usable))
+        if group.place not in usable or self._load[group.place] >= fair_share:
             group.place = min(usable, key=self._load.__getitem__)
         return group.place

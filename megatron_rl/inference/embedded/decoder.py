@@ -1,4 +1,4 @@
-"""A Transformers model that samples many requests at once, which come and go as they please."""
+"""The embedded engine's decoder: continuous batching on top of a Transformers model."""
 
 import functools
 from collections import deque
@@ -22,34 +22,54 @@ from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.parallel.cpu_tuning import lay_out_for_decoding
 
-MAX_SEQUENCES, MAX_TOKENS_A_PASS = 512, 1024
-# How long a new request waits at most, when no running one ends.
-PASSES_A_CALL = 8
+MAX_SEQUENCES = 512
+MAX_TOKENS_PER_PASS = 1024
+# `advance` returns after this many forward passes at the latest, so that new requests can join.
+MAX_PASSES_PER_CALL = 8
 
 
 class _Sequence:
+    """A request that is waiting or running, with the tokens sampled for it so far."""
+
     def __init__(self, number: int, request: Request) -> None:
-        self.number, self.request = number, request
+        self.number = number
+        self.request = request
         self.tokens: list[int] = request.ids.tolist()
         self.logprobs: list[float] = []
-        self.allowed: list[np.ndarray | None] = []
+        self.allowed_ids: list[np.ndarray | None] = []
         self.random = np.random.default_rng(request.seed)
-        self.slots, self.cached = np.zeros(0, np.int64), 0
+        self.slots = np.zeros(0, np.int64)
+        """This array gives the KV cache's slot for each position of the sequence."""
+        self.cached = 0
+        """The cache holds the keys and values of this many leading tokens."""
         self.track: Track | None = None
-        """If the model has recurrent layers."""
+        """The track locates the sequence's recurrent state, if the model has recurrent layers."""
 
     def is_finished(self, tokenizer: Tokenizer | None) -> bool:
-        request, length = self.request, len(self.logprobs)
-        if length == request.max_new_tokens or self.tokens[-1] in request.stop_ids:
+        """Return whether the response has reached its length limit, a stop id or a stop string."""
+        request = self.request
+        response_length = len(self.logprobs)
+        if response_length == request.max_new_tokens or self.tokens[-1] in request.stop_ids:
             return True
         if not request.stop:
             return False
         assert tokenizer is not None
-        return tokenizer.ends_with_stop(self.tokens[-length:], request.stop)
+        return tokenizer.ends_with_stop(self.tokens[-response_length:], request.stop)
 
 
 class Decoder:
-    """Starts without weights: the trainer sends its own. Only stop strings need the tokenizer."""
+    """A whole model on one device that samples many requests at once, with a shared prefix cache.
+
+    Requests join and leave between any two forward passes. The decoder starts with uninitialised
+    weights, so call `load` first. Then call `advance` until every request has been returned.
+
+    Args:
+        model: The architecture of the model.
+        dtype: The dtype of the weights and the KV cache.
+        device: The device that holds both.
+        cache_bytes: The size limit of the KV cache. One request that needs more still runs, alone.
+        tokenizer: The model's tokenizer. Only requests with stop strings need it.
+    """
 
     def __init__(
         self,
@@ -59,7 +79,9 @@ class Decoder:
         cache_bytes: float,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        self._architecture, self._cache_bytes, self._tokenizer = model, cache_bytes, tokenizer
+        self._architecture = model
+        self._cache_bytes = cache_bytes
+        self._tokenizer = tokenizer
         with no_init_weights(), device:
             self.model = AutoModelForCausalLM.from_config(
                 model.config_for_logits(), dtype=dtype, attn_implementation=IMPLEMENTATION
@@ -69,29 +91,36 @@ class Decoder:
         layers = self.model.model.layers
         lay_out_for_decoding(layers)
         self._weights = model.storage.views(self.model.state_dict())
-        self._chosen: list[Tensor] = []
-        """For each MoE layer so far in this pass, [tokens, choices]."""
+        self._chosen_experts: list[Tensor] = []
+        """Each MoE layer appends its routes here during a pass, with shape [tokens, choices]."""
         self.clear()
         if experts := model.experts:
             for layer in layers[model.route_shape.dense_layers :]:
                 router = layer.mlp.get_submodule(experts.router_name)
-                router.register_forward_hook(lambda _, __, gated: self._chosen.append(gated[2]))
+                router.register_forward_hook(self._record_routes)
+        # Recurrent layers must keep their state in our cache, so their forward is replaced.
         for number, mixer in self._cache.states.mixers.items():
             module = mixer.module_in(layers[number])
-            module.forward = functools.partial(self._recur, number, module)
+            module.forward = functools.partial(self._forward_recurrent_layer, number, module)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Under Hugging Face's names. What the cache holds is then stale, until `clear`."""
+        """Copy tensors into the model, given as pairs of a Hugging Face name and a tensor.
+
+        Anything in the KV cache was computed with the old weights, so call `clear` before sampling.
+        """
         for name, tensor in weights:
             self._weights[name].copy_(tensor)
 
     def tensors(self) -> list[Tensor]:
-        """All that `load` fills, each once, and contiguous for a collective."""
-        distinct = {each.data_ptr(): each for each in self.model.state_dict().values()}
-        return [each if each.is_contiguous() else each.t() for each in distinct.values()]
+        """Return contiguous views of all the model's weights, for a broadcast to other decoders.
+
+        A tied weight appears once. A matrix that is stored transposed is returned as it is stored.
+        """
+        by_address = {tensor.data_ptr(): tensor for tensor in self.model.state_dict().values()}
+        return [tensor if tensor.is_contiguous() else tensor.t() for tensor in by_address.values()]
 
     def clear(self) -> None:
-        """Drop every request, and give the cache's memory back."""
+        """Drop every waiting and running request, and free the memory of the KV cache."""
         model = self.model
         self._cache = KVCache(self._architecture, model.dtype, model.device, self._cache_bytes)
         self._waiting: deque[_Sequence] = deque()
@@ -99,92 +128,128 @@ class Decoder:
 
     @torch.inference_mode()
     def advance(self, new: Iterable[tuple[int, Request]]) -> list[tuple[int, Completion]]:
-        """Take these numbered requests in, sample a few tokens, and return those that ended."""
+        """Queue new requests, and decode until a request finishes or a few passes have run.
+
+        Args:
+            new: The requests to add, each with a number that the caller chooses to identify it.
+
+        Returns:
+            The number and the completion of each request that has finished. There may be none.
+        """
         self._waiting.extend(_Sequence(number, request) for number, request in new)
-        for _ in range(PASSES_A_CALL):
-            self._admit()
-            if self._running and (finished := self._pass()):
+        for _ in range(MAX_PASSES_PER_CALL):
+            self._admit_waiting()
+            if self._running and (finished := self._decode_once()):
                 return [(sequence.number, self._finish(sequence)) for sequence in finished]
         return []
 
-    def _admit(self) -> None:
-        """A sequence gets room for its longest response at once, so none is ever put out."""
+    def _admit_waiting(self) -> None:
+        """Start waiting requests in order of arrival, for as long as the cache has room.
+
+        A request reserves the slots for its longest possible response, so none is ever preempted.
+        """
         while self._waiting and len(self._running) < MAX_SEQUENCES:
             sequence = self._waiting[0]
             prompt = sequence.request.ids
+            # The last sampled token is never fed to the model, and so needs no slot.
             length = len(prompt) + sequence.request.max_new_tokens - 1
-            if (room := self._cache.reserve(prompt, length, must=not self._running)) is None:
+            reservation = self._cache.reserve(prompt, length, must=not self._running)
+            if reservation is None:
                 return
-            sequence.slots, sequence.cached = room
+            sequence.slots, sequence.cached = reservation
             if self._cache.states.mixers:
-                sequence.track = Track(self._cache.states, *room, len(prompt))
+                sequence.track = Track(self._cache.states, *reservation, len(prompt))
             self._cache.remember(prompt, sequence.slots)
             self._running.append(self._waiting.popleft())
 
-    def _pass(self) -> list[_Sequence]:
-        """One forward pass, over a token of each response and the prompts that wait longest."""
+    def _decode_once(self) -> list[_Sequence]:
+        """Run one forward pass, sample the next tokens, and return the sequences that finished.
+
+        The pass takes each running sequence's uncomputed tokens, up to `MAX_TOKENS_PER_PASS` in
+        all. That is one token for a sequence in its response, and a chunk for one in its prompt.
+        """
         tokens: list[int] = []
-        depths: list[int] = []
-        pieces, rows, sampling = [], [], {}
-        # In the order of admission, so a shared prefix is computed before any sharer reads it.
+        positions: list[int] = []
+        pieces: list[Piece] = []
+        state_rows: list[tuple[int, int]] = []
+        sequence_by_logit_index: dict[int, _Sequence] = {}
+        # The order of admission ensures that a shared prefix is computed before it is read.
         for sequence in self._running:
             start = sequence.cached
-            stop = min(len(sequence.tokens), start + MAX_TOKENS_A_PASS - len(tokens))
+            stop = min(len(sequence.tokens), start + MAX_TOKENS_PER_PASS - len(tokens))
             if sequence.track:
                 stop = int(min(stop, sequence.track.limit(start)))
             if stop == start:
                 continue
             if sequence.track:
-                rows.append(sequence.track.advance(stop))
+                state_rows.append(sequence.track.advance(stop))
             tokens += sequence.tokens[start:stop]
-            depths += range(start, stop)
+            positions += range(start, stop)
             pieces.append(Piece(sequence.slots[:stop], stop - start))
             sequence.cached = stop
             if stop == len(sequence.tokens):
-                sampling[len(tokens) - 1] = sequence
+                sequence_by_logit_index[len(tokens) - 1] = sequence
 
         device = self.model.device
         this_pass = Pass(pieces, self._cache, self._architecture, self.model.dtype)
-        if rows:
-            states, sizes = self._cache.states, np.array([piece.size for piece in pieces])
-            self._moves = Moves(sizes, np.array(rows), states.taps, device)
-            states.awaited -= {target for _, target in rows}
-        self._chosen.clear()
+        if state_rows:
+            states = self._cache.states
+            sizes = np.array([piece.size for piece in pieces])
+            self._moves = Moves(sizes, np.array(state_rows), states.taps, device)
+            states.awaited -= {written_row for _, written_row in state_rows}
+        self._chosen_experts.clear()
+        logit_indices = list(sequence_by_logit_index)
         logits = self.model(
             input_ids=torch.tensor([tokens], device=device),
-            position_ids=torch.tensor([depths], device=device),
-            logits_to_keep=torch.tensor(list(sampling), dtype=torch.int64, device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(logit_indices, dtype=torch.int64, device=device),
             use_cache=False,
             cached_pass=this_pass,
         ).logits[0]
-        if self._chosen:
+        if self._chosen_experts:
+            # Routes are cached beside keys and values, since a shared prefix is not recomputed.
             routes = self._cache.routes
-            routes[this_pass.written] = torch.stack(self._chosen, dim=1).to(routes.dtype)
+            routes[this_pass.written] = torch.stack(self._chosen_experts, dim=1).to(routes.dtype)
+        return self._append_next_tokens(list(sequence_by_logit_index.values()), logits)
 
-        sequences = list(sampling.values())
-        requests, uniforms = [s.request for s in sequences], [s.random.random() for s in sequences]
-        for sequence, drawn in zip(sequences, sample(logits, requests, uniforms), strict=True):
-            sequence.tokens.append(drawn.token)
-            sequence.logprobs.append(drawn.logprob)
+    def _append_next_tokens(self, sequences: list[_Sequence], logits: Tensor) -> list[_Sequence]:
+        """Sample a token for each sequence from its row of logits, and return the finished ones."""
+        requests = [sequence.request for sequence in sequences]
+        uniforms = [sequence.random.random() for sequence in sequences]
+        for sequence, sampled in zip(sequences, sample(logits, requests, uniforms), strict=True):
+            sequence.tokens.append(sampled.token)
+            sequence.logprobs.append(sampled.logprob)
             if sequence.request.wants_mask:
-                sequence.allowed.append(drawn.allowed)
+                sequence.allowed_ids.append(sampled.allowed)
         return [sequence for sequence in sequences if sequence.is_finished(self._tokenizer)]
 
-    def _recur(self, layer: int, module: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    def _record_routes(self, router: Any, inputs: Any, outputs: Any) -> None:
+        """Keep the ids of the chosen experts, which are a Transformers router's third output."""
+        self._chosen_experts.append(outputs[2])
+
+    def _forward_recurrent_layer(
+        self, layer: int, module: Any, hidden_states: Tensor, **_: Any
+    ) -> Tensor:
+        """Run a recurrent layer, with each sequence continuing from its cached state."""
         states = self._cache.states
-        going_on = Continuation(self._moves, *states.layers[layer])
-        return states.mixers[layer].decode(module, hidden_states[0], going_on)[None]
+        continuation = Continuation(self._moves, *states.layers[layer])
+        return states.mixers[layer].decode(module, hidden_states[0], continuation)[None]
 
     def _finish(self, sequence: _Sequence) -> Completion:
+        """Release a finished sequence's slots, and return its completion.
+
+        Its tokens stay in the prefix cache, where the episode's next turn can find them.
+        """
         self._running.remove(sequence)
         if sequence.track:
             sequence.track.finish(sequence.cached)
         self._cache.remember(np.array(sequence.tokens[:-1]), sequence.slots)
         self._cache.release(sequence.slots)
-        request, computed = sequence.request, sequence.slots[: len(sequence.tokens) - 1]
+        request = sequence.request
+        computed = sequence.slots[: len(sequence.tokens) - 1]
         return Completion(
             sequence.tokens[len(request.ids) :],
             sequence.logprobs,
-            sampling_mask=SamplingMask.of(sequence.allowed) if request.wants_mask else None,
+            sampling_mask=SamplingMask.of(sequence.allowed_ids) if request.wants_mask else None,
             routed_experts=self._cache.routes[computed].cpu().numpy() if request.routes else None,
         )

@@ -1,1 +1,1 @@
-"""vLLM and SGLang servers as one engine."""
+"""Sampling from vLLM and SGLang servers, and sending them the trainer's weights."""

@@ -1,4 +1,4 @@
-"""One request to one inference server, and what its failure means."""
+"""The HTTP client of one inference server, and the errors into which it sorts failures."""
 
 import asyncio
 import json
@@ -11,17 +11,26 @@ import aiohttp
 from megatron_rl.inference.servers.keys import Key, Secrets
 from megatron_rl.runtime.errors import RunError, UserError
 
+# Like a 5xx status, these may pass. Proxies send 499 for a request that was cancelled.
+_TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, 499)
+_QUOTED_CHARACTERS = 500
+
 
 class ServerError(RunError):
-    """A server did not do as it was asked."""
+    """A failure of an inference server to carry out a request."""
 
 
 class TryAgain(ServerError):
-    """A failure that may pass: no answer, an overload, an aborted request."""
+    """A server failure that is worth a retry, such as a timeout, an overload or an abort."""
 
 
 class Refused(ServerError):
-    """The server understood, and said no."""
+    """A server's rejection of a request with a 4xx status, which a retry would not change.
+
+    Args:
+        message: The URL and the server's explanation.
+        status: The HTTP status of the reply.
+    """
 
     def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST) -> None:
         super().__init__(message)
@@ -29,61 +38,90 @@ class Refused(ServerError):
 
 
 class Server:
-    """A client of one server."""
+    """An asynchronous HTTP client of one vLLM or SGLang server. Every request has a time limit.
+
+    Args:
+        url: The server's base URL, with no slash at the end.
+        secrets: The values of the API keys, by the name of their environment variable.
+        timeout: The seconds that one request may take, from connecting to the reply's last byte.
+    """
 
     def __init__(self, url: str, secrets: Secrets, timeout: float) -> None:
-        self.url, self._secrets, self._timeout = url, secrets, timeout
+        self.url = url
+        self._secrets = secrets
+        self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
 
-    async def ask(
+    async def request(
         self,
         key: Key,
         route: str,
         body: dict[str, Any] | None = None,
-        read: Callable[[Any], Any] = lambda reply: reply,
+        parse: Callable[[Any], Any] = lambda reply: reply,
     ) -> Any:
-        """POST, or GET with no body. `read` takes the JSON reply, and may raise `TryAgain`."""
-        place = self.url + route
+        """Send one HTTP request, and return the parsed reply. A failure is not retried.
+
+        Args:
+            key: The API key that the route needs.
+            route: The path and query, such as `/v1/models`.
+            body: The JSON body of a POST. With None, the request is a GET.
+            parse: Turns the decoded reply into the result. It may raise `TryAgain`.
+
+        Raises:
+            TryAgain: The server did not answer in time, or failed in a way that may pass.
+            Refused: The server rejected the request.
+            UserError: The API key is missing or wrong.
+            ServerError: The reply lacks a field that `parse` reads.
+        """
+        url = self.url + route
         try:
-            return read(await self._exchange(key, place, body))
-        # A reply that states no length, and was cut short, shows it only by being no JSON.
+            return parse(await self._send(key, url, body))
+        # If a reply has no Content-Length, invalid JSON is the only sign that it was cut short.
         except (TryAgain, json.JSONDecodeError) as error:
-            raise TryAgain(f"{place} failed: {error}") from None
+            raise TryAgain(f"{url} failed: {error}") from None
         except UserError:
             raise
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise ServerError(f"{place} gave a reply that we cannot read: {error!r}") from error
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ServerError(f"{url} sent a reply in an unexpected form: {error!r}") from error
 
     async def hang_up(self) -> None:
-        """Open requests fail with `TryAgain`. Later ones connect anew."""
-        session, self._session = self._session, None
+        """Close all connections, so that open requests fail with `TryAgain`.
+
+        The client stays usable: a later request opens a new connection.
+        """
+        session = self._session
+        self._session = None
         if session is not None:
             await session.close()
 
-    async def _exchange(self, key: Key, place: str, body: dict[str, Any] | None) -> Any:
+    async def _send(self, key: Key, url: str, body: dict[str, Any] | None) -> Any:
+        """Return the reply's decoded JSON or its text, or raise the error for its status."""
         if self._session is None:
-            # No keep-alive: a server that closes an idle connection would seem to have failed.
+            # Keep-alive is off, since a server that closes an idle connection would seem to fail.
             connector = aiohttp.TCPConnector(limit=0, force_close=True)
+            # aiohttp's own limit of five minutes is off, and `asyncio.timeout` applies ours.
             self._session = aiohttp.ClientSession(
                 connector=connector, timeout=aiohttp.ClientTimeout()
             )
-        method, headers = "GET" if body is None else "POST", key.headers(self._secrets)
+        method = "GET" if body is None else "POST"
+        headers = key.headers(self._secrets)
         try:
             async with (
                 asyncio.timeout(self._timeout),
-                self._session.request(method, place, json=body, headers=headers) as reply,
+                self._session.request(method, url, json=body, headers=headers) as reply,
             ):
                 text = await reply.text(errors="replace")
         except TimeoutError:
             raise TryAgain(f"no answer in {self._timeout:g} s (server.timeout)") from None
         except aiohttp.ClientError as error:
             raise TryAgain(f"{type(error).__name__}: {error}") from None
-        status = reply.status
         if reply.ok:
             return json.loads(text) if "json" in reply.content_type else text
-        complaint = f"HTTP {status}: {key.removed_from(text, self._secrets).strip()[:500]}"
-        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in (408, 429, 499):
-            raise TryAgain(complaint)
+
+        status = reply.status
+        explanation = key.removed_from(text, self._secrets).strip()[:_QUOTED_CHARACTERS]
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRANSIENT_STATUSES:
+            raise TryAgain(f"HTTP {status}: {explanation}")
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            raise UserError(f"{place} answered HTTP {status}: {key.remedy(status, self._secrets)}")
-        raise Refused(f"{place} refused: {complaint}", status)
+            raise UserError(f"{url} answered HTTP {status}: {key.remedy(status, self._secrets)}")
+        raise Refused(f"{url} refused: HTTP {status}: {explanation}", status)

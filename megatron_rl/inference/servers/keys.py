@@ -1,4 +1,4 @@
-"""Servers' keys, and what to say when one is missing or wrong."""
+"""The API keys of inference servers: sending them, hiding them, and explaining a rejection."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,33 +8,47 @@ from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.server_keys import VARIABLES
 
 Secrets = Mapping[str, str]
-"""Keys' values by their variable: those that a run was given, or made for its own servers."""
+"""This mapping holds the values of API keys, by the name of their environment variable."""
 
 
 @dataclass(frozen=True)
 class Key:
-    """Where a key is found, and never its value."""
+    """The names under which a server's API key is set. The value is kept apart, in `Secrets`."""
 
     variable: str
+    """The trainer reads the key from this environment variable."""
     flag: str
-    """The server's option for the same key."""
+    """The server takes the same key in this command-line option."""
 
     def __post_init__(self) -> None:
+        # Only the variables in that list are removed from the environment of users' code.
         assert self.variable in VARIABLES, f"{self.variable} would reach users' code"
 
     def headers(self, secrets: Secrets) -> dict[str, str]:
+        """Return the HTTP header that carries this key, or no header if `secrets` lacks the key.
+
+        Raises:
+            UserError: The key has a character that is not printable ASCII.
+        """
         value = self._value(secrets)
         if not (value.isascii() and value.isprintable()):
-            raise UserError(f"{self.variable} holds a character that an HTTP header cannot carry")
+            raise UserError(
+                f"{self.variable} holds a character that an HTTP header cannot carry: "
+                "use a key of printable ASCII characters"
+            )
         return {"Authorization": f"Bearer {value}"} if value else {}
 
     def removed_from(self, text: str, secrets: Secrets) -> str:
-        """A proxy's error page may quote the request."""
+        """Return `text` with the key's value replaced by the name of its variable.
+
+        Apply this before showing a server's log or reply. A proxy's error page, for example, may
+        quote the request's headers.
+        """
         value = self._value(secrets)
         return text.replace(value, f"${self.variable}") if value else text
 
     def remedy(self, status: int, secrets: Secrets) -> str:
-        """For a request that was turned away as unauthorised or forbidden."""
+        """Return advice for a user whose request with this key got the HTTP status 401 or 403."""
         if status == HTTPStatus.FORBIDDEN:
             return f"start the server with {self.flag}, and set {self.variable} to the same key"
         if self._value(secrets):

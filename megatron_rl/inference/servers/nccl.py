@@ -40,9 +40,10 @@ _ARGUMENT_TYPES: dict[str, list[Any]] = {
 
 
 class Sender:
-    """Rank 0 of an NCCL communicator. Methods raise RuntimeError when NCCL fails.
+    """The trainer's end of a weight broadcast to vLLM, as rank 0 of a new NCCL communicator.
 
-    Give `unique_id` to the receivers, and call `connect` while they join.
+    Give `unique_id` to the receivers, and call `connect` while they join. Every method raises
+    `RuntimeError` when NCCL fails.
 
     Args:
         library: The path of the receivers' NCCL library, if it is known. NCCL refuses to connect
@@ -58,10 +59,14 @@ class Sender:
         self.unique_id = bytes(self._id)
 
     def connect(self, world_size: int) -> None:
-        """Wait until all `world_size` ranks have joined. This rank uses the current GPU."""
+        """Join the communicator on the current GPU, and wait for all `world_size` ranks.
+
+        NCCL sets no time limit on this wait, so call it on a thread that can be abandoned.
+        """
         # Allocating first also gives this thread the CUDA context that NCCL will look for.
         one_float = torch.zeros(1, dtype=torch.float32, device="cuda")
         self._call("ncclCommInitRank", ctypes.byref(self._communicator), world_size, self._id, 0)
+        # vLLM's workers test a new communicator with this all-reduce, so every rank must join it.
         self._enqueue("ncclAllReduce", one_float, 1, _FLOAT32, _SUM)
         torch.cuda.current_stream().synchronize()
 

@@ -1,4 +1,4 @@
-"""Where the servers that a run starts for itself will lie, and with how much memory."""
+"""The choice of GPUs and memory limits for the inference servers that a run starts for itself."""
 
 import os
 from typing import NamedTuple
@@ -13,23 +13,23 @@ from megatron_rl.model.families.qwen3_5 import DeltaNet
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
-# Of a shared GPU: what the trainer's resting state and a server may take together.
+# The trainer and a server may together fill this share of a GPU's memory.
 USABLE_SHARE = 0.85
-# What a server needs on each GPU for activations and CUDA graphs, beside its weights and cache.
+# A server needs this much on each GPU for activations and CUDA graphs, beside weights and cache.
 WORKING_BYTES = 2e9
 
 
 class Placement(NamedTuple):
-    """On a CPU, `server.devices` only decides how many servers there are."""
+    """The GPUs and the memory limits of the inference servers that a run starts for itself."""
 
     devices: list[list[int]]
-    """Each server's."""
+    """Each inner list holds one server's GPUs. On a CPU, only the number of lists matters."""
     sleeps: bool
-    """The servers free their devices while the trainer uses them."""
+    """If true, the servers share the trainer's devices, and free them while it trains."""
     memory_share: float | None = None
-    """Of each GPU, if the trainer shares it."""
+    """A server may take this share of each GPU. It is None unless the trainer shares the GPUs."""
     max_sequences: int | None = None
-    """How many sequences a server has memory to run at once. None on a CPU."""
+    """A server has memory to run this many sequences at once. It is None on a CPU."""
 
 
 def place_servers(
@@ -40,47 +40,81 @@ def place_servers(
     teacher: Architecture | None = None,
     lora: Lora | None = None,
 ) -> Placement:
-    """Refuses what one node cannot run."""
-    server, has_gpu = config.server, torch.cuda.is_available()
+    """Decide on which GPUs a run starts its inference servers, and how much memory they get.
+
+    The trainer has the node's first `world_size` GPUs. The servers share those, unless
+    `server.devices` names only others.
+
+    Args:
+        config: The run's config.
+        model: The architecture of the policy.
+        world_size: The number of the trainer's ranks.
+        dtype: The dtype of the weights, in the trainer and in the servers.
+        teacher: The architecture of a teacher model that the ranks also hold, if there is one.
+        lora: The adapter that is trained, if there is one.
+
+    Raises:
+        UserError: The job spans several nodes, or this node's GPUs cannot hold what is asked for.
+    """
     if int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) < world_size:
         raise UserError(
-            "a run starts its own servers on one node only: on several, set rollout.urls, "
-            "as launch/slurm_with_servers.sbatch does"
+            "a run can start servers on one node only, and this job has several: start the "
+            "servers separately and set rollout.urls, as launch/slurm_with_servers.sbatch does"
         )
-    size = server.tensor_parallel
-    devices = server.devices or list(range(world_size if has_gpu else size))
-    if len(devices) % size:
-        raise UserError(f"server.tensor_parallel does not divide the trainer's {world_size} GPUs")
-    by_server = [devices[first : first + size] for first in range(0, len(devices), size)]
+    has_gpu = torch.cuda.is_available()
+    gpus_per_server = config.server.tensor_parallel
+    devices = config.server.devices or list(range(world_size if has_gpu else gpus_per_server))
+    if len(devices) % gpus_per_server:
+        raise UserError(
+            f"server.tensor_parallel does not divide the trainer's {world_size} GPUs: "
+            "change it, or name the servers' GPUs in server.devices"
+        )
+    by_server = [
+        devices[first : first + gpus_per_server]
+        for first in range(0, len(devices), gpus_per_server)
+    ]
     if not has_gpu:
         return Placement(by_server, sleeps=not config.rollout.max_staleness)
-    if max(devices) >= (visible := torch.cuda.device_count()):
-        raise UserError(f"server.devices names GPU {max(devices)}, and this node shows {visible}")
-    total = torch.cuda.get_device_properties(0).total_memory
+
+    visible_gpus = torch.cuda.device_count()
+    if max(devices) >= visible_gpus:
+        raise UserError(
+            f"server.devices names GPU {max(devices)}, and this node shows {visible_gpus} GPUs, "
+            "which are numbered from 0"
+        )
+    gpu_bytes = torch.cuda.get_device_properties(0).total_memory
     if min(devices) >= world_size:
-        # The user's command may quantise the model or offload it, so nothing is refused here.
-        cache = _cache_bytes(config, model, dtype, USABLE_SHARE * total)
-        return Placement(by_server, False, None, _max_sequences(config, model, cache))
-    if config.rollout.max_staleness or server.weight_sync == "collective":
+        # The user's command may quantise the model or offload it, so its size is not checked here.
+        cache_bytes = _cache_bytes(config, model, dtype, USABLE_SHARE * gpu_bytes)
+        max_sequences = _max_sequences(config, model, cache_bytes)
+        return Placement(by_server, sleeps=False, max_sequences=max_sequences)
+
+    if config.rollout.max_staleness or config.server.weight_sync == "collective":
         setting = "rollout.max_staleness" if config.rollout.max_staleness else "a collective sync"
         raise UserError(
             f"{setting} needs servers on GPUs of their own: the trainer has the first "
-            f"{world_size}, so name others in server.devices"
+            f"{world_size}, so name other GPUs in server.devices"
         )
     # A server is awake only while the trainer holds no activations.
-    parts = estimate_memory(config, model, world_size, dtype.itemsize, 0, teacher, lora)
-    resting = sum(parts.values()) - parts["activations"]
-    left = USABLE_SHARE * total - resting
-    cache = _cache_bytes(config, model, dtype, left)
-    # Without a limit on prompts, those that the server's cache cannot hold are left out.
+    estimate = estimate_memory(config, model, world_size, dtype.itemsize, 0, teacher, lora)
+    trainer_bytes = sum(estimate.values()) - estimate["activations"]
+    server_bytes = USABLE_SHARE * gpu_bytes - trainer_bytes
+    cache_bytes = _cache_bytes(config, model, dtype, server_bytes)
+    # With no `max_prompt_tokens`, the run later leaves out the prompts that the cache cannot hold.
     tokens = (config.data.max_prompt_tokens or 1) + config.rollout.max_new_tokens
-    if cache <= _key_value_bytes(model, size, dtype, tokens) + _state_bytes(model, size):
+    attention_bytes = _key_value_bytes(model, gpus_per_server, dtype, tokens)
+    if cache_bytes <= attention_bytes + _state_bytes(model, gpus_per_server):
         raise UserError(
-            f"the trainer keeps {resting / 1e9:.0f} GB on each GPU, which leaves no room for a "
-            f"server with the cache for a sample of {tokens:,} tokens: name other GPUs in "
+            f"the trainer keeps {trainer_bytes / 1e9:.0f} GB on each GPU, which leaves no room for "
+            f"a server with the cache for a sample of {tokens:,} tokens: name other GPUs in "
             "server.devices, or set optimizer.offload"
         )
-    return Placement(by_server, True, round(left / total, 2), _max_sequences(config, model, cache))
+    return Placement(
+        by_server,
+        sleeps=True,
+        memory_share=round(server_bytes / gpu_bytes, 2),
+        max_sequences=_max_sequences(config, model, cache_bytes),
+    )
 
 
 def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype, memory: float) -> float:
@@ -90,7 +124,7 @@ def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype, memory
 
 
 def _max_sequences(config: Config, model: Architecture, cache: float) -> int:
-    """Limit the running sequences to those that the run sends, and whose recurrent state fits.
+    """Return `server.concurrency`, or the number of recurrent states in `cache` bytes if lower.
 
     vLLM refuses to start a hybrid model unless its cache has a state for every sequence.
     """

@@ -1,16 +1,18 @@
-"""A vLLM or SGLang server that scores given tokens, and is never sent weights."""
+"""A distillation teacher that runs on a vLLM or SGLang server."""
 
 import asyncio
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import ServerConfig
 from megatron_rl.data.sample import common_length
+from megatron_rl.inference.servers.dialects import Sglang, Vllm
 from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.inference.servers.roster import backing_off
@@ -20,64 +22,75 @@ from megatron_rl.runtime.server_keys import server_keys
 
 log = logging.getLogger(__name__)
 
-# Its own, so that the samplers' keys never go to another host.
+# The teacher has a separate key, so that the keys of the sampling servers never go to its host.
 KEY = Key("TEACHER_API_KEY", "--api-key")
+# The token that ends a turn is looked for among the last `PROBED_TOKENS` tokens of this chat.
 PROBE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 PROBED_TOKENS = 32
-# A vLLM that is too old to score named tokens ignores them, and gives this many of the likeliest.
-LIKELIEST_TOKENS = 20
-# vLLM would otherwise take these from the teacher's generation config.
+# vLLM would otherwise take these settings from the teacher's generation config.
 PLAIN_SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
 
-Scored = tuple[list[float], list[dict[int, float]]]
-"""The logprob of each given token from a position on, and the logprobs by token at each end."""
+
+class _Scores(NamedTuple):
+    """A teacher server's logprobs for one sample."""
+
+    token_logprobs: list[float]
+    """This list has the logprob of each token of the sample, from the first scored one on."""
+    end_logprobs: list[dict[int, float]]
+    """For each position that ends a turn, this list has the logprob of every end token by id."""
 
 
 class TeacherServer:
-    """Call `check` first."""
+    """A client of a vLLM or SGLang server that scores the student's tokens for distillation.
+
+    The server keeps its own weights. Call `check` before any other method, since it also finds out
+    which kind of server this is.
+
+    Args:
+        url: The server's base URL.
+        settings: The timeout, the number of retries and the concurrency of requests.
+    """
 
     def __init__(self, url: str, settings: ServerConfig) -> None:
         self._server = Server(url, server_keys(), settings.timeout)
-        self._attempts, self._room = 1 + settings.retries, asyncio.Semaphore(settings.concurrency)
+        self._attempts = 1 + settings.retries
+        self._slots = asyncio.Semaphore(settings.concurrency)
         self._is_sglang = False
         self._model_name = ""
 
     async def check(self, tokenizer: Tokenizer) -> int | None:
-        """Refuse a server with other tokens. Returns the longest sample that it can score."""
-        url = self._server.url
-        listed = await self._ask("/v1/models", None, lambda reply: reply["data"][0])
-        self._is_sglang = listed.get("owned_by") == "sglang"
-        self._model_name = listed["id"]
-        if not tokenizer.has_files:
-            raise UserError(f"the policy has no tokenizer, to compare with that of {url}")
-        ids = sorted(tokenizer.vocabulary())
-        body = {"tokens": ids} | ({"skip_special_tokens": False} if self._is_sglang else {})
-        try:
-            theirs = await self._ask("/detokenize", body, lambda r: r.get("text", r.get("prompt")))
-        except Refused as error:
-            raise UserError(
-                f"cannot see that the teacher has the policy's tokens: {error}"
-            ) from None
-        # Versions of Transformers differ in the spaces that they put between tokens.
-        theirs, ours = (text.replace(" ", "") for text in (theirs, tokenizer.decode(ids)))
-        if theirs != ours:
-            at = common_length(np.array(list(theirs)), np.array(list(ours)))
-            raise UserError(
-                f"the teacher {url} must have the policy's tokens, and its tokenizer differs: "
-                f"the same ids give {theirs[at : at + 20]!r} there and {ours[at : at + 20]!r} here"
-            )
+        """Check that the server answers, and that its token ids mean the same as the policy's.
+
+        Args:
+            tokenizer: The policy's tokenizer.
+
+        Returns:
+            The number of tokens in the longest sample that the server can score, or None if the
+            server does not state a limit.
+
+        Raises:
+            UserError: The two tokenizers differ, or cannot be compared.
+            ServerError: The server does not answer.
+        """
+        model = await self._request("/v1/models", None, lambda reply: reply["data"][0])
+        self._is_sglang = model.get("owned_by") == "sglang"
+        self._model_name = model["id"]
+        await self._check_vocabulary(tokenizer)
         if self._is_sglang:
-            return await self._ask("/server_info", None, lambda info: info["max_req_input_len"] - 1)
-        return listed.get("max_model_len") and listed["max_model_len"] - 1
+            limit = await self._request("/server_info", None, itemgetter("max_req_input_len"))
+        else:
+            limit = model.get("max_model_len")
+        return limit - 1 if limit else None
 
     async def end_ids(self) -> list[int]:
-        """Find the tokens with which the teacher ends a turn.
+        """Return the ids of the tokens with which the teacher ends a turn.
 
         No route reports them. So the server renders a short chat with its own template, and is
-        then made to write each of that chat's last tokens, to see whether it stops there.
+        then made to write each of that chat's last tokens, to see whether it stops there. If the
+        server refuses either request, this warns and returns an empty list.
         """
         try:
-            chat = await self._ask("/tokenize", {"messages": PROBE_CHAT}, lambda r: r["tokens"])
+            chat = await self._request("/tokenize", {"messages": PROBE_CHAT}, itemgetter("tokens"))
             candidates = sorted(set(chat[-PROBED_TOKENS:]))
             stops = await together(self._stops_at(token, chat[:1]) for token in candidates)
         except Refused as error:
@@ -91,90 +104,163 @@ class TeacherServer:
     async def logprobs(
         self, ids: np.ndarray, positions: np.ndarray, end_ids: Sequence[int]
     ) -> np.ndarray:
-        """Return the logprob of the token at each of these rising positions of `ids`.
+        """Return the teacher's logprob of the token at each of the given positions of a sample.
 
-        A token of `end_ids` gets the logprob of all of them together.
+        Args:
+            ids: The token ids of the sample's prompt and response.
+            positions: The indices into `ids` of the tokens to score, in rising order, from 1 up.
+            end_ids: The tokens that end a turn, for the student or the teacher. They count as one
+                token: wherever one of them stands, its logprob is that of any of them.
+
+        Returns:
+            A float32 array with the shape of `positions`.
+
+        Raises:
+            ServerError: The server does not answer, or a logprob is missing or not finite.
+            UserError: The server is too old to score several end tokens.
         """
         tokens = ids.tolist()
         start = int(positions[0])
-        ends = [int(at) for at in positions if len(end_ids) > 1 and tokens[at] in end_ids]
+        end_positions = [
+            int(position)
+            for position in positions
+            if len(end_ids) > 1 and tokens[position] in end_ids
+        ]
         score = self._score_on_sglang if self._is_sglang else self._score_on_vllm
-        found, alternatives = await score(tokens, start, ends, end_ids)
-        logprobs = np.array(found, np.float32)
+        scores = await score(tokens, start, end_positions, end_ids)
+        logprobs = np.array(scores.token_logprobs, np.float32)
         if len(logprobs) != len(ids) - start or not np.isfinite(logprobs).all():
             raise ServerError(
                 f"the teacher {self._server.url} gave {np.isfinite(logprobs).sum()} finite "
                 f"logprobs for {len(ids) - start} tokens"
             )
-        for position, by_token in zip(ends, alternatives, strict=True):
-            by_token = by_token | {tokens[position]: logprobs[position - start]}
-            of_ends = [by_token[token] for token in end_ids if token in by_token]
-            logprobs[position - start] = np.logaddexp.reduce(of_ends)
+        for position, by_token in zip(end_positions, scores.end_logprobs, strict=True):
+            if not by_token.keys() >= set(end_ids):
+                await self._fail_for_unscored_end_tokens()
+            logprobs[position - start] = np.logaddexp.reduce([by_token[id_] for id_ in end_ids])
         return logprobs[positions - start]
 
     async def close(self) -> None:
+        """Close the connections to the teacher's server."""
         await self._server.hang_up()
+
+    async def _check_vocabulary(self, tokenizer: Tokenizer) -> None:
+        """Have both tokenizers decode every id of the policy's vocabulary, and compare the text."""
+        url = self._server.url
+        if not tokenizer.has_files:
+            raise UserError(
+                f"the policy has no tokenizer, so its tokens cannot be compared with those of the "
+                f"teacher {url}: add the tokenizer's files to model.path"
+            )
+        ids = sorted(tokenizer.vocabulary())
+        body = {"tokens": ids} | ({"skip_special_tokens": False} if self._is_sglang else {})
+        text_field = "text" if self._is_sglang else "prompt"
+        try:
+            teacher_text = await self._request("/detokenize", body, itemgetter(text_field))
+        except Refused as error:
+            raise UserError(
+                f"cannot check that the teacher has the policy's tokens: {error}"
+            ) from None
+        # Versions of Transformers differ in the spaces that they put between tokens.
+        teacher_text = teacher_text.replace(" ", "")
+        policy_text = tokenizer.decode(ids).replace(" ", "")
+        if teacher_text != policy_text:
+            start = common_length(np.array(list(teacher_text)), np.array(list(policy_text)))
+            excerpt = slice(start, start + 20)
+            raise UserError(
+                f"the teacher {url} must have the policy's tokens, and its tokenizer differs: the "
+                f"same ids give {teacher_text[excerpt]!r} there and {policy_text[excerpt]!r} here"
+            )
+
+    async def _fail_for_unscored_end_tokens(self) -> NoReturn:
+        """Raise the error for a server that has ignored the request to score the end tokens."""
+        release = (Sglang if self._is_sglang else Vllm).oldest_release
+        version = await self._request(release.version_route, None, itemgetter("version"))
+        release.check(version, self._server.url)
+        raise ServerError(
+            f"the teacher {self._server.url}, which runs {release.name} {version}, did not give "
+            "the logprobs of the end tokens that were asked for"
+        )
 
     async def _stops_at(self, token: int, prompt: list[int]) -> bool:
         """Force the server to write a token, and return whether its response ends there."""
-        body = {"model": self._model_name, "prompt": prompt, "max_tokens": 2, "temperature": 0}
-        body |= {"logit_bias": {str(token): 100}}
 
         def has_stopped(reply: Any) -> bool:
             is_one_token = reply["usage"]["completion_tokens"] == 1
             return is_one_token and reply["choices"][0]["finish_reason"] == "stop"
 
-        return await self._ask("/v1/completions", body, has_stopped)
+        body = {
+            "model": self._model_name,
+            "prompt": prompt,
+            "max_tokens": 2,
+            "temperature": 0,
+            "logit_bias": {str(token): 100},
+        }
+        return await self._request("/v1/completions", body, has_stopped)
 
     async def _score_on_sglang(
-        self, tokens: list[int], start: int, ends: list[int], end_ids: Sequence[int]
-    ) -> Scored:
-        """Score the tokens and the end tokens in one request."""
+        self, tokens: list[int], start: int, end_positions: list[int], end_ids: Sequence[int]
+    ) -> _Scores:
+        """Score the tokens from `start` on, and the end tokens, in one request to SGLang."""
 
-        def read(reply: Any) -> Scored:
+        def parse(reply: Any) -> _Scores:
             # Each list begins with an empty entry, for the token before `start`.
-            given = reply["meta_info"]["input_token_logprobs"][1:]
-            named = reply["meta_info"]["input_token_ids_logprobs"][1:] if ends else []
-            at_ends = [{token: value for value, token, _ in named[at - start]} for at in ends]
-            return [row[0] for row in given], at_ends
+            details = reply["meta_info"]
+            token_rows = details["input_token_logprobs"][1:]
+            end_rows = details["input_token_ids_logprobs"][1:] if end_positions else []
+            end_logprobs = [
+                {token: logprob for logprob, token, _ in end_rows[position - start]}
+                for position in end_positions
+            ]
+            return _Scores([row[0] for row in token_rows], end_logprobs)
 
-        body: dict[str, Any] = {"input_ids": tokens, "sampling_params": {"max_new_tokens": 0}}
-        body |= {"return_logprob": True, "logprob_start_len": start - 1}
-        if ends:
+        body: dict[str, Any] = {
+            "input_ids": tokens,
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            "logprob_start_len": start - 1,
+        }
+        if end_positions:
             body["token_ids_logprob"] = list(end_ids)
-        return await self._ask("/generate", body, read)
+        return await self._request("/generate", body, parse)
 
     async def _score_on_vllm(
-        self, tokens: list[int], start: int, ends: list[int], end_ids: Sequence[int]
-    ) -> Scored:
-        """Score the tokens. Each end takes one more request, for the token after its prefix."""
+        self, tokens: list[int], start: int, end_positions: list[int], end_ids: Sequence[int]
+    ) -> _Scores:
+        """Score the tokens from `start` on in one request to vLLM, and each end in another.
 
-        def read_given(reply: Any) -> list[float]:
+        vLLM scores chosen ids only at a position that it generates. So each end of a turn takes a
+        request for one new token, whose prompt is the sample up to that position.
+        """
+
+        def parse_tokens(reply: Any) -> list[float]:
             rows = reply["choices"][0]["prompt_logprobs"][start:]
             return [row[str(id_)]["logprob"] for row, id_ in zip(rows, tokens[start:], strict=True)]
 
-        def read_named(reply: Any) -> dict[int, float]:
-            (named,) = reply["choices"][0]["logprobs"]["top_logprobs"]
-            return {int(name.removeprefix("token_id:")): value for name, value in named.items()}
+        def parse_ends(reply: Any) -> dict[int, float]:
+            (by_name,) = reply["choices"][0]["logprobs"]["top_logprobs"]
+            return {int(name.removeprefix("token_id:")): value for name, value in by_name.items()}
 
         body: dict[str, Any] = {"prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
-        given = await self._ask("/v1/completions", body, read_given)
+        token_logprobs = await self._request("/v1/completions", body, parse_tokens)
         body = {
             "max_tokens": 1,
-            "logprobs": LIKELIEST_TOKENS,
+            "logprobs": 1,  # vLLM accepts `logprob_token_ids` only if this is set too.
             "logprob_token_ids": list(end_ids),
             "return_tokens_as_token_ids": True,
             **PLAIN_SAMPLING,
         }
-        at_ends = await together(
-            self._ask("/v1/completions", body | {"prompt": tokens[:at]}, read_named) for at in ends
+        end_logprobs = await together(
+            self._request("/v1/completions", body | {"prompt": tokens[:position]}, parse_ends)
+            for position in end_positions
         )
-        return given, at_ends
+        return _Scores(token_logprobs, end_logprobs)
 
-    async def _ask(self, route: str, body: Any, read: Callable[[Any], Any]) -> Any:
-        async with self._room:
+    async def _request(self, route: str, body: Any, parse: Callable[[Any], Any]) -> Any:
+        """Send a request within the concurrency limit, and retry failures that may pass."""
+        async with self._slots:
             try:
                 retrying = backing_off(self._attempts, TryAgain)
-                return await retrying(self._server.ask, KEY, route, body, read)
+                return await retrying(self._server.request, KEY, route, body, parse)
             except TryAgain as error:
                 raise ServerError(f"the teacher does not answer: {error}") from None

@@ -1,4 +1,4 @@
-"""What differs between vLLM and SGLang."""
+"""The HTTP protocols of vLLM and SGLang, behind the one interface `Dialect`."""
 
 from megatron_rl.inference.servers.dialects.common import (
     ROUTES_FLAG,

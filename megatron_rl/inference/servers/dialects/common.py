@@ -1,4 +1,4 @@
-"""What we ask of any kind of server, and the parts of requests and replies that all share."""
+"""The `Dialect` interface, and the parts of requests and replies that vLLM and SGLang share."""
 
 import math
 from collections.abc import Callable
@@ -10,20 +10,20 @@ from torch import Tensor
 
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Completion, Request
+from megatron_rl.inference.servers.dialects.releases import OldestRelease
 from megatron_rl.inference.servers.http import Server, TryAgain
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
-# Both servers report masks only under a top-k. Half of SGLang's limit leaves room for ties.
+# Both servers report sampling masks only under a top-k, so top-p alone is sent with this one.
+# It is half of SGLang's limit on a mask's size, which leaves room for tokens that tie.
 TOP_K_FOR_MASKS = 2048
-MASKS = "sampling masks, which rollout.top_p and top_k need"
-ROUTES = "experts' routes, which rollout.replay_routing needs"
 ROUTES_FLAG = "--enable-return-routed-experts"
 
 
 class Listed(NamedTuple):
-    """What a server must know of a tensor to receive it."""
+    """The name, dtype and shape of a tensor, which a server needs before it can receive it."""
 
     name: str
     dtype: str
@@ -31,155 +31,276 @@ class Listed(NamedTuple):
 
 
 class WeightGroup(NamedTuple):
-    """The trainer's end of a broadcast to the servers."""
+    """The trainer's end of a connected group for broadcasting weights to the servers."""
 
     broadcast: Callable[[Tensor], Any]
     close: Callable[[], Any]
 
 
 class PendingGroup(NamedTuple):
-    """A broadcast group that the servers have yet to join."""
+    """A group for broadcasting weights, which the servers have yet to join."""
 
     invitation: dict[str, Any]
-    """The fields by which a request to `join_group` tells a server where to find the trainer."""
+    """`Dialect.join_group` sends these fields to a server, to tell it where the trainer is."""
     connect: Callable[[], WeightGroup]
-    """Blocks until every server has joined."""
+    """This function blocks until every server has joined, and returns the connected group."""
 
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the servers' workers meet the loader rank, which is rank 0 among them."""
+    """The address and size of a group for broadcasting weights, in which the trainer is rank 0."""
 
     master_address: str
     master_port: int
     world_size: int
+    """The size counts the trainer's one rank and every worker of every server."""
     name: str
     timeout: float
+    """Forming the group, or one broadcast in it, may take this many seconds."""
     nccl_library: str | None = None
-    """The path of the NCCL library that the servers have loaded, if it is known."""
+    """This is the path of the NCCL library that the servers have loaded, if it is known."""
 
 
 class Sampled(NamedTuple):
-    """A server's reply."""
+    """A server's reply to a sampling request."""
 
     completion: Completion
     labels: set[str]
-    """Those of the weights that sampled it. Older servers name none."""
+    """These labels name the weights that sampled it. There are several if an update came midway."""
 
 
 class Dialect(Protocol):
-    """Weights go to a server with a label, which it repeats in each reply until it restarts."""
+    """The operations that a run needs of an inference server, in that server's HTTP protocol.
 
+    Every set of weights goes to a server with a *label*, a string that names the run and the
+    version of the weights. The server repeats the label in its replies until it restarts, so a run
+    can tell which weights sampled a response.
+
+    A dialect keeps no state. Each coroutine takes the client of the server to address, and raises
+    the errors of `Server.request`.
+    """
+
+    oldest_release: OldestRelease
     untempered_remedy: str
+    """This text tells the user how to fix a server whose logprobs leave the temperature out."""
     nccl_remedy: str
-    """What to do when NCCL refuses to connect the trainer and the servers."""
+    """This text tells the user what to do if NCCL refuses to connect trainer and servers."""
     keys: tuple[Key, ...]
+    """The server's routes may need these API keys."""
 
     async def check(self, server: Server) -> None:
-        """Raise unless the server is of this kind, and will take weights with our keys."""
+        """Check that a server speaks this protocol, is new enough, and accepts our keys.
+
+        Raises:
+            UserError: The server is too old, rejects a key, or was not started to take weights.
+            ServerError: The server does not answer, or is of another kind.
+        """
 
     async def context_length(self, server: Server, max_new_tokens: int) -> int:
-        """The longest sample, when a response may have that many tokens."""
+        """Return the most tokens that a prompt and its response may have together on a server.
+
+        The limit can depend on `max_new_tokens`, since a server may also limit the prompt alone.
+        """
 
     async def complete(
         self, server: Server, request: Request, adapter: str | None = None
-    ) -> Sampled: ...
+    ) -> Sampled:
+        """Sample one response on a server.
+
+        Args:
+            server: The server to sample on.
+            request: The prompt's ids and the sampling settings.
+            adapter: The name from `load_adapter` of the LoRA adapter to sample with, if any.
+
+        Returns:
+            The completion, and the labels of the weights that sampled it.
+        """
 
     async def label(self, server: Server) -> str:
-        """That of the weights which it has now."""
+        """Return the label of the weights that a server has now."""
 
     async def pause(self, server: Server) -> None:
-        """Running requests keep their tokens and lose their cache, which is computed again."""
+        """Pause sampling on a server, so that its weights can be replaced.
 
-    async def resume(self, server: Server) -> None: ...
+        Running requests keep their tokens. Their KV cache is dropped, and recomputed on `resume`.
+        """
+
+    async def resume(self, server: Server) -> None:
+        """Let a paused server go on sampling."""
 
     async def sleep(self, server: Server, keeps_weights: bool) -> None:
-        """Give the device's memory up. Weights that an adapter will need wait on the host."""
+        """Have a server free its GPU memory until `wake` is called.
 
-    async def wake(self, server: Server) -> None: ...
+        Args:
+            server: The server to put to sleep.
+            keeps_weights: Whether the weights must be kept in host memory, because the next update
+                will bring only an adapter. Otherwise they are discarded.
+        """
+
+    async def wake(self, server: Server) -> None:
+        """Have a sleeping server allocate its GPU memory again."""
 
     async def close_abandoned_update(self, server: Server) -> None:
-        """A trainer that was killed within a sync has left one open."""
+        """End the weight update that a killed trainer has left open on a server, if any."""
 
-    async def load_from_disk(self, server: Server, folder: str, label: str) -> None: ...
+    async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        """Have a paused server load the Hugging Face weights in `folder`, and give them a label."""
 
     def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
-        """What a server must be started with to take it. None if it cannot."""
+        """Return the command-line options that a server needs in order to load a LoRA adapter.
+
+        Args:
+            lora: The adapter's ranks and target modules.
+            sleeps: Whether the server will be put to sleep while the trainer works.
+
+        Returns:
+            One list for each option, with its values. None if the server cannot run this adapter.
+        """
 
     async def model_path(self, server: Server) -> str:
-        """What it was started from."""
+        """Return the folder or hub name of the model that a server reports as loaded."""
 
-    async def takes_adapter(self, server: Server, lora: Lora) -> bool: ...
+    async def takes_adapter(self, server: Server, lora: Lora) -> bool:
+        """Return whether a running server was started with the options to load this adapter."""
 
     async def load_adapter(self, server: Server, folder: str, label: str) -> str:
-        """Returns the name that requests ask for it by."""
+        """Have a server load the PEFT adapter in `folder`, and give its weights a label.
+
+        The server may be left paused, so call `resume` afterwards.
+
+        Returns:
+            The name by which sampling requests ask for the adapter.
+        """
 
     async def unload_adapter(self, server: Server, name: str) -> None:
-        """No request may be using it."""
+        """Remove the named adapter from a server. No running request may be using it."""
 
     async def workers(self, server: Server) -> int:
-        """How many ranks it takes in a broadcast's group."""
+        """Return the number of ranks that a server adds to a group for broadcasting weights."""
 
     def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
-        """Prepare the trainer's end of a broadcast group."""
+        """Prepare the trainer's end of a group for broadcasting weights. This does not block."""
 
     async def join_group(
         self, server: Server, invitation: dict[str, Any], rank_offset: int
     ) -> None:
-        """Have the server's workers join the group, as the ranks from `rank_offset` on."""
+        """Have a server's workers join a group for broadcasting weights.
 
-    async def begin_update(self, server: Server) -> None: ...
+        Args:
+            server: The server that joins.
+            invitation: The `invitation` of the group that `open_group` returned.
+            rank_offset: The rank of the server's first worker within the group.
+        """
+
+    async def begin_update(self, server: Server) -> None:
+        """Tell a paused server that a series of weight broadcasts is about to start."""
 
     async def receive(
         self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
-    ) -> None: ...
+    ) -> None:
+        """Have a server receive one bucket of weights, which the trainer broadcasts meanwhile.
 
-    async def end_update(self, server: Server, label: str) -> None: ...
+        Args:
+            server: The server that receives.
+            rendezvous: The group in which the tensors are broadcast.
+            bucket: A description of each tensor, in the order of the broadcasts.
+            label: The label of the new weights.
+        """
+
+    async def end_update(self, server: Server, label: str) -> None:
+        """Tell a server that all the weights with this label have been broadcast."""
 
 
 def sampling_settings(request: Request) -> dict[str, Any]:
-    """Everything is spelt out, since a server takes its defaults from the model's own files."""
-    top_k = request.top_k or (TOP_K_FOR_MASKS if request.top_p < 1 else -1)
-    limits = {"top_p": request.top_p, "top_k": top_k, "min_p": 0.0, "repetition_penalty": 1.0}
-    penalties = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
-    ends: dict[str, Any] = {"stop_token_ids": list(request.stop_ids)}
-    if request.stop:  # which may be a special token, such as </tool_call>
-        ends |= {"stop": list(request.stop), "skip_special_tokens": False}
-        ends |= {"spaces_between_special_tokens": False}
-    return limits | penalties | ends | {"temperature": request.temperature}
+    """Return a request's sampling settings, in the fields that vLLM and SGLang have in common.
+
+    Neutral values are sent too, because a server fills any gap from the model's generation config.
+    """
+    settings: dict[str, Any] = {
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "top_k": request.top_k or (TOP_K_FOR_MASKS if request.top_p < 1 else -1),
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "stop_token_ids": list(request.stop_ids),
+    }
+    if request.stop:
+        settings["stop"] = list(request.stop)
+        # A stop string may be a special token, such as </tool_call>, so those must be decoded too.
+        settings["skip_special_tokens"] = False
+        settings["spaces_between_special_tokens"] = False
+    return settings
 
 
-def needed(reply: Any, field: str, server: Server, what: str, remedy: str) -> Any:
-    """A field that servers send only if started for it. Its absence names the remedy."""
-    if not reply.get(field):
-        raise UserError(f"{server.url} does not report {what}: start it with {remedy}")
-    return reply[field]
+def encoded_routes(reply: Any, server: Server) -> str:
+    """Return the base64 text of the experts' routes in a server's reply.
+
+    Raises:
+        UserError: The server was not started with the flag that makes it report routes.
+    """
+    if not reply.get("routed_experts"):
+        raise UserError(
+            f"{server.url} does not report experts' routes, which rollout.replay_routing needs: "
+            f"start it with {ROUTES_FLAG}"
+        )
+    return reply["routed_experts"]
 
 
-def sampled_from(
+def weight_labels(reply: Any, server: Server, release: OldestRelease) -> set[str]:
+    """Return the labels of the weights that sampled the response in a server's reply.
+
+    Raises:
+        UserError: The reply has no labels, so a restart of the server would go unnoticed. The
+            message advises an upgrade to `release`.
+    """
+    if not reply.get("weight_versions"):
+        raise UserError(
+            f"{server.url} does not report which weights sampled a response, as {release.name} "
+            f"{release.version} and newer do: {release.upgrade_advice}"
+        )
+    return {span["version"] for span in reply["weight_versions"]}
+
+
+def build_completion(
     request: Request,
     ids: list[int],
     logprobs: list[float | None],
-    sets: list[list[int]] | None,
+    allowed_ids: list[list[int]] | None,
     routes: np.ndarray | None,
-    reply: Any,
-) -> Sampled:
-    """Put a reply's parts together. Routes are cut to [input positions, MoE layers, choices]."""
+) -> Completion:
+    """Build a `Completion` from the fields of a server's reply.
+
+    Args:
+        request: The request that was answered.
+        ids: The response's token ids.
+        logprobs: The logprob of each of those tokens. None stands for unknown, and becomes NaN.
+        allowed_ids: The ids that top-k and top-p allowed at each token, if they were asked for.
+        routes: The chosen experts, if they were asked for, in any shape that reshapes to
+            [positions, all layers, choices]. Dense layers and the last token's row are dropped.
+
+    Raises:
+        TryAgain: The reply has no tokens, or not one logprob for each.
+    """
     if not ids or len(ids) != len(logprobs):
         raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
     if routes is not None and (shape := request.routes):
-        positions = len(request.ids) + len(ids) - 1
+        input_positions = len(request.ids) + len(ids) - 1
         routes = routes.reshape(-1, shape.dense_layers + shape.layers, shape.choices)
-        routes = routes[:positions, shape.dense_layers :].astype(shape.dtype)
-    completion = Completion(
+        routes = routes[:input_positions, shape.dense_layers :].astype(shape.dtype)
+    return Completion(
         ids,
-        [math.nan if each is None else each for each in logprobs],
-        sampling_mask=None if sets is None else SamplingMask.of(sets),
+        [math.nan if logprob is None else logprob for logprob in logprobs],
+        sampling_mask=None if allowed_ids is None else SamplingMask.of(allowed_ids),
         routed_experts=routes,
     )
-    return Sampled(completion, {span["version"] for span in reply.get("weight_versions") or ()})
 
 
-def listing(bucket: list[Listed], dtype_field: str) -> dict[str, Any]:
-    """A bucket as three parallel lists. Servers differ only in what they call the dtypes."""
-    return dict(zip(("names", dtype_field, "shapes"), zip(*bucket, strict=True), strict=True))
+def bucket_fields(bucket: list[Listed], dtype_field: str) -> dict[str, Any]:
+    """Return the request fields that describe a bucket of tensors: names, dtypes and shapes.
+
+    `dtype_field` names the field of the dtypes, which is the only one in which the servers differ.
+    """
+    names, dtypes, shapes = zip(*bucket, strict=True)
+    return {"names": names, dtype_field: dtypes, "shapes": shapes}

@@ -1,4 +1,4 @@
-"""SGLang's routes, fields and errors, as of 1.0.1."""
+"""The routes, fields and errors of SGLang's HTTP server, as of version 1.0.1."""
 
 import base64
 import contextlib
@@ -19,30 +19,37 @@ from torch.distributed import distributed_c10d
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.dialects.common import (
-    MASKS,
-    ROUTES,
-    ROUTES_FLAG,
     Listed,
     PendingGroup,
     Rendezvous,
     Sampled,
     WeightGroup,
-    listing,
-    needed,
-    sampled_from,
+    bucket_fields,
+    build_completion,
+    encoded_routes,
     sampling_settings,
+    weight_labels,
 )
+from megatron_rl.inference.servers.dialects.releases import OldestRelease
 from megatron_rl.inference.servers.http import Refused, Server, TryAgain
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 
 CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"
+# SGLang fuses q, k and v into one matrix, and gate and up into another. It drops the adapter of
+# one of these projections unless the projection that is named here has an adapter too.
+_FUSED_PARTNERS = {"q": "v", "k": "q", "v": "q", "gate": "up", "up": "gate"}
 
 
 class Sglang:
-    """It flushes its prefix cache by itself after each update."""
+    """The client side of SGLang's HTTP protocol. `Dialect` describes the arguments.
 
+    SGLang has two API keys: one for sampling, and an admin key for everything that changes the
+    server. It flushes its prefix cache by itself after each weight update.
+    """
+
+    oldest_release = OldestRelease("SGLang", "1.0.1", "/server_info")
     untempered_remedy = "start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB"
     nccl_remedy = (
         "The trainer and the servers must use the same version of NCCL and the same value of "
@@ -53,156 +60,216 @@ class Sglang:
     keys: tuple[Key, ...] = (KEY, ADMIN_KEY)
 
     async def check(self, server: Server) -> None:
+        """Check that a server is a new enough SGLang, and accepts both of our keys."""
+        release = self.oldest_release
+        version = await server.request(self.KEY, release.version_route, parse=itemgetter("version"))
+        release.check(version, server.url)
         await self.label(server)
-        # SGLang judges the key before the method, so a GET tries the key and changes nothing.
+        # SGLang checks the key before the method, so a GET tests the key and changes nothing.
         try:
-            await server.ask(self.ADMIN_KEY, "/update_weights_from_disk")
+            await server.request(self.ADMIN_KEY, "/update_weights_from_disk")
         except Refused as error:
             if error.status != HTTPStatus.METHOD_NOT_ALLOWED:
                 raise
 
     async def context_length(self, server: Server, max_new_tokens: int) -> int:
-        def read(info: Any) -> int:
+        """Return the most tokens that a prompt and its response may have together on SGLang.
+
+        SGLang also limits the prompt alone, so the result depends on `max_new_tokens`.
+        """
+
+        def parse(info: Any) -> int:
             return min(
                 info["max_req_len"],
                 info["max_req_input_len"] + max_new_tokens,
-                # Within the last two pages of its cache, it cuts a response short without a word.
+                # SGLang silently cuts a response that reaches the last two pages of its cache.
                 info["max_total_num_tokens"] - 2 * info["page_size"],
             )
 
-        return await server.ask(self.KEY, "/server_info", read=read)
+        return await server.request(self.KEY, "/server_info", parse=parse)
 
     async def complete(
         self, server: Server, request: Request, adapter: str | None = None
     ) -> Sampled:
-        """SGLang also stops at the EOS of config.json, even a stale one. It is asked to go on."""
-        parts, ids, rest = list[Sampled](), list[int](), request
+        """Sample one response on SGLang, with the named LoRA adapter if one is given.
+
+        SGLang always stops at the EOS id in the model's config.json. If the request has stop ids
+        and that id is not among them, the response is continued with a further request.
+
+        Returns:
+            The completion, and the labels of the weights that sampled it.
+        """
+        parts: list[Sampled] = []
+        response_ids: list[int] = []
+        remaining = request
         while True:
-            part, ended_on = await self._complete(server, rest, adapter)
-            parts, ids = [*parts, part], ids + part.completion.ids
-            is_early = isinstance(ended_on, int) and ended_on not in request.stop_ids
-            if not (is_early and request.stop_ids) or len(ids) == request.max_new_tokens:
-                return _joined(parts)
-            rest = replace(
+            part, stopped_at = await self._generate(server, remaining, adapter)
+            parts.append(part)
+            response_ids += part.completion.ids
+            is_unwanted_stop = isinstance(stopped_at, int) and stopped_at not in request.stop_ids
+            is_full = len(response_ids) == request.max_new_tokens
+            if is_full or not (is_unwanted_stop and request.stop_ids):
+                return _concatenate(parts)
+            remaining = replace(
                 request,
-                ids=np.concatenate([request.ids, ids]),
-                max_new_tokens=request.max_new_tokens - len(ids),
-                seed=(request.seed + len(ids)) % 2**31,
+                ids=np.concatenate([request.ids, response_ids]),
+                max_new_tokens=request.max_new_tokens - len(response_ids),
+                seed=(request.seed + len(response_ids)) % 2**31,
             )
 
-    async def _complete(
+    async def _generate(
         self, server: Server, request: Request, adapter: str | None
-    ) -> tuple[Sampled, Any]:
-        """With the token or the string that ended it."""
+    ) -> tuple[Sampled, int | str | None]:
+        """Send one request, and return its reply with the stop id or stop string that ended it."""
 
-        def read(reply: Any) -> tuple[Sampled, Any]:
+        def parse(reply: Any) -> tuple[Sampled, int | str | None]:
             details = reply["meta_info"]
-            ending = details["finish_reason"]
-            if ending["type"] not in ("stop", "length"):
+            finish = details["finish_reason"]
+            if finish["type"] not in ("stop", "length"):
                 raise TryAgain(
-                    f"the request ended with `{ending['type']}`: {ending.get('message')}"
+                    f"the request ended with `{finish['type']}`: {finish.get('message')}"
                 )
             rows = details["output_token_logprobs"]
-            ids, logprobs = [row[1] for row in rows], [row[0] for row in rows]
-            sets = routes = None
-            if request.wants_mask:  # the plain logprobs are over the whole vocabulary
-                remedy = "a version that has `return_sampling_mask`"
-                sets = needed(details, "output_token_sampling_mask", server, MASKS, remedy)
+            ids = [row[1] for row in rows]
+            logprobs = [row[0] for row in rows]
+            allowed_ids = None
+            if request.wants_mask:
+                allowed_ids = details["output_token_sampling_mask"]
+                # These are normalised over the mask, and the others over the whole vocabulary.
                 logprobs = details["output_token_sampling_logprobs"]
+            routes = None
             if request.routes:
-                encoded = needed(details, "routed_experts", server, ROUTES, ROUTES_FLAG)
-                routes = np.frombuffer(base64.b64decode(encoded), np.int32)
-            return sampled_from(request, ids, logprobs, sets, routes, details), ending.get(
-                "matched"
-            )
+                routes = np.frombuffer(base64.b64decode(encoded_routes(details, server)), np.int32)
+            completion = build_completion(request, ids, logprobs, allowed_ids, routes)
+            labels = weight_labels(details, server, self.oldest_release)
+            return Sampled(completion, labels), finish.get("matched")
 
         settings = sampling_settings(request) | {
             "max_new_tokens": request.max_new_tokens,
             "sampling_seed": request.seed,
         }
-        ids = request.ids.tolist()
-        body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
-        wanted = {
-            "return_sampling_mask": request.wants_mask,
-            "return_routed_experts": request.routes,
+        body: dict[str, Any] = {
+            "input_ids": request.ids.tolist(),
+            "sampling_params": settings,
+            "return_logprob": True,
         }
-        body |= {name: True for name in wanted if wanted[name]}
-        body |= {"lora_path": adapter} if adapter else {}
-        return await server.ask(self.KEY, "/generate", body, read)
+        if request.wants_mask:
+            body["return_sampling_mask"] = True
+        if request.routes:
+            body["return_routed_experts"] = True
+        if adapter:
+            body["lora_path"] = adapter
+        return await server.request(self.KEY, "/generate", body, parse)
 
     async def label(self, server: Server) -> str:
-        return await server.ask(self.KEY, "/model_info", read=itemgetter("weight_version"))
+        """Return the label of SGLang's current weights, which it calls their `weight_version`."""
+        return await server.request(self.KEY, "/model_info", parse=itemgetter("weight_version"))
 
     async def pause(self, server: Server) -> None:
-        await server.ask(self.ADMIN_KEY, "/pause_generation", {"mode": "retract"})
+        """Pause sampling on SGLang. Running requests keep their tokens, and lose their cache."""
+        await server.request(self.ADMIN_KEY, "/pause_generation", {"mode": "retract"})
 
     async def resume(self, server: Server) -> None:
-        await server.ask(self.ADMIN_KEY, "/continue_generation", {})
+        """Let a paused SGLang go on sampling."""
+        await server.request(self.ADMIN_KEY, "/continue_generation", {})
 
     async def sleep(self, server: Server, keeps_weights: bool) -> None:
-        """Whether the server keeps its weights was settled by `adapter_options`."""
+        """Pause SGLang, and have it free its GPU memory.
+
+        `keeps_weights` is ignored. SGLang keeps a copy of its weights on the host only if it was
+        started with the option for that, which `adapter_options` adds.
+        """
         # SGLang releases nothing while a request runs, even one whose client has given up on it.
         await self.pause(server)
-        await server.ask(self.ADMIN_KEY, "/release_memory_occupation", {})
+        await server.request(self.ADMIN_KEY, "/release_memory_occupation", {})
 
     async def wake(self, server: Server) -> None:
-        await server.ask(self.ADMIN_KEY, "/resume_memory_occupation", {})
+        """Have a sleeping SGLang allocate its GPU memory again. It stays paused."""
+        await server.request(self.ADMIN_KEY, "/resume_memory_occupation", {})
 
     async def close_abandoned_update(self, server: Server) -> None:
-        with contextlib.suppress(Refused):  # none is open
-            await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
+        """End the weight update that a killed trainer has left open on SGLang, if there is one."""
+        with contextlib.suppress(Refused):  # SGLang refuses if no update is open.
+            await server.request(self.ADMIN_KEY, "/end_weight_update", {})
 
     async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
+        """Have a paused SGLang load the Hugging Face weights in `folder`, and give them a label."""
         body = {"model_path": folder, "weight_version": label}
-        await server.ask(self.ADMIN_KEY, "/update_weights_from_disk", body)
+        await server.request(self.ADMIN_KEY, "/update_weights_from_disk", body)
 
     def adapter_options(self, lora: Lora, sleeps: bool = False) -> list[list[str]] | None:
-        # It joins the adapters of the matrices that it fuses, and drops one that has no partner.
-        # It has other names for DeltaNet's.
-        partners = {"q": "v", "k": "q", "v": "q", "gate": "up", "up": "gate"}
+        """Return the command-line options that SGLang needs in order to load a LoRA adapter.
+
+        Args:
+            lora: The adapter's ranks and target modules.
+            sleeps: Whether the server will be put to sleep, and must then keep its base weights.
+
+        Returns:
+            One list for each option, with its values. None if SGLang would drop a part of the
+            adapter: a lone projection of a fused matrix, or a module of a DeltaNet layer.
+        """
         for module in lora.modules:
-            owner, _, end = module.removesuffix("_proj").rpartition(".")
-            partner = f"{owner}.{partners.get(end, end)}_proj"
-            if partner not in lora.modules or owner.endswith("linear_attn"):
+            parent, _, projection = module.removesuffix("_proj").rpartition(".")
+            partner = f"{parent}.{_FUSED_PARTNERS.get(projection, projection)}_proj"
+            # SGLang has other names than Transformers for the modules of a DeltaNet layer.
+            if partner not in lora.modules or parent.endswith("linear_attn"):
                 return None
-        rank, ends = lora.peft_config["r"], lora.peft_config["target_modules"]
-        options = [["--enable-lora"], [f"--max-lora-rank={rank}"], ["--lora-target-modules", *ends]]
-        return options + [["--enable-weights-cpu-backup"]] * sleeps
+        options = [
+            ["--enable-lora"],
+            [f"--max-lora-rank={lora.peft_config['r']}"],
+            ["--lora-target-modules", *lora.peft_config["target_modules"]],
+        ]
+        if sleeps:
+            options.append(["--enable-weights-cpu-backup"])
+        return options
 
     async def model_path(self, server: Server) -> str:
-        return await server.ask(self.KEY, "/model_info", read=itemgetter("model_path"))
+        """Return the folder or hub name of the model that SGLang reports as loaded."""
+        return await server.request(self.KEY, "/model_info", parse=itemgetter("model_path"))
 
     async def takes_adapter(self, server: Server, lora: Lora) -> bool:
-        info = await server.ask(self.KEY, "/server_info")
+        """Return whether SGLang was started so that it can load this LoRA adapter while it runs."""
+        info = await server.request(self.KEY, "/server_info")
         if not (self.adapter_options(lora) and info.get("enable_lora") and info["dp_size"] == 1):
             return False
-        taken = set(info["lora_target_modules"] or ())
-        has_all = "all" in taken or taken >= set(lora.peft_config["target_modules"])
-        return has_all and (info["max_lora_rank"] or 0) >= lora.peft_config["r"]
+        modules = set(info["lora_target_modules"] or ())
+        has_all_modules = "all" in modules or modules >= set(lora.peft_config["target_modules"])
+        return has_all_modules and (info["max_lora_rank"] or 0) >= lora.peft_config["r"]
 
     async def load_adapter(self, server: Server, folder: str, label: str) -> str:
-        """It cannot replace one, so running requests end with the adapter that they began with."""
+        """Have SGLang load the LoRA adapter in `folder` under a new name, and return that name.
+
+        SGLang cannot replace an adapter, so running requests finish with the one they began with.
+        """
         name = f"{label}-{uuid.uuid4().hex[:8]}"
         body = {"new_version": label, "abort_all_requests": False}
-        await server.ask(self.ADMIN_KEY, "/update_weight_version", body)
+        await server.request(self.ADMIN_KEY, "/update_weight_version", body)
         body = {"lora_name": name, "lora_path": folder}
-        await server.ask(self.ADMIN_KEY, "/load_lora_adapter", body)
+        await server.request(self.ADMIN_KEY, "/load_lora_adapter", body)
         return name
 
     async def unload_adapter(self, server: Server, name: str) -> None:
-        with contextlib.suppress(Refused):  # it has restarted since
-            await server.ask(self.ADMIN_KEY, "/unload_lora_adapter", {"lora_name": name})
+        """Remove the named LoRA adapter from SGLang, if it still has it."""
+        with contextlib.suppress(Refused):  # A server that has restarted no longer has it.
+            await server.request(self.ADMIN_KEY, "/unload_lora_adapter", {"lora_name": name})
 
     async def workers(self, server: Server) -> int:
-        info = await server.ask(self.KEY, "/server_info")
+        """Return the number of SGLang's workers, each of which is a rank in a weight broadcast.
+
+        Raises:
+            UserError: The server uses pipeline or data parallelism, and so cannot take a broadcast.
+        """
+        info = await server.request(self.KEY, "/server_info")
         # A worker takes its rank in the group from its tensor-parallel rank alone.
         if info["pp_size"] > 1 or info["dp_size"] > 1:
             raise UserError(
-                f"{server.url} has pipeline or data parallelism: use server.weight_sync: disk"
+                f"{server.url} has pipeline or data parallelism, with which SGLang cannot receive "
+                "a broadcast: use server.weight_sync: disk"
             )
         return info["tp_size"]
 
     def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
+        """Prepare the torch process group in which the trainer broadcasts weights to SGLang."""
         invitation = {
             "master_address": rendezvous.master_address,
             "master_port": rendezvous.master_port,
@@ -215,39 +282,49 @@ class Sglang:
     async def join_group(
         self, server: Server, invitation: dict[str, Any], rank_offset: int
     ) -> None:
+        """Have SGLang's workers join a weight broadcast, as the ranks from `rank_offset` on."""
         body = invitation | {"rank_offset": rank_offset}
-        await server.ask(self.ADMIN_KEY, "/init_weights_update_group", body)
+        await server.request(self.ADMIN_KEY, "/init_weights_update_group", body)
 
     async def begin_update(self, server: Server) -> None:
-        await server.ask(self.ADMIN_KEY, "/begin_weight_update", {})
+        """Tell a paused SGLang that a series of weight broadcasts is about to start."""
+        await server.request(self.ADMIN_KEY, "/begin_weight_update", {})
 
     async def receive(
         self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
     ) -> None:
-        body = listing(bucket, "dtypes") | {"group_name": rendezvous.name, "weight_version": label}
-        await server.ask(self.ADMIN_KEY, "/update_weights_from_distributed", body)
+        """Have SGLang receive the tensors that `bucket` describes, and give its weights a label.
+
+        The trainer must broadcast those tensors meanwhile, in the group of `rendezvous`.
+        """
+        body = bucket_fields(bucket, "dtypes")
+        body |= {"group_name": rendezvous.name, "weight_version": label}
+        await server.request(self.ADMIN_KEY, "/update_weights_from_distributed", body)
 
     async def end_update(self, server: Server, label: str) -> None:
-        await server.ask(self.ADMIN_KEY, "/end_weight_update", {})
+        """Tell SGLang that all weights have been broadcast. It has had the label from `receive`."""
+        await server.request(self.ADMIN_KEY, "/end_weight_update", {})
 
 
-def _joined(parts: list[Sampled]) -> Sampled:
-    """Each continued the one before, so the last one's routes cover all."""
+def _concatenate(parts: list[Sampled]) -> Sampled:
+    """Join replies of which each continued the one before, into one response."""
     completions = [part.completion for part in parts]
-    masks = [each.sampling_mask for each in completions if each.sampling_mask is not None]
-    whole = replace(
+    masks = [part.sampling_mask for part in completions if part.sampling_mask is not None]
+    # The last request's prompt holds all the earlier parts, so its routes cover every position.
+    joined = replace(
         completions[-1],
-        ids=[token for each in completions for token in each.ids],
-        logprobs=[logprob for each in completions for logprob in each.logprobs],
+        ids=[token for part in completions for token in part.ids],
+        logprobs=[logprob for part in completions for logprob in part.logprobs],
         sampling_mask=SamplingMask.joined(masks) if masks else None,
     )
-    return Sampled(whole, {label for part in parts for label in part.labels})
+    return Sampled(joined, {label for part in parts for label in part.labels})
 
 
 def _connect(rendezvous: Rendezvous) -> WeightGroup:
-    """Create a second world, under the store keys that SGLang's workers look for.
+    """Create the process group of the trainer and SGLang's workers, and wait until all have joined.
 
-    torch has no public way to create a group with processes of another launch.
+    torch has no public way to create a group with processes of another launch. So this makes the
+    same private calls as SGLang does, which gives both ends the same keys in the store.
     """
     name: Any = rendezvous.name
     size = rendezvous.world_size
@@ -268,9 +345,14 @@ def _connect(rendezvous: Rendezvous) -> WeightGroup:
 
 @contextlib.contextmanager
 def _default_group_unbound() -> Iterator[None]:
-    """torch splits new groups off a default group that has a device, and servers are not in it."""
+    """Hide the device of the default process group during the block.
+
+    If the default group is bound to a device, torch makes a new group by splitting that group's
+    communicator. That cannot work here, because the servers are not in it.
+    """
     world: Any = dist.group.WORLD
-    device, world.bound_device_id = world.bound_device_id, None
+    device = world.bound_device_id
+    world.bound_device_id = None
     try:
         yield
     finally:

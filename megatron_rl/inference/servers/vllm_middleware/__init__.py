@@ -1,7 +1,10 @@
-"""A folder that is added to the PYTHONPATH of a vLLM server, so it holds nothing else."""
+"""The location of the middleware that makes vLLM check its API key on every route.
+
+This folder is added to the PYTHONPATH of vLLM servers, so it must hold no other module.
+"""
 
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
 IMPORT_PATH = "megatron_rl_vllm_auth.RequireApiKey"
-"""The value for vLLM's `--middleware` option."""
+"""vLLM takes this import path in its `--middleware` option."""

@@ -17,7 +17,13 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 
 class RequireApiKey:
-    """ASGI middleware that checks the key in VLLM_API_KEY. Without one, it refuses everyone."""
+    """ASGI middleware that answers 401 unless a request carries the key in VLLM_API_KEY.
+
+    Only /health is open to all. If the variable is not set, every other request is refused.
+
+    Args:
+        app: The ASGI application to protect.
+    """
 
     def __init__(self, app: App) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""An agent on the OpenAI Agents SDK.
+"""An example agent that is written with the OpenAI Agents SDK. Train it with:
 
 megatron-rl train configs/agent.yaml rollout.agent=examples/agent/with_agents_sdk.py:solve
 """
@@ -11,6 +11,17 @@ TOOLS = [agents.function_tool(calculate)]
 
 
 async def solve(base_url: str, model: str, prompt: str) -> float | None:
+    """Let the model answer one question in up to three turns, with a calculator as its tool.
+
+    Args:
+        base_url: The OpenAI-compatible endpoint that the trainer serves for this episode.
+        model: The model name to put in requests.
+        prompt: The question, from the column `prompt` of a row of the data.
+
+    Returns:
+        A reward of 0 if the model runs out of turns or makes an invalid call. Otherwise None,
+        which leaves the grading to the config's reward functions.
+    """
     async with AsyncOpenAI(base_url=base_url, api_key="unused") as client:
         policy = agents.OpenAIChatCompletionsModel(model, client)
         agent = agents.Agent("solver", model=policy, tools=TOOLS)

@@ -1,4 +1,4 @@
-"""An agent on LangGraph.
+"""An example agent that is written with LangGraph. Train it with:
 
 megatron-rl train configs/agent.yaml rollout.agent=examples/agent/with_langgraph.py:solve
 """
@@ -11,6 +11,17 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 
 def solve(base_url: str, model: str, prompt: str) -> float | None:
+    """Let the model answer one question, in a graph that alternates it with a calculator tool.
+
+    Args:
+        base_url: The OpenAI-compatible endpoint that the trainer serves for this episode.
+        model: The model name to put in requests.
+        prompt: The question, from the column `prompt` of a row of the data.
+
+    Returns:
+        A reward of 0 if the model is still calling tools at the step limit. Otherwise None,
+        which leaves the grading to the config's reward functions.
+    """
     policy = ChatOpenAI(base_url=base_url, model=model, api_key="unused").bind_tools([calculate])
     graph = StateGraph(MessagesState)
     graph.add_node("policy", lambda state: {"messages": policy.invoke(state["messages"])})

@@ -1,4 +1,4 @@
-"""An agent on the `openai` SDK alone.
+"""An example agent that is a plain tool-calling loop on the `openai` SDK. Train it with:
 
 megatron-rl train configs/agent.yaml
 """
@@ -14,6 +14,15 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 def solve(base_url: str, model: str, prompt: str) -> None:
+    """Let the model answer one question in up to three turns, with a calculator as its tool.
+
+    The agent returns no reward, so the config's reward functions grade the episode.
+
+    Args:
+        base_url: The OpenAI-compatible endpoint that the trainer serves for this episode.
+        model: The model name to put in requests.
+        prompt: The question, from the column `prompt` of a row of the data.
+    """
     messages = [{"role": "user", "content": prompt}]
     with OpenAI(base_url=base_url, api_key="unused") as client:
         for _ in range(3):

@@ -39,19 +39,28 @@ BUSY_REPLICAS = 2
 MICRO_BATCH_TOKENS = 160
 
 TOLERANCE = 1e-4
-# An error may be this many times Transformers' own. That is more than `verify` allows, because
-# nobody reads the errors here, and a false alarm would cost a job its place in the queue.
+# An error may be this many times that of Transformers in the same dtype. `verify` allows less, but
+# here a false alarm would cost a job its place in the queue.
 ROUNDING_MARGIN = 6
-# A fault spoils the same parameter on every batch, and unlucky rounding does not.
+# A mismatch is retried on other batches. A real fault spoils the same parameter on every batch,
+# and unlucky rounding does not.
 ATTEMPTS = 3
 
 
 def preflight(
     config: Config, model: Architecture, lora: Lora | None, kernels: Kernels, control: Control
 ) -> str | None:
-    """Run the check, unless it is switched off or the run's folder records the same pass.
+    """Check on a small random model that the run's layout and kernels give the right gradient.
 
-    This is a collective, within `model_parallel`.
+    The check is skipped if `train.preflight` turns it off, or if the run's folder records a pass
+    with the same versions and settings. Call this on every rank, within `model_parallel`.
+
+    Args:
+        config: The run's config.
+        model: The architecture of the real model, which the small model copies.
+        lora: The settings of the adapter that the run trains, if it trains one.
+        kernels: The layers and the dtype that the run has chosen.
+        control: The job's ranks.
 
     Returns:
         A line for the start-up summary, or None if the check did not run.
@@ -69,11 +78,12 @@ def preflight(
     if control.on_rank_zero(lambda: preflight_record.has_passed(config.output_dir, record)):
         return None
 
-    with _leaving_no_trace(), small_subject(config, model, lora, control) as subject:
-        checked = comparable(config, subject.model, dtype, MICRO_BATCH_TOKENS, criteria)
-        report, failed = _compare_with_retries(checked, subject, control, criteria)
+    with _without_side_effects(), small_subject(config, model, lora, control) as subject:
+        check_config = comparable(config, subject.model, dtype, MICRO_BATCH_TOKENS, criteria)
+        report, failed = _compare_with_retries(check_config, subject, control, criteria)
     if failed:
-        control.share(RunError(_refusal(report, failed, config, kernels, control.size)))
+        # Every rank has the same report. This raises the error on all of them together.
+        control.share(RunError(_failure_message(report, failed, config, kernels, control.size)))
     control.on_rank_zero(lambda: preflight_record.write(config.output_dir, record))
     return (
         "preflight check passed: a small model's gradient is within "
@@ -82,6 +92,7 @@ def preflight(
 
 
 def _criteria(config: Config, kernels: Kernels, world_size: int) -> Criteria:
+    """Return the check's batch size and error limits, for the precision of the run's kernels."""
     is_coarse = kernels.dtype == torch.bfloat16 or _may_use_tf32(kernels)
     return Criteria(
         tolerance=TOLERANCE,
@@ -139,8 +150,8 @@ def _compare_with_retries(
 
 
 @contextlib.contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Keep Transformers quiet. Afterwards, restore the generators and free what was built."""
+def _without_side_effects() -> Iterator[None]:
+    """Silence Transformers in the block, and then restore the random state and free its memory."""
     verbosity = transformers.logging.get_verbosity()
     had_progress_bar = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
@@ -165,19 +176,19 @@ def _leaving_no_trace() -> Iterator[None]:
         torch.cuda.reset_peak_memory_stats()
 
 
-def _refusal(
+def _failure_message(
     report: Report, failed: list[str], config: Config, kernels: Kernels, world_size: int
 ) -> str:
-    """Write the message that ends the run. It names the parameter that is furthest off."""
+    """Return the message that ends the run. It names the parameter that is furthest off."""
     totals = (WHOLE_GRADIENT, LOSS, GRADIENT_NORM, KEPT_TOKENS)
     parameters = [name for name in failed if name not in totals]
     worst = max(parameters or failed, key=report.share_of_limit)
-    subject = f"the gradient of {worst}" if parameters else f"the {worst}"
+    quantity = f"the gradient of {worst}" if parameters else f"the {worst}"
     others = f" {len(failed) - 1} other values are wrong too." if len(failed) > 1 else ""
     settings = ", or ".join(_settings_to_try(config, kernels, world_size))
     advice = f"Try {settings}. " if settings else ""
     return (
-        f"the preflight check failed ({kernels}): in a small model of this design, {subject} "
+        f"the preflight check failed ({kernels}): in a small model of this design, {quantity} "
         f"has a relative error of {report.errors[worst]:.1e}, and rounding explains at most "
         f"{report.limits[worst]:.1e}.{others} {advice}`megatron-rl verify` lists every error. "
         "As a last resort, `train.preflight: false` trains without this check"
@@ -185,7 +196,7 @@ def _refusal(
 
 
 def _settings_to_try(config: Config, kernels: Kernels, world_size: int) -> Iterator[str]:
-    """Yield settings that avoid some of the code in use, the likeliest cure first."""
+    """Yield settings that avoid some of the code in use, the most promising first."""
     if kernels.transformer_engine:
         yield "`model.kernels: torch`"
         return

@@ -1,4 +1,4 @@
-"""`preflight.json`: the versions and settings with which a run passed its preflight check."""
+"""The file `preflight.json`, which lets a resumed run skip a check that it has already passed."""
 
 import hashlib
 import importlib.metadata
@@ -20,7 +20,7 @@ from megatron_rl.parallel.control import Control
 
 FILE_NAME = "preflight.json"
 
-# Each library, with the names under which pip may have installed it.
+# This lists the names under which pip may have installed each library.
 DISTRIBUTIONS = {
     "megatron-core": ("megatron-core",),
     "transformer-engine": ("transformer-engine",),
@@ -50,17 +50,31 @@ def describe(
     criteria: Criteria,
     control: Control,
 ) -> dict[str, Any]:
-    """Return all that a pass depends on. This is a collective, since nodes can differ."""
+    """Return the versions and settings on which the result of a preflight check depends.
+
+    Call this on every rank. It gathers the versions of all ranks, since nodes can differ.
+
+    Args:
+        config: The run's config.
+        model: The architecture of the real model.
+        lora: The settings of the adapter that the run trains, if it trains one.
+        kernels: The layers and the dtype that the run has chosen.
+        criteria: The check's criteria, which give the precision of its limits.
+        control: The job's ranks.
+
+    Returns:
+        A record for `has_passed` and `write`, which can be saved as JSON.
+    """
     versions: list[dict[str, str | None]] = []
-    for of_rank in control.all_gather(installed_versions()):
-        if of_rank not in versions:
-            versions.append(of_rank)
+    for rank_versions in control.all_gather(installed_versions()):
+        if rank_versions not in versions:
+            versions.append(rank_versions)
     design = model.hf_config.to_dict()
     for name in ("_name_or_path", "transformers_version"):
         design.pop(name, None)
     settings = settings_of(config)
     return {
-        # Sorted, so that the order in which the scheduler lists the nodes does not matter.
+        # They are sorted, so that the order in which the scheduler lists the nodes does not matter.
         "versions": sorted(versions, key=json.dumps),
         "kernels": str(kernels),
         "precision": str(criteria.baseline).removeprefix("torch."),
@@ -74,7 +88,7 @@ def describe(
 
 
 def installed_versions() -> dict[str, str | None]:
-    """Return this rank's GPU and libraries. One that is absent has None."""
+    """Return the name of this rank's GPU and the versions of its libraries, or None if absent."""
     has_gpu = torch.cuda.is_available()
     versions = {
         "gpu": torch.cuda.get_device_name() if has_gpu else None,
@@ -86,7 +100,10 @@ def installed_versions() -> dict[str, str | None]:
 
 
 def has_passed(output_dir: Path, record: dict[str, Any]) -> bool:
-    """Return whether the folder holds this very record. A damaged file counts as none."""
+    """Return whether a run's folder records a passed preflight check that equals `record`.
+
+    A missing or damaged `preflight.json` counts as no pass.
+    """
     try:
         return json.loads((output_dir / FILE_NAME).read_bytes()) == record
     except (OSError, ValueError):
@@ -94,7 +111,7 @@ def has_passed(output_dir: Path, record: dict[str, Any]) -> bool:
 
 
 def write(output_dir: Path, record: dict[str, Any]) -> None:
-    """Record a pass, in place of any earlier one."""
+    """Save `record` as the `preflight.json` of a run's folder, in place of any earlier one."""
     replace_file(output_dir / FILE_NAME, json.dumps(record, indent=2) + "\n")
 
 

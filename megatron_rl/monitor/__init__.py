@@ -1,1 +1,1 @@
-"""What a run shows and records."""
+"""Monitoring of a run: progress on the terminal, saved metrics, trackers and the HTML report."""

@@ -1,4 +1,4 @@
-"""Which curves a report shows, for one run or for several on the same axes."""
+"""The choice of which metrics the report plots, for one run or for several on the same axes."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,78 +7,94 @@ from typing import Any
 from megatron_rl.monitor import charts
 
 Rows = Sequence[Mapping[str, Any]]
-Spec = tuple[str, dict[str, str]]
-"""A chart's title, and its metrics by their labels."""
+"""The rows are the lines of a run's `metrics.jsonl`, one for each step."""
+ChartSpec = tuple[str, dict[str, str]]
+"""A chart is specified by its title, and by the name of the metric for each line's label."""
 
-_TRAINING = {
+_TRAINING_CHARTS = {
     "Loss": {"policy": "loss", "critic": "critic/loss"},
     "Gradient norm": {"policy": "grad_norm", "critic": "critic/grad_norm"},
-    "Variance that the critic explains": {"": "critic/explained_variance"},
+    "Critic's explained variance": {"": "critic/explained_variance"},
     "Entropy": {"": "entropy"},
-    "KL to the start": {"": "kl"},
+    "KL to the reference model": {"": "kl"},
     "KL to the teacher": {"": "distillation/kl"},
-    "Share of tokens": {"token mask": "token_mask_ratio", "clipped": "clip_ratio"},
-    "Share of routes that would differ": {"": "routing_mismatch_ratio"},
+    "Share of tokens masked or clipped": {"masked": "token_mask_ratio", "clipped": "clip_ratio"},
+    "Share of MoE routing mismatches": {"": "routing_mismatch_ratio"},
     "Staleness, in steps": {"": "staleness"},
-    "Positions computed": {"forward": "computed_tokens", "backward": "backward_tokens"},
-    "Seconds a step": {
+    "Tokens computed": {"forward": "computed_tokens", "backward": "backward_tokens"},
+    "Seconds per step": {
         "rollout": "time_rollout",
         "train": "time_train",
         "reward": "time_reward",
-        "sync": "time_weight_sync",
+        "weight sync": "time_weight_sync",
     },
 }
-_INITIAL = re.compile(r"(eval/(?:[^/]+/)??)initial_(.+)")
-_HELD_OUT = re.compile(r"eval/(?:(?!reward/)([^/]+)/)?reward_mean")
+# This matches `eval/initial_X` and `eval/SET/initial_X`. Its groups are the prefix and the X.
+_INITIAL_EVAL = re.compile(r"(eval/(?:[^/]+/)??)initial_(.+)")
+# This matches `eval/reward_mean` and `eval/SET/reward_mean`, but no reward function's metric.
+_EVAL_REWARD = re.compile(r"eval/(?:(?!reward/)([^/]+)/)?reward_mean")
 
 
 def sections(runs: Mapping[str, Rows]) -> dict[str, list[charts.Curve]]:
-    """By heading. Lines stand for metrics in one run's charts, and for runs in a comparison."""
+    """Return the report's line charts, grouped under their section headings.
+
+    For one run, a chart may have a line for each of several related metrics. For several runs,
+    each metric gets a chart, with a line for each run. A chart with no data is left out.
+
+    Args:
+        runs: The rows of each run's `metrics.jsonl`, by the run's name.
+    """
     runs = {name: _with_step_zero(rows) for name, rows in runs.items()}
     names = list(dict.fromkeys(name for rows in runs.values() for row in rows for name in row))
-    specs = {
+    specs_by_heading = {
         "Reward": _reward_specs(names),
         "Episodes": _episode_specs(names),
         "Training": _training_specs(names),
     }
-    drawn = {
-        heading: [curve for spec in own for curve in _curves(spec, runs) if curve]
-        for heading, own in specs.items()
+    curves_by_heading = {
+        heading: [curve for spec in specs for curve in _curves(spec, runs) if curve]
+        for heading, specs in specs_by_heading.items()
     }
-    return {heading: curves for heading, curves in drawn.items() if curves}
+    return {heading: curves for heading, curves in curves_by_heading.items() if curves}
 
 
-def _reward_specs(names: Sequence[str]) -> Iterator[Spec]:
+def _reward_specs(names: Sequence[str]) -> Iterator[ChartSpec]:
     yield "Reward", {"mean": "reward_mean", "std": "reward_std"}
-    for function, name in _under("reward/", names).items():
+    for function, name in _with_prefix("reward/", names).items():
         yield f"Reward: {function}", {"": name}
-    for held_out in filter(None, map(_HELD_OUT.fullmatch, names)):
-        title = f"Held out: {held_out[1]}" if held_out[1] else "Held-out reward"
-        yield title, {"": held_out[0]}
-        prefix = held_out[0].removesuffix("reward_mean") + "pass@"
-        if len(passes := _under(prefix, names)) > 1:
-            yield f"{title}, pass", {f"@{k}": name for k, name in passes.items()}
+    for match in filter(None, map(_EVAL_REWARD.fullmatch, names)):
+        name = match[0]
+        eval_set = match[1]
+        title = f"Held-out reward: {eval_set}" if eval_set else "Held-out reward"
+        yield title, {"": name}
+        pass_at = _with_prefix(name.removesuffix("reward_mean") + "pass@", names)
+        if len(pass_at) > 1:
+            title = f"Held-out pass@k: {eval_set}" if eval_set else "Held-out pass@k"
+            yield title, {f"k={k}": metric for k, metric in pass_at.items()}
 
 
-def _episode_specs(names: Sequence[str]) -> Iterator[Spec]:
-    yield "Response length", {"": "response_length_mean"}
-    yield "Share truncated", {"": "truncated_ratio"}
-    yield "Turns", {"": "turns_mean"}
-    yield "Exit statuses", _under("exit_status/", names)
-    yield "Left out", {"unscored": "unscored_trajectories", **_under("filter/", names)}
+def _episode_specs(names: Sequence[str]) -> Iterator[ChartSpec]:
+    yield "Response length, in tokens", {"": "response_length_mean"}
+    yield "Share of episodes truncated", {"": "truncated_ratio"}
+    yield "Turns per episode", {"": "turns_mean"}
+    yield "Exit statuses", _with_prefix("exit_status/", names)
+    filters = _with_prefix("filter/", names)
+    yield "Episodes unscored or filtered", {"unscored": "unscored_trajectories", **filters}
 
 
-def _training_specs(names: Sequence[str]) -> Iterator[Spec]:
-    yield from _TRAINING.items()
-    for value, name in _under("loss/", names).items():
-        yield f"Loss: {value}", {"": name}
+def _training_specs(names: Sequence[str]) -> Iterator[ChartSpec]:
+    yield from _TRAINING_CHARTS.items()
+    for label, name in _with_prefix("loss/", names).items():
+        yield f"Loss: {label}", {"": name}
 
 
-def _under(prefix: str, names: Sequence[str]) -> dict[str, str]:
+def _with_prefix(prefix: str, names: Sequence[str]) -> dict[str, str]:
+    """Return the metric names that start with `prefix`, keyed by what follows the prefix."""
     return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
 
 
-def _curves(spec: Spec, runs: Mapping[str, Rows]) -> Iterator[charts.Curve | None]:
+def _curves(spec: ChartSpec, runs: Mapping[str, Rows]) -> Iterator[charts.Curve | None]:
+    """Yield one chart of all the spec's metrics for one run, or a chart per metric for several."""
     title, metrics = spec
     if len(runs) == 1:
         (rows,) = runs.values()
@@ -90,14 +106,19 @@ def _curves(spec: Spec, runs: Mapping[str, Rows]) -> Iterator[charts.Curve | Non
 
 
 def _points(rows: Rows, name: str) -> list[tuple[float, float]]:
-    if name.startswith("exit_status/"):  # logged only in the steps that had it
+    """Return the (step, value) pairs of one metric."""
+    if name.startswith("exit_status/"):
+        # A status is logged only in the steps where it occurred, so it counts as 0 in the others.
         return [(row["step"], row.get(name, 0)) for row in rows if row["step"]]
     return [(row["step"], row[name]) for row in rows if row.get(name) is not None]
 
 
 def _with_step_zero(rows: Rows) -> Rows:
-    """The evaluation before training is logged with the first step."""
+    """Add a row for step 0 with the evaluation before training, which step 1's row holds."""
     if not rows:
         return rows
-    initial = filter(None, map(_INITIAL.fullmatch, rows[0]))
-    return [{"step": 0} | {each[1] + each[2]: rows[0][each[0]] for each in initial}, *rows]
+    step_zero: dict[str, Any] = {"step": 0}
+    for name, value in rows[0].items():
+        if match := _INITIAL_EVAL.fullmatch(name):
+            step_zero[match[1] + match[2]] = value
+    return [step_zero, *rows]

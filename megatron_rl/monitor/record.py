@@ -1,4 +1,4 @@
-"""The run's own account of itself: `config.yaml`, `metrics.jsonl` and the trackers."""
+"""Writing and reading a run's `config.yaml` and `metrics.jsonl`."""
 
 import contextlib
 import json
@@ -29,64 +29,88 @@ def saved_config(run_dir: Path) -> Path | None:
 
 
 def read_metrics(run_dir: Path) -> list[dict[str, Any]]:
-    """A row for each step so far, with None for what was not a number."""
+    """Return the metrics of each step that the run in a folder has finished so far.
+
+    A value that was not finite is None. A folder without `metrics.jsonl` gives an empty list.
+    """
     rows = []
     with contextlib.suppress(FileNotFoundError), (run_dir / "metrics.jsonl").open() as file:
         for line in file:
-            with contextlib.suppress(ValueError):  # the line that a live run is writing
+            with contextlib.suppress(ValueError):  # A live run may have written half of a line.
                 rows.append(json.loads(line))
     return rows
 
 
-def _as_text(settings: object) -> str:
+def _config_text(settings: object) -> str:
     return _HEADER + yaml.safe_dump(settings, sort_keys=False)
 
 
 def _may_replace(path: Path) -> bool:
-    """Not a file of the user's, nor one of ours with their comments in it."""
+    """Return whether a config file is absent, or is formatted exactly as a run writes it.
+
+    A user's own file is not, and neither is one of ours to which a user has added comments.
+    """
     if not path.exists():
         return True
     with contextlib.suppress(yaml.YAMLError, ValueError):
         text = path.read_text("utf-8")
-        return text == _as_text(yaml.safe_load(text))
+        return text == _config_text(yaml.safe_load(text))
     return False
 
 
 class RunRecord:
-    """Rank 0's writer of settings and metrics. A resume sets later steps' lines aside."""
+    """The writer of a run's config and metrics, to its folder and its trackers. Use it on rank 0.
+
+    Creating it saves the config. On a resume, it also moves the metrics of the steps that will run
+    again to `metrics.abandoned.jsonl`.
+
+    Args:
+        config: The run's config.
+        completed_steps: The step of the checkpoint that the run resumes from, or 0.
+        finished: Whether the run has no step left to train. Its files are then left unchanged, so
+            that the saved config remains the one that it was trained with.
+    """
 
     def __init__(self, config: Config, completed_steps: int, finished: bool) -> None:
-        self._metrics = config.output_dir / "metrics.jsonl"
-        # A finished run keeps its account, or these settings would pass for those that it ran with.
+        self._metrics_path = config.output_dir / "metrics.jsonl"
         if not finished:
             with writing(config.output_dir):
-                path, beside = config.output_dir / _CONFIG, config.output_dir / _CONFIG_BESIDE
-                path = path if _may_replace(path) and not beside.exists() else beside
-                replace_file(path, _as_text(config.model_dump(mode="json")))
-                self._rewind(completed_steps)
+                path = config.output_dir / _CONFIG
+                fallback_path = config.output_dir / _CONFIG_BESIDE
+                if fallback_path.exists() or not _may_replace(path):
+                    path = fallback_path
+                replace_file(path, _config_text(config.model_dump(mode="json")))
+                self._abandon_steps_after(completed_steps)
         self._trackers = Trackers(config, completed_steps)
 
     def append(self, metrics: dict[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with writing(self._metrics), self._metrics.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+        """Append one step's metrics to `metrics.jsonl`, and send them to the trackers.
+
+        A value that is not finite is written as null, and is not sent to the trackers.
+        """
+        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with writing(self._metrics_path), self._metrics_path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
         self._trackers.log({name: value for name, value in metrics.items() if math.isfinite(value)})
 
     def close(self) -> None:
+        """Flush and close the run's trackers."""
         self._trackers.close()
 
-    def _rewind(self, completed_steps: int) -> None:
-        """Steps after the checkpoint will be run again. Their lines move to a file beside."""
-        lines = self._metrics.read_text().splitlines() if self._metrics.exists() else []
+    def _abandon_steps_after(self, completed_steps: int) -> None:
+        """Move the lines of later steps from `metrics.jsonl` to `metrics.abandoned.jsonl`."""
+        path = self._metrics_path
+        lines = path.read_text().splitlines() if path.exists() else []
         kept = [line for line in lines if _step_of(line) <= completed_steps]
         if abandoned := [line for line in lines if _step_of(line) > completed_steps]:
-            with self._metrics.with_name("metrics.abandoned.jsonl").open("a") as file:
+            with path.with_name("metrics.abandoned.jsonl").open("a") as file:
                 file.writelines(line + "\n" for line in abandoned)
-        replace_file(self._metrics, "".join(line + "\n" for line in kept))
+        replace_file(path, "".join(line + "\n" for line in kept))
 
 
 def _step_of(line: str) -> float:
+    """Return the step of a line of metrics, or infinity for a line that a kill has cut short."""
     try:
         return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):  # cut short by a kill
+    except (ValueError, KeyError, TypeError):
         return math.inf

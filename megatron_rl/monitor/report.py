@@ -1,4 +1,4 @@
-"""`megatron-rl report`: one HTML file, with no script and nothing to fetch."""
+"""The HTML report of `megatron-rl report`: one file, with no script and nothing to download."""
 
 import os
 from collections.abc import Sequence
@@ -12,22 +12,24 @@ from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config, load_config
 from megatron_rl.monitor import charts, curves
-from megatron_rl.monitor.conversations import FATES, fate_name, look, read_traces
+from megatron_rl.monitor.conversations import FATES, fate_label, read_traces, token_style
 from megatron_rl.monitor.record import read_metrics, saved_config
 from megatron_rl.runtime.errors import UserError
 
-MOST_TOKENS = 40_000
-_TIMES = {
+# The conversations on one page hold about this many tokens in all.
+MAX_TOKENS = 40_000
+# These parts of a step follow one another, and add up to the whole step.
+_STEP_PARTS = {
     "waiting for rollouts": "time_rollout",
     "training": "time_train",
     "evaluating": "time_eval",
 }
-# These lie within the others, or run beside them.
-_TIMES_WITHIN = {"reward functions": "time_reward", "sending weights": "time_weight_sync"}
+# These run within the parts above, or at the same time as those.
+_OVERLAPPING_PARTS = {"reward functions": "time_reward", "sending weights": "time_weight_sync"}
 
 
-class _Run(NamedTuple):
-    """All that the page shows of one."""
+class _RunSummary(NamedTuple):
+    """Everything that the report shows of one run."""
 
     name: str
     config: Config
@@ -39,19 +41,34 @@ class _Run(NamedTuple):
 
 
 def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
-    """Several runs share their axes."""
+    """Write an HTML report of one run, or a comparison of several runs on the same axes.
+
+    Args:
+        run_dirs: The `output_dir` of each run. A run may still be in progress.
+        output: The file to write. By default, it is in the first run's folder, and is named
+            `report.html` for one run or `comparison.html` for several.
+
+    Returns:
+        The path of the file that was written.
+
+    Raises:
+        UserError: A folder is not a run's, or holds a trace that cannot be read.
+
+    Example:
+        write_report(Path("runs/baseline"), Path("runs/lower_lr"))
+    """
     folders = list(dict.fromkeys(folder.resolve() for folder in run_dirs))
     runs = [
-        _read_run(folder, name, MOST_TOKENS // len(folders))
-        for folder, name in zip(folders, _names(folders), strict=True)
+        _read_run(folder, name, MAX_TOKENS // len(folders))
+        for folder, name in zip(folders, _run_names(folders), strict=True)
     ]
+    # Autoescaping matters, since the page quotes text that a model or a data set has written.
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["look"] = look
-    page = environment.from_string(
-        Path(__file__).with_name("report.html.jinja").read_text("utf-8")
-    ).render(
+    environment.filters["token_style"] = token_style
+    template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
+    page = environment.from_string(template).render(
         runs=runs,
         sections=curves.sections({run.name: run.rows for run in runs}),
         width=charts.WIDTH,
@@ -62,65 +79,70 @@ def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
     return output
 
 
-def _names(folders: Sequence[Path]) -> list[str]:
-    """As much of each path as tells them apart."""
+def _run_names(folders: Sequence[Path]) -> list[str]:
+    """Name each run by its path below the deepest folder that contains all the runs."""
     root = os.path.commonpath([folder.parent for folder in folders])
     return [str(folder.relative_to(root)) for folder in folders]
 
 
-def _read_run(folder: Path, name: str, most_tokens: int) -> _Run:
+def _read_run(folder: Path, name: str, max_tokens: int) -> _RunSummary:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl")
     rows = read_metrics(folder)
     config = load_config(saved_config(folder) or folder / "config.yaml")
-    traces = list(read_traces(folder / "traces", rows[-1]["step"] if rows else 0, most_tokens))
-    return _Run(name, config, rows, _times(rows), _funnel(rows), traces, _histogram(traces, config))
+    last_step = rows[-1]["step"] if rows else 0
+    traces = list(read_traces(folder / "traces", last_step, max_tokens))
+    histogram = _ratio_histogram(traces, config)
+    return _RunSummary(name, config, rows, _step_times(rows), _funnel(rows), traces, histogram)
 
 
-def _times(rows: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
-    """Each part, its mean seconds a step, and its share of a step."""
-    seconds = {
+def _step_times(rows: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
+    """Return the name of each part of a step, its mean seconds, and its share of the step."""
+    mean_seconds = {
         part: sum(row.get(name, 0) for row in rows) / len(rows)
-        for part, name in (_TIMES | _TIMES_WITHIN).items()
+        for part, name in (_STEP_PARTS | _OVERLAPPING_PARTS).items()
         if any(name in row for row in rows)
     }
-    whole = sum(seconds.get(part, 0) for part in _TIMES)
-    return [(part, mean, mean / (whole or 1)) for part, mean in seconds.items()]
+    step_seconds = sum(mean_seconds.get(part, 0) for part in _STEP_PARTS)
+    return [(part, mean, mean / (step_seconds or 1)) for part, mean in mean_seconds.items()]
 
 
 def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
-    """Each stage, the tokens that it removed, and those left after it."""
+    """Return each stage from sampling to the loss, the tokens that it removed, and those left."""
 
     def total(name: str) -> int:
         return sum(row.get(name, 0) for row in rows)
 
-    filters = dict.fromkeys(
+    filter_metrics = dict.fromkeys(
         name for row in rows for name in row if name.startswith("tokens/filter/")
     )
     removed = {FATES["loss_mask"]: total("tokens/loss_mask")}
-    removed |= {fate_name(name.removeprefix("tokens/filter/")): total(name) for name in filters}
+    for name in filter_metrics:
+        removed[fate_label(name.removeprefix("tokens/filter/"))] = total(name)
     removed[FATES["unscored"]] = total("tokens/unscored")
-    left = total("tokens/sampled")
-    if idle := left - sum(removed.values()) - total("trainable_tokens"):
-        removed[FATES["critic_warm_up"]] = idle
-    removed |= {
-        FATES[name]: total(f"tokens/{name}")
-        for name in MASKS
-        if any(f"tokens/{name}" in row for row in rows)
-    }
-    stages = [("sampled", 0, left)]
-    for name, count in removed.items():
-        stages.append((name, count, left := left - count))
+    remaining = total("tokens/sampled")
+    # No metric counts the tokens of the critic's warm-up. They are those that no stage explains.
+    if warm_up_tokens := remaining - sum(removed.values()) - total("trainable_tokens"):
+        removed[FATES["critic_warm_up"]] = warm_up_tokens
+    for mask in MASKS:
+        if any(f"tokens/{mask}" in row for row in rows):
+            removed[FATES[mask]] = total(f"tokens/{mask}")
+
+    stages = [("sampled", 0, remaining)]
+    for stage, count in removed.items():
+        remaining -= count
+        stages.append((stage, count, remaining))
     return [*stages, ("kept", 0, total("kept_tokens"))]
 
 
-def _histogram(traces: list[dict[str, Any]], config: Config) -> charts.Histogram | None:
+def _ratio_histogram(traces: list[dict[str, Any]], config: Config) -> charts.Histogram | None:
+    """Add up the traces' histograms of importance ratios. Return None if no trace has one."""
     counts = [trace["histogram"] for trace in traces if trace["histogram"]]
     correction = config.off_policy_correction
-    bounds = {
+    bounds: dict[str, Sequence[float]] = {
         "token mask": correction.token_bounds or (),
         "outlier": correction.outlier_bounds or (),
     }
     if correction.tis_ratio_type == "token":
-        bounds["weight cap"] = (correction.token_tis_ratio_clip_high,)  # type: ignore[assignment]
+        bounds["weight cap"] = (correction.token_tis_ratio_clip_high,)
     return charts.histogram(np.sum(counts, axis=0).tolist(), bounds) if counts else None

@@ -1,8 +1,9 @@
-"""Speed, counted on the tokens that were really computed."""
+"""The throughput metrics of a training step: tokens per second, TFLOP/s and MFU."""
 
 import torch
 
-# Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+# These are the dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that occurs in the
+# GPU's name is used, so a variant must come before its plain name.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -17,7 +18,18 @@ PEAK_TFLOPS = {
 
 
 def throughput(tokens: float, flops: float, seconds: float, ranks: int) -> dict[str, float]:
-    """A step's speed, from the work of all ranks. `mfu` only on a GPU whose peak we know."""
+    """Return the throughput metrics of one training step.
+
+    Args:
+        tokens: The tokens that all ranks together computed in the step.
+        flops: The floating-point operations that all ranks together spent on them.
+        seconds: The time that the step's training took.
+        ranks: The number of ranks in the job.
+
+    Returns:
+        `tokens_per_second` and `tflops_per_rank`. On a GPU that is in `PEAK_TFLOPS`, there is also
+        `mfu`, the share of the GPU's peak rate that was reached.
+    """
     tflops = flops / seconds / ranks / 1e12
     metrics = {"tokens_per_second": tokens / seconds, "tflops_per_rank": tflops}
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else ""

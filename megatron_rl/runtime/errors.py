@@ -1,4 +1,4 @@
-"""The errors that end a run with a message rather than a traceback."""
+"""The package's exception classes, and helpers that raise them with a clear message."""
 
 import contextlib
 import importlib
@@ -16,14 +16,18 @@ from megatron_rl.runtime.messages import escape_control_codes
 log = logging.getLogger(__name__)
 
 _warned: set[str] = set()
-_NOT_USERS_FOLDERS = (
+# Code in these folders is ours, the standard library's or an installed package's, not the user's.
+_LIBRARY_FOLDERS = (
     str(Path(__file__).parents[1]),
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
 )
 
 
 class UserError(ValueError):
-    """A mistake in the config, the data or the layout. The message names the cause."""
+    """A mistake in the config, the data or the parallel layout, which the user can correct.
+
+    The command line prints its message without a traceback, and exits with status 2.
+    """
 
     exit_status = 2
 
@@ -32,7 +36,10 @@ class UserError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run that cannot go on: a full disk, no signal to train on, a diverged gradient."""
+    """A failure that stops a run, such as a full disk, a lost server or a diverged gradient.
+
+    The command line exits with status 1.
+    """
 
     exit_status = 1
 
@@ -41,7 +48,12 @@ class RunError(RuntimeError):
 
 
 class PeerError(RunError):
-    """Another rank failed. Carries that rank's message and exit status."""
+    """The error that a rank raises because another rank of the job has failed.
+
+    Args:
+        message: The message of the rank that failed.
+        exit_status: That rank's exit status, with which this one should exit too.
+    """
 
     def __init__(self, message: str, exit_status: int = 1) -> None:
         super().__init__(message)
@@ -49,53 +61,63 @@ class PeerError(RunError):
 
 
 class CallFailed(RunError):
-    """A call of users' code, or of a worker, has failed. The message ends with the cause."""
+    """A failed call into a user's code or a worker process. Its message ends with the cause."""
 
     kind = "CallFailed"
-    """One word for the cause, under which it is counted."""
+    """This word names the cause in metrics, such as `exit_status/KeyError`."""
 
     @classmethod
     def by(cls, error: BaseException) -> "CallFailed":
-        """With the error's traceback as text, since the error itself may not travel."""
-        lines = traceback.format_exception(type(error), error, _from_users_code(error))
+        """Wrap an exception in a `CallFailed` whose message is the exception's traceback.
+
+        The traceback is kept as text, because the exception itself may not survive pickling on its
+        way to another process. `kind` is set to the name of the exception's class.
+        """
+        lines = traceback.format_exception(type(error), error, _traceback_from_user_code(error))
         failure = cls("".join(lines).rstrip())
         failure.kind = type(error).__name__
         return failure
 
 
-def _from_users_code(error: BaseException) -> TracebackType | None:
-    """Without the frames that lead to the user's first. If none is theirs, all are kept."""
+def _traceback_from_user_code(error: BaseException) -> TracebackType | None:
+    """Return an error's traceback from the first frame in the user's code on.
+
+    If no frame is the user's, the whole traceback is returned. A syntax error in a user's file
+    needs no frames, since its message names the file and the line.
+    """
     trace = error.__traceback__
-    while trace and not _is_users(trace.tb_frame.f_code.co_filename):
+    while trace and not _is_user_file(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
-    if trace or (isinstance(error, SyntaxError) and error.filename and _is_users(error.filename)):
+    if trace:
         return trace
+    if isinstance(error, SyntaxError) and error.filename and _is_user_file(error.filename):
+        return None
     return error.__traceback__
 
 
-def _is_users(file: str) -> bool:
-    is_installed = any(Path(file).is_relative_to(folder) for folder in _NOT_USERS_FOLDERS)
-    return not is_installed and not file.startswith(("<frozen ", "<string>"))
+def _is_user_file(file: str) -> bool:
+    is_library = any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
+    return not is_library and not file.startswith(("<frozen ", "<string>"))
 
 
 class CallTimedOut(CallFailed):
-    """The call may still be running."""
+    """A call into a user's code or a worker that passed its time limit, and may still run."""
 
     kind = "Timeout"
 
 
 class ProcessLost(CallFailed):
-    """The call's process died or was ended, perhaps for what another call did."""
+    """A call whose process died or was killed. Another call in that process may be the cause."""
 
     kind = "ProcessLost"
 
 
 OnProblem = Callable[[UserError], None] | None
-"""Takes a bad row's error, so that reading can go on. With None, the error is raised."""
+"""A reader passes each bad row's error to this callback and reads on. With None, it raises."""
 
 
 def report(error: UserError, on_problem: OnProblem) -> None:
-    """Hand a bad row's error to `on_problem`, or raise it if there is none."""
+    """Pass the error of a bad row of data to `on_problem`, or raise it if that is None."""
     if on_problem is None:
         raise error
     on_problem(error)
@@ -103,7 +125,7 @@ def report(error: UserError, on_problem: OnProblem) -> None:
 
 @contextlib.contextmanager
 def reported(on_problem: OnProblem) -> Iterator[None]:
-    """A `UserError` ends just this block, and goes to `report`."""
+    """Catch a `UserError` in the block and pass it to `on_problem`, or raise it if that is None."""
     try:
         yield
     except UserError as error:
@@ -111,19 +133,28 @@ def reported(on_problem: OnProblem) -> Iterator[None]:
 
 
 def warn_once(problem: str, origin: str) -> None:
-    """For what many rows will have in common."""
+    """Warn of a problem the first time that it occurs in a run, and ignore its repetitions.
+
+    Args:
+        problem: The text of the warning. Calls with the same text count as one problem.
+        origin: Where the problem occurred, such as a file and a line, which the warning names.
+    """
     if problem not in _warned:
         _warned.add(problem)
         log.warning(f"{problem} (first: {origin})")
 
 
 def forget_warnings() -> None:
-    """So that a second run in one process gives its own."""
+    """Reset `warn_once`, so that a second run in the same process gives its warnings again."""
     _warned.clear()
 
 
 def read_settings(path: Path) -> Any:
-    """A JSON file of a model's folder."""
+    """Return the parsed contents of a JSON file, such as a model's `config.json`.
+
+    Raises:
+        UserError: The file cannot be read, or is not valid JSON.
+    """
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -133,7 +164,16 @@ def read_settings(path: Path) -> Any:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+    """Import and return an optional dependency.
+
+    Args:
+        module: The name of the module to import.
+        extra: The extra of this package that installs the module.
+        purpose: The feature that needs the module, as the subject of the error message.
+
+    Raises:
+        UserError: The module is not installed. The message says how to install it.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -145,7 +185,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a full disk or a missing permission into a message."""
+    """Turn an `OSError` in the block, such as a full disk, into a `RunError` that names `path`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Importing torch, Transformers and Megatron in half the time."""
+"""Faster imports of large packages such as torch, Transformers and Megatron."""
 
 import atexit
 import contextlib
@@ -8,12 +8,16 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """What imports make is there to stay, and the collector would scan it again and again."""
+    """Turn the garbage collector off during a block of imports, and freeze what they create.
+
+    Imported objects live until the process exits, so scanning them for cycles only wastes time.
+    After the block, the collector runs again but skips every object that exists by then.
+    """
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        # Or some builds of Triton list their frozen objects as leaks, on every rank.
+        # Some builds of Triton would report their frozen objects as leaks at exit, on every rank.
         atexit.register(gc.unfreeze)

@@ -1,4 +1,4 @@
-"""Starting local ranks, and learning from any launcher which rank this process is."""
+"""Starting ranks on this machine, and reading a process's rank from its launcher's variables."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from megatron_rl.runtime.server_keys import server_keys
 
 
 class Placement(NamedTuple):
-    """This process's rank in the job and on its node. The defaults are a process alone."""
+    """A process's rank in the job and on its node. The defaults describe a single process."""
 
     rank: int = 0
     world_size: int = 1
@@ -23,7 +23,11 @@ class Placement(NamedTuple):
 
 
 def placement(environ: Mapping[str, str] = os.environ) -> Placement:
-    """torchrun and deepspeed set RANK. Plain srun sets only Slurm's own variables."""
+    """Return this process's rank, the job's size and the local rank, from the environment.
+
+    torchrun and deepspeed set RANK and WORLD_SIZE, and plain srun sets Slurm's variables. With
+    neither in `environ`, the process is rank 0 of 1.
+    """
     if "RANK" in environ and "WORLD_SIZE" in environ:
         local_rank = int(environ.get("LOCAL_RANK", 0))
         return Placement(int(environ["RANK"]), int(environ["WORLD_SIZE"]), local_rank)
@@ -35,30 +39,50 @@ def placement(environ: Mapping[str, str] = os.environ) -> Placement:
 
 
 def rendezvous(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """MASTER_ADDR and MASTER_PORT. Never falls back to localhost, where other nodes would hang."""
-    found = {name: environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in environ}
+    """Return the MASTER_ADDR and MASTER_PORT at which the job's ranks find each other.
+
+    Values in `environ` come first. Under srun, the address defaults to the step's first node, and
+    the port is derived from the ids of the job and the step. The address never defaults to
+    localhost, because the ranks of other nodes would hang there.
+
+    Raises:
+        UserError: One of the two is not set, and the job was not started by srun.
+    """
+    address = {name: environ[name] for name in ("MASTER_ADDR", "MASTER_PORT") if name in environ}
     if "SLURM_STEP_NODELIST" in environ:
-        job = int(environ["SLURM_JOB_ID"]) * 16 + int(environ.get("SLURM_STEP_ID", 0))
-        found.setdefault("MASTER_ADDR", _first_host(environ["SLURM_STEP_NODELIST"]))
-        found.setdefault("MASTER_PORT", str(20000 + job % 10000))
-    if len(found) < 2:
+        step_number = int(environ["SLURM_JOB_ID"]) * 16 + int(environ.get("SLURM_STEP_ID", 0))
+        address.setdefault("MASTER_ADDR", _first_host(environ["SLURM_STEP_NODELIST"]))
+        address.setdefault("MASTER_PORT", str(20000 + step_number % 10000))
+    if len(address) < 2:
         raise UserError("several ranks need MASTER_ADDR and MASTER_PORT: start them with torchrun")
-    return found
+    return address
 
 
 def _first_host(node_list: str) -> str:
-    """`n[01-02],m7` gives `n01`. Parsed here, since a container seldom has scontrol."""
+    """Return the first host of a Slurm node list, such as `n01` for `n[01-02],m7`.
+
+    `scontrol` could expand the list, but a container seldom has that program.
+    """
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
 def run_local_ranks(processes: int, arguments: list[str]) -> int:
-    """Run `megatron-rl ARGUMENTS` under torchrun, and return the first failure's exit status."""
+    """Run a `megatron-rl` command on several ranks of this machine, under torchrun.
+
+    Args:
+        processes: The number of ranks to start.
+        arguments: The command line of each rank, without the program's name.
+
+    Returns:
+        The exit status for this process: 0 on success, that of the first rank to fail (1 if a
+        signal killed it), or 128 plus the number of a signal that stopped the launcher.
+    """
     with without_collection():
         from torch.distributed import run as torchrun
         from torch.distributed.elastic.multiprocessing import SignalException
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    # The ranks print their own errors. torchrun's account of them would bury the cause.
+    # The ranks print their own errors. torchrun's long report of them would hide the cause.
     logging.disable(logging.ERROR)
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))
     # After Ctrl-C, the ranks finish their step and save. torchrun would give them only 30 s.
@@ -68,25 +92,29 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
     os.environ.update(server_keys())
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     parsed = torchrun.parse_args([*options, "-m", "megatron_rl", *arguments])
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup
+    # Under nohup, SIGHUP is ignored. torchrun's handler for it would end the job after all.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         parsed.signals_to_handle = "SIGTERM,SIGINT,SIGQUIT"
     try:
         torchrun.run(parsed)
     except ChildFailedError as error:
-        # torchrun itself ends the survivors with SIGTERM, so those are no cause.
-        rank, first = min(
+        # torchrun itself ends the survivors with SIGTERM, so such a rank is not the cause.
+        rank, failure = min(
             error.failures.items(),
             key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].timestamp),
         )
-        if first.exitcode < 0:
-            print(f"error: rank {rank} was killed by {first.signal_name()}", file=sys.stderr)
-        elif rank != 0 and (cause := _message(first)).startswith("error: "):
-            print(cause, file=sys.stderr)  # held back as an echo, and yet nothing came before it
-        return max(first.exitcode, 1)
+        if failure.exitcode < 0:
+            print(f"error: rank {rank} was killed by {failure.signal_name()}", file=sys.stderr)
+        elif rank != 0 and (cause := _message(failure)).startswith("error: "):
+            # Ranks other than 0 leave the printing of such an error to rank 0, which in this
+            # case was not the first to fail.
+            print(cause, file=sys.stderr)
+        return max(failure.exitcode, 1)
     except SignalException as error:
         return 128 + error.sigval
     return 0
 
 
 def _message(failure: Any) -> str:
+    """Return the error message that torchrun recorded for a failed rank."""
     return failure.message["message"] if isinstance(failure.message, dict) else failure.message

@@ -12,10 +12,14 @@ STORE_CONNECTIONS_PER_RANK = 2
 
 
 def allow_connections_from(ranks: int) -> None:
-    """Raise the soft limit to the hard one, in this process and in the host of the job's store.
+    """Raise the limit on open files as far as allowed, so that a large job's ranks can connect.
 
-    A rank holds a socket to every other rank for gloo. The store's host, which is either rank 0
-    or the torchrun that started it, holds two more for each rank.
+    A rank holds a socket to every other rank for gloo. The process that hosts the job's
+    `TCPStore` holds two more for each rank. That process is either rank 0 or the torchrun that
+    started it, so the limit of the parent process is raised too in the second case.
+
+    Args:
+        ranks: The number of ranks in the job.
 
     Raises:
         UserError: If even the hard limit is too low for the store.

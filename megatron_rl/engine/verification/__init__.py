@@ -1,1 +1,1 @@
-"""A plain float64 reference, and the comparison that `verify` and the preflight check share."""
+"""Checking the trainer's gradient against a float64 reference, for `verify` and the preflight."""

@@ -1,4 +1,4 @@
-"""The rules of a comparison with the reference, and its result."""
+"""The settings and the result of a gradient check against the float64 reference."""
 
 import math
 from dataclasses import dataclass
@@ -13,16 +13,16 @@ KEPT_TOKENS = "kept tokens"
 
 @dataclass(frozen=True)
 class Criteria:
-    """Which batch a comparison uses, and how large an error it accepts.
+    """The settings of a gradient check: which batch it uses, and how large an error it accepts.
 
     Attributes:
-        tolerance: The largest relative error, where no baseline applies.
+        tolerance: The limit on a relative error for which the baseline sets no limit.
         baseline: If set, Transformers also runs the batch in this dtype. Its own error against
-            the reference then shows how much rounding can explain.
+            the float64 reference then shows how much rounding can explain.
         margin: An error may be this many times the baseline's.
         groups: The number of groups in the batch.
         busy_replicas: How many data-parallel replicas get samples. The others get only padding.
-        seed: Chooses the batch.
+        seed: The random seed of the batch.
     """
 
     tolerance: float
@@ -34,15 +34,19 @@ class Criteria:
 
     @property
     def on_policy(self) -> bool:
-        """Whether rounding is so coarse that it would carry tokens across a clip's bound."""
+        """Return whether the check's batch must be on-policy, with every importance ratio at 1.
+
+        That is so in bfloat16, whose rounding would carry tokens across the bound of a clip.
+        """
         return self.baseline == torch.bfloat16
 
 
 @dataclass(frozen=True)
 class Report:
-    """The relative error of each compared quantity, and the limit of that error.
+    """The result of a gradient check: each compared quantity's relative error, and its limit.
 
-    The keys are the parameters' Hugging Face names, followed by the four constants of this module.
+    The keys are the parameters' Hugging Face names, followed by `WHOLE_GRADIENT`, `LOSS`,
+    `GRADIENT_NORM` and `KEPT_TOKENS`.
     """
 
     errors: dict[str, float]
@@ -50,10 +54,10 @@ class Report:
 
     @property
     def failed(self) -> list[str]:
-        """The quantities whose error is over its limit, or is NaN."""
+        """Return the names of the quantities whose error is over its limit, or is NaN."""
         return [name for name, error in self.errors.items() if not error <= self.limits[name]]
 
     def share_of_limit(self, name: str) -> float:
-        """Return an error divided by its limit. A NaN counts as infinitely large."""
+        """Return the named quantity's error divided by its limit. A NaN gives infinity."""
         error = self.errors[name]
         return math.inf if math.isnan(error) else error / max(self.limits[name], 1e-30)

@@ -1,4 +1,4 @@
-"""How far a gradient is from the reference's, and how far it may be."""
+"""Measuring how far the ranks' gradient is from that of the float64 reference."""
 
 import contextlib
 import itertools
@@ -41,7 +41,20 @@ from megatron_rl.model.lora.adapter import Adapter
 
 
 class Judge:
-    """Holds the batch and the reference, on rank 0's CPU."""
+    """The reference side of a gradient check, which lives on rank 0's CPU.
+
+    It makes up a batch, computes that batch's gradient with Transformers in float64, and measures
+    the errors of the gradient that the ranks computed. Call `replica_batches`,
+    `work_out_reference`, `compare_gradients` and `report`, in that order.
+
+    Args:
+        config: The config with which the ranks compute the batch.
+        model: The architecture of the model that is checked.
+        adapter: The LoRA adapter whose gradients are checked, or None to check all weights.
+        folder: The folder with the model's Hugging Face weights.
+        world_size: The number of ranks in the job.
+        criteria: The batch to use, and the errors to accept.
+    """
 
     def __init__(
         self,
@@ -59,7 +72,7 @@ class Judge:
         self._rules = packing_rules(config, model, world_size, torch.cuda.is_available())
         self._adaptation = Adaptation(adapter, model) if adapter else None
         rounded_to = torch.bfloat16 if config.model.dtype == "bfloat16" else torch.float64
-        self._reference = self._adapted(load_reference(folder, rounded_to))
+        self._reference = self._with_adapter(load_reference(folder, rounded_to))
 
         groups = synthetic.random_groups(
             model, criteria.groups, config.rollout, criteria.seed, config.train.micro_batch_tokens
@@ -72,12 +85,12 @@ class Judge:
         ]
         self._routes = routes.settled(list(batch.sequences)) if self._rules.routes else {}
         if not criteria.on_policy or config.distillation.teacher or config.loss.own_function:
-            with self._replaying(self._reference):
-                synthetic.with_other_logprobs(
+            with self._replaying_routes(self._reference):
+                synthetic.add_logprobs(
                     self._reference, self._examples, config, off_policy=not criteria.on_policy
                 )
         for example in self._examples:
-            batch.sequences[example.sample].per_target |= _logprobs_of(example)
+            batch.sequences[example.sample].per_target |= _logprob_columns(example)
         busy_rules = replace(self._rules, ranks=criteria.busy_replicas)
         self._plan = StepPlan(batch, 1, busy_rules, config.loss.reduction)
         self._limits: dict[str, float] = {}
@@ -85,59 +98,80 @@ class Judge:
         self._norm = math.nan
 
     def replica_batches(self) -> list[ReplicaBatch]:
-        """Return each replica's micro-batches. Those of an idle replica hold only padding."""
+        """Return the micro-batches of the check's batch, for each data-parallel replica.
+
+        The replicas after the first `criteria.busy_replicas` get only padding.
+        """
         batches = self._plan.replica_batches()
         (update,) = batches[0]
-        # When two replicas share one sequence, the second gets a micro-batch of padding.
+        # Planning one sequence for two replicas gives the second a micro-batch of padding.
         sequence = next(iter(self._plan.batch.sequences.values()))
         padding = plan_update([sequence], replace(self._rules, ranks=2))[1][0].pack
         idle = [update._replace(packs=[padding] * len(update.packs))]
         return batches + [idle] * (self._rules.ranks - len(batches))
 
     def work_out_reference(self, choices_by_rank: list[list[routes.Choice]]) -> None:
-        """Compute the reference's gradient, and the baseline's if there is one.
+        """Compute the batch's gradient in float64, and the limits that rounding can explain.
 
-        With a baseline, both take the experts that the ranks chose. Without one, the reference
-        chooses its own experts, and so also checks the ranks' choice.
+        The limits come from the *baseline*, which is Transformers in the lower precision of
+        `criteria.baseline`. With a baseline, both models use the experts that the ranks chose.
+        Without one, the reference chooses experts itself, and so also checks the ranks' choice.
+
+        Args:
+            choices_by_rank: The MoE routing decisions that each rank recorded for the batch.
         """
         baseline = self._criteria.baseline
         if baseline and self._model.experts and not self._routes:
-            packs = [self._plan.packs_of(each) for each in range(self._criteria.busy_replicas)]
-            ids_of = {
+            packs = [
+                self._plan.packs_of(replica) for replica in range(self._criteria.busy_replicas)
+            ]
+            ids_by_sequence = {
                 sequence: (*sample.prompt_ids, *sample.response_ids)
                 for sample, sequence in self._plan.batch.sequences.items()
             }
-            self._routes = routes.by_sample([*itertools.chain(*choices_by_rank)], packs, ids_of)
-        self._loss, self._kept, self._gradients = self._differentiate(self._reference)
+            choices = list(itertools.chain(*choices_by_rank))
+            self._routes = routes.routes_from_choices(choices, packs, ids_by_sequence)
+        self._loss, self._kept_tokens, self._gradients = self._differentiate(self._reference)
         if baseline:
-            model = self._adapted(load_baseline(self._folder, baseline))
+            model = self._with_adapter(load_baseline(self._folder, baseline))
             self._limits = self._rounding_limits(model)
 
     def compare_gradients(self, gradients: Iterator[tuple[str, Tensor]]) -> None:
+        """Measure the errors of the ranks' gradients, given whole and by Hugging Face name."""
         self._errors, self._norm = self._relative_errors(gradients)
 
     def report(self, gradient: Gradient) -> Report:
-        """Return every error with its limit, given the loss and the norm that the ranks found."""
+        """Return every error of the gradient check, with its limit.
+
+        Args:
+            gradient: The loss, the gradient norm and the count of kept tokens from the ranks.
+        """
         errors = self._errors | {
             # Advantages are near 1 in size and cancel, so a loss near 0 is judged against 1.
             LOSS: abs(gradient.loss - self._loss) / max(abs(self._loss), 1),
-            # Against the gradient that the ranks sent, so rounding is no excuse in any dtype.
+            # `_norm` is that of the ranks' own gradient, so the two must agree in any dtype.
             GRADIENT_NORM: abs(gradient.norm - self._norm) / max(self._norm, 1e-12),
-            KEPT_TOKENS: float(abs(gradient.kept_tokens - self._kept)),
+            KEPT_TOKENS: float(abs(gradient.kept_tokens - self._kept_tokens)),
         }
         return Report(errors, dict.fromkeys(errors, self._criteria.tolerance) | self._limits)
 
-    def _adapted(self, model: Any) -> Any:
+    def _with_adapter(self, model: Any) -> Any:
         return self._adaptation.merge_into(model) if self._adaptation else model
 
-    def _replaying(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+    def _replaying_routes(self, model: Any) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which `model` uses the check's fixed experts, if it has any."""
         return routes.Replayed(model, self._routes) if self._routes else contextlib.nullcontext()
 
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
-        with self._replaying(model):
+        """Return a Transformers model's loss on the batch, its kept tokens and its gradients."""
+        with self._replaying_routes(model):
             loss, kept = policy_backward_by_sample(model, self._examples, self._config)
         gradients = self._model.storage.views(
-            {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+            {
+                name: weight.grad
+                for name, weight in model.named_parameters()
+                if weight.grad is not None
+            }
         )
         if self._adaptation:
             gradients = self._adaptation.gradients(gradients)
@@ -145,42 +179,49 @@ class Judge:
 
     def _rounding_limits(self, baseline: Any) -> dict[str, float]:
         """Return each limit, as a multiple of the error that Transformers itself makes."""
-        errors, _ = self._relative_errors(self._differentiate(baseline)[2].items())
+        _, _, gradients = self._differentiate(baseline)
+        errors, _ = self._relative_errors(gradients.items())
         errors[LOSS] = errors[WHOLE_GRADIENT]
-        # A small error in one parameter may be luck, so none counts as less than the whole's.
-        least = self._criteria.margin * errors[WHOLE_GRADIENT]
+        # A small error in one parameter may be luck, so the whole gradient's limit is a floor.
+        floor = self._criteria.margin * errors[WHOLE_GRADIENT]
         if self._criteria.baseline == torch.float32:
-            least = max(least, self._criteria.tolerance)
-        return {name: max(self._criteria.margin * error, least) for name, error in errors.items()}
+            floor = max(floor, self._criteria.tolerance)
+        return {name: max(self._criteria.margin * error, floor) for name, error in errors.items()}
 
     def _relative_errors(
         self, gradients: Iterable[tuple[str, Tensor]]
     ) -> tuple[dict[str, float], float]:
         """Return the error of each parameter and of the whole gradient, and the gradient's norm."""
-        missed: Counter[Any] = Counter()
-        wanted: Counter[Any] = Counter()
-        squares = 0.0
+        squared_errors: Counter[Any] = Counter()
+        squared_references: Counter[Any] = Counter()
+        squared_norm = 0.0
         for name, gradient in gradients:
             actual = gradient.double()
             expected = self._gradients[name]
-            squares += float(actual.square().sum())
+            squared_norm += float(actual.square().sum())
             if self._criteria.baseline:
-                # An expert may have too few tokens for their rounding to average out.
+                # Pool a layer's experts, since one may have too few tokens to average rounding out.
                 name = re.sub(r"experts\.\d+", "experts.*", name)
             keys = name, WHOLE_GRADIENT
-            missed.update(dict.fromkeys(keys, float((actual - expected).square().sum())))
-            wanted.update(dict.fromkeys(keys, float(expected.square().sum())))
-        names = sorted(missed, key=WHOLE_GRADIENT.__eq__)
-        errors = {name: math.sqrt(missed[name] / max(wanted[name], 1e-24)) for name in names}
-        return errors, math.sqrt(squares)
+            squared_errors.update(dict.fromkeys(keys, float((actual - expected).square().sum())))
+            squared_references.update(dict.fromkeys(keys, float(expected.square().sum())))
+        # The sort is stable, so it only moves the whole gradient behind the parameters.
+        names = sorted(squared_errors, key=lambda name: name == WHOLE_GRADIENT)
+        errors = {
+            name: math.sqrt(squared_errors[name] / max(squared_references[name], 1e-24))
+            for name in names
+        }
+        return errors, math.sqrt(squared_norm)
 
 
-def _logprobs_of(example: Example) -> dict[str, np.ndarray]:
+def _logprob_columns(example: Example) -> dict[str, np.ndarray]:
     """Return an example's made-up logprobs, as the columns that the ranks read."""
     sample = example.sample
-    given = {name: getattr(example, name) for name in ("old", "old_whole", "ref", "teacher")}
+    logprobs = {name: getattr(example, name) for name in ("old", "old_whole", "ref", "teacher")}
     if sample.rollout_logprobs is not None:
-        given["rollout"] = sample.rollout_logprobs[sample.trainable]
+        logprobs["rollout"] = sample.rollout_logprobs[sample.trainable]
     return {
-        f"{name}_logprobs": np.asarray(each) for name, each in given.items() if each is not None
+        f"{name}_logprobs": np.asarray(values)
+        for name, values in logprobs.items()
+        if values is not None
     }

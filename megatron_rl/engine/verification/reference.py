@@ -1,7 +1,7 @@
-"""The loss written the plain way, to judge the real one by.
+"""A simple, independent implementation of the RL loss, against which the trainer's is checked.
 
-A Transformers model in float64, one sample at a time, full logits, no packing, no collectives,
-and none of the product's loss code.
+It runs a Transformers model in float64 on one sample at a time, with full logits. It uses no
+packing, no collectives and none of the trainer's loss code.
 """
 
 import functools
@@ -22,12 +22,12 @@ from megatron_rl.data.sample import Sample
 from megatron_rl.runtime.hooks import KeywordFunction
 
 
-def load_plain(folder: Path, dtype: torch.dtype) -> Any:
-    """Transformers' own model, which runs its experts one by one and so in any dtype."""
+def _load_transformers_model(folder: Path, dtype: torch.dtype) -> Any:
+    """Load a Transformers model with eager experts, which work in any dtype."""
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, experts_implementation="eager", trust_remote_code=False
     )
-    # Transformers withholds this id's gradient as an input, though it may end every turn.
+    # Transformers gives the padding id's embedding no gradient, but that id may end every turn.
     model.get_input_embeddings().padding_idx = None
     for name, module in model.named_modules():
         if name.endswith(".experts"):
@@ -53,12 +53,13 @@ def _with_unstacked_experts(
 
 
 def load_baseline(folder: Path, dtype: torch.dtype) -> Any:
-    """Load Transformers' model in a lower precision, to see what rounding alone costs.
+    """Load the model in `folder` with Transformers in `dtype`, to measure rounding error alone.
 
-    A bfloat16 product adds in float32 and rounds once. Here that is spelled out, because on a CPU
-    without bfloat16 instructions torch's own product is many times slower.
+    A bfloat16 matrix product adds in float32 and rounds once. The linear layers here do that
+    explicitly, because torch's own product is many times slower on a CPU without bfloat16
+    instructions.
     """
-    model = load_plain(folder, dtype)
+    model = _load_transformers_model(folder, dtype)
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             module.forward = functools.partial(_linear_in_float32, module)  # type: ignore[method-assign]
@@ -71,11 +72,17 @@ def _linear_in_float32(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any:
-    """In float64, with the weights that a model of the dtype `rounded_to` would have."""
-    model = load_plain(folder, torch.float64)
+    """Load a Transformers model that computes in float64, as the reference for checks.
+
+    Args:
+        folder: A Hugging Face model folder.
+        rounded_to: The weights are first rounded to this dtype, so that they equal those of a
+            model that is trained in it.
+    """
+    model = _load_transformers_model(folder, torch.float64)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(rounded_to).double()
-    # Transformers computes these in float32, whatever the model's dtype.
+    # Transformers computes norms, routers and DeltaNet in float32, whatever the model's dtype.
     for name, module in list(model.named_modules()):
         kind = type(module).__name__
         if kind.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
@@ -93,39 +100,66 @@ def _in_float64(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class _Float64ForFloat32(TorchFunctionMode):
+    """A mode in which `.float()`, and a positional argument `torch.float32`, give float64."""
+
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is Tensor.float:
             return args[0].double()
-        widened = (torch.float64 if each is torch.float32 else each for each in args)
+        widened = (torch.float64 if arg is torch.float32 else arg for arg in args)
         return function(*widened, **kwargs or {})
 
 
 def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:
-    """The logprob and entropy at each trainable token, over the whole vocabulary."""
-    return score_fully(model, sample, temperature)[:2]
+    """Return a Transformers model's logprob and entropy at each trainable token of a sample.
+
+    Both are float64 tensors of shape [trainable tokens]. They are computed at `temperature`, over
+    the whole vocabulary.
+    """
+    logprobs, entropy, _ = score_fully(model, sample, temperature)
+    return logprobs, entropy
 
 
 def score_fully(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Also the logprob among the ids of the sampling mask."""
+    """Score a sample's trainable tokens with a Transformers model, with and without its mask.
+
+    The mask is the sample's `sampling_mask`: the ids that top-p and top-k allowed at each token.
+
+    Returns:
+        Three float64 tensors of shape [trainable tokens], all at `temperature`: the logprob over
+        the whole vocabulary, the entropy over the whole vocabulary, and the logprob over the ids
+        of the mask. For a sample without a mask, the first and the last agree.
+    """
     ids = torch.tensor([*sample.prompt_ids, *sample.response_ids], dtype=torch.int64)
-    prompt, trainable = len(sample.prompt_ids), torch.tensor(sample.trainable)
-    logits = model(ids[None]).logits[0, prompt - 1 : -1].double()
+    prompt_length = len(sample.prompt_ids)
+    trainable = torch.tensor(sample.trainable)
+    logits = model(ids[None]).logits[0, prompt_length - 1 : -1].double()
     log_p = (logits / temperature).log_softmax(dim=-1)
     excluded = torch.zeros_like(log_p, dtype=torch.bool)
     for token, allowed in enumerate(sample.sampling_mask.tolist() if sample.sampling_mask else ()):
         if allowed is not None:
             excluded[token] = True
             excluded[token, allowed] = False
-    restricted = log_p.masked_fill(excluded, -math.inf).log_softmax(dim=-1)
-    whole, as_sampled = (
-        each.gather(1, ids[prompt:, None])[trainable, 0] for each in (log_p, restricted)
-    )
-    return whole, -(log_p.exp() * log_p).sum(dim=-1)[trainable], as_sampled
+    masked_log_p = log_p.masked_fill(excluded, -math.inf).log_softmax(dim=-1)
+    targets = ids[prompt_length:, None]
+    logprobs = log_p.gather(1, targets)[trainable, 0]
+    masked_logprobs = masked_log_p.gather(1, targets)[trainable, 0]
+    entropy = -(log_p.exp() * log_p).sum(dim=-1)[trainable]
+    return logprobs, entropy, masked_logprobs
 
 
 @dataclass
 class Example:
-    """A sample, and tensors with an entry for each of its trainable tokens."""
+    """A sample with the inputs of the reference loss. Each tensor has shape [trainable tokens].
+
+    Attributes:
+        sample: The tokens, the loss mask and the sampler's logprobs.
+        advantages: The advantage of each token.
+        old: The policy's logprobs before the step's first update, over the sampling mask. None
+            stands for the model's current logprobs.
+        ref: The logprobs of the KL term's reference model, if there is one.
+        teacher: The logprobs of the distillation teacher, if there is one.
+        old_whole: The logprobs of the same policy as `old`, but over the whole vocabulary.
+    """
 
     sample: Sample
     advantages: Tensor
@@ -133,12 +167,22 @@ class Example:
     ref: Tensor | None = None
     teacher: Tensor | None = None
     old_whole: Tensor | None = None
-    """Over the whole vocabulary, where `old` is over the sampling mask."""
 
 
 @dataclass
 class Outcome:
-    """What became of an example's trainable tokens."""
+    """The per-token results of the reference loss for one example, of shape [trainable tokens].
+
+    Attributes:
+        loss: Each token's loss, before masking and reduction.
+        rho: The importance ratio, which is the old policy's probability over the sampler's.
+        kept: True for the tokens that no off-policy mask has removed.
+        token_masked: True for the tokens that the token mask has removed.
+        clipped: True for the tokens at which the policy loss was clipped.
+        entropy: The policy's entropy.
+        kl: The estimate of the KL divergence to the reference model, or 0 without one.
+        logged: The further values that a user's own loss function has returned, by name.
+    """
 
     loss: Tensor
     rho: Tensor
@@ -148,16 +192,26 @@ class Outcome:
     entropy: Tensor
     kl: Tensor
     logged: dict[str, Tensor]
-    """By a user's own loss."""
 
 
 def policy_backward(
     model: Any, examples: Sequence[Example], config: Config
 ) -> tuple[float, list[Outcome]]:
-    """Leave one update's gradient in the model, and return its loss."""
-    outcomes = [_outcome(model, example, config) for example in examples]
+    """Compute the reference loss of one update, and leave its gradient in the model's `.grad`.
+
+    Args:
+        model: A Transformers model, such as one from `load_reference`.
+        examples: All the samples of the update.
+        config: The settings of the loss and of the off-policy corrections.
+
+    Returns:
+        The update's loss, and the per-token results of each example.
+    """
+    outcomes = [_token_losses(model, example, config) for example in examples]
     groups = [example.sample.group_id for example in examples]
-    loss = reduce([o.loss for o in outcomes], [o.kept for o in outcomes], groups, config)
+    losses = [outcome.loss for outcome in outcomes]
+    kept = [outcome.kept for outcome in outcomes]
+    loss = reduce(losses, kept, groups, config)
     model.zero_grad()
     if loss.requires_grad:
         loss.backward()
@@ -167,15 +221,15 @@ def policy_backward(
 def policy_backward_by_sample(
     model: Any, examples: Sequence[Example], config: Config
 ) -> tuple[float, int]:
-    """Leave the gradient of `policy_backward` in the model, with one sample's graph in memory.
+    """Compute the same gradient as `policy_backward`, with one sample's graph in memory at a time.
 
-    The masks must be known without the model. So an example whose sample has the sampler's
-    logprobs must also have its `old` ones.
+    The off-policy masks must be known before the model runs. So an example whose sample has the
+    sampler's logprobs must also have its `old` logprobs.
 
     Returns:
         The update's loss, and the number of tokens that its masks keep.
     """
-    kept = [_kept(example, config) for example in examples]
+    kept = [_kept_tokens(example, config) for example in examples]
     groups = [example.sample.group_id for example in examples]
     # The reduction is linear, so its gradient is the weight of each token in the update's loss.
     zeros = [torch.zeros(len(mask), dtype=torch.float64, requires_grad=True) for mask in kept]
@@ -183,62 +237,80 @@ def policy_backward_by_sample(
     model.zero_grad()
     loss = 0.0
     for example, mask, weights in zip(examples, kept, token_weights, strict=True):
-        part = (_outcome(model, example, config).loss * weights)[mask].sum()
-        part.backward()
-        loss += part.item()
+        sample_loss = (_token_losses(model, example, config).loss * weights)[mask].sum()
+        sample_loss.backward()
+        loss += sample_loss.item()
     return loss, sum(int(mask.sum()) for mask in kept)
 
 
-def _kept(example: Example, config: Config) -> Tensor:
+def _kept_tokens(example: Example, config: Config) -> Tensor:
+    """Return which of an example's trainable tokens the off-policy masks keep."""
     rho = torch.ones(len(example.advantages), dtype=torch.float64)
     if example.sample.rollout_logprobs is not None:
         assert example.old is not None
         rho = (example.old - _rollout_logprobs(example.sample, example.old)).clamp(-20, 20).exp()
-    return _corrections(rho, config.off_policy_correction)[0]
+    kept, _, _ = _corrections(rho, config.off_policy_correction)
+    return kept
 
 
 def _rollout_logprobs(sample: Sample, old: Tensor) -> Tensor:
     """Return the sampler's logprobs of the trainable tokens, with `old` where it gave none."""
     if sample.rollout_logprobs is None:
         return old
-    given = torch.tensor(sample.rollout_logprobs[sample.trainable], dtype=torch.float64)
-    return given.where(given.isfinite(), old)
+    logprobs = torch.tensor(sample.rollout_logprobs[sample.trainable], dtype=torch.float64)
+    return logprobs.where(logprobs.isfinite(), old)
 
 
 def reduce(
     losses: Sequence[Tensor], kept: Sequence[Tensor], groups: Sequence[Hashable], config: Config
 ) -> Tensor:
-    """One update's loss from each sample's token losses, as `loss.reduction` defines it."""
+    """Reduce per-token losses to the scalar loss of one update, as `loss.reduction` defines it.
+
+    Args:
+        losses: For each sample, the loss of each trainable token.
+        kept: For each sample, a boolean tensor that marks the tokens which no mask has removed.
+        groups: The group id of each sample.
+        config: The config that sets the reduction and its denominator.
+    """
+    reduction = config.loss.reduction
     sums = [loss[mask].sum() for loss, mask in zip(losses, kept, strict=True)]
     counts = [int(mask.sum()) if config.loss.denominator == "kept" else len(mask) for mask in kept]
-    if config.loss.reduction == "prompt_mean":
-        members = [[n for n, each in enumerate(groups) if each == group] for group in set(groups)]
-        sums = [torch.stack([sums[n] for n in own]).sum() for own in members]
-        counts = [sum(counts[n] for n in own) for own in members]
-    samples, zero = max(sum(count > 0 for count in counts), 1), torch.zeros((), dtype=torch.float64)
-    if config.loss.reduction == "token_mean":
+    if reduction == "prompt_mean":
+        # From here on, each group counts as one long sequence.
+        members = [
+            [index for index, group_id in enumerate(groups) if group_id == group]
+            for group in set(groups)
+        ]
+        sums = [torch.stack([sums[index] for index in indices]).sum() for indices in members]
+        counts = [sum(counts[index] for index in indices) for indices in members]
+    sequences = max(sum(count > 0 for count in counts), 1)
+    zero = torch.zeros((), dtype=torch.float64)
+    if reduction == "token_mean":
         return sum(sums, zero) / max(sum(counts), 1)
-    if config.loss.reduction in ("sequence_mean", "prompt_mean"):
-        return (
-            sum((s / max(count, 1) for s, count in zip(sums, counts, strict=True)), zero) / samples
-        )
-    return sum(sums, zero) / (samples * config.rollout.max_new_tokens)
+    if reduction in ("sequence_mean", "prompt_mean"):
+        means = [total / max(count, 1) for total, count in zip(sums, counts, strict=True)]
+        return sum(means, zero) / sequences
+    return sum(sums, zero) / (sequences * config.rollout.max_new_tokens)
 
 
-def _outcome(model: Any, example: Example, config: Config) -> Outcome:
-    sample, settings, advantages = example.sample, config.loss, example.advantages
-    whole, entropy, logprobs = score_fully(model, sample, config.rollout.temperature)
+def _token_losses(model: Any, example: Example, config: Config) -> Outcome:
+    """Run the model on one example, and compute the loss of each of its trainable tokens."""
+    sample = example.sample
+    settings = config.loss
+    unmasked_logprobs, entropy, logprobs = score_fully(model, sample, config.rollout.temperature)
     old = logprobs.detach() if example.old is None else example.old
+    advantages = example.advantages
     if example.teacher is not None:
-        old_whole = whole.detach() if example.old_whole is None else example.old_whole
-        advantages = advantages + config.distillation.coef * (example.teacher - old_whole)
+        student = unmasked_logprobs.detach() if example.old_whole is None else example.old_whole
+        advantages = advantages + config.distillation.coef * (example.teacher - student)
     rollout = _rollout_logprobs(sample, old)
     rho = (old - rollout).clamp(-20, 20).exp()
     kept, token_masked, weight = _corrections(rho, config.off_policy_correction)
 
-    anchor, logged = rollout if settings.anchors_on_rollout else old, dict[str, Tensor]()
+    anchor = rollout if settings.anchors_on_rollout else old
+    logged: dict[str, Tensor] = {}
     if isinstance(settings.policy, Hook):
-        policy, logged = _own_policy(
+        policy_loss, logged = _user_policy_loss(
             settings.policy,
             logprobs=logprobs,
             old_logprobs=old,
@@ -250,16 +322,23 @@ def _outcome(model: Any, example: Example, config: Config) -> Outcome:
         )
         clipped = logged.get("clip_ratio", torch.zeros_like(kept))
     else:
-        policy, clipped = _policy(logprobs, anchor, advantages, settings)
-    kl = torch.zeros_like(old) if example.ref is None else _kl(whole - example.ref, settings)
-    loss = weight * policy + settings.kl_coef * kl - settings.entropy_coef * entropy
+        policy_loss, clipped = _policy_loss(logprobs, anchor, advantages, settings)
+    if example.ref is None:
+        kl = torch.zeros_like(old)
+    else:
+        kl = _kl_estimate(unmasked_logprobs - example.ref, settings)
+    loss = weight * policy_loss + settings.kl_coef * kl - settings.entropy_coef * entropy
     return Outcome(loss, rho, kept, token_masked, clipped, entropy.detach(), kl.detach(), logged)
 
 
-def _own_policy(hook: Hook, **tensors: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-    """A user's function, on one whole sample, in the float32 that it was written for."""
+def _user_policy_loss(hook: Hook, **tensors: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+    """Call a user's loss function on one whole sample, in the float32 that it was written for.
+
+    Returns:
+        The loss of each token, and the further values that the function returned for logging.
+    """
     arguments: dict[str, Any] = {
-        **{name: None if each is None else each.float() for name, each in tensors.items()},
+        **{name: None if tensor is None else tensor.float() for name, tensor in tensors.items()},
         "sample_mean": lambda values: values.float().mean().repeat(len(values)),
         "sample_sum": lambda values: values.float().sum().repeat(len(values)),
     }
@@ -272,10 +351,17 @@ def _own_policy(hook: Hook, **tensors: Tensor | None) -> tuple[Tensor, dict[str,
 
 
 def _corrections(rho: Tensor, config: OffPolicyCorrection) -> tuple[Tensor, Tensor, Tensor]:
-    kept, weight = torch.ones_like(rho, dtype=torch.bool), torch.ones_like(rho)
-    token_masked = ~kept
+    """Apply the off-policy corrections to the importance ratios `rho` of one sample's tokens.
+
+    Returns:
+        For each token: whether it is kept, whether the token mask removed it, and its importance
+        weight.
+    """
+    kept = torch.ones_like(rho, dtype=torch.bool)
+    token_masked = torch.zeros_like(kept)
+    weight = torch.ones_like(rho)
     if (bounds := config.outlier_bounds) and (rho.min() < bounds[0] or rho.max() > bounds[1]):
-        kept = ~kept
+        kept = torch.zeros_like(kept)
     if bounds := config.token_bounds:
         token_masked = kept & ((rho < bounds[0]) | (rho > bounds[1]))
         kept = kept & ~token_masked
@@ -290,38 +376,47 @@ def _corrections(rho: Tensor, config: OffPolicyCorrection) -> tuple[Tensor, Tens
     return kept, token_masked, weight
 
 
-def _policy(
-    logprobs: Tensor, old: Tensor, advantages: Tensor, config: LossConfig
+def _policy_loss(
+    logprobs: Tensor, anchor: Tensor, advantages: Tensor, config: LossConfig
 ) -> tuple[Tensor, Tensor]:
-    ratio = (logprobs - old).clamp(-20, 20).exp()
+    """Return the built-in policy loss of each token of one sample, and which tokens it clipped.
+
+    The probability ratio is taken against the logprobs in `anchor`.
+    """
+    ratio = (logprobs - anchor).clamp(-20, 20).exp()
     if config.policy == "gspo":
-        ratio = (
-            (logprobs - logprobs.detach() + (logprobs - old).mean().detach()).clamp(max=10).exp()
-        )
-    low, high = 1 - config.clip_low, 1 + config.clip_high
-    unclipped = torch.zeros_like(ratio, dtype=torch.bool)
+        # Every token gets the value of the sequence's mean log-ratio, but keeps its own gradient.
+        log_ratio = logprobs - logprobs.detach() + (logprobs - anchor).mean().detach()
+        ratio = log_ratio.clamp(max=10).exp()
+    low = 1 - config.clip_low
+    high = 1 + config.clip_high
+    none_clipped = torch.zeros_like(ratio, dtype=torch.bool)
     if config.policy == "sft":
-        return -logprobs, unclipped
+        return -logprobs, none_clipped
     if config.policy == "sapo":
         taus = config.sapo_tau_negative, config.sapo_tau_positive
         tau = ratio.new_tensor(taus)[(advantages > 0).long()]
-        return -advantages * 4 / tau / (1 + (-tau * (ratio - 1)).exp()), unclipped
+        return -advantages * 4 / tau / (1 + (-tau * (ratio - 1)).exp()), none_clipped
     if config.policy == "dppo":
-        moved = (logprobs.exp() - old.exp()) * advantages.sign()
-        stopped = torch.where(advantages > 0, moved > config.clip_high, moved > config.clip_low)
-        return (-advantages * ratio).masked_fill(stopped, 0), stopped
+        moved = (logprobs.exp() - anchor.exp()) * advantages.sign()
+        clipped = torch.where(advantages > 0, moved > config.clip_high, moved > config.clip_low)
+        return (-advantages * ratio).masked_fill(clipped, 0), clipped
     if config.policy == "cispo":
-        return -ratio.clamp(low, high).detach() * advantages * logprobs, (ratio < low) | (
-            ratio > high
-        )
-    # For a gain, only the upper clip can bind. For a loss, only the lower and the dual clip.
+        clipped = (ratio < low) | (ratio > high)
+        return -ratio.clamp(low, high).detach() * advantages * logprobs, clipped
+    # With a positive advantage only the upper clip can bind. With a negative one, only the lower
+    # clip and the dual clip can.
     bounded = torch.where(
         advantages >= 0, ratio.clamp(max=high), ratio.clamp(low, config.dual_clip)
     )
     return -bounded * advantages, (bounded != ratio) & (advantages != 0)
 
 
-def _kl(difference: Tensor, config: LossConfig) -> Tensor:
-    x = (-difference).clamp(-20, 20)
-    estimates = {"k1": difference, "k2": difference**2 / 2, "k3": (x.exp() - x - 1).clamp(max=10)}
-    return estimates[config.kl_estimator]
+def _kl_estimate(log_ratio: Tensor, config: LossConfig) -> Tensor:
+    """Estimate the KL at each token from the policy's logprob minus the reference model's."""
+    if config.kl_estimator == "k1":
+        return log_ratio
+    if config.kl_estimator == "k2":
+        return log_ratio**2 / 2
+    inverse_log_ratio = (-log_ratio).clamp(-20, 20)
+    return (inverse_log_ratio.exp() - inverse_log_ratio - 1).clamp(max=10)

@@ -1,7 +1,7 @@
-"""Make the reference choose given experts: those that are replayed, or that the ranks chose.
+"""Making the float64 reference of a MoE model use the same experts as the trainer's ranks.
 
-Rounding sends a token with a near tie to another expert. A few of those would outweigh every
-other error in bfloat16, and by how much is luck.
+Rounding can send a token to another expert when two scores nearly tie. In bfloat16, a few such
+tokens would outweigh every other error of the gradient, by an amount that is a matter of luck.
 """
 
 import contextlib
@@ -19,36 +19,54 @@ from megatron_rl.model.layers.routers import chosen_experts
 from megatron_rl.model.microbatch import MicroBatch
 
 Routes = dict[tuple[int, ...], np.ndarray]
-"""By a sample's ids: [layers, positions that were computed, experts a token]."""
+"""This mapping gives the experts of each sample, keyed by the sample's token ids. Each array has
+the shape [MoE layers, positions that were computed, experts per token]."""
 
 
 class Choice(NamedTuple):
-    """One router's, on one rank, for one micro-batch."""
+    """The experts that one MoE router chose, on one rank, for one micro-batch."""
 
     replica: int
     batch: int
+    """This is the index of the micro-batch among those of the data-parallel replica."""
     layer: int
     positions: np.ndarray
+    """This array lists the positions of the micro-batch that the rank computed."""
     experts: np.ndarray
+    """This array holds the chosen experts' ids, with shape [positions, experts per token]."""
 
 
 @contextlib.contextmanager
 def recorded(
     stages: Sequence[Any], batches: Sequence[MicroBatch], replica: int
 ) -> Iterator[list[Choice]]:
-    """Collect the experts that this rank's routers choose in the forward passes within."""
+    """Record the experts that this rank's MoE routers choose in the block's forward passes.
+
+    Args:
+        stages: The rank's pipeline stages of the Megatron model.
+        batches: The micro-batches that the block will run.
+        replica: The index of this rank's data-parallel replica.
+
+    Yields:
+        A list that gains one `Choice` for each router and micro-batch.
+    """
     choices: list[Choice] = []
-    running: list[MicroBatch] = []  # empty during recomputation
+    # This holds the micro-batch of a stage's forward pass. It is empty while activations are
+    # recomputed in the backward pass, so nothing is recorded twice.
+    running: list[MicroBatch] = []
 
     def record(router: Any, _: Any, outputs: Any) -> None:
         for batch in running:
             experts = chosen_experts(router, outputs).cpu().numpy()
-            place = replica, batches.index(batch), router.layer_number - 1
-            choices.append(Choice(*place, batch.shard_positions, experts))
+            layer = router.layer_number - 1
+            index = batches.index(batch)
+            choices.append(Choice(replica, index, layer, batch.shard_positions, experts))
 
     with contextlib.ExitStack() as hooks:
         for stage in stages:
-            hooks.enter_context(stage.register_forward_pre_hook(lambda _, x: running.extend(x)))
+            hooks.enter_context(
+                stage.register_forward_pre_hook(lambda _, inputs: running.extend(inputs))
+            )
             hooks.enter_context(stage.register_forward_hook(lambda *_: running.clear()))
             for layer in stage.decoder.layers:
                 if hasattr(layer.mlp, "router"):
@@ -56,71 +74,106 @@ def recorded(
         yield choices
 
 
-def by_sample(
-    choices: Sequence[Choice], packs: Sequence[Sequence[PlannedPack]], ids_of: dict[Any, Any]
+def routes_from_choices(
+    choices: Sequence[Choice],
+    packs: Sequence[Sequence[PlannedPack]],
+    ids_by_sequence: dict[Any, Any],
 ) -> Routes:
-    """`packs` are each replica's, and `ids_of` has the ids of each of their sequences."""
-    numbers = sorted({choice.layer for choice in choices})
-    layers, count = len(numbers), choices[0].experts.shape[1]
-    tables = [[np.zeros((layers, pack.size, count), np.int64) for pack, _ in own] for own in packs]
+    """Regroup the experts that the ranks chose for packed micro-batches into routes per sample.
+
+    Args:
+        choices: The choices of all ranks of the replicas that had samples.
+        packs: For each of those replicas, the layout of each of its micro-batches.
+        ids_by_sequence: The token ids of each sequence in those micro-batches.
+    """
+    moe_layers = sorted({choice.layer for choice in choices})
+    experts_per_token = choices[0].experts.shape[1]
+    tables = {
+        (replica, batch): np.zeros((len(moe_layers), pack.size, experts_per_token), np.int64)
+        for replica, replica_packs in enumerate(packs)
+        for batch, (pack, _) in enumerate(replica_packs)
+    }
     for replica, batch, layer, positions, experts in choices:
-        tables[replica][batch][numbers.index(layer), positions] = experts
+        tables[replica, batch][moe_layers.index(layer), positions] = experts
+
     routes = {}
-    for own_tables, own_packs in zip(tables, packs, strict=True):
-        for table, (pack, sequences) in zip(own_tables, own_packs, strict=True):
-            path, stop = np.zeros(0, np.int64), 0
-            for sequence, length, shared in zip(sequences, pack.lengths, pack.shared, strict=True):
-                start, stop = stop, stop + length - shared
-                path = np.concatenate([path[:shared], np.arange(start, stop)])
-                routes[ids_of[sequence]] = table[:, path]
+    for (replica, batch), table in tables.items():
+        pack, sequences = packs[replica][batch]
+        # A sequence shares its first positions with the one before it, and appends the others.
+        path = np.zeros(0, np.int64)
+        start = 0
+        for sequence, length, shared in zip(sequences, pack.lengths, pack.shared, strict=True):
+            stop = start + length - shared
+            path = np.concatenate([path[:shared], np.arange(start, stop)])
+            routes[ids_by_sequence[sequence]] = table[:, path]
+            start = stop
     return routes
 
 
 def settled(samples: Sequence[Sample]) -> Routes:
-    """The samples' own `routed_experts`, of which the first to reach a prefix stand."""
-    by_prefix: dict[tuple[int, ...], np.ndarray] = {}
+    """Return the routes that the trainer replays for samples that carry `routed_experts`.
+
+    The trainer computes a shared prefix only once. So where samples share one, the experts of the
+    first such sample apply to all of them.
+    """
+    experts_by_prefix: dict[tuple[int, ...], np.ndarray] = {}
     routes: Routes = {}
     for sample in samples:
         assert sample.routed_experts is not None
         ids = (*sample.prompt_ids, *sample.response_ids)
-        inputs = len(sample.prompt_ids) + np.flatnonzero(sample.trainable)[-1]
-        own = [
-            by_prefix.setdefault(ids[: at + 1], sample.routed_experts[at]) for at in range(inputs)
+        # Only the positions before the last trainable token are computed.
+        computed = len(sample.prompt_ids) + np.flatnonzero(sample.trainable)[-1]
+        experts = [
+            experts_by_prefix.setdefault(ids[: position + 1], sample.routed_experts[position])
+            for position in range(computed)
         ]
-        if ids not in routes or routes[ids].shape[1] < inputs:
-            routes[ids] = np.stack(own, axis=1).astype(np.int64)
+        if ids not in routes or routes[ids].shape[1] < computed:
+            routes[ids] = np.stack(experts, axis=1).astype(np.int64)
     return routes
 
 
 class Replayed(TorchFunctionMode):
-    """Within it, each router's last `topk` gives the next layer's routes."""
+    """A context manager that forces a Transformers MoE model to use the given experts.
+
+    It intercepts the `topk` call with which each router picks its experts, and returns the given
+    experts with their scores. The gates therefore still get their gradient.
+
+    Args:
+        model: The Transformers model. Each forward pass must take one whole sample.
+        routes: The experts of every sample that the model will see.
+    """
 
     def __init__(self, model: Any, routes: Routes) -> None:
         super().__init__()
-        self._model, self._routes, self._layers = model, routes, iter(())
-        # One that has groups of experts ranks those first, with two more.
+        self._model = model
+        self._routes = routes
+        self._remaining_layers: Iterator[np.ndarray] = iter(())
+        # A router with groups of experts first calls `topk` twice, to rank the groups.
         is_grouped = hasattr(model.config, "topk_group")
-        self._is_last = itertools.cycle([False, False, True] if is_grouped else [True])
+        self._picks_experts = itertools.cycle([False, False, True] if is_grouped else [True])
         self.differed: list[list[torch.Tensor]] = []
-        """For each pass and layer: the positions that would have had other experts."""
+        """For each forward pass and MoE layer, this list has a boolean tensor that marks the
+        positions at which the router itself would have chosen other experts."""
 
     def __enter__(self) -> Self:
-        self._hook = self._model.register_forward_pre_hook(self._begin)
+        self._hook = self._model.register_forward_pre_hook(self._begin_pass)
         return super().__enter__()
 
     def __exit__(self, *failure: Any) -> None:
         self._hook.remove()
         super().__exit__(*failure)
 
-    def _begin(self, _: Any, inputs: Any) -> None:
-        self._layers = iter(self._routes[tuple(inputs[0][0].tolist())])
+    def _begin_pass(self, _: Any, inputs: Any) -> None:
+        ids = tuple(inputs[0][0].tolist())
+        self._remaining_layers = iter(self._routes[ids])
         self.differed.append([])
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        if function not in (torch.topk, torch.Tensor.topk) or not next(self._is_last):
+        if function not in (torch.topk, torch.Tensor.topk) or not next(self._picks_experts):
             return result
-        given = torch.from_numpy(next(self._layers))
-        experts = torch.cat([given, result.indices[len(given) :]])  # the rest reach no loss
+        replayed = torch.from_numpy(next(self._remaining_layers))
+        # Later positions do not affect the loss, so they keep the router's choice.
+        experts = torch.cat([replayed, result.indices[len(replayed) :]])
         self.differed[-1].append((experts.sort().values != result.indices.sort().values).any(dim=1))
         return args[0].gather(-1, experts), experts

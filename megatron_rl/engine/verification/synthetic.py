@@ -1,4 +1,4 @@
-"""A small random model of the user's design, and a batch that tries every mask."""
+"""The small random model, adapter and batch on which a gradient check runs."""
 
 import itertools
 import math
@@ -21,40 +21,56 @@ from megatron_rl.engine.verification.reference import Example, score_fully
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter, Lora
 
-GROUP_SIZE, PROMPT_TOKENS, RESPONSE_TOKENS = 4, 80, 48
+GROUP_SIZE = 4
+MAX_PROMPT_TOKENS = 80
+MAX_RESPONSE_TOKENS = 48
 
 
 def shrunk_config(model: Architecture, layout: ParallelConfig) -> Any:
-    """Keeps the heads, the experts, the biases and the RoPE, which the layout has to split."""
-    given, attention = model.hf_config.to_dict(), next(iter(model.attentions.values()))
+    """Return the Transformers config of a small model with the same design as `model`.
+
+    The small model keeps the heads, the experts, the biases and the RoPE settings, since those are
+    what a parallel layout has to split. It has narrow matrices, a small vocabulary, and at most
+    one more layer than `layout` has pipeline stages.
+    """
+    settings = model.hf_config.to_dict()
+    attention = next(iter(model.attentions.values()))
     layers = min(len(model.layers), layout.pipeline * layout.virtual_pipeline + 1)
-    fields = {name: 16 * layout.tensor for name in given if name.endswith("intermediate_size")}
-    limits = {"sliding_window": RESPONSE_TOKENS, "first_k_dense_replace": 1}
-    limits |= dict.fromkeys(("q_lora_rank", "kv_lora_rank"), 32)
-    fields |= {name: min(given[name], limit) for name, limit in limits.items() if given.get(name)}
-    kinds = itertools.cycle(dict.fromkeys(given.get("layer_types") or ()))
-    shrunk = (
-        given
-        | fields
-        | {
-            "num_hidden_layers": layers,
-            "hidden_size": math.lcm(attention.heads, 16),
-            "head_dim": given.get("head_dim")
-            or attention.head_dim,  # attention has a kernel for each
-            "vocab_size": 1009,
-            **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
-        }
-    )
-    if "layer_types" in given:
-        shrunk["layer_types"] = list(itertools.islice(kinds, layers))
-    shrunk.pop("quantization_config", None)
-    return type(model.hf_config).from_dict(shrunk)
+    changes: dict[str, Any] = {
+        "num_hidden_layers": layers,
+        "hidden_size": math.lcm(attention.heads, 16),
+        # The head size stays, because attention has a different kernel for each.
+        "head_dim": settings.get("head_dim") or attention.head_dim,
+        "vocab_size": 1009,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    for name in settings:
+        if name.endswith("intermediate_size"):
+            changes[name] = 16 * layout.tensor
+    upper_limits = {
+        "sliding_window": MAX_RESPONSE_TOKENS,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    }
+    for name, limit in upper_limits.items():
+        if settings.get(name):
+            changes[name] = min(settings[name], limit)
+    if "layer_types" in settings:
+        # The kinds of layer alternate, so that a few layers include every kind.
+        kinds = itertools.cycle(dict.fromkeys(settings["layer_types"] or ()))
+        changes["layer_types"] = list(itertools.islice(kinds, layers))
+    settings.pop("quantization_config", None)
+    return type(model.hf_config).from_dict(settings | changes)
 
 
 def shrunk_lora(lora: Lora, small: Architecture) -> Lora:
-    """Adapt a matrix in every layer of the small model if `lora` adapts it in any layer.
+    """Return LoRA settings for the small model of a gradient check, given those of the real model.
 
-    The real adapter may be only on late layers, which the small model does not have.
+    A matrix that `lora` adapts in any layer is adapted in every layer of `small`. The real adapter
+    may be only on late layers, which the small model does not have.
     """
     modules: dict[str, Sequence[Any]] = {}
     for name, rank_and_scale in lora.modules.items():
@@ -65,19 +81,33 @@ def shrunk_lora(lora: Lora, small: Architecture) -> Lora:
 
 @torch.no_grad()
 def random_model(config: Any, kind: Any = AutoModelForCausalLM) -> Any:
-    """No weight is left at 0 or 1, where a mix-up would not show."""
+    """Build a float32 Transformers model in which every weight is random, from a fixed seed.
+
+    Biases and norms are random too. At their usual 0 or 1, mixing two of them up would not show.
+
+    Args:
+        config: The model's Transformers config.
+        kind: The Transformers auto class that builds it.
+    """
     model = kind.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in _stored_tensors(model).items():
-        # A decay that is slow enough for a state to matter many positions later.
-        mean = -3.0 if name.endswith("A_log") else float(tensor.mean()) * ("norm" in name)
-        spread = tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.2
-        tensor.normal_(mean, spread, generator=generator)
+        if name.endswith("A_log"):
+            mean = -3.0  # A recurrent state then decays slowly, and matters many positions later.
+        elif "norm" in name:
+            mean = float(tensor.mean())
+        else:
+            mean = 0.0
+        std = tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.2
+        tensor.normal_(mean, std, generator=generator)
     return model
 
 
 def save_random_model(config: Any, folder: Path) -> None:
-    """On any rank. `save_pretrained` writes only on rank 0."""
+    """Write a model with this Transformers config and seeded random weights into `folder`.
+
+    This works on every rank, whereas `save_pretrained` writes only on rank 0.
+    """
     tensors = _stored_tensors(random_model(config))
     tensors = {name: tensor.detach() for name, tensor in tensors.items()}
     _damp_later_layers(tensors, config.num_hidden_layers)
@@ -98,18 +128,26 @@ def _damp_later_layers(tensors: dict[str, torch.Tensor], layers: int) -> None:
 
 
 def _stored_tensors(model: Any) -> dict[str, torch.Tensor]:
-    """A tied output layer is left out."""
+    """Return a model's parameters and persistent buffers, without a tied output layer."""
     stored = model.state_dict()
-    return dict(model.named_parameters()) | {n: b for n, b in model.named_buffers() if n in stored}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    return dict(model.named_parameters()) | buffers
 
 
 def random_adapter(lora: Lora) -> Adapter:
-    """B is not 0 either, or A would have no gradient."""
-    fresh, scale = Adapter.fresh(lora, 0), max(scale for _, scale in lora.modules.values())
+    """Return a LoRA adapter whose A and B factors are both random, and exact in bfloat16.
+
+    A new adapter's B is zero, which would leave A without a gradient to check.
+    """
+    fresh = Adapter.fresh(lora, 0)
+    largest_scale = max(scale for _, scale in lora.modules.values())
 
     def factor(name: str, shape: Sequence[int]) -> torch.Tensor:
-        drawn = fresh.factor(f"{name}.drawn", shape)
-        return (drawn / scale if name.endswith("lora_B") else drawn).bfloat16().float()
+        # The suffix hides that a factor is a B, so that it is drawn like an A.
+        values = fresh.factor(f"{name}.drawn", shape)
+        if name.endswith("lora_B"):
+            values = values / largest_scale
+        return values.bfloat16().float()
 
     return Adapter(lora, factor)
 
@@ -117,27 +155,34 @@ def random_adapter(lora: Lora) -> Adapter:
 def random_groups(
     model: Architecture, count: int, rollout: RolloutConfig, seed: int, token_budget: int
 ) -> list[Group]:
-    """Return responses of all lengths with holes in their masks, and with what `rollout` replays.
+    """Make up groups of samples with random tokens, lengths, rewards and loss masks.
 
-    The last sample fills a micro-batch of `token_budget` alone, since attention has a separate
-    kernel for that.
+    Args:
+        model: The architecture, which sets the vocabulary, the context and the shape of routes.
+        count: The number of groups. Each has `GROUP_SIZE` samples that share a prompt.
+        rollout: If it uses top-p, top-k or routing replay, the samples get random sampling masks
+            or random experts to match.
+        seed: The random seed.
+        token_budget: The size of a micro-batch. If the context allows, the last sample fills one
+            alone, because attention has a separate kernel for that case.
     """
     rng = np.random.default_rng(seed)
-    room = max(model.hf_config.max_position_embeddings // 2, 2)
+    half_context = max(model.hf_config.max_position_embeddings // 2, 2)
     groups = []
-    for number in range(count):
-        prompt = rng.integers(model.vocab, size=rng.integers(1, min(PROMPT_TOKENS, room)))
+    for group_id in range(count):
+        prompt_length = rng.integers(1, min(MAX_PROMPT_TOKENS, half_context))
+        prompt = rng.integers(model.vocab, size=prompt_length)
         group = []
         for member in range(GROUP_SIZE):
-            length = int(rng.integers(1, min(RESPONSE_TOKENS, room)))
-            if (number, member) == (count - 1, GROUP_SIZE - 1):
-                length = min(max(token_budget + 1 - len(prompt), length), room)
+            length = int(rng.integers(1, min(MAX_RESPONSE_TOKENS, half_context)))
+            if group_id == count - 1 and member == GROUP_SIZE - 1:
+                length = min(max(token_budget + 1 - len(prompt), length), half_context)
             response = rng.integers(model.vocab, size=length)
-            sample = Sample(prompt, response, reward=rng.random(), group_id=number)
+            sample = Sample(prompt, response, reward=rng.random(), group_id=group_id)
             sample.loss_mask = (rng.random(len(response)) < 0.8) | (np.arange(len(response)) == 0)
             if rollout.truncates:
-                others = (rng.integers(model.vocab, size=rng.integers(20)) for _ in response)
-                sample.sampling_mask = SamplingMask.of(list(map(np.append, others, response)))
+                other_ids = (rng.integers(model.vocab, size=rng.integers(20)) for _ in response)
+                sample.sampling_mask = SamplingMask.of(list(map(np.append, other_ids, response)))
             if rollout.replay_routing:
                 layers, choices, experts, _ = model.route_shape
                 scores = rng.random((len(prompt) + len(response), layers, experts))
@@ -148,22 +193,35 @@ def random_groups(
 
 
 @torch.no_grad()
-def with_other_logprobs(
+def add_logprobs(
     reference: Any, examples: Sequence[Example], config: Config, off_policy: bool
 ) -> None:
-    """Near the model's own: a reference's, a teacher's, and the old and the sampler's ones."""
+    """Give each example made-up logprobs of other models, by adding noise to the policy's.
+
+    Every example gets logprobs for the KL term's reference model, and for a teacher if the config
+    has one.
+
+    Args:
+        reference: The policy, as a float64 Transformers model.
+        examples: The examples to change in place.
+        config: The config, for the temperature and the teacher.
+        off_policy: Whether to make up the old policy's and the sampler's logprobs too.
+    """
     rng = np.random.default_rng(1)
 
-    def near(logprobs: torch.Tensor, spread: float) -> torch.Tensor:
-        return (logprobs + torch.tensor(rng.normal(0, spread, len(logprobs)))).float().double()
+    def with_noise(logprobs: torch.Tensor, std: float) -> torch.Tensor:
+        # The ranks get these values in float32, so the reference must see them rounded too.
+        return (logprobs + torch.tensor(rng.normal(0, std, len(logprobs)))).float().double()
 
     for number, example in enumerate(examples):
         sample = example.sample
-        whole, _, as_sampled = score_fully(reference, sample, config.rollout.temperature)
-        example.ref = near(whole, 0.2)
-        example.teacher = near(whole, 0.5) if config.distillation.teacher else None
+        unmasked, _, masked = score_fully(reference, sample, config.rollout.temperature)
+        example.ref = with_noise(unmasked, 0.2)
+        example.teacher = with_noise(unmasked, 0.5) if config.distillation.teacher else None
         if off_policy:
-            example.old, example.old_whole = near(as_sampled, 0.2), near(whole, 0.2)
-            # Every other sample is close enough for a sequence mask to keep it.
+            example.old = with_noise(masked, 0.2)
+            example.old_whole = with_noise(unmasked, 0.2)
+            # Every other sample is close enough to the old policy for a sequence mask to keep it.
+            std = 0.2 if number % 2 else 1e-4
             sample.rollout_logprobs = np.zeros(len(sample.response_ids))
-            sample.rollout_logprobs[sample.trainable] = near(example.old, (1e-4, 0.2)[number % 2])
+            sample.rollout_logprobs[sample.trainable] = with_noise(example.old, std)

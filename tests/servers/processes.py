@@ -1,4 +1,4 @@
-"""Real servers on a CPU, from the environments that `tools/servers/servers.mk` installs."""
+"""Real servers on a CPU, started from the environments of `tools/servers/servers.mk`."""
 
 import contextlib
 import os
@@ -36,8 +36,8 @@ ADAPTER_FLAGS = {
 }
 
 
-def own_command(kind, cache_tokens=LONGEST):
-    """For `server.command`."""
+def base_command(kind, cache_tokens=LONGEST):
+    """Return the command that starts a real server on a CPU, as a value for `server.command`."""
     if kind == "sglang":
         return [
             *(f"{ROOT}/.venv-sglang/bin/python", "-m", "sglang.launch_server"),
@@ -51,29 +51,41 @@ def own_command(kind, cache_tokens=LONGEST):
     ]
 
 
-def command(kind, model, cache_tokens):
-    python, _, _, *options = own = own_command(kind, cache_tokens)
+def _command_with_model(kind, model, cache_tokens):
+    """Return the command that starts a real server as the manual describes for `rollout.urls`."""
+    command = base_command(kind, cache_tokens)
     if kind == "sglang":
+        python, _, _, *options = command
         options += [f"--nccl-port={free_port()}"]
         return [python, ROOT / "launch/serve_sglang.py", "--model-path", model, *options]
     transfer = '--weight-transfer-config={"backend": "nccl"}'
-    return [*own, model, "--logprobs-mode=processed_logprobs", transfer]
+    return [*command, model, "--logprobs-mode=processed_logprobs", transfer]
 
 
 def assert_isolated():
+    """Assert that loopback is the only network interface, so no other host reaches a server."""
     interfaces = [name for name, state in psutil.net_if_stats().items() if state.isup]
     assert interfaces == ["lo"], "torch listens on every interface: use tools/servers/isolated.sh"
 
 
 @contextlib.contextmanager
 def serving(kind, model, port, log, cache_tokens=LONGEST, flags=()):
-    """Gives the server's URL."""
+    """Run a real server for the duration of the block, and yield its URL.
+
+    Args:
+        kind: "vllm" or "sglang".
+        model: The folder of the model to serve.
+        port: The loopback port to listen on.
+        log: The file to which the server's output is appended.
+        cache_tokens: The server's limit on the tokens of a sample.
+        flags: Further command-line options.
+    """
     assert_isolated()
     url = f"http://127.0.0.1:{port}"
     options = "--dtype=float32", "--host=127.0.0.1", f"--port={port}", *flags
     with log.open("a") as output:
         process = subprocess.Popen(
-            [*command(kind, model, cache_tokens), *options],
+            [*_command_with_model(kind, model, cache_tokens), *options],
             env=os.environ | VARIABLES | KEYS,
             stdout=output,
             stderr=output,
@@ -99,12 +111,17 @@ class Server(contextlib.ExitStack):
 
     def __init__(self, name, model, log, longest=LONGEST, flags=()):
         super().__init__()
-        self.longest, self.flags = longest, flags
-        self.kind, self.is_real = name.removesuffix("_stand_in"), not name.endswith("_stand_in")
-        self.model, self.log, self.port = model, log, free_port()
+        self.kind = name.removesuffix("_stand_in")
+        self.is_real = not name.endswith("_stand_in")
+        self.model = model
+        self.log = log
+        self.longest = longest
+        self.flags = flags
+        self.port = free_port()
         self.restart()
 
     def restart(self):
+        """Kill the server if it runs, and start it from the model's original weights."""
         self.close()
         self.url = self.enter_context(
             serving(self.kind, self.model, self.port, self.log, self.longest, self.flags)

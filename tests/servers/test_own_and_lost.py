@@ -9,65 +9,76 @@ from unittest import mock
 import psutil
 import pytest
 
-from megatron_rl.orchestrator.run import Run
-from tests.servers.processes import VARIABLES, assert_isolated, own_command
-from tests.servers.training import REAL, SIZES, assert_on_policy, train
+from tests.servers.processes import VARIABLES, assert_isolated, base_command
+from tests.servers.training import (
+    LARGE_UPDATES,
+    REAL,
+    SIZES,
+    around_each_sync,
+    assert_on_policy,
+    train,
+)
 from tests.support import commands, models
 from tests.support.ranks import run_ranks
 from tests.support.runs import read_metrics, sampling_config
 
 
+def _kill_when_it_has_a_request(server):
+    port = int(next(word for word in server.cmdline() if word.startswith("--port="))[7:])
+
+    def has_request():
+        connections = psutil.Process().net_connections()
+        return any(connection.raddr and connection.raddr.port == port for connection in connections)
+
+    commands.wait_until(has_request)
+    os.killpg(os.getpgid(server.pid), signal.SIGKILL)
+
+
 def _train_and_kill_a_server(config):
-    """In step 2, once that server has a request."""
-    publish, family = Run.publish, []
+    """Kill one server in step 2. Return the warnings, and the processes that outlive the run."""
+    descendants = []
 
-    def kill_when_asked(server):
-        port = int(next(w for w in server.cmdline() if w.startswith("--port="))[7:])
-        own = psutil.Process().net_connections
-        commands.wait_until(lambda: any(each.raddr and each.raddr.port == port for each in own()))
-        os.killpg(os.getpgid(server.pid), signal.SIGKILL)
-
-    def publish_then_kill(run):
-        publish(run)
-        if run.step == 1 and run.control.rank == 0:
-            family.extend(psutil.Process().children(recursive=True))
-            server = next(each for each in family if "--host=127.0.0.1" in each.cmdline())
-            # The step's prompts are rendered on this thread, so it must not be held up.
-            threading.Thread(target=kill_when_asked, args=[server], daemon=True).start()
+    def send_then_kill(number, send):
+        send()
+        # Sync 1 is for the check of the servers' logprobs. They then sleep, so step 1 needs sync 2.
+        if number == 3:
+            descendants.extend(psutil.Process().children(recursive=True))
+            server = next(child for child in descendants if "--host=127.0.0.1" in child.cmdline())
+            # This thread goes on to make the step's requests, so another thread must wait for them.
+            threading.Thread(target=_kill_when_it_has_a_request, args=[server], daemon=True).start()
 
     with (
-        mock.patch.object(Run, "publish", publish_then_kill),
+        around_each_sync(send_then_kill),
         mock.patch("megatron_rl.inference.servers.roster.log") as log,
     ):
-        # With the ranks' empty list of GPUs, vLLM would expect one to turn up later.
-        train(config, keys=VARIABLES | {"CUDA_VISIBLE_DEVICES": "-1"})
-    _, alive = psutil.wait_procs(family, timeout=5)
-    left = [each.cmdline() for each in alive if each.status() != psutil.STATUS_ZOMBIE]
-    return str(log.warning.call_args_list), left
+        # If the list of GPUs were empty, as it is for the ranks, vLLM would expect one later.
+        train(config, VARIABLES | {"CUDA_VISIBLE_DEVICES": "-1"})
+    _, alive = psutil.wait_procs(descendants, timeout=5)
+    survivors = [child.cmdline() for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+    return str(log.warning.call_args_list), survivors
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", REAL)
-def test_the_other_takes_its_requests_and_neither_outlives_the_run(kind, prompts, tmp_path):
+def test_the_other_server_takes_over_and_neither_outlives_the_run(kind, prompts, tmp_path):
     assert_isolated()
-    # Its config calls a head tied that is not, which the servers must be told.
+    # The config says that the output layer is tied, but it is not. The servers must be told so.
     model = models.save(
         "llama", tmp_path / "model", **SIZES, mlp_bias=False, tie_word_embeddings=False
     )
-    written = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(written | {"tie_word_embeddings": True}))
+    settings = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(settings | {"tie_word_embeddings": True}))
     config = sampling_config(
         model,
         prompts,
         tmp_path / "run",
         rollout={"source": kind, "max_new_tokens": 100},
-        server={"command": own_command(kind), "devices": [0, 1]},
-        rewards=["tests.support.hooks:noisy"],
-        optimizer={"lr": 0.03},
+        server={"command": base_command(kind), "devices": [0, 1]},
         parallel={"tensor": 2},
+        **LARGE_UPDATES,
     )
-    (warnings, left), _ = run_ranks(2, _train_and_kill_a_server, config, deadline=800)
+    (warnings, survivors), _ = run_ranks(2, _train_and_kill_a_server, config, deadline=800)
     assert "until it answers again" in warnings
-    assert not left
+    assert not survivors
     assert_on_policy(config.output_dir)
     assert not any(step["unscored_trajectories"] for step in read_metrics(config.output_dir))

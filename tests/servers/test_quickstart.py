@@ -21,7 +21,8 @@ STEPS = 6
 @pytest.mark.extra
 @pytest.mark.parametrize("recipe", ["quickstart", "lora"])
 def test_held_out_reward_rises(recipe, kind, tmp_path):
-    model, log = ModelSource.find(SMOLLM).folder, tmp_path / "server.log"
+    model = ModelSource.find(SMOLLM).folder
+    log = tmp_path / "server.log"
     flags = ADAPTER_FLAGS[kind] if recipe == "lora" else []
     with serving(kind, model, free_port(), log, cache_tokens=8192, flags=flags) as url:
         commands.run(
@@ -32,10 +33,11 @@ def test_held_out_reward_rises(recipe, kind, tmp_path):
             **KEYS,
         )
     steps = read_metrics(tmp_path / "run")
-    before, after = steps[0]["eval/initial_reward_mean"], steps[-1]["eval/reward_mean"]
-    print(f"held-out reward {before:.3f} to {after:.3f}")
-    assert before == pytest.approx(0.47, abs=0.01)
-    assert after > 0.7
+    initial_reward = steps[0]["eval/initial_reward_mean"]
+    final_reward = steps[-1]["eval/reward_mean"]
+    print(f"held-out reward {initial_reward:.3f} to {final_reward:.3f}")
+    assert initial_reward == pytest.approx(0.47, abs=0.01)
+    assert final_reward > 0.7
     assert (tmp_path / "run/server_weights/adapter_config.json").exists() == (recipe == "lora")
     for step in steps:
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
@@ -44,8 +46,9 @@ def test_held_out_reward_rises(recipe, kind, tmp_path):
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("kind", REAL)
 @pytest.mark.extra
-def test_an_agent_trains_and_is_then_evaluated_by_itself(kind, tmp_path):
-    model, log = ModelSource.find(SMOLLM).folder, tmp_path / "server.log"
+def test_an_agent_trains_and_the_eval_command_then_restores_the_untrained_weights(kind, tmp_path):
+    model = ModelSource.find(SMOLLM).folder
+    log = tmp_path / "server.log"
     questions = (commands.ROOT / "examples/agent/held_out.jsonl").read_text().splitlines(True)
     (tmp_path / "held_out.jsonl").write_text("".join(questions[:8]))
     with serving(kind, model, free_port(), log, cache_tokens=8192) as url:
@@ -62,12 +65,14 @@ def test_an_agent_trains_and_is_then_evaluated_by_itself(kind, tmp_path):
         )
         commands.run(*train, "rollout.group_size=4", deadline=1000, **KEYS)
         untrained = commands.run(*commands.MEGATRON_RL, "eval", *settings, "--json", **KEYS)
-    steps, found = read_metrics(tmp_path / "run"), json.loads(untrained.stdout)
+    steps = read_metrics(tmp_path / "run")
+    evaluated = json.loads(untrained.stdout)
     assert (steps[0]["is_ratio_min"], steps[0]["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
     for step in steps:
-        assert (step["turns_mean"] > 1, step["grad_norm"] > 0) == (True, True)
+        assert step["turns_mean"] > 1
+        assert step["grad_norm"] > 0
         assert step["episode_failures"] == 0
-    length = "response_length_mean"  # the server had the trained weights, and got the first again
-    assert (
-        found[f"eval/{length}"] == steps[0][f"eval/initial_{length}"] != steps[1][f"eval/{length}"]
-    )
+    # The server had the trained weights, and `eval` has sent it those of `model.path` again.
+    length = evaluated["eval/response_length_mean"]
+    assert length == steps[0]["eval/initial_response_length_mean"]
+    assert length != steps[1]["eval/response_length_mean"]

@@ -1,55 +1,95 @@
-"""Tiny runs that sample from a server."""
+"""Helpers for tiny training runs that sample from a server, whether real or a stand-in."""
 
 import contextlib
+import itertools
 import os
 from unittest import mock
 
 import pytest
 
 import megatron_rl
-from megatron_rl.inference.servers import nccl, weight_sync
+from megatron_rl.inference.servers import nccl, roster, weight_sync
+from megatron_rl.monitor.record import RunRecord
 from tests.support import stand_in
+from tests.support.ranks import reuses_ranks
 from tests.support.runs import merge, read_metrics, sampling_config
 from tests.support.stand_in_vllm import GlooSender
 
-# The smallest that the servers' CPU kernels take.
+# These are the smallest sizes that the real servers' CPU kernels accept.
 SIZES = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64}
-# `-k real_sglang` picks one real server's tests.
+# `-k real_sglang` or `-k real_vllm` selects the tests of one real server.
 REAL = [
     pytest.param(kind, id=f"real_{kind}", marks=pytest.mark.servers) for kind in ("sglang", "vllm")
 ]
+# With a reward that cannot be learnt and a high learning rate, each update moves the model far.
+LARGE_UPDATES = {"rewards": ["tests.support.hooks:noisy"], "optimizer": {"lr": 0.03}}
 each_transport = pytest.mark.parametrize("sync", ["disk", "collective"])
 
 
 def config_for(server, prompts, output_dir, sync="disk", /, **changes):
-    """A reward that cannot be learnt, and a high rate: each update then moves the model far."""
-    settings = {
+    """Return the config of a tiny run with large updates, which samples from one server."""
+    settings = LARGE_UPDATES | {
         "rollout": {"source": server.kind, "urls": [server.url]},
         "server": {"weight_sync": sync},
-        "rewards": ["tests.support.hooks:noisy"],
-        "optimizer": {"lr": 0.03},
     }
     return sampling_config(server.model, prompts, output_dir, **merge(settings, changes))
 
 
 @contextlib.contextmanager
-def as_in_a_run(keys=stand_in.KEYS):
-    """For use inside a rank. A sync has many buckets, and gloo takes the place of vLLM's NCCL."""
-    os.environ.update(keys)
+def server_test_settings(variables=stand_in.KEYS):
+    """Prepare a rank to use servers on a CPU, with these environment variables.
+
+    gloo takes the place of NCCL for vLLM, a weight sync is split into many small buckets, and the
+    pauses between retries are short.
+    """
     with (
+        mock.patch.dict(os.environ, variables),
         mock.patch.object(nccl, "Sender", GlooSender),
         mock.patch.object(weight_sync, "BUCKET_BYTES", 10_000),
+        mock.patch.multiple(roster, FIRST_PAUSE_SECONDS=0.05, POLL_SECONDS=0.1),
     ):
         yield
 
 
-def train(config, keys=stand_in.KEYS):
-    with as_in_a_run(keys):
+@reuses_ranks
+def train(config, variables=stand_in.KEYS):
+    """Train inside a rank, under `server_test_settings`."""
+    with server_test_settings(variables):
         megatron_rl.train(config)
 
 
+@contextlib.contextmanager
+def after_each_step(callback):
+    """Have rank 0 call `callback(step)` as soon as it has written a step's metrics."""
+    append = RunRecord.append
+
+    def append_then_call(record, metrics):
+        append(record, metrics)
+        callback(int(metrics["step"]))
+
+    with mock.patch.object(RunRecord, "append", append_then_call):
+        yield
+
+
+@contextlib.contextmanager
+def around_each_sync(wrapper):
+    """Have rank 0 call `wrapper(number, send)` in place of each weight sync.
+
+    The syncs are numbered from 1, and `send()` carries the sync out.
+    """
+    numbers = itertools.count(1)
+
+    def wrap(send):
+        return lambda *arguments: wrapper(next(numbers), lambda: send(*arguments))
+
+    with contextlib.ExitStack() as patches:
+        for transport in (weight_sync.ThroughDisk, weight_sync.ByBroadcast):
+            patches.enter_context(mock.patch.object(transport, "send", wrap(transport.send)))
+        yield
+
+
 def ratio_errors(output_dir):
-    """For each step, how far from 1 its worst token's ratio is."""
+    """Return, for each step of a run, the largest distance from 1 of a token's importance ratio."""
     steps = read_metrics(output_dir)
     assert all(step["grad_norm"] > 0 for step in steps)
     errors = [max(1 - step["is_ratio_min"], step["is_ratio_max"] - 1) for step in steps]
@@ -58,4 +98,10 @@ def ratio_errors(output_dir):
 
 
 def assert_on_policy(output_dir, steps=3):
+    """Assert that a run took this many steps, each sampled with the trainer's current weights."""
     assert ratio_errors(output_dir) == pytest.approx([0] * steps, abs=1e-3)
+
+
+def has_sent_adapter(config):
+    """Return whether a run's last sync by disk held a LoRA adapter, and not whole weights."""
+    return (config.output_dir / "server_weights" / "adapter_config.json").exists()

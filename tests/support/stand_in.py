@@ -1,12 +1,14 @@
-"""A local server with the routes of vLLM 0.35.0 or SGLang 1.0.1, and a real model behind them.
+"""A stand-in: a local server with the routes of vLLM 0.35.0 or SGLang 1.0.1, and a real model.
 
-It is for playing faults, and `tests/servers` holds it to the same tests as the real ones.
-Run as `python -m tests.support.stand_in KIND MODEL --port PORT`, or use `serving`.
+Tests use it to make a server fail on demand. `tests/servers/test_protocol.py` checks that it
+behaves like the real servers. Start one with `serving`, or from a command line with
+`python -m tests.support.stand_in KIND MODEL --port PORT`.
 """
 
 import argparse
 import asyncio
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
@@ -26,6 +28,8 @@ from tests.support.stand_in_sglang import Sglang
 from tests.support.stand_in_teachers import SglangTeacher, VllmTeacher
 from tests.support.stand_in_vllm import Vllm
 
+# This is the fork server of `tests.support.ranks`, which has torch and Transformers imported.
+FORK_SERVER = multiprocessing.get_context("forkserver")
 KINDS = {
     "vllm": Vllm,
     "sglang": Sglang,
@@ -39,35 +43,42 @@ KEYS = {
 }
 
 
+@functools.cache
+def _client():
+    """Return one shared HTTP client. Each new client would load the certificates for TLS."""
+    return httpx.Client(trust_env=False, timeout=60)
+
+
 def status_from(middleware, path, headers):
-    """Pass a request through ASGI middleware, to an application that accepts everything."""
+    """Return the HTTP status that ASGI middleware gives a request to an app that accepts all."""
 
     async def accept(scope, receive, send):
         await send({"type": "http.response.start", "status": 200, "headers": []})
         await send({"type": "http.response.body"})
 
-    async def ask():
+    async def get():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(middleware(accept))) as client:
             return await client.get(f"http://server{path}", headers=dict(headers))
 
-    return asyncio.run(ask()).status_code
+    return asyncio.run(get()).status_code
 
 
 def serve(kind, folder, port, faults, keys, middleware=None):
+    """Run a stand-in on a loopback port until the process is killed. See `serving`."""
     routes = KINDS[kind](Model(Path(folder)), faults, keys)
     generations = itertools.count(1)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            url, status = urlsplit(self.path), 200
+            url = urlsplit(self.path)
+            status = 200
             name = url.path.strip("/").replace("/", "_")
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
             try:
                 if middleware and status_from(middleware, url.path, self.headers) == 401:
                     raise Refusal(401, "Unauthorized")
-                if not hasattr(routes, name) or (
-                    faults.get("no_dev_mode") and name in Vllm.DEV_ROUTES
-                ):
+                is_hidden = faults.get("no_dev_mode") and name in Vllm.DEV_ROUTES
+                if is_hidden or not hasattr(routes, name):
                     raise Refusal(404, "Not Found")
                 routes.authorise(name, self.headers["Authorization"])
                 if self.command == "GET" and name.startswith("update_"):
@@ -76,9 +87,11 @@ def serve(kind, folder, port, faults, keys, middleware=None):
                     raise Refusal(502, f"Bad Gateway, for a request with {self.headers}")
                 reply = getattr(routes, name)(**body, **dict(parse_qsl(url.query)))
             except Refusal as refusal:
-                status, reply = refusal.status, {"error": {"message": refusal.message}}
+                status = refusal.status
+                reply = {"error": {"message": refusal.message}}
             except (TypeError, KeyError, AssertionError) as error:
-                status, reply = 400, {"error": {"message": repr(error)}}
+                status = 400
+                reply = {"error": {"message": repr(error)}}
             text = json.dumps(reply)
             if name in ("generate", "v1_completions") and next(generations) == faults.get("cut_at"):
                 text = text[:20]
@@ -100,17 +113,23 @@ def serve(kind, folder, port, faults, keys, middleware=None):
 
 @contextlib.contextmanager
 def serving(kind, folder, port=None, keys=None, **faults):
-    """Gives the server's URL."""
+    """Run a stand-in in a new process for the duration of the block, and yield its URL.
+
+    Args:
+        kind: A key of `KINDS`.
+        folder: The folder of the model to serve.
+        port: The port to listen on. By default, a free one is chosen.
+        keys: The API keys that the server demands, by the name of their variable.
+        **faults: The ways in which the server misbehaves, which `Routes` lists.
+    """
     port = port or free_port()
     url = f"http://127.0.0.1:{port}"
-    process = multiprocessing.get_context("forkserver").Process(
-        target=serve, args=(kind, folder, port, faults, keys or {})
-    )
+    process = FORK_SERVER.Process(target=serve, args=(kind, folder, port, faults, keys or {}))
 
     def is_up():
         assert process.is_alive()
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health", trust_env=False).status_code
+            return _client().get(f"{url}/health").status_code
 
     process.start()
     try:
@@ -122,11 +141,13 @@ def serving(kind, folder, port=None, keys=None, **faults):
 
 
 def plant(url, **faults):
-    httpx.post(f"{url}/plant", json=faults, trust_env=False).raise_for_status()
+    """Add faults to a running stand-in. `Routes` lists them."""
+    _client().post(f"{url}/plant", json=faults).raise_for_status()
 
 
 def statistics(url):
-    return httpx.get(f"{url}/statistics", trust_env=False).json()
+    """Return what a running stand-in has counted, as `Routes.statistics` describes it."""
+    return _client().get(f"{url}/statistics").json()
 
 
 if __name__ == "__main__":
@@ -136,13 +157,13 @@ if __name__ == "__main__":
         parser.add_argument(option)
     parser.add_argument("--port", type=int)
     parser.add_argument("--faults", type=json.loads, default={})
-    options, others = parser.parse_known_args()
-    print("started with", *others, flush=True)
+    options, other_words = parser.parse_known_args()
+    print("started with", *other_words, flush=True)
     if options.config:
         options.api_key = json.loads(Path(options.config).read_text())["api-key"]
-    # As with the real ones, only SGLang's plain key cannot come from the environment.
-    given = {name: os.environ.get(name) for name in KEYS} | {"SGLANG_API_KEY": options.api_key}
-    keys = {name: key for name, key in given.items() if key}
-    model = options.model_path or next(word for word in others if Path(word).is_dir())
+    # As with the real servers, every key but SGLang's key for sampling comes from the environment.
+    all_keys = {name: os.environ.get(name) for name in KEYS} | {"SGLANG_API_KEY": options.api_key}
+    keys = {name: key for name, key in all_keys.items() if key}
+    model = options.model_path or next(word for word in other_words if Path(word).is_dir())
     middleware = options.middleware and pkgutil.resolve_name(options.middleware)
     serve(options.kind, model, options.port, options.faults, keys, middleware)

@@ -1,4 +1,4 @@
-"""The real model behind a stand-in server, and the requests that it refuses."""
+"""The real model behind a stand-in server, and the checks that it makes of a request."""
 
 import base64
 import io
@@ -14,65 +14,78 @@ from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import merged
 
-# What a model's generation config may set, and a real server then applies unless told otherwise.
+# A real server applies such defaults from the generation config, unless a request overrides them.
 MODEL_DEFAULTS = {"top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}
-# The servers' own limit on a sample, which is below a tiny model's.
+# This is the servers' limit on the tokens of a sample. It is lower than a tiny model's context.
 LONGEST = 256
 
 
 class Refusal(Exception):
+    """An error that the stand-in sends as an HTTP reply with this status and message."""
+
     def __init__(self, status, message):
-        self.status, self.message = status, message
+        self.status = status
+        self.message = message
 
 
 class Model:
-    """Samples a token at a time, so that a pause can come between any two."""
+    """A model that samples one token per call, so that a pause can come between any two."""
 
     def __init__(self, folder):
-        self.folder, self.architecture = folder, Architecture.read(folder)
+        self.folder = folder
+        self.architecture = Architecture.read(folder)
         self.decoder = Decoder(self.architecture, torch.float32, torch.device("cpu"), 1e8)
         self.load(folder)
 
     def load(self, folder):
+        """Load the weights of every safetensors file in a folder."""
         files = list(Path(folder).glob("*.safetensors"))
         if not files:
             raise Refusal(400, f"Cannot find any model weights with `{folder}`")
         for file in files:
-            self.take(load_file(file).items())
+            self.load_tensors(load_file(file).items())
 
     def load_adapter(self, folder):
-        adapter, model = read_adapter(folder, self.architecture), self.architecture
+        """Load the starting weights again, with the PEFT adapter in a folder merged in."""
+        model = self.architecture
+        adapter = read_adapter(folder, model)
         base = load_file(self.folder / "model.safetensors").items()
-        self.take(merged(base, adapter.lora.table(model), adapter.factors(model)))
+        self.load_tensors(merged(base, adapter.lora.table(model), adapter.factors(model)))
 
-    def take(self, weights):
+    def load_tensors(self, weights):
+        """Load pairs of a name and a tensor, and refuse an unknown name or a wrong shape."""
         try:
             self.decoder.load(weights)
         except (KeyError, RuntimeError) as error:
             raise Refusal(400, f"Failed to load weights: {error}") from error
 
     def check(self, ids, limit, settings):
+        """Refuse a bad prompt, and a request that leaves a default of the model in force."""
         if not ids or not all(
             type(id_) is int and 0 <= id_ < self.architecture.vocab for id_ in ids
         ):
             raise Refusal(400, "the prompt is empty or out of vocabulary")
         if len(ids) + limit > LONGEST:
             raise Refusal(400, "the request exceeds the model's maximum context length")
-        given = MODEL_DEFAULTS | settings
-        assert given["top_p"] == given["repetition_penalty"] == 1
-        assert given["top_k"] in (-1, 0) or (given["top_k"], limit) == (1, 1)  # a sign of life
+        effective = MODEL_DEFAULTS | settings
+        assert effective["top_p"] == effective["repetition_penalty"] == 1
+        is_health_check = effective["top_k"] == limit == 1
+        assert effective["top_k"] in (-1, 0) or is_health_check
 
     def next_token(self, ids, temperature, seed, untempered):
+        """Return the next token and its logprob, which is at temperature 1 if `untempered`."""
         request = Request(np.array(ids), 1, temperature, (), seed * LONGEST + len(ids))
         logits = []
         with self.decoder.model.lm_head.register_forward_hook(lambda *io: logits.append(io[2])):
             ((_, completion),) = self.decoder.advance([(0, request)])
-        (token,), (logprob,) = completion.ids, completion.logprobs
+        (token,) = completion.ids
+        (logprob,) = completion.logprobs
         return token, logits[0].flatten().log_softmax(0)[token].item() if untempered else logprob
 
     def routes_as_npy(self, ids):
-        """As vLLM sends them, which it cannot on a CPU."""
+        """Return the experts' routes for these ids in vLLM's encoding, a base64 .npy file."""
         request = Request(np.array(ids[:-1]), 1, 0.0, (), 0, routes=self.architecture.route_shape)
         ((_, completion),) = self.decoder.advance([(0, request)])
-        np.save(file := io.BytesIO(), completion.routed_experts)
+        file = io.BytesIO()
+        np.save(file, completion.routed_experts)
         return base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""What both kinds of stand-in server keep and do, and the faults that they can play."""
+"""The behaviour that the vLLM and SGLang stand-ins share, and the faults that both can have."""
 
 import os
 import threading
@@ -8,16 +8,54 @@ import torch
 
 from tests.support.stand_in_model import Refusal
 
+# A run sends each server this many requests before training, to check its logprobs.
+PROBE_REQUESTS = 4
+
 
 class Routes:
-    """A method serves the route of its name."""
+    """The state and the routes that both kinds of stand-in share.
+
+    A request is served by the method whose name is its path, with `_` for each `/`.
+
+    These keys of `faults` make a stand-in misbehave. A number N counts its sampling requests.
+
+        exit_after: The process exits at the first request after the Nth.
+        silent_after: Requests after the Nth get no answer.
+        error_at, abort_at, cut_at: Request N gets status 500, is aborted, or gets half a reply.
+        delay: Each request waits this many seconds.
+        hold_at_token: A request that has this many tokens waits until new weights have come.
+        untempered: Logprobs leave the temperature out.
+        version: The server reports this version of itself.
+        no_labels: Replies do not say which weights sampled them.
+        no_dev_mode: vLLM lacks its routes for weight updates.
+        quotes_headers: Every reply is an error page that quotes the request's headers.
+        restart: At the next request, SGLang forgets its label and its adapters.
+        exit_in_update: The process exits when weights arrive.
+        refuse_weights: Broadcast weights are refused.
+        refuse_group: vLLM refuses to join a broadcast group, with this message.
+        exit_at_sleep, refuse_sleep: Once training has begun, a request to sleep makes the process
+            exit, or is refused.
+        no_template: A teacher cannot render a chat.
+        ignores_named_tokens: A vLLM teacher ignores `logprob_token_ids`.
+    """
 
     def __init__(self, model, faults, keys):
-        self.model, self.faults, self.keys, self.lock = model, faults, keys, threading.Lock()
-        self.version, self.adapters = "default", []
-        self.requests, self.running, self.most_running, self.prompts = 0, 0, 0, []
-        self.group, self.updating, self.paused, self.asleep = None, False, False, False
-        self.turn = threading.Condition()
+        self.model = model
+        self.faults = faults
+        self.keys = keys
+        self.label = "default"
+        self.adapters = []
+        self.group = None
+        self.updating = False
+        self.paused = False
+        self.asleep = False
+        # The model is used only under this condition's lock. It is notified when a pause ends.
+        self.model_lock = threading.Condition()
+        self.counters_lock = threading.Lock()
+        self.running = 0
+        self.most_running = 0
+        self.held = 0
+        self.prompts = []
 
     def health(self):
         return {}
@@ -26,45 +64,54 @@ class Routes:
         self.faults.update(faults)
         return {}
 
-    def statistics(self):
-        return {"most_running": self.most_running, "prompts": self.prompts}
+    def set_keys(self, **keys):
+        self.keys = keys
+        return {}
 
-    def require(self, variable, authorization):
+    def statistics(self):
+        """Return the peak of concurrent requests, how many were held, and all requests' prompts."""
+        return {"most_running": self.most_running, "held": self.held, "prompts": self.prompts}
+
+    def require_key(self, variable, authorization):
+        """Refuse a request whose Authorization header lacks the key, if the server has that key."""
         if (key := self.keys.get(variable)) and authorization != f"Bearer {key}":
             raise Refusal(401, "Unauthorized")
 
     def set_paused(self, paused):
-        with self.turn:
+        """Pause or resume sampling, and clear the KV cache."""
+        with self.model_lock:
             self.paused = paused
             self.model.decoder.clear()
-            self.turn.notify_all()
+            self.model_lock.notify_all()
         return {}
 
     def set_asleep(self, asleep):
-        """A real server's weights are then garbage."""
-        if self.faults.get("exit_at_sleep") and self.requests > 4:
+        """Go to sleep or wake up. Sleep zeroes the weights, since a real server loses them."""
+        has_training_begun = len(self.prompts) > PROBE_REQUESTS
+        if self.faults.get("exit_at_sleep") and has_training_begun:
             os._exit(1)
-        if asleep and self.faults.get("refuse_sleep") and self.requests > 4:
+        if asleep and self.faults.get("refuse_sleep") and has_training_begun:
             raise Refusal(400, "the memory was not released")
         self.asleep = asleep
-        print("sleep" if asleep else "wake", flush=True)
-        for parameter in self.model.decoder.model.parameters() if asleep else ():
-            parameter.data.zero_()
+        if asleep:
+            for parameter in self.model.decoder.model.parameters():
+                parameter.data.zero_()
         return {}
 
-    def take_weights(self):
+    def before_loading_weights(self):
+        """Assert that the weights may change now."""
         assert self.paused, "the weights changed under running requests and their cache"
         assert not self.asleep, "weights came to a server that sleeps"
         if self.faults.get("exit_in_update"):
             os._exit(1)
 
-    def sample(self, ids, limit, settings, seed):
-        """The ids, their logprobs, why they ended, and the weights that sampled each."""
-        with self.lock:
-            self.requests += 1
-            number, self.running = self.requests, self.running + 1
+    def sample(self, prompt, limit, settings, seed):
+        """Sample a response, and return its ids, logprobs, finish reason and weights' labels."""
+        with self.counters_lock:
+            self.prompts.append(prompt)
+            number = len(self.prompts)
+            self.running += 1
             self.most_running = max(self.most_running, self.running)
-            self.prompts.append(ids)
         try:
             if number > self.faults.get("exit_after", number):
                 os._exit(1)
@@ -75,34 +122,45 @@ class Routes:
                 raise Refusal(500, "EngineCore encountered an issue")
             if number == self.faults.get("abort_at"):
                 return [7], [-1.0], "abort", []
-            self.model.check(ids, limit, settings)
-            new, logprobs, spans = [], [], []
-            while len(new) < limit:
-                time.sleep(self.faults.get("token_delay", 0))
-                with self.turn:
-                    self.turn.wait_for(lambda: not self.paused)
-                    assert not self.updating, "sampled from half-updated weights"
-                    assert not self.asleep, "sampled while asleep"
-                    token, logprob = self.model.next_token(
-                        ids + new, settings["temperature"], seed, self.faults.get("untempered")
-                    )
-                    spans.append({"version": self.version, "start": len(new), "end": len(new) + 1})
-                new.append(token)
-                logprobs.append(logprob)
-                if token in settings["stop_token_ids"]:
-                    return new, logprobs, "stop", spans
-            return new, logprobs, "length", spans
+            self.model.check(prompt, limit, settings)
+            ids, logprobs, reason, spans = self._decode(prompt, limit, settings, seed)
+            return ids, logprobs, reason, None if self.faults.get("no_labels") else spans
         finally:
-            with self.lock:
+            with self.counters_lock:
                 self.running -= 1
 
+    def _decode(self, prompt, limit, settings, seed):
+        ids = []
+        logprobs = []
+        spans = []
+        while len(ids) < limit:
+            time.sleep(0)  # This lets a waiting request, such as a pause, take the lock.
+            with self.model_lock:
+                if len(ids) == self.faults.get("hold_at_token"):
+                    self.held += 1
+                    self.model_lock.wait_for(lambda: self.label != spans[0]["version"])
+                self.model_lock.wait_for(lambda: not self.paused)
+                assert not self.updating, "sampled from half-updated weights"
+                assert not self.asleep, "sampled while asleep"
+                token, logprob = self.model.next_token(
+                    prompt + ids, settings["temperature"], seed, self.faults.get("untempered")
+                )
+                spans.append({"version": self.label, "start": len(ids), "end": len(ids) + 1})
+            ids.append(token)
+            logprobs.append(logprob)
+            if token in settings["stop_token_ids"]:
+                return ids, logprobs, "stop", spans
+        return ids, logprobs, "length", spans
+
     def receive(self, names, dtypes, shapes, broadcast):
+        """Receive each listed tensor with the function `broadcast`, and load it into the model."""
         if not self.updating or self.faults.get("refuse_weights"):
             raise Refusal(400, "weights must come between the start and the end of an update")
-        self.take_weights()
+        self.before_loading_weights()
         for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
             try:
-                broadcast(tensor := torch.empty(shape, dtype=getattr(torch, dtype)))
+                broadcast(tensor)
             except RuntimeError as error:
                 raise Refusal(400, f"Failed to receive weights: {error}") from error
-            self.model.take([(name, tensor)])
+            self.model.load_tensors([(name, tensor)])

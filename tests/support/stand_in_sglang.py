@@ -1,4 +1,4 @@
-"""The stand-in's routes as SGLang has them."""
+"""The routes of the SGLang stand-in."""
 
 from datetime import timedelta
 from pathlib import Path
@@ -11,16 +11,19 @@ from tests.support.stand_in_routes import Routes
 
 
 class Sglang(Routes):
+    """SGLang's routes for sampling and for weight updates, each as a method of its name."""
+
     def authorise(self, route, authorization):
+        """Refuse a request that lacks the key which SGLang demands on its route."""
         if route in ("generate", "server_info", "model_info"):
-            self.require("SGLANG_API_KEY", authorization)
+            self.require_key("SGLANG_API_KEY", authorization)
         elif any(word in route for word in ("weight", "generation", "memory", "lora")):
             if "SGLANG_ADMIN_API_KEY" not in self.keys:
                 raise Refusal(403, "this server was started without an admin API key")
-            self.require("SGLANG_ADMIN_API_KEY", authorization)
+            self.require_key("SGLANG_ADMIN_API_KEY", authorization)
 
     def model_info(self):
-        return {"weight_version": self.version, "model_path": str(self.model.folder)}
+        return {"weight_version": self.label, "model_path": str(self.model.folder)}
 
     def server_info(self):
         return {
@@ -32,7 +35,7 @@ class Sglang(Routes):
             "tp_size": 1,
             "pp_size": 1,
             "dp_size": 1,
-            "version": "1.0.1",
+            "version": self.faults.get("version", "1.0.1"),
             "enable_lora": True,
             "lora_target_modules": ["all"],
             "max_lora_rank": 16,
@@ -40,7 +43,8 @@ class Sglang(Routes):
 
     def generate(self, input_ids, sampling_params, return_logprob=False, lora_path=None):
         if self.faults.pop("restart", False):
-            self.version, self.adapters = "default", []
+            self.label = "default"
+            self.adapters = []
         if lora_path and lora_path not in self.adapters:
             raise Refusal(400, f"Got LoRA adapter that has never been loaded: {lora_path}")
         known = {
@@ -56,15 +60,16 @@ class Sglang(Routes):
             raise Refusal(400, f"unknown sampling parameters {unknown}")
         if sampling_params.get("top_k") == 0:
             raise Refusal(400, "top_k must be -1 (disable) or at least 1")
-        limit, seed = sampling_params.get("max_new_tokens", 128), sampling_params["sampling_seed"]
+        limit = sampling_params.get("max_new_tokens", 128)
+        seed = sampling_params["sampling_seed"]
         if len(input_ids) > LONGEST - 6 or len(input_ids) + limit > LONGEST:
             raise Refusal(400, "the input is too long")
-        limit = min(limit, LONGEST - 2 - len(input_ids))  # what its cache has room for
-        ids, values, reason, spans = self.sample(input_ids, limit, sampling_params, seed)
+        limit = min(limit, LONGEST - 2 - len(input_ids))  # Its cache has no room for more.
+        ids, logprobs, reason, spans = self.sample(input_ids, limit, sampling_params, seed)
         details = {"finish_reason": {"type": reason}, "weight_versions": spans}
         rows = {
             "output_token_logprobs": [
-                [value, id_, None] for value, id_ in zip(values, ids, strict=True)
+                [logprob, id_, None] for logprob, id_ in zip(logprobs, ids, strict=True)
             ]
         }
         return {
@@ -75,11 +80,11 @@ class Sglang(Routes):
 
     def update_weight_version(self, new_version, abort_all_requests=True):
         assert not abort_all_requests
-        self.version = new_version
+        self.label = new_version
         return {"success": True}
 
     def load_lora_adapter(self, lora_name, lora_path):
-        """Only the newest is in effect, so a run may have no staleness."""
+        """Load an adapter. All requests then use it, so tests with adapters have no staleness."""
         assert lora_name not in self.adapters
         assert len(self.adapters) < 2, "old adapters pile up"
         self.model.load_adapter(Path(lora_path))
@@ -108,9 +113,9 @@ class Sglang(Routes):
         return self.set_asleep(False)
 
     def update_weights_from_disk(self, model_path, weight_version=None):
-        self.take_weights()
+        self.before_loading_weights()
         self.model.load(model_path)
-        self.version = weight_version or self.version
+        self.label = weight_version or self.label
         return {"success": True, "message": "Succeeded to update model weights."}
 
     def init_weights_update_group(
@@ -146,7 +151,7 @@ class Sglang(Routes):
         self.receive(
             names, dtypes, shapes, lambda tensor: dist.broadcast(tensor, 0, self.group[group_name])
         )
-        self.version = weight_version or self.version
+        self.label = weight_version or self.label
         return {"success": True, "message": "Success"}
 
     def end_weight_update(self):

@@ -1,4 +1,4 @@
-"""The routes of vLLM and SGLang that a teacher is asked through, answered by Transformers."""
+"""Stand-ins for a distillation teacher on vLLM or SGLang, which score tokens with Transformers."""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -8,9 +8,10 @@ from tests.support.stand_in_routes import Routes
 
 
 class Teacher(Routes):
-    """The routes that both servers have."""
+    """The routes for a teacher that vLLM and SGLang have in common."""
 
     OWNER = ""
+    DETOKENIZED_FIELD = ""
 
     def __init__(self, model, faults, keys):
         super().__init__(model, faults, keys)
@@ -18,13 +19,14 @@ class Teacher(Routes):
         self.tokenizer = AutoTokenizer.from_pretrained(model.folder)
 
     def authorise(self, route, authorization):
-        """It was started without a key."""
+        """Accept every request, like a server that was started without a key."""
 
     def v1_models(self):
         return {"data": [{"id": "teacher", "owned_by": self.OWNER, "max_model_len": LONGEST}]}
 
     def detokenize(self, tokens, skip_special_tokens=False):
-        return {"text": self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)}
+        text = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+        return {self.DETOKENIZED_FIELD: text}
 
     def tokenize(self, messages):
         if self.faults.get("no_template"):
@@ -33,6 +35,7 @@ class Teacher(Routes):
         return {"tokens": ids}
 
     def v1_completions(self, model, prompt, max_tokens, temperature, logit_bias):
+        """Answer a request that forces one token, with whether the response stops at it."""
         (forced,) = map(int, logit_bias)
         stops = forced == self.scorer.generation_config.eos_token_id
         return {
@@ -42,29 +45,41 @@ class Teacher(Routes):
 
     @torch.no_grad()
     def next_logprobs(self, ids):
-        """[positions, vocabulary], for the token after each position."""
+        """Return the logprobs of the token after each position, as [positions, vocabulary]."""
         return self.scorer(torch.tensor([ids])).logits[0].log_softmax(dim=1).tolist()
 
 
 class VllmTeacher(Teacher):
+    """The routes by which vLLM scores given tokens."""
+
     OWNER = "vllm"
+    DETOKENIZED_FIELD = "prompt"
+
+    def version(self):
+        return {"version": self.faults.get("version", "0.35.0")}
 
     def v1_completions(self, prompt, **body):
         if "logit_bias" in body:
             return super().v1_completions(prompt=prompt, **body)
         *rows, last = self.next_logprobs(prompt)
         if "prompt_logprobs" in body:
-            given = [{t: {"logprob": row[t]}} for row, t in zip(rows, prompt[1:], strict=True)]
-            return {"choices": [{"prompt_logprobs": [None, *given]}]}
+            pairs = zip(rows, prompt[1:], strict=True)
+            scored = [{token: {"logprob": row[token]}} for row, token in pairs]
+            return {"choices": [{"prompt_logprobs": [None, *scored]}]}
         assert body["logprobs"]
         assert body["return_tokens_as_token_ids"]
-        sampled = 9
-        named = {f"token_id:{t}": last[t] for t in [sampled, *body["logprob_token_ids"]]}
+        tokens = [9]  # vLLM always includes the token that it sampled.
+        if not self.faults.get("ignores_named_tokens"):
+            tokens += body["logprob_token_ids"]
+        named = {f"token_id:{token}": last[token] for token in tokens}
         return {"choices": [{"logprobs": {"top_logprobs": [named]}}]}
 
 
 class SglangTeacher(Teacher):
+    """The routes by which SGLang scores given tokens."""
+
     OWNER = "sglang"
+    DETOKENIZED_FIELD = "text"
 
     def server_info(self):
         return {"max_req_input_len": LONGEST}
@@ -74,9 +89,9 @@ class SglangTeacher(Teacher):
     ):
         rows = self.next_logprobs(input_ids)[logprob_start_len:-1]
         first, *tokens = input_ids[logprob_start_len:]
-        given = [[row[token], token, None] for row, token in zip(rows, tokens, strict=True)]
+        scored = [[row[token], token, None] for row, token in zip(rows, tokens, strict=True)]
         named = [[[row[token], token, None] for token in token_ids_logprob] for row in rows]
-        details = {"input_token_logprobs": [[None, first, None], *given]}
+        details = {"input_token_logprobs": [[None, first, None], *scored]}
         if token_ids_logprob:
             details["input_token_ids_logprobs"] = [None, *named]
         return {"meta_info": details}

@@ -1,4 +1,4 @@
-"""The stand-in's routes as vLLM has them, and its group for a weight sync."""
+"""The routes of the vLLM stand-in, and a gloo replacement for the trainer's NCCL sender."""
 
 import base64
 from datetime import timedelta
@@ -12,11 +12,17 @@ TIMEOUT = timedelta(seconds=60)
 
 
 class Vllm(Routes):
+    """vLLM's routes for sampling and for weight updates, each as a method of its name."""
+
     DEV_ROUTES = ("collective_rpc", "pause", "resume", "get_world_size")
 
     def authorise(self, route, authorization):
+        """Refuse a request to `/v1` that lacks the key. vLLM leaves its other routes open."""
         if route.startswith("v1_"):
-            self.require("VLLM_API_KEY", authorization)
+            self.require_key("VLLM_API_KEY", authorization)
+
+    def version(self):
+        return {"version": self.faults.get("version", "0.35.0")}
 
     def v1_models(self):
         return {
@@ -27,7 +33,7 @@ class Vllm(Routes):
     def v1_completions(
         self, prompt, max_tokens=16, logprobs=None, return_token_ids=None, seed=None, **settings
     ):
-        ids, values, reason, spans = self.sample(prompt, max_tokens, settings, seed)
+        ids, token_logprobs, reason, spans = self.sample(prompt, max_tokens, settings, seed)
         choice = {
             "text": "",
             "finish_reason": reason,
@@ -35,19 +41,16 @@ class Vllm(Routes):
             "weight_versions": spans if settings.get("return_weight_versions") else None,
         }
         if self.model.architecture.experts:
-            with self.turn:
+            with self.model_lock:
                 choice["routed_experts"] = self.model.routes_as_npy(prompt + ids)
-        return {
-            "choices": [
-                choice | {"logprobs": None if logprobs is None else {"token_logprobs": values}}
-            ]
-        }
+        choice["logprobs"] = None if logprobs is None else {"token_logprobs": token_logprobs}
+        return {"choices": [choice]}
 
     def weight_info(self):
-        return {"weight_version": self.version}
+        return {"weight_version": self.label}
 
     def update_weight_version(self, new_version):
-        self.version = new_version
+        self.label = new_version
         return {"success": True, "new_version": new_version}
 
     def collective_rpc(self, method, kwargs=None):
@@ -55,7 +58,7 @@ class Vllm(Routes):
             return {"results": [str(self.updating)]}
         if method != "reload_weights":
             raise Refusal(500, f"Method {method!r} is not implemented")
-        self.take_weights()
+        self.before_loading_weights()
         self.model.load(kwargs["weights_path"])
         return {"results": [None]}
 
@@ -80,8 +83,8 @@ class Vllm(Routes):
         assert init_info.keys() == {"nccl_unique_id_b64", "rank_offset", "world_size"}
         unique_id = base64.b64decode(init_info["nccl_unique_id_b64"], validate=True)
         assert len(unique_id) == 128
-        if complaint := self.faults.get("refuse_group"):
-            raise Refusal(500, complaint)
+        if message := self.faults.get("refuse_group"):
+            raise Refusal(500, message)
         store = dist.TCPStore("127.0.0.1", int(unique_id), timeout=TIMEOUT)
         self.group = dist.ProcessGroupGloo(store, init_info["rank_offset"], init_info["world_size"])
         return {"message": "Weight transfer initialized"}
@@ -102,13 +105,13 @@ class Vllm(Routes):
     def finish_weight_update(self, weight_version=None):
         if not self.updating:
             raise Refusal(500, "finish_weight_update called without a matching start")
-        self.version = weight_version or self.version
+        self.label = weight_version or self.label
         self.updating = False
         return {"message": "Weight update finished"}
 
 
 class GlooSender:
-    """Takes the place of the trainer's `nccl.Sender`. Its unique id is the port of its store."""
+    """A replacement for `nccl.Sender` that works on CPUs. Its unique id is its store's port."""
 
     def __init__(self, library=None):
         self.store = dist.TCPStore("127.0.0.1", 0, None, True, TIMEOUT, wait_for_workers=False)
@@ -121,4 +124,5 @@ class GlooSender:
         self.group.broadcast(tensor, 0).wait()
 
     def close(self):
-        self.group = self.store = None
+        self.group = None
+        self.store = None

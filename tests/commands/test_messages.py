@@ -1,4 +1,4 @@
-"""What reaches the terminal: warnings have their prefix, and quoted text cannot command it."""
+"""Warnings get their prefix, and control characters are escaped before they reach a terminal."""
 
 import io
 import json
@@ -27,14 +27,14 @@ def test_a_script_with_no_logging_gets_escaped_warnings_with_their_prefix(monkey
     assert capsys.readouterr().err == f"warning: 100% of {ESCAPED}\n"
 
 
-def test_a_scripts_own_logging_gets_each_warning_escaped_and_nothing_is_printed(caplog, capsys):
+def test_a_script_that_sets_up_logging_gets_escaped_warnings_and_none_is_printed(caplog, capsys):
     log.warning(RAW)
     assert caplog.messages == [ESCAPED]
     assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("error", [UserError(RAW), RunError(RAW), CallFailed.by(ValueError(RAW))])
-def test_an_error_escapes_what_it_quotes(error):
+def test_an_errors_message_has_its_control_characters_escaped(error):
     assert str(error).endswith(ESCAPED)
 
 
@@ -50,7 +50,7 @@ def test_a_line_of_progress_is_escaped():
     assert output.getvalue() == "held-out reward: \\x1b[2J\n"
 
 
-def test_inspect_escapes_what_it_quotes(tmp_path):
+def test_inspect_escapes_control_characters_in_a_file_name(tmp_path):
     path = tmp_path / "\x1b]0;title\x07.jsonl"
     row = {"prompt_ids": [5], "response_ids": [6], "reward": 1, "loss_mask": [1, 1]}
     path.write_text(json.dumps(row))

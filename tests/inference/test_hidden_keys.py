@@ -16,16 +16,18 @@ KEYS = stand_in.KEYS | {"TEACHER_API_KEY": "secret-of-the-teacher"}
 HOOKS = """
 import os, pathlib, subprocess
 
-def look(kind):
+def record_environment(kind):
     seen = subprocess.check_output("env", text=True) + repr(os.environ)
-    (pathlib.Path(__file__).parent / f"{kind}_{os.getpid()}.seen").write_text(seen)
+    folder = pathlib.Path(__file__).parent
+    run = "second" if (folder / "second").exists() else "first"
+    (folder / f"{run}_{kind}_{os.getpid()}.seen").write_text(seen)
 
 def reward(completions):
-    look("reward")
+    record_environment("reward")
     return [0] * len(completions)
 
 def keep(group):
-    look("filter")
+    record_environment("filter")
     return group
 
 class Shell:
@@ -33,21 +35,22 @@ class Shell:
         return prompt
 
     def step(self, response):
-        look("environment")
+        record_environment("environment")
         return None, 0, True
 """
 
 
 def _train_from_a_script(configs):
+    """Return each run's number of steps, the keys in the environment afterwards, and stderr."""
     os.environ.update(KEYS, JUDGE_API_KEY="for-the-judge")
     with contextlib.redirect_stderr(io.StringIO()) as errors:
         steps = [len(megatron_rl.train(config)) for config in configs]
     return steps, {name: os.environ.get(name) for name in KEYS}, errors.getvalue()
 
 
-def test_hooks_have_no_keys_while_the_servers_get_them_in_two_runs(served, tmp_path):
-    """The filter runs in the rank in the first run, and in the loader's process in the second."""
-    hooks = tmp_path / "looking.py"
+def test_in_two_runs_of_one_script_the_servers_get_their_keys_and_hooks_do_not(served, tmp_path):
+    """The second run has asynchronous rollouts, which may run the filter in another process."""
+    hooks = tmp_path / "hooks.py"
     hooks.write_text(HOOKS)
     rollout = {"filters": [f"{hooks}:keep"], "groups_per_step": 1, "group_size": 2}
     first = served("vllm", {}, rewards=[f"{hooks}:reward"], rollout=rollout, train={"steps": 5})
@@ -64,14 +67,19 @@ def test_hooks_have_no_keys_while_the_servers_get_them_in_two_runs(served, tmp_p
     assert keys_afterwards == KEYS
     assert "warning: no learning signal for 5 steps" in errors
     seen = sorted(tmp_path.glob("*.seen"))
-    kinds = [path.name.partition("_")[0] for path in seen]
-    assert kinds == ["environment", "filter", "filter", "reward"]
+    assert {path.name.rpartition("_")[0] for path in seen} == {
+        "first_filter",
+        "first_reward",
+        "second_environment",
+        "second_filter",
+    }
     for path in seen:
         assert "for-the-judge" in path.read_text()
         assert not [name for name in KEYS if name in path.read_text()]
 
 
 def _launch_ranks_from_the_command_line():
+    """Return the keys that torchrun's ranks would inherit from the launcher."""
     from torch.distributed import run as torchrun
 
     inherited = {}
@@ -82,5 +90,5 @@ def _launch_ranks_from_the_command_line():
     return {name: inherited.get(name) for name in KEYS}
 
 
-def test_the_ranks_of_nproc_are_given_the_keys():
+def test_the_ranks_that_nproc_starts_are_given_the_keys():
     assert run_ranks(1, _launch_ranks_from_the_command_line) == [KEYS]

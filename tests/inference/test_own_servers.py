@@ -1,7 +1,12 @@
-"""A run that starts its servers itself. `tests/servers` does so with real ones."""
+"""The servers that a run starts for itself: their commands, keys, GPUs, sleep and end.
 
+`tests/servers/test_own_and_lost.py` has such a run with real servers.
+"""
+
+import contextlib
 import json
 import os
+import re
 import signal
 import sys
 from types import SimpleNamespace
@@ -18,129 +23,158 @@ from megatron_rl.inference.servers.own import OwnServers
 from megatron_rl.inference.servers.placement import Placement, place_servers
 from megatron_rl.inference.servers.vllm_middleware.megatron_rl_vllm_auth import RequireApiKey
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.orchestrator.run import Run
-from tests.servers.training import assert_on_policy, train
-from tests.support import stand_in
+from tests.servers.training import LARGE_UPDATES, after_each_step, assert_on_policy, train
+from tests.support import stand_in, stand_in_proxy
 from tests.support.commands import ROOT, wait_until
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import merge, sampling_config
 
-STAND_IN = [sys.executable, "-m", "tests.support.stand_in"]
+PROXY = stand_in_proxy.__file__
 
 
 @pytest.fixture
 def configure(tiny_model, prompts, tmp_path):
-    def make(kind, *options, **changes):
-        settings = {
-            "rollout": {"source": kind},
-            "server": {"command": [*STAND_IN, kind, *options]},
-            "rewards": ["tests.support.hooks:noisy"],
-            "optimizer": {"lr": 0.03},
-        }
+    """Return a function that makes the config of a run which starts servers of a given kind."""
+
+    def make(kind, **changes):
+        settings = LARGE_UPDATES | {"rollout": {"source": kind, "max_new_tokens": 3}}
         return sampling_config(tiny_model(), prompts, tmp_path / "run", **merge(settings, changes))
 
     return make
 
 
-def _train(config):
-    train(config, keys={"PYTHONPATH": str(ROOT)})
+@pytest.fixture
+def server_command(tiny_model, tmp_path):
+    """Return a function that starts a stand-in for each dict of faults, and returns a command.
+
+    Each server that a run starts with that command is a proxy of one of those stand-ins.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start(kind, *faults_by_server):
+            urls = [
+                stack.enter_context(stand_in.serving(kind, tiny_model(), **faults))
+                for faults in faults_by_server
+            ]
+            return [sys.executable, "-I", "-S", PROXY, str(tmp_path), ",".join(urls)]
+
+        yield start
 
 
-def _train_and_look(config, then_die=False):
-    """Notes each server's process id, command line, keys and addresses."""
-    report = Run.report
+def running_servers():
+    """Return the processes of the servers that this rank has started, and that are still alive."""
+    servers = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.cmdline()[1:4] == ["-I", "-S", PROXY]:
+                servers.append(child)
+    return servers
 
-    def look(run, metrics):
-        report(run, metrics)
-        children = psutil.Process().children(recursive=True)
-        found = [
+
+def _train_and_describe_servers(config, then_die=False):
+    """After each step, write each server's process id, command, keys and addresses to a file."""
+
+    def describe_servers(_):
+        servers = [
             {
-                "pid": child.pid,
-                "command": child.cmdline(),
-                "keys": [value for name, value in child.environ().items() if "_API_KEY" in name],
-                "hosts": [each.laddr.ip for each in child.net_connections() if not each.raddr],
+                "pid": server.pid,
+                "command": server.cmdline(),
+                "keys": [value for name, value in server.environ().items() if "_API_KEY" in name],
+                "hosts": [
+                    connection.laddr.ip
+                    for connection in server.net_connections()
+                    if connection.status == psutil.CONN_LISTEN
+                ],
             }
-            for child in children
-            if "tests.support.stand_in" in child.cmdline()
+            for server in running_servers()
         ]
-        if found:
-            (config.output_dir.parent / "found.json").write_text(json.dumps(found))
+        (config.output_dir.parent / "servers.json").write_text(json.dumps(servers))
         if then_die:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with mock.patch.object(Run, "report", look):
-        _train(config)
+    with after_each_step(describe_servers):
+        train(config, {})
 
 
-def assert_ended(found):
-    def is_gone(pid):
+def assert_ended(servers):
+    def has_ended(pid):
         try:
             return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
-    assert found
-    wait_until(lambda: all(is_gone(each["pid"]) for each in found), 10)
+    assert servers
+    wait_until(lambda: all(has_ended(server["pid"]) for server in servers), 10)
 
 
 @pytest.mark.slow
-def test_they_start_with_fresh_keys_sleep_through_training_and_end(configure, tmp_path):
-    config = configure("sglang", server={"devices": [0, 1]}, parallel={"tensor": 2})
-    run_ranks(2, _train_and_look, config)
+def test_servers_start_with_fresh_keys_sleep_during_training_and_end_with_the_run(
+    configure, server_command, tmp_path
+):
+    server = {"command": server_command("sglang", {}, {}), "devices": [0, 1]}
+    config = configure("sglang", server=server, parallel={"tensor": 2})
+    run_ranks(2, _train_and_describe_servers, config)
     assert_on_policy(config.output_dir)
-    found = json.loads((tmp_path / "found.json").read_text())
-    assert_ended(found)
-    assert [host for each in found for host in each["hosts"]] == ["127.0.0.1"] * 2
-    words = [word for each in found for word in each["command"]]
-    ports = {int(w.partition("=")[2]) for w in words if w.startswith(("--port=", "--nccl-port="))}
+    servers = json.loads((tmp_path / "servers.json").read_text())
+    assert_ended(servers)
+    assert [host for server in servers for host in server["hosts"]] == ["127.0.0.1"] * 2
+    words = [word for server in servers for word in server["command"]]
+    port_options = [word for word in words if word.startswith(("--port=", "--nccl-port="))]
+    ports = {int(option.partition("=")[2]) for option in port_options}
     assert len(ports) == 4
-    assert max(ports) < 22_000  # from there on, any other SGLang on the node may draw one
+    assert max(ports) < 22_000  # Another SGLang on the node may pick any port from there on.
     written = [path.read_bytes() for path in config.output_dir.rglob("*") if path.is_file()]
-    assert len(set(found[0]["keys"])) == 2
-    for key in found[0]["keys"]:
+    assert len(set(servers[0]["keys"])) == 2
+    for key in servers[0]["keys"]:
         assert len(key) == 64
-        assert key not in str([*written, *(each["command"] for each in found)])
+        assert key not in str([*written, *words])
     for log in (config.output_dir / "servers").iterdir():
-        naps = [line for line in log.read_text().splitlines() if line in ("sleep", "wake")]
-        # Before the model loads, after the probe, and after each of three steps' sampling.
-        assert naps == ["sleep"] + ["wake", "sleep"] * 4
+        events = [line for line in log.read_text().splitlines() if line in ("sleep", "wake")]
+        # A server sleeps before the model loads, after its logprobs are checked, and in each step.
+        assert events == ["sleep"] + ["wake", "sleep"] * 4
 
 
 @pytest.mark.slow
-def test_they_end_with_a_trainer_that_is_killed_and_keep_the_users_options(configure, tmp_path):
-    config = configure("vllm", "--dtype=auto", rollout={"max_staleness": 1})
-    assert rank_errors(1, _train_and_look, config, True) == [None]
-    assert_ended(json.loads((tmp_path / "found.json").read_text()))
+def test_servers_keep_the_users_options_and_end_when_the_trainer_is_killed(
+    configure, server_command, tmp_path
+):
+    command = [*server_command("vllm", {}), "--dtype=auto"]
+    config = configure("vllm", server={"command": command}, rollout={"max_staleness": 1})
+    assert rank_errors(1, _train_and_describe_servers, config, True) == [None]
+    assert_ended(json.loads((tmp_path / "servers.json").read_text()))
     log = (config.output_dir / "servers" / "0.log").read_text()
     assert "--dtype=auto --tensor-parallel-size=1 --logprobs-mode=processed_logprobs" in log
     assert "float32" not in log
-    assert "sleep" not in log
+    assert "sleep" not in log.split()
 
 
 @pytest.mark.parametrize(
-    ("command", "words"),
+    ("command", "message"),
     [
         ("sh -c 'echo out of memory, key $VLLM_API_KEY; exit 3'", r"key \$VLLM_API_KEY\n.*with 3"),
         ("no-such-program serve", r"no-such-program: .*not found\n.*server.command"),
-        (
-            [*STAND_IN, "vllm", '--faults={"exit_at_sleep": true}'],
-            r"(?s)0.log:.*started with.*no server is left",
-        ),
     ],
-    ids=["fails at once", "not installed", "dies later"],
+    ids=["exits at once", "not installed"],
 )
-def test_a_failure_shows_the_log(command, words, configure):
-    config = configure("vllm", server={"command": command, "retries": 1})
+def test_a_server_that_fails_to_start_has_this_runs_log_shown(
+    command, message, configure, tmp_path
+):
+    config = configure("vllm", server={"command": command})
     (config.output_dir / "servers").mkdir(parents=True)
     (config.output_dir / "servers" / "0.log").write_text("an earlier run's error\n")
-    (error,) = rank_errors(1, _train, config)
-    assert "an earlier run's" not in str(error)
-    with pytest.raises(RuntimeError, match=words):
-        raise error
+    with pytest.raises(RuntimeError, match=message) as raised:
+        OwnServers(config, tmp_path, torch.float32, Placement([[0]], False))
+    assert "an earlier run's" not in str(raised.value)
+
+
+def test_a_server_that_dies_during_the_run_has_its_log_shown(configure, server_command):
+    command = server_command("vllm", {"exit_at_sleep": True})
+    (error,) = rank_errors(1, train, configure("vllm", server={"command": command, "retries": 1}))
+    assert re.search(r"0\.log:.*the engine has died.*no server is left", str(error), re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    ("options", "given"),
+    ("options", "port_options"),
     [
         ("", 1),
         ("--nccl-port 9", 1),
@@ -149,13 +183,13 @@ def test_a_failure_shows_the_log(command, words, configure):
         ("--data-parallel-size 2", 0),
     ],
 )
-def test_sglang_gets_a_port_for_its_ranks_unless_it_has_one_or_needs_several(
-    options, given, configure, tmp_path
+def test_sglang_gets_an_nccl_port_unless_the_user_set_one_or_it_has_replicas(
+    options, port_options, configure, tmp_path
 ):
     config = configure("sglang", server={"command": f"sh -c 'echo $@' sh {options}"})
     with pytest.raises(RuntimeError, match="--tp-size=1") as failure:
         OwnServers(config, tmp_path, torch.float32, Placement([[0]], False, None))
-    assert str(failure.value).count("--nccl-port") == given
+    assert str(failure.value).count("--nccl-port") == port_options
 
 
 def _printed_by(script, kind, configure, tmp_path, options="", **server):
@@ -189,21 +223,23 @@ def test_servers_do_not_inherit_the_trainers_tuning(configure, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("sync", "trainers", "servers"),
+    ("sync", "trainer_value", "server_value"),
     [("collective", None, "-2"), ("collective", "0", "0"), ("disk", None, "")],
 )
 def test_sglang_uses_cumem_as_the_trainer_does_if_they_broadcast(
-    sync, trainers, servers, configure, tmp_path, monkeypatch
+    sync, trainer_value, server_value, configure, tmp_path, monkeypatch
 ):
     monkeypatch.delenv("NCCL_CUMEM_ENABLE", raising=False)
-    if trainers:
-        monkeypatch.setenv("NCCL_CUMEM_ENABLE", trainers)
+    if trainer_value:
+        monkeypatch.setenv("NCCL_CUMEM_ENABLE", trainer_value)
     script = "echo [$NCCL_CUMEM_ENABLE]"
-    assert f"[{servers}]" in _printed_by(script, "sglang", configure, tmp_path, weight_sync=sync)
+    assert f"[{server_value}]" in _printed_by(
+        script, "sglang", configure, tmp_path, weight_sync=sync
+    )
 
 
-# Serves with the standard library alone, as if megatron_rl were not installed. It has also mapped
-# a file with the name of NCCL's library.
+# This server has only the standard library, as if megatron_rl were not installed in its
+# environment. It also maps a file that has the name of NCCL's library.
 BARE_VLLM = """
 import asyncio, http.server, mmap, pkgutil, sys
 
@@ -232,6 +268,7 @@ http.server.HTTPServer(("127.0.0.1", int(options["--port"])), Handler).serve_for
 
 @pytest.fixture
 def bare_vllm(configure, tmp_path, monkeypatch):
+    """Start `BARE_VLLM` as a run's own server."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     (tmp_path / "server.py").write_text(BARE_VLLM)
     (tmp_path / "libnccl.so.2").write_text("not empty")
@@ -263,32 +300,23 @@ def test_the_servers_nccl_library_is_found(bare_vllm, tmp_path):
     assert bare_vllm.nccl_library() == str(tmp_path.resolve() / "libnccl.so.2")
 
 
-# Only the first of the two servers refuses to sleep. `mkdir` succeeds once.
-ONE_REFUSES_SLEEP = """
-mkdir "$0" && exec "$@" '--faults={"refuse_sleep": true}'
-exec "$@"
-"""
-
-
 def _train_and_count_servers(config):
     """Return how many servers were alive at each step's training pass."""
     take_step = Trainable.apply
     counts = []
 
     def count_then_step(*arguments):
-        children = psutil.Process().children()
-        alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-        counts.append(sum("tests.support.stand_in" in child.cmdline() for child in alive))
+        counts.append(len(running_servers()))
         take_step(*arguments)
 
     with mock.patch.object(Trainable, "apply", count_then_step):
-        _train(config)
+        train(config)
     return counts
 
 
 @pytest.mark.slow
-def test_a_server_that_will_not_sleep_is_ended_before_training(configure, tmp_path):
-    command = ["sh", "-c", ONE_REFUSES_SLEEP, str(tmp_path / "first"), *STAND_IN, "sglang"]
+def test_a_server_that_will_not_sleep_is_ended_before_training(configure, server_command):
+    command = server_command("sglang", {"refuse_sleep": True}, {})
     config = configure("sglang", server={"command": command, "devices": [0, 1]})
     assert run_ranks(1, _train_and_count_servers, config) == [[1, 1, 1]]
     assert_on_policy(config.output_dir)
@@ -296,7 +324,7 @@ def test_a_server_that_will_not_sleep_is_ended_before_training(configure, tmp_pa
 
 @pytest.fixture
 def place(configure, monkeypatch):
-    """For Qwen3-1.7B on four ranks, of a node that claims eight GPUs."""
+    """Return a function that places servers for four ranks, on a node that claims eight GPUs."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
 
@@ -310,7 +338,7 @@ def place(configure, monkeypatch):
 
 
 def test_servers_share_the_trainers_gpus_unless_given_others(place):
-    # 1.72e9 parameters keep 6 + 12 / 4 bytes each on a GPU, which is 0.19 of it.
+    # The trainer keeps 6 + 12 / 4 bytes for each of 1.72e9 parameters, which is 0.19 of a GPU.
     assert place(server={"tensor_parallel": 2}) == ([[0, 1], [2, 3]], True, 0.66, 256)
     apart = place(server={"devices": [4, 7]}, rollout={"max_staleness": 1})
     assert apart == ([[4], [7]], False, None, 256)
@@ -325,14 +353,14 @@ def test_a_hybrid_runs_no_more_sequences_than_it_has_states_for(place):
 
 
 def test_a_shared_gpu_must_hold_the_cache_of_the_longest_sample(place):
-    # That leaves 2.9 GB for the cache, and a token takes 115 kB.
+    # A GPU of 28 GB leaves 2.9 GB for the cache, and a token takes 115 kB.
     assert place(gigabytes=28, rollout={"max_new_tokens": 24_000}).sleeps
     with pytest.raises(UserError, match="the cache for a sample of 26,000 tokens"):
         place(gigabytes=28, rollout={"max_new_tokens": 24_000}, data={"max_prompt_tokens": 2_000})
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "message"),
     [
         ({"rollout": {"max_staleness": 1}}, "max_staleness needs servers on GPUs of their own"),
         ({"server": {"weight_sync": "collective", "devices": [3, 4]}}, "collective sync needs"),
@@ -341,12 +369,12 @@ def test_a_shared_gpu_must_hold_the_cache_of_the_longest_sample(place):
         ({"gigabytes": 20}, "no room for a server"),
     ],
 )
-def test_a_placement_that_cannot_work_is_refused(changes, words, place):
-    with pytest.raises(UserError, match=words):
+def test_a_placement_that_cannot_work_is_refused(changes, message, place):
+    with pytest.raises(UserError, match=message):
         place(**changes)
 
 
-def test_several_nodes_are_refused(place, monkeypatch):
+def test_a_job_on_several_nodes_cannot_start_its_own_servers(place, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(UserError, match="on one node only"):
         place()

@@ -1,51 +1,60 @@
+"""The router's choice of a server or replica for each request."""
+
 import asyncio
 from collections import Counter
 
 from megatron_rl.inference.routing import Affinity, Router
 
 
-def route(affinities, places="abcd", concurrency=100):
-    """Where requests that arrive together go, and the most that any place had at once."""
-    running, most = Counter(), Counter()
+def route(affinities, targets="abcd", concurrency=100):
+    """Route requests that arrive together, to targets that are named by letters.
+
+    Returns:
+        The letters of the requests' targets, and the most requests that a target had at once.
+    """
+    running = Counter()
+    peak = Counter()
 
     async def usable():
-        return list(places)
+        return list(targets)
 
     async def request(router, affinity):
-        async with router.place(affinity, usable) as place:
-            running[place] += 1
-            most[place] = max(most[place], running[place])
+        async with router.place(affinity, usable) as target:
+            running[target] += 1
+            peak[target] = max(peak[target], running[target])
             await asyncio.sleep(0.001)
-            running[place] -= 1
-            return place
+            running[target] -= 1
+            return target
 
-    async def together():
-        own = Router(len(places), concurrency)
-        return await asyncio.gather(*(request(own, affinity) for affinity in affinities))
+    async def request_all():
+        router = Router(len(targets), concurrency)
+        return await asyncio.gather(*(request(router, affinity) for affinity in affinities))
 
-    return "".join(asyncio.run(together())), max(most.values())
-
-
-def groups(count, size):
-    return [Affinity(home) for home in [Affinity() for _ in range(count)] for _ in range(size)]
+    return "".join(asyncio.run(request_all())), max(peak.values())
 
 
-def test_a_group_stays_together_while_every_place_has_work():
-    assert route(groups(4, 3))[0] == "aaabbbcccddd"
+def new_episodes(groups, group_size):
+    """Return the affinities of new episodes, group after group."""
+    group_affinities = [Affinity() for _ in range(groups)]
+    return [Affinity(group) for group in group_affinities for _ in range(group_size)]
 
 
-def test_one_group_spreads_over_places_that_would_stand_idle():
-    assert route(groups(1, 8))[0] == "aabbccdd"
+def test_a_group_stays_on_one_target_while_every_target_has_work():
+    assert route(new_episodes(4, 3))[0] == "aaabbbcccddd"
 
 
-def test_an_episode_stays_with_its_history_until_that_place_is_lost():
-    episodes = groups(1, 4)
+def test_one_group_spreads_over_targets_that_would_be_idle():
+    assert route(new_episodes(1, 8))[0] == "aabbccdd"
+
+
+def test_an_episode_stays_on_its_target_until_that_target_is_lost():
+    episodes = new_episodes(1, 4)
     assert route(episodes)[0] == "abcd"
     assert route(episodes[::-1])[0] == "dcba"
     assert route(episodes[:1] * 3)[0] == "aaa"
-    assert route(episodes, places="abd")[0] == "abdd"
+    assert route(episodes, targets="abd")[0] == "abdd"
 
 
-def test_no_place_gets_more_than_its_concurrency():
-    assert route(groups(5, 8), concurrency=3)[1] == 3
+def test_no_target_gets_more_requests_than_its_concurrency():
+    assert route(new_episodes(5, 8), concurrency=3)[1] == 3
     assert route([Affinity(place="a") for _ in range(9)], concurrency=2) == ("a" * 9, 2)

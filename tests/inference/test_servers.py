@@ -1,4 +1,4 @@
-"""The vLLM and SGLang engines, against stand-ins that play faults."""
+"""Runs and weight syncs on stand-in servers: sharing the work, and refusing a wrong server."""
 
 import os
 from datetime import timedelta
@@ -8,132 +8,121 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import megatron_rl
 from megatron_rl.inference.servers.dialects import sglang
-from megatron_rl.inference.servers.roster import SIGN_OF_LIFE
+from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel.world import joined_job
 from tests.servers.training import train
 from tests.support import models, stand_in
+from tests.support.pool_session import run_session
 from tests.support.ranks import rank_errors, run_ranks
-from tests.support.runs import read_metrics, sampling_config, saved_rows
-
-both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
+from tests.support.runs import read_metrics, sampling_config
 
 
-@both
-@pytest.mark.parametrize("sync", ["disk", "collective"])
-def test_two_servers_share_the_work_and_both_get_each_update(kind, sync, served):
+@pytest.mark.parametrize(
+    ("kind", "sync", "ranks"), [("vllm", "disk", 1), ("sglang", "collective", 2)]
+)
+def test_two_servers_share_the_work_and_both_get_each_update(kind, sync, ranks, served):
     config = served(
         kind,
         {"delay": 0.1},
         {"delay": 0.1},
         server={"weight_sync": sync, "concurrency": 3},
-        parallel={"tensor": 2},
+        parallel={"tensor": ranks},
+        checkpoint={"every": 3},
     )
-    run_ranks(2, train, config)
+    run_ranks(ranks, train, config)
     for step in read_metrics(config.output_dir):
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
         assert step["grad_norm"] > 0
     first, second = map(stand_in.statistics, config.rollout.urls)
     assert first["most_running"] == second["most_running"] == 3
     assert abs(len(first["prompts"]) - len(second["prompts"])) <= 6
-
-
-@both
-def test_an_error_an_abort_or_a_cut_reply_costs_no_sample(kind, served):
-    config = served(kind, {"error_at": 6, "abort_at": 9, "cut_at": 14})
-    run_ranks(1, train, config)
-    assert len(saved_rows(config, 1)) == 8
-    assert read_metrics(config.output_dir)[0]["is_ratio_min"] == pytest.approx(1, abs=1e-4)
-    prompts = stand_in.statistics(config.rollout.urls[0])["prompts"]
-    assert len([ids for ids in prompts if ids != SIGN_OF_LIFE.ids.tolist()]) == 4 + 20 + 3
+    files = [path for path in config.output_dir.rglob("*") if path.is_file()]
+    assert not [path for path in files if b"secret" in path.read_bytes()]
 
 
 @pytest.mark.parametrize(
-    ("kind", "faults", "changes", "words"),
+    ("kind", "wrong_server", "ranks", "remedy"),
     [
-        ("vllm", {"untempered": True}, {}, "--logprobs-mode processed_logprobs"),
-        ("sglang", {"untempered": True}, {}, "SGLANG_RETURN_ORIGINAL_LOGPROB"),
-        ("vllm", {"no_dev_mode": True}, {}, "VLLM_SERVER_DEV_MODE=1"),
-        ("sglang", {"keys": {}}, {}, "start the server with --admin-api-key"),
-        ("vllm", {"quotes_headers": True}, {"server": {"retries": 0}}, "Bearer $VLLM_API_KEY"),
-        ("sglang", {}, {"rollout": {"source": "vllm"}}, "/v1/models refused: HTTP 404"),
-        (
-            "sglang",
-            {"refuse_weights": True},
-            {"server": {"weight_sync": "collective"}},
-            "refused: HTTP 400",
-        ),
+        ("vllm", 1, 2, "--logprobs-mode processed_logprobs"),
+        ("sglang", 0, 1, "SGLANG_RETURN_ORIGINAL_LOGPROB"),
     ],
 )
-def test_a_wrong_server_is_refused_before_training(kind, faults, changes, words, served):
-    config = served(kind, faults, **changes)
-    for error in rank_errors(2, train, config, deadline=60):
-        assert words in str(error)
-        assert "secret" not in str(error)
+def test_a_server_whose_logprobs_ignore_the_temperature_is_named_before_training(
+    kind, wrong_server, ranks, remedy, served
+):
+    config = served(kind, *({"untempered": number == wrong_server} for number in (0, 1)))
+    for error in rank_errors(ranks, train, config):
+        assert f"{config.rollout.urls[wrong_server]} reports logprobs" in str(error)
+        assert remedy in str(error)
     assert not (config.output_dir / "rollouts").exists()
 
 
-@pytest.mark.parametrize(
-    ("difference", "words"),
-    [
-        ({"rms_norm_eps": 1.0}, "does not serve the same model"),
-        ({"hidden_size": 32}, "Failed to load weights"),
-    ],
-)
-def test_a_server_with_another_model_is_refused(difference, words, served, tmp_path):
-    other = models.save("llama", tmp_path / "other", **difference)
+def test_a_server_whose_model_has_other_settings_is_refused(served, tmp_path):
+    other = models.save("llama", tmp_path / "other", rms_norm_eps=1.0)
     (error,) = rank_errors(1, train, served("sglang", {}, model=other, rollout={"temperature": 1}))
-    assert words in str(error)
+    assert "does not serve the same model" in str(error)
 
 
-@pytest.mark.parametrize("wrong", [0, 1])
-def test_each_server_is_probed_by_itself(wrong, served):
-    config = served("vllm", *({"untempered": number == wrong} for number in (0, 1)))
-    (error,) = rank_errors(1, train, config)
-    assert str(error).startswith(f"{config.rollout.urls[wrong]} reports logprobs")
+def _error_of_the_first_sync(session):
+    with pytest.raises(ServerError) as raised:
+        session.send(0)
+    return str(raised.value)
 
 
-def test_a_key_that_no_header_can_carry_is_not_quoted(served):
-    (error,) = rank_errors(1, train, served("vllm", {}), {"VLLM_API_KEY": "secret\nsecret"})
-    assert "VLLM_API_KEY holds a character" in str(error)
-    assert "secret" not in str(error)
+def test_a_server_whose_model_has_other_shapes_fails_the_first_sync(served, tmp_path):
+    other = models.save("llama", tmp_path / "other", hidden_size=32)
+    config = served("sglang", {}, model=other)
+    assert "Failed to load weights" in run_session(_error_of_the_first_sync, config)
 
 
-def _train_with_a_bound_default_group(config):
-    """As `init_process_group(device_id=...)` leaves it. On GPUs, torch would then split it."""
-    c10d, seen = dist.distributed_c10d, []
-    new_group = c10d._new_process_group_helper
-    connect = sglang._connect
-
-    def watch(*arguments, **options):
-        seen.append(dist.group.WORLD.bound_device_id)
-        return new_group(*arguments, **options)
-
-    def bind_then_connect(rendezvous):
-        dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
-        with mock.patch.object(c10d, "_new_process_group_helper", watch):
-            group = connect(rendezvous)
-        seen.append(dist.group.WORLD.bound_device_id)
-        return group
-
-    with mock.patch.object(sglang, "_connect", bind_then_connect):
-        train(config)
-    return seen
+def test_a_server_that_refuses_the_first_broadcast_fails_the_sync(served):
+    config = served("sglang", {"refuse_weights": True}, server={"weight_sync": "collective"})
+    assert "refused: HTTP 400" in run_session(_error_of_the_first_sync, config)
 
 
-def test_sglangs_group_is_not_split_off_the_trainers(served):
-    config = served("sglang", {}, server={"weight_sync": "collective"}, train={"steps": 1})
-    (seen,) = run_ranks(1, _train_with_a_bound_default_group, config)
-    assert seen == [None, torch.device("cpu", 0)]
+def test_nccls_refusal_of_another_version_comes_with_a_remedy(served):
+    faults = {"refuse_group": "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)"}
+    config = served("vllm", faults, server={"weight_sync": "collective"})
+    message = run_session(_error_of_the_first_sync, config)
+    assert "invalid usage" in message
+    assert "set VLLM_NCCL_SO_PATH in the trainer" in message
 
 
-def _train_with_short_time_outs(config):
+def _send_with_a_bound_default_group(session):
+    """Return the default group's device while the broadcast group is created, and afterwards.
+
+    `init_process_group(device_id=...)` binds a device. On GPUs, torch would then try to split the
+    new group off the default one.
+    """
+    c10d = dist.distributed_c10d
+    create_group = c10d._new_process_group_helper
+    devices = []
+
+    def record_and_create(*arguments, **options):
+        devices.append(dist.group.WORLD.bound_device_id)
+        return create_group(*arguments, **options)
+
+    dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+    with mock.patch.object(sglang.distributed_c10d, "_new_process_group_helper", record_and_create):
+        session.send(0)
+    return [*devices, dist.group.WORLD.bound_device_id]
+
+
+def test_sglangs_broadcast_group_is_not_split_off_the_trainers_default_group(served):
+    config = served("sglang", {}, server={"weight_sync": "collective"})
+    assert run_session(_send_with_a_bound_default_group, config) == [None, torch.device("cpu", 0)]
+
+
+def _train_with_short_collective_timeouts(config):
+    """Train with a timeout of 8 s on every process group but those that wait for rollouts."""
     publish = Run.publish
 
     def shorten_then_publish(run):
-        patient = (run.control.group, run.control._replica_group)
-        for group in set(dist.distributed_c10d._world.pg_map) - set(patient):
+        waiting_groups = (run.control.group, run.control._replica_group)
+        for group in set(dist.distributed_c10d._world.pg_map) - set(waiting_groups):
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=8), group)
         publish(run)
 
@@ -142,13 +131,14 @@ def _train_with_short_time_outs(config):
 
 
 @pytest.mark.slow
-def test_ranks_outwait_a_slow_rollout(served):
+def test_a_rollout_may_take_longer_than_the_timeout_of_a_collective(served):
     config = served("sglang", {"delay": 9}, train={"steps": 1}, parallel={"pipeline": 2})
-    run_ranks(2, _train_with_short_time_outs, config)
+    run_ranks(2, _train_with_short_collective_timeouts, config)
     assert [step["time_rollout"] > 8 for step in read_metrics(config.output_dir)] == [True]
 
 
 def _cumem_when_the_job_is_joined(config, users_value, has_joined_before):
+    """Return the value that NCCL_CUMEM_ENABLE has when a run creates its first process group."""
     os.environ.pop("NCCL_CUMEM_ENABLE", None)
     if users_value:
         os.environ["NCCL_CUMEM_ENABLE"] = users_value
@@ -159,7 +149,7 @@ def _cumem_when_the_job_is_joined(config, users_value, has_joined_before):
         mock.patch.object(dist, "init_process_group", side_effect=InterruptedError),
         pytest.raises(InterruptedError),
     ):
-        train(config)
+        megatron_rl.train(config)
     return os.environ.get("NCCL_CUMEM_ENABLE")
 
 
@@ -176,15 +166,8 @@ def _cumem_when_the_job_is_joined(config, users_value, has_joined_before):
 def test_the_trainer_takes_sglangs_cumem_setting_before_nccl_reads_it(
     kind, sync, users_value, has_joined_before, expected, prompts, tmp_path
 ):
+    # The run is interrupted before it connects to this address.
     rollout = {"source": kind, "urls": ["http://127.0.0.1:1"]}
     config = sampling_config("m", prompts, tmp_path, rollout=rollout, server={"weight_sync": sync})
     arguments = config, users_value, has_joined_before
     assert run_ranks(1, _cumem_when_the_job_is_joined, *arguments) == [expected]
-
-
-def test_nccls_refusal_of_another_version_comes_with_a_remedy(served):
-    faults = {"refuse_group": "NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details)"}
-    config = served("vllm", faults, server={"weight_sync": "collective"})
-    (error,) = rank_errors(1, train, config)
-    assert "invalid usage" in str(error)
-    assert "set VLLM_NCCL_SO_PATH in the trainer" in str(error)

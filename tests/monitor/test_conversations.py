@@ -15,8 +15,9 @@ from tests.support.rollouts import write
 from tests.support.runs import file_config, saved_rows
 
 FIRST = "<s>u:Q</s><s>a:"
-LEFT, RIGHT = (f"{FIRST}one</s><s>u:{side}</s><s>a:" for side in "LR")
-# Each turn's prompt and response, in the order that they were answered.
+LEFT = f"{FIRST}one</s><s>u:L</s><s>a:"
+RIGHT = f"{FIRST}one</s><s>u:R</s><s>a:"
+# These are the prompt and the response of each turn, in the order in which they were sampled.
 BRANCHING = [
     (FIRST, "one"),
     (LEFT, "left"),
@@ -29,6 +30,7 @@ LONG = "START" + "." * 1500 + "END"
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """Train on 20 plain episodes, one that branches and a long one. Return the config."""
     folder = tmp_path_factory.mktemp("conversations")
     model = models.save("llama", folder / "model", max_position_embeddings=4096)
     rows = [{"prompt": FIRST, "response": "plain", "reward": 0.5} for _ in range(20)]
@@ -50,8 +52,9 @@ def run(tmp_path_factory):
     return config
 
 
-def episodes_of(run, most_tokens=40_000):
-    (trace,) = read_traces(run.output_dir / "traces", 1, most_tokens)
+def episodes_of(run, max_tokens=40_000):
+    """Return the episodes that the report would show within a budget of tokens."""
+    (trace,) = read_traces(run.output_dir / "traces", 1, max_tokens)
     return trace["groups"][0]["episodes"]
 
 
@@ -59,7 +62,7 @@ def text_of(tokens):
     return "".join(token["text"] for token in tokens)
 
 
-def test_turns_stand_under_those_that_they_continue(run):
+def test_each_turn_is_listed_under_the_turn_that_it_continues(run):
     shown = [
         (turn["turn"], turn["parent"], turn["depth"], turn["prompt"], text_of(turn["tokens"]))
         for turn in episodes_of(run)[-2]
@@ -75,7 +78,8 @@ def test_turns_stand_under_those_that_they_continue(run):
 
 def test_long_texts_keep_their_start_and_their_end(run):
     (turn,) = episodes_of(run)[-1]
-    start, end = turn["tokens"][: turn["gap_at"]], turn["tokens"][turn["gap_at"] :]
+    start = turn["tokens"][: turn["gap_at"]]
+    end = turn["tokens"][turn["gap_at"] :]
     assert (text_of(start)[:5], text_of(end)[-7:]) == ("START", "END</s>")
     assert len(turn["tokens"]) + turn["tokens_left_out"] == len(LONG) + 1
     assert all(token["fate"] == "kept" and token["advantage"] < 0 for token in end)
@@ -84,8 +88,8 @@ def test_long_texts_keep_their_start_and_their_end(run):
 
 def test_the_best_and_the_worst_episode_are_the_last_to_be_left_out(run):
     assert len(episodes_of(run)) == 16
-    assert [turns[0]["reward"] for turns in episodes_of(run, most_tokens=1400)] == [1, 0]
-    assert [len(turns) for turns in episodes_of(run, most_tokens=1)] == [5]
+    assert [turns[0]["reward"] for turns in episodes_of(run, max_tokens=1400)] == [1, 0]
+    assert [len(turns) for turns in episodes_of(run, max_tokens=1)] == [5]
 
 
 def test_saved_rollouts_hold_their_text(run):
@@ -93,31 +97,33 @@ def test_saved_rollouts_hold_their_text(run):
     assert "".join(row["prompt"] + row["response"] for row in rows[:2]) == f"{LEFT}left</s>"
 
 
-def test_each_function_set_and_status_gets_a_curve_and_runs_share_axes():
+def test_each_reward_function_eval_set_and_exit_status_is_plotted_and_runs_share_axes():
     held_out = {"eval/aime/reward_mean": 0.5, "eval/aime/pass@1": 0.5, "eval/aime/pass@2": 0.75}
     initial = {name.replace("aime/", "aime/initial_"): 0.25 for name in held_out}
     first = {"step": 1, "reward/judge": 2, "eval/reward/reward_mean": 1, "exit_status/Timeout": 3}
     rows = [first | initial, {"step": 2, "reward/judge": 4} | held_out]
 
-    def drawn(**runs):
-        return {each.title: each for part in curves.sections(runs).values() for each in part}
+    def charts_of(**runs):
+        return {
+            chart.title: chart for section in curves.sections(runs).values() for chart in section
+        }
 
-    alone = drawn(a=rows)
-    assert {title: (each.steps, each.values) for title, each in alone.items()} == {
+    alone = charts_of(a=rows)
+    assert {title: (chart.steps, chart.values) for title, chart in alone.items()} == {
         "Reward: judge": ((1, 2), (2, 4)),
-        "Held out: aime": ((0, 2), (0.25, 0.5)),
-        "Held out: aime, pass": ((0, 2), (0.25, 0.75)),
+        "Held-out reward: aime": ((0, 2), (0.25, 0.5)),
+        "Held-out pass@k: aime": ((0, 2), (0.25, 0.75)),
         "Exit statuses": ((1, 2), (0, 3)),
     }
     totals = {"step": 1, "eval/reward_mean": 0, "eval/pass@1": 0, "eval/passkey/prompts": 500}
-    assert list(drawn(a=[totals])) == ["Held-out reward"]
-    both = drawn(other=[{"step": 9, "reward/judge": -1}], a=rows)
+    assert list(charts_of(a=[totals])) == ["Held-out reward"]
+    both = charts_of(other=[{"step": 9, "reward/judge": -1}], a=rows)
     assert (both["Reward: judge"].steps, both["Reward: judge"].values) == ((1, 9), (-1, 4))
-    assert [(line.label, line.colour) for line in both["Held out: aime"].lines] == [("a", 1)]
+    assert [(line.label, line.colour) for line in both["Held-out reward: aime"].lines] == [("a", 1)]
 
 
 @pytest.mark.slow
-def test_two_runs_in_a_browser(run, tmp_path):
+def test_a_comparison_of_two_runs_renders_in_a_narrow_browser(run, tmp_path):
     from playwright.sync_api import sync_playwright
 
     folders = [shutil.copytree(run.output_dir, tmp_path / name / "run") for name in "ab"]
@@ -144,9 +150,9 @@ def test_two_runs_in_a_browser(run, tmp_path):
             "turn 2 · branches from turn 1",
             "turn 4 · continues turn 2",
             "turn 3 · branches from turn 1",
-            "turn 5 · a context of its own",
+            "turn 5 · starts a new context",
         ]
-        edges = [each.bounding_box()["x"] for each in tree.locator(".turn").all()]
+        edges = [turn.bounding_box()["x"] for turn in tree.locator(".turn").all()]
         assert edges[0] == edges[4] < edges[1] == edges[2] == edges[3]
         long = page.locator("#step-1 .tokens").last.inner_text()
         assert (long[:5], "[485 tokens left out]" in long, long[-7:]) == ("START", True, "END</s>")

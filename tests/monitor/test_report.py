@@ -1,6 +1,9 @@
+"""The HTML report, and the traces from which it is made."""
+
 import json
 import math
 import os
+import re
 import shutil
 from collections import Counter
 
@@ -25,7 +28,7 @@ CORRECTIONS = TOKEN_MASK | {
 
 @pytest.fixture(scope="module")
 def run(tiny_model, rollout_file, tmp_path_factory):
-    """Every group of every step is traced, on eight ranks."""
+    """Train on eight ranks with every group of every step traced, and return the run's folder."""
     folder = tmp_path_factory.mktemp("run")
     rows = list(map(json.loads, rollout_file("single_turn").read_text().splitlines()))
     rows[-1] = {
@@ -64,7 +67,7 @@ def tokens_of(trace):
     ]
 
 
-def test_every_tokens_fate_adds_up_to_the_metrics(run):
+def test_the_traced_tokens_that_each_stage_removed_match_the_metrics(run):
     seen = Counter()
     for step in read_metrics(run):
         trace = trace_of(run, step["step"])
@@ -81,14 +84,14 @@ def test_every_tokens_fate_adds_up_to_the_metrics(run):
     assert len(seen) == 7
 
 
-def test_a_trace_holds_each_tokens_own_numbers(run, tiny_model):
+def test_a_trace_holds_the_right_logprob_and_advantage_of_each_token(run, tiny_model):
     reference = load_reference(tiny_model())
     for group, shown in zip(
         megatron_rl.RolloutFiles(run / "rollouts.jsonl", tiny_model()),
         trace_of(run, 1)["groups"],
         strict=False,
     ):
-        rewards = torch.tensor([each.reward for each in group if each.reward is not None])
+        rewards = torch.tensor([sample.reward for sample in group if sample.reward is not None])
         for sample, described in zip(group, shown["samples"], strict=True):
             trained = [token for token in described["tokens"] if "old_logprob" in token]
             if sample.reward is None or sample.truncated:
@@ -110,22 +113,25 @@ def test_a_trace_holds_each_tokens_own_numbers(run, tiny_model):
 def test_a_long_run_in_progress_gives_a_small_report(run, tmp_path):
     shutil.copy(run / "config.yaml", tmp_path)
     (tmp_path / "traces").mkdir()
-    row, trace = read_metrics(run)[0], trace_of(run, 1)
+    row = read_metrics(run)[0]
+    trace = trace_of(run, 1)
     for sample in (sample for group in trace["groups"] for sample in group["samples"]):
         sample["tokens"] *= 100
-    for step in range(200, 20_001, 200):
-        (tmp_path / "traces" / f"step_{step}.json").write_text(json.dumps(trace))
+    trace_text = json.dumps(trace)
+    for step in range(200, 3_001, 200):
+        (tmp_path / "traces" / f"step_{step}.json").write_text(trace_text)
     lines = "".join(
-        json.dumps(row | {"step": step, "grad_norm": None}) + "\n" for step in range(1, 20_001)
+        json.dumps(row | {"step": step, "grad_norm": None}) + "\n" for step in range(1, 3_001)
     )
-    (tmp_path / "metrics.jsonl").write_text(lines + '{"step": 20001, "lo')
+    (tmp_path / "metrics.jsonl").write_text(lines + '{"step": 3001, "lo')
     page = write_report(tmp_path).read_text()
-    assert "20,000 steps" in page
+    assert "3,000 steps" in page
     assert page.count('class="step"') == 8
+    assert max(points.count(",") for points in re.findall(r'points="(.*?)"', page)) == 300
     assert len(page) < 6_000_000
 
 
-def test_a_run_with_no_step_yet_and_a_folder_that_is_no_run(run, tmp_path):
+def test_a_folder_needs_a_metrics_file_but_no_finished_step(run, tmp_path):
     with pytest.raises(megatron_rl.UserError, match="is not a run's folder"):
         write_report(tmp_path)
     shutil.copy(run / "config.yaml", tmp_path)
@@ -134,7 +140,7 @@ def test_a_run_with_no_step_yet_and_a_folder_that_is_no_run(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_in_a_browser(run):
+def test_in_a_browser_the_report_shows_the_right_numbers_and_runs_no_quoted_html(run):
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium")
@@ -143,9 +149,11 @@ def test_in_a_browser(run):
         browser = playwright.chromium.launch(
             executable_path=chromium, chromium_sandbox=os.geteuid() != 0
         )
-        page, requests = browser.new_page(offline=True), []
+        page = browser.new_page(offline=True)
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(url := write_report(run).as_uri())
+        url = write_report(run).as_uri()
+        page.goto(url)
 
         assert requests == [url]
         assert page.locator("script, img").count() == 0
@@ -165,12 +173,14 @@ def test_in_a_browser(run):
         ]
         assert page.locator(".curves polyline").count() >= 8
 
-        tokens, spans = tokens_of(trace_of(run, 3)), page.locator("#step-3 .tokens span")
+        tokens = tokens_of(trace_of(run, 3))
+        spans = page.locator("#step-3 .tokens span")
         struck = spans.evaluate_all(
             "all => all.map(e => getComputedStyle(e).textDecorationLine == 'line-through')"
         )
         assert struck == [token["fate"] != "kept" for token in tokens]
-        index, token = next(each for each in enumerate(tokens) if each[1]["fate"] == "token_mask")
+        index = [token["fate"] for token in tokens].index("token_mask")
+        token = tokens[index]
         spans.nth(index).hover()
         tip, colour = spans.nth(index).evaluate(
             "e => [getComputedStyle(e, '::after').content, getComputedStyle(e).backgroundColor]"

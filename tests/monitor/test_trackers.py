@@ -1,7 +1,7 @@
-"""With the real libraries, offline."""
+"""TensorBoard and Weights & Biases, with the real libraries in offline mode."""
 
+import contextlib
 import json
-import os
 import sys
 from unittest import mock
 
@@ -10,29 +10,34 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import megatron_rl
 from megatron_rl.config import Hook
+from megatron_rl.monitor.record import RunRecord, read_metrics
 from megatron_rl.monitor.trackers import check_trackers
-from tests.support.ranks import run_ranks
-from tests.support.runs import file_config, read_metrics
+from tests.support.runs import file_config
 
 
-def _train(config):
-    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
-    with mock.patch("logging.Logger.warning") as warning:
-        megatron_rl.train(config)
-    return [call.args[0] for call in warning.call_args_list if "tracker" in call.args[0]]
+@pytest.fixture(autouse=True)
+def offline_wandb(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_SILENT", "true")
 
 
-def test_both_get_every_step_across_a_resume(tiny_model, rollout_file, tmp_path):
-    for steps in (2, 3):
-        changes = {
-            "trackers": ["tensorboard", {"wandb": {"project": "mine"}}],
-            "train": {"steps": steps},
-        }
-        config = file_config(
-            tiny_model(), rollout_file("single_turn"), tmp_path, checkpoint={"every": 9}, **changes
-        )
-        assert run_ranks(1, _train, config) == [[]]
-    norms = [step["grad_norm"] for step in read_metrics(tmp_path)]
+def record_steps(folder, trackers, norms_by_step):
+    """Record these steps' gradient norms, as a run does that resumes just before the first."""
+    config = file_config("unused", "unused", folder, trackers=trackers)
+    record = RunRecord(config, completed_steps=min(norms_by_step) - 1, finished=False)
+    with contextlib.closing(record):
+        for step, norm in norms_by_step.items():
+            record.append({"step": step, "grad_norm": norm})
+
+
+def test_both_trackers_get_every_step_across_a_resume(tmp_path, caplog):
+    trackers = ["tensorboard", {"wandb": {"project": "mine"}}]
+    record_steps(tmp_path, trackers, {1: 0.1234, 2: 0.2345, 3: 9.0})
+    record_steps(tmp_path, trackers, {3: 0.3456})
+    assert not [message for message in caplog.messages if "tracker" in message]
+    norms = [0.1234, 0.2345, 0.3456]
+    assert [step["grad_norm"] for step in read_metrics(tmp_path)] == norms
 
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("grad_norm")
     assert [event.step for event in events] == [1, 2, 3]
@@ -44,22 +49,20 @@ def test_both_get_every_step_across_a_resume(tiny_model, rollout_file, tmp_path)
     assert all(json.dumps(norm).encode() in written for norm in norms)
 
 
-def test_a_trackers_failure_never_stops_training(tiny_model, rollout_file, tmp_path):
-    (tmp_path / "tensorboard").write_text("a file, where it wants a folder")
-    trackers = ["tensorboard", {"wandb": {"no_such_option": 1}}]
-    config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path, trackers=trackers)
-    ((first, second),) = run_ranks(1, _train, config)
-    assert "`tensorboard` failed, and training goes on" in first
-    assert "no_such_option" in second
-    assert len(read_metrics(tmp_path)) == 3
+def test_a_tracker_that_fails_is_dropped_with_one_warning(tmp_path, caplog):
+    record_steps(tmp_path, [{"wandb": {"no_such_option": 1}}], {1: 0.5, 2: 0.5})
+    (warning,) = [message for message in caplog.messages if "tracker" in message]
+    assert "`wandb` failed, and training goes on" in warning
+    assert "no_such_option" in warning
+    assert len(read_metrics(tmp_path)) == 2
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("mlflow", "unknown tracker"), ("wandb", "install the `wandb` extra")]
+    ("name", "message"), [("mlflow", "unknown tracker"), ("wandb", "install the `wandb` extra")]
 )
-def test_a_tracker_that_cannot_be_had_is_refused_at_the_start(name, words):
+def test_a_tracker_that_is_unknown_or_not_installed_is_refused(name, message):
     with (
         mock.patch.dict(sys.modules, wandb=None),
-        pytest.raises(megatron_rl.UserError, match=words),
+        pytest.raises(megatron_rl.UserError, match=message),
     ):
         check_trackers([Hook(name=name)])

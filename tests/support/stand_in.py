@@ -83,7 +83,7 @@ def serve(kind, folder, port, faults, keys, middleware=None):
                 routes.authorise(name, self.headers["Authorization"])
                 if self.command == "GET" and name.startswith("update_"):
                     raise Refusal(405, "Method Not Allowed")
-                if faults.get("quotes_headers"):
+                if faults.get("quotes_headers") and name != "reset":
                     raise Refusal(502, f"Bad Gateway, for a request with {self.headers}")
                 reply = getattr(routes, name)(**body, **dict(parse_qsl(url.query)))
             except Refusal as refusal:
@@ -143,6 +143,12 @@ def serving(kind, folder, port=None, keys=None, **faults):
 def plant(url, **faults):
     """Add faults to a running stand-in. `Routes` lists them."""
     _client().post(f"{url}/plant", json=faults).raise_for_status()
+
+
+def reset(url, keys=KEYS, **faults):
+    """Replace a running stand-in's keys and all of its faults, so that tests can share it."""
+    body = {"keys": keys, "faults": faults}
+    _client().post(f"{url}/reset", json=body).raise_for_status()
 
 
 def statistics(url):

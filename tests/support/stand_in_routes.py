@@ -21,7 +21,8 @@ class Routes:
 
         exit_after: The process exits at the first request after the Nth.
         silent_after: Requests after the Nth get no answer.
-        error_at, abort_at, cut_at: Request N gets status 500, is aborted, or gets half a reply.
+        error_at, abort_at: Request N gets status 500, or is aborted.
+        cut_at: The reply to request N is cut short.
         delay: Each request waits this many seconds.
         hold_at_token: A request that has this many tokens waits until new weights have come.
         untempered: Logprobs leave the temperature out.
@@ -63,6 +64,11 @@ class Routes:
     def plant(self, **faults):
         self.faults.update(faults)
         return {}
+
+    def reset(self, keys, faults):
+        self.faults.clear()
+        self.plant(**faults)
+        return self.set_keys(**keys)
 
     def set_keys(self, **keys):
         self.keys = keys

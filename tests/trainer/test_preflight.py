@@ -1,4 +1,4 @@
-"""The preflight check passes sound runs, refuses faulty ones, and leaves no trace on either."""
+"""The preflight check passes sound runs, refuses faulty ones, and does not change a run."""
 
 import contextlib
 import gc
@@ -22,7 +22,7 @@ from megatron_rl.engine.verification.criteria import WHOLE_GRADIENT, Report
 from megatron_rl.engine.verification.judge import Judge
 from megatron_rl.model.distributed.gpt import TreeGPTModel
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.orchestrator import run
+from megatron_rl.monitor.record import read_metrics
 from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.parallel.world import joined_job, model_parallel
 from megatron_rl.runtime.errors import RunError
@@ -32,9 +32,11 @@ from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config, merge, train_watched
 
 BFLOAT16 = {"dtype": "bfloat16"}
+PASSING = Report({WHOLE_GRADIENT: 0.0}, {WHOLE_GRADIENT: 1.0})
 
 
 def checked_config(model, output_dir, /, **changes):
+    """Return a config that has the preflight check switched on."""
     return file_config(
         model, "unused", output_dir, **merge({"train": {"preflight": True}}, changes)
     )
@@ -49,41 +51,42 @@ def check(config):
         return preflight.preflight(config, model, lora, Kernels.choose(config, model), control)
 
 
-def check_each(configs):
-    """Return each config's summary. None of them may need a second batch."""
+def check_without_retries(configs):
+    """Run the check with only one batch for each config, and return the summaries."""
     with joined_job(), mock.patch.object(preflight, "ATTEMPTS", 1):
         return [check(config) for config in configs]
 
 
-class Counting:
-    """A loss with state, which also draws from torch's generator."""
+class StatefulLoss:
+    """A loss that counts its calls, and also draws from torch's generator."""
 
     calls = 0
 
     def __call__(self, logprobs, advantages):
-        Counting.calls += 1
-        return -(advantages + Counting.calls / 10 + torch.rand(())) * logprobs
+        StatefulLoss.calls += 1
+        return -(advantages + StatefulLoss.calls / 10 + torch.rand(())) * logprobs
 
 
-def _train_and_look(config):
+def _train_and_record_state(config):
     """Return a run's history, its output, and the process's state when its model is built."""
     torch.manual_seed(0)
-    build = run.Learner
+    build = TreeGPTModel.__init__
     state = {}
 
-    def look_and_build(*arguments):
+    # The check builds its small model first, so the state that remains is the real model's.
+    def record_and_build(*arguments, **options):
         state.update(
             environment={name: os.environ[name] for name in os.environ if "TF32" in name},
             precision=torch.get_float32_matmul_precision(),
             generator=torch.get_rng_state().tolist(),
             verbosity=transformers.logging.get_verbosity(),
-            models=sum(type(each) is TreeGPTModel for each in gc.get_objects()),
-            parameters=sum(type(each) is torch.nn.Parameter for each in gc.get_objects()),
+            models=sum(type(item) is TreeGPTModel for item in gc.get_objects()),
+            parameters=sum(type(item) is torch.nn.Parameter for item in gc.get_objects()),
         )
-        return build(*arguments)
+        build(*arguments, **options)
 
     with (
-        mock.patch.object(run, "Learner", look_and_build),
+        mock.patch.object(TreeGPTModel, "__init__", record_and_build),
         contextlib.redirect_stdout(io.StringIO()) as output,
         contextlib.redirect_stderr(output),
     ):
@@ -91,17 +94,19 @@ def _train_and_look(config):
     return history, output.getvalue(), state
 
 
-def test_a_run_is_the_same_with_and_without_it(tiny_model, rollout_file, tmp_path):
+def test_a_run_gives_the_same_results_with_and_without_the_check(
+    tiny_model, rollout_file, tmp_path
+):
     def train(setting):
         config = file_config(
             tiny_model("mixtral"),
             rollout_file("single_turn", "mixtral"),
             tmp_path / str(setting),
             parallel={"expert": 2},
-            loss={"policy": f"{__file__}:Counting"},
+            loss={"policy": f"{__file__}:StatefulLoss"},
             train={"preflight": setting, "steps": 2},
         )
-        return run_ranks(2, _train_and_look, config)[0]
+        return run_ranks(2, _train_and_record_state, config)[0]
 
     def results(history):
         return [
@@ -123,15 +128,14 @@ def _is_dynamic_after(config):
     is_dynamic = []
 
     def backend(graph, inputs):
-        is_dynamic.append(any(isinstance(each, torch.SymInt) for each in inputs))
+        is_dynamic.append(any(isinstance(value, torch.SymInt) for value in inputs))
         return graph
 
     kernel = torch.compile(lambda values: values * 2, backend=backend)
-    compare = preflight.compare
 
-    def compare_with_kernel(*arguments):
+    def compare_with_kernel(*_):
         kernel(torch.ones(3))
-        return compare(*arguments)
+        return PASSING
 
     with mock.patch.object(preflight, "compare", compare_with_kernel):
         check(config)
@@ -179,12 +183,12 @@ def test_sound_runs_pass(tiny_model, tmp_path):
         checked_config(model, tmp_path / str(number), **changes)
         for number, (model, changes) in enumerate(cases)
     ]
-    for summary in run_ranks(4, check_each, configs)[0]:
+    for summary in run_ranks(4, check_without_retries, configs)[0]:
         assert summary.startswith("preflight check passed")
 
 
 @pytest.mark.slow
-def test_a_long_pipeline_does_not_drown_the_check_in_rounding(tmp_path):
+def test_the_rounding_error_stays_small_with_a_long_pipeline(tmp_path):
     kinds = ["linear_attention"] * 16 + ["full_attention"]
     model = models.save("qwen3_5", tmp_path / "model", num_hidden_layers=17, layer_types=kinds)
     layout = {"pipeline": 2, "virtual_pipeline": 8}
@@ -194,6 +198,7 @@ def test_a_long_pipeline_does_not_drown_the_check_in_rounding(tmp_path):
 
 
 def _train_with_a_wrong_gradient(config):
+    """Train with the gradient of one matrix replaced by zeros."""
     compute = Trainable.compute_gradient
 
     def compute_wrongly(self, *arguments):
@@ -203,10 +208,7 @@ def _train_with_a_wrong_gradient(config):
                 placed.parameter.main_grad = torch.zeros_like(placed.parameter.main_grad)
         return compute(self, *arguments)
 
-    with (
-        mock.patch.object(Trainable, "compute_gradient", compute_wrongly),
-        mock.patch.object(run, "connect_engine", side_effect=AssertionError("the run went on")),
-    ):
+    with mock.patch.object(Trainable, "compute_gradient", compute_wrongly):
         megatron_rl.train(config)
 
 
@@ -224,9 +226,11 @@ def test_a_wrong_gradient_ends_the_run_on_every_rank(tiny_model, rollout_file, t
         assert "the gradient of model.layers.1.mlp.down_proj.weight has" in str(error)
         assert "Try `model.dtype: float32`, or `parallel.tensor: 1`" in str(error)
     assert not (tmp_path / preflight_record.FILE_NAME).exists()
+    assert not read_metrics(tmp_path)
 
 
 def _refusals(config, planted):
+    """Return the message with which the check fails under each of the planted faults."""
     messages = []
     with joined_job(), mock.patch.object(preflight, "ATTEMPTS", 1):
         for fault in planted:
@@ -242,13 +246,16 @@ def test_the_limits_of_bfloat16_catch_each_planted_fault(tiny_model, tmp_path):
     assert all("the preflight check failed" in message for message in messages)
 
 
-def test_it_tries_the_attention_kernel_of_a_lone_sample(tiny_model, tmp_path):
+def test_the_check_covers_the_attention_kernel_for_a_sample_that_fills_a_micro_batch(
+    tiny_model, tmp_path
+):
     config = checked_config(tiny_model(), tmp_path, model=BFLOAT16)
     (message,) = run_ranks(1, _refusals, config, [faults.causal_kernel_unscaled])[0]
     assert "the preflight check failed" in message
 
 
 def _check_with_errors(errors_by_batch, config):
+    """Run the check with these made-up errors, and return its summary or its error message."""
     reports = [
         Report(errors | {WHOLE_GRADIENT: 0.01}, dict.fromkeys([*errors, WHOLE_GRADIENT], 0.1))
         for errors in errors_by_batch
@@ -271,7 +278,9 @@ def _check_with_errors(errors_by_batch, config):
         ([{"a": 0.2, "b": math.nan}], "gradient of b has a relative error of nan"),
     ],
 )
-def test_only_a_repeated_error_or_a_nan_refuses(errors_by_batch, outcome, tiny_model, tmp_path):
+def test_only_a_repeated_error_or_a_nan_fails_the_check(
+    errors_by_batch, outcome, tiny_model, tmp_path
+):
     config = checked_config(tiny_model(), tmp_path)
     assert outcome in run_ranks(1, _check_with_errors, errors_by_batch, config)[0]
 
@@ -288,24 +297,24 @@ def _train_with_a_slow_reference(config):
 
 
 @pytest.mark.slow
-def test_the_watchdog_waits_for_it(tiny_model, rollout_file, tmp_path):
+def test_a_slow_reference_does_not_trigger_the_stall_timeout(tiny_model, rollout_file, tmp_path):
     settings = {"preflight": True, "steps": 1, "stall_timeout": 4}
     config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path, train=settings)
     run_ranks(2, _train_with_a_slow_reference, config)
 
 
 def _which_checks_run(model, other_model, folder):
+    """Record a pass, and return for each of several changes whether the check runs again."""
     path = folder / preflight_record.FILE_NAME
 
     def runs_after(record, design=model, **changes):
         path.write_text(record)
         return check(checked_config(design, folder, **changes)) is not None
 
-    passing = Report({WHOLE_GRADIENT: 0.0}, {WHOLE_GRADIENT: 1.0})
-    with joined_job(), mock.patch.object(preflight, "compare", return_value=passing):
+    with joined_job(), mock.patch.object(preflight, "compare", return_value=PASSING):
         check(checked_config(model, folder))
         record = path.read_text()
-        found = {
+        runs_again = {
             "on a resume": runs_after(record, optimizer={"lr": 0.1}, train={"steps": 9}),
             "with another loss": runs_after(record, loss={"policy": "gspo"}),
             "with another layout": runs_after(record, parallel={"recompute": "full"}),
@@ -315,16 +324,16 @@ def _which_checks_run(model, other_model, folder):
             "with a damaged record": runs_after(record[:20]),
         }
         with mock.patch.object(torch, "__version__", "9.0.0"):
-            found["with another torch"] = runs_after(record)
-    return found
+            runs_again["with another torch"] = runs_after(record)
+    return runs_again
 
 
-def test_a_pass_is_repeated_only_after_a_change(tiny_model, tmp_path):
-    (found,) = run_ranks(1, _which_checks_run, tiny_model(), tiny_model("mistral"), tmp_path)
-    assert [occasion for occasion, has_run in found.items() if not has_run] == ["on a resume"]
+def test_a_passed_check_runs_again_only_after_a_change(tiny_model, tmp_path):
+    (runs_again,) = run_ranks(1, _which_checks_run, tiny_model(), tiny_model("mistral"), tmp_path)
+    assert [occasion for occasion, has_run in runs_again.items() if not has_run] == ["on a resume"]
 
 
-def test_the_record_has_no_secrets_and_does_not_occupy_the_folder(tiny_model, tmp_path):
+def test_the_record_has_no_secrets_and_a_new_run_accepts_its_folder(tiny_model, tmp_path):
     config = checked_config(
         tiny_model(),
         tmp_path,

@@ -184,13 +184,13 @@ def _failure_message(
     parameters = [name for name in failed if name not in totals]
     worst = max(parameters or failed, key=report.share_of_limit)
     quantity = f"the gradient of {worst}" if parameters else f"the {worst}"
-    others = f" {len(failed) - 1} other values are wrong too." if len(failed) > 1 else ""
+    more_failures = f" {len(failed) - 1} other values are wrong too." if len(failed) > 1 else ""
     settings = ", or ".join(_settings_to_try(config, kernels, world_size))
     advice = f"Try {settings}. " if settings else ""
     return (
         f"the preflight check failed ({kernels}): in a small model of this design, {quantity} "
         f"has a relative error of {report.errors[worst]:.1e}, and rounding explains at most "
-        f"{report.limits[worst]:.1e}.{others} {advice}`megatron-rl verify` lists every error. "
+        f"{report.limits[worst]:.1e}.{more_failures} {advice}`megatron-rl verify` lists every error. "
         "As a last resort, `train.preflight: false` trains without this check"
     )
 

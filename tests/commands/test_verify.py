@@ -35,6 +35,7 @@ def _verify_and_capture(cases):
 
 
 def assert_verified_in_both_dtypes(output):
+    """Assert that the output of `verify` reports a pass in float32 and in bfloat16."""
     assert "verified (float32" in output
     assert "verified (bfloat16" in output
 

@@ -97,6 +97,8 @@ def _train_and_describe_servers(config, then_die=False):
 
 
 def assert_ended(servers):
+    """Assert that the processes of the described servers end soon, if they have not already."""
+
     def has_ended(pid):
         try:
             return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

@@ -122,6 +122,7 @@ def _train_and_plant_after_step_1(config, faults):
 
 
 def with_lora(config):
+    """Return a copy of a config that trains a LoRA adapter with the default settings."""
     return config.model_copy(update={"model": ModelConfig(path=config.model.path, lora={})})
 
 

@@ -59,6 +59,7 @@ def episodes_of(run, max_tokens=40_000):
 
 
 def text_of(tokens):
+    """Join a trace's tokens into their text."""
     return "".join(token["text"] for token in tokens)
 
 

@@ -55,10 +55,12 @@ def run(tiny_model, rollout_file, tmp_path_factory):
 
 
 def trace_of(run, step):
+    """Read one step's trace from a run's folder."""
     return json.loads((run / "traces" / f"step_{step}.json").read_text())
 
 
 def tokens_of(trace):
+    """Return the response tokens of all the samples in a trace."""
     return [
         token
         for group in trace["groups"]

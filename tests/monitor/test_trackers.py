@@ -17,6 +17,7 @@ from tests.support.runs import file_config
 
 @pytest.fixture(autouse=True)
 def offline_wandb(monkeypatch):
+    """Keep Weights & Biases off the network."""
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_SILENT", "true")

@@ -43,6 +43,7 @@ def forward(address, method, path, body, headers):
 
 
 def main(folder, urls, *words):
+    """Claim a stand-in, give it this server's keys, and forward requests to it until killed."""
     address = claim_stand_in(folder, urls.split(","))
     print("started with", *words, flush=True)
     options = dict(word.split("=", 1) for word in words if "=" in word)

@@ -190,8 +190,8 @@ def _failure_message(
     return (
         f"the preflight check failed ({kernels}): in a small model of this design, {quantity} "
         f"has a relative error of {report.errors[worst]:.1e}, and rounding explains at most "
-        f"{report.limits[worst]:.1e}.{more_failures} {advice}`megatron-rl verify` lists every error. "
-        "As a last resort, `train.preflight: false` trains without this check"
+        f"{report.limits[worst]:.1e}.{more_failures} {advice}`megatron-rl verify` lists every "
+        "error. As a last resort, `train.preflight: false` trains without this check"
     )
 
 

@@ -10,6 +10,7 @@ import pytest
 from megatron_rl import UserError
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import ServerConfig
+from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers import roster
 from megatron_rl.inference.servers.dialects import DIALECTS, Vllm
 from megatron_rl.inference.servers.http import Server, ServerError, TryAgain
@@ -98,6 +99,55 @@ def silent_url():
 def test_a_request_to_a_silent_server_times_out(silent_url):
     with pytest.raises(TryAgain, match=r"no answer in 0\.05 s \(server\.timeout\)"):
         check_and_sample(silent_url, "sglang", timeout=0.05)
+
+
+class ScriptedSglang:
+    """A replacement for the client of an SGLang that writes a fixed text, a character per token.
+
+    Like the real server, it stops at its model's EOS, which is `!`, and looks for stop strings
+    only in the text of the current request.
+    """
+
+    url = "scripted"
+
+    def __init__(self, script):
+        self.script = script
+
+    async def request(self, key, route, body, parse):
+        settings = body["sampling_params"]
+        text = ""
+        finish = {"type": "length"}
+        for character in self.script[len(body["input_ids"]) - 1 :][: settings["max_new_tokens"]]:
+            text += character
+            if character == "!" or ord(character) in settings["stop_token_ids"]:
+                finish = {"type": "stop", "matched": ord(character)}
+                break
+            if matches := [stop for stop in settings["stop"] if stop in text]:
+                finish = {"type": "stop", "matched": matches[0]}
+                break
+        details = {
+            "finish_reason": finish,
+            "output_token_logprobs": [[-1.0, ord(character), None] for character in text],
+            "weight_versions": [{"version": "default"}],
+        }
+        is_trimmed = "matched" in finish and not settings.get("no_stop_trim")
+        return parse({"text": text[:-1] if is_trimmed else text, "meta_info": details})
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("b!cd", "ab!cd"),
+        ("b!", "ab!"),
+        ("!cx", "ab!cde!f."),
+        ("de", "ab!cde"),
+        ("!f.g", "ab!cde!f."),
+    ],
+)
+def test_sglang_continues_past_a_stale_eos_and_still_ends_at_a_stop_string(stop, expected):
+    request = Request(np.array([9]), 12, 1.0, stop_ids=[ord(".")], seed=0, stop=[stop])
+    sampled = asyncio.run(DIALECTS["sglang"].complete(ScriptedSglang("ab!cde!f.ghi"), request))
+    assert "".join(map(chr, sampled.completion.ids)) == expected
 
 
 class BrokenDialect(Vllm):

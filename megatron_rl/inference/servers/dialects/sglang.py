@@ -4,12 +4,12 @@ import base64
 import contextlib
 import functools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from http import HTTPStatus
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +40,15 @@ CUMEM_VARIABLE = "NCCL_CUMEM_ENABLE"
 # SGLang fuses q, k and v into one matrix, and gate and up into another. It drops the adapter of
 # one of these projections unless the projection that is named here has an adapter too.
 _FUSED_PARTNERS = {"q": "v", "k": "q", "v": "q", "gate": "up", "up": "gate"}
+
+
+class _Reply(NamedTuple):
+    """SGLang's reply to one sampling request."""
+
+    sampled: Sampled
+    text: str
+    ended_at_token: bool
+    """If true, SGLang stopped at a stop id or an EOS id, and not at a string or a length limit."""
 
 
 class Sglang:
@@ -101,28 +110,37 @@ class Sglang:
         """
         parts: list[Sampled] = []
         response_ids: list[int] = []
+        text = ""
         remaining = request
+        is_single_token = False
         while True:
-            part, stopped_at = await self._generate(server, remaining, adapter)
-            parts.append(part)
-            response_ids += part.completion.ids
-            is_unwanted_stop = isinstance(stopped_at, int) and stopped_at not in request.stop_ids
-            is_full = len(response_ids) == request.max_new_tokens
-            if is_full or not (is_unwanted_stop and request.stop_ids):
+            part = await self._generate(server, remaining, adapter)
+            parts.append(part.sampled)
+            response_ids += part.sampled.completion.ids
+            text += part.text
+            is_finished = (
+                response_ids[-1] in request.stop_ids
+                or len(response_ids) == request.max_new_tokens
+                or any(stop in text for stop in request.stop)
+            )
+            was_interrupted = is_single_token or (part.ended_at_token and bool(request.stop_ids))
+            if is_finished or not was_interrupted:
                 return _concatenate(parts)
+            # SGLang cannot see a stop string that began in an earlier request. While one may have
+            # begun, we ask for one token at a time, and look for the string ourselves.
+            is_single_token = _ends_within_a_stop_string(text, request.stop)
+            tokens_left = request.max_new_tokens - len(response_ids)
             remaining = replace(
                 request,
                 ids=np.concatenate([request.ids, response_ids]),
-                max_new_tokens=request.max_new_tokens - len(response_ids),
+                max_new_tokens=1 if is_single_token else tokens_left,
                 seed=(request.seed + len(response_ids)) % 2**31,
             )
 
-    async def _generate(
-        self, server: Server, request: Request, adapter: str | None
-    ) -> tuple[Sampled, int | str | None]:
-        """Send one request, and return its reply with the stop id or stop string that ended it."""
+    async def _generate(self, server: Server, request: Request, adapter: str | None) -> _Reply:
+        """Send one sampling request to SGLang, and return its reply."""
 
-        def parse(reply: Any) -> tuple[Sampled, int | str | None]:
+        def parse(reply: Any) -> _Reply:
             details = reply["meta_info"]
             finish = details["finish_reason"]
             if finish["type"] not in ("stop", "length"):
@@ -142,12 +160,15 @@ class Sglang:
                 routes = np.frombuffer(base64.b64decode(encoded_routes(details, server)), np.int32)
             completion = build_completion(request, ids, logprobs, allowed_ids, routes)
             labels = weight_labels(details, server, self.oldest_release)
-            return Sampled(completion, labels), finish.get("matched")
+            ended_at_token = isinstance(finish.get("matched"), int)
+            return _Reply(Sampled(completion, labels), reply["text"], ended_at_token)
 
         settings = sampling_settings(request) | {
             "max_new_tokens": request.max_new_tokens,
             "sampling_seed": request.seed,
         }
+        if request.stop:
+            settings["no_stop_trim"] = True  # The text must include the token that ended it.
         body: dict[str, Any] = {
             "input_ids": request.ids.tolist(),
             "sampling_params": settings,
@@ -304,6 +325,11 @@ class Sglang:
     async def end_update(self, server: Server, label: str) -> None:
         """Tell SGLang that all weights have been broadcast. It has had the label from `receive`."""
         await server.request(self.ADMIN_KEY, "/end_weight_update", {})
+
+
+def _ends_within_a_stop_string(text: str, stops: Sequence[str]) -> bool:
+    """Return whether the end of a text is the beginning of one of the stop strings."""
+    return any(text.endswith(stop[:length]) for stop in stops for length in range(1, len(stop)))
 
 
 def _concatenate(parts: list[Sampled]) -> Sampled:

@@ -14,6 +14,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from megatron_rl.runtime.messages import WarningHandler
+from megatron_rl.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from megatron_rl.algorithms.advantages import compute_advantages
@@ -41,8 +42,6 @@ if TYPE_CHECKING:
     from megatron_rl.rollout.environments import Environment
     from megatron_rl.runtime.errors import RunError, UserError
     from megatron_rl.sources.rollout_files import RolloutFiles
-
-__version__ = "0.1.0"
 
 # By default, OpenMP's idle threads spin. When two runs share a CPU, the spinning threads of one
 # take the cores from the working threads of the other, and both become several times slower. This

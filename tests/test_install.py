@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from megatron_rl import RolloutFiles, UserError
+from megatron_rl import UserError
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.rollout.builtin_rewards import math
 from megatron_rl.sources.prompt_rows import PromptRows
@@ -41,10 +41,8 @@ def test_the_quick_start_comes_with_the_package(form, tiny_model, tmp_path):
 
 
 def test_each_optional_feature_says_what_to_install(tiny_model, tmp_path):
-    (tmp_path / "a.parquet").write_bytes(b"PAR1")
     (tmp_path / "latest").touch()
     features = [
-        ("data", lambda: RolloutFiles(tmp_path / "a.parquet")),
         ("data", lambda: PromptRows(str(tmp_path), "train", "prompt")),
         ("math", lambda: math([], [])),
         (
@@ -52,9 +50,7 @@ def test_each_optional_feature_says_what_to_install(tiny_model, tmp_path):
             lambda: convert(str(tmp_path), tmp_path / "out", "hf", str(tiny_model()), trust=True),
         ),
     ]
-    absent = dict.fromkeys(
-        ["pyarrow.parquet", "datasets", "math_verify", "deepspeed.utils.zero_to_fp32"]
-    )
+    absent = dict.fromkeys(["datasets", "math_verify", "deepspeed.utils.zero_to_fp32"])
     for extra, use in features:
         with (
             mock.patch.dict(sys.modules, absent),

@@ -76,7 +76,7 @@ class GroupEstimator:
         if not isinstance(hook, Hook):
             options = {"normalize_std": config.normalize_std} if hook == "grpo" else {}
             hook = Hook(name=hook, options=options)
-        function = hook.find(ESTIMATORS, "advantage", own_process=False)
+        function = hook.find(ESTIMATORS, "advantage", in_worker=False)
         self._function = KeywordFunction(
             function, hook.options, ARGUMENTS, f"the advantage `{hook.name}`"
         )
@@ -98,17 +98,17 @@ class GroupEstimator:
         scores = _scores_by_function(trajectories) if self._is_user_defined else {}
         if "scores" in function.names and not scores:
             where += ", whose rows have no `rewards` to fill `scores` from"
-        with time_limit(self._timeout, function.what), function.failing_by_name(where):
+        with time_limit(self._timeout, function.description), function.reporting_failures(where):
             result = function(rewards=rewards, scores=scores, trajectories=list(trajectories))
         advantages = _as_numbers(result)
         if advantages is None or advantages.shape != rewards.shape:
             raise UserError(
-                f"{function.what} must return a number for each of the {len(rewards)} scored "
+                f"{function.description} must return a number for each of the {len(rewards)} scored "
                 f"trajectories, and returned {result!r:.80}{where}"
             )
         if not np.isfinite(advantages).all():
             raise UserError(
-                f"{function.what} gave NaN or infinity{where}: {advantages} "
+                f"{function.description} gave NaN or infinity{where}: {advantages} "
                 f"for the rewards {rewards}"
             )
         return advantages

@@ -51,7 +51,7 @@ class MetricSums:
         self._record(name, "max", torch.cat([values.where(over, -math.inf), -infinity]).max())
 
     def histogram(self, name: str, bins: Tensor, size: int, over: Tensor) -> None:
-        """Count values into a histogram, which `counts_of` returns and `metrics` leaves out.
+        """Count values into a histogram, which `histogram_counts` returns and `metrics` leaves out.
 
         Args:
             name: The histogram's name.
@@ -62,7 +62,7 @@ class MetricSums:
         counts = bins.new_zeros(size, dtype=torch.float64).index_add_(0, bins, over.double())
         self._record(name, "histogram", counts)
 
-    def counts_of(self, name: str) -> list[int] | None:
+    def histogram_counts(self, name: str) -> list[int] | None:
         """Return the bin counts of the histogram `name`, or None if it was never recorded."""
         counts = self.entries.get((name, "histogram"))
         return None if counts is None else counts.long().tolist()

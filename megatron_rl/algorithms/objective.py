@@ -51,9 +51,9 @@ class PolicyTokens:
     rollout_logprobs: Tensor | None = None
     ref_logprobs: Tensor | None = None
     teacher_logprobs: Tensor | None = None
-    whole_logprobs: Tensor | None = None
+    full_vocab_logprobs: Tensor | None = None
     """The KL term uses these full-vocabulary logprobs. `logprobs` may be over a sampling mask."""
-    old_whole_logprobs: Tensor | None = None
+    old_full_vocab_logprobs: Tensor | None = None
     """Distillation compares the teacher's logprobs with these full-vocabulary old logprobs.
 
     In both, all end-of-turn tokens count as a single token.
@@ -139,10 +139,10 @@ class Objective:
         logprobs = tokens.logprobs.where(trainable, 0)
         advantages = tokens.advantages.where(trainable, 0)
         old = _or_default(tokens.old_logprobs, logprobs).detach().where(trainable, 0)
-        full_vocab_logprobs = _or_default(tokens.whole_logprobs, logprobs)
+        full_vocab_logprobs = _or_default(tokens.full_vocab_logprobs, logprobs)
         if tokens.teacher_logprobs is not None:
             teacher_log_ratio = tokens.teacher_logprobs - _or_default(
-                tokens.old_whole_logprobs, full_vocab_logprobs
+                tokens.old_full_vocab_logprobs, full_vocab_logprobs
             )
             advantages = advantages + self._distillation_coef * teacher_log_ratio.detach().where(
                 trainable, 0
@@ -231,7 +231,7 @@ class Objective:
         return LossSum(losses.sum(), count, metric_sums)
 
 
-def objective_of(config: Config, device: torch.device) -> Objective:
+def build_objective(config: Config, device: torch.device) -> Objective:
     """Build a run's `Objective`, and test a user-defined loss on synthetic tokens on `device`."""
     objective = Objective(
         config.loss,

@@ -13,7 +13,7 @@ from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.shard import SampleSums, Shard
 from megatron_rl.config import Hook, LossConfig
 from megatron_rl.runtime.errors import RunError, UserError
-from megatron_rl.runtime.hooks import KeywordFunction, accepted
+from megatron_rl.runtime.hooks import KeywordFunction, accepted_arguments
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def policy_term(config: LossConfig) -> "PolicyTerm":
     """Return the policy loss that `loss.policy` names, with its options bound."""
     if isinstance(config.policy, Hook):
         return UserPolicyTerm(config.policy)
-    settings = accepted(POLICY_TERMS[config.policy], dict(config))
+    settings = accepted_arguments(POLICY_TERMS[config.policy], dict(config))
     return PolicyTerm(Hook(name=config.policy, options=settings))
 
 
@@ -45,7 +45,7 @@ class PolicyTerm:
     """A built-in policy loss. It is called on all tokens, with zeros for the untrainable ones."""
 
     def __init__(self, hook: Hook) -> None:
-        function = hook.find(POLICY_TERMS, "loss", own_process=False)
+        function = hook.find(POLICY_TERMS, "loss", in_worker=False)
         self.function = KeywordFunction(
             function, hook.options, ARGUMENTS, f"the loss `{hook.name}`"
         )
@@ -71,7 +71,7 @@ class PolicyTerm:
         if not (tokens := metric_sums.pop_total(NOT_FINITE)):
             return None
         return RunError(
-            f"{self.function.what} gave NaN or infinity, "
+            f"{self.function.description} gave NaN or infinity, "
             f"as the loss or the gradient of {tokens:,.0f} tokens"
         )
 
@@ -95,7 +95,7 @@ class UserPolicyTerm(PolicyTerm):
     def __call__(self, inputs: Inputs, sums: SampleSums, metric_sums: MetricSums) -> Term:
         shard = sums.shard
         if missing := [name for name in inputs if inputs[name] is None and self.reads(name)]:
-            raise UserError(f"{self.function.what} needs {missing[0]}")
+            raise UserError(f"{self.function.description} needs {missing[0]}")
         selection = slice(None) if shard.all_trainable else shard.trainable
         trainable_shard = replace(
             shard, trainable=shard.trainable[selection], sample=shard.sample[selection]
@@ -153,14 +153,14 @@ class UserPolicyTerm(PolicyTerm):
         apart = torch.cat([compute_losses(sample == number) for number in range(4)])
         if not torch.allclose(together, apart, rtol=1e-3, atol=1e-5, equal_nan=True):
             log.warning(
-                f"{self.function.what} makes a token's loss depend on the other samples in its "
+                f"{self.function.description} makes a token's loss depend on the other samples in its "
                 "micro-batch, so its gradient will change with the layout and the packing: take "
                 "means and sums with `sample_mean` and `sample_sum`"
             )
 
     def _checked_call(self, inputs: Inputs, shard: Shard, sums: SampleSums) -> Term:
         """Call the user's loss on trainable tokens, and check its result's shapes and gradient."""
-        what = self.function.what
+        what = self.function.description
         tokens = len(shard.sample)
         logprobs = inputs["logprobs"]
         assert logprobs is not None
@@ -180,7 +180,7 @@ class UserPolicyTerm(PolicyTerm):
         circumstance = f" on {tokens} tokens"
         if tokens == 0:
             circumstance += ", as a rank may have"
-        with self.function.failing_by_name(circumstance):
+        with self.function.reporting_failures(circumstance):
             result = self._call(inputs, sample_sum, sums, shard.sample)
         self._check_ranks_agree(shard, wants_a_sum=False)
 
@@ -201,7 +201,7 @@ class UserPolicyTerm(PolicyTerm):
         if not isinstance(values, Tensor) or values.shape != (tokens,):
             found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else repr(values)
             raise UserError(
-                f"{self.function.what} must {role} a tensor with an entry for each token, "
+                f"{self.function.description} must {role} a tensor with an entry for each token, "
                 f"of shape [{tokens}], and gave {found:.80}"
             )
 
@@ -216,7 +216,7 @@ class UserPolicyTerm(PolicyTerm):
         ranks = torch.tensor([wants_a_sum, not wants_a_sum], device=shard.sample.device).double()
         if shard.sum_over_shards(ranks).all():
             raise UserError(
-                f"{self.function.what} called sample_mean or sample_sum more often on one rank "
+                f"{self.function.description} called sample_mean or sample_sum more often on one rank "
                 "than on another: no call may depend on the tokens, or on there being any"
             )
 

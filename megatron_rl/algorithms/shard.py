@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Prompts(NamedTuple):
+class PromptCounts(NamedTuple):
     """The per-group token counts that the `prompt_mean` reduction divides by.
 
     A group (the samples for one prompt) may be spread over several micro-batches and ranks.
@@ -38,7 +38,7 @@ class Shard:
     """This flag is true on exactly one of the shards, so that each sample is counted once."""
     all_trainable: bool = False
     """This flag says that `trainable` is all true, without making the host wait for the device."""
-    prompts: Prompts | None = None
+    prompts: PromptCounts | None = None
     """Only the `prompt_mean` reduction needs these counts."""
 
     def sum_over_shards(self, sums: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.config import AdvantageConfig
 from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Group, Sample, Trajectory, trajectories
-from megatron_rl.data.validation import advantage_problems, refuse
+from megatron_rl.data.validation import advantage_problems, raise_if_invalid
 
 
 class Batch:
@@ -118,11 +118,11 @@ class Batch:
             sequence.per_target["rollout_logprobs"] = _at_targets(logprobs, sample, sequence)
 
     def _add_routes(self, shape: RouteShape) -> None:
-        refuse(
+        raise_if_invalid(
             [
                 f"{sample.origin}: {problem}"
                 for sample in self.sequences
-                for problem in shape.problems_of(sample)
+                for problem in shape.find_problems(sample)
             ]
         )
         for sample, sequence in self.sequences.items():
@@ -132,7 +132,7 @@ class Batch:
         unify_prefix_routes(self.sequences.values())
 
     def _add_given_advantages(self) -> None:
-        refuse(
+        raise_if_invalid(
             [
                 f"{sample.origin}: {problem}"
                 for sample in self.sequences

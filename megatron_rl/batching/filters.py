@@ -16,7 +16,7 @@ import numpy as np
 from megatron_rl.config import Hook
 from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.hooks import metric_names, name_of, no_exit
+from megatron_rl.runtime.hooks import exits_as_failures, function_name_of, metric_names
 from megatron_rl.runtime.time_limit import time_limit
 from megatron_rl.runtime.worker import LEAST_SECONDS_TO_START
 
@@ -149,7 +149,7 @@ class FilterChain:
         self._timeout = timeout
         hooks = [Hook(name=entry) if isinstance(entry, str) else entry for entry in filters]
         names = metric_names(
-            [hook.name if isinstance(hook, Hook) else name_of(hook) for hook in hooks]
+            [hook.name if isinstance(hook, Hook) else function_name_of(hook) for hook in hooks]
         )
         self._filters: dict[str, Filter] = {}
         import_timeout = timeout and max(timeout, LEAST_SECONDS_TO_START)
@@ -177,7 +177,7 @@ class FilterChain:
         for group in groups:
             for name, function in self._filters.items():
                 limit = None if name in BUILT_IN else self._timeout
-                with time_limit(limit, f"the filter `{name}`"), no_exit():
+                with time_limit(limit, f"the filter `{name}`"), exits_as_failures():
                     group = group and _apply_filter(name, function, group, counts)
             if group:
                 survivors.append(group)
@@ -234,7 +234,7 @@ def _check_lengths(samples: Group, name: str) -> None:
 
 def _resolve(hook: Hook) -> Filter:
     """Find the filter that a hook names, check its options, and bind them."""
-    function = hook.find(BUILT_IN, "filter", own_process=False)
+    function = hook.find(BUILT_IN, "filter", in_worker=False)
     signature = inspect.signature(function)
     try:
         signature.bind([], **hook.options)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.data.sample import common_length
+from megatron_rl.data.sample import common_prefix_length
 
 
 def unify_prefix_routes(sequences: Iterable[TrainingSequence]) -> None:
@@ -24,7 +24,9 @@ def unify_prefix_routes(sequences: Iterable[TrainingSequence]) -> None:
         for neighbour in earlier[max(place - 1, 0) : place + 1]:
             assert sequence.routes is not None
             assert neighbour.routes is not None
-            prefix_routes = neighbour.routes[: common_length(sequence.inputs, neighbour.inputs)]
+            prefix_routes = neighbour.routes[
+                : common_prefix_length(sequence.inputs, neighbour.inputs)
+            ]
             if not np.array_equal(prefix_routes, sequence.routes[: len(prefix_routes)]):
                 sequence.routes = np.concatenate(
                     [prefix_routes, sequence.routes[len(prefix_routes) :]]

@@ -25,7 +25,7 @@ class ModelSizes(Protocol):
     def route_shape(self) -> RouteShape:
         """Return the shape of the expert choices that the model makes for one token."""
 
-    def work(self) -> tuple[float, dict[int | None, float]]:
+    def multiply_adds(self) -> tuple[float, dict[int | None, float]]:
         """Return the multiply-adds per position, and per attended key for each window size."""
 
 
@@ -71,7 +71,7 @@ def packing_rules(config: Config, model: ModelSizes, world_size: int, gpu: bool)
     """
     layout = config.parallel
     interleaved = layout.virtual_pipeline > 1
-    layer_multiply_adds, per_key = model.work()
+    layer_multiply_adds, per_key = model.multiply_adds()
     forward_costs = {window: work / layer_multiply_adds for window, work in per_key.items()}
     # A multiply-add is 2 FLOPs in the forward pass and 4 in the backward pass. LoRA saves 2 of
     # those, because a frozen matrix needs no weight gradient.

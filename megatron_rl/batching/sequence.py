@@ -54,7 +54,9 @@ class TrainingSequence:
         tokens = b"".join(
             np.ascontiguousarray(ids, np.int32).data for ids in (sample.prompt_ids, response)
         )
-        mask = None if sample.sampling_mask is None else sample.sampling_mask.at(positions - start)
+        mask = (
+            None if sample.sampling_mask is None else sample.sampling_mask.select(positions - start)
+        )
         return cls(tokens, positions, {}, group=group, sampling_mask=mask)
 
     @property

@@ -11,9 +11,9 @@ import numpy as np
 
 from megatron_rl.batching.balance import PlannedPack, plan_update, work
 from megatron_rl.batching.batch import Batch
-from megatron_rl.batching.flat import split_off_flat
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.tree import join_column
+from megatron_rl.batching.zero_advantage import split_off_zero_advantage
 from megatron_rl.data.pack import Pack
 
 
@@ -74,7 +74,7 @@ class StepPlan:
         self._forward_only_rules = rules.forward_only or rules
         # Ranks run the trained packs first and then the forward-only ones, so the two kinds are
         # balanced separately.
-        kinds = (split_off_flat(sequences, rules) for sequences in batch.updates(updates))
+        kinds = (split_off_zero_advantage(sequences, rules) for sequences in batch.updates(updates))
         self._updates = [
             (plan_update(trained, rules), plan_update(forward_only, self._forward_only_rules))
             for trained, forward_only in kinds
@@ -106,7 +106,7 @@ class StepPlan:
 
     def take_values(self, reports: Sequence[RankValues]) -> None:
         """Store the critic's values in each sequence's `per_target`, given every rank's report."""
-        planned = [self.packs_of(rank) for rank in range(self._ranks)]
+        planned = [self.packs_for_rank(rank) for rank in range(self._ranks)]
         values = [
             [np.full(pack.target_counts.sum(), np.nan) for pack, _ in rank_packs]
             for rank_packs in planned
@@ -130,12 +130,12 @@ class StepPlan:
         return [
             [
                 {name: join_column(sequences, name) for name in names}
-                for _, sequences in self.packs_of(rank)
+                for _, sequences in self.packs_for_rank(rank)
             ]
             for rank in range(self._ranks)
         ]
 
-    def packs_of(self, rank: int) -> list[PlannedPack]:
+    def packs_for_rank(self, rank: int) -> list[PlannedPack]:
         """Return one data-parallel rank's packs for all updates, in the order that it runs them."""
         return [
             planned

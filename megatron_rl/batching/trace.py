@@ -14,7 +14,7 @@ from megatron_rl.data.sample import (
     Group,
     Sample,
     Trajectory,
-    common_length,
+    common_prefix_length,
     reward_scores,
     trajectories,
 )
@@ -29,7 +29,7 @@ MAX_TOKENS_PER_PROMPT = 512
 # Some templates end a prompt with a few tokens, such as `<think>`, that history does not keep.
 _MAX_DROPPED_PROMPT_TOKENS = 4
 
-Traced = tuple[np.ndarray, np.ndarray]
+TracedTokens = tuple[np.ndarray, np.ndarray]
 """One rank reports its traced tokens as their slots, [tokens], and their results, [tokens, 4].
 
 The four results are the logprob, the old logprob, the advantage and `Correction.masked_by`.
@@ -61,7 +61,7 @@ class Trace:
         self._slots: list[dict[str, Any] | None] = []
         for group in groups:
             episodes = trajectories(group)
-            chosen = most_telling_first([_json_number(episode.reward) for episode in episodes])
+            chosen = most_informative_first([_json_number(episode.reward) for episode in episodes])
             samples = [
                 {"trajectory": index + 1} | turn
                 for index in sorted(chosen[:MAX_EPISODES_PER_GROUP])
@@ -69,7 +69,9 @@ class Trace:
             ]
             self._groups.append({"id": str(group[0].group_id), "samples": samples})
 
-    def filled(self, reports: Sequence[Traced], histogram: list[int] | None) -> dict[str, Any]:
+    def filled(
+        self, reports: Sequence[TracedTokens], histogram: list[int] | None
+    ) -> dict[str, Any]:
         """Add the ranks' results to the traced tokens, and return the trace as a JSON object.
 
         Args:
@@ -124,7 +126,7 @@ class Trace:
         """Describe a response's tokens, and reserve a slot for each of its trainable tokens."""
         logprobs = sample.rollout_logprobs
         shown = _first_and_last_indices(len(sample.response_ids), max_tokens)
-        texts = tokenizer.spell(sample.response_ids[shown])
+        texts = tokenizer.token_texts(sample.response_ids[shown])
         tokens = {
             index: {
                 "text": text,
@@ -141,7 +143,7 @@ class Trace:
         return {"tokens": list(tokens.values()), "tokens_left_out": left_out, "gap_at": gap_at}
 
 
-def most_telling_first(rewards: Sequence[float | None]) -> list[int]:
+def most_informative_first(rewards: Sequence[float | None]) -> list[int]:
     """Order episodes for display: the best, the worst, an unscored one, and then all others.
 
     Args:
@@ -171,7 +173,7 @@ def _parent(turn: Sample, earlier: dict[int, Sample]) -> tuple[int | None, int]:
     parent = None
     longest_shared = 0
     for number, candidate in earlier.items():
-        shared = common_length(
+        shared = common_prefix_length(
             np.append(candidate.prompt_ids, candidate.response_ids), turn.prompt_ids
         )
         continues = shared + _MAX_DROPPED_PROMPT_TOKENS >= len(candidate.prompt_ids)

@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.data.pack import Pack, joined
-from megatron_rl.data.sample import common_length
+from megatron_rl.data.pack import Pack, concatenate_arrays
+from megatron_rl.data.sample import common_prefix_length
 from megatron_rl.data.sampling_mask import SamplingMask
 
 
@@ -24,7 +24,7 @@ def shared_lengths(sequences: Sequence[TrainingSequence]) -> np.ndarray:
     """Return how many input tokens each sequence shares with the one before it, as [sequences]."""
     shared = np.zeros(len(sequences), dtype=np.int64)
     for index, (previous, sequence) in enumerate(pairwise(sequences), 1):
-        shared[index] = common_length(previous.inputs, sequence.inputs)
+        shared[index] = common_prefix_length(previous.inputs, sequence.inputs)
     return shared
 
 
@@ -83,13 +83,13 @@ def build_pack(
 
 def join_column(sequences: Sequence[TrainingSequence], name: str) -> np.ndarray:
     """Concatenate one per-target column of the sequences, as [targets] in float32."""
-    return joined([sequence.per_target[name] for sequence in sequences], np.float32)
+    return concatenate_arrays([sequence.per_target[name] for sequence in sequences], np.float32)
 
 
 def _join_masks(sequences: Sequence[TrainingSequence]) -> SamplingMask | None:
     if all(sequence.sampling_mask is None for sequence in sequences):
         return None
-    return SamplingMask.joined(
+    return SamplingMask.concatenate(
         sequence.sampling_mask or SamplingMask.unrestricted(len(sequence.trainable_positions))
         for sequence in sequences
     )

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from megatron_rl.data.left_out import Unusable
-from megatron_rl.data.messages import TOOL_ROLES, ChatOptions, Messages, for_template
+from megatron_rl.data.left_out import UnusableRow
+from megatron_rl.data.messages import TOOL_ROLES, ChatOptions, Messages, normalize_message
 
 PLACEHOLDER = "MEGATRONRLMARK"
 """This text stands for a message's content in a probe, so that it can be found in the result.
@@ -104,7 +104,7 @@ class Renderer:
         for given in messages:
             has_calls = bool(given.get("tool_calls") or given.get("function_call"))
             as_text = has_calls and self._call_form.arguments_as_text
-            message = for_template(given, self._reads_parts, origin, as_text)
+            message = normalize_message(given, self._reads_parts, origin, as_text)
             is_result = message["role"] in TOOL_ROLES
             if is_result and not isinstance(message["content"], str) and not self._reads_objects:
                 message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
@@ -132,14 +132,14 @@ class Renderer:
             The text, or a list of token ids if `tokenize` is set.
 
         Raises:
-            Unusable: The template raised an error on these messages.
+            UnusableRow: The template raised an error on these messages.
         """
         if any("tool_calls" in message for message in messages):
             messages = list(map(self._call_form.convert, messages))
         try:
             return self._run_template(messages, options, ending, tokenize)
         except Exception as error:  # A template can raise any Python exception.
-            raise Unusable.because(
+            raise UnusableRow.because(
                 "the model's chat template failed", origin, str(error)
             ) from error
 
@@ -157,7 +157,7 @@ class Renderer:
         options = ChatOptions([PROBE_TOOL] if tools else None)
         try:
             return self.apply(self.prepare(messages, ""), options, ending, "")
-        except Unusable:
+        except UnusableRow:
             return ""
 
     @property
@@ -213,7 +213,7 @@ class Renderer:
     @cached_property
     def _reads_objects(self) -> bool:
         """Return whether the template writes a tool result that is a dict. Qwen3's drops it."""
-        call = for_template(calling_message("f"), False, "", self._call_form.arguments_as_text)
+        call = normalize_message(calling_message("f"), False, "", self._call_form.arguments_as_text)
         result = result_message({"a": "RESULT" + PLACEHOLDER})
         return "RESULT" + PLACEHOLDER in self._render_or_empty(
             [QUESTION, self._call_form.convert(call), result]
@@ -223,7 +223,7 @@ class Renderer:
     def _call_form(self) -> _CallForm:
         """Return the first form of a tool call whose arguments the template writes properly."""
         for form in _CALL_FORMS:
-            call = for_template(calling_message(), False, "", form.arguments_as_text)
+            call = normalize_message(calling_message(), False, "", form.arguments_as_text)
             text = self._render_or_empty([QUESTION, form.convert(call)])
             # A template that expects JSON text may print an object as Python does.
             if PLACEHOLDER in text and str({"text": PLACEHOLDER}) not in text:

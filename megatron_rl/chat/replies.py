@@ -80,11 +80,11 @@ class TaggedParser:
     """A parser for replies that open with reasoning between tags, and have calls in their text.
 
     Attributes:
-        reasoning_marks: The opening and closing tags of the reasoning, or None for no reasoning.
+        reasoning_tags: The opening and closing tags of the reasoning, or None for no reasoning.
         call_syntax: The way in which the model writes calls, or None if that is not known.
     """
 
-    reasoning_marks: tuple[str, str] | None
+    reasoning_tags: tuple[str, str] | None
     call_syntax: CallSyntax | None
 
     def parse(self, response: Response, tools: Tools) -> Reply:
@@ -97,9 +97,9 @@ class TaggedParser:
 
     def _split_reasoning(self, response: Response) -> tuple[str | None, str]:
         """Return the reasoning and the text after it. The prompt may have opened the reasoning."""
-        if not self.reasoning_marks:
+        if not self.reasoning_tags:
             return None, response.text
-        opening, closing = self.reasoning_marks
+        opening, closing = self.reasoning_tags
         text = response.text.lstrip()
         if not (text.startswith(opening) or response.prompt_end.rstrip().endswith(opening)):
             return None, response.text

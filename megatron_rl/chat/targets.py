@@ -12,7 +12,7 @@ from megatron_rl.chat.missing_parts import (
 )
 from megatron_rl.chat.renderer import PLACEHOLDER, Renderer
 from megatron_rl.chat.turn_tokens import BREAK, TurnTokens
-from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.left_out import UnusableRow
 from megatron_rl.data.messages import REASONING_FIELDS, TOOL_ROLES, ChatOptions, Messages
 
 _ANSWER = "MEGATRONRLANSWER"
@@ -64,7 +64,7 @@ class TargetWriter:
                 it decides which token ends the turn.
 
         Raises:
-            Unusable: The target would lack a part of the message, or the template writes the
+            UnusableRow: The target would lack a part of the message, or the template writes the
                 message in a way that cannot follow its own generation prompt.
         """
         *history, reply = messages
@@ -83,7 +83,7 @@ class TargetWriter:
             if target is not None:
                 return target
         if has_reasoning and prompt.rstrip().endswith(END_OF_THINK):
-            raise Unusable.because(
+            raise UnusableRow.because(
                 "a message has reasoning, and the chat template turns reasoning off",
                 self._origin,
                 "turn it on in `chat_template_kwargs`, usually with `enable_thinking: true`, or "
@@ -91,7 +91,7 @@ class TargetWriter:
             )
         if missing:
             raise self._missing_part_error(missing)
-        raise Unusable.because(
+        raise UnusableRow.because(
             "the model could not have written a message after its prompt",
             self._origin,
             f"the chat template opens a response with {_quote(prompt[-60:])}, and ends with "
@@ -177,12 +177,12 @@ class TargetWriter:
         unwritten = self._check.missing_from_reply(rendered, self._options, self._origin)
         return next(parts_not_in(text, [reply]), None) or next(unwritten, None)
 
-    def _missing_part_error(self, missing: Part) -> Unusable:
+    def _missing_part_error(self, missing: Part) -> UnusableRow:
         reason = f"the model's chat template leaves out the assistant's {missing.kind}"
         advice = (
             ". Write it in `content` to train it as text" if missing.kind == "reasoning" else ""
         )
-        return Unusable.because(reason, self._origin, missing.quote() + advice)
+        return UnusableRow.because(reason, self._origin, missing.quote() + advice)
 
 
 def _content_text(message: dict[str, Any]) -> str:

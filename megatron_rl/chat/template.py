@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from megatron_rl.chat.missing_parts import CompletenessCheck, MissingPart
 from megatron_rl.chat.renderer import PLACEHOLDER, PROBE_TOOL, QUESTION, Ending, Renderer
 from megatron_rl.chat.targets import Target, TargetWriter
-from megatron_rl.chat.tool_calls.support import ToolSupport, tool_support_for
+from megatron_rl.chat.tool_support import ToolSupport, tool_support_for
 from megatron_rl.chat.turn_tokens import TurnTokens, control_tokens
-from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.left_out import UnusableRow
 from megatron_rl.data.messages import (
     LOSS_FLAGS,
     REASONING_FIELDS,
@@ -17,8 +17,8 @@ from megatron_rl.data.messages import (
     TOOL_ROLES,
     ChatOptions,
     Messages,
-    flag_or_same,
     is_trained,
+    parse_boolean_string,
 )
 from megatron_rl.runtime.errors import UserError, warn_once
 
@@ -51,7 +51,7 @@ class ChatTemplate:
         self, tokenizer: Any, variables: Mapping[str, Any], stops: Sequence[str] = ()
     ) -> None:
         self._tokenizer = tokenizer
-        self._variables = {name: flag_or_same(value) for name, value in variables.items()}
+        self._variables = {name: parse_boolean_string(value) for name, value in variables.items()}
         self._stops = stops
         self._variants: dict[str, _Variant] = {}
 
@@ -67,7 +67,7 @@ class ChatTemplate:
             origin: The name of the row, for errors and warnings.
 
         Raises:
-            Unusable: The template fails or drops a message. For an SFT row, this is also raised if
+            UnusableRow: The template fails or drops a message. For an SFT row, this is also raised if
                 it drops or changes a tool, a call or a message's text.
         """
         variant, messages, options = self._prepare(messages, options, origin)
@@ -114,7 +114,7 @@ class ChatTemplate:
             origin: The name of the row, for errors and warnings.
 
         Raises:
-            Unusable: The template cannot write the whole message after its generation prompt.
+            UnusableRow: The template cannot write the whole message after its generation prompt.
         """
         variant, messages, options = self._prepare(messages, options, origin)
         return TargetWriter(*variant, options, origin).write(messages, next_role)
@@ -177,7 +177,7 @@ class ChatTemplate:
         """Return the template for a row, and refuse one whose turns the sampler would not end."""
         chosen = options.variables.get("chat_template") or self._variables.get("chat_template")
         if not (chosen or self._tokenizer.chat_template):
-            raise Unusable.because(
+            raise UnusableRow.because(
                 "the model has no chat template",
                 origin,
                 "give one in data.chat_template_kwargs.chat_template, or write prompts as strings",
@@ -189,7 +189,7 @@ class ChatTemplate:
         variant = self._load(str(source))
         for token in variant.turns.ends:
             if token not in self.ends and token not in self._stops:
-                raise Unusable.because(
+                raise UnusableRow.because(
                     f"the row's own chat template ends a turn with {token}, at which the model "
                     "does not stop",
                     origin,
@@ -260,7 +260,7 @@ def _report_missing_part(
     if part.kind == "message":
         problem = f"the model's chat template {verb} the `{message['role']}` message"
         if missing.is_omitted or options.is_example:
-            raise Unusable.because(problem, origin, part.quote())
+            raise UnusableRow.because(problem, origin, part.quote())
     elif part.kind == "tool" and missing.is_omitted:
         problem = "the model's chat template does not use `tools`"
     else:
@@ -269,11 +269,11 @@ def _report_missing_part(
         advice = ""
         if part.kind == "tool":
             advice = ". Describe the tools in a message, and remove `tools`"
-        raise Unusable.because(problem, origin, part.quote() + advice)
+        raise UnusableRow.because(problem, origin, part.quote() + advice)
     warn_once(problem, origin)
 
 
 def _with_booleans(options: ChatOptions) -> ChatOptions:
     """Return the options with the texts "true" and "false" in their variables made booleans."""
-    variables = {name: flag_or_same(value) for name, value in options.variables.items()}
+    variables = {name: parse_boolean_string(value) for name, value in options.variables.items()}
     return options._replace(variables=variables)

@@ -13,7 +13,7 @@ import numpy as np
 from megatron_rl.chat.template import ChatTemplate
 from megatron_rl.chat.template_files import reconcile_template_files
 from megatron_rl.chat.turn_tokens import BREAK, EscapedEncoder
-from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.left_out import UnusableRow
 from megatron_rl.data.messages import ChatOptions, Messages, as_messages, is_chat
 from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
@@ -73,7 +73,7 @@ class Tokenizer:
         added = (token for token in ids if token < self._vocab_size)
         self.eos_ids = list(dict.fromkeys([*self.eos_ids, *added]))
 
-    def showing_tools(self) -> "Tokenizer":
+    def with_tools_listed(self) -> "Tokenizer":
         """Return a tokenizer whose chat template lists a row's `tools`, for SFT.
 
         That is this tokenizer if its template already lists tools. Otherwise it is a copy with an
@@ -113,7 +113,7 @@ class Tokenizer:
         """
         if isinstance(prompt, str):
             if options.tools and options.is_example:
-                raise Unusable.because(
+                raise UnusableRow.because(
                     "a string prompt has no place for `tools`", origin, "write it as messages"
                 )
             if options.tools or options.variables or self._variables:
@@ -319,7 +319,7 @@ class Tokenizer:
         tail = self._tokenizer.decode(ids[-longest - 1 :])
         return any(string in tail for string in stop)
 
-    def spell(self, ids: Iterable[int]) -> list[str]:
+    def token_texts(self, ids: Iterable[int]) -> list[str]:
         """Return the text of each token separately, for display.
 
         If the model has no tokenizer files, each text is the token's id and a space.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.config.prompts import DataConfig
-from megatron_rl.data.messages import flag_or_same
+from megatron_rl.data.messages import parse_boolean_string
 from megatron_rl.runtime.errors import read_settings
 
 DEFAULT = "default"
@@ -116,7 +116,7 @@ def _default_variable(name: str, value: Any) -> str:
 
     The line renders as nothing, since Transformers drops the newline after a tag.
     """
-    assignment = f"{{%- set {name} = {_literal(flag_or_same(value))} %}}"
+    assignment = f"{{%- set {name} = {_literal(parse_boolean_string(value))} %}}"
     if name in SPECIAL_TOKENS:
         return f"{assignment}\n"
     return f"{{%- if {name} is not defined or {name} is none %}}{assignment}{{%- endif %}}\n"

@@ -14,17 +14,17 @@ import torch
 
 from megatron_rl.checkpoint import torch_dist
 from megatron_rl.checkpoint.manifest import Manifest
-from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
+from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_rounding_loss
 from megatron_rl.checkpoint.source import ModelSource, Weights, hf_tensors
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Lora, factor_weights
-from megatron_rl.model.weights import Block, Named
+from megatron_rl.model.weights import Block, NamedTensors
 from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
-def describe_frozen(
+def fingerprint_frozen(
     source: ModelSource, weights: Weights, model: Architecture, lora: Lora
 ) -> dict[str, Any]:
     """Return the folder and a checksum of a LoRA run's frozen base model, to store in a checkpoint.
@@ -39,7 +39,7 @@ def describe_frozen(
         lora: The description of the adapter, which says which matrices are adapted.
     """
     table = lora.table(model)
-    blocks = [Block.whole(adapted.base, torch.bfloat16) for adapted in table[:1] + table[-1:]]
+    blocks = [Block.empty(adapted.base, torch.bfloat16) for adapted in table[:1] + table[-1:]]
     weights.read(blocks)
     checksum = zlib.crc32(
         b"".join(block.data.view(torch.uint8).numpy().tobytes() for block in blocks)
@@ -47,13 +47,13 @@ def describe_frozen(
     return {"folder": str(source.folder.resolve()), "checksum": checksum}
 
 
-def refuse_other_frozen(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def check_same_frozen(checkpoint: Path, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Raise `UserError` if an adapter's base model is not the one that it was trained on.
 
     Args:
         checkpoint: The checkpoint with the adapter, for the message.
-        saved: The result of `describe_frozen` that the checkpoint stores.
-        now: The result of `describe_frozen` for the base model that is about to be used.
+        saved: The result of `fingerprint_frozen` that the checkpoint stores.
+        now: The result of `fingerprint_frozen` for the base model that is about to be used.
     """
     if saved["checksum"] != now["checksum"]:
         raise UserError(
@@ -63,7 +63,9 @@ def refuse_other_frozen(checkpoint: Path, saved: Mapping[str, Any], now: Mapping
         )
 
 
-def merged_checkpoint(folder: Path, model_name: str | None, dtype: torch.dtype | None) -> Named:
+def merged_checkpoint(
+    folder: Path, model_name: str | None, dtype: torch.dtype | None
+) -> NamedTensors:
     """Return the tensors of a LoRA checkpoint's base model with the adapter merged into them.
 
     Args:
@@ -89,11 +91,11 @@ def merged_checkpoint(folder: Path, model_name: str | None, dtype: torch.dtype |
     base = ModelSource.find(model_name or saved["folder"])
     model = base.architecture()
     weights = base.weights(model)
-    refuse_other_frozen(folder, saved, describe_frozen(base, weights, model, lora))
+    check_same_frozen(folder, saved, fingerprint_frozen(base, weights, model, lora))
 
     checkpoint = torch_dist.TorchDistCheckpoint(folder)
     table = lora.table(model)
-    blocks = [Block.whole(weight, torch.float32) for weight in factor_weights(table)]
+    blocks = [Block.empty(weight, torch.float32) for weight in factor_weights(table)]
     (torch_dist.MasterWeights(checkpoint) if dtype == torch.float32 else checkpoint).read(blocks)
     factors = {name: part for block in blocks for name, part in block.weight.split(block.data)}
     merge = Merge(table, factors)
@@ -105,7 +107,7 @@ def merged_checkpoint(folder: Path, model_name: str | None, dtype: torch.dtype |
     lost_share = merge.lost_share(frozen_tensors()) if is_rounded else 0.0
     if lost_share > LARGEST_LOST_SHARE:
         outcome = "--dtype float32 keeps it" if dtype else "the merged model is in float32"
-        log.warning(f"{describe_loss(lost_share)}: {outcome}")
+        log.warning(f"{describe_rounding_loss(lost_share)}: {outcome}")
         dtype = dtype or torch.float32
     tensors = merge.weights(frozen_tensors(), widen=dtype == torch.float32)
     if dtype == torch.bfloat16:

@@ -53,7 +53,7 @@ def write_model(
         (folder / INDEX).write_text(json.dumps(index, indent=2))
     side_files.write(folder)
     has_head = any(name.endswith(HF_HEAD) for name in weight_map)
-    describe_weights(folder, has_head, str(dtype).removeprefix("torch."))
+    update_model_config(folder, has_head, str(dtype).removeprefix("torch."))
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -83,7 +83,7 @@ def in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dic
     yield shard
 
 
-def describe_weights(folder: Path, has_head: bool, dtype: str | None = None) -> None:
+def update_model_config(folder: Path, has_head: bool, dtype: str | None = None) -> None:
     """Update a folder's config.json to match its weights, and leave the file alone if it does.
 
     Transformers loads weights in the config's dtype, which could round float32 weights. Servers

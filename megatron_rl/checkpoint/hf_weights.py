@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from megatron_rl.checkpoint.tensors import StoredTensors
-from megatron_rl.model.storage import InStack, Storage
-from megatron_rl.model.weights import HF_EMBEDDING, HF_HEAD, Block, Named, Weight
+from megatron_rl.model.storage import StackLocation, Storage
+from megatron_rl.model.weights import HF_EMBEDDING, HF_HEAD, Block, NamedTensors, Weight
 from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Safetensors:
                 way.
         """
         used = {self._find(name, weight)[0] for weight in table for name in weight.parts}
-        used |= {*self._untrained_names(), *self._storage.spellings(HF_HEAD)}
+        used |= {*self._untrained_names(), *self._storage.stored_names(HF_HEAD)}
         unused = sorted(self._shapes.keys() - used)
         if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
             examples = ", ".join(unused[:3]) + (", ..." if len(unused) > 3 else "")
@@ -91,7 +91,7 @@ class Safetensors:
                     expert = self._tensors.read(stored, place.expert)
                     view.copy_(self._storage.view(expert, place.part, place.parts)[region])
 
-    def untrained(self) -> Named:
+    def untrained(self) -> NamedTensors:
         """Yield (stored name, tensor) for the vision tower and multi-token heads, if any."""
         return ((name, self._tensors.read_dequantized(name)) for name in self._untrained_names())
 
@@ -121,17 +121,17 @@ class Safetensors:
 
     def _stored_name(self, name: str) -> str | None:
         return next(
-            (spelling for spelling in self._storage.spellings(name) if spelling in self._shapes),
+            (spelling for spelling in self._storage.stored_names(name) if spelling in self._shapes),
             None,
         )
 
-    def _find(self, name: str, weight: Weight) -> tuple[str, InStack | None]:
+    def _find(self, name: str, weight: Weight) -> tuple[str, StackLocation | None]:
         """Return a tensor's stored name, and its place if it is inside a stack of experts."""
         expected = [weight.parts[name], *weight.columns]
         found = self._stored_name(name)
         if found is None and name == HF_EMBEDDING and self._config.get("tie_word_embeddings"):
             found = self._stored_name(HF_HEAD)
-        place = None if found else self._storage.in_stack(name)
+        place = None if found else self._storage.stack_location(name)
         if place:
             found = self._stored_name(place.name)
             expected = [weight.stack[-1], *self._storage.shape_in_stack(expected, place.parts)]

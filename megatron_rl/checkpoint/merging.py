@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_rl.model.lora.adapter import Adapted, merged
-from megatron_rl.model.weights import Named
+from megatron_rl.model.lora.adapter import AdaptedMatrix, merge_adapter
+from megatron_rl.model.weights import NamedTensors
 
 # If rounding to bfloat16 would lose more of the adapter's change, the export is in float32.
 LARGEST_LOST_SHARE = 0.05
@@ -22,12 +22,12 @@ class Merge:
     rounded away.
     """
 
-    table: Sequence[Adapted]
+    table: Sequence[AdaptedMatrix]
     """The table lists the adapted matrices with their ranks and scales."""
     factors: Mapping[str, Tensor]
     """The factors are the adapter's A and B matrices by name."""
 
-    def lost_share(self, frozen: Named) -> float:
+    def lost_share(self, frozen: NamedTensors) -> float:
         """Return the fraction of the adapter's change that merging in bfloat16 would lose.
 
         Args:
@@ -44,7 +44,7 @@ class Merge:
             squared_change += float((adapted - base).square().sum())
         return math.sqrt(squared_error / squared_change) if squared_change else 0.0
 
-    def weights(self, frozen: Named, widen: bool) -> Named:
+    def weights(self, frozen: NamedTensors, widen: bool) -> NamedTensors:
         """Yield the base model's (name, tensor) pairs with the adapter merged in.
 
         Args:
@@ -53,18 +53,20 @@ class Merge:
         """
         if widen:
             frozen = ((name, weight.float()) for name, weight in frozen)
-        return merged(frozen, self.table, self.factors)
+        return merge_adapter(frozen, self.table, self.factors)
 
-    def _base_and_merged(self, frozen: Named) -> Iterator[tuple[Tensor, Tensor]]:
+    def _base_and_merged(self, frozen: NamedTensors) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield each adapted weight without and with the adapter, in float32."""
         matrices = {name: matrix for matrix in self.table for name in matrix.base.parts}
         for name, weight in frozen:
             if name in matrices:
                 base = weight.float()
-                ((_, adapted),) = merged(iter([(name, base)]), [matrices[name]], self.factors)
+                ((_, adapted),) = merge_adapter(
+                    iter([(name, base)]), [matrices[name]], self.factors
+                )
                 yield base, adapted
 
 
-def describe_loss(lost_share: float) -> str:
+def describe_rounding_loss(lost_share: float) -> str:
     """Return the phrase that tells the user what fraction of an adapter bfloat16 loses."""
     return f"rounding to bfloat16 loses {lost_share:.0%} of the adapter's change"

@@ -17,8 +17,8 @@ from megatron_rl.checkpoint.peft_config import PeftConfig
 from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora.adapter import GATE_UP, Adapter, Lora, Pair, for_all_experts
-from megatron_rl.model.weights import Named
+from megatron_rl.model.lora.adapter import GATE_UP, Adapter, FactorPair, Lora, with_expert_wildcard
+from megatron_rl.model.weights import NamedTensors
 from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class _StoredPair(NamedTuple):
     b: Tensor
 
 
-def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture) -> None:
+def write_adapter(folder: Path, factors: NamedTensors, lora: Lora, model: Architecture) -> None:
     """Write a LoRA adapter as a folder that `PeftModel.from_pretrained` loads.
 
     Args:
@@ -57,7 +57,7 @@ def write_adapter(folder: Path, factors: Named, lora: Lora, model: Architecture)
     (folder / CONFIG).write_text(json.dumps(lora.peft_config, indent=2) + "\n")
 
 
-def first_adapter(config: Config, model: Architecture, folder: Path | None) -> Adapter | None:
+def initial_adapter(config: Config, model: Architecture, folder: Path | None) -> Adapter | None:
     """Return the adapter that a run starts from, or None if the run trains all weights.
 
     Args:
@@ -73,7 +73,7 @@ def first_adapter(config: Config, model: Architecture, folder: Path | None) -> A
     return Adapter.fresh(Lora.fresh(config.model.lora, model, config.model.path), config.seed)
 
 
-def with_adapters_template(config: Config, hf_assets: Path, folder: Path | None) -> Config:
+def with_adapter_template(config: Config, hf_assets: Path, folder: Path | None) -> Config:
     """Return the config with the adapter's chat template, if it differs from the base model's.
 
     An adapter that was trained with a different template is saved with that template. A template
@@ -105,7 +105,7 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     prefixes, stored = _read_pairs(folder, model)
     pairs = dict(_unstack_experts(stored, config, model))
     modules = {
-        for_all_experts(module): (len(pair.a), config.scale(pair.peft_name))
+        with_expert_wildcard(module): (len(pair.a), config.scale(pair.peft_name))
         for module, pair in pairs.items()
     }
     lora = Lora(modules, fields, prefixes)
@@ -137,7 +137,7 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     return Adapter(lora, factor)
 
 
-def _in_peft_layout(lora: Lora, model: Architecture, factors: Mapping[str, Tensor]) -> Named:
+def _in_peft_layout(lora: Lora, model: Architecture, factors: Mapping[str, Tensor]) -> NamedTensors:
     """Yield the adapter's A and B matrices under PEFT's module names and in its layout.
 
     For a stack of experts, A is [experts x rank, inputs] and B is [outputs, rank x experts].
@@ -152,18 +152,18 @@ def _in_peft_layout(lora: Lora, model: Architecture, factors: Mapping[str, Tenso
         ):
             stacks.setdefault(expert[1], {}).setdefault(expert[2], []).append(a_and_b)
         else:
-            module = model.storage.in_memory(pair.module) if target_parameters else pair.module
+            module = model.storage.live_name(pair.module) if target_parameters else pair.module
             yield from zip((f"{module}.lora_A", f"{module}.lora_B"), a_and_b, strict=True)
     for owner, by_matrix in stacks.items():
         for matrix, experts in by_matrix.items():
             # PEFT wraps the experts once for each matrix, and gate and up come first.
             is_inner = matrix == GATE_UP and len(by_matrix) == 2
-            module = model.storage.in_memory(owner) + (".base_layer" if is_inner else "")
+            module = model.storage.live_name(owner) + (".base_layer" if is_inner else "")
             yield f"{module}.lora_A", torch.cat([a for a, _ in experts])
             yield f"{module}.lora_B", torch.stack([b for _, b in experts], dim=2).flatten(1)
 
 
-def _joined_b(pair: Pair, model: Architecture, factors: Mapping[str, Tensor]) -> Tensor:
+def _joined_b(pair: FactorPair, model: Architecture, factors: Mapping[str, Tensor]) -> Tensor:
     """Join the B matrices of the parts that share one A, in the row order of the stored matrix."""
     parts = [factors[f"{part}.lora_B"][:, : pair.rank] for part in pair.covers]
     joined = torch.cat(parts)
@@ -183,7 +183,7 @@ def _require_files(folder: Path) -> None:
 
 
 def _check_against_config(
-    config: PeftConfig, path: Path, name: str, pair: Pair, model: Architecture
+    config: PeftConfig, path: Path, name: str, pair: FactorPair, model: Architecture
 ) -> None:
     """Raise if PEFT would load a module's stored factors differently from us.
 
@@ -231,7 +231,7 @@ def _read_pairs(folder: Path, model: Architecture) -> tuple[list[str], dict[str,
                 f"{folder} has {name}, which PEFT would not load into this model: the names must "
                 f"begin with {known_prefixes[0]}layers"
             )
-        module = storage.our_name(f"model.{found['module']}")
+        module = storage.canonical_name(f"model.{found['module']}")
         names[module] = found["prefix"].removeprefix(WRAPPER) + found["module"]
         factors.setdefault(module, {})[found["factor"]] = tensors.read_dequantized(name)
         prefixes.add(found["prefix"])

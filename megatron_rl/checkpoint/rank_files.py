@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from megatron_rl.checkpoint import torch_dist
-from megatron_rl.checkpoint.hf import SHARD_BYTES, describe_weights, in_shards, save_tensors
+from megatron_rl.checkpoint.hf import SHARD_BYTES, in_shards, save_tensors, update_model_config
 from megatron_rl.checkpoint.manifest import HF_ASSETS, Manifest, checksums
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import UNTRAINED, ModelSource
@@ -55,7 +55,7 @@ def complete_checkpoint(
         save_tensors(shard, folder / UNTRAINED / f"{number}.safetensors")
         shard.clear()
     has_head = any(entry.name.fqn == OUTPUT_LAYER for file in files for entry in file.entries)
-    describe_weights(folder / HF_ASSETS, has_head)
+    update_model_config(folder / HF_ASSETS, has_head)
     sums = checksums(folder, (path for path in folder.rglob("*") if path.suffix != ".distcp"))
     sums |= {name: crc for file in files for name, crc in file.checksums.items()}
     Manifest(sums, progress, model.storage.is_unstacked).write(folder)

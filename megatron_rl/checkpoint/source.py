@@ -18,7 +18,7 @@ from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest
 from megatron_rl.checkpoint.side_files import OTHER_WEIGHTS
 from megatron_rl.checkpoint.tensors import StoredTensors
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.weights import Block, Named, Weight
+from megatron_rl.model.weights import Block, NamedTensors, Weight
 from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -48,12 +48,14 @@ def whole_blocks(
             weight keeps its stored dtype.
     """
     for weight in model.weights:
-        block = Block.whole(weight, weight.dtype_in(dtype) if dtype else weights.dtype_of(weight))
+        block = Block.empty(weight, weight.dtype_in(dtype) if dtype else weights.dtype_of(weight))
         weights.read([block])
         yield block
 
 
-def hf_tensors(weights: Weights, model: Architecture, dtype: torch.dtype | None = None) -> Named:
+def hf_tensors(
+    weights: Weights, model: Architecture, dtype: torch.dtype | None = None
+) -> NamedTensors:
     """Read a model's weights one at a time, and yield them under their Hugging Face names.
 
     Args:
@@ -66,7 +68,7 @@ def hf_tensors(weights: Weights, model: Architecture, dtype: torch.dtype | None 
         yield from block.weight.split(block.data)
 
 
-def commit_of(name: str) -> str | None:
+def hub_commit(name: str) -> str | None:
     """Return the commit hash of a model on the Hugging Face Hub, by fetching its `config.json`.
 
     The result is None if `name` is a local folder, or if the repository has no such file.
@@ -112,7 +114,7 @@ class ModelSource:
             name: A local folder, or a Hub repository such as `Qwen/Qwen3-0.6B`.
             download: If false, a Hub model must already be in the local cache.
             weights: If false, only the config, the tokenizer and other small files are fetched.
-            commit: The revision from `commit_of`, so that all ranks load the same one.
+            commit: The revision from `hub_commit`, so that all ranks load the same one.
 
         Raises:
             UserError: `name` is not a folder, and the Hub does not supply it.
@@ -123,7 +125,7 @@ class ModelSource:
         with _hub_errors_as_user_errors(name):
             folder = huggingface_hub.snapshot_download(
                 name,
-                revision=commit or (commit_of(name) if download else None),
+                revision=commit or (hub_commit(name) if download else None),
                 ignore_patterns=skipped if weights else [*skipped, "*.safetensors"],
                 local_files_only=not download,
             )
@@ -205,7 +207,7 @@ class ModelSource:
         manifest.verify(self.folder, rank, ranks)
         return torch_dist.TorchDistCheckpoint(self.folder)
 
-    def untrained(self, model: Architecture) -> Named:
+    def untrained(self, model: Architecture) -> NamedTensors:
         """Yield the (name, tensor) pairs that are exported untrained, such as a vision tower."""
         if self.is_megatron:
             tensors = StoredTensors(sorted((self.folder / UNTRAINED).glob("*.safetensors")))
@@ -213,7 +215,7 @@ class ModelSource:
         elif any(self.folder.glob("*.safetensors")):
             yield from Safetensors(self.folder, model.storage).untrained()
 
-    def as_published(self, tensors: Named, model: Architecture) -> Named:
+    def as_published(self, tensors: NamedTensors, model: Architecture) -> NamedTensors:
         """Yield all tensors of an export, in the names and layout of the published model.
 
         Args:

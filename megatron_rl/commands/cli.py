@@ -15,8 +15,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_rl import __version__
-from megatron_rl.config.loading import load_config, read_config, validated
+from megatron_rl.config.loading import load_config, read_config, validate_config
 from megatron_rl.config.schema import ONLY_EVALUATING
 from megatron_rl.runtime import launcher
 from megatron_rl.runtime.ending import (
@@ -29,6 +28,7 @@ from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.imports import without_collection
 from megatron_rl.runtime.messages import WarningHandler, escape_control_codes
 from megatron_rl.runtime.server_keys import hiding_server_keys
+from megatron_rl.runtime.version import __version__
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -118,7 +118,7 @@ def evaluate(
 ) -> None:
     """Evaluate model.path on data.eval_path, with no training."""
     values = {"output_dir": "."} | read_config(config, overrides or ())
-    settings = validated(values, str(config), ONLY_EVALUATING)
+    settings = validate_config(values, str(config), ONLY_EVALUATING)
     if save is not None and save.exists():
         raise UserError(f"{save} already exists: give --save a new name")
     if nproc > 1:
@@ -129,7 +129,7 @@ def evaluate(
         from megatron_rl.commands.evaluate import show
 
     scores = run(settings, save)
-    if launcher.placement().rank == 0:
+    if launcher.rank_info().rank == 0:
         show(scores, as_json)
 
 
@@ -238,7 +238,7 @@ def report(
 
 
 def _relaunch(processes: int, arguments: list[str]) -> None:
-    if launcher.placement().world_size > 1:
+    if launcher.rank_info().world_size > 1:
         raise UserError("--nproc starts ranks, and a launcher has already started these")
     raise SystemExit(launcher.run_local_ranks(processes, arguments))
 
@@ -276,7 +276,7 @@ def _refuse_keys_as_options(arguments: list[str]) -> None:
 
 def main() -> None:
     """Run the command line. Our errors end it with a message, and any others with a traceback."""
-    rank, world_size, _ = launcher.placement()
+    rank, world_size, _ = launcher.rank_info()
     _quieten(rank)
     exit_when_a_thread_crashes()
     exit_with_the_launcher()

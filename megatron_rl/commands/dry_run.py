@@ -8,10 +8,10 @@ import torch
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.commands.inspect import describe_rows_left_out, inspect_rollouts
 from megatron_rl.config import Config
-from megatron_rl.data.validation import refuse
+from megatron_rl.data.validation import raise_if_invalid
 from megatron_rl.engine.memory import estimate_memory
 from megatron_rl.engine.setup import PlannedRanks, Setup, set_up
-from megatron_rl.inference.servers.own import missing_program
+from megatron_rl.inference.servers.managed import missing_program
 from megatron_rl.inference.servers.sampler import check_servers_can_start
 from megatron_rl.model.layout import describe
 from megatron_rl.monitor.trackers import check_trackers
@@ -42,9 +42,9 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
         )
     if config.model.megatron:
         # Megatron takes seconds to import, and only this check needs it.
-        from megatron_rl.model.distributed.megatron_options import users_fields
+        from megatron_rl.model.distributed.megatron_options import validate_megatron_options
 
-        users_fields(config.model.megatron, setup.model)
+        validate_megatron_options(config.model.megatron, setup.model)
     setup.objective(torch.device("cpu"))
     yield describe(config, setup.model, world_size, setup.lora)
 
@@ -79,7 +79,7 @@ def _check_data(setup: Setup) -> Generator[str, None, int]:
         longest = longest_sample(config, context, stream.generator().prompts.longest())
     else:
         found = inspect_rollouts(config.rollout.path, config)
-        refuse(found["problems"])
+        raise_if_invalid(found["problems"])
         if config.off_policy_correction.enabled and not found["samples_with_logprobs"]:
             raise UserError(NO_LOGPROBS)
         yield from describe_rows_left_out(found)

@@ -23,12 +23,12 @@ from megatron_rl.orchestrator.feeds import trainer_state
 from megatron_rl.orchestrator.samplers import start_sampler
 from megatron_rl.parallel.job import running_job
 from megatron_rl.rollout.evaluation import Scores, as_metrics
-from megatron_rl.rollout.sampler import Sampler as RolloutGenerator
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.background import Background
 from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.runtime.messages import escape_control_codes
 from megatron_rl.runtime.time_limit import StallPolicy
-from megatron_rl.sources.saved_rows import as_line
+from megatron_rl.sources.saved_rows import to_json_line
 
 _ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/")
 
@@ -95,7 +95,7 @@ def show(scores: Scores, as_json: bool) -> None:
     The table leaves out the counts that are 0 in every set.
     """
     if as_json:
-        print(as_line(as_metrics(scores)), end="")
+        print(to_json_line(as_metrics(scores)), end="")
         return
     table = Table("", *(Column(name or "all", justify="right") for name in scores), box=None)
     for metric in dict.fromkeys(name for metrics in scores.values() for name in metrics):

@@ -21,9 +21,9 @@ from megatron_rl.data.left_out import describe_left_out
 from megatron_rl.data.sample import Group, Sample, trajectories
 from megatron_rl.data.validation import (
     MAX_PROBLEMS_SHOWN,
-    NO_MASK,
+    MISSING_SAMPLING_MASK,
     advantage_problems,
-    problems_of,
+    find_problems,
 )
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
@@ -192,17 +192,17 @@ def _read_valid_groups(
 def _check_sample(sample: Sample, config: Config | None, model: Architecture | None) -> list[str]:
     """Return a sample's problems, including any missing field that the config would need."""
     if config is None or model is None:
-        return list(problems_of(sample, None, None))
-    problems = list(problems_of(sample, model.vocab, model.context))
+        return list(find_problems(sample, None, None))
+    problems = list(find_problems(sample, model.vocab, model.context))
     if problems or not sample.trainable.any():
         return problems
     # A user's filter may set the advantages, so the file need not have them if there is one.
-    if config.advantage.estimator == "given" and not config.rollout.has_own_filters:
+    if config.advantage.estimator == "given" and not config.rollout.has_user_filters:
         problems += advantage_problems(sample)
     if config.rollout.replay_routing:
-        problems += model.route_shape.problems_of(sample)
+        problems += model.route_shape.find_problems(sample)
     if config.rollout.truncates and sample.sampling_mask is None:
-        problems.append(NO_MASK)
+        problems.append(MISSING_SAMPLING_MASK)
     return problems
 
 

@@ -94,7 +94,7 @@ def _print_verdict(report: Report, criteria: Criteria, config: Config, kernels: 
         print(f"{name:{width}}  {error:.1e}{limit}{'  too large' if name in failed else ''}")
     if failed:
         bound = "what rounding explains" if criteria.baseline else f"{criteria.tolerance:g}"
-        own_loss = config.loss.own_function
+        own_loss = config.loss.user_function
         advice = OWN_LOSS_ADVICE.format(own_loss.name) if own_loss else ""
         raise RunError(
             f"{len(failed)} of {len(errors)} errors are over {bound} ({kernels}); "

@@ -63,17 +63,17 @@ class Hook(Section):
         return HookSpec(kind, self.name, self.options, self.given)
 
     def find(
-        self, built_in: Mapping[str, Callable[..., Any]], kind: str, own_process: bool = True
+        self, built_in: Mapping[str, Callable[..., Any]], kind: str, in_worker: bool = True
     ) -> Callable[..., Any]:
         """Import the hook into this process and return it, without applying its options.
 
         Args:
             built_in: The functions that can be named without a module or a file.
             kind: What error messages call the hook, such as "filter".
-            own_process: Whether this process runs nothing but the hook. Only then may the modules
+            in_worker: Whether this process runs nothing but the hook. Only then may the modules
                 next to a user's file hide installed packages.
         """
-        return self.spec(kind).load(built_in, own_process)
+        return self.spec(kind).load(built_in, in_worker)
 
     @model_validator(mode="before")
     @classmethod
@@ -132,7 +132,7 @@ class Reward(Hook):
         return self.changed(*_REWARD_SETTINGS)
 
 
-def or_own_function(names: Any) -> BeforeValidator:
+def built_in_name_or_hook(names: Any) -> BeforeValidator:
     """Return a validator for a setting that is either a built-in name or a user's `Hook`.
 
     Args:

@@ -37,7 +37,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         >>> config.optimizer.lr, config.rewards[0].name
         (1e-05, 'math')
     """
-    return validated(read_config(path, overrides), str(path))
+    return validate_config(read_config(path, overrides), str(path))
 
 
 def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, An
     return values
 
 
-def validated(values: Mapping[str, Any], origin: str, context: str | None = None) -> Config:
+def validate_config(values: Mapping[str, Any], origin: str, context: str | None = None) -> Config:
     """Build a `Config` from nested dicts of settings.
 
     Args:

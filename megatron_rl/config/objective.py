@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from megatron_rl.config.hooks import Hook, or_own_function
+from megatron_rl.config.hooks import Hook, built_in_name_or_hook
 from megatron_rl.config.rollouts import RolloutConfig, server_root
 from megatron_rl.config.section import Section
 
@@ -47,7 +47,7 @@ class AdvantageConfig(Section):
         True
     """
 
-    estimator: Annotated[Estimator | Hook, or_own_function(Estimator)] = "grpo"
+    estimator: Annotated[Estimator | Hook, built_in_name_or_hook(Estimator)] = "grpo"
     """`advantage.estimator` chooses how rewards become advantages. `grpo`, `rloo` and `maxrl`
     compare the episodes of one prompt with each other. `reinforce++` uses each token's discounted
     return. `gae` also trains a value model, which the `critic` section configures. `given` uses the
@@ -127,7 +127,7 @@ class LossConfig(Section):
         True
     """
 
-    policy: Annotated[PolicyName | Hook, or_own_function(PolicyName)] = "ppo"
+    policy: Annotated[PolicyName | Hook, built_in_name_or_hook(PolicyName)] = "ppo"
     """`loss.policy` chooses the [policy term of the loss](algorithms.md#the-loss). `ppo` is the
     clipped objective that GRPO and DAPO use too, and `sft` is the plain negative log-likelihood.
     You can also name [your own function](own-algorithms.md), as `file.py:function`.
@@ -201,7 +201,7 @@ class LossConfig(Section):
         return self.anchor == "rollout" or (self.anchor is None and self.policy == "dppo")
 
     @property
-    def own_function(self) -> Hook | None:
+    def user_function(self) -> Hook | None:
         """Return the user's loss function, or None if `loss.policy` names a built-in loss."""
         return self.policy if isinstance(self.policy, Hook) else None
 
@@ -213,7 +213,7 @@ class LossConfig(Section):
         for setting, policies in _POLICIES_THAT_USE.items():
             if self.changed(setting) and name not in policies:
                 advice = f"remove {setting}"
-                if self.own_function:
+                if self.user_function:
                     advice = "give your function its options as `{name: {option: value}}`"
                 raise ValueError(
                     f"{setting} belongs to {', '.join(policies)}, and the policy is {name}: "

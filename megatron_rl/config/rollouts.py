@@ -175,7 +175,7 @@ class RolloutConfig(Section):
         return self.environment is not None or self.agent is not None
 
     @property
-    def has_own_filters(self) -> bool:
+    def has_user_filters(self) -> bool:
         """Return whether `rollout.filters` names any function that is not built in."""
         return any(":" in hook.name for hook in self.filters)
 

@@ -28,7 +28,7 @@ def flatten_settings(section: Mapping[str, Any], prefix: str = "") -> dict[str, 
 
     Lists and hooks become digests, because their options and URLs may hold API keys.
     """
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in section.items():
         if isinstance(value, dict) and name not in _SINGLE_SETTINGS:
             settings |= flatten_settings(value, f"{prefix}{name}.")

@@ -166,7 +166,7 @@ class Config(Section):
         advantages.
         """
         return not (
-            self.loss.policy == "sft" or self.loss.own_function or self.distillation.teacher
+            self.loss.policy == "sft" or self.loss.user_function or self.distillation.teacher
         )
 
     @property
@@ -262,7 +262,7 @@ class Config(Section):
                 f"{need_several_episodes[0]} compares a prompt's responses, and rollout.group_size "
                 "is 1: set it to 2 or more"
             )
-        if self.advantage.estimator == "given" and not self.rollout.has_own_filters:
+        if self.advantage.estimator == "given" and not self.rollout.has_user_filters:
             yield (
                 "`advantage.estimator: given` needs a rollout file that holds advantages, "
                 "or a filter that sets them"

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def kind_of_answer(value: Any) -> str:
+def classify_answer(value: Any) -> str:
     """Classify a row's correct answer as "empty", "nested" or "plain".
 
     Returns:

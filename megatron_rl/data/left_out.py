@@ -6,7 +6,7 @@ from typing import Any
 from megatron_rl.runtime.errors import UserError
 
 
-class Unusable(UserError):
+class UnusableRow(UserError):
     """The error for a row that has nothing to train, or a part of which the model would not see.
 
     SFT catches this error, leaves the row out, and counts it under the error's `reason`.
@@ -16,7 +16,7 @@ class Unusable(UserError):
     """The reason states the cause in words that are the same for all rows with that cause."""
 
     @classmethod
-    def because(cls, reason: str, origin: str, detail: str = "") -> "Unusable":
+    def because(cls, reason: str, origin: str, detail: str = "") -> "UnusableRow":
         """Build the error for an unusable row, with the message "origin: reason: detail".
 
         Args:
@@ -31,7 +31,7 @@ class Unusable(UserError):
 
 def left_out_reason(error: UserError) -> str:
     """Return the reason under which a row that raised `error` is counted in `LeftOutRows`."""
-    return error.reason if isinstance(error, Unusable) else "the row cannot be read"
+    return error.reason if isinstance(error, UnusableRow) else "the row cannot be read"
 
 
 class LeftOutRows:

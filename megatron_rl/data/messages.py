@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.left_out import UnusableRow
 from megatron_rl.runtime.errors import UserError, warn_once
 
 CHAT_COLUMNS = ("tools", "chat_template_kwargs")
@@ -87,7 +87,7 @@ def _parse_tool_schemas(tools: Any, origin: str, is_example: bool) -> list[dict[
             return schemas
     problem = "`tools` is not a list of JSON schemas, so the template does not get it"
     if is_example:
-        raise Unusable.because(problem, origin, "correct the column, or rename it")
+        raise UnusableRow.because(problem, origin, "correct the column, or rename it")
     warn_once(problem, origin)
     return None
 
@@ -153,7 +153,7 @@ def is_trained(message: Mapping[str, Any], origin: str) -> bool:
         origin: The row's file and line, for the error.
 
     Raises:
-        Unusable: A loss flag is neither on nor off, such as `weight: 0.5`.
+        UnusableRow: A loss flag is neither on nor off, such as `weight: 0.5`.
     """
     if message["role"].strip().lower() != "assistant":
         return False
@@ -163,11 +163,11 @@ def is_trained(message: Mapping[str, Any], origin: str) -> bool:
             return False
         if flag not in ("1", "1.0", "true", "yes", "none", "nan", ""):
             reason = f"a message's `{name}` must be 0, 1, true or false"
-            raise Unusable.because(reason, origin, f"it is {message[name]!r:.40}")
+            raise UnusableRow.because(reason, origin, f"it is {message[name]!r:.40}")
     return True
 
 
-def for_template(
+def normalize_message(
     message: dict[str, Any], keep_parts: bool, origin: str, arguments_as_text: bool = False
 ) -> dict[str, Any]:
     """Check a chat message, and convert it to the form that inference servers give to templates.
@@ -299,7 +299,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def flag_or_same(value: Any) -> Any:
+def parse_boolean_string(value: Any) -> Any:
     """Turn the strings "true" and "false" into booleans, and return any other value as it is.
 
     Chat templates test `enable_thinking is false`, which does not hold for the string "false".

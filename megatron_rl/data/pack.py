@@ -36,7 +36,7 @@ class Tree(NamedTuple):
     target_sample: np.ndarray
     """This holds the index of each target's sample in the micro-batch, with shape [targets]."""
 
-    def samples_through(self) -> np.ndarray:
+    def samples_per_position(self) -> np.ndarray:
         """Return how many samples share each position of the tree, with shape [positions].
 
         A sample covers the path from the root to the position that predicts its last target.
@@ -99,13 +99,13 @@ class Pack:
             name: values.repeat(self.target_counts) for name, values in self.per_sample.items()
         }
         for name, parts in self.per_target.items():
-            columns[name] = joined(parts, np.float32)
+            columns[name] = concatenate_arrays(parts, np.float32)
         return columns
 
     def tree(self) -> Tree:
         """Expand the micro-batch into a `Tree`, which has explicit arrays for all its positions."""
         padding = self.size - self.filled
-        tokens = np.pad(joined(self.branches, np.int64), (0, padding))
+        tokens = np.pad(concatenate_arrays(self.branches, np.int64), (0, padding))
         span_depths, span_lengths = self.target_spans.T
         span_starts = span_lengths.cumsum() - span_lengths
         target_count = span_lengths.sum()
@@ -139,6 +139,6 @@ class Pack:
         return Tree(tokens, depth, subtree_end, target_position, target_token, target_sample)
 
 
-def joined(parts: list[np.ndarray], dtype: type) -> np.ndarray:
+def concatenate_arrays(parts: list[np.ndarray], dtype: type) -> np.ndarray:
     """Concatenate one-dimensional arrays as `dtype`. An empty list gives an empty array."""
     return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype)

@@ -28,7 +28,7 @@ class RouteShape(NamedTuple):
         """Return the smallest NumPy integer type that is used to store this model's expert ids."""
         return expert_id_dtype(self.experts)
 
-    def problems_of(self, sample: Sample) -> Iterator[str]:
+    def find_problems(self, sample: Sample) -> Iterator[str]:
         """Yield a message if a sample's `routed_experts` are missing or do not fit this model."""
         routes = sample.routed_experts
         positions = len(sample.prompt_ids) + len(sample.response_ids)

@@ -103,7 +103,7 @@ class Sample:
                 self.advantages = _to_vector(self.advantages)
         if self.sampling_mask is not None and not isinstance(self.sampling_mask, SamplingMask):
             with contextlib.suppress(TypeError, ValueError, OverflowError):
-                self.sampling_mask = SamplingMask.of(self.sampling_mask)
+                self.sampling_mask = SamplingMask.from_sets(self.sampling_mask)
         if self.routed_experts is not None:
             self.routed_experts = _to_expert_ids(self.routed_experts)
 
@@ -230,7 +230,7 @@ def reward_scores(last_turn: Sample) -> dict[str, float]:
     }
 
 
-def common_length(tokens: np.ndarray, others: np.ndarray) -> int:
+def common_prefix_length(tokens: np.ndarray, others: np.ndarray) -> int:
     """Return the length of the longest common prefix of two arrays of token ids."""
     length = min(len(tokens), len(others))
     differs = tokens[:length] != others[:length]

@@ -25,7 +25,7 @@ class SamplingMask:
     """This holds the size of each token's set, with shape [tokens]. 0 allows every id."""
 
     @classmethod
-    def of(cls, sets: Sequence[Sequence[int] | np.ndarray | None]) -> Self:
+    def from_sets(cls, sets: Sequence[Sequence[int] | np.ndarray | None]) -> Self:
         """Build a sampling mask from the allowed ids of each token.
 
         Args:
@@ -55,7 +55,7 @@ class SamplingMask:
         return cls(np.zeros(0, np.int32), np.zeros(tokens, np.int32))
 
     @classmethod
-    def joined(cls, masks: Iterable["SamplingMask"]) -> Self:
+    def concatenate(cls, masks: Iterable["SamplingMask"]) -> Self:
         """Concatenate sampling masks along their tokens. No masks give a mask of length 0."""
         parts: list[SamplingMask] = [cls.unrestricted(0), *masks]
         ids = np.concatenate([part.ids for part in parts])
@@ -70,11 +70,11 @@ class SamplingMask:
         sets = np.split(self.ids, self.sizes.cumsum())[:-1]
         return [allowed.tolist() or None for allowed in sets]
 
-    def owners(self) -> np.ndarray:
+    def token_indices(self) -> np.ndarray:
         """Return, for each entry of the flat `ids` array, the index of the token it belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
-    def at(self, tokens: np.ndarray) -> "SamplingMask":
+    def select(self, tokens: np.ndarray) -> "SamplingMask":
         """Return the sampling mask of a subset of the tokens.
 
         Args:
@@ -95,7 +95,7 @@ class SamplingMask:
         Returns:
             A boolean array of shape [tokens], which is true at those tokens.
         """
-        tokens = self.owners()
+        tokens = self.token_indices()
         is_excluded = self.sizes > 0
         is_excluded[tokens[self.ids == sampled[tokens]]] = False
         return is_excluded

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 # A low-precision sampler can round the logprob of a token with probability 1 to slightly above 0.
 LOGPROB_TOLERANCE = 1e-3
 MAX_PROBLEMS_SHOWN = 100
-NO_MASK = "rollout.top_p and top_k need a sampling_mask, or every ratio would be biased"
+MISSING_SAMPLING_MASK = (
+    "rollout.top_p and top_k need a sampling_mask, or every ratio would be biased"
+)
 
 
 def validate_rollout_for_grpo_training_step(
@@ -66,14 +68,14 @@ def validate_rollout_for_grpo_training_step(
     problems = [
         f"{name}: {problem}"
         for name, sample in zip(names, samples, strict=True)
-        for problem in problems_of(sample, vocab_size, max_length)
+        for problem in find_problems(sample, vocab_size, max_length)
     ]
-    refuse(problems)
+    raise_if_invalid(problems)
     if warn:
         _warn_about_untrained_samples(samples, names)
 
 
-def refuse(problems: list[str]) -> None:
+def raise_if_invalid(problems: list[str]) -> None:
     """Raise one "invalid rollouts" `UserError` that lists the problems, if there are any."""
     if not problems:
         return
@@ -83,7 +85,7 @@ def refuse(problems: list[str]) -> None:
     raise UserError("\n  ".join(["invalid rollouts:", *lines]))
 
 
-def problems_of(sample: Sample, vocab_size: int | None, max_length: int | None) -> Iterator[str]:
+def find_problems(sample: Sample, vocab_size: int | None, max_length: int | None) -> Iterator[str]:
     """Yield a message for each problem in a sample's reward, token ids, masks and logprobs.
 
     Args:

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.checkpoint.frozen import describe_frozen, refuse_other_frozen
+from megatron_rl.checkpoint.frozen import check_same_frozen, fingerprint_frozen
 from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import Weights
@@ -47,7 +47,7 @@ class Checkpointer:
         setup = self._setup
         if lora := setup.lora:
             self._base_model = self._control.on_rank_zero(
-                lambda: describe_frozen(setup.source, weights, setup.model, lora)
+                lambda: fingerprint_frozen(setup.source, weights, setup.model, lora)
             )
 
     def save(
@@ -89,7 +89,7 @@ class Checkpointer:
             raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
         _refuse_another_adapter(folder, progress.get("lora"), self._setup.lora)
         if self._setup.lora:
-            refuse_other_frozen(folder, progress["frozen"], self._base_model)
+            check_same_frozen(folder, progress["frozen"], self._base_model)
 
 
 def _state_blocks(trainables: Trainables, main_only: bool) -> list[Block]:

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from megatron_rl.algorithms.objective import LossSum, Objective, PolicyTokens
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
-from megatron_rl.batching.trace import Traced
+from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.source import Weights
 from megatron_rl.config import Config
 from megatron_rl.engine.teacher import LocalTeacher
 from megatron_rl.engine.trainable import Gradient, Trainable
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.distributed.gpt import TargetScores, TreeGPTModel
-from megatron_rl.model.distributed.network import Head, Network
+from megatron_rl.model.distributed.network import Network, OutputHead
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layers.balancing import LoadBalancing
-from megatron_rl.model.layers.replay import replay_routes, routing_freely
+from megatron_rl.model.layers.replay import replay_routes, without_route_replay
 from megatron_rl.model.lora.adapter import Adapter
 from megatron_rl.model.microbatch import MicroBatch
 from megatron_rl.parallel.control import Control
@@ -120,7 +120,7 @@ class Learner:
         """Return the policy's logprob, at this temperature, of each token that this rank owns."""
 
         def head(stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> Tensor:
-            return stage.scores(hidden, batch, temperature).as_sampled
+            return stage.scores(hidden, batch, temperature).logprobs_as_sampled
 
         return self._on_host(_predict(self.policy.network, minibatches, head))
 
@@ -132,15 +132,15 @@ class Learner:
     def add_old_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
         """Keep the policy's current logprobs, as the denominator of later importance ratios."""
         for batch, scores in _predict(self.policy.network, minibatches, self._scores):
-            batch.columns["old_logprobs"] = scores.as_sampled
-            batch.columns["old_whole_logprobs"] = scores.with_ends_merged
+            batch.columns["old_logprobs"] = scores.logprobs_as_sampled
+            batch.columns["old_full_vocab_logprobs"] = scores.with_ends_merged
         for minibatch in minibatches:
             minibatch.has_old_logprobs = True
 
     def add_frozen_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
         """Keep the logprobs of the reference model and of the teacher, if the run has them."""
         for column, network in self._frozen.items():
-            with network.as_at_the_start(), routing_freely(_micro_batches(minibatches)):
+            with network.using_initial_adapter(), without_route_replay(_micro_batches(minibatches)):
                 for batch, scores in _predict(network, minibatches, self._scores):
                     is_teacher = column == _TEACHER_COLUMN
                     logprobs = scores.with_ends_merged if is_teacher else scores.logprobs
@@ -165,7 +165,7 @@ class Learner:
         self._count_by_prompt(minibatch, after_masks=False)
         return self.critic.compute_gradient(minibatch.batches, self._value_loss)
 
-    def traced(self, minibatches: Sequence[Minibatch]) -> Traced:
+    def traced(self, minibatches: Sequence[Minibatch]) -> TracedTokens:
         """Return what the loss computed on this rank for the tokens that the report shows."""
         slots = [np.zeros(0, np.int64)]
         rows = [np.zeros((0, 4))]
@@ -205,18 +205,18 @@ class Learner:
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
         scores = self._scores(stage, hidden, batch)
         columns = batch.columns
-        other_logprobs = {"old_whole_logprobs": scores.with_ends_merged}
+        other_logprobs = {"old_full_vocab_logprobs": scores.with_ends_merged}
         other_logprobs |= {name: columns[name] for name in columns if name.endswith("_logprobs")}
         tokens = PolicyTokens(
-            logprobs=scores.as_sampled,
-            whole_logprobs=scores.logprobs,
+            logprobs=scores.logprobs_as_sampled,
+            full_vocab_logprobs=scores.logprobs,
             entropy=scores.entropy,
             advantages=columns["advantages"],
             **other_logprobs,
         )
         observe = partial(columns.__setitem__, "observed") if len(batch.traced) else None
         # A user's loss may wait for other ranks in its sums, so only the stall timeout limits it.
-        function = self._config.loss.own_function
+        function = self._config.loss.user_function
         limit = float("inf") if function else None
         with time_limit(limit, f"the loss `{function.name}`" if function else ""):
             return self._objective.policy(tokens, batch.shard, observe)
@@ -245,12 +245,12 @@ def _load_teacher(teacher: LocalTeacher, control: Control) -> Network:
 
 def _read_weights(network: Network, weights: Weights, control: Control) -> None:
     """Fill this rank's part of a network from disk. A critic's value head stays at 0."""
-    blocks = [place.block() for place in network.placements if not place.weight.is_value_head]
+    blocks = [place.block() for place in network.parameter_slices if not place.weight.is_value_head]
     control.on_all_ranks(lambda: weights.read(blocks))
 
 
 def _predict(
-    network: Network, minibatches: Sequence[Minibatch], head: Head
+    network: Network, minibatches: Sequence[Minibatch], head: OutputHead
 ) -> list[tuple[MicroBatch, Any]]:
     """Run forward passes, and pair each micro-batch with its result on the last pipeline stage."""
     return [

@@ -15,7 +15,7 @@ from megatron_rl.config import Config, OptimizerConfig, ParallelConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import may_use_transformer_engine
 from megatron_rl.model.layout import layers_per_stage
-from megatron_rl.model.lora.adapter import Adapted, Lora
+from megatron_rl.model.lora.adapter import AdaptedMatrix, Lora
 from megatron_rl.model.shapes import Experts, Layer, is_plain_swiglu
 from megatron_rl.model.weights import Weight
 
@@ -113,7 +113,7 @@ def _weight_counts(layout: ParallelConfig, model: Architecture, stage: int) -> _
 
 
 def _lora_counts(
-    layout: ParallelConfig, model: Architecture, adapted: list[Adapted], stage: int
+    layout: ParallelConfig, model: Architecture, adapted: list[AdaptedMatrix], stage: int
 ) -> _ParameterCounts:
     """Count the LoRA parameters on one rank of a pipeline stage."""
     weights = set(_stage_weights(layout, model, stage))
@@ -130,7 +130,7 @@ def _lora_counts(
 def _parameter_bytes(
     config: Config,
     model: Architecture,
-    adapted: list[Adapted] | None,
+    adapted: list[AdaptedMatrix] | None,
     world_size: int,
     itemsize: int,
     stage: int,

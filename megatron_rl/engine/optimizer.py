@@ -12,8 +12,8 @@ from torch import Tensor
 
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.engine.offload import MOMENTS, OffloadedAdam
-from megatron_rl.model.distributed.placement import Placement
 from megatron_rl.model.kernels import Kernels
+from megatron_rl.model.parameter_slices import ParameterSlice
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.world import local_device
 
@@ -144,19 +144,19 @@ class Optimizer:
         self._chain.zero_grad()
 
     def state_blocks(
-        self, placements: Sequence[Placement], name: str, main_only: bool
+        self, parameter_slices: Sequence[ParameterSlice], name: str, main_only: bool
     ) -> Iterator[Block]:
         """Yield views of one kind of this rank's optimizer state, as blocks of the model's weights.
 
         Args:
-            placements: The slices of this rank's parameters.
+            parameter_slices: The slices of this rank's parameters.
             name: The kind of state: `param` (the master weights), `grad`, `exp_avg` or
                 `exp_avg_sq`.
             main_only: Whether to skip duplicates, so that the blocks of all ranks together cover
                 each trained weight exactly once.
         """
         masters = {entry[0]: entry[1:] for entry in self._masters()}
-        for local in placements:
+        for local in parameter_slices:
             # Under the distributed optimizer, data-parallel ranks hold different parts, not copies.
             replica = local.replica[:2] if self._distributed else local.replica
             if local.parameter not in masters or (main_only and any(replica)):

@@ -126,7 +126,7 @@ def _with_built_in_loss(config: Config) -> Config:
     could change the run, or refuse a sound one. The replacement sends a gradient back through
     both of the outputs that such a function can use: the logprobs and the entropy.
     """
-    if config.loss.own_function is None:
+    if config.loss.user_function is None:
         return config
     loss = LossConfig(
         reduction=config.loss.reduction, denominator=config.loss.denominator, entropy_coef=0.5

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from megatron_rl import __version__
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config import Config
 from megatron_rl.config.saved import settings_of
@@ -17,6 +16,7 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.parallel.control import Control
+from megatron_rl.runtime.version import __version__
 
 FILE_NAME = "preflight.json"
 

@@ -13,10 +13,10 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from megatron_rl.algorithms.objective import Objective, objective_of
+from megatron_rl.algorithms.objective import Objective, build_objective
 from megatron_rl.batching.rules import PackingRules, packing_rules
-from megatron_rl.checkpoint.peft import first_adapter, with_adapters_template
-from megatron_rl.checkpoint.source import ModelSource, commit_of
+from megatron_rl.checkpoint.peft import initial_adapter, with_adapter_template
+from megatron_rl.checkpoint.source import ModelSource, hub_commit
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.engine.teacher import LocalTeacher
 from megatron_rl.model.architecture import Architecture
@@ -98,7 +98,7 @@ class Setup:
     def objective(self, device: torch.device) -> Objective:
         """Build the loss. This imports the user's own loss function, if the config names one."""
         with import_time_limit(self.config.rollout.hook_timeout, "the import of the loss"):
-            return objective_of(self.config, device)
+            return build_objective(self.config, device)
 
 
 def set_up(
@@ -127,8 +127,8 @@ def set_up(
     adapter_path = config.model.lora.path if config.model.lora else None
     adapter_folder = _find_model(adapter_path, ranks).folder if adapter_path else None
     if adapter_folder or purpose is not Purpose.SAMPLING:
-        adapter = ranks.on_all_ranks(lambda: first_adapter(config, model, adapter_folder))
-    config = with_adapters_template(config, source.hf_assets, adapter_folder)
+        adapter = ranks.on_all_ranks(lambda: initial_adapter(config, model, adapter_folder))
+    config = with_adapter_template(config, source.hf_assets, adapter_folder)
 
     teacher = None
     if purpose is Purpose.TRAINING and config.distillation.teacher_model:
@@ -141,8 +141,8 @@ def _find_model(name: str, ranks: Ranks, weights: bool = True) -> ModelSource:
     """Have one rank on each node download a model while the others wait. All take one commit."""
     # The hub's client has its own timeouts, and may wait long for another job's download.
     with waiting():
-        commit = ranks.on_rank_zero(lambda: commit_of(name))
+        commit = ranks.on_rank_zero(lambda: hub_commit(name))
         find = functools.partial(ModelSource.find, name, weights=weights, commit=commit)
-        downloads = launcher.placement().local_rank == 0
+        downloads = launcher.rank_info().local_rank == 0
         source = ranks.on_all_ranks(lambda: find() if downloads else None)
     return ranks.on_all_ranks(lambda: source or find(download=False))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
-from megatron_rl.batching.trace import Traced
+from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.config import OptimizerConfig
 from megatron_rl.engine.checkpointing import Checkpointer
@@ -19,7 +19,7 @@ from megatron_rl.engine.preflight import preflight
 from megatron_rl.engine.setup import Setup
 from megatron_rl.engine.trainable import Gradient, Trainable
 from megatron_rl.model.distributed.transformer_config import transformer_config
-from megatron_rl.model.weights import Named
+from megatron_rl.model.weights import NamedTensors
 from megatron_rl.parallel.commands import (
     Commandable,
     Commands,
@@ -136,7 +136,7 @@ class TrainEngine(Commandable):
         self._learner.add_columns(self._minibatches, columns)
 
     @command
-    def release_batch(self) -> list[Traced]:
+    def release_batch(self) -> list[TracedTokens]:
         """Free the scattered batch, and return each rank's record of the tokens in the trace."""
         traced = self._learner.traced(self._minibatches)
         self._minibatches = []
@@ -207,7 +207,7 @@ class TrainEngine(Commandable):
         return sum(trainable.updates for trainable in self._learner.trainables().values())
 
     @streaming_command
-    def weights(self) -> Named:
+    def weights(self) -> NamedTensors:
         """Gather the policy on rank 0 one tensor at a time, under Hugging Face's names.
 
         Any adapter is merged in. Use it as `with engine.weights() as tensors`.
@@ -215,12 +215,12 @@ class TrainEngine(Commandable):
         return self._learner.policy.hf_weights()
 
     @streaming_command
-    def base_weights(self) -> Named:
+    def base_weights(self) -> NamedTensors:
         """Gather the policy's frozen weights on rank 0 as `weights` does, without the adapter."""
         return self._learner.policy.unmerged_weights()
 
     @streaming_command
-    def adapter_weights(self) -> Named:
+    def adapter_weights(self) -> NamedTensors:
         """Gather only the policy's LoRA tensors on rank 0, as `weights` does for the whole."""
         return self._learner.policy.factors()
 

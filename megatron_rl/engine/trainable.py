@@ -16,11 +16,11 @@ from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.config import OptimizerConfig, ParallelConfig
 from megatron_rl.engine.offload import MOMENTS
 from megatron_rl.engine.optimizer import Optimizer
-from megatron_rl.model.distributed.network import Head, Network
-from megatron_rl.model.distributed.placement import Placement
-from megatron_rl.model.lora.adapter import factor_weights, merged
+from megatron_rl.model.distributed.network import Network, OutputHead
+from megatron_rl.model.lora.adapter import factor_weights, merge_adapter
 from megatron_rl.model.microbatch import MicroBatch
-from megatron_rl.model.weights import Block, Named, Weight
+from megatron_rl.model.parameter_slices import ParameterSlice
+from megatron_rl.model.weights import Block, NamedTensors, Weight
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import finalize_gradients
 from megatron_rl.runtime.errors import RunError
@@ -87,7 +87,7 @@ class Trainable:
         self.optimizer = Optimizer(self._chunks, config, network.kernels, distributed)
 
     def compute_gradient(
-        self, batches: Sequence[MicroBatch], loss: Head, flat: Sequence[MicroBatch] = ()
+        self, batches: Sequence[MicroBatch], loss: OutputHead, flat: Sequence[MicroBatch] = ()
     ) -> Gradient:
         """Run the forward and backward passes of one update, and leave its gradient for `apply`.
 
@@ -144,27 +144,27 @@ class Trainable:
                 cause = f"the gradient was not finite in {MAX_NON_FINITE_IN_A_ROW} updates in a row"
                 self._control.share(RunError(cause))
 
-    def hf_weights(self) -> Named:
+    def hf_weights(self) -> NamedTensors:
         """Yield the model on rank 0, under Hugging Face's names and with any adapter merged in.
 
         On the other ranks this and the next three methods yield nothing, but must be exhausted.
         """
         factors = dict(self.factors())
-        yield from merged(self.unmerged_weights(), self.network.adapted, factors)
+        yield from merge_adapter(self.unmerged_weights(), self.network.adapted, factors)
 
-    def unmerged_weights(self) -> Named:
+    def unmerged_weights(self) -> NamedTensors:
         """Yield the model on rank 0, under Hugging Face's names and without any adapter."""
         yield from self._gathered(self.network.architecture.weights)
 
-    def factors(self) -> Named:
+    def factors(self) -> NamedTensors:
         """Yield the LoRA tensors on rank 0, on the CPU. Without an adapter there are none."""
         table = factor_weights(self.network.adapted)
         return ((name, tensor.cpu()) for name, tensor in (self._gathered(table) if table else ()))
 
-    def hf_gradients(self) -> Named:
+    def hf_gradients(self) -> NamedTensors:
         """Yield the last gradient of each trained weight on rank 0, by Hugging Face's names."""
         network = self.network
-        blocks = self.optimizer.state_blocks(network.placements, "grad", main_only=True)
+        blocks = self.optimizer.state_blocks(network.parameter_slices, "grad", main_only=True)
         return network.gather(network.trained, list(blocks), torch.float32, self._control)
 
     def state_blocks(self, main_only: bool) -> list[Block]:
@@ -197,14 +197,14 @@ class Trainable:
         for chunk in self._chunks:
             vars(chunk).clear()
 
-    def _gathered(self, table: Sequence[Weight]) -> Named:
+    def _gathered(self, table: Sequence[Weight]) -> NamedTensors:
         main = [place.block() for place in self._current_placements() if not any(place.replica)]
         return self.network.gather(table, main, self.network.dtype, self._control)
 
-    def _current_placements(self) -> list[Placement]:
+    def _current_placements(self) -> list[ParameterSlice]:
         for chunk in self._chunks:
             _finish_gathering(chunk)
-        return self.network.placements
+        return self.network.parameter_slices
 
 
 def _finish_gathering(chunk: Any) -> None:

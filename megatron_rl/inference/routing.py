@@ -24,7 +24,7 @@ class Affinity:
 
     group: "Affinity | None" = None
     """An episode's affinity refers here to the affinity of its group, which shares its prompt."""
-    place: Any = None
+    target: Any = None
     """The router stores here the server or replica that it chose last."""
 
 
@@ -50,7 +50,7 @@ class Router(Generic[Target]):
         self._open_requests = 0
 
     @contextlib.asynccontextmanager
-    async def place(
+    async def acquire(
         self, affinity: Affinity, usable: Callable[[], Awaitable[Sequence[Target]]]
     ) -> AsyncIterator[Target]:
         """Choose a server or replica for a request, and hold one of its slots during the block.
@@ -68,7 +68,7 @@ class Router(Generic[Target]):
                 # Yield to the loop, so that the fair share counts all requests that came together.
                 await asyncio.sleep(0)
                 target = self._choose(affinity, await usable())
-                affinity.place = target
+                affinity.target = target
                 self._load[target] += 1
                 try:
                     async with self._slots[target]:
@@ -79,10 +79,10 @@ class Router(Generic[Target]):
                 self._open_requests -= 1
 
     def _choose(self, affinity: Affinity, usable: Sequence[Target]) -> Target:
-        if affinity.place in usable:
-            return affinity.place
+        if affinity.target in usable:
+            return affinity.target
         group = affinity.group or Affinity()
         fair_share = math.ceil(self._open_requests / len(usable))
-        if group.place not in usable or self._load[group.place] >= fair_share:
-            group.place = min(usable, key=self._load.__getitem__)
-        return group.place
+        if group.target not in usable or self._load[group.target] >= fair_share:
+            group.target = min(usable, key=self._load.__getitem__)
+        return group.target

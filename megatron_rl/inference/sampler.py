@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from megatron_rl.inference.engine import Engine
-from megatron_rl.model.weights import Named
+from megatron_rl.model.weights import NamedTensors
 from megatron_rl.runtime.background import Background, Handle
 
 Result = TypeVar("Result")
@@ -18,10 +18,10 @@ class WeightSource(Protocol):
     def policy_updates(self) -> int:
         """A number that changes whenever the weights do."""
 
-    def weights(self) -> AbstractContextManager[Named]:
+    def weights(self) -> AbstractContextManager[NamedTensors]:
         """Offer the model's tensors under Hugging Face's names, with any adapter merged in."""
 
-    def adapter_weights(self) -> AbstractContextManager[Named]:
+    def adapter_weights(self) -> AbstractContextManager[NamedTensors]:
         """Offer only the LoRA tensors."""
 
     def free_cached_memory(self) -> None:

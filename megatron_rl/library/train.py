@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from megatron_rl.config import Config
-from megatron_rl.config.loading import read_config, validated
+from megatron_rl.config.loading import read_config, validate_config
 from megatron_rl.config.prompts import GivenRows
 from megatron_rl.config.section import Section
 from megatron_rl.data.files.arrow_rows import is_dataset
@@ -99,7 +99,7 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
         values["data"] = dict(values.get("data") or {}) | sources
     if rewards is not None:
         values["rewards"] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
-    return validated(values, origin)
+    return validate_config(values, origin)
 
 
 def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:

@@ -210,7 +210,7 @@ class Architecture:
         """Return the number of trainable parameters. A tied embedding counts once."""
         return sum(weight.size for weight in self.weights if not weight.is_fixed)
 
-    def work(self) -> tuple[float, dict[int | None, float]]:
+    def multiply_adds(self) -> tuple[float, dict[int | None, float]]:
         """Count the multiply-adds of the layers in a forward pass.
 
         Returns:

@@ -57,7 +57,9 @@ class MicroBatch:
         """`routes` is [sequence shard, MoE layers, experts per token] under routing replay."""
         if pack.routes is not None:
             self.routes = _to_device(pack.routes.take(self.shard_positions, axis=0, mode="clip"))
-            self.samples_per_position = _to_device(tree.samples_through()[self.shard_positions])
+            self.samples_per_position = _to_device(
+                tree.samples_per_position()[self.shard_positions]
+            )
         self.layer_metrics: dict[int, MetricSums] = {}
         """`layer_metrics` holds each MoE layer's metrics from its latest forward pass."""
         self.rotations: dict[Any, tuple[Tensor, Tensor]] | None = None
@@ -87,7 +89,7 @@ class MicroBatch:
         self._scored_in_all = _to_device(_true_indices(is_scored[None])[0])
         tensor_rank = parallel_state.get_tensor_model_parallel_rank()
         self._scored_in_shard = _to_device(by_shard[tensor_rank])
-        mask = None if pack.sampling_mask is None else pack.sampling_mask.at(scored)
+        mask = None if pack.sampling_mask is None else pack.sampling_mask.select(scored)
         self._set_targets(row, tree.target_token[scored], mask, end_ids)
         owned = np.flatnonzero((span.start <= local_position) & (local_position < span.stop))
         """`owned` holds the indices into `targets` of the targets that this rank owns."""
@@ -142,7 +144,7 @@ class MicroBatch:
         self.end_alternatives = _to_device(alternatives)
         """`end_alternatives` is [ends, end ids]: the extra targets' indices into `targets`."""
         if mask is not None:
-            mask = SamplingMask.joined([mask, SamplingMask.unrestricted(len(extra_tokens))])
+            mask = SamplingMask.concatenate([mask, SamplingMask.unrestricted(len(extra_tokens))])
         row = np.concatenate([row, row[ends].repeat(len(end_ids))])
         self.targets = Targets(row, np.concatenate([token, extra_tokens]), local_device(), mask)
 

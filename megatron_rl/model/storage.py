@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from megatron_rl.model.shapes import GATE_UP_DOWN
-from megatron_rl.model.weights import HF_HEAD, Named
+from megatron_rl.model.weights import HF_HEAD, NamedTensors
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias)")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias)?")
@@ -21,7 +21,7 @@ _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(_bias)?")
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 
 
-class InStack(NamedTuple):
+class StackLocation(NamedTuple):
     """The location of one expert's matrix or bias in a tensor that stacks a layer's experts."""
 
     name: str
@@ -60,26 +60,26 @@ class Storage:
     transposed: bool = False
     """If `transposed` is set, stacked matrices are [inputs, outputs], and gate and up alternate."""
 
-    def spellings(self, name: str) -> Iterator[str]:
+    def stored_names(self, name: str) -> Iterator[str]:
         """Yield each name that a folder may use for a canonical name, the published one first."""
-        for variant in dict.fromkeys([name, self.in_memory(name)]):
+        for variant in dict.fromkeys([name, self.live_name(name)]):
             if variant == HF_HEAD:
                 yield from (self.head, HF_HEAD)
             else:
                 suffix = variant.removeprefix("model.")
                 yield from (prefix + suffix for prefix in (self.prefix, *_PREFIXES))
 
-    def in_memory(self, name: str) -> str:
+    def live_name(self, name: str) -> str:
         """Return `name` with its MLP called `mlp`, as in every loaded Transformers model."""
         return name.replace(f".{self.mlp_name}.", ".mlp.")
 
-    def our_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         """Return the canonical name for a tensor or module of a loaded Transformers model."""
         for prefix in _PREFIXES[:2]:
             name = name.replace(prefix, "model.")
         return name.replace(".mlp.", f".{self.mlp_name}.")
 
-    def in_stack(self, name: str) -> InStack | None:
+    def stack_location(self, name: str) -> StackLocation | None:
         """Return where an expert's tensor lies when stacked, or None if `name` is no expert's."""
         if not (match := _EXPERT.fullmatch(name)):
             return None
@@ -87,8 +87,10 @@ class Storage:
         suffix = "_bias" if kind == "bias" else ""
         gate_up_or_down = self.expert_names.index(projection)
         if gate_up_or_down == 2:
-            return InStack(f"{experts}.down_proj{suffix}", int(number), part=0, parts=1)
-        return InStack(f"{experts}.gate_up_proj{suffix}", int(number), gate_up_or_down, parts=2)
+            return StackLocation(f"{experts}.down_proj{suffix}", int(number), part=0, parts=1)
+        return StackLocation(
+            f"{experts}.gate_up_proj{suffix}", int(number), gate_up_or_down, parts=2
+        )
 
     def shape_in_stack(self, shape: Sequence[int], parts: int) -> list[int]:
         """Return the shape of one expert's entry in a stack of `parts` tensors of `shape`."""
@@ -116,7 +118,7 @@ class Storage:
         """Return views of a Transformers state dict by canonical name, with experts unstacked."""
         views = {}
         for live_name, tensor in state.items():
-            name = self.our_name(live_name)
+            name = self.canonical_name(live_name)
             if not (match := _STACK.fullmatch(name)):
                 views[name] = tensor
                 continue
@@ -129,7 +131,7 @@ class Storage:
                     views[f"{experts}.{number}.{projection}.{kind}"] = view
         return views
 
-    def published(self, tensors: Named, experts: int) -> Named:
+    def published(self, tensors: NamedTensors, experts: int) -> NamedTensors:
         """Yield the tensors with the names and stacking that a folder or a server expects.
 
         Args:
@@ -139,7 +141,11 @@ class Storage:
         """
         stacks: dict[str, Tensor] = {}
         for name, tensor in tensors:
-            if self.stacks_experts and not self.is_unstacked and (place := self.in_stack(name)):
+            if (
+                self.stacks_experts
+                and not self.is_unstacked
+                and (place := self.stack_location(name))
+            ):
                 name, expert, part, parts = place
                 if name not in stacks:
                     shape = self.shape_in_stack(tensor.shape, parts)
@@ -148,4 +154,4 @@ class Storage:
                 if (expert + 1, part + 1) != (experts, parts):
                     continue
                 tensor = stacks.pop(name)
-            yield next(self.spellings(name)), tensor
+            yield next(self.stored_names(name)), tensor

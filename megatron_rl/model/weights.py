@@ -19,8 +19,8 @@ HF_EMBEDDING = "model.embed_tokens.weight"
 HF_HEAD = "lm_head.weight"
 HF_VALUE_HEAD = "score"
 
-Named = Iterator[tuple[str, Tensor]]
-"""`Named` is a lazy stream of (name, tensor) pairs, so no process holds a whole model."""
+NamedTensors = Iterator[tuple[str, Tensor]]
+"""`NamedTensors` is a lazy stream of (name, tensor) pairs, so no process holds a whole model."""
 
 
 class RowRange(NamedTuple):
@@ -136,7 +136,7 @@ class Weight:
                 yield row_range.hf_name, slice(first + shift, stop + shift), relative_rows
             range_start += row_range.rows
 
-    def split(self, tensor: Tensor) -> Named:
+    def split(self, tensor: Tensor) -> NamedTensors:
         """Split this weight's unsharded data into its Hugging Face tensors, with their names."""
         sizes = [row_range.rows for row_range in self.row_ranges]
         by_range = dict(zip(self.row_ranges, tensor.split(sizes), strict=True))
@@ -171,7 +171,7 @@ class Block:
     """`prefix` goes before the weight's key in a checkpoint, as `optimizer.state.param.` does."""
 
     @classmethod
-    def whole(cls, weight: Weight, dtype: torch.dtype, device: torch.device | str = "cpu") -> Self:
+    def empty(cls, weight: Weight, dtype: torch.dtype, device: torch.device | str = "cpu") -> Self:
         """Return a block that covers all of `weight`, with uninitialised data."""
         start = (0,) * len(weight.shape)
         return cls(weight, start, torch.empty(weight.shape, dtype=dtype, device=device))

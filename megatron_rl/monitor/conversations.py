@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.algorithms.losses import MAX_LOG_RATIO
-from megatron_rl.batching.trace import FORMAT_VERSION, most_telling_first
+from megatron_rl.batching.trace import FORMAT_VERSION, most_informative_first
 from megatron_rl.runtime.errors import UserError
 
 Json = dict[str, Any]
@@ -108,7 +108,7 @@ def _select_episodes(groups: list[Json], token_budget: int) -> list[Json]:
         by_trajectory = itertools.groupby(group["samples"], lambda sample: sample["trajectory"])
         episodes = [list(turns) for _, turns in by_trajectory]
         chosen: list[int] = []
-        for index in most_telling_first([turns[-1]["reward"] for turns in episodes]):
+        for index in most_informative_first([turns[-1]["reward"] for turns in episodes]):
             turns = episodes[index]
             token_budget -= sum(len(turn["tokens"]) + _TOKENS_PER_HEADING for turn in turns)
             is_first_of_trace = not shown and not chosen

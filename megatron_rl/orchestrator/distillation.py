@@ -13,7 +13,7 @@ from megatron_rl.data.sample import Group
 from megatron_rl.engine.teacher import TeacherLimits
 from megatron_rl.inference.servers.teacher import TeacherServer
 from megatron_rl.runtime.errors import warn_once
-from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.event_loop import run_concurrently
 
 
 class Distillation:
@@ -90,7 +90,7 @@ class Distillation:
                 places = positions.searchsorted(sequence.trainable_positions)
                 sequence.per_target["teacher_logprobs"] = logprobs[places]
 
-        await together(map(score, chains))
+        await run_concurrently(map(score, chains))
 
     async def close(self) -> None:
         """Disconnect from the teacher's server, if there is one."""

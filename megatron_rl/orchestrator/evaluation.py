@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.rollout.evaluation import Scores
-from megatron_rl.rollout.sampler import Sampler as RolloutGenerator
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.event_loop import on_main_thread
 
 

@@ -8,13 +8,13 @@ import torch
 
 from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
 from megatron_rl.checkpoint.hf import write_model
-from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_loss
+from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_rounding_loss
 from megatron_rl.checkpoint.peft import write_adapter
 from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, SideFiles
 from megatron_rl.engine.setup import Setup
 from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.model.lora.adapter import Lora
-from megatron_rl.model.weights import Named
+from megatron_rl.model.weights import NamedTensors
 
 
 class Exporter:
@@ -70,7 +70,7 @@ class Exporter:
         with self._engine.base_weights() as tensors:
             self._write_tensors(folder, merge.weights(tensors, widen))
 
-    def _write_tensors(self, folder: Path, tensors: Named) -> None:
+    def _write_tensors(self, folder: Path, tensors: NamedTensors) -> None:
         published = self._setup.source.as_published(tensors, self._setup.model)
         write_model(folder, published, self._side_files)
 
@@ -81,7 +81,7 @@ class Exporter:
         with self._engine.base_weights() as tensors:
             lost_share = merge.lost_share(tensors)
         if lost_share > LARGEST_LOST_SHARE:
-            self._say(f"the merged model is in float32, since {describe_loss(lost_share)}")
+            self._say(f"the merged model is in float32, since {describe_rounding_loss(lost_share)}")
         return lost_share > LARGEST_LOST_SHARE
 
     def _write_adapter(self, folder: Path) -> None:

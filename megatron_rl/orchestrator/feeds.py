@@ -14,8 +14,8 @@ from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
 from megatron_rl.data.sample import Group
 from megatron_rl.orchestrator.cursor import CursorState, DataCursor, Sizes, state_from_checkpoint
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.rollout.metrics import reward_metrics
-from megatron_rl.rollout.sampler import Sampler as RolloutGenerator
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import on_main_thread
 from megatron_rl.runtime.seeds import shuffled_order
@@ -145,7 +145,7 @@ class PromptFeed(Feed):
 
     def limit_length(self, max_tokens: int) -> None:
         """Leave out the prompts that would not leave room for a response within this length."""
-        self.generator.keep_within(max_tokens)
+        self.generator.limit_context(max_tokens)
 
     def step_metrics(self, draws: list[Draw], completed_steps: int) -> dict[str, float]:
         """Return the metrics of each reward function, the staleness, and the skipped prompts."""

@@ -16,7 +16,7 @@ from megatron_rl.orchestrator.evaluation import evaluate_held_out
 from megatron_rl.orchestrator.feeds import Place
 from megatron_rl.orchestrator.stream import StepBatch, Stream
 from megatron_rl.rollout.evaluation import Scores
-from megatron_rl.rollout.sampler import Sampler as RolloutGenerator
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.background import Background
 
 

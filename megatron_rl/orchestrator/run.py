@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megatron_rl.batching.trace import Traced
+from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.config import Config
@@ -107,7 +107,9 @@ class Run:
         with self.profiler.recording(self.step + 1):
             yield StepRecord()
 
-    def complete_step(self, batch: StepBatch, record: StepRecord, traced: Sequence[Traced]) -> None:
+    def complete_step(
+        self, batch: StepBatch, record: StepRecord, traced: Sequence[TracedTokens]
+    ) -> None:
         """Count a step as done. From here until the next optimizer update, the run can be saved.
 
         Args:

@@ -46,7 +46,7 @@ class StepRecord:
 
     def ratio_histogram(self) -> list[int] | None:
         """Return the histogram of importance ratios between trainer and sampler, or None."""
-        return self._sums(Role.POLICY).counts_of("is_ratio")
+        return self._sums(Role.POLICY).histogram_counts("is_ratio")
 
     def _sums(self, role: Role) -> MetricSums:
         return MetricSums.merged(gradient.metric_sums for gradient, _ in self._updates[role])

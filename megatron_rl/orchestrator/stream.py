@@ -23,16 +23,16 @@ from megatron_rl.batching.step_plan import Cost, ReplicaBatch, StepPlan
 from megatron_rl.batching.trace import Trace
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
-from megatron_rl.data.validation import NO_MASK, refuse
+from megatron_rl.data.validation import MISSING_SAMPLING_MASK, raise_if_invalid
 from megatron_rl.engine.teacher import TeacherLimits
 from megatron_rl.orchestrator.distillation import Distillation
 from megatron_rl.orchestrator.feeds import Draw, Place, PromptFeed, open_feed
 from megatron_rl.orchestrator.filtered import FilteredRollouts
-from megatron_rl.rollout.sampler import Sampler as RolloutGenerator
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.errors import UserError, warn_once, writing
 from megatron_rl.runtime.event_loop import on_main_thread
 from megatron_rl.runtime.randomness import seed_hooks
-from megatron_rl.sources.saved_rows import lines_of_group
+from megatron_rl.sources.saved_rows import serialize_group
 
 
 @dataclass
@@ -148,7 +148,7 @@ class Stream:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a" if is_refill else "w") as file:
                     for group in draw.groups:
-                        file.writelines(lines_of_group(group, step, self._tokenizer))
+                        file.writelines(serialize_group(group, step, self._tokenizer))
         # A filter that draws random numbers then repeats itself after a resume.
         seeds = np.random.SeedSequence(self._config.seed, spawn_key=(0, draw.positions.start))
         seed_hooks(int(seeds.generate_state(1)[0]))
@@ -204,7 +204,7 @@ class Stream:
                 warn_once("there are no rollout_logprobs, so the ratio is to the old ones", origin)
         if config.rollout.truncates:
             unmasked = [sample for sample in batch.sequences if sample.sampling_mask is None]
-            refuse([f"{sample.origin}: {NO_MASK}" for sample in unmasked])
+            raise_if_invalid([f"{sample.origin}: {MISSING_SAMPLING_MASK}" for sample in unmasked])
         return batch
 
     def _needs_rewards(self) -> bool:

@@ -46,7 +46,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-def whole_linear(inputs: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
+def replicated_linear(inputs: Tensor, weight: Tensor, in_float32: bool = False) -> Tensor:
     """Apply a linear layer of which every tensor-parallel rank holds the complete weight.
 
     The weight's gradient is added in place to its `main_grad` buffer, if it has one.
@@ -64,7 +64,7 @@ def whole_linear(inputs: Tensor, weight: Tensor, in_float32: bool = False) -> Te
 
 
 class _ReplicatedLinear(torch.autograd.Function):
-    """The forward and backward passes of `whole_linear`, on two-dimensional inputs."""
+    """The forward and backward passes of `replicated_linear`, on two-dimensional inputs."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, in_float32: bool) -> Tensor:

@@ -99,7 +99,7 @@ class Control:
 
     def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run work on rank 0. Every rank gets its result, or raises its error."""
-        result, error = _attempt(work) if self.rank == 0 else (None, None)
+        result, error = _attempt(work if self.rank == 0 else lambda: None)
         report = None if error is None else describe_failure(error, 0)
         result, report = self.broadcast((result, report))
         self._raise(error, report)

@@ -63,7 +63,7 @@ class Targets:
             return torch.from_numpy(array).to(device)
 
         mask = sampling_mask or SamplingMask.unrestricted(0)
-        allowed_target = mask.owners()
+        allowed_target = mask.token_indices()
         rows = int(row.max(initial=0)) + 1
         # Sorting by the key `token * rows + row` removes duplicates, and puts the picks of each
         # tile next to each other.
@@ -89,7 +89,7 @@ class Scores(NamedTuple):
     """The logprob of each target is normalized over the whole vocabulary."""
     entropy: Tensor
     """The entropy is that of the distribution over the whole vocabulary, in nats."""
-    as_sampled: Tensor
+    logprobs_as_sampled: Tensor
     """This logprob is normalized over the target's sampling mask, or is `logprobs` without one."""
 
 
@@ -141,11 +141,11 @@ def vocab_parallel_scores(
     log_sum, entropy = _merge(log_sums, entropies)
     logit = logits.amax(dim=0)  # All slices but the one that has the token hold EMPTY.
     logprobs = logit - log_sum[targets.row]
-    as_sampled = logprobs
+    logprobs_as_sampled = logprobs
     if targets.is_restricted is not None:
         within_mask = logit - mask_log_sums[0].logsumexp(0)
-        as_sampled = torch.where(targets.is_restricted, within_mask, logprobs)
-    return Scores(logprobs, entropy[targets.row], as_sampled)
+        logprobs_as_sampled = torch.where(targets.is_restricted, within_mask, logprobs)
+    return Scores(logprobs, entropy[targets.row], logprobs_as_sampled)
 
 
 def _merge(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:

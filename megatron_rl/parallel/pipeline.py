@@ -8,7 +8,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.pipeline_parallel.schedules import get_schedule_table
 
 
-class KnownShapes(P2PCommunicator):
+class KnownShapeCommunicator(P2PCommunicator):
     """A pipeline communicator that computes the shape of each tensor that it will receive.
 
     Megatron's own communicator sends the shape before each tensor. That blocks the host until the

@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
-from megatron_rl.algorithms.shard import Prompts, Shard
+from megatron_rl.algorithms.shard import PromptCounts, Shard
 
 
 def owned_span(length: int) -> slice:
@@ -47,7 +47,7 @@ def sequence_shard(trainable: Tensor, sample: Tensor, num_samples: int) -> Shard
 
 def count_by_prompt(
     groups: Sequence[Tensor], counted: Sequence[Tensor], size: int
-) -> list[Prompts]:
+) -> list[PromptCounts]:
     """Count the tokens of each prompt's group over all ranks, for the `prompt_mean` reduction.
 
     This is a collective: every rank of the job must call it.
@@ -59,7 +59,7 @@ def count_by_prompt(
         size: The number of groups.
 
     Returns:
-        One `Prompts` for each micro-batch.
+        One `PromptCounts` for each micro-batch.
     """
     tokens = groups[0].new_zeros(size)
     for group, is_counted in zip(groups, counted, strict=False):
@@ -69,10 +69,12 @@ def count_by_prompt(
     # The job's last rank is on the last pipeline stage in every layout.
     is_last_rank = dist.get_rank() == dist.get_world_size() - 1
     count = (tokens > 0).sum() * is_last_rank
-    return [Prompts(tokens[group], count * (number == 0)) for number, group in enumerate(groups)]
+    return [
+        PromptCounts(tokens[group], count * (number == 0)) for number, group in enumerate(groups)
+    ]
 
 
-def sum_over_sequence_shards(parameter: Any, config: Any) -> None:
+def mark_sequence_parallel_sum(parameter: Any, config: Any) -> None:
     """Mark a replicated parameter, so that sequence parallelism sums its gradient over the ranks.
 
     This is for a parameter such as a layer norm's weight, whose copy on each tensor-parallel rank
@@ -85,7 +87,7 @@ def sum_over_sequence_shards(parameter: Any, config: Any) -> None:
     parameter.sequence_parallel = config.sequence_parallel
 
 
-def sum_over_tensor_ranks(parameter: Any) -> Any:
+def mark_tensor_parallel_sum(parameter: Any) -> Any:
     """Mark a replicated parameter, so that its gradient is summed over the tensor-parallel ranks.
 
     This is for a parameter whose copy on each rank acts only on that rank's attention heads or
@@ -125,7 +127,7 @@ def finalize_gradients(
 
 
 def _sum_marked_gradients(chunks: Sequence[Any]) -> None:
-    """Sum the gradients of the parameters that `sum_over_tensor_ranks` has marked."""
+    """Sum the gradients of the parameters that `mark_tensor_parallel_sum` has marked."""
     group = parallel_state.get_tensor_model_parallel_group()
     if group.size() == 1:
         return

@@ -60,9 +60,9 @@ def joined_job() -> Iterator[Control]:
     adapt_megatron_to_cpu()
     replace_slow_fallbacks()
     owns_world = not dist.is_initialized()
-    allow_connections_from(launcher.placement().world_size if owns_world else dist.get_world_size())
+    allow_connections_from(launcher.rank_info().world_size if owns_world else dist.get_world_size())
     if owns_world:
-        _init_process_group(launcher.placement())
+        _init_process_group(launcher.rank_info())
     elif dist.get_backend() == "nccl" and "MASTER_ADDR" in os.environ:
         # The caller has connected the GPUs, but our control groups also need gloo.
         store = _with_unused_prefix(_get_default_store())
@@ -86,7 +86,7 @@ def joined_job() -> Iterator[Control]:
                 dist.destroy_process_group(group)
 
 
-def _init_process_group(placement: launcher.Placement) -> None:
+def _init_process_group(placement: launcher.RankInfo) -> None:
     """Choose this rank's GPU if there is one, and create torch's default process group."""
     backend = "gloo"
     if torch.cuda.is_available():

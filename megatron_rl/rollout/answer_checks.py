@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_rl.rollout import builtin_rewards
 from megatron_rl.rollout.grading.comparison import can_compare_by_value
-from megatron_rl.rollout.grading.formulas import math_verify
+from megatron_rl.rollout.grading.formulas import import_math_verify
 from megatron_rl.rollout.reward_host import RewardHost
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.sources.prompt_rows import GoldAnswers
@@ -68,7 +68,7 @@ def warn_of_empty_answers(answers: GoldAnswers, column: str, consequence: str) -
 
 
 def _warn_of_unparsable_answers(answers: GoldAnswers, name: str) -> None:
-    math_verify()  # This raises if the `math` extra is missing, and keeps the import off the clock.
+    import_math_verify()  # This raises if the `math` extra is missing, and keeps the import off the clock.
     stop_time = time.monotonic() + SECONDS_TO_TRY_ANSWERS
     tried = 0
     unparsable = []

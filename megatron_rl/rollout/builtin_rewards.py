@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from megatron_rl.data.answers import classify_answer
 from megatron_rl.rollout.grading.comparison import accepted_spellings, is_correct, reference_formula
 from megatron_rl.rollout.grading.final_answer import final_answers
-from megatron_rl.rollout.grading.formulas import math_verify
+from megatron_rl.rollout.grading.formulas import import_math_verify
 from megatron_rl.rollout.grading.reasoning import end_of_reasoning
-from megatron_rl.data.answers import kind_of_answer
 
 
 class Boundaries(NamedTuple):
@@ -132,9 +132,9 @@ def math(
         >>> math(["So the answer is 1/2.", "The answer is 1 - 0.5"], [0.5, 0.5])
         [1.0, 0.0]
     """
-    math_verify()
+    import_math_verify()
     references = [
-        None if kind_of_answer(reference) == "empty" else reference_formula(reference)
+        None if classify_answer(reference) == "empty" else reference_formula(reference)
         for reference in answer
     ]
 
@@ -167,7 +167,7 @@ def _scores(
         text = completion if isinstance(completion, str) else completion[-1]["content"]
         starts_in_reasoning, is_truncated = boundaries[row] if boundaries else Boundaries()
         answer_start = end_of_reasoning(text, starts_in_reasoning)
-        if references is not None and kind_of_answer(references[row]) == "empty":
+        if references is not None and classify_answer(references[row]) == "empty":
             scores.append(None)
         elif answer_start is None:
             scores.append(0.0)

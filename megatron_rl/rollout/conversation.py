@@ -59,8 +59,8 @@ def read_reply(
     """
     support = tokenizer.template.tool_support(options)
     prompt_end = tokenizer.decode(sample.prompt_ids[-_PROMPT_END_TOKENS:])
-    if support.reasoning_marks:
-        opening, closing = support.reasoning_marks
+    if support.reasoning_tags:
+        opening, closing = support.reasoning_tags
         if prefill.lstrip().startswith(opening) and closing not in prefill:
             prompt_end = opening
     return support.parser.parse(Response(text, prompt_end, sample.truncated), options.tools or [])

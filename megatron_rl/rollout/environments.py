@@ -10,7 +10,7 @@ from megatron_rl.data.sample import Text
 from megatron_rl.rollout.episode_host import EpisodeHost, seed_argument
 from megatron_rl.runtime.errors import CallFailed, UserError
 from megatron_rl.runtime.hook_imports import HookSpec
-from megatron_rl.runtime.hooks import accepted, no_exit
+from megatron_rl.runtime.hooks import accepted_arguments, exits_as_failures
 
 
 class Environment(Protocol):
@@ -113,7 +113,7 @@ class EnvironmentHost(EpisodeHost):
         """
 
         async def create_and_reset(on_start: Callable[[], None]) -> Text:
-            with no_exit():
+            with exits_as_failures():
                 instance = self._code(**self._spec.options)
             self._instances[episode_id] = instance
             arguments = _reset_arguments(instance.reset, row, seed)
@@ -160,7 +160,7 @@ class EnvironmentHost(EpisodeHost):
 
 def _reset_arguments(reset: Callable[..., Any], row: dict[str, Any], seed: int) -> dict[str, Any]:
     """Return the keyword arguments for `reset`. A column named `seed` replaces our seed."""
-    return accepted(reset, seed_argument(reset, seed) | row)
+    return accepted_arguments(reset, seed_argument(reset, seed) | row)
 
 
 def _message_argument(step: Callable[..., Any], message: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, ClassVar
 
 from megatron_rl.runtime.hook_imports import HookSpec
-from megatron_rl.runtime.hooks import no_exit
+from megatron_rl.runtime.hooks import exits_as_failures
 from megatron_rl.runtime.randomness import SeededCalls
 
 # The error for a call that has timed out shows this many frames of its stack.
@@ -101,7 +101,7 @@ class EpisodeHost:
         def call_on_thread() -> Any:
             self._running_in[episode_id] = threading.get_ident()
             on_start()
-            with no_exit():
+            with exits_as_failures():
                 return function()
 
         if inspect.iscoroutinefunction(function):
@@ -114,7 +114,7 @@ class EpisodeHost:
         if not inspect.isawaitable(result):
             return result
         self._running_in[episode_id] = result
-        with no_exit():
+        with exits_as_failures():
             return await result
 
 

@@ -18,7 +18,7 @@ from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Sample, Trajectory
 from megatron_rl.inference.engine import Engine, Request
 from megatron_rl.inference.routing import Affinity
-from megatron_rl.rollout.agents.calls import Calls, Policy
+from megatron_rl.rollout.agents.calls import Calls, CallSettings
 from megatron_rl.rollout.agents.endpoint import Endpoint
 from megatron_rl.rollout.agents.host import AgentHost
 from megatron_rl.rollout.agents.requests import MODEL
@@ -170,7 +170,7 @@ class Episode:
         config = setup.config
         assert setup.processes is not None
         assert setup.endpoint is not None
-        policy = Policy(
+        policy = CallSettings(
             self._generate,
             setup.tokenizer,
             setup.max_prompt_tokens + config.max_new_tokens,

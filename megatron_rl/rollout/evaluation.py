@@ -9,7 +9,7 @@ from megatron_rl.config import EvalConfig
 from megatron_rl.config.prompts import UNNAMED_SET
 from megatron_rl.data.sample import Trajectory
 from megatron_rl.rollout.metrics import episode_metrics, finite_mean, reward_metrics
-from megatron_rl.sources.saved_rows import as_line
+from megatron_rl.sources.saved_rows import to_json_line
 
 # This is the `format_version` of each line in a saved evaluation.
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Evaluation:
         for name, groups in self.sets.items():
             for group in groups:
                 for episode in group:
-                    yield as_line({"set": name or "eval"} | _saved_fields(episode))
+                    yield to_json_line({"set": name or "eval"} | _saved_fields(episode))
 
     def _metrics(self, groups: list[list[Trajectory]]) -> dict[str, float]:
         episodes = [episode for group in groups for episode in group]

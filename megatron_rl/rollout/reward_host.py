@@ -20,7 +20,7 @@ import numpy as np
 
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hook_imports import HookSpec
-from megatron_rl.runtime.hooks import accepted, no_exit
+from megatron_rl.runtime.hooks import accepted_arguments, exits_as_failures
 from megatron_rl.runtime.randomness import seed_hooks
 
 # Deeper parts of a value for `log_extra` become text. That also ends a value that contains itself.
@@ -93,7 +93,9 @@ class RewardHost:
         standard_arguments = [*RESERVED_ARGUMENTS, TRANSCRIPTS]
         arguments = dict.fromkeys([*standard_arguments, *columns])
         try:
-            bound = inspect.signature(self.function).bind(**accepted(self.function, arguments))
+            bound = inspect.signature(self.function).bind(
+                **accepted_arguments(self.function, arguments)
+            )
         except (TypeError, ValueError) as error:
             column_list = ", ".join(f"`{column}`" for column in columns) or "no column"
             raise UserError(
@@ -127,8 +129,8 @@ class RewardHost:
         helpers = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
         seed_hooks(seed)
         started = time.monotonic()
-        with no_exit(), _add_completion_type_hint(columns["completions"]):
-            result = self.function(**accepted(self.function, columns | helpers))
+        with exits_as_failures(), _add_completion_type_hint(columns["completions"]):
+            result = self.function(**accepted_arguments(self.function, columns | helpers))
             if inspect.isawaitable(result):
                 result = self._async_runner.run(_as_coroutine(result))
         values = _as_numbers(result, self.name, len(scores))
@@ -147,7 +149,7 @@ def _apply_options(function: Callable[..., Any], spec: HookSpec) -> functools.pa
         inspect.signature(function).bind(**spec.options)
     except TypeError as error:
         raise UserError(f"the reward `{spec.name}` cannot take its options: {error}") from error
-    with no_exit():
+    with exits_as_failures():
         product = function(**spec.options)
     if not callable(product):
         raise UserError(
@@ -161,7 +163,7 @@ def _is_factory(function: Callable[..., Any], options: Mapping[str, Any]) -> boo
     """Return whether this is a class, or a function of options alone, as in `trl.rewards`."""
     if inspect.isclass(function):
         return True
-    if accepted(function, dict.fromkeys([*RESERVED_ARGUMENTS, TRANSCRIPTS])):
+    if accepted_arguments(function, dict.fromkeys([*RESERVED_ARGUMENTS, TRANSCRIPTS])):
         return False
     return all(
         parameter.name in options or parameter.default is not parameter.empty

@@ -11,7 +11,7 @@ from megatron_rl.rollout.reward_calls import StepCalls
 from megatron_rl.rollout.reward_function import Response, RewardFunction
 from megatron_rl.rollout.reward_host import RESERVED_ARGUMENTS, Score
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.hooks import metric_names
 from megatron_rl.sources.prompt_rows import PromptRows
 
@@ -83,7 +83,7 @@ class StepScorer:
             seed: The seed for the global random generators in this group's calls.
         """
         self._groups[position] = responses
-        await together(
+        await run_concurrently(
             calls.score_group(position, responses, seed)
             for calls in self._calls
             if calls.function.per_group
@@ -104,7 +104,7 @@ class StepScorer:
         if not self._groups:
             return {}
         groups = dict(sorted(self._groups.items()))
-        await together(
+        await run_concurrently(
             calls.score_step(groups, seed) for calls in self._calls if not calls.function.per_group
         )
         results = [calls.finish() for calls in self._calls]

@@ -23,7 +23,7 @@ from megatron_rl.runtime.time_limit import StallPolicy, stall_policy
 from megatron_rl.runtime.worker import InProcess, Worker
 
 P = ParamSpec("P")
-Held = TypeVar("Held")
+Held = TypeVar("Held", covariant=True)
 Result = TypeVar("Result")
 
 # When the run ends, open episodes have this long to close their environments.

@@ -67,7 +67,7 @@ class CallFailed(RunError):
     """This word names the cause in metrics, such as `exit_status/KeyError`."""
 
     @classmethod
-    def by(cls, error: BaseException) -> "CallFailed":
+    def from_exception(cls, error: BaseException) -> "CallFailed":
         """Wrap an exception in a `CallFailed` whose message is the exception's traceback.
 
         The traceback is kept as text, because the exception itself may not survive pickling on its

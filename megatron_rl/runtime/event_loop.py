@@ -97,7 +97,7 @@ async def on_main_thread(function: Callable[..., Result], *arguments: Any) -> Re
     return await asyncio.wrap_future(_current_loop.get().add_job(function, *arguments))
 
 
-async def together(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+async def run_concurrently(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
     """Run coroutines concurrently, and return their results in order.
 
     If one raises, the others are cancelled and its exception is raised.

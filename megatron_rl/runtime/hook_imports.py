@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.hooks import name_of, no_exit
+from megatron_rl.runtime.hooks import exits_as_failures, function_name_of
 
 _SITE_PACKAGES = sysconfig.get_path("purelib")
 
@@ -33,7 +33,7 @@ class GivenFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function: Callable[..., Any] | bytes = function
         unwrapped = getattr(function, "func", function)  # A `partial` has no module.
-        self.name = f"{getattr(unwrapped, '__module__', None)}:{name_of(function)}"
+        self.name = f"{getattr(unwrapped, '__module__', None)}:{function_name_of(function)}"
 
     def load(self) -> Callable[..., Any]:
         """Return the function, unpickling it if it came from another process."""
@@ -95,7 +95,7 @@ class HookSpec(NamedTuple):
         if not location:
             choices = ", ".join([*built_in, "`module:function` or `file.py:function`"])
             raise UserError(f"unknown {self.kind} `{self.name}`: use {choices}")
-        with no_exit():
+        with exits_as_failures():
             if location.endswith(".py"):
                 path = Path(location).expanduser()
                 if not path.is_file():

@@ -13,14 +13,14 @@ from megatron_rl.runtime.errors import CallFailed, RunError, UserError
 log = logging.getLogger(__name__)
 
 
-def name_of(function: Callable[..., Any]) -> str:
+def function_name_of(function: Callable[..., Any]) -> str:
     """Return a function's name, looking inside a `partial`. A callable object gives its class's."""
     unwrapped = getattr(function, "func", function)
     return getattr(unwrapped, "__name__", type(function).__name__)
 
 
 @contextlib.contextmanager
-def no_exit() -> Iterator[None]:
+def exits_as_failures() -> Iterator[None]:
     """Turn exceptions that would escape ordinary error handling into `CallFailed`.
 
     Put this around users' code. `sys.exit`, `asyncio.CancelledError` and `pytest.fail` would end
@@ -33,7 +33,7 @@ def no_exit() -> Iterator[None]:
         passes_through = isinstance(error, Exception | KeyboardInterrupt | GeneratorExit)
         if passes_through and not isinstance(error, StopIteration):
             raise
-        raise CallFailed.by(error) from None
+        raise CallFailed.from_exception(error) from None
 
 
 class FailureTracker:
@@ -99,7 +99,9 @@ def metric_names(names: list[str]) -> list[str]:
     return unique_names
 
 
-def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+def accepted_arguments(
+    function: Callable[..., Any], arguments: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return those keyword arguments that a function can take.
 
     A function with `**kwargs` takes all of them. If the function is a `partial`, the keywords that
@@ -123,7 +125,7 @@ class KeywordFunction:
             is what gets called.
         options: Keyword arguments from the config.
         offered: The names of all arguments that the caller can supply.
-        what: What error messages call the function, such as "the loss `my_loss`".
+        description: What error messages call the function, such as "the loss `my_loss`".
 
     Raises:
         UserError: If the function needs an argument that is neither offered nor an option.
@@ -134,24 +136,24 @@ class KeywordFunction:
         function: Callable[..., Any],
         options: Mapping[str, Any],
         offered: Sequence[str],
-        what: str,
+        description: str,
     ) -> None:
-        self.what = what
+        self.description = description
         if inspect.isclass(function):
-            with self.failing_by_name():
+            with self.reporting_failures():
                 function = cast(Any, function(**options))
             options = {}
         # The `__call__` of a torch module takes `**kwargs`. Only `forward` shows the real names.
         function = getattr(function, "forward", function)
         self._function = functools.partial(function, **options)
         try:
-            self._accepted_names = list(accepted(self._function, dict.fromkeys(offered)))
+            self._accepted_names = list(accepted_arguments(self._function, dict.fromkeys(offered)))
             signature = inspect.signature(function)
             signature.bind(**dict.fromkeys(self._accepted_names), **options)
         except (TypeError, ValueError) as error:
             reason = error.__cause__ or error
             raise UserError(
-                f"{what} cannot be called: {reason}. It may name its options, "
+                f"{description} cannot be called: {reason}. It may name its options, "
                 f"and {', '.join(offered)}"
             ) from error
         self.names = {name for name in self._accepted_names if name in signature.parameters}
@@ -166,7 +168,7 @@ class KeywordFunction:
         return not set(names).isdisjoint(self._accepted_names)
 
     @contextlib.contextmanager
-    def failing_by_name(self, circumstance: str = "") -> Iterator[None]:
+    def reporting_failures(self, circumstance: str = "") -> Iterator[None]:
         """Turn an exception in the block into a `RunError` that names the user's function.
 
         A `UserError` passes through unchanged.
@@ -175,10 +177,10 @@ class KeywordFunction:
             circumstance: Text that follows "failed" in the message, with a leading space.
         """
         try:
-            with no_exit():
+            with exits_as_failures():
                 yield
         except UserError:
             raise
         except Exception as error:
-            failure = error if isinstance(error, CallFailed) else CallFailed.by(error)
-            raise RunError(f"{self.what} failed{circumstance}:\n{failure}") from None
+            failure = error if isinstance(error, CallFailed) else CallFailed.from_exception(error)
+            raise RunError(f"{self.description} failed{circumstance}:\n{failure}") from None

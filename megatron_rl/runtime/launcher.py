@@ -14,7 +14,7 @@ from megatron_rl.runtime.imports import without_collection
 from megatron_rl.runtime.server_keys import server_keys
 
 
-class Placement(NamedTuple):
+class RankInfo(NamedTuple):
     """A process's rank in the job and on its node. The defaults describe a single process."""
 
     rank: int = 0
@@ -22,7 +22,7 @@ class Placement(NamedTuple):
     local_rank: int = 0
 
 
-def placement(environ: Mapping[str, str] = os.environ) -> Placement:
+def rank_info(environ: Mapping[str, str] = os.environ) -> RankInfo:
     """Return this process's rank, the job's size and the local rank, from the environment.
 
     torchrun and deepspeed set RANK and WORLD_SIZE, and plain srun sets Slurm's variables. With
@@ -30,12 +30,12 @@ def placement(environ: Mapping[str, str] = os.environ) -> Placement:
     """
     if "RANK" in environ and "WORLD_SIZE" in environ:
         local_rank = int(environ.get("LOCAL_RANK", 0))
-        return Placement(int(environ["RANK"]), int(environ["WORLD_SIZE"]), local_rank)
+        return RankInfo(int(environ["RANK"]), int(environ["WORLD_SIZE"]), local_rank)
     # A batch script also has SLURM_PROCID and SLURM_NTASKS, but it is one process.
     if "SLURM_STEP_NUM_TASKS" in environ:
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-        return Placement(*(int(environ[name]) for name in names))
-    return Placement()
+        return RankInfo(*(int(environ[name]) for name in names))
+    return RankInfo()
 
 
 def rendezvous(environ: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -15,7 +15,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -36,6 +35,11 @@ from megatron_rl.runtime.supervised import SupervisedProcess
 LEAST_SECONDS_TO_START = 30
 # The error for a stuck worker shows this many frames of its stack.
 STACK_FRAMES = 8
+
+
+def startup_timeout(call_timeout: float) -> float:
+    """Return the seconds that a worker gets for its imports, given the limit of its calls."""
+    return max(call_timeout, LEAST_SECONDS_TO_START)
 
 
 class Worker:

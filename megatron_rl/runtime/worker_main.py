@@ -97,7 +97,7 @@ class _CallServer:
         except (UserError, RunError) as error:
             self._channel.send(number, (None, error))
         except BaseException as error:
-            self._channel.send(number, (None, CallFailed.by(error)))
+            self._channel.send(number, (None, CallFailed.from_exception(error)))
 
 
 class _ForwardingHandler(QueueHandler):

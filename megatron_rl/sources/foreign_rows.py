@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_rl.data.columns import CONTEXT_COLUMNS, check_no_media, match_headings
+from megatron_rl.data.files.columns import CONTEXT_COLUMNS, check_no_media, match_headings
 from megatron_rl.data.files.text import Row
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.sources.rollout_rows import STORED_FIELDS

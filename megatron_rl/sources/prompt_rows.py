@@ -11,8 +11,7 @@ from typing import Any
 import cloudpickle
 
 from megatron_rl.config.prompts import GivenRows, Source
-from megatron_rl.data.answers import kind_of_answer
-from megatron_rl.data.columns import CONTEXT_COLUMNS, match_headings
+from megatron_rl.data.answers import classify_answer
 from megatron_rl.data.files.arrow_rows import (
     batch_to_dicts,
     column_to_list,
@@ -25,6 +24,7 @@ from megatron_rl.data.files.arrow_rows import (
     select_split,
     text_files_of_split,
 )
+from megatron_rl.data.files.columns import CONTEXT_COLUMNS, match_headings
 from megatron_rl.data.files.spool import Spool
 from megatron_rl.data.files.tables import PARQUET_MAGIC, read_list, read_rows, starts_with
 from megatron_rl.data.files.text import Row
@@ -44,7 +44,7 @@ class GoldAnswers:
     """A summary of one column of correct answers, with which rewards check the data at start-up."""
 
     kinds: Counter[str] = field(default_factory=Counter)
-    """This counts the rows whose answer `kind_of_answer` calls "empty", "nested" or "plain"."""
+    """This counts the rows whose answer `classify_answer` calls "empty", "nested" or "plain"."""
     first: dict[str, str] = field(default_factory=dict)
     """This maps each kind of answer to the file and line of its first row."""
     examples: dict[str, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class GoldAnswers:
         """
         # Most columns hold only text, which can be confirmed without a Python loop.
         are_texts = set(map(type, values)) == {str} and all(map(str.strip, values))
-        kinds = ["plain"] * len(values) if are_texts else list(map(kind_of_answer, values))
+        kinds = ["plain"] * len(values) if are_texts else list(map(classify_answer, values))
         for kind in set(kinds):
             if not self.kinds[kind]:
                 self.first[kind] = get_origin(kinds.index(kind))

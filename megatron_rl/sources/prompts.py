@@ -12,7 +12,11 @@ import numpy as np
 from megatron_rl.chat.tokenizer import Tokenizer, TooLong
 from megatron_rl.config import DataConfig
 from megatron_rl.config.prompts import Source
-from megatron_rl.data.columns import add_system_and_history, apply_enable_thinking, check_no_media
+from megatron_rl.data.files.columns import (
+    add_system_and_history,
+    apply_enable_thinking,
+    check_no_media,
+)
 from megatron_rl.data.files.text import Row
 from megatron_rl.data.messages import (
     ChatOptions,
@@ -29,7 +33,7 @@ from megatron_rl.sources.sft_formats import alpaca_question, convert_sharegpt_tu
 log = logging.getLogger(__name__)
 
 # Above this many rows, only a sample is tokenized at start-up, which keeps the start-up short.
-MOST_ROWS_TRIED_IN_FULL = 10_000
+MAX_ROWS_TRIED_IN_FULL = 10_000
 ROWS_SAMPLED = 2_000
 
 
@@ -101,7 +105,7 @@ class Prompts:
         """The checksum of the tried prompts' ids lets a resumed run see that the data changed."""
         if not len(self.rows):
             raise UserError(f"{source} has no usable prompt: it is empty")
-        is_large = len(self.rows) > MOST_ROWS_TRIED_IN_FULL
+        is_large = len(self.rows) > MAX_ROWS_TRIED_IN_FULL
         self._try_rows(stride=math.ceil(len(self.rows) / ROWS_SAMPLED) if is_large else 1)
 
     def __len__(self) -> int:

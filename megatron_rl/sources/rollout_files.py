@@ -12,7 +12,7 @@ from megatron_rl.config.prompts import GivenRows
 from megatron_rl.data.files.spool import Spool
 from megatron_rl.data.files.tables import read_rows
 from megatron_rl.data.files.text import Row
-from megatron_rl.data.left_out import LeftOutRows, Unusable, describe_left_out, left_out_reason
+from megatron_rl.data.left_out import LeftOutRows, UnusableRow, describe_left_out, left_out_reason
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.runtime.errors import OnProblem, UserError, report, reported, warn_once
 from megatron_rl.sources.foreign_rows import convert_row
@@ -118,7 +118,7 @@ class RolloutFiles:
         self._spooled_file: int | None = None
         self._group_counts = [self._scan(table) for table in self._tables]
         if self._has_tools and self._tokenizer is not None:
-            self._tokenizer = self._tokenizer.showing_tools()
+            self._tokenizer = self._tokenizer.with_tools_listed()
         # For each file, this lists the numbers of the groups that are not known to be unusable.
         self._usable: list[Sequence[int]] = [range(count) for count in self._group_counts]
         self._file_starts = [0, *itertools.accumulate(self._group_counts)]
@@ -210,7 +210,7 @@ class RolloutFiles:
         """Return whether a row that raised `error` is left out, instead of ending the run."""
         if self._needs_rewards:
             return False
-        return isinstance(error, Unusable) or (is_example(row) and self._tokenizer is not None)
+        return isinstance(error, UnusableRow) or (is_example(row) and self._tokenizer is not None)
 
     def _to_samples(self, row: Row, last_turns: dict[Hashable, Sample]) -> list[Sample]:
         """Build a row's samples. `last_turns` tracks the latest turn of each saved trajectory."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.files.text import Row
-from megatron_rl.data.sample import Group, Sample, common_length, trajectories
+from megatron_rl.data.sample import Group, Sample, common_prefix_length, trajectories
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.sources.rollout_rows import (
@@ -28,7 +28,7 @@ from megatron_rl.sources.rollout_rows import (
 _SAVED_VERSION_1_COLUMNS = ["format_version", *STORED_FIELDS]
 
 
-def lines_of_group(group: Group, step: int, tokenizer: Tokenizer | None = None) -> Iterator[str]:
+def serialize_group(group: Group, step: int, tokenizer: Tokenizer | None = None) -> Iterator[str]:
     """Yield a line of a rollout file (JSON Lines, version 2) for each sample of a group, in order.
 
     Args:
@@ -44,7 +44,9 @@ def lines_of_group(group: Group, step: int, tokenizer: Tokenizer | None = None) 
         previous_turns.update(zip(trajectory.turns[1:], trajectory.turns, strict=False))
     for sample in group:
         previous = previous_turns.get(sample)
-        shared = 0 if previous is None else common_length(_all_ids(previous), sample.prompt_ids)
+        shared = (
+            0 if previous is None else common_prefix_length(_all_ids(previous), sample.prompt_ids)
+        )
         row: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "step": step,
@@ -61,10 +63,10 @@ def lines_of_group(group: Group, step: int, tokenizer: Tokenizer | None = None) 
         if previous is not None:
             row["shared_tokens"] = shared
             row["new_prompt_ids"] = row.pop("prompt_ids")[shared:]
-        yield as_line(row)
+        yield to_json_line(row)
 
 
-def as_line(row: dict[str, Any]) -> str:
+def to_json_line(row: dict[str, Any]) -> str:
     """Serialize a dict as one line of strict JSON, with a line break at its end.
 
     NaN and infinity become null, arrays become lists, and any other object that JSON cannot hold

@@ -2,7 +2,7 @@
 
 An example is trained as it is written, or not at all. Its instructions, tools, text, reasoning,
 tool calls and tool results must all reach the model, with the token ids that they have in context.
-`samples_from_example` raises `Unusable` if any of them would not, and `RolloutFiles` then leaves
+`samples_from_example` raises `UnusableRow` if any of them would not, and `RolloutFiles` then leaves
 the row out and counts it. `chat/missing_parts.py` finds what a chat template drops.
 """
 
@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.chat.tokenizer import EncodedChat, Tokenizer, TooLong
-from megatron_rl.data.columns import is_empty
+from megatron_rl.data.files.columns import is_empty
 from megatron_rl.data.files.text import Row
-from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.left_out import UnusableRow
 from megatron_rl.data.messages import (
     ChatOptions,
     Messages,
     as_messages,
     chat_options,
-    for_template,
     is_chat,
     is_trained,
+    normalize_message,
     prompt_from_cell,
 )
 from megatron_rl.data.sample import Sample
@@ -96,11 +96,11 @@ def samples_from_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None)
         The samples of one trajectory, in order. Only the last one has the row's reward.
 
     Raises:
-        Unusable: The row has nothing to train, is too long, or would lose a part in rendering.
+        UnusableRow: The row has nothing to train, is too long, or would lose a part in rendering.
         UserError: The row is malformed.
     """
     if not is_empty(row.fields.get("step_loss_mask")):
-        raise Unusable.because(
+        raise UnusableRow.because(
             "`step_loss_mask` is a column of the row", row.origin, "put it in each message instead"
         )
     try:
@@ -108,14 +108,14 @@ def samples_from_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None)
     except TooLong:
         raise _too_long_error(row.origin, max_tokens) from None
     if not turns:
-        raise Unusable.because(
+        raise UnusableRow.because(
             "no message is the assistant's, or each is marked as not trained", row.origin
         )
     other_columns = {name: cell for name, cell in row.fields.items() if name not in _TEXT_COLUMNS}
     samples = []
     for number, (prompt, response) in enumerate(turns, 1):
         if not len(prompt):
-            raise Unusable.because("the prompt is empty", row.origin)
+            raise UnusableRow.because("the prompt is empty", row.origin)
         fields = other_columns | {"prompt_ids": prompt, "response_ids": response}
         if number < len(turns):
             fields["reward"] = None  # The turns' rewards are summed, so it must appear only once.
@@ -125,7 +125,7 @@ def samples_from_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None)
 
 
 def check_trainable(row: Row, samples: list[Sample], max_tokens: int | None) -> None:
-    """Raise `Unusable` for an SFT example or a rollout that is too long or has no response.
+    """Raise `UnusableRow` for an SFT example or a rollout that is too long or has no response.
 
     Args:
         row: The row as it was read.
@@ -138,7 +138,7 @@ def check_trainable(row: Row, samples: list[Sample], max_tokens: int | None) -> 
     rollout_columns = ("response_ids", "reward", "advantages", "trajectory_id")
     is_plain_text = all(row.fields.get(name) is None for name in rollout_columns)
     if is_plain_text and _is_blank(row.fields.get("response")):
-        raise Unusable.because(_EMPTY_COMPLETION, row.origin)
+        raise UnusableRow.because(_EMPTY_COMPLETION, row.origin)
 
 
 def token_count(sample: Sample) -> int:
@@ -147,8 +147,8 @@ def token_count(sample: Sample) -> int:
     return sum(len(ids) for ids in parts if isinstance(ids, Sized))
 
 
-def _too_long_error(origin: str, max_tokens: int | None) -> Unusable:
-    return Unusable.because(f"the row is longer than the context of {max_tokens} tokens", origin)
+def _too_long_error(origin: str, max_tokens: int | None) -> UnusableRow:
+    return UnusableRow.because(f"the row is longer than the context of {max_tokens} tokens", origin)
 
 
 def _encode_example(row: Row, tokenizer: Tokenizer, limit: int | None) -> Iterator[_Turn]:
@@ -201,11 +201,11 @@ def _is_blank(completion: Any) -> bool:
 def _read_messages(messages: Any, completion: Any, origin: str) -> Messages:
     """Return the conversation of a row that does not have both a prompt and a completion."""
     if messages is None and _is_blank(completion):
-        raise Unusable.because(_EMPTY_COMPLETION, origin)
+        raise UnusableRow.because(_EMPTY_COMPLETION, origin)
     if messages is None:
         raise UserError(f"{origin}: `completion` needs a `prompt`")
     if isinstance(messages, list) and {"role": "assistant"} in messages:
-        raise Unusable.because(_EMPTY_COMPLETION, origin, "an assistant's message is null")
+        raise UnusableRow.because(_EMPTY_COMPLETION, origin, "an assistant's message is null")
     if not is_chat(messages):
         raise UserError(
             f"{origin}: `messages` must be a list of objects with `role` and `content`, "
@@ -225,7 +225,7 @@ def _encode_chat(
     """Yield each trained message's prompt, as inference would render it, and its response."""
     options = options._replace(may_continue=False)
     context = EncodedChat()
-    normalized = [for_template(message, False, origin) for message in messages]
+    normalized = [normalize_message(message, False, origin) for message in messages]
     # The first message has no prompt before it, so it is never trained.
     for index in range(1, len(messages)):
         message = normalized[index]
@@ -233,7 +233,7 @@ def _encode_chat(
             continue
         if not (message["content"].strip() or {"tool_calls", "reasoning_content"} & set(message)):
             detail = f"message {index + 1} has no text and no call"
-            raise Unusable.because(_EMPTY_COMPLETION, origin, detail)
+            raise UnusableRow.because(_EMPTY_COMPLETION, origin, detail)
         next_role = normalized[index + 1]["role"] if index + 1 < len(messages) else None
         context = tokenizer.encode_next_chat(messages[:index], origin, options, limit, context)
         response = tokenizer.encode_last_message(messages[: index + 1], origin, options, next_role)

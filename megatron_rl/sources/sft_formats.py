@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_rl.data.columns import (
+from megatron_rl.data.files.columns import (
     add_system_and_history,
     apply_enable_thinking,
     is_empty,

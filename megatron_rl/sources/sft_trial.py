@@ -30,7 +30,9 @@ class Trial:
     """This is true if over half of all rows are estimated to be left out."""
 
 
-def try_groups(size: int, load: Callable[[int], tuple[Group, list[UserError]]], may_sample: bool = True) -> Trial:
+def try_groups(
+    size: int, load: Callable[[int], tuple[Group, list[UserError]]], may_sample: bool = True
+) -> Trial:
     """Load all groups of the SFT data, or an evenly spread sample if they are many or long.
 
     Args:

@@ -12,7 +12,7 @@ import pytest
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.inference.engine import Completion
-from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.errors import forget_warnings
 from megatron_rl.runtime.event_loop import EventLoop
 from megatron_rl.runtime.seeds import Seeds
@@ -63,8 +63,8 @@ class Speaker:
 
 
 @pytest.fixture(scope="package")
-def agent_sampler(tmp_path_factory):
-    """Return a function that gives a closing `Sampler` for an agent, and its tokenizer."""
+def agent_generator(tmp_path_factory):
+    """Return a function that gives a closing `RolloutGenerator` for an agent, and its tokenizer."""
     folder = tmp_path_factory.mktemp("agents")
     prompts = write(folder / "prompts.jsonl", [{"prompt": "What is 6 times 7?", "answer": 42}])
     chats.tokenizer("qwen3").save_pretrained(folder)
@@ -79,30 +79,30 @@ def agent_sampler(tmp_path_factory):
         settings = {"rewards": list(rewards), "rollout": rollout, "data": data or {}}
         config = sampling_config(folder, prompts, folder, **settings)
         tokenizer = tokenizer_with(template)
-        return contextlib.closing(Sampler(config, tokenizer, CONTEXT)), tokenizer
+        return contextlib.closing(RolloutGenerator(config, tokenizer, CONTEXT)), tokenizer
 
     return make
 
 
 @pytest.fixture
-def play(agent_sampler):
+def play(agent_generator):
     """Return a function that plays one group of an agent's episodes, and returns them.
 
-    The `Sampler` stays open until the test ends, as it would for the next step of a run.
+    The `RolloutGenerator` stays open until the test ends, as it would for the next step of a run.
     """
     with contextlib.ExitStack() as stack:
 
         def play(agent, *texts, **settings):
-            closing_sampler, tokenizer = agent_sampler(agent, **settings)
-            sampler = stack.enter_context(closing_sampler)
-            sampler.use(Speaker(tokenizer, texts))
-            return asyncio.run(sampler.sample(first_prompts(sampler), STATE)).episodes[0]
+            closing_generator, tokenizer = agent_generator(agent, **settings)
+            generator = stack.enter_context(closing_generator)
+            generator.use(Speaker(tokenizer, texts))
+            return asyncio.run(generator.sample(first_prompts(generator), STATE)).episodes[0]
 
         yield play
 
 
 @pytest.fixture(scope="package")
-def episode(agent_sampler):
+def episode(agent_generator):
     """Return a context manager that opens an episode in which the test itself is the agent.
 
     It yields an object with the episode's `url`, a real OpenAI `client`, the shortcut `ask`, the
@@ -115,9 +115,9 @@ def episode(agent_sampler):
         listener.settimeout(60)
 
         @functools.cache
-        def sampler_with(template):
-            closing_sampler, tokenizer = agent_sampler(agent, template)
-            return stack.enter_context(closing_sampler), tokenizer
+        def generator_with(template):
+            closing_generator, tokenizer = agent_generator(agent, template)
+            return stack.enter_context(closing_generator), tokenizer
 
         # Building a client loads the system's certificates, so all episodes share one HTTP client.
         http_client = stack.enter_context(openai.DefaultHttpxClient())
@@ -125,10 +125,12 @@ def episode(agent_sampler):
         @contextlib.contextmanager
         def episode(*texts, template="qwen3", seconds=0):
             forget_warnings()
-            sampler, tokenizer = sampler_with(template)
+            generator, tokenizer = generator_with(template)
             engine = Speaker(tokenizer, texts, seconds)
-            sampler.use(engine)
-            rollouts = loop.start(sampler.roll_out, first_prompts(sampler), 1, 0.7, Seeds(0), STATE)
+            generator.use(engine)
+            rollouts = loop.start(
+                generator.roll_out, first_prompts(generator), 1, 0.7, Seeds(0), STATE
+            )
             with listener.accept()[0] as connection_to_agent:
                 url = connection_to_agent.recv(999).decode()
                 client = openai.OpenAI(

@@ -257,20 +257,20 @@ def test_the_user_can_turn_on_tracing_in_the_agents_sdk(play, agents_file, monke
 
 
 def test_eval_rows_keep_their_template_options_and_a_failing_set_does_not_stop_the_run(
-    agent_sampler, agents_file, tmp_path
+    agent_generator, agents_file, tmp_path
 ):
     sets = {
         "hard": [{"prompt": "hard"}] * 4,
         "easy": [{"prompt": "easy", "chat_template_kwargs": {"enable_thinking": False}}],
     }
     files = {name: write(tmp_path / f"{name}.jsonl", rows) for name, rows in sets.items()}
-    closing_sampler, tokenizer = agent_sampler(
+    closing_generator, tokenizer = agent_generator(
         agents_file + "asks_the_prompt", data={"eval_path": files}
     )
     engine = Speaker(tokenizer, ["1"])
-    with closing_sampler as sampler, contextlib.closing(EventLoop()) as loop:
-        sampler.use(engine)
-        evaluation = loop.start(sampler.evaluate, STATE)
+    with closing_generator as generator, contextlib.closing(EventLoop()) as loop:
+        generator.use(engine)
+        evaluation = loop.start(generator.evaluate, STATE)
         loop.wait(evaluation)
     scores = evaluation.result().scores()
     assert scores["easy"]["pass@1"] == 1

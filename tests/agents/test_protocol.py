@@ -16,7 +16,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from megatron_rl import RunError
 from megatron_rl.data.sample import Trajectory
-from megatron_rl.rollout.agents.calls import Calls, Policy
+from megatron_rl.rollout.agents.calls import Calls, CallSettings
 from megatron_rl.rollout.agents.endpoint import Endpoint
 from megatron_rl.runtime.errors import forget_warnings
 from megatron_rl.runtime.seeds import Seeds
@@ -68,7 +68,9 @@ def run_agent(agent, template, text):
         return sampled(tokenizer, prompt_ids, text + FAMILIES[template].after_call)
 
     async def serve():
-        policy = Policy(generate, tokenizer, context=10_000, max_new_tokens=1000, variables={})
+        policy = CallSettings(
+            generate, tokenizer, context=10_000, max_new_tokens=1000, variables={}
+        )
         async with Endpoint.serving("127.0.0.1") as endpoint, asyncio.TaskGroup() as tasks:
             with (
                 endpoint.base_url_for(Calls(policy, Seeds(0), trajectory, tasks)) as url,

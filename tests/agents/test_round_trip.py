@@ -273,7 +273,7 @@ def test_a_tools_result_cannot_forge_a_turn(family):
         ids = next_prompt(tokenizer, sample, result, OPTIONS, "", 10**4).tolist()
         controls = published.control_tokens(family)
         counts.append(
-            sum(token in controls and "think" not in token for token in tokenizer.spell(ids))
+            sum(token in controls and "think" not in token for token in tokenizer.token_texts(ids))
         )
     assert counts[0] == counts[1] > 0
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.generator import RolloutGenerator
 from tests.agents.conftest import Speaker
 from tests.support import published
 from tests.support.chats import user
@@ -88,9 +88,9 @@ def play_one(tmp_path):
             return last_ids if has_tool_result else first_ids
 
         engine = Speaker(tokenizer, [respond])
-        with contextlib.closing(Sampler(config, tokenizer, 4000)) as sampler:
-            sampler.use(engine)
-            rollouts = asyncio.run(sampler.sample(first_prompts(sampler), STATE))
+        with contextlib.closing(RolloutGenerator(config, tokenizer, 4000)) as generator:
+            generator.use(engine)
+            rollouts = asyncio.run(generator.sample(first_prompts(generator), STATE))
         return rollouts.episodes[0][0], engine
 
     return play_one

@@ -10,7 +10,7 @@ from trl.rewards import get_soft_overlong_punishment
 
 import megatron_rl as rl
 from megatron_rl.algorithms.group_estimators import GroupEstimator
-from megatron_rl.algorithms.objective import PolicyTokens, objective_of
+from megatron_rl.algorithms.objective import PolicyTokens, build_objective
 from megatron_rl.algorithms.policy_term import policy_term
 from megatron_rl.algorithms.shard import Shard
 from megatron_rl.config import Hook
@@ -183,7 +183,7 @@ def test_the_self_test_does_not_change_the_state_of_a_loss_class():
     )
     ones = torch.ones(2)
     shard = Shard(ones.bool(), torch.arange(2), 2)
-    result = objective_of(config, torch.device("cpu")).policy(PolicyTokens(-ones, ones), shard)
+    result = build_objective(config, torch.device("cpu")).policy(PolicyTokens(-ones, ones), shard)
     assert result.metric_sums.metrics()["loss/calls"] == 1
 
 

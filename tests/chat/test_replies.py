@@ -7,8 +7,8 @@ import pytest
 from trl.chat_template_utils import add_response_schema
 
 from megatron_rl.chat.replies import Reply, Response, TransformersParser
-from megatron_rl.chat.tool_calls.support import tool_support_for
 from megatron_rl.chat.tool_calls.syntax import ToolCall
+from megatron_rl.chat.tool_support import tool_support_for
 from megatron_rl.data.messages import ChatOptions
 from tests.support import published
 from tests.support.chats import tool

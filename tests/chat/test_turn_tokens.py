@@ -158,10 +158,13 @@ def test_a_tokenizer_that_appends_an_eos_does_not_end_the_prompt(tmp_path):
 @pytest.mark.parametrize("style", ["metaspace", "legacy"])
 def test_text_after_other_text_gets_no_dummy_space(style, small_tokenizers):
     hf_tokenizer, tokenizer = small_tokenizers("gemma3", style)
-    assert published.spelt(hf_tokenizer, tokenizer.encode_observation("six", None, "", 9)) == "six"
+    assert (
+        published.decode_exactly(hf_tokenizer, tokenizer.encode_observation("six", None, "", 9))
+        == "six"
+    )
     row = {"prompt": [user("Hi")], "response": "six", "reward": 1}
     ((sample,),) = RolloutFiles(GivenRows([row], "rows"), tokenizer)
-    assert published.spelt(hf_tokenizer, sample.response_ids) == "six<end_of_turn>"
+    assert published.decode_exactly(hf_tokenizer, sample.response_ids) == "six<end_of_turn>"
 
 
 def test_a_rows_template_is_used_only_if_it_ends_turns_with_a_stop_token(small_tokenizers):

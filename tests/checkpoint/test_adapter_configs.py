@@ -14,7 +14,7 @@ from megatron_rl import UserError
 from megatron_rl.checkpoint.peft import CONFIG, WEIGHTS, read_adapter
 from megatron_rl.checkpoint.peft_config import HARMLESS_FIELDS, PeftConfig
 from megatron_rl.checkpoint.source import ModelSource, hf_tensors
-from megatron_rl.model.lora.adapter import merged
+from megatron_rl.model.lora.adapter import merge_adapter
 from tests.support import models
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -114,7 +114,7 @@ def assert_gives_pefts_logits(base, folder, loader=AutoModelForCausalLM):
     merged_model = loader.from_pretrained(base)
     base_logits = merged_model(input_ids=IDS).logits
     views = model.storage.views(merged_model.state_dict())
-    for name, tensor in merged(frozen, adapter.lora.table(model), adapter.factors(model)):
+    for name, tensor in merge_adapter(frozen, adapter.lora.table(model), adapter.factors(model)):
         views[name].copy_(tensor)
     peft_model = peft.PeftModel.from_pretrained(loader.from_pretrained(base), folder)
     expected = peft_model(input_ids=IDS).logits

@@ -25,12 +25,12 @@ from tests.support.runs import (
     OPTIMIZER,
     file_config,
     read_metrics,
+    read_model_weights,
     read_weights,
     sampling_config,
-    train_each,
-    weights_in,
+    train_all,
 )
-from tests.support.scores import logprobs_in
+from tests.support.scores import transformers_logprobs
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -51,9 +51,11 @@ def load_with_peft(folder, adapter):
 
 def assert_same_logprobs(model, expected_model, base_folder):
     """Check that two models agree, and that they differ from the base model."""
-    logprobs = logprobs_in(model, ROWS)
-    assert logprobs == pytest.approx(logprobs_in(expected_model, ROWS), abs=1e-4), base_folder
-    assert logprobs != pytest.approx(logprobs_in(load_model(base_folder), ROWS), abs=1e-2)
+    logprobs = transformers_logprobs(model, ROWS)
+    assert logprobs == pytest.approx(transformers_logprobs(expected_model, ROWS), abs=1e-4), (
+        base_folder
+    )
+    assert logprobs != pytest.approx(transformers_logprobs(load_model(base_folder), ROWS), abs=1e-2)
 
 
 def one_step_config(model, rows, output_dir, /, **changes):
@@ -86,7 +88,7 @@ def test_peft_loads_an_exported_adapter_and_gives_the_merged_exports_logprobs(ti
         )
         for name, (folder, targets) in cases.items()
     ]
-    run_ranks(2, train_each, configs)
+    run_ranks(2, train_all, configs)
     for base, run in ((config.model.path, config.output_dir) for config in configs):
         assert_same_logprobs(load_with_peft(base, run / "adapter"), load_model(run / "hf"), base)
     # Transformers can also load the Qwen vision model with its tower, under other module names.
@@ -123,14 +125,14 @@ def test_an_adapter_from_peft_gives_its_logprobs_and_is_exported_unchanged(tiny_
     configs = [
         one_step_config(
             tiny_model(design),
-            [row | {"rollout_logprobs": logprobs_in(model, [row])} for row in ROWS],
+            [row | {"rollout_logprobs": transformers_logprobs(model, [row])} for row in ROWS],
             tmp_path / design,
             model={"lora": {"path": tmp_path / "peft" / design}},
             optimizer={"lr": 0},
         )
         for design, model in zip(cases, peft_models, strict=True)
     ]
-    run_ranks(2, train_each, configs)
+    run_ranks(2, train_all, configs)
     for design, model in zip(cases, peft_models, strict=True):
         run = tmp_path / design
         given = load_file(tmp_path / "peft" / design / WEIGHTS_FILE)
@@ -189,7 +191,7 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
         config("run", 2, expert=2),
         config("run", 4, pipeline=2),
     )
-    run_ranks(2, train_each, [*stages_of_the_run, config("unbroken", 4)])
+    run_ranks(2, train_all, [*stages_of_the_run, config("unbroken", 4)])
     adapters = (
         load_file(tmp_path / name / "adapter" / WEIGHTS_FILE) for name in ("run", "unbroken")
     )
@@ -199,7 +201,9 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     assert not [key for key in keys if "lora." not in key and "critic." not in key]
     assert not [key for key in keys if "decoder" in key or "embedding" in key]
     convert(str(tmp_path / "run"), tmp_path / "merged", "hf")
-    assert_tensors_match(weights_in(tmp_path / "merged"), read_weights(tmp_path / "run"), "merged")
+    assert_tensors_match(
+        read_model_weights(tmp_path / "merged"), read_weights(tmp_path / "run"), "merged"
+    )
     with pytest.raises(UserError, match="holds only an adapter"):
         convert(str(tmp_path / "run"), tmp_path / "megatron", "megatron")
     (message,) = run_ranks(1, _refusal, config("run", 5, {"rank": 3, "alpha": 6}))

@@ -16,11 +16,11 @@ from typer.testing import CliRunner
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.commands.cli import app
-from megatron_rl.orchestrator.run import Run
+from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.parallel.world import joined_job
 from tests.support import rollouts
 from tests.support.ranks import reuses_ranks, run_ranks
-from tests.support.runs import file_config, read_weights, weights_in
+from tests.support.runs import file_config, read_model_weights, read_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -37,16 +37,17 @@ RELEASED = Path(__file__).parents[1] / "released"
 @reuses_ranks
 def _train_and_gather_masters(configs):
     """Train each config. On rank 0, return its output and its optimizer's master weights."""
-    export = Run.export
+    close = TrainEngine.close
     results = {}
 
-    def gather_and_export(run, is_final):
-        network = run.learner.policy.network
-        blocks = run.learner.policy.optimizer.state_blocks(network.placements, "param", True)
-        masters.update(network.gather(network.trained, list(blocks), torch.float32, run.control))
-        export(run, is_final)
+    def gather_and_close(engine):
+        policy = engine._learner.policy
+        network = policy.network
+        blocks = policy.optimizer.state_blocks(network.parameter_slices, "param", True)
+        masters.update(network.gather(network.trained, list(blocks), torch.float32, engine.control))
+        close(engine)
 
-    with joined_job(), mock.patch.object(Run, "export", gather_and_export):
+    with joined_job(), mock.patch.object(TrainEngine, "close", gather_and_close):
         for config in configs:
             masters = {}
             with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -111,7 +112,7 @@ def test_a_small_adapter_is_merged_in_float32_and_the_run_says_so(
     assert lost_share(run, tiny_model(), run / "hf") < 1e-3
 
     convert(str(run), tmp_path / "default", "hf")
-    assert_identical(weights_in(tmp_path / "default"), read_weights(run))
+    assert_identical(read_model_weights(tmp_path / "default"), read_weights(run))
     convert(str(run), tmp_path / "rounded", "hf", dtype=torch.bfloat16)
     lost = lost_share(run, tiny_model(), tmp_path / "rounded")
     assert lost > 0.5

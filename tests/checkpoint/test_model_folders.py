@@ -16,8 +16,8 @@ from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.commands.dry_run import dry_run
 from tests.support import models
 from tests.support.ranks import run_ranks
-from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows, train_each
-from tests.support.scores import logprobs_in
+from tests.support.runs import read_metrics, read_weights, sampling_config, saved_rows, train_all
+from tests.support.scores import transformers_logprobs
 
 HEAD = "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
@@ -136,7 +136,7 @@ def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
         )
         for name, case in FOLDERS.items()
     }
-    run_ranks(2, train_each, list(configs.values()))
+    run_ranks(2, train_all, list(configs.values()))
     for name, config in configs.items():
         rows = saved_rows(config, 1)
         (step,) = read_metrics(config.output_dir)
@@ -147,7 +147,7 @@ def test_the_engine_the_trainer_and_the_export_give_transformers_logprobs(
             config.output_dir / "hf",
             config.output_dir / "converted",
         ):
-            expected = logprobs_in(
+            expected = transformers_logprobs(
                 AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), rows
             )
             assert sampled == pytest.approx(expected, abs=1e-4), (name, folder)

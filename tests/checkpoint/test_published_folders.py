@@ -16,8 +16,8 @@ from tests.support import models
 from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import write
-from tests.support.runs import read_metrics, sampling_config, saved_rows, train_each
-from tests.support.scores import logprobs_in
+from tests.support.runs import read_metrics, sampling_config, saved_rows, train_all
+from tests.support.scores import transformers_logprobs
 
 # This FP8 block size divides no dimension, so the last blocks are smaller.
 BLOCK = [5, 7]
@@ -124,14 +124,16 @@ def test_a_run_samples_trains_and_exports_the_whole_model(published, prompts, tm
     configs = [
         sampling_config(folder, prompts, tmp_path / folder.name, **settings) for folder in published
     ]
-    run_ranks(2, train_each, configs)
+    run_ranks(2, train_all, configs)
     for config, dequantized in zip(configs, published.values(), strict=True):
         run = config.output_dir
         rows = saved_rows(config, 1)
         convert(str(run), run / "converted", "hf")
         assert_holds(run / "hf", dequantized)
         assert_holds(run / "converted", dequantized)
-        expected = logprobs_in(transformers.AutoModelForCausalLM.from_pretrained(run / "hf"), rows)
+        expected = transformers_logprobs(
+            transformers.AutoModelForCausalLM.from_pretrained(run / "hf"), rows
+        )
         sampled = [logprob for row in rows for logprob in row["rollout_logprobs"]]
         assert sampled == pytest.approx(expected, abs=1e-4)
         (step,) = read_metrics(run)
@@ -148,8 +150,8 @@ def test_servers_are_not_started_from_quantised_weights(published, prompts, tmp_
     ("row", "words"),
     [
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "type `image`"),
-        ({"prompt": "what is ~?"}, "an image, by the token ~"),
-        ({"prompt": "what is it?", "images": ["cat.png"]}, "an image, by the column `images`"),
+        ({"prompt": "what is ~?"}, "has the image token ~"),
+        ({"prompt": "what is it?", "images": ["cat.png"]}, "an image in the column `images`"),
     ],
 )
 def test_an_image_is_refused(row, words, published, tmp_path):

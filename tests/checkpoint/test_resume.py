@@ -14,7 +14,7 @@ import pytest
 import megatron_rl
 from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.runtime.errors import UserError
-from tests.support.compare import COSTS, assert_tensors_match
+from tests.support.compare import COST_METRIC_PREFIXES, assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import OPTIMIZER, file_config, read_metrics, read_weights, sampling_config
@@ -77,7 +77,7 @@ def train(ranks, config):
 def assert_same_run(resumed, unbroken, tolerance=0.0):
     def comparable(config):
         return [
-            {k: v for k, v in step.items() if not k.startswith(COSTS)}
+            {k: v for k, v in step.items() if not k.startswith(COST_METRIC_PREFIXES)}
             for step in read_metrics(config.output_dir)
         ]
 

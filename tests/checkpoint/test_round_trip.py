@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.convert import convert
-from megatron_rl.checkpoint.peft import with_adapters_template
+from megatron_rl.checkpoint.peft import with_adapter_template
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.data.messages import ChatOptions
@@ -22,7 +22,7 @@ from tests.support.chats import assistant, user
 from tests.support.models import EOS
 from tests.support.models import OTHER_EOS as END_OF_TURN
 from tests.support.ranks import reuses_ranks, run_ranks
-from tests.support.runs import file_config, sampling_config, train_each
+from tests.support.runs import file_config, sampling_config, train_all
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -93,7 +93,7 @@ def runs(base, tmp_path_factory):
 
     with stand_in.serving("vllm", base) as url:
         on_server = config("server", rollout={"source": "vllm", "urls": [url]})
-        run_ranks(1, train_each, [config("whole"), config("lora", model={"lora": {}}), on_server])
+        run_ranks(1, train_all, [config("whole"), config("lora", model={"lora": {}}), on_server])
     for name in ("whole", "lora"):
         convert(str(folder / name), folder / name / "converted", "hf")
     convert(str(folder / "whole"), folder / "whole/megatron", "megatron")
@@ -177,7 +177,7 @@ def test_the_run_prints_the_settings_that_an_export_cannot_store(base, prompts, 
 @reuses_ranks
 def _train_and_capture(config):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        train_each([config])
+        train_all([config])
     return printed.getvalue()
 
 
@@ -194,7 +194,7 @@ def test_a_base_model_that_sft_taught_to_chat_stops(tmp_path):
         optimizer={"lr": 0.02, "eps": 1e-8},
         train={"steps": 10},
     )
-    run_ranks(1, train_each, [config])
+    run_ranks(1, train_all, [config])
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/hf")
     inputs = tokenizer.apply_chat_template(
         [user("q")], add_generation_prompt=True, return_tensors="pt"
@@ -251,7 +251,7 @@ def test_named_templates_are_chosen_as_in_the_run(store, variables, model):
 
 def test_an_adapters_template_for_tools_is_used_for_tools(base, model):
     add_named_templates(model)
-    config = with_adapters_template(sampling_config(base, "unused", "unused"), base, model)
+    config = with_adapter_template(sampling_config(base, "unused", "unused"), base, model)
     our_tokenizer = Tokenizer(base, config.data.chat_template_kwargs)
     exported_tokenizer = AutoTokenizer.from_pretrained(model)
     for tools in (None, [chats.ADD]):

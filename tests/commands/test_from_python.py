@@ -136,7 +136,7 @@ def reward(completions):
 
 def rank():
     rewards = Rewards([Reward.model_validate(reward)], 60)
-    assert rewards._worker.call(bool)
+    assert rewards.functions[0].pool.first_worker.call(bool)
     rewards.close()
 
 if __name__ == "__main__":

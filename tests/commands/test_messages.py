@@ -33,7 +33,9 @@ def test_a_script_that_sets_up_logging_gets_escaped_warnings_and_none_is_printed
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("error", [UserError(RAW), RunError(RAW), CallFailed.by(ValueError(RAW))])
+@pytest.mark.parametrize(
+    "error", [UserError(RAW), RunError(RAW), CallFailed.from_exception(ValueError(RAW))]
+)
 def test_an_errors_message_has_its_control_characters_escaped(error):
     assert str(error).endswith(ESCAPED)
 

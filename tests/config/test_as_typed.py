@@ -3,8 +3,8 @@
 import pytest
 
 from megatron_rl import Config, UserError, load_config
+from megatron_rl.config.saved import describe_changes, settings_of
 from megatron_rl.monitor.record import RunRecord
-from megatron_rl.orchestrator.changes import describe_changes, settings_of
 
 BASE = "output_dir: out\nrewards: [exact_match]\n"
 MODEL = "model: {path: m}\n"

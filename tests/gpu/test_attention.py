@@ -7,10 +7,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.compare import TOLERANCE, relative_error
 from tests.support.trees import (
+    attention_on_tree,
     dense,
     inputs,
     one_sequence_mask,
-    our_attention,
     output_and_gradients,
     plain_attention,
     tree_mask,
@@ -37,7 +37,7 @@ def assert_matches_float64(mask, window, dtype, head_dim):
     """Check our attention against float64, allowing twice torch's own error in bfloat16."""
     tensors = inputs(mask, dtype, head_dim)
     exact = output_and_gradients(plain_attention, [x.double() for x in tensors], mask, window)
-    results = output_and_gradients(our_attention, tensors, mask, window)
+    results = output_and_gradients(attention_on_tree, tensors, mask, window)
     baselines = output_and_gradients(fused_attention, tensors, mask, window)
     for result, baseline, wanted in zip(results, baselines, exact, strict=True):
         limit = TOLERANCE if dtype == torch.float32 else 2 * relative_error(baseline, wanted)

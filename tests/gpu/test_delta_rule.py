@@ -5,7 +5,7 @@ import torch
 
 from megatron_rl.model.ops.delta_rule import uses_fla
 from tests.support.compare import TOLERANCE, relative_error
-from tests.support.recurrence import inputs, our_rule, plain_rule
+from tests.support.recurrence import inputs, plain_rule, rule_on_tree
 from tests.support.trees import output_and_gradients
 
 pytestmark = pytest.mark.gpu
@@ -20,6 +20,6 @@ def test_the_torch_form_in_float32_and_fla_in_bfloat16_match_float64(dtype):
         pytest.skip("FLA is not installed")
     tensors = inputs(dtype, "cuda", 128, 128)
     exact = output_and_gradients(plain_rule, [tensor.double() for tensor in tensors])
-    errors = list(map(relative_error, output_and_gradients(our_rule, tensors), exact))
+    errors = list(map(relative_error, output_and_gradients(rule_on_tree, tensors), exact))
     print(dtype, *(f"{error:.1e}" for error in errors))
     assert max(errors) <= LIMITS[dtype]

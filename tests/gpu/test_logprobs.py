@@ -31,7 +31,7 @@ def _errors_and_limits(dtype, rows):
     likeliest = (hidden @ weight.T).topk(20).indices[row].tolist()
     token = np.array([ids[number % 3] for number, ids in enumerate(likeliest)])
     sets = [ids if number % 5 else None for number, ids in enumerate(likeliest)]
-    targets = logprobs.Targets(row, token, "cuda", SamplingMask.of(sets))
+    targets = logprobs.Targets(row, token, "cuda", SamplingMask.from_sets(sets))
 
     def tiled(hidden, weight):
         scores = logprobs.vocab_parallel_scores(hidden, weight, targets, VOCAB, TEMPERATURE)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from megatron_rl.inference.embedded.replicas import check_room
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import megatron_rl
@@ -13,16 +14,15 @@ from megatron_rl.engine.verification.reference import load_reference, score
 from megatron_rl.inference.embedded import decoder as decoding
 from megatron_rl.inference.embedded import sampling
 from megatron_rl.inference.embedded.blocks import Piece, blocks_of
-from megatron_rl.inference.embedded.replicas import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
 from tests.support import models
 from tests.support.ranks import run_ranks
 from tests.support.runs import (
     assert_responses_end_in_place,
+    read_model_weights,
     sampling_config,
     saved_rows,
-    weights_in,
 )
 
 CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ def start(folder, cache_tokens=10_000):
         for layer in model.attentions.values()
     )
     decoder = decoding.Decoder(model, torch.float32, CPU, cache_tokens * token_bytes)
-    decoder.load(weights_in(folder).items())
+    decoder.load(read_model_weights(folder).items())
     return decoder
 
 

@@ -19,8 +19,8 @@ import torch
 
 from megatron_rl import UserError
 from megatron_rl.engine.trainable import Trainable
-from megatron_rl.inference.servers.own import OwnServers
-from megatron_rl.inference.servers.placement import Placement, place_servers
+from megatron_rl.inference.servers.managed import ManagedServers
+from megatron_rl.inference.servers.placement import ServerPlacement, place_servers
 from megatron_rl.inference.servers.vllm_middleware.megatron_rl_vllm_auth import RequireApiKey
 from megatron_rl.model.architecture import Architecture
 from tests.servers.training import LARGE_UPDATES, after_each_step, assert_on_policy, train
@@ -165,7 +165,7 @@ def test_a_server_that_fails_to_start_has_this_runs_log_shown(
     (config.output_dir / "servers").mkdir(parents=True)
     (config.output_dir / "servers" / "0.log").write_text("an earlier run's error\n")
     with pytest.raises(RuntimeError, match=message) as raised:
-        OwnServers(config, tmp_path, torch.float32, Placement([[0]], False))
+        ManagedServers(config, tmp_path, torch.float32, ServerPlacement([[0]], False))
     assert "an earlier run's" not in str(raised.value)
 
 
@@ -190,7 +190,7 @@ def test_sglang_gets_an_nccl_port_unless_the_user_set_one_or_it_has_replicas(
 ):
     config = configure("sglang", server={"command": f"sh -c 'echo $@' sh {options}"})
     with pytest.raises(RuntimeError, match="--tp-size=1") as failure:
-        OwnServers(config, tmp_path, torch.float32, Placement([[0]], False, None))
+        ManagedServers(config, tmp_path, torch.float32, ServerPlacement([[0]], False, None))
     assert str(failure.value).count("--nccl-port") == port_options
 
 
@@ -198,7 +198,7 @@ def _printed_by(script, kind, configure, tmp_path, options="", **server):
     """Start a shell script in a server's place, and return what it printed."""
     config = configure(kind, server={"command": f"sh -c '{script}' sh {options}"} | server)
     with pytest.raises(RuntimeError, match="ended with 0") as failure:
-        OwnServers(config, tmp_path, torch.float32, Placement([[0]], False, None, 48))
+        ManagedServers(config, tmp_path, torch.float32, ServerPlacement([[0]], False, None, 48))
     return str(failure.value)
 
 
@@ -276,7 +276,7 @@ def bare_vllm(configure, tmp_path, monkeypatch):
     (tmp_path / "libnccl.so.2").write_text("not empty")
     command = [sys.executable, "-S", f"{tmp_path}/server.py", f"--library={tmp_path}/libnccl.so.2"]
     config = configure("vllm", server={"command": command})
-    with OwnServers(config, tmp_path, torch.float32, Placement([[0]], False)) as servers:
+    with ManagedServers(config, tmp_path, torch.float32, ServerPlacement([[0]], False)) as servers:
         yield servers
 
 

@@ -19,7 +19,7 @@ def route(affinities, targets="abcd", concurrency=100):
         return list(targets)
 
     async def request(router, affinity):
-        async with router.place(affinity, usable) as target:
+        async with router.acquire(affinity, usable) as target:
             running[target] += 1
             peak[target] = max(peak[target], running[target])
             await asyncio.sleep(0.001)
@@ -57,4 +57,4 @@ def test_an_episode_stays_on_its_target_until_that_target_is_lost():
 
 def test_no_target_gets_more_requests_than_its_concurrency():
     assert route(new_episodes(5, 8), concurrency=3)[1] == 3
-    assert route([Affinity(place="a") for _ in range(9)], concurrency=2) == ("a" * 9, 2)
+    assert route([Affinity(target="a") for _ in range(9)], concurrency=2) == ("a" * 9, 2)

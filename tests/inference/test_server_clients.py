@@ -13,7 +13,7 @@ from megatron_rl.config import ServerConfig
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers import roster
 from megatron_rl.inference.servers.dialects import DIALECTS, Vllm
-from megatron_rl.inference.servers.http import Server, ServerError, TryAgain
+from megatron_rl.inference.servers.http import Server, ServerError, TransientError
 from megatron_rl.inference.servers.teacher import TeacherServer
 from tests.support import stand_in
 from tests.support.models import EOS, OTHER_EOS
@@ -38,7 +38,7 @@ def check_and_sample(url, kind, keys=stand_in.KEYS, timeout=60):
             await DIALECTS[kind].check(server)
             return await DIALECTS[kind].complete(server, roster.HEALTH_CHECK)
         finally:
-            await server.hang_up()
+            await server.disconnect()
 
     return asyncio.run(use_server())
 
@@ -78,7 +78,7 @@ def test_a_server_of_the_other_kind_is_refused(urls):
 
 def test_a_key_in_an_error_page_is_hidden(urls):
     stand_in.reset(urls["vllm"], quotes_headers=True)
-    with pytest.raises(TryAgain, match=r"Bearer \$VLLM_API_KEY") as raised:
+    with pytest.raises(TransientError, match=r"Bearer \$VLLM_API_KEY") as raised:
         check_and_sample(urls["vllm"], "vllm")
     assert "secret" not in str(raised.value)
 
@@ -97,7 +97,7 @@ def silent_url():
 
 
 def test_a_request_to_a_silent_server_times_out(silent_url):
-    with pytest.raises(TryAgain, match=r"no answer in 0\.05 s \(server\.timeout\)"):
+    with pytest.raises(TransientError, match=r"no answer in 0\.05 s \(server\.timeout\)"):
         check_and_sample(silent_url, "sglang", timeout=0.05)
 
 
@@ -167,7 +167,7 @@ def test_requests_stop_waiting_for_a_server_that_fails_every_health_check(
 
     async def wait_for_a_usable_server():
         servers = roster.Roster([Server(silent_url, {}, timeout=0.05)], dialect, retries=2)
-        servers.take_out(servers.members[0], "the first failure")
+        servers.mark_failed(servers.members[0], "the first failure")
         try:
             await asyncio.wait_for(servers.usable(), 60)
         finally:

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import megatron_rl
+from megatron_rl.engine.learner import Learner
 from megatron_rl.inference.servers.dialects import sglang
 from megatron_rl.inference.servers.http import ServerError
-from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel.world import joined_job
 from tests.servers.training import train
 from tests.support import models, stand_in
@@ -118,15 +118,15 @@ def test_sglangs_broadcast_group_is_not_split_off_the_trainers_default_group(ser
 
 def _train_with_short_collective_timeouts(config):
     """Train with a timeout of 8 s on every process group but those that wait for rollouts."""
-    publish = Run.publish
+    build = Learner.__init__
 
-    def shorten_then_publish(run):
-        waiting_groups = (run.control.group, run.control._replica_group)
+    def build_then_shorten(learner, *arguments):
+        build(learner, *arguments)
+        waiting_groups = (learner._control.group, learner._control._replica_group)
         for group in set(dist.distributed_c10d._world.pg_map) - set(waiting_groups):
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=8), group)
-        publish(run)
 
-    with mock.patch.object(Run, "publish", shorten_then_publish):
+    with mock.patch.object(Learner, "__init__", build_then_shorten):
         train(config)
 
 

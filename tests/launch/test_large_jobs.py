@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import megatron_rl
 from megatron_rl import UserError
-from megatron_rl.engine import exporter
+from megatron_rl.orchestrator import exporter
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.open_files import allow_connections_from

@@ -87,6 +87,6 @@ def test_a_missing_master_address_is_an_error():
 
 def test_a_batch_script_is_one_process_and_torchruns_variables_override_slurms():
     batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}
-    assert launcher.placement(batch).world_size == 1
+    assert launcher.rank_info(batch).world_size == 1
     step = batch | {"SLURM_STEP_NUM_TASKS": "2", "RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "1"}
-    assert launcher.placement(step) == (9, 16, 1)
+    assert launcher.rank_info(step) == (9, 16, 1)

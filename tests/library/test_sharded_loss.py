@@ -13,7 +13,7 @@ from megatron.core.utils import get_batch_on_this_cp_rank
 import megatron_rl as rl
 from examples import megatron_loop
 from megatron_rl.engine.verification.reference import Example, policy_backward, score
-from megatron_rl.sources.saved_rows import lines_of_group
+from megatron_rl.sources.saved_rows import serialize_group
 from tests.support.compare import assert_tensors_match
 from tests.support.models import VOCAB
 from tests.support.ranks import megatron_groups, reuses_ranks, run_ranks
@@ -60,7 +60,7 @@ def _stock_reference(path):
         reference.double(), lambda ids: reference(ids, torch.arange(ids.shape[1])[None], None)
     )
     examples = examples_for(model, 1.0)
-    path.write_text("".join(lines_of_group([example.sample for example in examples], 1)))
+    path.write_text("".join(serialize_group([example.sample for example in examples], 1)))
     config = file_config(
         "unused", path, "unused", off_policy_correction=TOKEN_MASK, rollout={"temperature": 1.0}
     )

@@ -6,10 +6,10 @@ import torch
 from megatron_rl.model.ops.attention import flex_tree_attention, tree_attention
 from tests.support.memory import largest_tensor
 from tests.support.trees import (
+    attention_on_tree,
     dense,
     inputs,
     one_sequence_mask,
-    our_attention,
     output_and_gradients,
     plain_attention,
     tree_mask,
@@ -23,7 +23,7 @@ def test_blockwise_attention_matches_dense_attention(ranks, window):
     mask = tree_mask(ranks)
     tensors = inputs(mask, torch.float64)
     torch.testing.assert_close(
-        output_and_gradients(our_attention, tensors, mask, window),
+        output_and_gradients(attention_on_tree, tensors, mask, window),
         output_and_gradients(plain_attention, tensors, mask, window),
     )
 
@@ -33,7 +33,7 @@ def test_attention_over_one_sequence_matches_dense_attention(window):
     mask = one_sequence_mask(200)
     tensors = inputs(mask, torch.float64)
     torch.testing.assert_close(
-        output_and_gradients(our_attention, tensors, mask, window),
+        output_and_gradients(attention_on_tree, tensors, mask, window),
         output_and_gradients(plain_attention, tensors, mask, window),
     )
 

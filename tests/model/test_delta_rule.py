@@ -4,7 +4,7 @@ import torch
 
 from megatron_rl.model.ops.convolution import convolve
 from megatron_rl.model.ops.segments import Segments
-from tests.support.recurrence import DEPTH, inputs, our_rule, plain_rule
+from tests.support.recurrence import DEPTH, inputs, plain_rule, rule_on_tree
 from tests.support.trees import output_and_gradients
 
 CPU = torch.device("cpu")
@@ -14,7 +14,7 @@ def test_the_chunked_delta_rule_matches_the_token_by_token_rule():
     assert len(Segments(DEPTH, CPU).levels) == 4  # so states must pass through several branchings
     tensors = inputs(torch.float64)
     torch.testing.assert_close(
-        output_and_gradients(our_rule, tensors), output_and_gradients(plain_rule, tensors)
+        output_and_gradients(rule_on_tree, tensors), output_and_gradients(plain_rule, tensors)
     )
 
 

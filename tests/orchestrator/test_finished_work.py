@@ -318,7 +318,7 @@ def test_a_resume_warns_of_data_that_has_changed(sampled, tmp_path):
 
 
 def _train_trying_few(*arguments):
-    with mock.patch.multiple(prompts_module, MOST_ROWS_TRIED_IN_FULL=3, ROWS_SAMPLED=3):
+    with mock.patch.multiple(prompts_module, MAX_ROWS_TRIED_IN_FULL=3, ROWS_SAMPLED=3):
         _train(*arguments)
 
 

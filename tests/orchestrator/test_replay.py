@@ -14,7 +14,7 @@ from megatron_rl.runtime.worker import InProcess
 from tests.support import models, rollouts, stand_in
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
-from tests.support.replay import without_masks
+from tests.support.replay import ignoring_sampling_masks
 from tests.support.runs import file_config, read_metrics, sampling_config, train_watched
 
 # These are valid routes: two experts for each of two layers, at each of two positions.
@@ -24,7 +24,7 @@ ROUTES = [[[0, 1], [2, 3]]] * 2
 def _train_with_and_without_masks(config, unmasked):
     """Train with `config` as usual, and then with `unmasked` while sampling masks are ignored."""
     megatron_rl.train(config)
-    with without_masks():
+    with ignoring_sampling_masks():
         megatron_rl.train(unmasked)
 
 

@@ -16,7 +16,7 @@ from tests.support.compare import assert_tensors_match
 from tests.support.models import EOS, OTHER_EOS
 from tests.support.ranks import run_ranks
 from tests.support.runs import file_config, sampling_config, saved_rows, train_watched
-from tests.support.scores import logprobs_with_one_end
+from tests.support.scores import logprobs_with_merged_end_tokens
 
 RESPONSES = [[20, EOS], [21, 22, OTHER_EOS], [23, EOS, 24, 25, EOS], [26, 27]]
 ROWS = [{"group_id": 0, "prompt_ids": [9, 8, 7], "response_ids": ids} for ids in RESPONSES]
@@ -52,8 +52,8 @@ def expected_kl_and_gradient(student, teacher):
     for row in ROWS:
         sample = Sample(row["prompt_ids"], row["response_ids"])
         gaps.append(
-            logprobs_with_one_end(policy, sample, 1)
-            - logprobs_with_one_end(teacher_model, sample, 1)
+            logprobs_with_merged_end_tokens(policy, sample, 1)
+            - logprobs_with_merged_end_tokens(teacher_model, sample, 1)
         )
         ids = torch.tensor(row["prompt_ids"] + row["response_ids"])
         token_logprobs = (
@@ -120,7 +120,9 @@ def test_the_teachers_end_token_ends_the_students_response(student, teacher, pro
     samples = [Sample(row["prompt_ids"], row["response_ids"]) for row in rows]
     temperature = config.rollout.temperature
     student_logprobs, teacher_logprobs = (
-        torch.cat([logprobs_with_one_end(model, sample, temperature) for sample in samples])
+        torch.cat(
+            [logprobs_with_merged_end_tokens(model, sample, temperature) for sample in samples]
+        )
         for model in map(AutoModelForCausalLM.from_pretrained, (student, teacher))
     )
     expected = (student_logprobs - teacher_logprobs).mean().item()

@@ -42,7 +42,7 @@ def _backpropagate_from_alternate_targets():
     token = np.array([1, 49, 1, 25, 26, 0, 30])
     # Sampling masks lie on one rank or on both, have one id or all, are absent, or repeat an id.
     sets = [[1, 2], [49, 3, 26], [1], None, list(range(50)), [0, 40, 40], [30, 31]]
-    targets = Targets(row, token, "cpu", SamplingMask.of(sets))
+    targets = Targets(row, token, "cpu", SamplingMask.from_sets(sets))
     mix = torch.randn(3, 7)
 
     exact_hidden = hidden.double().requires_grad_()
@@ -72,7 +72,7 @@ def _memory_with_a_qwen_vocabulary(rows):
     """Return the elements of the largest tensor, and all that are saved apart from the weight."""
     hidden = torch.randn(rows, 3, requires_grad=True)
     weight = torch.randn(151_936, 3, requires_grad=True)
-    mask = SamplingMask.of([[row, 100_000, 151_935] for row in range(rows)])
+    mask = SamplingMask.from_sets([[row, 100_000, 151_935] for row in range(rows)])
     targets = Targets(np.arange(rows), np.arange(rows), "cpu", mask)
     saved = []
 

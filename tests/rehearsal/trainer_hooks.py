@@ -11,8 +11,8 @@ from unittest import mock
 import torch.distributed as dist
 
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.engine.verification.criteria import Report
 from megatron_rl.engine import train_engine
+from megatron_rl.engine.verification.criteria import Report
 from megatron_rl.orchestrator import loop, probe
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel import world

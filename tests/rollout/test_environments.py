@@ -181,8 +181,8 @@ def test_each_kind_of_error_costs_one_episode_and_all_are_closed(environment, sa
     if environment == "Breaks":  # In a coroutine, Python itself converts this exception.
         expected["next(iter([]))"] = ("StopIteration", "StopIteration")
     hook = {f"own:{environment}": {"folder": str(tmp_path)}}
-    with sample.open({"own:one": {}}, environment=hook, rows=rows_with(*expected)) as sampler:
-        rollouts = sample_rollouts(sampler, groups=len(expected))
+    with sample.open({"own:one": {}}, environment=hook, rows=rows_with(*expected)) as generator:
+        rollouts = sample_rollouts(generator, groups=len(expected))
 
     for episodes, group, (status, message) in zip(
         rollouts.episodes, rollouts.groups, expected.values(), strict=True
@@ -277,8 +277,8 @@ def test_draws_from_the_global_generators_do_not_depend_on_timing(sample, monkey
 @pytest.mark.parametrize(("columns", "task_count"), [({}, 2), ({"seed": 5}, 1)])
 def test_reset_gets_one_seed_per_group_unless_the_data_has_a_seed(columns, task_count, sample):
     rows = [{"prompt": "q"} | columns] * 2
-    with sample.open({}, environment={"own:DrawsFromItsSeed": {}}, rows=rows) as sampler:
-        groups = sample_step(sampler, groups=2)
+    with sample.open({}, environment={"own:DrawsFromItsSeed": {}}, rows=rows) as generator:
+        groups = sample_step(generator, groups=2)
     tasks = [{tuple(turn.prompt_ids) for turn in group} for group in groups]
     assert [len(group_tasks) for group_tasks in tasks] == [1, 1]
     assert len(set.union(*tasks)) == task_count

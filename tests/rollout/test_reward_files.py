@@ -9,7 +9,7 @@ import trl.rewards
 from megatron_rl import RunError, UserError
 from megatron_rl.rollout.metrics import reward_metrics
 from megatron_rl.runtime import worker
-from megatron_rl.sources.saved_rows import as_line
+from megatron_rl.sources.saved_rows import to_json_line
 from tests.support import models
 from tests.support.models import EOS
 from tests.support.scripted import CHAT, STATE, Sampling, Scripted, rewards_of
@@ -179,10 +179,10 @@ def test_a_result_that_is_not_a_list_with_one_score_per_response_is_refused(samp
         "[1]",
     ]
     message = "`returns_column` must return a list with a number or None for each of its 4"
-    with sample.open({"own:returns_column": {}}, rows=rows_with("value", *values)) as sampler:
+    with sample.open({"own:returns_column": {}}, rows=rows_with("value", *values)) as generator:
         for index in range(len(values)):
             with pytest.raises(UserError, match=message):
-                asyncio.run(sampler.sample({0: sampler.prompts.get(index)}, STATE))
+                asyncio.run(generator.sample({0: generator.prompts.get(index)}, STATE))
 
 
 def test_nan_infinity_and_none_leave_a_response_unscored_with_a_warning(sample, caplog):
@@ -216,7 +216,9 @@ def logs(completions, log_extra):
 def test_objects_that_a_reward_logs_are_saved_as_text(tiny_model, tmp_path):
     group = Sampling(tiny_model(), tmp_path, LOGS_OBJECTS)({"own:logs": {}})
     assert rewards_of(group) == [1] * 4
-    verdict, nested, lock, array = (json.loads(as_line(turn.metadata))["seen"] for turn in group)
+    verdict, nested, lock, array = (
+        json.loads(to_json_line(turn.metadata))["seen"] for turn in group
+    )
     assert verdict == "Verdict(right=True)"
     assert nested == {"(1, 2)": ["Verdict(right=False)"], "pair": ["Grade.GOOD", 0.5]}
     assert lock.startswith("<unlocked _thread.lock")

@@ -97,11 +97,11 @@ def test_a_slow_reward_gets_one_call_per_step_once_its_pace_is_known(sample, tak
     """A group takes 0.1 s, a step takes 1.6 s, and `hook_timeout` is 1 s."""
     (tmp_path / "seconds_per_response").write_text("0.025")
     rows = rows_with("row", range(16))
-    with sample.open({"own:ranks_slowly": {}}, rows=rows, hook_timeout=1) as sampler:
-        assert all_rewards(sample_step(sampler, 16)) == list(range(64))
+    with sample.open({"own:ranks_slowly": {}}, rows=rows, hook_timeout=1) as generator:
+        assert all_rewards(sample_step(generator, 16)) == list(range(64))
         assert take_calls() == [64, 4, 64], "a timeout, a probe with one group, and the real call"
 
-        second_step = sample_step(sampler, 16)
+        second_step = sample_step(generator, 16)
         assert all_rewards(second_step) == list(range(64))
         assert take_calls() == [64]
         assert reward_metrics(second_step)["reward_retries"] == 0
@@ -110,8 +110,8 @@ def test_a_slow_reward_gets_one_call_per_step_once_its_pace_is_known(sample, tak
 def test_a_slow_reward_gets_the_whole_step_even_if_the_probe_was_misleading(sample, take_calls):
     """The probe picks the third group, which takes no time. Each other group takes 0.48 s."""
     rows = rows_with("seconds", [0.12, 0.12, 0, 0.12])
-    with sample.open({"own:slow_on_some_rows": {}}, rows=rows, hook_timeout=1) as sampler:
-        assert all_rewards(sample_step(sampler, 4)) == list(range(16))
+    with sample.open({"own:slow_on_some_rows": {}}, rows=rows, hook_timeout=1) as generator:
+        assert all_rewards(sample_step(generator, 4)) == list(range(16))
     assert take_calls() == [16, 4, 16, 4, 4, 4, 4, 16]
 
 
@@ -120,13 +120,13 @@ def test_a_reward_that_becomes_stuck_stops_the_run_after_four_timeouts(
 ):
     (tmp_path / "seconds_per_response").write_text("0")
     rows = rows_with("row", range(16))
-    with sample.open({"own:ranks_slowly": {}}, rows=rows, hook_timeout=0.5) as sampler:
-        sample_step(sampler, 16)
+    with sample.open({"own:ranks_slowly": {}}, rows=rows, hook_timeout=0.5) as generator:
+        sample_step(generator, 16)
         take_calls()
         (tmp_path / "seconds_per_response").write_text("600")
         message = r"(?s)every response.*own.py.* in ranks_slowly.*was ended after 0.5 s$"
         with pytest.raises(RunError, match=message):
-            sample_step(sampler, 16)
+            sample_step(generator, 16)
     assert take_calls() == [64, 4, 4, 4]
 
 
@@ -134,10 +134,10 @@ def test_a_stuck_per_group_reward_is_not_tried_on_every_group(sample, take_calls
     monkeypatch.setattr(reward_function, "MAX_PROCESSES", 1)
     rewards = {"own:fails": {"per_group": True}}
     with (
-        sample.open(rewards, rows=rows_with("how", ["hangs"] * 16), hook_timeout=0.5) as sampler,
+        sample.open(rewards, rows=rows_with("how", ["hangs"] * 16), hook_timeout=0.5) as generator,
         pytest.raises(RunError, match=r"(?s)every response.* in fails.*ended after 0.5 s$"),
     ):
-        sample_step(sampler, 16)
+        sample_step(generator, 16)
     assert take_calls() == [4, 4, 4]
 
 
@@ -146,8 +146,10 @@ def test_a_response_that_hangs_a_reward_costs_its_group_which_is_never_split(
     per_group, sample, take_calls, caplog
 ):
     rewards = {"own:fails": {"per_group": per_group}}
-    with sample.open(rewards, rows=rows_with("how", ["hangs", "ok"]), hook_timeout=0.7) as sampler:
-        groups = sample_step(sampler, 2)
+    with sample.open(
+        rewards, rows=rows_with("how", ["hangs", "ok"]), hook_timeout=0.7
+    ) as generator:
+        groups = sample_step(generator, 2)
     assert all_rewards(groups) == [None] * 4 + [1] * 4
     assert min(take_calls()) == 4
     assert "failed on 4 of 8 responses" in caplog.text
@@ -158,8 +160,8 @@ def test_a_response_that_crashes_a_reward_costs_only_itself(
     how, per_group, sample, take_calls, caplog
 ):
     rewards = {"own:fails": {"per_group": per_group}}
-    with sample.open(rewards, rows=rows_with("how", [how, "ok"])) as sampler:
-        groups = sample_step(sampler, 2)
+    with sample.open(rewards, rows=rows_with("how", [how, "ok"])) as generator:
+        groups = sample_step(generator, 2)
     assert all_rewards(groups) == [1, 1, None, 1] + [1] * 4
     assert take_calls().count(1) == 4, "only the group with the bad response is split"
     assert reward_metrics(groups)["reward_failures"] == 1
@@ -209,12 +211,12 @@ def test_built_in_and_per_group_rewards_score_a_group_while_others_are_still_sam
     monkeypatch.setattr(reward_function.RewardFunction, "call", recording_call)
     rewards = {"own:rows_in_order": {}, "own:draws": {"per_group": True}, "regex": {"pattern": "x"}}
     rows = rows_with("row", range(2))
-    with sample.open(rewards, engine=HoldsBackTheFirstGroup, rows=rows) as sampler:
-        late_first_group = sample_step(sampler, 2)
+    with sample.open(rewards, engine=HoldsBackTheFirstGroup, rows=rows) as generator:
+        late_first_group = sample_step(generator, 2)
         assert sorted(finished_calls[:2]) == ["draws", "regex"]
         assert finished_calls[4:] == ["rows_in_order"]
-        sampler.use(Scripted())
-        assert all_rewards(sample_step(sampler, 2)) == all_rewards(late_first_group)
+        generator.use(Scripted())
+        assert all_rewards(sample_step(generator, 2)) == all_rewards(late_first_group)
 
 
 def test_the_pool_grows_only_when_groups_wait_and_scores_do_not_depend_on_its_size(
@@ -222,16 +224,16 @@ def test_the_pool_grows_only_when_groups_wait_and_scores_do_not_depend_on_its_si
 ):
     rows = rows_with("row", range(4))
     monkeypatch.setattr(worker_pool, "QUEUE_SECONDS_TO_GROW", 600)
-    with sample.open({"own:draws": {"per_group": True}}, rows=rows) as sampler:
-        from_one_process = all_rewards(sample_step(sampler, 4))
+    with sample.open({"own:draws": {"per_group": True}}, rows=rows) as generator:
+        from_one_process = all_rewards(sample_step(generator, 4))
     assert len(set(take_calls("pid"))) == 1
     assert len(set(from_one_process)) == 16
 
     monkeypatch.setattr(worker_pool, "QUEUE_SECONDS_TO_GROW", 0.05)
     monkeypatch.setattr(reward_function, "MAX_PROCESSES", 2)
     rewards = {"own:waits_for_a_second_process": {"per_group": True}}
-    with sample.open(rewards, rows=rows, hook_timeout=30) as sampler:
-        assert all_rewards(sample_step(sampler, 4)) == from_one_process
+    with sample.open(rewards, rows=rows, hook_timeout=30) as generator:
+        assert all_rewards(sample_step(generator, 4)) == from_one_process
     assert len(set(take_calls("pid"))) == 2
 
 

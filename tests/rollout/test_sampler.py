@@ -106,6 +106,6 @@ def test_prompts_that_exceed_a_servers_shorter_context_are_refused_before_sampli
 
     with (
         pytest.raises(UserError, match="all 2 are over 5 tokens"),
-        sample.open({"own:spy": {}}, "q" * 6, ShortContext) as sampler,
+        sample.open({"own:spy": {}}, "q" * 6, ShortContext) as generator,
     ):
-        sample_step(sampler)
+        sample_step(generator)

@@ -7,7 +7,7 @@ from tests.servers.processes import Server
 from tests.servers.training import REAL, SIZES, assert_on_policy, config_for, train
 from tests.support import models
 from tests.support.ranks import run_ranks
-from tests.support.replay import without_masks
+from tests.support.replay import ignoring_sampling_masks
 from tests.support.runs import read_metrics
 
 
@@ -47,7 +47,7 @@ def test_with_top_p_and_routing_replay_every_step_is_on_policy(sync, server, pro
 
 
 def _train_without_masks(config):
-    with without_masks():
+    with ignoring_sampling_masks():
         train(config)
 
 

@@ -111,7 +111,7 @@ def test_valid_prompts_are_read_whatever_other_columns_hold(scratch, tiny_tokeni
     path = scratch / "valid.jsonl"
     path.write_text("\n".join(json.dumps({"prompt": p, "note": note}) for p in (text, chat)))
     prompts = Prompts(str(path), "train", DataConfig(), tiny_tokenizer, 99)
-    texts = ["".join(tiny_tokenizer.spell(prompt.ids)) for prompt in prompts]
+    texts = ["".join(tiny_tokenizer.token_texts(prompt.ids)) for prompt in prompts]
     assert texts == [text, f"<s>u:{text}</s><s>a:"]
 
 

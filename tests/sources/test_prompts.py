@@ -166,7 +166,7 @@ def test_a_large_file_is_sampled_at_start_up_and_its_other_bad_rows_are_skipped(
         datasets.Dataset.from_list(rows).to_parquet(path)
     tokenizer = Tokenizer(tiny_model())
     with (
-        mock.patch.multiple(prompts_module, MOST_ROWS_TRIED_IN_FULL=10, ROWS_SAMPLED=10),
+        mock.patch.multiple(prompts_module, MAX_ROWS_TRIED_IN_FULL=10, ROWS_SAMPLED=10),
         mock.patch.object(tokenizer, "encode_prompt", wraps=tokenizer.encode_prompt) as encode,
     ):
         prompts = Prompts(str(path), "train", DataConfig(), tokenizer, 20)

@@ -11,7 +11,7 @@ import pytest
 from megatron_rl import RolloutFiles, Sample, UserError
 from megatron_rl.data.sample import trajectories
 from megatron_rl.sources.rollout_rows import STORED_FIELDS
-from megatron_rl.sources.saved_rows import lines_of_group
+from megatron_rl.sources.saved_rows import serialize_group
 from tests.support.models import EOS
 from tests.support.rollouts import write
 
@@ -26,7 +26,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 def read_as_dicts(path):
     """Return a file's groups, with each sample as the dict that `rollout.save` would write."""
-    return [list(map(json.loads, lines_of_group(group, 1))) for group in RolloutFiles(path)]
+    return [list(map(json.loads, serialize_group(group, 1))) for group in RolloutFiles(path)]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_saved_episode_takes_linear_space_and_its_prompts_are_restored(tmp_pat
     def size(turns):
         samples = [*episode(turns), Sample([5, 6, 3], [4], 0.0, group_id="q", trajectory_id=0)]
         path = tmp_path / "a.jsonl"
-        path.write_text("".join(lines_of_group(samples, 1)))
+        path.write_text("".join(serialize_group(samples, 1)))
         (group,) = RolloutFiles(path)
         assert [sample.prompt_ids.tolist() for sample in group] == [
             sample.prompt_ids.tolist() for sample in samples
@@ -91,7 +91,7 @@ def test_a_saved_episode_takes_linear_space_and_its_prompts_are_restored(tmp_pat
 
 
 def test_saved_turns_are_unchanged_by_a_round_trip_through_pandas(tmp_path):
-    (tmp_path / "a.jsonl").write_text("".join(lines_of_group(list(episode(3)), 1)))
+    (tmp_path / "a.jsonl").write_text("".join(serialize_group(list(episode(3)), 1)))
     table = pandas.read_json(tmp_path / "a.jsonl", lines=True)
     table.to_json(tmp_path / "b.jsonl", lines=True, orient="records")
     assert read_as_dicts(tmp_path / "b.jsonl") == read_as_dicts(tmp_path / "a.jsonl")
@@ -99,7 +99,7 @@ def test_saved_turns_are_unchanged_by_a_round_trip_through_pandas(tmp_path):
 
 @pytest.mark.parametrize("missing_turn", [0, 1])
 def test_a_saved_turn_is_refused_if_the_previous_turn_is_missing(missing_turn, tmp_path):
-    lines = list(lines_of_group(list(episode(3)), 1))
+    lines = list(serialize_group(list(episode(3)), 1))
     (tmp_path / "a.jsonl").write_text("".join(lines[:missing_turn] + lines[missing_turn + 1 :]))
     with pytest.raises(UserError, match=f"a.jsonl:{missing_turn + 1}: the turn before"):
         RolloutFiles(tmp_path / "a.jsonl")
@@ -112,7 +112,7 @@ def version_1_lines(group, _):
         yield json.dumps(row, default=lambda array: array.tolist()) + "\n"
 
 
-@pytest.mark.parametrize("lines", [lines_of_group, version_1_lines])
+@pytest.mark.parametrize("lines", [serialize_group, version_1_lines])
 @pytest.mark.parametrize("steps", [(1, 2), (1, 1)], ids=["one run", "two runs"])
 def test_saved_files_joined_with_cat_give_the_same_groups_as_their_folder(lines, steps, tmp_path):
     (tmp_path / "folder").mkdir()

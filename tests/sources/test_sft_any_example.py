@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from megatron_rl.data.files.text import Row
-from megatron_rl.data.left_out import Unusable
+from megatron_rl.data.left_out import UnusableRow
 from megatron_rl.sources.sft_examples import samples_from_example
 from tests.support import published
 from tests.support.chats import tool
@@ -131,7 +131,7 @@ def check_example(small_tokenizers, template, style, drawn):
     row, expected = fill_placeholders(drawn, forgery)
     try:
         samples = samples_from_example(Row(row, "row 1"), tokenizer, None)
-    except Unusable:
+    except UnusableRow:
         return False
     messages = row["messages"]
     trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and "loss" not in m]
@@ -140,8 +140,8 @@ def check_example(small_tokenizers, template, style, drawn):
     turn_ids = set(hf_tokenizer.convert_tokens_to_ids(turn_tokens))
     for index, sample, plain in zip(trained, samples, plain_samples, strict=True):
         # Every text of the row reaches the model.
-        prompt = published.spelt(hf_tokenizer, sample.prompt_ids)
-        response = published.spelt(hf_tokenizer, sample.response_ids)
+        prompt = published.decode_exactly(hf_tokenizer, sample.prompt_ids)
+        response = published.decode_exactly(hf_tokenizer, sample.response_ids)
         for piece in (piece for texts in expected[:index] for piece in texts["kept"]):
             assert contains(prompt, piece)
         for piece in expected[index]["kept"] + expected[index]["when_trained"]:
@@ -174,7 +174,8 @@ def check_example(small_tokenizers, template, style, drawn):
                 assert plain_ids[:size] == rendered_ids[:size]
             else:  # One token spans the end of the prompt, so only the texts can agree.
                 texts = sorted(
-                    (published.spelt(hf_tokenizer, n) for n in (plain_ids, rendered_ids)), key=len
+                    (published.decode_exactly(hf_tokenizer, n) for n in (plain_ids, rendered_ids)),
+                    key=len,
                 )
                 assert texts[1].startswith(texts[0])
     return True

@@ -44,7 +44,7 @@ def responses(small_tokenizers):
     def read_responses(template, row, style="byte_level"):
         hf_tokenizer, tokenizer = small_tokenizers(template, style)
         (group,) = read([row], tokenizer)
-        return [published.spelt(hf_tokenizer, sample.response_ids) for sample in group]
+        return [published.decode_exactly(hf_tokenizer, sample.response_ids) for sample in group]
 
     return read_responses
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.oracle import expected_history
 from tests.support.ranks import run_ranks
-from tests.support.runs import train_watched, weights_in
+from tests.support.runs import read_model_weights, train_watched
 
 TOLERANCE = 1e-5
 # An update is about a thousandth of its weight, so storing the weight in float32 leaves the update
@@ -21,7 +21,7 @@ EXACT_METRICS = {
     "missing_rollout_logprobs",
 }
 # Metrics whose names start with one of these measure cost, so layout or packing may change them.
-COSTS = ("time_", "tokens_", "tflops", "computed_tokens", "backward_tokens")
+COST_METRIC_PREFIXES = ("time_", "tokens_", "tflops", "computed_tokens", "backward_tokens")
 
 
 def relative_error(actual, expected):
@@ -60,7 +60,7 @@ def assert_matches_oracle(history, config):
     assert_tensors_match(history.weights, expected.weights, "weights")
 
     # The weights would match even if they had hardly been trained, so their change is checked too.
-    start = weights_in(Path(config.model.path))
+    start = read_model_weights(Path(config.model.path))
 
     def change(weights):
         return {name: weight.double() - start[name] for name, weight in weights.items()}

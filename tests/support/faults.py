@@ -73,7 +73,7 @@ def state_leaks_between_siblings():
     """Start each DeltaNet segment from its sibling's final state, instead of its parent's."""
     rule = delta_rule.delta_rule
 
-    def leaking(*inputs, sequences, states, goes_on):
+    def leaking(*inputs, sequences, states, return_final_states):
         if states is not None:
             final_states = rule(*inputs, sequences=sequences, states=states)[1]
             states = torch.cat([states[:1], final_states[:-1]])

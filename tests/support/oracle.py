@@ -12,18 +12,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from megatron_rl.checkpoint.peft import first_adapter
+from megatron_rl.checkpoint.peft import initial_adapter
 from megatron_rl.config import Config
-from megatron_rl.engine.verification.adapted import Adaptation
 from megatron_rl.engine.verification.reference import (
     Example,
     load_reference,
     policy_backward,
     reduce,
     score,
-    score_fully,
+    score_with_mask,
 )
-from megatron_rl.engine.verification.routes import Replayed, settled
+from megatron_rl.engine.verification.reference_adapter import ReferenceAdapter
+from megatron_rl.engine.verification.routes import RoutingReplay, routes_from_samples
 from megatron_rl.model.architecture import Architecture
 from tests.support.oracle_advantages import (
     episode_reward,
@@ -33,7 +33,7 @@ from tests.support.oracle_advantages import (
     set_episode_advantages,
 )
 from tests.support.runs import History
-from tests.support.scores import logprobs_with_one_end
+from tests.support.scores import logprobs_with_merged_end_tokens
 
 # These config keys must not change a run's result, so the oracle never sees them.
 IGNORED_KEYS = {
@@ -84,7 +84,7 @@ class _Optimizer:
         self.views = architecture.storage.views
         self.clip_grad = config.clip_grad
         self.gradient_log = gradient_log
-        self.adaptation = adapter and Adaptation(adapter, architecture)
+        self.adaptation = adapter and ReferenceAdapter(adapter, architecture)
         self.trained = dict(model.named_parameters())
         if self.adaptation:
             head = {name: p for name, p in self.trained.items() if name.startswith("score.")}
@@ -124,13 +124,13 @@ class _Oracle:
         self.architecture = Architecture.read(Path(config.model.path))
         self.policy = load_reference(config.model.path)
         lora = config.model.lora
-        adapter = lora and first_adapter(config, self.architecture, lora.path and Path(lora.path))
+        adapter = lora and initial_adapter(config, self.architecture, lora.path and Path(lora.path))
         if adapter:
-            Adaptation(adapter, self.architecture).merge_into(self.policy)
+            ReferenceAdapter(adapter, self.architecture).merge_into(self.policy)
         self.policy_optimizer = _Optimizer(
             self.policy, self.architecture, adapter, config.optimizer, self.history.gradients
         )
-        needs_reference = config.loss.kl_coef or config.loss.own_function
+        needs_reference = config.loss.kl_coef or config.loss.user_function
         self.reference = copy.deepcopy(self.policy) if needs_reference else None
         teacher = config.distillation.teacher
         self.teacher = load_reference(teacher) if teacher else None
@@ -209,7 +209,7 @@ class _Oracle:
         samples = [turn.sample for turns in updates for turn in turns]
         replay = contextlib.nullcontext()
         if self.config.rollout.replay_routing:
-            replay = Replayed(self.policy, settled(samples))
+            replay = RoutingReplay(self.policy, routes_from_samples(samples))
         # The old logprobs of every update come from the weights at the start of the step.
         examples_by_update = [[self._example(turn, replay) for turn in turns] for turns in updates]
         losses = []
@@ -252,13 +252,13 @@ class _Oracle:
         sample = turn.sample
         temperature = self.config.rollout.temperature
         with replay:
-            old_unmasked, _, old = score_fully(self.policy, sample, temperature)
+            old_unmasked, _, old = score_with_mask(self.policy, sample, temperature)
         reference = score(self.reference, sample, temperature)[0] if self.reference else None
         teacher = None
         if self.teacher:
-            teacher = logprobs_with_one_end(self.teacher, sample, temperature)
+            teacher = logprobs_with_merged_end_tokens(self.teacher, sample, temperature)
             with replay:
-                old_unmasked = logprobs_with_one_end(self.policy, sample, temperature)
+                old_unmasked = logprobs_with_merged_end_tokens(self.policy, sample, temperature)
         return Example(sample, _float64(turn.advantages), old, reference, teacher, old_unmasked)
 
 

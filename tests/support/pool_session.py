@@ -10,6 +10,7 @@ import functools
 import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -39,12 +40,16 @@ class Session:
     def __init__(self, config, loop):
         self.config = config
         self.pool = loop.start(ServerPool.connect, config, config.rollout.urls).result()
-        self.update = functools.partial(loop.start, self.pool.update)
         self._loop = loop
         self._folder = Path(config.model.path)
         source = ModelSource(self._folder)
-        self.sync = weight_sync(config, source, source.architecture(), None, self.update)
+        updates = SimpleNamespace(submit=self.update)
+        self.sync = weight_sync(config, source, source.architecture(), None, updates)
         self._version = None
+
+    def update(self, method, *arguments):
+        """Start a method of the pool's `Updates`, and return its future."""
+        return self._loop.start(method, self.pool.updates(), *arguments)
 
     def weights(self, version):
         """Return a version of the model's weights, far from all others. None is the original."""

@@ -150,7 +150,7 @@ def _trained(style):
     return json.dumps(saved)
 
 
-def spelt(hf_tokenizer, ids):
+def decode_exactly(hf_tokenizer, ids):
     """Return the exact text of token ids, for a tokenizer that `tokenizer` built.
 
     The tokenizer's own `decode` would drop a leading space, and the "▁" in DeepSeek's tokens.

@@ -35,14 +35,14 @@ from megatron_rl.config import ParallelConfig
 from megatron_rl.parallel.world import joined_job, model_parallel
 from tests.support.faults import train_with_fault
 from tests.support.ports import free_port
-from tests.support.runs import train_each, train_watched
+from tests.support.runs import train_all, train_watched
 
 _FORK_SERVER = multiprocessing.get_context("forkserver")
 _FORK_SERVER.set_forkserver_preload(["tests.support.preload"])
 # Code in these folders is trusted to carry nothing from one training run to the next.
 _LIBRARY_FOLDERS = (sys.prefix, sys.base_prefix, *megatron_rl.__path__)
 
-_reusing_functions = {megatron_rl.train, train_each, train_watched, train_with_fault}
+_reusing_functions = {megatron_rl.train, train_all, train_watched, train_with_fault}
 _idle_ranks_by_world_size = {}
 
 

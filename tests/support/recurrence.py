@@ -45,7 +45,7 @@ def plain_rule(query, key, value, decay, strength):
     return torch.stack(outputs)
 
 
-def our_rule(query, key, *arguments):
+def rule_on_tree(query, key, *arguments):
     """Apply the product's delta rule to the tree, with the arguments of `plain_rule`."""
     segments = Segments(DEPTH, query.device)
     return delta_rule_on_tree(unit_length(query), unit_length(key), *arguments, segments=segments)

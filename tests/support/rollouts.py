@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from megatron_rl.data.sample import Sample
-from megatron_rl.engine.verification.reference import load_reference, score_fully
+from megatron_rl.engine.verification.reference import load_reference, score_with_mask
 from megatron_rl.model.architecture import Architecture
 from tests.support.models import VOCAB
 
@@ -33,7 +33,7 @@ def make(kind, model_folder):
             row["prompt_ids"], row["response_ids"], sampling_mask=row.get("sampling_mask")
         )
         with torch.no_grad():
-            *_, exact = score_fully(model, sample, TEMPERATURE)
+            *_, exact = score_with_mask(model, sample, TEMPERATURE)
         noise = rng.normal(row.pop("bias", 0), 0.2 if number % 3 else 0.02, len(exact))
         row["rollout_logprobs"] = np.minimum(exact.numpy() + noise, 0).tolist()
         if number % 7 == 3 and len(exact):

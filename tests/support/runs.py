@@ -136,10 +136,10 @@ def assert_responses_end_in_place(rows, config):
 
 def read_weights(output_dir):
     """Return the weights that a run exported at its end, by name."""
-    return weights_in(output_dir / "hf")
+    return read_model_weights(output_dir / "hf")
 
 
-def weights_in(folder):
+def read_model_weights(folder):
     """Return the weights in a Hugging Face model folder by name, with stacked experts split up."""
     return Architecture.read(folder).storage.views(load_file(folder / "model.safetensors"))
 
@@ -163,7 +163,7 @@ class History:
     layout: dict = field(default_factory=dict)
 
 
-def train_each(configs):
+def train_all(configs):
     """Train the configs one after another in one job. Call it on every rank."""
     with joined_job():
         for config in configs:

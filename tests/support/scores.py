@@ -27,7 +27,7 @@ def plain_scores(logits, row, token, sets):
 
 
 @torch.no_grad()
-def logprobs_in(model, rows):
+def transformers_logprobs(model, rows):
     """Return a Transformers model's logprobs of the response tokens of saved rows, as a list."""
     logprobs = []
     for row in rows:
@@ -38,7 +38,9 @@ def logprobs_in(model, rows):
 
 
 @torch.no_grad()
-def logprobs_with_one_end(model, sample, temperature, ends=(models.EOS, models.OTHER_EOS)):
+def logprobs_with_merged_end_tokens(
+    model, sample, temperature, ends=(models.EOS, models.OTHER_EOS)
+):
     """Return the logprobs of a sample's trainable tokens, counting all end tokens as one token.
 
     Each id in `ends` gets the summed probability of all of them, as it does in distillation.

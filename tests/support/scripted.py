@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sample import trajectories
 from megatron_rl.inference.engine import Completion
-from megatron_rl.rollout.sampler import Sampler
+from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.errors import forget_warnings
 from tests.support.models import EOS, OTHER_EOS
 from tests.support.rollouts import write
@@ -49,9 +49,9 @@ def calling_episode():
     return next(frame.f_locals["self"] for frame in frames if frame.f_code.co_name == "_generate")
 
 
-def first_prompts(sampler, count=1):
-    """Return the first training prompts by position, as `Sampler.sample` takes them."""
-    return {position: sampler.prompts.get(position) for position in range(count)}
+def first_prompts(generator, count=1):
+    """Return the first training prompts by position, as `RolloutGenerator.sample` takes them."""
+    return {position: generator.prompts.get(position) for position in range(count)}
 
 
 class Sampling:
@@ -69,9 +69,9 @@ class Sampling:
         (folder / "own.py").write_text(code)
 
     def __call__(self, *arguments, **settings):
-        """Sample one group with a new `Sampler`, and return its samples. See `open`."""
-        with self.open(*arguments, **settings) as sampler:
-            return sample_step(sampler)[0]
+        """Sample one group with a new `RolloutGenerator`, and return its samples. See `open`."""
+        with self.open(*arguments, **settings) as generator:
+            return sample_step(generator)[0]
 
     @contextlib.contextmanager
     def open(
@@ -84,7 +84,7 @@ class Sampling:
         rows=None,
         **rollout,
     ):
-        """Yield a `Sampler` that is ready to sample, and close it afterwards.
+        """Yield a `RolloutGenerator` that is ready to sample, and close it afterwards.
 
         Args:
             rewards: Maps each reward's name to its options.
@@ -107,9 +107,11 @@ class Sampling:
             rollout=rollout,
             data={"shuffle": False},
         )
-        with contextlib.closing(Sampler(config, _tokenizer_of(self._model), context)) as sampler:
-            sampler.use(engine())
-            yield sampler
+        with contextlib.closing(
+            RolloutGenerator(config, _tokenizer_of(self._model), context)
+        ) as generator:
+            generator.use(engine())
+            yield generator
 
     def _hooks(self, options_by_name):
         return [
@@ -118,14 +120,14 @@ class Sampling:
         ]
 
 
-def sample_rollouts(sampler, groups=1):
+def sample_rollouts(generator, groups=1):
     """Sample a step with the first `groups` prompts, and return its `Rollouts`."""
-    return asyncio.run(sampler.sample(first_prompts(sampler, groups), STATE))
+    return asyncio.run(generator.sample(first_prompts(generator, groups), STATE))
 
 
-def sample_step(sampler, groups=1):
+def sample_step(generator, groups=1):
     """Sample a step with the first `groups` prompts, and return each group's samples."""
-    return sample_rollouts(sampler, groups).groups
+    return sample_rollouts(generator, groups).groups
 
 
 def rewards_of(group):

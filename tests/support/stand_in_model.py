@@ -12,7 +12,7 @@ from megatron_rl.checkpoint.peft import read_adapter
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.lora.adapter import merged
+from megatron_rl.model.lora.adapter import merge_adapter
 
 # A real server applies such defaults from the generation config, unless a request overrides them.
 MODEL_DEFAULTS = {"top_p": 0.95, "top_k": 20, "repetition_penalty": 1.05}
@@ -50,7 +50,7 @@ class Model:
         model = self.architecture
         adapter = read_adapter(folder, model)
         base = load_file(self.folder / "model.safetensors").items()
-        self.load_tensors(merged(base, adapter.lora.table(model), adapter.factors(model)))
+        self.load_tensors(merge_adapter(base, adapter.lora.table(model), adapter.factors(model)))
 
     def load_tensors(self, weights):
         """Load pairs of a name and a tensor, and refuse an unknown name or a wrong shape."""

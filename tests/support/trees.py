@@ -66,7 +66,7 @@ def plain_attention(query, key, value, mask, window):
     ).transpose(0, 1)
 
 
-def our_attention(query, key, value, mask, window):
+def attention_on_tree(query, key, value, mask, window):
     """Compute the product's attention over a tree, with the arguments of `plain_attention`."""
     return tree_attention(query, key, value, mask, window, 0.3)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from megatron_rl.parallel import sharding
-from tests.support.compare import COSTS, check_runs
+from tests.support.compare import COST_METRIC_PREFIXES, check_runs
 from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, merge, train_watched
 
@@ -120,7 +120,9 @@ def test_four_ranks_match_the_oracle_and_every_metric_of_one_rank(
     case, layout, make_config, history_on_one_rank
 ):
     def results(step):
-        return {name: value for name, value in step.items() if not name.startswith(COSTS)}
+        return {
+            name: value for name, value in step.items() if not name.startswith(COST_METRIC_PREFIXES)
+        }
 
     (history,) = check_runs(4, make_config(case, LAYOUTS[layout]))
     for step, expected in zip(history.metrics, history_on_one_rank(case).metrics, strict=True):

@@ -9,7 +9,7 @@ import pytest
 
 from megatron_rl.config import Config
 from megatron_rl.model.distributed.network import Network
-from tests.support.compare import COSTS, assert_tensors_match, check_runs
+from tests.support.compare import COST_METRIC_PREFIXES, assert_tensors_match, check_runs
 from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import TOKEN_MASK, file_config, merge, train_watched
 
@@ -84,7 +84,11 @@ def test_every_metric_and_gradient_is_the_same_without_skipping(lora, config_of)
     assert positions == sum(step["backward_tokens"] for step in skipped.metrics)
     assert positions < sum(step["backward_tokens"] for step in plain.metrics) / 2
     for step, plain_step in zip(skipped.metrics, plain.metrics, strict=True):
-        results = {name: value for name, value in plain_step.items() if not name.startswith(COSTS)}
+        results = {
+            name: value
+            for name, value in plain_step.items()
+            if not name.startswith(COST_METRIC_PREFIXES)
+        }
         assert {name: step[name] for name in results} == pytest.approx(results, rel=1e-5, abs=1e-6)
     for gradients, expected in zip(skipped.gradients, plain.gradients, strict=True):
         assert_tensors_match(gradients, expected, "gradients")

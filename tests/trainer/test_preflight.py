@@ -16,18 +16,17 @@ import transformers
 
 import megatron_rl
 from megatron_rl.engine import preflight, preflight_record
-from megatron_rl.engine.model_files import find_adapter, find_model
+from megatron_rl.engine.setup import set_up
 from megatron_rl.engine.trainable import Trainable
+from megatron_rl.engine.verification.checker import GradientChecker
 from megatron_rl.engine.verification.criteria import WHOLE_GRADIENT, Report
-from megatron_rl.engine.verification.judge import Judge
 from megatron_rl.model.distributed.gpt import TreeGPTModel
-from megatron_rl.model.kernels import Kernels
 from megatron_rl.monitor.record import read_metrics
 from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.parallel.world import joined_job, model_parallel
 from megatron_rl.runtime.errors import RunError
 from tests.support import faults, models
-from tests.support.compare import COSTS, assert_tensors_match
+from tests.support.compare import COST_METRIC_PREFIXES, assert_tensors_match
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import file_config, merge, train_watched
 
@@ -45,10 +44,8 @@ def checked_config(model, output_dir, /, **changes):
 def check(config):
     """Run only the check, on every rank. Return its summary, or None if it did not run."""
     with joined_job() as control, model_parallel(config.parallel, control):
-        model = find_model(config.model.path, control).architecture()
-        adapter, _ = find_adapter(config, model, control)
-        lora = adapter.lora if adapter else None
-        return preflight.preflight(config, model, lora, Kernels.choose(config, model), control)
+        setup = set_up(config, control)
+        return preflight.preflight(config, setup.model, setup.lora, setup.kernels, control)
 
 
 def check_without_retries(configs):
@@ -110,7 +107,11 @@ def test_a_run_gives_the_same_results_with_and_without_the_check(
 
     def results(history):
         return [
-            {name: value for name, value in step.items() if not name.startswith(COSTS)}
+            {
+                name: value
+                for name, value in step.items()
+                if not name.startswith(COST_METRIC_PREFIXES)
+            }
             for step in history.metrics
         ]
 
@@ -202,7 +203,7 @@ def _train_with_a_wrong_gradient(config):
     compute = Trainable.compute_gradient
 
     def compute_wrongly(self, *arguments):
-        for placed in self.network.placements:
+        for placed in self.network.parameter_slices:
             if "model.layers.1.mlp.down_proj.weight" in placed.weight.parts:
                 placed.parameter.register_hook(torch.zeros_like)
                 placed.parameter.main_grad = torch.zeros_like(placed.parameter.main_grad)
@@ -286,13 +287,13 @@ def test_only_a_repeated_error_or_a_nan_fails_the_check(
 
 
 def _train_with_a_slow_reference(config):
-    work_out = Judge.work_out_reference
+    work_out = GradientChecker.compute_reference
 
     def work_out_slowly(*arguments):
         time.sleep(2 * config.train.stall_timeout)
         work_out(*arguments)
 
-    with mock.patch.object(Judge, "work_out_reference", work_out_slowly):
+    with mock.patch.object(GradientChecker, "compute_reference", work_out_slowly):
         megatron_rl.train(config)
 
 

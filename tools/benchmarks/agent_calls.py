@@ -149,7 +149,7 @@ def endpoint(folder: Path, agents: int) -> harness.Measurement:
     from megatron_rl import Config
     from megatron_rl.chat.tokenizer import Tokenizer
     from megatron_rl.checkpoint.source import ModelSource
-    from megatron_rl.rollout.sampler import Sampler as RolloutGenerator
+    from megatron_rl.rollout.generator import RolloutGenerator
 
     tokenizer = Tokenizer(ModelSource.find(harness.MODEL, weights=False).folder)
     (folder / "prompts.jsonl").write_text(json.dumps({"prompt": OBSERVATION}))

@@ -50,14 +50,14 @@ def packing(_: Path, turns: int) -> harness.Measurement:
 
 def saving(folder: Path, turns: int) -> harness.Measurement:
     """Time writing one episode to a rollout file and reading it back."""
-    from megatron_rl.sources.saved_rows import lines_of_group
+    from megatron_rl.sources.saved_rows import serialize_group
 
     samples = random_episode(turns)
     path = folder / "step_1.jsonl"
     started = time.perf_counter()
     for sample in samples:
         sample.group_id = "prompt"
-    path.write_text("".join(lines_of_group(samples, 1)))
+    path.write_text("".join(serialize_group(samples, 1)))
     (group,) = RolloutFiles(path)
     assert np.array_equal(group[-1].prompt_ids, samples[-1].prompt_ids)
     return [time.perf_counter() - started], {"kB": path.stat().st_size // 1000}

@@ -51,7 +51,12 @@ class TimedServer:
     async def handle(self, request: web.Request) -> web.Response:
         """Answer one HTTP request. A path that needs no action gets a reply of success."""
         body = await request.json() if request.can_read_body else {}
-        reply: dict[str, Any] = {"success": True, "results": [], "world_size": 1}
+        reply: dict[str, Any] = {
+            "success": True,
+            "results": [],
+            "world_size": 1,
+            "version": "0.35.0",
+        }
         match request.path:
             case "/v1/completions":
                 reply = {"choices": [await self._complete(body)]}

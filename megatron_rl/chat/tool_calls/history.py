@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from megatron_rl.data.messages import REASONING_FIELDS, ChatOptions, Messages, for_template
+from megatron_rl.data.messages import REASONING_FIELDS, ChatOptions, Messages, normalize_message
 
 
 def one_call_per_message(messages: Messages) -> Messages:
@@ -60,7 +60,8 @@ def for_harmony(
     """
     tools = options.tools and [_with_description(tool) for tool in options.tools]
     messages = [
-        _join_content_to_reasoning(for_template(message, False, origin)) for message in messages
+        _join_content_to_reasoning(normalize_message(message, False, origin))
+        for message in messages
     ]
     return messages, options._replace(tools=tools)
 

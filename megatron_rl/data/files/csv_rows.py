@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
-from megatron_rl.data.columns import match_headings
+from megatron_rl.data.files.columns import match_headings
 from megatron_rl.data.files.text import (
     BYTE_ORDER_MARK,
     MAX_ROW_CHARACTERS,

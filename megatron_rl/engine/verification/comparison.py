@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_rl.algorithms.objective import objective_of
+from megatron_rl.algorithms.objective import build_objective
 from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.config import AdvantageConfig, Config, CriticConfig, OffPolicyCorrection
 from megatron_rl.engine.learner import Learner, to_device
 from megatron_rl.engine.trainable import Trainable
 from megatron_rl.engine.verification import routes, synthetic
+from megatron_rl.engine.verification.checker import GradientChecker
 from megatron_rl.engine.verification.criteria import Criteria, Report
-from megatron_rl.engine.verification.judge import Judge
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.lora.adapter import Adapter, Lora
-from megatron_rl.model.weights import Block, Named
+from megatron_rl.model.weights import Block, NamedTensors
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.world import local_device
 
@@ -93,30 +93,32 @@ def compare(config: Config, subject: Subject, control: Control, criteria: Criter
     """
     model, folder, adapter = subject
     kernels = Kernels.choose(config, model)
-    objective = control.on_all_ranks(lambda: objective_of(config, local_device()))
+    objective = control.on_all_ranks(lambda: build_objective(config, local_device()))
     weights = Safetensors(folder, model.storage)
     learner = Learner(config, objective, model, kernels, weights, control, adapter=adapter)
 
     @functools.cache
-    def judge() -> Judge:
+    def judge() -> GradientChecker:
         """Only rank 0 calls this."""
-        return Judge(config, model, adapter, folder, control.size, criteria)
+        return GradientChecker(config, model, adapter, folder, control.size, criteria)
 
     (update,) = to_device(control.scatter(lambda: judge().replica_batches()))
     update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
-    with routes.recorded(learner.policy.network.stages, update.batches, control.replica) as choices:
+    with routes.record_choices(
+        learner.policy.network.stages, update.batches, control.replica
+    ) as choices:
         gradient = learner.policy_gradient(update)
     is_busy = control.replica < criteria.busy_replicas
     # The other ranks wait for the reference in a gloo collective, which has no short timeout.
     all_choices = control.gather(choices if is_busy else [])
-    control.on_rank_zero(lambda: judge().work_out_reference(all_choices))
+    control.on_rank_zero(lambda: judge().compute_reference(all_choices))
     gradients = list(_gradients_on_host(learner.policy, control))
     control.on_rank_zero(lambda: judge().compare_gradients(iter(gradients)))
     learner.policy.close()
     return control.on_rank_zero(lambda: judge().report(gradient))
 
 
-def _gradients_on_host(policy: Trainable, control: Control) -> Named:
+def _gradients_on_host(policy: Trainable, control: Control) -> NamedTensors:
     """Yield each whole gradient on rank 0, under its Hugging Face name.
 
     The distributed optimizer leaves a piece on every rank. The pieces travel over gloo, because
@@ -126,7 +128,7 @@ def _gradients_on_host(policy: Trainable, control: Control) -> Named:
     numbers = {weight: number for number, weight in enumerate(network.trained)}
     pieces = [
         (numbers[block.weight], block.region, block.data.cpu().numpy())
-        for block in policy.optimizer.state_blocks(network.placements, "grad", main_only=True)
+        for block in policy.optimizer.state_blocks(network.parameter_slices, "grad", main_only=True)
         if block.weight in numbers
     ]
     if control.rank != 0:
@@ -134,7 +136,7 @@ def _gradients_on_host(policy: Trainable, control: Control) -> Named:
         return
     # A part that no rank sends stays NaN, and so fails the comparison.
     gradients: list[Tensor] = [
-        Block.whole(weight, torch.float32).data.fill_(torch.nan) for weight in network.trained
+        Block.empty(weight, torch.float32).data.fill_(torch.nan) for weight in network.trained
     ]
     for rank in range(control.size):
         for number, region, values in control.receive(rank) if rank else pieces:

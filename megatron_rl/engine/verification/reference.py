@@ -115,11 +115,13 @@ def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tenso
     Both are float64 tensors of shape [trainable tokens]. They are computed at `temperature`, over
     the whole vocabulary.
     """
-    logprobs, entropy, _ = score_fully(model, sample, temperature)
+    logprobs, entropy, _ = score_with_mask(model, sample, temperature)
     return logprobs, entropy
 
 
-def score_fully(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+def score_with_mask(
+    model: Any, sample: Sample, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Score a sample's trainable tokens with a Transformers model, with and without its mask.
 
     The mask is the sample's `sampling_mask`: the ids that top-p and top-k allowed at each token.
@@ -297,7 +299,9 @@ def _token_losses(model: Any, example: Example, config: Config) -> Outcome:
     """Run the model on one example, and compute the loss of each of its trainable tokens."""
     sample = example.sample
     settings = config.loss
-    unmasked_logprobs, entropy, logprobs = score_fully(model, sample, config.rollout.temperature)
+    unmasked_logprobs, entropy, logprobs = score_with_mask(
+        model, sample, config.rollout.temperature
+    )
     old = logprobs.detach() if example.old is None else example.old
     advantages = example.advantages
     if example.teacher is not None:
@@ -342,9 +346,9 @@ def _user_policy_loss(hook: Hook, **tensors: Tensor | None) -> tuple[Tensor, dic
         "sample_mean": lambda values: values.float().mean().repeat(len(values)),
         "sample_sum": lambda values: values.float().sum().repeat(len(values)),
     }
-    found = hook.find({}, "loss", own_process=False)
+    found = hook.find({}, "loss", in_worker=False)
     function = KeywordFunction(found, hook.options, list(arguments), f"the loss `{hook.name}`")
-    with function.failing_by_name(" on one whole sample"):
+    with function.reporting_failures(" on one whole sample"):
         result = function(**arguments)
     losses, logged = result if isinstance(result, tuple) else (result, {})
     return losses.double(), logged

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
 
 
 @contextlib.contextmanager
-def recorded(
+def record_choices(
     stages: Sequence[Any], batches: Sequence[MicroBatch], replica: int
 ) -> Iterator[list[Choice]]:
     """Record the experts that this rank's MoE routers choose in the block's forward passes.
@@ -110,7 +110,7 @@ def routes_from_choices(
     return routes
 
 
-def settled(samples: Sequence[Sample]) -> Routes:
+def routes_from_samples(samples: Sequence[Sample]) -> Routes:
     """Return the routes that the trainer replays for samples that carry `routed_experts`.
 
     The trainer computes a shared prefix only once. So where samples share one, the experts of the
@@ -132,7 +132,7 @@ def settled(samples: Sequence[Sample]) -> Routes:
     return routes
 
 
-class Replayed(TorchFunctionMode):
+class RoutingReplay(TorchFunctionMode):
     """A context manager that forces a Transformers MoE model to use the given experts.
 
     It intercepts the `topk` call with which each router picks its experts, and returns the given

@@ -17,7 +17,7 @@ from megatron_rl.checkpoint.hf import SINGLE_FILE
 from megatron_rl.config import Config, ParallelConfig, RolloutConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.engine.verification.reference import Example, score_fully
+from megatron_rl.engine.verification.reference import Example, score_with_mask
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter, Lora
 
@@ -182,7 +182,9 @@ def random_groups(
             sample.loss_mask = (rng.random(len(response)) < 0.8) | (np.arange(len(response)) == 0)
             if rollout.truncates:
                 other_ids = (rng.integers(model.vocab, size=rng.integers(20)) for _ in response)
-                sample.sampling_mask = SamplingMask.of(list(map(np.append, other_ids, response)))
+                sample.sampling_mask = SamplingMask.from_sets(
+                    list(map(np.append, other_ids, response))
+                )
             if rollout.replay_routing:
                 layers, choices, experts, _ = model.route_shape
                 scores = rng.random((len(prompt) + len(response), layers, experts))
@@ -215,7 +217,7 @@ def add_logprobs(
 
     for number, example in enumerate(examples):
         sample = example.sample
-        unmasked, _, masked = score_fully(reference, sample, config.rollout.temperature)
+        unmasked, _, masked = score_with_mask(reference, sample, config.rollout.temperature)
         example.ref = with_noise(unmasked, 0.2)
         example.teacher = with_noise(unmasked, 0.5) if config.distillation.teacher else None
         if off_policy:

@@ -35,7 +35,7 @@ class _Bucket(NamedTuple):
     """
 
 
-class Pass:
+class PassAttention:
     """The indices and masks that all attention layers need for one forward pass of sampling."""
 
     def __init__(
@@ -155,7 +155,12 @@ def _with_sinks(mask: Tensor, sinks: Tensor, queries: int) -> Tensor:
 
 
 def _attention(
-    module: Any, *inputs: Tensor, scaling: float, cached_pass: Pass, s_aux: Any = None, **_: Any
+    module: Any,
+    *inputs: Tensor,
+    scaling: float,
+    cached_pass: PassAttention,
+    s_aux: Any = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Map Transformers' inputs of [1, heads, tokens, d] to an output of [1, tokens, heads, d]."""
     query, key, value = (heads[0].transpose(0, 1) for heads in inputs[:3])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_rl.data.sample import common_length
+from megatron_rl.data.sample import common_prefix_length
 
 # This branch number marks the keys of a block's shared prefix, which all of its queries may see.
 TRUNK = -1
@@ -63,7 +63,7 @@ def blocks_of(pieces: Sequence[Piece]) -> Iterator[AttentionBlock]:
     total_length = 0
     # Sorting by slots puts the sequences that share a prefix next to each other.
     for index, slots in sorted(decoding.items(), key=lambda item: item[1].tobytes()):
-        common = min(shared, common_length(slots, next(iter(siblings.values()), slots)))
+        common = min(shared, common_prefix_length(slots, next(iter(siblings.values()), slots)))
         # Each query is also scored against its siblings' unshared keys. Start a new block before
         # those outnumber the shared keys, so that the work at most doubles.
         unshared = total_length + len(slots) - (len(siblings) + 1) * common

@@ -13,11 +13,11 @@ from transformers.initialization import no_init_weights
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sampling_mask import SamplingMask
-from megatron_rl.inference.embedded.attention import IMPLEMENTATION, Pass
+from megatron_rl.inference.embedded.attention import IMPLEMENTATION, PassAttention
 from megatron_rl.inference.embedded.blocks import Piece
 from megatron_rl.inference.embedded.kv_cache import KVCache
 from megatron_rl.inference.embedded.sampling import sample
-from megatron_rl.inference.embedded.states import Continuation, Moves, Track
+from megatron_rl.inference.embedded.states import RecurrentLayerPass, StateTracker, StateTransitions
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.parallel.cpu_tuning import lay_out_for_decoding
@@ -42,7 +42,7 @@ class _Sequence:
         """This array gives the KV cache's slot for each position of the sequence."""
         self.cached = 0
         """The cache holds the keys and values of this many leading tokens."""
-        self.track: Track | None = None
+        self.track: StateTracker | None = None
         """The track locates the sequence's recurrent state, if the model has recurrent layers."""
 
     def is_finished(self, tokenizer: Tokenizer | None) -> bool:
@@ -100,7 +100,7 @@ class Decoder:
                 router.register_forward_hook(self._record_routes)
         # Recurrent layers must keep their state in our cache, so their forward is replaced.
         for number, mixer in self._cache.states.mixers.items():
-            module = mixer.module_in(layers[number])
+            module = mixer.hf_module(layers[number])
             module.forward = functools.partial(self._forward_recurrent_layer, number, module)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -153,12 +153,12 @@ class Decoder:
             prompt = sequence.request.ids
             # The last sampled token is never fed to the model, and so needs no slot.
             length = len(prompt) + sequence.request.max_new_tokens - 1
-            reservation = self._cache.reserve(prompt, length, must=not self._running)
+            reservation = self._cache.reserve(prompt, length, force=not self._running)
             if reservation is None:
                 return
             sequence.slots, sequence.cached = reservation
             if self._cache.states.mixers:
-                sequence.track = Track(self._cache.states, *reservation, len(prompt))
+                sequence.track = StateTracker(self._cache.states, *reservation, len(prompt))
             self._cache.remember(prompt, sequence.slots)
             self._running.append(self._waiting.popleft())
 
@@ -191,12 +191,12 @@ class Decoder:
                 sequence_by_logit_index[len(tokens) - 1] = sequence
 
         device = self.model.device
-        this_pass = Pass(pieces, self._cache, self._architecture, self.model.dtype)
+        this_pass = PassAttention(pieces, self._cache, self._architecture, self.model.dtype)
         if state_rows:
             states = self._cache.states
             sizes = np.array([piece.size for piece in pieces])
-            self._moves = Moves(sizes, np.array(state_rows), states.taps, device)
-            states.awaited -= {written_row for _, written_row in state_rows}
+            self._moves = StateTransitions(sizes, np.array(state_rows), states.taps, device)
+            states.unwritten -= {written_row for _, written_row in state_rows}
         self._chosen_experts.clear()
         logit_indices = list(sequence_by_logit_index)
         logits = self.model(
@@ -232,7 +232,7 @@ class Decoder:
     ) -> Tensor:
         """Run a recurrent layer, with each sequence continuing from its cached state."""
         states = self._cache.states
-        continuation = Continuation(self._moves, *states.layers[layer])
+        continuation = RecurrentLayerPass(self._moves, *states.layers[layer])
         return states.mixers[layer].decode(module, hidden_states[0], continuation)[None]
 
     def _finish(self, sequence: _Sequence) -> Completion:
@@ -250,6 +250,8 @@ class Decoder:
         return Completion(
             sequence.tokens[len(request.ids) :],
             sequence.logprobs,
-            sampling_mask=SamplingMask.of(sequence.allowed_ids) if request.wants_mask else None,
+            sampling_mask=SamplingMask.from_sets(sequence.allowed_ids)
+            if request.wants_mask
+            else None,
             routed_experts=self._cache.routes[computed].cpu().numpy() if request.routes else None,
         )

@@ -29,7 +29,7 @@ class EmbeddedEngine:
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         """Generate one response. `affinity` keeps an episode on the decoder that cached it."""
-        async with self._router.place(affinity, self._usable) as feeder:
+        async with self._router.acquire(affinity, self._usable) as feeder:
             return replace(await feeder.generate(request), weights_version=self.weights_version)
 
     async def close(self) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.data.sample import common_length
+from megatron_rl.data.sample import common_prefix_length
 from megatron_rl.inference.embedded.states import States
 from megatron_rl.model.architecture import Architecture
 
@@ -59,7 +59,9 @@ class KVCache:
         """`_remembered` maps a cached sequence's tokens to its slots, least recently used first."""
         self._sorted: list[bytes] = []
 
-    def reserve(self, prompt: np.ndarray, length: int, must: bool) -> tuple[np.ndarray, int] | None:
+    def reserve(
+        self, prompt: np.ndarray, length: int, force: bool
+    ) -> tuple[np.ndarray, int] | None:
         """Reserve slots for a sequence, reusing those of the longest cached prefix of its prompt.
 
         Remembered sequences are evicted as needed. The caller must `release` the slots afterwards.
@@ -68,7 +70,7 @@ class KVCache:
             prompt: The prompt's token ids.
             length: The number of slots to reserve, for the prompt and the longest possible
                 response.
-            must: Whether to grow beyond the cache's limit if there is no other way.
+            force: Whether to grow beyond the cache's limit if there is no other way.
 
         Returns:
             The `length` slots and how many of the first ones are reused, or None if there is no
@@ -84,7 +86,7 @@ class KVCache:
         while not self._has_room(needed) and self._remembered:
             self._forget(next(iter(self._remembered)))
         if not self._has_room(needed):
-            if not must:
+            if not force:
                 self.release(shared)
                 return None
             self._grow(len(self._references) + needed - len(self._free))
@@ -121,7 +123,7 @@ class KVCache:
         if not neighbours:
             return np.zeros(0, np.int64)
         length, key = max(
-            (common_length(tokens, np.frombuffer(key, np.int32)), key) for key in neighbours
+            (common_prefix_length(tokens, np.frombuffer(key, np.int32)), key) for key in neighbours
         )
         self._remembered[key] = self._remembered.pop(key)
         return self._remembered[key][:length]

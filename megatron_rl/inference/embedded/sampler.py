@@ -16,7 +16,7 @@ from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.embedded.engine import EmbeddedEngine
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.sampler import Sampler, WeightSource
-from megatron_rl.model.weights import Named
+from megatron_rl.model.weights import NamedTensors
 from megatron_rl.parallel.commands import Commandable, Commands, command
 from megatron_rl.parallel.control import LONGEST_WAIT
 from megatron_rl.parallel.world import local_device
@@ -114,7 +114,7 @@ class RankDecoders(Commandable):
         remote = [functools.partial(self._advance_on, rank) for rank in self._threads]
         return EmbeddedEngine([self._advance_here, *remote])
 
-    def load(self, tensors: Named) -> None:
+    def load(self, tensors: NamedTensors) -> None:
         """Copy tensors with Hugging Face's names into rank 0's decoder."""
         assert self._decoder is not None
         self._decoder.load(tensors)

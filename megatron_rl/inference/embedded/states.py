@@ -34,7 +34,7 @@ class Recurrent(Protocol):
     def state_shapes(self) -> list[tuple[int, ...]]:
         """Return the shapes to cache per sequence: the convolution's inputs, then the state."""
 
-    def module_in(self, layer: Any) -> Any:
+    def hf_module(self, layer: Any) -> Any:
         """Return the mixer's module within a decoder layer of the Transformers model."""
 
     def decode(self, module: Any, hidden: Tensor, step: RecurrentStep) -> Tensor:
@@ -71,8 +71,8 @@ class States:
         self._free: list[int] = []
         self.row_by_slot: dict[int, int] = {}
         """`row_by_slot` maps a token's slot to the row with the snapshot taken after that token."""
-        self.awaited: set[int] = set()
-        """`awaited` holds the snapshot rows that are reserved, but not yet computed."""
+        self.unwritten: set[int] = set()
+        """`unwritten` holds the snapshot rows that are reserved, but not yet computed."""
 
     def resumable_prefix(self, slots: np.ndarray) -> np.ndarray:
         """Return the longest prefix of `slots` that ends at a snapshot.
@@ -105,7 +105,7 @@ class States:
         self._free += [self.row_by_slot.pop(slot) for slot in self.row_by_slot.keys() & slots]
 
 
-class Track:
+class StateTracker:
     """The record of which state row one sequence reads and writes as it advances."""
 
     def __init__(self, states: States, slots: np.ndarray, cached: int, prompt_length: int) -> None:
@@ -125,7 +125,7 @@ class Track:
         if cached < self._snapshot_length:
             row = states.new_row()
             states.row_by_slot[slots[self._snapshot_length - 1]] = row
-            states.awaited.add(row)
+            states.unwritten.add(row)
 
     def limit(self, start: int) -> float:
         """Return the furthest position at which a piece that begins at `start` may stop.
@@ -133,7 +133,7 @@ class Track:
         A piece must stop where the prompt's snapshot is taken. It must be empty while the snapshot
         that it starts from has not been written.
         """
-        if self._row in self._states.awaited:
+        if self._row in self._states.unwritten:
             return start
         return self._snapshot_length if start < self._snapshot_length else math.inf
 
@@ -159,7 +159,7 @@ class _PieceGroup(NamedTuple):
     targets: Tensor
 
 
-class Moves:
+class StateTransitions:
     """The indices that take each sequence in one forward pass from one state row to the next."""
 
     def __init__(
@@ -203,10 +203,10 @@ class Moves:
             self.groups.append(group)
 
 
-class Continuation(NamedTuple):
+class RecurrentLayerPass(NamedTuple):
     """One recurrent layer's cached states during one forward pass. It is a `RecurrentStep`."""
 
-    moves: Moves
+    moves: StateTransitions
     inputs: Tensor
     """`inputs` is [rows, taps - 1, channels]: the convolution's most recent inputs."""
     states: Tensor

@@ -20,11 +20,11 @@ class ServerError(RunError):
     """A failure of an inference server to carry out a request."""
 
 
-class TryAgain(ServerError):
+class TransientError(ServerError):
     """A server failure that is worth a retry, such as a timeout, an overload or an abort."""
 
 
-class Refused(ServerError):
+class RequestRefused(ServerError):
     """A server's rejection of a request with a 4xx status, which a retry would not change.
 
     Args:
@@ -65,11 +65,11 @@ class Server:
             key: The API key that the route needs.
             route: The path and query, such as `/v1/models`.
             body: The JSON body of a POST. With None, the request is a GET.
-            parse: Turns the decoded reply into the result. It may raise `TryAgain`.
+            parse: Turns the decoded reply into the result. It may raise `TransientError`.
 
         Raises:
-            TryAgain: The server did not answer in time, or failed in a way that may pass.
-            Refused: The server rejected the request.
+            TransientError: The server did not answer in time, or failed in a way that may pass.
+            RequestRefused: The server rejected the request.
             UserError: The API key is missing or wrong.
             ServerError: The reply lacks a field that `parse` reads.
         """
@@ -77,15 +77,15 @@ class Server:
         try:
             return parse(await self._send(key, url, body))
         # If a reply has no Content-Length, invalid JSON is the only sign that it was cut short.
-        except (TryAgain, json.JSONDecodeError) as error:
-            raise TryAgain(f"{url} failed: {error}") from None
+        except (TransientError, json.JSONDecodeError) as error:
+            raise TransientError(f"{url} failed: {error}") from None
         except UserError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ServerError(f"{url} sent a reply in an unexpected form: {error!r}") from error
 
-    async def hang_up(self) -> None:
-        """Close all connections, so that open requests fail with `TryAgain`.
+    async def disconnect(self) -> None:
+        """Close all connections, so that open requests fail with `TransientError`.
 
         The client stays usable: a later request opens a new connection.
         """
@@ -112,16 +112,16 @@ class Server:
             ):
                 text = await reply.text(errors="replace")
         except TimeoutError:
-            raise TryAgain(f"no answer in {self._timeout:g} s (server.timeout)") from None
+            raise TransientError(f"no answer in {self._timeout:g} s (server.timeout)") from None
         except aiohttp.ClientError as error:
-            raise TryAgain(f"{type(error).__name__}: {error}") from None
+            raise TransientError(f"{type(error).__name__}: {error}") from None
         if reply.ok:
             return json.loads(text) if "json" in reply.content_type else text
 
         status = reply.status
-        explanation = key.removed_from(text, self._secrets).strip()[:_QUOTED_CHARACTERS]
+        explanation = key.redact(text, self._secrets).strip()[:_QUOTED_CHARACTERS]
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _TRANSIENT_STATUSES:
-            raise TryAgain(f"HTTP {status}: {explanation}")
+            raise TransientError(f"HTTP {status}: {explanation}")
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             raise UserError(f"{url} answered HTTP {status}: {key.remedy(status, self._secrets)}")
-        raise Refused(f"{url} refused: HTTP {status}: {explanation}", status)
+        raise RequestRefused(f"{url} refused: HTTP {status}: {explanation}", status)

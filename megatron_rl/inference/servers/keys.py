@@ -38,7 +38,7 @@ class Key:
             )
         return {"Authorization": f"Bearer {value}"} if value else {}
 
-    def removed_from(self, text: str, secrets: Secrets) -> str:
+    def redact(self, text: str, secrets: Secrets) -> str:
         """Return `text` with the key's value replaced by the name of its variable.
 
         Apply this before showing a server's log or reply. A proxy's error page, for example, may

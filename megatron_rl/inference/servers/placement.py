@@ -19,7 +19,7 @@ USABLE_SHARE = 0.85
 WORKING_BYTES = 2e9
 
 
-class Placement(NamedTuple):
+class ServerPlacement(NamedTuple):
     """The GPUs and the memory limits of the inference servers that a run starts for itself."""
 
     devices: list[list[int]]
@@ -39,7 +39,7 @@ def place_servers(
     dtype: torch.dtype,
     teacher: Architecture | None = None,
     lora: Lora | None = None,
-) -> Placement:
+) -> ServerPlacement:
     """Decide on which GPUs a run starts its inference servers, and how much memory they get.
 
     The trainer has the node's first `world_size` GPUs. The servers share those, unless
@@ -74,7 +74,7 @@ def place_servers(
         for first in range(0, len(devices), gpus_per_server)
     ]
     if not has_gpu:
-        return Placement(by_server, sleeps=not config.rollout.max_staleness)
+        return ServerPlacement(by_server, sleeps=not config.rollout.max_staleness)
 
     visible_gpus = torch.cuda.device_count()
     if max(devices) >= visible_gpus:
@@ -87,7 +87,7 @@ def place_servers(
         # The user's command may quantise the model or offload it, so its size is not checked here.
         cache_bytes = _cache_bytes(config, model, dtype, USABLE_SHARE * gpu_bytes)
         max_sequences = _max_sequences(config, model, cache_bytes)
-        return Placement(by_server, sleeps=False, max_sequences=max_sequences)
+        return ServerPlacement(by_server, sleeps=False, max_sequences=max_sequences)
 
     if config.rollout.max_staleness or config.server.weight_sync == "collective":
         setting = "rollout.max_staleness" if config.rollout.max_staleness else "a collective sync"
@@ -109,7 +109,7 @@ def place_servers(
             f"a server with the cache for a sample of {tokens:,} tokens: name other GPUs in "
             "server.devices, or set optimizer.offload"
         )
-    return Placement(
+    return ServerPlacement(
         by_server,
         sleeps=True,
         memory_share=round(server_bytes / gpu_bytes, 2),

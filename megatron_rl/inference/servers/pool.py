@@ -10,12 +10,12 @@ from megatron_rl.config import Config
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.routing import Affinity, Router
 from megatron_rl.inference.servers.dialects import DIALECTS
-from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
+from megatron_rl.inference.servers.http import RequestRefused, Server, ServerError, TransientError
 from megatron_rl.inference.servers.keys import Secrets
-from megatron_rl.inference.servers.roster import Member, Roster, State, backing_off
+from megatron_rl.inference.servers.roster import Member, Roster, State, retry_with_backoff
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.server_keys import server_keys
 
 
@@ -71,15 +71,15 @@ class ServerPool:
         roster = self._roster
         failures = 0
         while True:
-            async with self._router.place(affinity, roster.usable) as member:
-                await roster.until(lambda: member.state is not State.UPDATING)
+            async with self._router.acquire(affinity, roster.usable) as member:
+                await roster.wait_until(lambda: member.state is not State.UPDATING)
                 if member.state is not State.READY:
                     continue
                 try:
                     return await self._complete(member, request)
-                except TryAgain as error:
+                except TransientError as error:
                     if member.state is State.READY:
-                        roster.take_out(member, error)
+                        roster.mark_failed(member, error)
                     failures += 1
                     if failures > (1 + self._retries) * len(roster.members):
                         raise ServerError(f"a request failed {failures} times: {error}") from None
@@ -88,13 +88,13 @@ class ServerPool:
         """Send the same requests to every ready server, and return the results by its URL."""
 
         async def ask(member: Member, request: Request) -> Completion:
-            async with self._router.place(Affinity(place=member), self._roster.usable):
+            async with self._router.acquire(Affinity(target=member), self._roster.usable):
                 return await self._complete(member, request)
 
         async def ask_all(member: Member) -> tuple[str, list[Completion]]:
-            return member.server.url, await together(ask(member, one) for one in requests)
+            return member.server.url, await run_concurrently(ask(member, one) for one in requests)
 
-        return dict(await together(map(ask_all, self._roster.having(State.READY))))
+        return dict(await run_concurrently(map(ask_all, self._roster.members_in(State.READY))))
 
     def updates(self) -> Updates:
         """Return the object that gives these servers new weights and puts them to sleep."""
@@ -113,7 +113,7 @@ class ServerPool:
         member.adapter_users[adapter] += 1
         try:
             completion, labels = await self._dialect.complete(member.server, request, adapter)
-        except Refused:
+        except RequestRefused:
             if not adapter:
                 raise
             # A server that has restarted refuses the adapter's name. Its label shows that below.
@@ -125,32 +125,32 @@ class ServerPool:
         if adapter:  # The label is the server's newest, but this request kept its own adapter.
             labels |= {label_at_start}
         if not labels <= versions.keys():
-            raise TryAgain(
+            raise TransientError(
                 f"{member.server.url} no longer has this run's weights: it has restarted, "
                 "or another run is using it"
             )
-        oldest = min(versions[label] for label in labels or [label_at_start])
+        oldest = min(versions[label] for label in labels)
         return replace(completion, weights_version=oldest)
 
     async def _check_all(self, max_new_tokens: int) -> None:
         members = self._roster.members
-        found = await together(self._check(member, max_new_tokens) for member in members)
+        found = await run_concurrently(self._check(member, max_new_tokens) for member in members)
         contexts = [outcome for outcome in found if isinstance(outcome, int)]
         if not contexts:
             raise ServerError("no server answers: " + "; ".join(map(str, found)))
         self.context = min(contexts)
         for member, outcome in zip(members, found, strict=True):
-            if isinstance(outcome, TryAgain):
-                self._roster.take_out(member, outcome, State.GONE)
+            if isinstance(outcome, TransientError):
+                self._roster.mark_failed(member, outcome, State.GONE)
 
-    async def _check(self, member: Member, max_new_tokens: int) -> int | TryAgain:
+    async def _check(self, member: Member, max_new_tokens: int) -> int | TransientError:
         """Return the server's context length, or the reason why it does not answer."""
         try:
-            async for attempt in backing_off(1 + self._retries, TryAgain):
+            async for attempt in retry_with_backoff(1 + self._retries, TransientError):
                 with attempt:
                     await self._dialect.check(member.server)
                     context = await self._dialect.context_length(member.server, max_new_tokens)
-        except TryAgain as error:
+        except TransientError as error:
             return error
         return context
 

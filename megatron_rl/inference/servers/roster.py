@@ -75,7 +75,7 @@ class Roster:
         self._changed = asyncio.Event()
         self._watchers: dict[Member, asyncio.Task[None]] = {}
 
-    def having(self, *states: State) -> list[Member]:
+    def members_in(self, *states: State) -> list[Member]:
         """Return the servers that are in one of the given states."""
         return [member for member in self.members if member.state in states]
 
@@ -85,7 +85,7 @@ class Roster:
         self._changed.set()
         self._changed.clear()
 
-    async def until(self, condition: Callable[[], bool]) -> None:
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait until `condition` is true. It is tested again whenever a server's state changes."""
         while not condition():
             await self._changed.wait()
@@ -99,16 +99,16 @@ class Roster:
         Raises:
             ServerError: Every server has been given up.
         """
-        while not (members := self.having(State.READY, State.UPDATING)):
-            if self.having(State.STALE):
+        while not (members := self.members_in(State.READY, State.UPDATING)):
+            if self.members_in(State.STALE):
                 self.weights_wanted.set()
-            elif not self.having(State.SUSPECT):
+            elif not self.members_in(State.SUSPECT):
                 causes = "; ".join(member.last_failure for member in self.members)
                 raise ServerError(f"no server is left: {causes}")
             await self._changed.wait()
         return members
 
-    def take_out(self, member: Member, cause: object, state: State = State.SUSPECT) -> None:
+    def mark_failed(self, member: Member, cause: object, state: State = State.SUSPECT) -> None:
         """Stop using a server that has failed, warn the user, and start checking its health.
 
         A server that has failed in too many weight updates in a row is given up instead.
@@ -119,7 +119,7 @@ class Roster:
             state: SUSPECT if requests should wait for the server's retries, and otherwise GONE.
         """
         member.last_failure = str(cause)
-        if self.takes_no_weights(member):
+        if self.failed_too_many_updates(member):
             log.warning(f"giving up on {member.server.url}, since it takes no weights: {cause}")
             self.set_state(member, State.GONE)
             return
@@ -127,7 +127,7 @@ class Roster:
         self.set_state(member, state if self._retries else State.GONE)
         self._watchers[member] = asyncio.create_task(self._watch(member))
 
-    def takes_no_weights(self, member: Member) -> bool:
+    def failed_too_many_updates(self, member: Member) -> bool:
         """Return whether a server has failed in more weight updates in a row than are allowed."""
         return member.failed_updates > self._retries
 
@@ -150,13 +150,15 @@ class Roster:
         for watcher in self._watchers.values():
             watcher.cancel()
         for member in self.members:
-            await member.server.hang_up()
+            await member.server.disconnect()
 
     async def _watch(self, member: Member) -> None:
         """Check a failed server's health until it passes, and then put it back into use."""
         await asyncio.sleep(FIRST_PAUSE_SECONDS)
         if member.state is not State.GONE:
-            retrying = backing_off(self._retries, ServerError, first_pause=2 * FIRST_PAUSE_SECONDS)
+            retrying = retry_with_backoff(
+                self._retries, ServerError, first_pause=2 * FIRST_PAUSE_SECONDS
+            )
             try:
                 await retrying(self._check_health, member)
             except ServerError:
@@ -190,7 +192,7 @@ class Roster:
             raise ServerError(member.last_failure) from error
 
 
-def backing_off(
+def retry_with_backoff(
     attempts: int, *failures: type[Exception], first_pause: float | None = None
 ) -> tenacity.AsyncRetrying:
     """Return a retry policy with exponential backoff, which raises the last attempt's error.

@@ -13,7 +13,7 @@ from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.sampler import Sampler, WeightSource
 from megatron_rl.inference.servers.dialects.sglang import CUMEM_VARIABLE
 from megatron_rl.inference.servers.http import ServerError
-from megatron_rl.inference.servers.own import OwnServers
+from megatron_rl.inference.servers.managed import ManagedServers
 from megatron_rl.inference.servers.placement import place_servers
 from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.updates import Updates
@@ -42,7 +42,7 @@ class ServerSampler(Sampler):
         super().__init__(background)
         self._setup = setup
         self._config = setup.config
-        self._started: OwnServers | None = None
+        self._started: ManagedServers | None = None
         self._shares_gpus = False
         self._updates_sent: int | None = None
         self._version: int | None = None
@@ -117,7 +117,7 @@ class ServerSampler(Sampler):
         _announce(len(placement.devices), self._config)
         with waiting():
             self._started = stack.enter_context(
-                OwnServers(self._config, setup.source.folder, dtype, placement, untie, lora)
+                ManagedServers(self._config, setup.source.folder, dtype, placement, untie, lora)
             )
         # Open requests must end before the servers do, or they would report the servers as lost.
         stack.callback(self._background.close)

@@ -11,13 +11,13 @@ import numpy as np
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import ServerConfig
-from megatron_rl.data.sample import common_length
+from megatron_rl.data.sample import common_prefix_length
 from megatron_rl.inference.servers.dialects import Sglang, Vllm
-from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
+from megatron_rl.inference.servers.http import RequestRefused, Server, ServerError, TransientError
 from megatron_rl.inference.servers.keys import Key
-from megatron_rl.inference.servers.roster import backing_off
+from megatron_rl.inference.servers.roster import retry_with_backoff
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.server_keys import server_keys
 
 log = logging.getLogger(__name__)
@@ -92,8 +92,8 @@ class TeacherServer:
         try:
             chat = await self._request("/tokenize", {"messages": PROBE_CHAT}, itemgetter("tokens"))
             candidates = sorted(set(chat[-PROBED_TOKENS:]))
-            stops = await together(self._stops_at(token, chat[:1]) for token in candidates)
-        except Refused as error:
+            stops = await run_concurrently(self._stops_at(token, chat[:1]) for token in candidates)
+        except RequestRefused as error:
             log.warning(
                 "cannot learn which token ends the teacher's turns, so only the policy's own end "
                 f"tokens count as the end of a response: {error}"
@@ -142,7 +142,7 @@ class TeacherServer:
 
     async def close(self) -> None:
         """Close the connections to the teacher's server."""
-        await self._server.hang_up()
+        await self._server.disconnect()
 
     async def _check_vocabulary(self, tokenizer: Tokenizer) -> None:
         """Have both tokenizers decode every id of the policy's vocabulary, and compare the text."""
@@ -157,7 +157,7 @@ class TeacherServer:
         text_field = "text" if self._is_sglang else "prompt"
         try:
             teacher_text = await self._request("/detokenize", body, itemgetter(text_field))
-        except Refused as error:
+        except RequestRefused as error:
             raise UserError(
                 f"cannot check that the teacher has the policy's tokens: {error}"
             ) from None
@@ -165,7 +165,7 @@ class TeacherServer:
         teacher_text = teacher_text.replace(" ", "")
         policy_text = tokenizer.decode(ids).replace(" ", "")
         if teacher_text != policy_text:
-            start = common_length(np.array(list(teacher_text)), np.array(list(policy_text)))
+            start = common_prefix_length(np.array(list(teacher_text)), np.array(list(policy_text)))
             excerpt = slice(start, start + 20)
             raise UserError(
                 f"the teacher {url} must have the policy's tokens, and its tokenizer differs: the "
@@ -250,7 +250,7 @@ class TeacherServer:
             "return_tokens_as_token_ids": True,
             **PLAIN_SAMPLING,
         }
-        end_logprobs = await together(
+        end_logprobs = await run_concurrently(
             self._request("/v1/completions", body | {"prompt": tokens[:position]}, parse_ends)
             for position in end_positions
         )
@@ -260,7 +260,7 @@ class TeacherServer:
         """Send a request within the concurrency limit, and retry failures that may pass."""
         async with self._slots:
             try:
-                retrying = backing_off(self._attempts, TryAgain)
+                retrying = retry_with_backoff(self._attempts, TransientError)
                 return await retrying(self._server.request, KEY, route, body, parse)
-            except TryAgain as error:
+            except TransientError as error:
                 raise ServerError(f"the teacher does not answer: {error}") from None

@@ -8,12 +8,12 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import Any, NamedTuple
 
-from megatron_rl.inference.servers.dialects import Dialect, Listed, Rendezvous
+from megatron_rl.inference.servers.dialects import Dialect, Rendezvous, TensorSpec
 from megatron_rl.inference.servers.http import Server, ServerError
 from megatron_rl.inference.servers.roster import Member, Roster, State
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
-from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.event_loop import run_concurrently
 
 LABEL = "megatron-rl-"
 ADAPTER_LABEL = "-adapter"
@@ -55,7 +55,7 @@ class Updates:
                 await self._dialect.load_from_disk(member.server, folder, self._roster.label)
                 await self._resume(member)
 
-        await together(map(load, self._begin(version)))
+        await run_concurrently(map(load, self._begin(version)))
         self._is_first = False
 
     async def take_adapter(self, lora: Lora, model_paths: Collection[str]) -> bool:
@@ -64,7 +64,9 @@ class Updates:
         `model_paths` are the names under which a server may have loaded the adapter's base model.
         """
         self._adapter = lora, model_paths
-        if not all(await together(map(self._takes_adapter, self._roster.having(State.STALE)))):
+        if not all(
+            await run_concurrently(map(self._takes_adapter, self._roster.members_in(State.STALE)))
+        ):
             self._adapter = None
         return self._adapter is not None
 
@@ -90,7 +92,7 @@ class Updates:
                     del users[old]
                     await self._dialect.unload_adapter(server, str(old))
 
-        await together(map(load, self._begin(version, ADAPTER_LABEL)))
+        await run_concurrently(map(load, self._begin(version, ADAPTER_LABEL)))
         self._is_first = False
 
     async def begin_broadcast(self, version: int) -> list[Receiver]:
@@ -105,8 +107,8 @@ class Updates:
                 return Receiver(member.server.url, workers, member.label is None)
             return None
 
-        receivers = await together(map(enlist, self._begin(version)))
-        self._receivers = self._roster.having(State.UPDATING)
+        receivers = await run_concurrently(map(enlist, self._begin(version)))
+        self._receivers = self._roster.members_in(State.UPDATING)
         return [receiver for receiver in receivers if receiver]
 
     async def join_group(self, invitation: dict[str, Any], ranks: dict[str, int]) -> None:
@@ -118,7 +120,7 @@ class Updates:
         """Tell the receivers that the tensors of one version are about to arrive."""
         await self._all(self._dialect.begin_update)
 
-    async def receive(self, rendezvous: Rendezvous, bucket: list[Listed]) -> None:
+    async def receive(self, rendezvous: Rendezvous, bucket: list[TensorSpec]) -> None:
         """Have the receivers take the listed tensors, which rank 0 broadcasts at the same time."""
         label = self._roster.label
         await self._all(lambda server: self._dialect.receive(server, rendezvous, bucket, label))
@@ -131,14 +133,14 @@ class Updates:
                 await self._dialect.end_update(member.server, self._roster.label)
                 await self._resume(member)
 
-        await together(map(end, self._receivers))
+        await run_concurrently(map(end, self._receivers))
         self._is_first = False
 
     async def abandon_broadcast(self, cause: ServerError) -> None:
         """Take all receivers out of use after a failed broadcast, since their weights are mixed."""
         if self._is_first:
             raise cause
-        others = self._roster.having(State.UPDATING)
+        others = self._roster.members_in(State.UPDATING)
         has_culprit = len(others) < len(self._receivers)
         for member in others:
             await self._fail(member, cause, is_to_blame=not has_culprit)
@@ -166,7 +168,7 @@ class Updates:
             if member.asleep and member.state is State.STALE:
                 return
             roster.stop_watching(member)  # Otherwise it would be asked to sample in its sleep.
-            if roster.takes_no_weights(member):
+            if roster.failed_too_many_updates(member):
                 roster.retire(member, member.last_failure)
                 return
             roster.set_state(member, State.STALE)
@@ -179,7 +181,7 @@ class Updates:
                 roster.retire(member, error)
 
         members = [member for member in roster.members if member.state is not State.RETIRED]
-        await together(map(sleep, members))
+        await run_concurrently(map(sleep, members))
         return [member.server.url for member in members if member.state is State.RETIRED]
 
     async def _takes_adapter(self, member: Member) -> bool:
@@ -200,7 +202,7 @@ class Updates:
         roster.label = f"{LABEL}{self._run}-{version}{suffix}"
         self.versions[roster.label] = version
         roster.weights_wanted.clear()
-        members = roster.having(State.READY, State.STALE)
+        members = roster.members_in(State.READY, State.STALE)
         for member in members:
             roster.set_state(member, State.UPDATING)
         return members
@@ -233,7 +235,7 @@ class Updates:
                     await self._fail(member, error)
                 raise ServerError(str(error)) from None
 
-        await together(map(one, self._receivers))
+        await run_concurrently(map(one, self._receivers))
 
     @contextlib.asynccontextmanager
     async def _may_fail(self, member: Member) -> AsyncIterator[None]:
@@ -248,6 +250,6 @@ class Updates:
         if member.state is State.UPDATING:
             member.label = None
             member.failed_updates += is_to_blame
-            self._roster.take_out(member, cause)
+            self._roster.mark_failed(member, cause)
             # Its running requests would go on with half of the new weights.
-            await member.server.hang_up()
+            await member.server.disconnect()

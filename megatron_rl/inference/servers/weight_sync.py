@@ -25,12 +25,12 @@ from megatron_rl.checkpoint.peft import write_adapter
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.config import Config
-from megatron_rl.inference.servers.dialects import DIALECTS, Listed, Rendezvous, WeightGroup
+from megatron_rl.inference.servers.dialects import DIALECTS, Rendezvous, TensorSpec, WeightGroup
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.inference.servers.updates import Receiver, Updates
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Lora
-from megatron_rl.model.weights import Named
+from megatron_rl.model.weights import NamedTensors
 from megatron_rl.runtime.activity import wait_for_result, waiting
 from megatron_rl.runtime.background import Handle
 
@@ -64,7 +64,7 @@ def weight_sync(
     the servers have loaded, if it is known.
     """
 
-    def write_all_weights(folder: Path, weights: Named) -> None:
+    def write_all_weights(folder: Path, weights: NamedTensors) -> None:
         write_model(folder, source.as_published(weights, model), side_files, BUCKET_BYTES)
 
     if config.server.weight_sync == "collective":
@@ -92,7 +92,7 @@ class ThroughDisk:
     def __init__(
         self,
         folder: Path,
-        write: Callable[[Path, Named], None],
+        write: Callable[[Path, NamedTensors], None],
         load: Callable[[int, str], Future[None]],
     ) -> None:
         self._folder = folder
@@ -100,7 +100,7 @@ class ThroughDisk:
         self._load = load
         self._loading: Future[None] | None = None
 
-    def send(self, version: int, weights: Named) -> None:
+    def send(self, version: int, weights: NamedTensors) -> None:
         """Write the weights, and start the servers' loading without waiting for it."""
         with atomic.new_folder(self._folder) as partial:
             self._write(partial, weights)
@@ -122,7 +122,7 @@ class ByBroadcast:
     def __init__(
         self,
         config: Config,
-        as_published: Callable[[Named], Named],
+        as_published: Callable[[NamedTensors], NamedTensors],
         updates: Handle[Updates],
         nccl_library: str | None,
     ) -> None:
@@ -179,7 +179,7 @@ class ByBroadcast:
 
     def _send_bucket(self, bucket: Bucket, rendezvous: Rendezvous, group: WeightGroup) -> None:
         listing = [
-            Listed(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
+            TensorSpec(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape))
             for name, tensor in bucket
         ]
         receiving = self._updates.submit(Updates.receive, rendezvous, listing)

@@ -24,7 +24,7 @@ from megatron_rl.model.layers.layer import TorchLayer
 from megatron_rl.model.layers.norms import RMSNorm
 from megatron_rl.model.microbatch import BatchParams, MicroBatch
 from megatron_rl.parallel.logprobs import vocab_parallel_scores
-from megatron_rl.parallel.sharding import sum_over_sequence_shards
+from megatron_rl.parallel.sharding import mark_sequence_parallel_sum
 from megatron_rl.parallel.world import local_device
 
 
@@ -33,8 +33,8 @@ class TargetScores(NamedTuple):
 
     logprobs: Tensor
     entropy: Tensor
-    as_sampled: Tensor
-    """`as_sampled` holds the logprobs among the ids that the sampling mask allows, if any."""
+    logprobs_as_sampled: Tensor
+    """`logprobs_as_sampled` holds the logprobs among the ids that the sampling mask allows, if any."""
     with_ends_merged: Tensor
     """`with_ends_merged` is `logprobs`, detached, with all end tokens counted as one token."""
 
@@ -63,7 +63,7 @@ class TreeGPTModel(GPTModel):
         if model.value_head and self.post_process:
             self.output_layer = torch.nn.Linear(model.hidden, 1, dtype=config.params_dtype)
             for parameter in self.output_layer.parameters():
-                sum_over_sequence_shards(parameter, config)
+                mark_sequence_parallel_sum(parameter, config)
         self.to(local_device())
         mark_split_parameters(self)
         for parameter in self.parameters():

@@ -60,7 +60,7 @@ SET_BY_CONFIG_KEY = {
 }
 
 
-def users_fields(options: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
+def validate_megatron_options(options: Mapping[str, Any], model: Architecture) -> dict[str, Any]:
     """Return the `model.megatron` options, converted to the types that Megatron declares.
 
     Raises:

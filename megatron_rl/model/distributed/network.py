@@ -12,28 +12,28 @@ from torch import Tensor
 from megatron_rl.config import Config
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.distributed.gpt import TreeGPTModel
-from megatron_rl.model.distributed.placement import Placement, placements
 from megatron_rl.model.distributed.transformer_config import transformer_config
 from megatron_rl.model.kernels import Kernels
-from megatron_rl.model.lora.adapter import Adapted, Adapter, factor_weights
+from megatron_rl.model.lora.adapter import AdaptedMatrix, Adapter, factor_weights
 from megatron_rl.model.lora.layers import LoraFactors
 from megatron_rl.model.microbatch import MicroBatch
+from megatron_rl.model.parameter_slices import ParameterSlice, parameter_slices
 from megatron_rl.model.shapes import is_plain_swiglu
-from megatron_rl.model.weights import Block, Named, Weight
+from megatron_rl.model.weights import Block, NamedTensors, Weight
 from megatron_rl.parallel.control import Control
-from megatron_rl.parallel.pipeline import KnownShapes
+from megatron_rl.parallel.pipeline import KnownShapeCommunicator
 from megatron_rl.parallel.world import local_device, virtual_stages
 from megatron_rl.runtime.fusion import fusing
 
-Head = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
-"""`Head` is a function that the last pipeline stage applies to its hidden states."""
+OutputHead = Callable[[TreeGPTModel, Tensor, MicroBatch], Any]
+"""`OutputHead` is a function that the last pipeline stage applies to its hidden states."""
 
 
 class Network:
     """This rank's part of one model, such as the policy, the critic or the reference model.
 
     Every rank must construct it. The parameters start as zeros. To load them, fill the block of
-    each entry in `placements`.
+    each entry in `parameter_slices`.
     """
 
     def __init__(self, config: Config, model: Architecture, kernels: Kernels) -> None:
@@ -45,11 +45,11 @@ class Network:
         vp_stages: Sequence[int | None] = range(virtual) if virtual else [None]
         self.stages = [TreeGPTModel(self.config, model, kernels, stage) for stage in vp_stages]
         """`stages` holds this rank's pipeline stage, or several with a virtual pipeline."""
-        self.placements = list(placements(self.stages, model))
-        """`placements` locates this rank's parameters in the unsharded weights."""
+        self.parameter_slices = list(parameter_slices(self.stages, model))
+        """`parameter_slices` locates this rank's parameters in the unsharded weights."""
         self.trained = [weight for weight in model.weights if not weight.is_fixed]
         """`trained` lists the weights that get a gradient, on any rank."""
-        self.adapted: list[Adapted] = []
+        self.adapted: list[AdaptedMatrix] = []
         self._factors: list[LoraFactors] = []
 
     def adapt(self, adapter: Adapter) -> None:
@@ -58,8 +58,8 @@ class Network:
         self.adapted = adapter.lora.table(model)
         value_head = [weight for weight in self.trained if weight.is_value_head]
         self.trained = factor_weights(self.adapted) + value_head
-        slices_by_weight: dict[Weight, list[Placement]] = {}
-        for parameter_slice in self.placements:
+        slices_by_weight: dict[Weight, list[ParameterSlice]] = {}
+        for parameter_slice in self.parameter_slices:
             parameter_slice.parameter.requires_grad_(parameter_slice.weight in value_head)
             slices_by_weight.setdefault(parameter_slice.weight, []).append(parameter_slice)
         module_by_parameter = {
@@ -68,7 +68,7 @@ class Network:
             for module in stage.modules()
         }
         # A layer's experts are many matrices in the weight table, but one module on this rank.
-        matrices_by_module: dict[Any, list[tuple[Adapted, list[Placement]]]] = {}
+        matrices_by_module: dict[Any, list[tuple[AdaptedMatrix, list[ParameterSlice]]]] = {}
         for adapted in self.adapted:
             if slices := slices_by_weight.get(adapted.base):
                 module = module_by_parameter[slices[0].parameter]
@@ -76,8 +76,8 @@ class Network:
         for module, matrices in matrices_by_module.items():
             factors = LoraFactors(module, matrices)
             self._factors.append(factors)
-            factor_slices = list(factors.placements())
-            self.placements += factor_slices
+            factor_slices = list(factors.parameter_slices())
+            self.parameter_slices += factor_slices
             adapter.read(factor_slice.block() for factor_slice in factor_slices)
             if not adapter.is_fresh:
                 factors.initial = factors.a.detach().clone(), factors.b.detach().clone()
@@ -88,7 +88,7 @@ class Network:
                     layer.mlp.linear_fc2.factors.recompute_swiglu_of(layer.mlp.linear_fc1)
 
     @contextlib.contextmanager
-    def as_at_the_start(self) -> Iterator[None]:
+    def using_initial_adapter(self) -> Iterator[None]:
         """Compute with the LoRA adapter that the run began with, within this context.
 
         A fresh adapter began as zero, so the model is then the base model. This is how a LoRA run
@@ -104,7 +104,7 @@ class Network:
 
     def gather(
         self, table: Sequence[Weight], blocks: Sequence[Block], dtype: torch.dtype, control: Control
-    ) -> Named:
+    ) -> NamedTensors:
         """Assemble sharded weights on rank 0, one at a time, and yield their Hugging Face tensors.
 
         This is a collective. Every rank must exhaust the iterator, but it yields only on rank 0.
@@ -136,7 +136,7 @@ class Network:
         local_blocks = iter(blocks)
         sending_ranks = {0}
         for weight, pieces in zip(table, holders, strict=True):
-            tensor = Block.whole(weight, weight.dtype_in(dtype), local_device()).data
+            tensor = Block.empty(weight, weight.dtype_in(dtype), local_device()).data
             assert sum(tensor[region].numel() for _, region in pieces) == tensor.numel(), weight.key
             for rank, region in pieces:
                 if rank not in sending_ranks:
@@ -151,7 +151,7 @@ class Network:
             yield from weight.split(tensor)
 
     @torch.no_grad()
-    def predict(self, batches: Sequence[MicroBatch], head: Head) -> list[Any]:
+    def predict(self, batches: Sequence[MicroBatch], head: OutputHead) -> list[Any]:
         """Run forward passes without gradients, and apply `head` to each micro-batch's output.
 
         Returns:
@@ -165,7 +165,11 @@ class Network:
         return self.run_schedule(self.stages, batches, as_loss, forward_only=True)
 
     def run_schedule(
-        self, chunks: Sequence[Any], batches: Sequence[MicroBatch], head: Head, forward_only: bool
+        self,
+        chunks: Sequence[Any],
+        batches: Sequence[MicroBatch],
+        head: OutputHead,
+        forward_only: bool,
     ) -> list[Any]:
         """Run the micro-batches through Megatron's pipeline schedule. This is a collective.
 
@@ -191,7 +195,9 @@ class Network:
         pipeline = {}
         if self.config.pipeline_model_parallel_size > 1:
             pipeline = {
-                "p2p_communicator": KnownShapes(self.config, [batch.size for batch in batches]),
+                "p2p_communicator": KnownShapeCommunicator(
+                    self.config, [batch.size for batch in batches]
+                ),
                 "pg_collection": self.stages[0].pg_collection,
             }
         with fusing(self.kernels.fused):

@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from megatron_rl.model.distributed.placement import parameter_shards
+from megatron_rl.model.parameter_slices import parameter_shards
 
 
 def mark_split_parameters(stage: Any) -> None:

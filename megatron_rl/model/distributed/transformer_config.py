@@ -9,7 +9,7 @@ from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.distributed.megatron_options import (
     refuse_transformer_engine_options,
-    users_fields,
+    validate_megatron_options,
 )
 from megatron_rl.model.kernels import Kernels
 from megatron_rl.model.layout import layers_per_stage
@@ -35,7 +35,7 @@ def _checked_by_megatron(
     config: Config, model: Architecture, kernels: Kernels
 ) -> TransformerConfig:
     fields = _shape_fields(model) | _run_fields(model, config.parallel, kernels)
-    overrides = users_fields(config.model.megatron, model)
+    overrides = validate_megatron_options(config.model.megatron, model)
     if not overrides:
         return TransformerConfig(**fields)
     if not kernels.transformer_engine:

@@ -96,7 +96,7 @@ class DeltaNet:
         return [inputs, (self.value_heads, self.key_dim, self.value_dim)]
 
     @staticmethod
-    def module_in(layer: Any) -> Any:
+    def hf_module(layer: Any) -> Any:
         """Return the DeltaNet module within a decoder layer of the Transformers model."""
         return layer.linear_attn
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megatron_rl.model.layers.mlp import gated_activation
 from megatron_rl.model.shapes import Mlp
-from megatron_rl.parallel.sharding import sum_over_tensor_ranks
+from megatron_rl.parallel.sharding import mark_tensor_parallel_sum
 from megatron_rl.runtime.fusion import empty_gradient, fused
 
 # `grouped_mm` takes only matrices whose rows are a multiple of this many bytes long.
@@ -122,7 +122,7 @@ class GroupedLinear(torch.nn.Module):
             # False tells DDP to sum the gradient only over the ranks that hold these experts.
             vars(parameter)["allreduce"] = config.expert_model_parallel_size == 1
             if is_replicated:
-                sum_over_tensor_ranks(parameter)
+                mark_tensor_parallel_sum(parameter)
 
     def forward(self, inputs: Tensor, ends: Tensor, bias_scales: Tensor | None = None) -> Tensor:
         """Apply each expert's matrix and bias to that expert's rows.

@@ -13,8 +13,8 @@ from torch import Tensor
 from megatron_rl.model.layers.norms import RMSNorm
 from megatron_rl.model.ops.attention import tree_attention
 from megatron_rl.model.protocols import TreeBatch
-from megatron_rl.parallel.accumulation import whole_linear
-from megatron_rl.parallel.sharding import sum_over_sequence_shards, sum_over_tensor_ranks
+from megatron_rl.parallel.accumulation import replicated_linear
+from megatron_rl.parallel.sharding import mark_sequence_parallel_sum, mark_tensor_parallel_sum
 from megatron_rl.parallel.world import local_device
 
 
@@ -86,7 +86,7 @@ class Kit:
         Each tensor-parallel rank has a copy that serves only its heads, so the gradients of the
         copies are summed.
         """
-        return sum_over_tensor_ranks(self._parameter(size))
+        return mark_tensor_parallel_sum(self._parameter(size))
 
     def gather_sequence(self, states: Tensor) -> Tensor:
         """Gather [sequence shard, ...] to [this context-parallel rank's positions, ...].
@@ -216,11 +216,11 @@ class ReplicatedLinear(ShardedModule):
         self.weight = torch.nn.Parameter(torch.empty(outputs, inputs, dtype=config.params_dtype))
         self.bias = torch.nn.Parameter(self.weight.new_empty(outputs)) if bias else None
         for parameter in self.parameters():
-            sum_over_sequence_shards(parameter, config)
+            mark_sequence_parallel_sum(parameter, config)
 
     def forward(self, states: Tensor) -> Tensor:
         """Map [sequence shard, ..., inputs] to [sequence shard, ..., outputs]."""
-        outputs = whole_linear(states, self.weight)
+        outputs = replicated_linear(states, self.weight)
         return outputs if self.bias is None else outputs + self.bias
 
 

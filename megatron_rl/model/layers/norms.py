@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.model.ops.rms_norm import rms_norm
-from megatron_rl.parallel.sharding import sum_over_sequence_shards
+from megatron_rl.parallel.sharding import mark_sequence_parallel_sum
 from megatron_rl.runtime.fusion import fused
 
 
@@ -18,7 +18,7 @@ class RMSNorm(torch.nn.Module):
         self.eps = eps
         self.is_centred = config.layernorm_zero_centered_gamma
         self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
-        sum_over_sequence_shards(self.weight, config)
+        mark_sequence_parallel_sum(self.weight, config)
 
     def forward(self, hidden: Tensor) -> Any:
         """Normalise the last dimension of `hidden`, and scale it by the norm's weight."""

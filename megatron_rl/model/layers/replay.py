@@ -29,7 +29,7 @@ def replay_routes(stages: Sequence[Any], dense_layers: int) -> None:
 
 
 @contextlib.contextmanager
-def routing_freely(batches: Iterable[MicroBatch]) -> Iterator[None]:
+def without_route_replay(batches: Iterable[MicroBatch]) -> Iterator[None]:
     """Hide the batches' recorded routes within this context, so that routers choose again.
 
     The reference model needs this under LoRA, where it runs on the policy's layers.

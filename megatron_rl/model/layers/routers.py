@@ -7,7 +7,7 @@ from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from megatron_rl.model.shapes import Experts, SigmoidRouting
-from megatron_rl.parallel.accumulation import whole_linear
+from megatron_rl.parallel.accumulation import replicated_linear
 from megatron_rl.runtime.fusion import fused
 
 
@@ -52,7 +52,7 @@ class Router(TopKRouter):
 
         They are in float32, because rounding would change the choice between nearly tied experts.
         """
-        logits = whole_linear(hidden, self.weight, in_float32=True)
+        logits = replicated_linear(hidden, self.weight, in_float32=True)
         return logits if self.bias is None else logits + self.bias
 
     def _top_experts(self, scores: Tensor, count: int, *_: Any) -> tuple[Tensor, Tensor]:

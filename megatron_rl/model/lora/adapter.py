@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_rl.config.training import LoraConfig
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.shapes import GATE_UP_DOWN
-from megatron_rl.model.weights import Block, Named, RowRange, Weight
+from megatron_rl.model.weights import Block, NamedTensors, RowRange, Weight
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.seeds import Seeds
 
@@ -26,7 +26,7 @@ _MIXER_MODULES = r"\.self_attn\.[qkvo]_proj$|\.linear_attn\."
 _DENSE_MLP_MODULES = r"\.mlp\.(gate|up|down)_proj$"
 
 
-class Pair(NamedTuple):
+class FactorPair(NamedTuple):
     """The description of one LoRA pair (A, B), as PEFT has one for each adapted module."""
 
     module: str
@@ -36,11 +36,11 @@ class Pair(NamedTuple):
     scale: float
 
 
-class Adapted(NamedTuple):
+class AdaptedMatrix(NamedTuple):
     """The LoRA factors of one Megatron matrix, which may join several Hugging Face matrices."""
 
     base: Weight
-    pairs: list[Pair]
+    pairs: list[FactorPair]
     a: Weight
     """`a` describes the A matrices of all pairs, concatenated along their rows."""
     b: Weight
@@ -103,7 +103,7 @@ class Lora:
         }
         return replace(self, peft_config=config, prefixes=_peft_prefixes(model)[:1])
 
-    def table(self, model: Architecture) -> list[Adapted]:
+    def table(self, model: Architecture) -> list[AdaptedMatrix]:
         """Return the factors' description for every Megatron matrix that the adapter changes."""
         candidates = ((weight, self._pairs(weight)) for weight in _matrices(model))
         return [_factor_entries(weight, pairs) for weight, pairs in candidates if pairs]
@@ -117,15 +117,15 @@ class Lora:
                 count += pair.rank * (base.columns[0] + outputs)
         return count
 
-    def _pairs(self, weight: Weight) -> list[Pair]:
+    def _pairs(self, weight: Weight) -> list[FactorPair]:
         parts = modules_of(weight)
         candidates: dict[str, tuple[str, ...]] = {part: (part,) for part in parts}
         if weight.is_expert and len(parts) == 2:
             candidates[f"{parts[0].rpartition('.')[0]}.{GATE_UP}"] = tuple(parts)
         return [
-            Pair(module, covers, *self.modules[for_all_experts(module)])
+            FactorPair(module, covers, *self.modules[with_expert_wildcard(module)])
             for module, covers in candidates.items()
-            if for_all_experts(module) in self.modules
+            if with_expert_wildcard(module) in self.modules
         ]
 
 
@@ -174,12 +174,14 @@ class Adapter:
         }
 
 
-def factor_weights(table: Iterable[Adapted]) -> list[Weight]:
+def factor_weights(table: Iterable[AdaptedMatrix]) -> list[Weight]:
     """Return the A and the B of each adapted matrix, in the order that checkpoints hold them."""
     return [weight for adapted in table for weight in (adapted.a, adapted.b)]
 
 
-def merged(base: Named, table: Iterable[Adapted], factors: Mapping[str, Tensor]) -> Named:
+def merge_adapter(
+    base: NamedTensors, table: Iterable[AdaptedMatrix], factors: Mapping[str, Tensor]
+) -> NamedTensors:
     """Yield the base model's tensors with the adapter merged in, as `W + scale * B @ A`.
 
     Each sum is computed in at least float32, and rounded once to the dtype of W.
@@ -206,7 +208,7 @@ def merged(base: Named, table: Iterable[Adapted], factors: Mapping[str, Tensor])
         yield name, tensor
 
 
-def for_all_experts(module: str) -> str:
+def with_expert_wildcard(module: str) -> str:
     """Return the module's name with `*` in place of its expert number, as in `Lora.modules`."""
     return re.sub(r"\.experts\.\d+\.", ".experts.*.", module)
 
@@ -220,10 +222,10 @@ def _matrices(model: Architecture) -> Iterator[Weight]:
     return (weight for layer in model.layer_weights for weight in layer if len(weight.columns) == 1)
 
 
-def _factor_entries(base: Weight, pairs: list[Pair]) -> Adapted:
+def _factor_entries(base: Weight, pairs: list[FactorPair]) -> AdaptedMatrix:
     """Describe the A and the B of one matrix as weights."""
     # The key names the layer, and only experts are stacked, since not every layer need be adapted.
-    key = f"lora.{for_all_experts(modules_of(base)[0]).replace('.*', '')}"
+    key = f"lora.{with_expert_wildcard(modules_of(base)[0]).replace('.*', '')}"
     expert_axis = slice(-1, None) if base.is_expert else slice(0)
     template = replace(base, index=base.index[expert_axis], stack=base.stack[expert_axis])
     a_rows = tuple(RowRange(f"{pair.module}.lora_A", 0, pair.rank) for pair in pairs)
@@ -234,7 +236,7 @@ def _factor_entries(base: Weight, pairs: list[Pair]) -> Adapted:
     max_rank = max(pair.rank for pair in pairs)
     a = replace(template, key=f"{key}.A", row_ranges=a_rows)
     b = replace(template, key=f"{key}.B", row_ranges=b_rows, columns=(max_rank,))
-    return Adapted(base, pairs, a, b)
+    return AdaptedMatrix(base, pairs, a, b)
 
 
 def _target_names(model: Architecture) -> dict[str, list[str]]:
@@ -246,14 +248,14 @@ def _target_names(model: Architecture) -> dict[str, list[str]]:
             continue
         for module in modules_of(weight):
             names = [module]
-            if location := storage.in_stack(f"{module}.weight"):
+            if location := storage.stack_location(f"{module}.weight"):
                 expert, _, projection = module.rpartition(".")
                 usual_name = GATE_UP_DOWN[storage.expert_names.index(projection)]
                 names += [location.name, f"{expert}.{usual_name}"]
                 if storage.stacks_experts and location.parts == 2:
                     module = f"{expert}.{GATE_UP}"
-            names_by_module.setdefault(for_all_experts(module), []).extend(
-                spelling for name in names for spelling in storage.spellings(name)
+            names_by_module.setdefault(with_expert_wildcard(module), []).extend(
+                spelling for name in names for spelling in storage.stored_names(name)
             )
     return names_by_module
 
@@ -313,7 +315,7 @@ def _peft_target_fields(
     modules = set()
     parameters = set()
     for module in chosen:
-        name = model.storage.in_memory(module.removeprefix("model.").replace(".*", ""))
+        name = model.storage.live_name(module.removeprefix("model.").replace(".*", ""))
         is_router = model.experts and name.endswith(f".mlp.{model.experts.router_name}")
         if model.storage.stacks_experts and (is_router or ".experts." in name):
             name = name[name.index("mlp.") :] if is_short else name

@@ -14,12 +14,12 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
-from megatron_rl.model.distributed.placement import Placement
 from megatron_rl.model.layers.experts import GroupedLinear, grouped_linear
 from megatron_rl.model.layers.mlp import gated_activation
-from megatron_rl.model.lora.adapter import Adapted
+from megatron_rl.model.lora.adapter import AdaptedMatrix
+from megatron_rl.model.parameter_slices import ParameterSlice
 from megatron_rl.model.shapes import SWIGLU
-from megatron_rl.parallel.sharding import sum_over_tensor_ranks
+from megatron_rl.parallel.sharding import mark_tensor_parallel_sum
 
 
 class LoraFactors(torch.nn.Module):
@@ -28,7 +28,9 @@ class LoraFactors(torch.nn.Module):
     For grouped experts, both have a first dimension for this rank's experts.
     """
 
-    def __init__(self, layer: Any, matrices: Sequence[tuple[Adapted, Sequence[Placement]]]) -> None:
+    def __init__(
+        self, layer: Any, matrices: Sequence[tuple[AdaptedMatrix, Sequence[ParameterSlice]]]
+    ) -> None:
         """Create zeroed factors, and patch `layer` so that it adds their product to its output.
 
         Args:
@@ -87,7 +89,7 @@ class LoraFactors(torch.nn.Module):
 
         linear_fc1.register_forward_hook(keep_output)
 
-    def placements(self) -> Iterator[Placement]:
+    def parameter_slices(self) -> Iterator[ParameterSlice]:
         """Yield where this rank's parts of A and B lie in the unsharded factors."""
         a_shape = self.a.shape[-2:]
         rank = self.b.shape[-1]
@@ -96,7 +98,7 @@ class LoraFactors(torch.nn.Module):
             expert = first_slice.offset // (self.b.shape[-2] * a_shape[1])
             offset = expert * a_shape.numel()
             start = 0, first_slice.start[1]
-            yield Placement(
+            yield ParameterSlice(
                 adapted.a, start, a_shape, self.a, offset, self._replica(self.a, first_slice)
             )
             # B has the rows of the base matrix, so it is sliced in the same way.
@@ -104,7 +106,7 @@ class LoraFactors(torch.nn.Module):
                 offset = base_slice.offset // base_slice.shape[1] * rank
                 start = base_slice.start[0], 0
                 shape = base_slice.shape[0], rank
-                yield Placement(
+                yield ParameterSlice(
                     adapted.b, start, shape, self.b, offset, self._replica(self.b, first_slice)
                 )
 
@@ -144,7 +146,7 @@ class LoraFactors(torch.nn.Module):
             low_rank = tensor_parallel.gather_from_sequence_parallel_region(low_rank)
         return _AddProduct.apply(outputs, low_rank, scaled_b)
 
-    def _replica(self, factor: Tensor, base: Placement) -> tuple[int, int, int]:
+    def _replica(self, factor: Tensor, base: ParameterSlice) -> tuple[int, int, int]:
         stage, tensor, data = base.replica
         if factor is self._replicated_factor:
             tensor = parallel_state.get_tensor_model_parallel_rank()
@@ -175,9 +177,9 @@ class LoraFactors(torch.nn.Module):
         """Mark one factor as split by TP, and the other as a copy whose gradients are summed."""
         split.tensor_model_parallel = True
         # Plain assignment would register the factor as a parameter a second time.
-        vars(self)["_replicated_factor"] = sum_over_tensor_ranks(replicated)
+        vars(self)["_replicated_factor"] = mark_tensor_parallel_sum(replicated)
 
-    def _row_scales(self, base: Sequence[Placement], rows: int) -> Tensor:
+    def _row_scales(self, base: Sequence[ParameterSlice], rows: int) -> Tensor:
         """Return [pairs, this rank's rows, 1]: a pair's scale in the rows it covers, else 0."""
         scales = torch.zeros(len(self._pairs), rows, 1)
         for base_slice in base:

@@ -36,7 +36,7 @@ def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
     """
     if segments.is_one_level_in_order:  # so nothing need be reordered, split or joined
         sequences = segments.levels[0].sequences
-        return delta_rule(*inputs, sequences=sequences, states=None, goes_on=False)[0]
+        return delta_rule(*inputs, sequences=sequences, states=None, return_final_states=False)[0]
     sizes = [int(level.sequences.bounds[-1]) for level in segments.levels]
     by_level = (segments.by_level.apply(tensor).split(sizes) for tensor in inputs)
     outputs = []
@@ -44,16 +44,19 @@ def delta_rule_on_tree(*inputs: Tensor, segments: Segments) -> Tensor:
     for level, *level_inputs in zip(segments.levels, *by_level, strict=True):
         if states is not None:
             states = states.index_select(0, level.parents)
-        goes_on = level is not segments.levels[-1]
+        return_final_states = level is not segments.levels[-1]
         output, states = delta_rule(
-            *level_inputs, sequences=level.sequences, states=states, goes_on=goes_on
+            *level_inputs,
+            sequences=level.sequences,
+            states=states,
+            return_final_states=return_final_states,
         )
         outputs.append(output)
     return segments.by_level.undo(torch.cat(outputs))
 
 
 def delta_rule(
-    *inputs: Tensor, sequences: Sequences, states: Tensor | None, goes_on: bool = True
+    *inputs: Tensor, sequences: Sequences, states: Tensor | None, return_final_states: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """Run the gated delta rule over concatenated sequences.
 
@@ -63,23 +66,25 @@ def delta_rule(
         sequences: Where each sequence lies among the tokens.
         states: The initial states in float32, [sequences, value heads, key width, value width], or
             None for zeros.
-        goes_on: Whether the final states are needed. If not, they may be None.
+        return_final_states: Whether the final states are needed. If not, they may be None.
 
     Returns:
         The outputs, shaped like the values, and each sequence's final state.
     """
     if sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype):
-        return _fla_delta_rule(*inputs, sequences=sequences, states=states, goes_on=goes_on)
+        return _fla_delta_rule(
+            *inputs, sequences=sequences, states=states, return_final_states=return_final_states
+        )
     return _torch_delta_rule(*inputs, sequences=sequences, states=states)
 
 
 def _fla_delta_rule(
-    *inputs: Tensor, sequences: Sequences, states: Tensor | None, goes_on: bool
+    *inputs: Tensor, sequences: Sequences, states: Tensor | None, return_final_states: bool
 ) -> tuple[Tensor, Tensor | None]:
     output, states = _fla().chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         initial_state=states,
-        output_final_state=goes_on,
+        output_final_state=return_final_states,
         cu_seqlens=sequences.bounds_on_device,
         cu_seqlens_cpu=torch.from_numpy(sequences.bounds),
         chunk_indices=sequences.numbered_chunks(CHUNK),  # or FLA would wait for the device

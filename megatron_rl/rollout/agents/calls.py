@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.chat.tokenizer import EncodedChat, Tokenizer, TooLong
-from megatron_rl.data.messages import Messages, for_template
+from megatron_rl.data.messages import Messages, normalize_message
 from megatron_rl.data.sample import Sample, Trajectory
 from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, RequestError
 from megatron_rl.rollout.agents.responses import ChatResponse, build_choice
 from megatron_rl.rollout.conversation import prepare_chat
 from megatron_rl.runtime.errors import UserError, warn_once
-from megatron_rl.runtime.event_loop import together
+from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.seeds import Seeds
 
 _ORIGIN = "an agent's request"
@@ -28,7 +28,7 @@ Generate = Callable[[np.ndarray, int, int, Sequence[str]], Coroutine[Any, Any, S
 
 
 @dataclass(frozen=True)
-class Policy:
+class CallSettings:
     """The sampling function, the tokenizer and the limits for an episode's model calls."""
 
     generate: Generate
@@ -66,7 +66,7 @@ class Calls:
     """
 
     def __init__(
-        self, policy: Policy, seeds: Seeds, trajectory: Trajectory, tasks: asyncio.TaskGroup
+        self, policy: CallSettings, seeds: Seeds, trajectory: Trajectory, tasks: asyncio.TaskGroup
     ) -> None:
         self.policy = policy
         self._seeds = seeds
@@ -167,7 +167,7 @@ class Calls:
         """Sample one response for each seed, and build the client's reply from them."""
         policy = self.policy
         token_limit = request.token_limit(policy.max_new_tokens)
-        samples = await together(
+        samples = await run_concurrently(
             policy.generate(ids, seed, token_limit, request.stop_strings) for seed in seeds
         )
         options = request.chat_options(policy.variables)
@@ -220,7 +220,7 @@ def _message_key(message: dict[str, Any]) -> Hashable:
     Clients drop a reply's reasoning and serialize its calls' arguments anew, so the key ignores the
     reasoning and the arguments' formatting.
     """
-    plain = for_template(message, False, _ORIGIN)
+    plain = normalize_message(message, False, _ORIGIN)
     functions = [call.get("function") for call in plain.get("tool_calls", ())]
     content = str(plain["content"]).strip()
     calls = json.dumps(functions, sort_keys=True)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from megatron_rl.rollout.episode_host import EpisodeHost, seed_argument
 from megatron_rl.runtime.errors import CallFailed, UserError
 from megatron_rl.runtime.hook_imports import HookSpec
-from megatron_rl.runtime.hooks import accepted
+from megatron_rl.runtime.hooks import accepted_arguments
 
 # An agent may name these arguments, besides `seed` and the columns of the data.
 STANDARD_ARGUMENTS = ("base_url", "model", "prompt")
@@ -86,7 +86,9 @@ class AgentHost(EpisodeHost):
     def _bind(self, arguments: dict[str, Any], seed: int) -> functools.partial[Any]:
         """Bind the agent's options, and those of the arguments that it takes."""
         agent = functools.partial(self._code, **self._spec.options)
-        return functools.partial(agent, **accepted(agent, seed_argument(agent, seed) | arguments))
+        return functools.partial(
+            agent, **accepted_arguments(agent, seed_argument(agent, seed) | arguments)
+        )
 
 
 @functools.cache

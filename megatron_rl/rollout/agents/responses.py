@@ -119,7 +119,9 @@ def _message(reply: Reply, seed: int) -> Json:
 def _logprobs(sample: Sample, tokenizer: Tokenizer) -> Json:
     """Return the sampler's logprob of each response token, in the format of OpenAI's API."""
     assert sample.rollout_logprobs is not None
-    pairs = zip(tokenizer.spell(sample.response_ids), sample.rollout_logprobs.tolist(), strict=True)
+    pairs = zip(
+        tokenizer.token_texts(sample.response_ids), sample.rollout_logprobs.tolist(), strict=True
+    )
     return {
         "content": [
             {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}

@@ -12,7 +12,7 @@ from megatron_rl.runtime.errors import import_extra
 SECONDS_TO_EVALUATE = 5
 
 
-def math_verify() -> Any:
+def import_math_verify() -> Any:
     """Import and return the math-verify package, or raise an error that says how to install it."""
     return import_extra("math_verify", "math", "the `math` reward")
 
@@ -20,7 +20,7 @@ def math_verify() -> Any:
 @functools.lru_cache(maxsize=4096)
 def parse(formula: str) -> Any:
     """Return a LaTeX formula as an unevaluated SymPy object, or None if it cannot be parsed."""
-    library = math_verify()
+    library = import_math_verify()
     config = library.LatexExtractionConfig(boxed_match_priority=0)
     # math-verify's list of units to strip has single letters, which would make `2t` equal to 2.
     normalization = dataclasses.replace(config.normalization_config, units=False)
@@ -51,7 +51,9 @@ def are_equal(answer: str, reference: str) -> bool:
         return False
     if parsed_answer == parsed_reference:
         return True
-    if not math_verify().verify(parsed_reference, parsed_answer, allow_set_relation_comp=True):
+    if not import_math_verify().verify(
+        parsed_reference, parsed_answer, allow_set_relation_comp=True
+    ):
         return False
     return bool(_with_timeout(_is_close_and_worked_out, parsed_answer, parsed_reference))
 
@@ -61,7 +63,7 @@ def _with_timeout(evaluate: Callable[..., Any], *expressions: Any) -> Any:
 
     A tower of powers, for example, would never finish.
     """
-    library = math_verify()
+    library = import_math_verify()
     try:
         return library.utils.timeout(SECONDS_TO_EVALUATE)(evaluate)(*expressions)
     except library.errors.TimeoutException:

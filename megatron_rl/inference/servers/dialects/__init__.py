@@ -3,8 +3,8 @@
 from megatron_rl.inference.servers.dialects.common import (
     ROUTES_FLAG,
     Dialect,
-    Listed,
     Rendezvous,
+    TensorSpec,
     WeightGroup,
 )
 from megatron_rl.inference.servers.dialects.sglang import Sglang
@@ -14,9 +14,9 @@ __all__ = [
     "DIALECTS",
     "ROUTES_FLAG",
     "Dialect",
-    "Listed",
     "Rendezvous",
     "Sglang",
+    "TensorSpec",
     "Vllm",
     "WeightGroup",
 ]

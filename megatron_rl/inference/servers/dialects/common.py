@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.servers.dialects.releases import OldestRelease
-from megatron_rl.inference.servers.http import Server, TryAgain
+from megatron_rl.inference.servers.http import Server, TransientError
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
@@ -22,7 +22,7 @@ TOP_K_FOR_MASKS = 2048
 ROUTES_FLAG = "--enable-return-routed-experts"
 
 
-class Listed(NamedTuple):
+class TensorSpec(NamedTuple):
     """The name, dtype and shape of a tensor, which a server needs before it can receive it."""
 
     name: str
@@ -196,7 +196,7 @@ class Dialect(Protocol):
         """Tell a paused server that a series of weight broadcasts is about to start."""
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
+        self, server: Server, rendezvous: Rendezvous, bucket: list[TensorSpec], label: str
     ) -> None:
         """Have a server receive one bucket of weights, which the trainer broadcasts meanwhile.
 
@@ -281,10 +281,10 @@ def build_completion(
             [positions, all layers, choices]. Dense layers and the last token's row are dropped.
 
     Raises:
-        TryAgain: The reply has no tokens, or not one logprob for each.
+        TransientError: The reply has no tokens, or not one logprob for each.
     """
     if not ids or len(ids) != len(logprobs):
-        raise TryAgain(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
+        raise TransientError(f"the reply has {len(ids)} tokens and {len(logprobs)} logprobs")
     if routes is not None and (shape := request.routes):
         input_positions = len(request.ids) + len(ids) - 1
         routes = routes.reshape(-1, shape.dense_layers + shape.layers, shape.choices)
@@ -292,12 +292,12 @@ def build_completion(
     return Completion(
         ids,
         [math.nan if logprob is None else logprob for logprob in logprobs],
-        sampling_mask=None if allowed_ids is None else SamplingMask.of(allowed_ids),
+        sampling_mask=None if allowed_ids is None else SamplingMask.from_sets(allowed_ids),
         routed_experts=routes,
     )
 
 
-def bucket_fields(bucket: list[Listed], dtype_field: str) -> dict[str, Any]:
+def bucket_fields(bucket: list[TensorSpec], dtype_field: str) -> dict[str, Any]:
     """Return the request fields that describe a bucket of tensors: names, dtypes and shapes.
 
     `dtype_field` names the field of the dtypes, which is the only one in which the servers differ.

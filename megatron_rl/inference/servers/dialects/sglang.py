@@ -19,10 +19,10 @@ from torch.distributed import distributed_c10d
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.dialects.common import (
-    Listed,
     PendingGroup,
     Rendezvous,
     Sampled,
+    TensorSpec,
     WeightGroup,
     bucket_fields,
     build_completion,
@@ -31,7 +31,7 @@ from megatron_rl.inference.servers.dialects.common import (
     weight_labels,
 )
 from megatron_rl.inference.servers.dialects.releases import OldestRelease
-from megatron_rl.inference.servers.http import Refused, Server, TryAgain
+from megatron_rl.inference.servers.http import RequestRefused, Server, TransientError
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
@@ -77,7 +77,7 @@ class Sglang:
         # SGLang checks the key before the method, so a GET tests the key and changes nothing.
         try:
             await server.request(self.ADMIN_KEY, "/update_weights_from_disk")
-        except Refused as error:
+        except RequestRefused as error:
             if error.status != HTTPStatus.METHOD_NOT_ALLOWED:
                 raise
 
@@ -144,7 +144,7 @@ class Sglang:
             details = reply["meta_info"]
             finish = details["finish_reason"]
             if finish["type"] not in ("stop", "length"):
-                raise TryAgain(
+                raise TransientError(
                     f"the request ended with `{finish['type']}`: {finish.get('message')}"
                 )
             rows = details["output_token_logprobs"]
@@ -210,7 +210,7 @@ class Sglang:
 
     async def close_abandoned_update(self, server: Server) -> None:
         """End the weight update that a killed trainer has left open on SGLang, if there is one."""
-        with contextlib.suppress(Refused):  # SGLang refuses if no update is open.
+        with contextlib.suppress(RequestRefused):  # SGLang refuses if no update is open.
             await server.request(self.ADMIN_KEY, "/end_weight_update", {})
 
     async def load_from_disk(self, server: Server, folder: str, label: str) -> None:
@@ -271,7 +271,7 @@ class Sglang:
 
     async def unload_adapter(self, server: Server, name: str) -> None:
         """Remove the named LoRA adapter from SGLang, if it still has it."""
-        with contextlib.suppress(Refused):  # A server that has restarted no longer has it.
+        with contextlib.suppress(RequestRefused):  # A server that has restarted no longer has it.
             await server.request(self.ADMIN_KEY, "/unload_lora_adapter", {"lora_name": name})
 
     async def workers(self, server: Server) -> int:
@@ -312,7 +312,7 @@ class Sglang:
         await server.request(self.ADMIN_KEY, "/begin_weight_update", {})
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
+        self, server: Server, rendezvous: Rendezvous, bucket: list[TensorSpec], label: str
     ) -> None:
         """Have SGLang receive the tensors that `bucket` describes, and give its weights a label.
 
@@ -341,7 +341,7 @@ def _concatenate(parts: list[Sampled]) -> Sampled:
         completions[-1],
         ids=[token for part in completions for token in part.ids],
         logprobs=[logprob for part in completions for logprob in part.logprobs],
-        sampling_mask=SamplingMask.joined(masks) if masks else None,
+        sampling_mask=SamplingMask.concatenate(masks) if masks else None,
     )
     return Sampled(joined, {label for part in parts for label in part.labels})
 

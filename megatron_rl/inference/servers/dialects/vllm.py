@@ -11,10 +11,10 @@ import numpy as np
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers import nccl
 from megatron_rl.inference.servers.dialects.common import (
-    Listed,
     PendingGroup,
     Rendezvous,
     Sampled,
+    TensorSpec,
     WeightGroup,
     bucket_fields,
     build_completion,
@@ -23,7 +23,7 @@ from megatron_rl.inference.servers.dialects.common import (
     weight_labels,
 )
 from megatron_rl.inference.servers.dialects.releases import OldestRelease
-from megatron_rl.inference.servers.http import Refused, Server, ServerError, TryAgain
+from megatron_rl.inference.servers.http import RequestRefused, Server, ServerError, TransientError
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
@@ -60,7 +60,7 @@ class Vllm:
         release.check(version, server.url)
         try:
             await self.workers(server)
-        except Refused as error:
+        except RequestRefused as error:
             raise UserError(
                 f"{error}. To take weights, vLLM must run with VLLM_SERVER_DEV_MODE=1"
             ) from error
@@ -105,7 +105,7 @@ class Vllm:
     def _parse(self, choice: Any, server: Server, request: Request) -> Sampled:
         """Read one choice of the reply from either of vLLM's two sampling routes."""
         if choice["finish_reason"] not in ("stop", "length"):
-            raise TryAgain(f"the request ended with `{choice['finish_reason']}`")
+            raise TransientError(f"the request ended with `{choice['finish_reason']}`")
         allowed_ids = None
         if request.wants_mask:
             allowed_ids = choice.get("sampling_mask")
@@ -237,7 +237,7 @@ class Vllm:
         await server.request(self.KEY, "/start_weight_update", {})
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: list[Listed], label: str
+        self, server: Server, rendezvous: Rendezvous, bucket: list[TensorSpec], label: str
     ) -> None:
         """Have vLLM receive the tensors that `bucket` describes, as the trainer broadcasts them."""
         body = {"update_info": bucket_fields(bucket, "dtype_names")}

@@ -15,7 +15,7 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, Weight
 
 
-class Placement(NamedTuple):
+class ParameterSlice(NamedTuple):
     """A contiguous slice of one of this rank's parameters, and its location in a `Weight`."""
 
     weight: Weight
@@ -41,7 +41,7 @@ class Placement(NamedTuple):
         return Block(self.weight, self.start, flat.view(*self.shape))
 
 
-def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement]:
+def parameter_slices(stages: Sequence[Any], model: Architecture) -> Iterator[ParameterSlice]:
     """Yield every slice of a weight that the pipeline stages hold, without vocabulary padding."""
     weights = {(weight.key, weight.index): weight for weight in model.weights}
     for stage in stages:
@@ -52,7 +52,7 @@ def placements(stages: Sequence[Any], model: Architecture) -> Iterator[Placement
             data = shard.data[: max(weight.shape[0] - start[0], 0)]  # drops padding rows
             if len(data):
                 offset = data.storage_offset() - parameter.storage_offset()
-                yield Placement(weight, start, data.shape, parameter, offset, shard.replica_id)
+                yield ParameterSlice(weight, start, data.shape, parameter, offset, shard.replica_id)
 
 
 def parameter_shards(

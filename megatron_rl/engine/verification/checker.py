@@ -21,7 +21,6 @@ from megatron_rl.batching.step_plan import ReplicaBatch, StepPlan
 from megatron_rl.config import Config
 from megatron_rl.engine.trainable import Gradient
 from megatron_rl.engine.verification import routes, synthetic
-from megatron_rl.engine.verification.adapted import Adaptation
 from megatron_rl.engine.verification.criteria import (
     GRADIENT_NORM,
     KEPT_TOKENS,
@@ -36,16 +35,17 @@ from megatron_rl.engine.verification.reference import (
     load_reference,
     policy_backward_by_sample,
 )
+from megatron_rl.engine.verification.reference_adapter import ReferenceAdapter
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter
 
 
-class Judge:
+class GradientChecker:
     """The reference side of a gradient check, which lives on rank 0's CPU.
 
     It makes up a batch, computes that batch's gradient with Transformers in float64, and measures
     the errors of the gradient that the ranks computed. Call `replica_batches`,
-    `work_out_reference`, `compare_gradients` and `report`, in that order.
+    `compute_reference`, `compare_gradients` and `report`, in that order.
 
     Args:
         config: The config with which the ranks compute the batch.
@@ -70,7 +70,7 @@ class Judge:
         self._folder = folder
         self._criteria = criteria
         self._rules = packing_rules(config, model, world_size, torch.cuda.is_available())
-        self._adaptation = Adaptation(adapter, model) if adapter else None
+        self._adaptation = ReferenceAdapter(adapter, model) if adapter else None
         rounded_to = torch.bfloat16 if config.model.dtype == "bfloat16" else torch.float64
         self._reference = self._with_adapter(load_reference(folder, rounded_to))
 
@@ -83,8 +83,10 @@ class Judge:
             Example(sample, torch.tensor(sequence.per_target["advantages"]))
             for sample, sequence in batch.sequences.items()
         ]
-        self._routes = routes.settled(list(batch.sequences)) if self._rules.routes else {}
-        if not criteria.on_policy or config.distillation.teacher or config.loss.own_function:
+        self._routes = (
+            routes.routes_from_samples(list(batch.sequences)) if self._rules.routes else {}
+        )
+        if not criteria.on_policy or config.distillation.teacher or config.loss.user_function:
             with self._replaying_routes(self._reference):
                 synthetic.add_logprobs(
                     self._reference, self._examples, config, off_policy=not criteria.on_policy
@@ -110,7 +112,7 @@ class Judge:
         idle = [update._replace(packs=[padding] * len(update.packs))]
         return batches + [idle] * (self._rules.ranks - len(batches))
 
-    def work_out_reference(self, choices_by_rank: list[list[routes.Choice]]) -> None:
+    def compute_reference(self, choices_by_rank: list[list[routes.Choice]]) -> None:
         """Compute the batch's gradient in float64, and the limits that rounding can explain.
 
         The limits come from the *baseline*, which is Transformers in the lower precision of
@@ -123,7 +125,8 @@ class Judge:
         baseline = self._criteria.baseline
         if baseline and self._model.experts and not self._routes:
             packs = [
-                self._plan.packs_of(replica) for replica in range(self._criteria.busy_replicas)
+                self._plan.packs_for_rank(replica)
+                for replica in range(self._criteria.busy_replicas)
             ]
             ids_by_sequence = {
                 sequence: (*sample.prompt_ids, *sample.response_ids)
@@ -160,7 +163,9 @@ class Judge:
 
     def _replaying_routes(self, model: Any) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which `model` uses the check's fixed experts, if it has any."""
-        return routes.Replayed(model, self._routes) if self._routes else contextlib.nullcontext()
+        return (
+            routes.RoutingReplay(model, self._routes) if self._routes else contextlib.nullcontext()
+        )
 
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
         """Return a Transformers model's loss on the batch, its kept tokens and its gradients."""

@@ -30,9 +30,9 @@ from megatron_rl.rollout.reward_function import Response
 from megatron_rl.rollout.reward_host import TRANSCRIPTS, Score
 from megatron_rl.rollout.rewards import Rewards, StepScorer
 from megatron_rl.runtime.errors import UserError, warn_once
-from megatron_rl.runtime.event_loop import on_main_thread, together
+from megatron_rl.runtime.event_loop import on_main_thread, run_concurrently
 from megatron_rl.runtime.hooks import FailureTracker
-from megatron_rl.runtime.seeds import Seeds, shuffled_order
+from megatron_rl.runtime.seeds import Seeds
 from megatron_rl.sources.prompts import Prompt, Prompts
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Rollouts(NamedTuple):
         return [[turn for episode in group for turn in episode.turns] for group in self.episodes]
 
 
-class Sampler:
+class RolloutGenerator:
     """The source of a run's live rollouts, which turns prompts into scored episodes.
 
     The constructor loads the prompts, starts the processes for users' code, and checks that the
@@ -115,7 +115,7 @@ class Sampler:
             engine: Anything with `generate` and `context`. Prompts are limited to that context.
             routes: The shape of the MoE routing to ask the engine for, if training replays it.
         """
-        self.keep_within(engine.context)
+        self.limit_context(engine.context)
         self._setup = EpisodeSetup(
             self._config.rollout,
             engine,
@@ -125,7 +125,7 @@ class Sampler:
             routes=routes,
         )
 
-    def keep_within(self, context: int | None) -> None:
+    def limit_context(self, context: int | None) -> None:
         """Leave out the prompts that are too long for a server's context. Call this before `use`.
 
         Args:
@@ -165,7 +165,9 @@ class Sampler:
             )
             return name, rollouts.episodes
 
-        return Evaluation(settings, dict(await together(map(evaluate_set, self._eval_sets))))
+        return Evaluation(
+            settings, dict(await run_concurrently(map(evaluate_set, self._eval_sets)))
+        )
 
     async def roll_out(
         self,
@@ -207,7 +209,7 @@ class Sampler:
             return group
 
         async with self._serving_agents() as setup:
-            groups = await together(play_and_score(setup, position) for position in prompts)
+            groups = await run_concurrently(play_and_score(setup, position) for position in prompts)
         self._record_failures(groups, held_out)
         _warn_of_differing_prompts(groups)
 
@@ -236,7 +238,7 @@ class Sampler:
             async with self._episode_slots:
                 return await episode.play()
 
-        return await together(map(play, range(size)))
+        return await run_concurrently(map(play, range(size)))
 
     @contextlib.asynccontextmanager
     async def _serving_agents(self) -> AsyncIterator[EpisodeSetup]:

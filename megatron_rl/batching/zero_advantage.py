@@ -13,7 +13,7 @@ from megatron_rl.batching.tree import in_tree_order, shared_lengths
 BACKWARD_COST = 2
 
 
-def split_off_flat(
+def split_off_zero_advantage(
     sequences: Sequence[TrainingSequence], rules: PackingRules
 ) -> tuple[list[TrainingSequence], list[TrainingSequence]]:
     """Separate the sequences that need a backward pass from those with zero advantage.

@@ -10,7 +10,7 @@ from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter
 
 
-class Adaptation:
+class ReferenceAdapter:
     """A LoRA adapter in float64, for a reference model that has no LoRA layers.
 
     Each adapted weight is `W + scale * B @ A`. The reference model runs with those merged weights,

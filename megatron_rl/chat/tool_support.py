@@ -104,7 +104,7 @@ class ToolSupport:
         the calls that the chat template writes, unless those calls are XML.
         """
         syntax = self._syntax
-        parser = HarmonyParser() if self.is_harmony else TaggedParser(self.reasoning_marks, syntax)
+        parser = HarmonyParser() if self.is_harmony else TaggedParser(self.reasoning_tags, syntax)
         # Published response templates for XML calls strip each value, which would remove the
         # indentation from a line of code. So those calls are always parsed by our own syntaxes.
         is_xml = syntax is not None and syntax.has_untyped_values
@@ -120,7 +120,7 @@ class ToolSupport:
         return self._reads_back_a_call(self.parser)
 
     @cached_property
-    def reasoning_marks(self) -> tuple[str, str] | None:
+    def reasoning_tags(self) -> tuple[str, str] | None:
         """Return the tags that open and close reasoning, or None if the template has neither."""
         mentioned = (pair for pair in REASONING_TAGS if any(tag in self._source for tag in pair))
         return next(mentioned, None)
@@ -150,7 +150,7 @@ class ToolSupport:
                 [_QUESTION, _calling_message(_CALLS)], self._source
             ),
             "calls_as_content": False,
-            "cuts_at": self.reasoning_marks[1] if self.reasoning_marks else "",
+            "cuts_at": self.reasoning_tags[1] if self.reasoning_tags else "",
         }
         if not self._writes_every_call(self._with_prelude(settings)):
             settings["calls_as_content"] = True
@@ -262,7 +262,7 @@ class ToolSupport:
 
     def _with_prelude(self, settings: dict[str, Any]) -> str:
         """Return the template's source after `prelude.jinja`, which gets these settings."""
-        prelude = (files(__package__) / "prelude.jinja").read_text("utf-8")
+        prelude = (files("megatron_rl.chat.tool_calls") / "prelude.jinja").read_text("utf-8")
         literal = json.dumps(settings, ensure_ascii=False)
         return f"{{%- set tool_use = {literal} -%}}\n{prelude}{self._source}"
 

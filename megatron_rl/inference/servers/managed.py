@@ -23,7 +23,7 @@ from megatron_rl.config import Config
 from megatron_rl.inference.servers import vllm_middleware
 from megatron_rl.inference.servers.dialects import DIALECTS, ROUTES_FLAG, Sglang, Vllm
 from megatron_rl.inference.servers.dialects.sglang import CUMEM_VARIABLE
-from megatron_rl.inference.servers.placement import Placement
+from megatron_rl.inference.servers.placement import ServerPlacement
 from megatron_rl.inference.servers.ports import free_ports
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.deadlines import Deadline
@@ -73,7 +73,7 @@ class _CommandLine(NamedTuple):
     """These arguments are always added, and come last."""
 
 
-class OwnServers(contextlib.ExitStack):
+class ManagedServers(contextlib.ExitStack):
     """The vLLM or SGLang servers that a run starts for itself.
 
     The constructor starts the servers and waits until all are healthy. `close` stops them. `urls`
@@ -97,7 +97,7 @@ class OwnServers(contextlib.ExitStack):
         config: Config,
         model: Path,
         dtype: torch.dtype,
-        placement: Placement,
+        placement: ServerPlacement,
         untie: bool = False,
         lora: Lora | None = None,
     ) -> None:
@@ -260,7 +260,7 @@ class OwnServers(contextlib.ExitStack):
         text = server.log.read_bytes()[server.log_offset :].decode(errors="replace")
         tail = "\n".join(text.splitlines()[-LOG_LINES:])
         for key in self._keys:
-            tail = key.removed_from(tail, self.secrets)
+            tail = key.redact(tail, self.secrets)
         return f"the end of {server.log}:\n{tail}"
 
 

@@ -103,8 +103,8 @@ class GroupEstimator:
         advantages = _as_numbers(result)
         if advantages is None or advantages.shape != rewards.shape:
             raise UserError(
-                f"{function.description} must return a number for each of the {len(rewards)} scored "
-                f"trajectories, and returned {result!r:.80}{where}"
+                f"{function.description} must return a number for each of the {len(rewards)} "
+                f"scored trajectories, and returned {result!r:.80}{where}"
             )
         if not np.isfinite(advantages).all():
             raise UserError(

@@ -153,9 +153,9 @@ class UserPolicyTerm(PolicyTerm):
         apart = torch.cat([compute_losses(sample == number) for number in range(4)])
         if not torch.allclose(together, apart, rtol=1e-3, atol=1e-5, equal_nan=True):
             log.warning(
-                f"{self.function.description} makes a token's loss depend on the other samples in its "
-                "micro-batch, so its gradient will change with the layout and the packing: take "
-                "means and sums with `sample_mean` and `sample_sum`"
+                f"{self.function.description} makes a token's loss depend on the other samples "
+                "in its micro-batch, so its gradient will change with the layout and the packing: "
+                "take means and sums with `sample_mean` and `sample_sum`"
             )
 
     def _checked_call(self, inputs: Inputs, shard: Shard, sums: SampleSums) -> Term:
@@ -216,8 +216,8 @@ class UserPolicyTerm(PolicyTerm):
         ranks = torch.tensor([wants_a_sum, not wants_a_sum], device=shard.sample.device).double()
         if shard.sum_over_shards(ranks).all():
             raise UserError(
-                f"{self.function.description} called sample_mean or sample_sum more often on one rank "
-                "than on another: no call may depend on the tokens, or on there being any"
+                f"{self.function.description} called sample_mean or sample_sum more often on one "
+                "rank than on another: no call may depend on the tokens, or on there being any"
             )
 
 

@@ -67,7 +67,7 @@ class ChatTemplate:
             origin: The name of the row, for errors and warnings.
 
         Raises:
-            UnusableRow: The template fails or drops a message. For an SFT row, this is also raised if
+            UnusableRow: The template fails or drops a message. For an SFT row, it is also raised if
                 it drops or changes a tool, a call or a message's text.
         """
         variant, messages, options = self._prepare(messages, options, origin)

@@ -133,8 +133,11 @@ def _model_end_ids(source: Path, data: DataConfig) -> list[int]:
 
 
 def _tokenizer_class(source: Path) -> str | None:
+    # As in training, a Mistral folder's `tokenizer.json` comes before its `tekken.json`.
+    options = {"mistral_format": False} if (source / "tokenizer.json").exists() else {}
     try:
-        return type(AutoTokenizer.from_pretrained(source, trust_remote_code=False)).__name__
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+        return type(tokenizer).__name__
     except Exception:
         # Tokenizer libraries raise many types, and `_model_end_ids` has already logged a warning.
         return None

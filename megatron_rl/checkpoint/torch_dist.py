@@ -26,7 +26,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block, Weight
+from megatron_rl.runtime.activity import note_progress
 from megatron_rl.runtime.errors import UserError
+
+BYTES_BETWEEN_FLUSHES = 2**30
 
 METADATA = ".metadata"
 MASTER_PREFIX = "optimizer.state.param."
@@ -46,11 +49,23 @@ def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> list[Entry
     Returns:
         The index records of what was written, for `write_index`.
     """
+    entries: list[Entry] = []
     with (folder / data_file(rank)).open("wb") as file:
-        entries = [entry for block in blocks for entry in _write_block(file, block)]
-        file.flush()
-        os.fsync(file.fileno())
+        flushed_bytes = 0
+        for block in blocks:
+            entries += _write_block(file, block)
+            # A single fsync of a huge file could take so long that it would count as a stall.
+            if file.tell() - flushed_bytes > BYTES_BETWEEN_FLUSHES:
+                _flush(file)
+                flushed_bytes = file.tell()
+        _flush(file)
     return entries
+
+
+def _flush(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    note_progress()
 
 
 def data_file(rank: int) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from megatron_rl.config import Config
 from megatron_rl.parallel.commands import Commandable, Commands, command
+from megatron_rl.runtime.activity import computing_on_cpu
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class StepProfiler(Commandable):
         self._profiler.start()
 
     @command
+    @computing_on_cpu()
     def _write(self, step: int) -> None:
         profiler = self._profiler
         assert profiler is not None

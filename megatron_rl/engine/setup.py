@@ -4,6 +4,7 @@ It finds the model, the adapter and the teacher that a config names, and checks 
 run with them. It loads no weights and does not import Megatron, so it also works on a login node.
 """
 
+import contextlib
 import enum
 import functools
 from collections.abc import Callable
@@ -139,8 +140,9 @@ def set_up(
 
 def _find_model(name: str, ranks: Ranks, weights: bool = True) -> ModelSource:
     """Have one rank on each node download a model while the others wait. All take one commit."""
+    is_local = ranks.on_all_ranks(Path(name).expanduser().is_dir)
     # The hub's client has its own timeouts, and may wait long for another job's download.
-    with waiting():
+    with contextlib.nullcontext() if is_local else waiting():
         commit = ranks.on_rank_zero(lambda: hub_commit(name))
         find = functools.partial(ModelSource.find, name, weights=weights, commit=commit)
         downloads = launcher.rank_info().local_rank == 0

@@ -63,7 +63,7 @@ class TrainEngine(Commandable):
         self._stack = contextlib.ExitStack()
 
     def close(self) -> None:
-        """Leave Megatron's process groups on this rank."""
+        """Let this rank's models be freed, and leave Megatron's process groups."""
         self._stack.close()
 
     @command
@@ -114,6 +114,8 @@ class TrainEngine(Commandable):
             setup.teacher,
             setup.adapter,
         )
+        for trainable in self._learner.trainables().values():
+            self._stack.callback(trainable.close)
         self._checkpointer.describe_base_model(self._starting_weights)
         del self._starting_weights  # It keeps the model's files open.
         return f"{local_device().type}: {setup.kernels}, {self._learner.policy.optimizer}"

@@ -16,8 +16,9 @@ from megatron_rl.runtime.errors import writing
 
 FORMAT_VERSION = 1
 _HEADER = f"{SAVED_HEADER}, format version {FORMAT_VERSION}\n"
-# The second serves where the first is the user's own file.
-_CONFIG, _CONFIG_BESIDE = "config.yaml", "config.resolved.yaml"
+_CONFIG = "config.yaml"
+# The run's settings are saved under this name if `config.yaml` is the user's own file.
+_CONFIG_BESIDE = "config.resolved.yaml"
 
 
 def saved_config(run_dir: Path) -> Path | None:

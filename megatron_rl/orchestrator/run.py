@@ -192,6 +192,7 @@ class Run:
         Nothing is saved if some ranks cannot be reached, or if a step's updates are partly made.
         The watchdog calls this on a thread of its own.
         """
+        self.engine.commands.reserve_for_this_thread()
         if self.engine.all_updates != self._updates_after_step:
             return
         with torch.cuda.device(self._gpu):  # Each thread has its own current GPU.

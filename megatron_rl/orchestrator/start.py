@@ -26,7 +26,7 @@ from megatron_rl.orchestrator.resuming import read_progress, warn_of_changes, wa
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.orchestrator.run_folder import check_output_dir, claimed
 from megatron_rl.orchestrator.samplers import start_sampler
-from megatron_rl.orchestrator.stopping import StopRequests
+from megatron_rl.orchestrator.stopping import StopRequests, start_of_job
 from megatron_rl.parallel.job import running_job
 from megatron_rl.parallel.signals import StopSignals
 from megatron_rl.parallel.watchdog import Watchdog
@@ -88,6 +88,7 @@ def start_run(
     """
     config = setup.config
     engine = objects.engine
+    stop_requests = StopRequests(config, objects.signals, start_of_job())
     rules = setup.packing_rules(torch.cuda.is_available())
 
     # The checks that take seconds come before the steps that can take many minutes.
@@ -136,7 +137,7 @@ def start_run(
         record=record,
         progress=progress,
         profiler=objects.profiler,
-        stop_requests=StopRequests(config, objects.signals),
+        stop_requests=stop_requests,
         side_files=side_files,
         data=data,
         step=step,

@@ -12,13 +12,19 @@ STOP_FILE = "STOP"
 
 
 class StopRequests:
-    """Watches for a signal, for a stop file in `output_dir`, and for `train.max_minutes`."""
+    """Watches for a signal, for a stop file in `output_dir`, and for `train.max_minutes`.
 
-    def __init__(self, config: Config, signals: StopSignals) -> None:
+    Args:
+        config: The run's config.
+        signals: Reports the signals that the ranks have received.
+        started: The time from which `train.max_minutes` counts, as `start_of_job` gives it.
+    """
+
+    def __init__(self, config: Config, signals: StopSignals, started: float) -> None:
         self._file = config.output_dir / STOP_FILE
         self._signals = signals
         minutes = config.train.max_minutes
-        self._deadline = None if minutes is None else _start_of_job() + 60 * minutes
+        self._deadline = None if minutes is None else started + 60 * minutes
         self._last_asked: float | None = None
         self._longest_step = 0.0
 
@@ -43,7 +49,7 @@ class StopRequests:
         self._file.unlink(missing_ok=True)
 
 
-def _start_of_job() -> float:
-    """A scheduler's limit counts from the start of the process, but a notebook may be days old."""
+def start_of_job() -> float:
+    """Return when this process started. A notebook may be days old, so there it is now."""
     is_interactive = not hasattr(sys.modules["__main__"], "__file__")
     return time.time() if is_interactive else psutil.Process().create_time()

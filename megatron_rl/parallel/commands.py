@@ -16,12 +16,14 @@ Example:
 
 import contextlib
 import functools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from megatron_rl.parallel.control import Control
 from megatron_rl.runtime.activity import note_progress, waiting
+from megatron_rl.runtime.errors import PeerError
 
 P = ParamSpec("P")
 Item = TypeVar("Item")
@@ -44,6 +46,8 @@ class Commands:
         self._targets: list[Commandable] = []
         self._is_in_command = False
         self._has_lost_step = False
+        self._local_failure: Exception | None = None
+        self._only_thread: threading.Thread | None = None
 
     @property
     def are_possible(self) -> bool:
@@ -61,7 +65,14 @@ class Commands:
         """
         if self.control.rank != 0:
             self._serve()
-            return self.control.on_rank_zero(program)
+            try:
+                return self.control.on_rank_zero(program)
+            except PeerError:
+                if self._local_failure is None:
+                    raise
+            # The failure began on this rank, which alone has its traceback.
+            self.control.shared_failure = self._local_failure
+            raise self._local_failure
         try:
             result = program()
         except Exception as error:
@@ -71,6 +82,19 @@ class Commands:
             raise
         self.control.broadcast(None)
         return self.control.on_rank_zero(lambda: result)
+
+    def reserve_for_this_thread(self) -> None:
+        """Let only the calling thread send commands from now on, because the job is ending.
+
+        Any other thread that then calls this or a command blocks until the process ends. So a stuck
+        main thread that wakes up cannot change the weights while another thread is saving them.
+        """
+        self._only_thread = self._only_thread or threading.current_thread()
+        self._block_other_threads()
+
+    def _block_other_threads(self) -> None:
+        if self._only_thread not in (None, threading.current_thread()):
+            threading.Event().wait()
 
     def _serve(self) -> None:
         while True:
@@ -85,11 +109,14 @@ class Commands:
                 # If every rank has raised, rank 0 decides what follows. It may still want to save.
                 if error is not self.control.shared_failure:
                     raise
+                if not isinstance(error, PeerError):
+                    self._local_failure = self._local_failure or error
 
     def _register(self, target: "Commandable") -> None:
         self._targets.append(target)
 
     def _send(self, target: "Commandable", method: str, *arguments: Any, **keywords: Any) -> None:
+        self._block_other_threads()
         assert self.control.rank == 0, f"only rank 0 may call {method}"
         assert self.are_possible, f"{method} was called while the ranks were not listening"
         with self._running():

@@ -68,7 +68,8 @@ def warn_of_empty_answers(answers: GoldAnswers, column: str, consequence: str) -
 
 
 def _warn_of_unparsable_answers(answers: GoldAnswers, name: str) -> None:
-    import_math_verify()  # This raises if the `math` extra is missing, and keeps the import off the clock.
+    # This raises if the `math` extra is missing, and keeps the import off the clock.
+    import_math_verify()
     stop_time = time.monotonic() + SECONDS_TO_TRY_ANSWERS
     tried = 0
     unparsable = []

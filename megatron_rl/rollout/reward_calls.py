@@ -9,12 +9,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from megatron_rl.rollout.reward_function import Response, RewardFunction
 from megatron_rl.rollout.reward_host import Score
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut
+from megatron_rl.runtime.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,7 @@ class StepCalls:
         self._split = "eval" if held_out else "train"
         self._groups: dict[int, list[_Slot]] = {}
         self._successes = 0
+        self._known_good_call: tuple[list[Any], Any, int, float] | None = None
         self._timeouts_in_a_row: list[CallTimedOut] = []
         self._logged_remedies: set[str] = set()
         self._logged_error = ""
@@ -217,9 +220,11 @@ class StepCalls:
         """
         responses = [slot.response for slot in slots]
         timeout = timeout or self.function.group_timeout
-        self._raise_if_stuck()
+        if self._known_good_call is None:
+            self._raise_if_stuck()
         async with self.function.pool.borrow() as worker:
-            self._raise_if_stuck()  # Other calls may have timed out while this one waited.
+            await self._check_for_life(worker)  # Other calls may have timed out during the wait.
+            self._raise_if_stuck()
             earlier_successes = self._successes
             try:
                 result = await self.function.call(worker, responses, self._state, seed, timeout)
@@ -229,10 +234,24 @@ class StepCalls:
                     self._timeouts_in_a_row.append(failure)
                 raise
         self._successes += 1
+        self._known_good_call = (responses, self._state, seed, timeout)
         self._timeouts_in_a_row.clear()
         for slot, score in zip(slots, result.scores, strict=True):
             slot.score = score
         return result.seconds
+
+    async def _check_for_life(self, worker: Worker) -> None:
+        """After several timeouts in a row, forget them if a call that worked still works.
+
+        Otherwise a few groups that hang the function would cost all later groups their rewards.
+        """
+        if self._known_good_call and len(self._timeouts_in_a_row) >= TIMEOUTS_TO_GIVE_UP:
+            try:
+                await self.function.call(worker, *self._known_good_call)
+            except CallFailed:
+                self._known_good_call = None
+                raise
+            self._timeouts_in_a_row.clear()
 
     def _raise_if_stuck(self) -> None:
         if len(self._timeouts_in_a_row) >= TIMEOUTS_TO_GIVE_UP:

@@ -1,7 +1,6 @@
 """One reward function as the trainer sees it: its worker processes, and its time limit."""
 
 import functools
-import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from megatron_rl.rollout.answer_checks import check_answers_for_built_in, warn_o
 from megatron_rl.rollout.reward_host import CallResult, RewardHost
 from megatron_rl.runtime.errors import CallTimedOut
 from megatron_rl.runtime.hooks import FailureTracker
+from megatron_rl.runtime.launcher import usable_cores
 from megatron_rl.runtime.worker import Worker, startup_timeout
 from megatron_rl.runtime.worker_pool import WorkerPool
 from megatron_rl.sources.prompt_rows import PromptRows
@@ -57,7 +57,7 @@ class RewardFunction:
         build = functools.partial(RewardHost, name, reward.spec("reward"), built_in)
         max_processes = MAX_PROCESSES if self.per_group else 1
         if self._is_built_in:  # Built-ins only compute, so more processes than cores cannot help.
-            max_processes = min(max_processes, os.cpu_count() or 1)
+            max_processes = min(max_processes, usable_cores())
         start_worker = functools.partial(Worker, f"the reward `{name}`", build)
         self.pool = WorkerPool(start_worker, max_processes)
 

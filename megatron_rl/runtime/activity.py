@@ -28,9 +28,10 @@ _COMPILER_MODULES = (
     "triton.compiler",
 )
 
-# Both are counted for each thread, by its identifier.
+# These are counted for each thread, by its identifier.
 _progress_notes = Counter[int]()
 _open_waits = Counter[int]()
+_open_computations = Counter[int]()
 
 
 def note_progress() -> None:
@@ -56,6 +57,17 @@ def waiting() -> Iterator[None]:
     finally:
         _open_waits[thread] -= 1
         note_progress()
+
+
+@contextlib.contextmanager
+def computing_on_cpu() -> Iterator[None]:
+    """Mark a block of long native work on the CPU, whose CPU time is progress even beside a GPU."""
+    thread = threading.get_ident()
+    _open_computations[thread] += 1
+    try:
+        yield
+    finally:
+        _open_computations[thread] -= 1
 
 
 def wait_for_result(future: Future[Result]) -> Result:
@@ -101,7 +113,8 @@ class ThreadActivity:
         self._last_signs = signs
         rates = [self._rate("bytes", self._process_bytes()) > LEAST_BYTES_PER_SECOND]
         compiling = _compiling_threads()
-        computing = compiling | ({self._native_id} if self._counts_cpu_time else set())
+        counts_cpu_time = self._counts_cpu_time or _open_computations[self._ident]
+        computing = compiling | ({self._native_id} if counts_cpu_time else set())
         if computing:
             seconds = self._thread_cpu_seconds(computing)
             seconds += self._children_cpu_seconds() if compiling else 0
@@ -132,7 +145,9 @@ class ThreadActivity:
         return ""
 
     def _process_bytes(self) -> int:
-        with contextlib.suppress(AttributeError, OSError):  # These counters need Linux.
+        import psutil
+
+        with contextlib.suppress(AttributeError, OSError, psutil.Error):  # This needs Linux.
             return self._process.io_counters().write_chars
         return 0
 

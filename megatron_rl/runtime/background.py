@@ -20,7 +20,7 @@ from megatron_rl.runtime.deadlines import Deadline
 from megatron_rl.runtime.errors import CallFailed
 from megatron_rl.runtime.imports import without_collection
 from megatron_rl.runtime.time_limit import StallPolicy, stall_policy
-from megatron_rl.runtime.worker import InProcess, Worker
+from megatron_rl.runtime.worker import InProcess, Worker, startup_timeout
 
 P = ParamSpec("P")
 Held = TypeVar("Held", covariant=True)
@@ -51,10 +51,11 @@ class Background:
         self._host: Worker | InProcess
         if has_own_process:
             self._host = Worker("the loader", _Objects, calls_servers=True)
-            self._host.call(_Objects.watch_main_thread, stall.seconds)
+            limit = startup_timeout(stall.seconds)
+            self._host.call(_Objects.watch_main_thread, stall.seconds, timeout=limit)
         else:
             self._host = InProcess(_Objects)
-        self._loop_thread = self._host.call(_Objects.loop_thread)
+            self._loop_thread = self._host.call(_Objects.loop_thread)
         threading.Thread(target=self._watch, daemon=True).start()
 
     @overload
@@ -68,8 +69,9 @@ class Background:
 
         If that object has a coroutine `close`, it is awaited when the background is closed.
         """
-        # Importing torch takes seconds, and would otherwise block the thread that reads messages.
-        self._host.call(_Objects.import_module, build.__module__)
+        if isinstance(self._host, Worker):
+            # Importing torch takes seconds, and would block the thread that reads messages.
+            self._host.call(_Objects.import_module, build.__module__)
         key = _Key(next(self._keys))
         self.result(self._submit(build, arguments, {}, key))
         return Handle(self, key)

@@ -18,6 +18,8 @@ from megatron_rl.runtime.supervisor import wait_for_parent_death
 
 # A rank that fails only because another rank has failed waits this long before it exits.
 ECHO_DELAY_SECONDS = 5
+# A failing process waits at most this long for its last message to be written.
+SECONDS_TO_PRINT = 10
 # A process of ours that starts ranks puts its process id in this environment variable.
 LAUNCHER_VARIABLE = "MEGATRON_RL_LAUNCHER"
 
@@ -91,6 +93,10 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
     cause = escape_control_codes(cause)
     if is_echo:
         time.sleep(ECHO_DELAY_SECONDS)
+    # The output may go to a full pipe or to the very disk that has blocked the run.
+    last_resort = threading.Timer(SECONDS_TO_PRINT, os._exit, [status])
+    last_resort.daemon = True
+    last_resort.start()
     # torchrun reads each rank's error file, and prints the earliest one last, as the root cause.
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if error_file:
@@ -98,12 +104,18 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
         content = {"message": {"message": cause, "extraInfo": details}}
         with contextlib.suppress(OSError):
             Path(error_file).write_text(json.dumps(content))
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
+    flushing = threading.Thread(target=_flush_stdout, daemon=True)
+    flushing.start()
+    flushing.join(SECONDS_TO_PRINT / 2)
     with contextlib.suppress(OSError):
         if not (is_echo and error_file):
             print(cause, file=sys.stderr, flush=True)
     os._exit(status)
+
+
+def _flush_stdout() -> None:
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
 
 
 def _packages_in(trace: TracebackType | None) -> list[str]:

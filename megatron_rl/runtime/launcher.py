@@ -84,7 +84,7 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
 
     # The ranks print their own errors. torchrun's long report of them would hide the cause.
     logging.disable(logging.ERROR)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // processes, 1)))
     # After Ctrl-C, the ranks finish their step and save. torchrun would give them only 30 s.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
@@ -118,3 +118,8 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
 def _message(failure: Any) -> str:
     """Return the error message that torchrun recorded for a failed rank."""
     return failure.message["message"] if isinstance(failure.message, dict) else failure.message
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on, which Slurm often limits."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -12,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -65,7 +66,11 @@ def _watch(parent: int, tick_seconds: float, ticks: int, cause: str) -> None:
         silent_ticks = 0 if has_input or _is_suspended(parent) else silent_ticks + 1
     os.kill(parent, _PRINT_STACKS)
     time.sleep(0.5)  # The stacks come first, so that the cause is the last line.
-    print(f"error: {cause}", file=sys.stderr, flush=True)
+    # Writing blocks if the output goes to a full pipe or to a disk that hangs.
+    message = f"error: {cause}\n".encode()
+    writing = threading.Thread(target=os.write, args=(_STDERR, message), daemon=True)
+    writing.start()
+    writing.join(5)
     os.kill(parent, signal.SIGKILL)
 
 

@@ -16,6 +16,7 @@ import torch._inductor.codecache
 
 import megatron_rl
 from megatron_rl import RunError
+from megatron_rl.checkpoint import torch_dist
 from megatron_rl.engine.learner import Learner
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.model.distributed.network import Network
@@ -152,6 +153,34 @@ def test_a_rank_that_stands_still_is_named_with_its_stack(fault, cause, is_saved
     assert said.endswith(f"error: {cause} for {TIMED_OUT}\n")
     assert re.search(rf"rank {fault[0]} was last at:\n(  .*\n)*.*in {fault[-1].__name__}", said)
     assert saved_checkpoints(config) == ["step_1"] * is_saved
+
+
+def _train_and_wake_up_during_the_rescue(config):
+    """The first write of metrics blocks until the rescue's save has begun, which is slow."""
+    save_has_begun = threading.Event()
+    write_blocks = torch_dist.write_blocks
+
+    def write_slowly(*arguments):
+        save_has_begun.set()
+        time.sleep(0.3)
+        return write_blocks(*arguments)
+
+    def append(record, metrics):
+        save_has_begun.wait()
+
+    def make_update(*_):
+        (config.output_dir / "updated").touch()
+
+    torch_dist.write_blocks = write_slowly
+    RunRecord.append = append
+    _train_with_fault(config, (0, Learner, "policy_gradient", make_update))
+
+
+def test_a_main_thread_that_wakes_up_during_the_rescue_cannot_change_the_weights(make_config):
+    config = make_config()
+    assert rank_errors(1, _train_and_wake_up_during_the_rescue, config) == [None]
+    assert saved_checkpoints(config) == ["step_1"]
+    assert not (config.output_dir / "updated").exists()
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,9 +1,12 @@
 """Tests of complete training runs: their sampling, metrics and files, and how errors end them."""
 
+import gc
 import json
 import math
+import os
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megatron_rl
 from megatron_rl.algorithms.objective import Objective
+from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.model.distributed.network import Network
 from tests.support.compare import assert_tensors_match
@@ -288,3 +292,37 @@ def test_steps_without_a_learning_signal_get_a_warning(tiny_model, prompts, tmp_
         1, _train_and_collect_warnings, sampling_config(tiny_model(), prompts, tmp_path, **changes)
     )
     assert warnings.count("no learning signal for 5 steps") == 1
+
+
+def _threads_and_models_after_each_run(configs):
+    counts = []
+    for config in configs:
+        megatron_rl.train(config)
+        gc.collect()
+        models = sum(type(item) is Network for item in gc.get_objects())
+        counts.append((psutil.Process().num_threads(), models))
+    return counts
+
+
+def test_a_run_frees_its_model_and_its_process_groups(tiny_model, rollout_file, tmp_path):
+    """A run has about 20 process groups, each with three threads. Megatron keeps the last few."""
+    inputs = (tiny_model("qwen3_moe"), rollout_file("single_turn", "qwen3_moe"))
+    configs = [file_config(*inputs, tmp_path / name, train={"steps": 1}) for name in "abc"]
+    (counts,) = run_ranks(1, _threads_and_models_after_each_run, configs)
+    assert [models for _, models in counts] == [0, 0, 0]
+    assert counts[-1][0] < counts[0][0] + 20
+
+
+def _train_with_unreadable_weights_on_rank_1(config):
+    if os.environ["RANK"] == "1":
+        Safetensors.read = mock.Mock(side_effect=KeyError("rank 1's own error"))
+    megatron_rl.train(config)
+
+
+def test_the_rank_that_fails_within_a_command_raises_its_own_error(
+    tiny_model, rollout_file, tmp_path
+):
+    config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path)
+    first, second = rank_errors(2, _train_with_unreadable_weights_on_rank_1, config)
+    assert str(first) == 'rank 1 failed: KeyError: "rank 1\'s own error"'
+    assert isinstance(second, KeyError)

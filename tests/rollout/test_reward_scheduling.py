@@ -243,3 +243,13 @@ def test_per_group_is_saved_with_the_config_and_is_not_passed_to_the_function():
     assert reward.per_group
     assert reward.options == {"model": "small"}
     assert reward.model_dump(mode="json") == written
+
+
+def test_several_groups_in_a_row_that_hang_a_reward_do_not_cost_the_later_groups(
+    sample, monkeypatch
+):
+    monkeypatch.setattr(reward_function, "MAX_PROCESSES", 1)
+    rows = rows_with("how", ["works", "hangs", "hangs", "hangs", "works", "works"])
+    with sample.open({"own:fails": {"per_group": True}}, rows=rows, hook_timeout=0.5) as generator:
+        metrics = reward_metrics(sample_step(generator, 6).groups)
+    assert metrics["reward_failures"] == 3 * 4

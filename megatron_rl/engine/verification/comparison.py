@@ -24,6 +24,7 @@ from megatron_rl.model.lora.adapter import Adapter, Lora
 from megatron_rl.model.weights import Block, NamedTensors
 from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.world import local_device
+from megatron_rl.runtime.activity import computing_on_cpu
 
 
 class Subject(NamedTuple):
@@ -98,11 +99,11 @@ def compare(config: Config, subject: Subject, control: Control, criteria: Criter
     learner = Learner(config, objective, model, kernels, weights, control, adapter=adapter)
 
     @functools.cache
-    def judge() -> GradientChecker:
+    def checker() -> GradientChecker:
         """Only rank 0 calls this."""
         return GradientChecker(config, model, adapter, folder, control.size, criteria)
 
-    (update,) = to_device(control.scatter(lambda: judge().replica_batches()))
+    (update,) = to_device(control.scatter(lambda: checker().replica_batches()))
     update.has_old_logprobs = "old_logprobs" in update.batches[0].columns
     with routes.record_choices(
         learner.policy.network.stages, update.batches, control.replica
@@ -111,11 +112,12 @@ def compare(config: Config, subject: Subject, control: Control, criteria: Criter
     is_busy = control.replica < criteria.busy_replicas
     # The other ranks wait for the reference in a gloo collective, which has no short timeout.
     all_choices = control.gather(choices if is_busy else [])
-    control.on_rank_zero(lambda: judge().compute_reference(all_choices))
+    with computing_on_cpu():
+        control.on_rank_zero(lambda: checker().compute_reference(all_choices))
     gradients = list(_gradients_on_host(learner.policy, control))
-    control.on_rank_zero(lambda: judge().compare_gradients(iter(gradients)))
+    control.on_rank_zero(lambda: checker().compare_gradients(iter(gradients)))
     learner.policy.close()
-    return control.on_rank_zero(lambda: judge().report(gradient))
+    return control.on_rank_zero(lambda: checker().report(gradient))
 
 
 def _gradients_on_host(policy: Trainable, control: Control) -> NamedTensors:

@@ -34,7 +34,7 @@ class TargetScores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     logprobs_as_sampled: Tensor
-    """`logprobs_as_sampled` holds the logprobs among the ids that the sampling mask allows, if any."""
+    """The logprobs, normalised over the ids that the sampling mask allows if there is one."""
     with_ends_merged: Tensor
     """`with_ends_merged` is `logprobs`, detached, with all end tokens counted as one token."""
 

@@ -103,7 +103,7 @@ def _state_blocks(trainables: Trainables, main_only: bool) -> list[Block]:
 def _refuse_another_adapter(
     folder: Path, saved: Mapping[str, Any] | None, current: Lora | None
 ) -> None:
-    """A saved adapter's tensors only make sense with the same matrices, ranks and scales."""
+    """Refuse a checkpoint whose adapter has other matrices, ranks or scales than the config's."""
 
     def describe_modules(lora: Lora | None) -> dict[str, str]:
         sizes = lora.modules.items() if lora else ()

@@ -57,7 +57,7 @@ class PlannedRanks:
 
 
 class Purpose(enum.Enum):
-    """What a set-up is for, which decides the parts of the config that count."""
+    """The use to which `set_up` is put, which decides the parts of the config that it checks."""
 
     TRAINING = enum.auto()
     VERIFYING = enum.auto()

@@ -12,7 +12,7 @@ from megatron_rl.runtime.errors import UserError
 
 
 class TeacherLimits(NamedTuple):
-    """What the loader must know about a teacher, in order to give it only samples it can read."""
+    """A teacher's vocabulary size, context length and end tokens, which samples must respect."""
 
     vocab: int
     context: int | None

@@ -31,7 +31,7 @@ from megatron_rl.parallel.world import local_device, model_parallel
 
 
 class Role(enum.Enum):
-    """Which of a run's two trainable models a call is for."""
+    """The choice between a run's two trainable models: the policy, and PPO's critic."""
 
     POLICY = enum.auto()
     CRITIC = enum.auto()

@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 
 
 class Place(NamedTuple):
-    """A place in the data, with what follows from it."""
+    """A run's place in its data: the cursor's state, and how much of the data is used up."""
 
     cursor: CursorState
     epoch: float
@@ -106,7 +106,7 @@ class Feed(abc.ABC):
 
     @functools.cached_property
     def _cursor(self) -> DataCursor:
-        """It is made on first use, since `limit_length` can still change the data until then."""
+        """Create the cursor on first use, since `limit_length` can change the data until then."""
         sizes = self._sizes()
         state = state_from_checkpoint(self._resumed, sizes) if self._resumed else None
         from_files = self._config.rollout.path is not None

@@ -1,4 +1,4 @@
-"""What a run reads from its checkpoint when it resumes, and what it tells the user about it."""
+"""Read a checkpoint's progress for a resume, and warn of changed settings and lost steps."""
 
 import logging
 from pathlib import Path

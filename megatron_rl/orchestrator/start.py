@@ -66,7 +66,7 @@ def train(config: Config) -> list[dict[str, float | None]]:
 def _orchestrate(
     setup: Setup, objects: RankObjects, watchdog: Watchdog, stack: contextlib.ExitStack
 ) -> list[dict[str, float | None]]:
-    """This is all that rank 0 does while the other ranks wait for its commands."""
+    """Start the run and train it on rank 0, while the other ranks wait for its commands."""
     run = start_run(setup, objects, watchdog, stack)
     watchdog.rescue = run.rescue
     try:

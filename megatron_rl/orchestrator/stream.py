@@ -55,10 +55,10 @@ class StepBatch:
 
 
 class TokenizerFacts(NamedTuple):
-    """How the data and the teacher have changed the way in which this run reads text."""
+    """The changes that the data and the teacher have made to the run's tokenizer settings."""
 
     end_ids: list[int]
-    """In distillation, the tokens that all count as the same end of a response."""
+    """These tokens all count as the same end of a response, in a run with a teacher."""
     extended_template: str | None
     """The chat template that shows the tools of SFT rows, if the run's own ignores them."""
 
@@ -208,7 +208,7 @@ class Stream:
         return batch
 
     def _needs_rewards(self) -> bool:
-        """With a teacher, rewards are optional. If the run has any, a missing one is a fault."""
+        """Return whether a sample needs a reward. With a teacher, only if others have one."""
         config = self._config
         if config.distillation.teacher and config.advantage.estimator != "given":
             return self.feed.has_rewards

@@ -1,4 +1,4 @@
-"""Which rank computes each token's loss, and how the ranks' sums become one gradient.
+"""Assign each token's loss to one rank, and turn the ranks' sums into one gradient.
 
 Tensor parallelism (TP) and context parallelism (CP) split a micro-batch's positions into sequence
 shards. Exactly one rank of the last pipeline stage owns each token: it alone adds that token to the

@@ -37,7 +37,7 @@ TICKS_OF_DELAY = 3
 
 
 class _Heartbeat(NamedTuple):
-    """What a rank publishes at every tick."""
+    """The report of its progress that each rank's watchdog writes to the job's store regularly."""
 
     number: int = 0
     moves: int = 0

@@ -26,7 +26,7 @@ LEAST_SECONDS_TO_IMPORT = 30.0
 
 
 class StallPolicy(NamedTuple):
-    """What a process does about users' code that does not return."""
+    """The rule by which a process deals with a call of users' code that does not return."""
 
     seconds: float
     """The value of `train.stall_timeout`. No call may take longer than this."""

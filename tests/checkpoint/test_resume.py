@@ -272,7 +272,8 @@ def _flip_a_bit(path):
     ],
 )
 def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, settings, capfd):
-    unbroken, resumed = settings("a"), settings("b")
+    unbroken = settings("a")
+    resumed = settings("b")
     train(2, unbroken)
     run_ranks(2, _train_until, 4, _stop_file, resumed)
     damage(resumed.output_dir / "checkpoints" / "step_4" / name)

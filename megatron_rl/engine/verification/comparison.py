@@ -1,4 +1,4 @@
-"""Send one batch through a run's layout, kernels and loss, and compare it with the reference."""
+"""Compare one batch's gradient, in a run's layout and kernels, with a float64 reference's."""
 
 import contextlib
 import functools

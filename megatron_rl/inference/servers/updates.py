@@ -185,7 +185,7 @@ class Updates:
         return [member.server.url for member in members if member.state is State.RETIRED]
 
     async def _takes_adapter(self, member: Member) -> bool:
-        """Also check the base model: another one could be too close for the probe to notice."""
+        """Return whether a server supports the adapter, and has loaded the same base model."""
         assert self._adapter is not None
         lora, model_paths = self._adapter
         dialect = self._dialect

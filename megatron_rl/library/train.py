@@ -115,7 +115,10 @@ def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
 
 
 def _held_out(eval_data: Any) -> Any:
-    """A `DatasetDict` with a `train` split is one data set, of which the test split is taken."""
+    """Turn `eval_data` into a value for `data.eval_path`: one set, or several by name.
+
+    A `DatasetDict` with a `train` split counts as one set, of which the test split is used.
+    """
     if not isinstance(eval_data, Mapping) or (is_dataset(eval_data) and "train" in eval_data):
         return _source(eval_data, "eval_data")
     return {name: _source(rows, f"eval_data[{name!r}]") for name, rows in eval_data.items()}

@@ -225,7 +225,7 @@ def _is_multiple(step: int, every: int) -> bool:
 
 @contextlib.contextmanager
 def _warning_on_failure() -> Iterator[None]:
-    """Keep a failed rescue from hiding the error that made it necessary."""
+    """Log an error in the block as a warning, so that it cannot hide the run's first error."""
     try:
         yield
     except Exception as error:

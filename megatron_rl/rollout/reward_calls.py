@@ -241,8 +241,9 @@ class StepCalls:
         return result.seconds
 
     async def _check_for_life(self, worker: Worker) -> None:
-        """After several timeouts in a row, forget them if a call that worked still works.
+        """Find out whether a reward function that has timed out several times in a row still works.
 
+        It is given responses that it scored earlier, and the timeouts are forgotten if it succeeds.
         Otherwise a few groups that hang the function would cost all later groups their rewards.
         """
         if self._known_good_call and len(self._timeouts_in_a_row) >= TIMEOUTS_TO_GIVE_UP:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from megatron_rl.inference.embedded.replicas import check_room
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import megatron_rl
@@ -14,6 +13,7 @@ from megatron_rl.engine.verification.reference import load_reference, score
 from megatron_rl.inference.embedded import decoder as decoding
 from megatron_rl.inference.embedded import sampling
 from megatron_rl.inference.embedded.blocks import Piece, blocks_of
+from megatron_rl.inference.embedded.sampler import check_room
 from megatron_rl.inference.engine import Request
 from megatron_rl.model.architecture import Architecture
 from tests.support import models

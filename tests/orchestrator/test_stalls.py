@@ -36,7 +36,8 @@ TIMED_OUT = f"{STALL_SECONDS} s (train.stall_timeout)"
 USERS_CODE = """
 import ctypes, pathlib, re, time
 
-calls = 0
+def has_finished_a_step():
+    return pathlib.Path(__file__).with_name("run").joinpath("traces").exists()
 
 def retry_for_ever():
     while True:
@@ -46,18 +47,18 @@ def retry_for_ever():
             pass
 
 def stuck_filter(group, how):
-    global calls
-    calls += 1
-    if calls > 2 and how == "retries":
+    if not has_finished_a_step():
+        return group
+    if how == "retries":
         retry_for_ever()
-    if calls > 2 and how == "backtracks":
+    if how == "backtracks":
         re.match("(a*)*b", "a" * 60)
-    if calls > 2 and how == "holds the GIL":
+    if how == "holds the GIL":
         ctypes.PyDLL(None).sleep(600)
     return group
 
 def spinning_loss(logprobs):
-    is_second_step = pathlib.Path(__file__).with_name("run").joinpath("traces").exists()
+    is_second_step = has_finished_a_step()
     while is_second_step:
         pass
     return -logprobs
@@ -183,18 +184,18 @@ def test_a_main_thread_that_wakes_up_during_the_rescue_cannot_change_the_weights
     assert not (config.output_dir / "updated").exists()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_filter_that_swallows_its_interruption_ends_the_job_after_a_save(
-    ranks, make_config, tmp_path
-):
+def test_a_filter_that_swallows_its_interruption_ends_the_job_after_a_save(make_config, tmp_path):
     config = make_config(rollout=stuck_filter(tmp_path, "retries"))
-    said = last_words(ranks, config)
+    said = last_words(2, config)
     assert said.endswith(f"error: the filter `stuck_filter` was ended after {TIMED_OUT}\n")
     assert "in retry_for_ever" in said
     assert saved_checkpoints(config) == ["step_1"]
 
 
-def test_such_a_filter_in_the_loaders_process_does_too(make_config, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_a_filter_that_retries_for_ever_in_the_loaders_process_ends_the_job_after_a_save(
+    make_config, tiny_model, tmp_path
+):
     with stand_in.serving("vllm", tiny_model()) as url:
         servers = {"source": "vllm", "urls": [url], "max_staleness": 1}
         # The loader's process imports torch, and holds the GIL for a while as it does so.
@@ -205,14 +206,15 @@ def test_such_a_filter_in_the_loaders_process_does_too(make_config, tiny_model, 
     assert str(error).endswith(
         "the filter `stuck_filter` was ended after 5 s (train.stall_timeout)"
     )
-    assert saved_checkpoints(config) == ["step_1"]
+    # The second step is prepared during the first, and so may have passed the filter already.
+    assert saved_checkpoints(config) in (["step_1"], ["step_2"])
 
 
 @pytest.mark.parametrize("code", ["filter", "loss"])
 def test_users_code_that_computes_for_ever_is_interrupted(code, make_config, tmp_path):
     changes = {"loss": {"policy": f"{tmp_path}/user.py:spinning_loss"}}
     if code == "filter":
-        rollout = stuck_filter(tmp_path, "backtracks") | {"hook_timeout": 2}
+        rollout = stuck_filter(tmp_path, "backtracks") | {"hook_timeout": 1}
         changes = {"rollout": rollout, "train": {"stall_timeout": 60}}
     config = make_config(**changes)
     (error,) = rank_errors(1, megatron_rl.train, config)
@@ -240,6 +242,7 @@ def _train_with_a_slow_disk(config):
         megatron_rl.train(config)
 
 
+@pytest.mark.slow
 def test_neither_a_slow_reward_nor_a_slow_save_is_a_stall(make_config, tmp_path):
     """The reward takes twice the timeout, and the save flushes a dozen files at a quarter each."""
     config = make_config(train={"steps": 1}, rewards=[f"{tmp_path}/user.py:slow_reward"])

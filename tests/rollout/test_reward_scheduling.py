@@ -251,5 +251,5 @@ def test_several_groups_in_a_row_that_hang_a_reward_do_not_cost_the_later_groups
     monkeypatch.setattr(reward_function, "MAX_PROCESSES", 1)
     rows = rows_with("how", ["works", "hangs", "hangs", "hangs", "works", "works"])
     with sample.open({"own:fails": {"per_group": True}}, rows=rows, hook_timeout=0.5) as generator:
-        metrics = reward_metrics(sample_step(generator, 6).groups)
-    assert metrics["reward_failures"] == 3 * 4
+        groups = sample_step(generator, 6)
+    assert all_rewards(groups) == [1] * 4 + [None] * 12 + [1] * 8

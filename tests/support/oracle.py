@@ -237,7 +237,7 @@ class _Oracle:
         }
         if self.teacher:
             gaps = [
-                example.old_whole - example.teacher
+                example.old_full_vocab - example.teacher
                 for examples in examples_by_update
                 for example in examples
             ]

@@ -222,7 +222,9 @@ class GradientChecker:
 def _logprob_columns(example: Example) -> dict[str, np.ndarray]:
     """Return an example's made-up logprobs, as the columns that the ranks read."""
     sample = example.sample
-    logprobs = {name: getattr(example, name) for name in ("old", "old_whole", "ref", "teacher")}
+    logprobs = {
+        name: getattr(example, name) for name in ("old", "old_full_vocab", "ref", "teacher")
+    }
     if sample.rollout_logprobs is not None:
         logprobs["rollout"] = sample.rollout_logprobs[sample.trainable]
     return {

@@ -160,7 +160,7 @@ class Example:
             stands for the model's current logprobs.
         ref: The logprobs of the KL term's reference model, if there is one.
         teacher: The logprobs of the distillation teacher, if there is one.
-        old_whole: The logprobs of the same policy as `old`, but over the whole vocabulary.
+        old_full_vocab: The logprobs of the same policy as `old`, but over the whole vocabulary.
     """
 
     sample: Sample
@@ -168,7 +168,7 @@ class Example:
     old: Tensor | None = None
     ref: Tensor | None = None
     teacher: Tensor | None = None
-    old_whole: Tensor | None = None
+    old_full_vocab: Tensor | None = None
 
 
 @dataclass
@@ -305,7 +305,9 @@ def _token_losses(model: Any, example: Example, config: Config) -> Outcome:
     old = logprobs.detach() if example.old is None else example.old
     advantages = example.advantages
     if example.teacher is not None:
-        student = unmasked_logprobs.detach() if example.old_whole is None else example.old_whole
+        student = (
+            unmasked_logprobs.detach() if example.old_full_vocab is None else example.old_full_vocab
+        )
         advantages = advantages + config.distillation.coef * (example.teacher - student)
     rollout = _rollout_logprobs(sample, old)
     rho = (old - rollout).clamp(-20, 20).exp()

@@ -222,7 +222,7 @@ def add_logprobs(
         example.teacher = with_noise(unmasked, 0.5) if config.distillation.teacher else None
         if off_policy:
             example.old = with_noise(masked, 0.2)
-            example.old_whole = with_noise(unmasked, 0.2)
+            example.old_full_vocab = with_noise(unmasked, 0.2)
             # Every other sample is close enough to the old policy for a sequence mask to keep it.
             std = 0.2 if number % 2 else 1e-4
             sample.rollout_logprobs = np.zeros(len(sample.response_ids))

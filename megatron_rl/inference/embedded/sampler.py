@@ -16,6 +16,7 @@ from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.inference.embedded.engine import EmbeddedEngine
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.sampler import Sampler, WeightSource
+from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import NamedTensors
 from megatron_rl.parallel.commands import Commandable, Commands, command
 from megatron_rl.parallel.control import LONGEST_WAIT
@@ -97,7 +98,7 @@ class RankDecoders(Commandable):
         dtype = setup.kernels.dtype
         weight_bytes = setup.model.parameter_count * dtype.itemsize
         memory: float = _memory_of(device)
-        control.on_rank_zero(lambda: _check_room(weight_bytes, memory))
+        control.on_rank_zero(lambda: check_room(setup.model, dtype, device))
         if device.type == "cpu":  # The ranks of a node share its memory.
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", control.size))
             memory /= min(ranks_here, len(control.replicas))
@@ -180,7 +181,10 @@ class RankDecoders(Commandable):
         return await asyncio.wrap_future(self._threads[rank].submit(exchange))
 
 
-def _check_room(weight_bytes: int, memory: float) -> None:
+def check_room(model: Architecture, dtype: torch.dtype, device: torch.device) -> None:
+    """Raise a `UserError` if a whole copy of the model does not fit beside the trainer."""
+    weight_bytes = model.parameter_count * dtype.itemsize
+    memory = _memory_of(device)
     if weight_bytes > WEIGHTS_SHARE * memory:
         raise UserError(
             f"the embedded engine holds the whole model, {weight_bytes / 1e9:.1f} GB, beside the "

@@ -85,7 +85,7 @@ class Background:
         self._host.wait(*futures)
 
     def result(self, future: Future[Result]) -> Result:
-        """Wait for a future as `wait` does, and return its result."""
+        """Return a future's result, and do the background's blocking work while waiting for it."""
         self.wait(future)
         return future.result()
 

@@ -35,26 +35,25 @@ def _expected_gradient(folder):
     return Architecture.read(folder).storage.views(gradients)
 
 
+# Each batch is a number of copies of one row, the tokens of a micro-batch, and the reduction.
+# A row takes 7 tokens. With one copy, the second of two replicas has nothing to train on.
+BATCHES = [(1, 7, "token_mean"), (4, 14, "sequence_mean")]
+FURTHER_BATCHES = [(4, 7, "token_mean"), (4, 100, "token_mean")]
+
+
 @pytest.mark.parametrize(
-    ("ranks", "layout"),
+    ("ranks", "layout", "batches"),
     [
-        (1, {}),
-        (2, {"tensor": 2, "recompute": "full"}),
-        (2, {"expert": 2}),
-        (4, {"context": 2, "pipeline": 2, "expert": 2}),
+        (1, {}, BATCHES + FURTHER_BATCHES),
+        (2, {"tensor": 2, "recompute": "full"}, [(4, 14, "token_mean")]),
+        (2, {"expert": 2}, BATCHES),
+        (4, {"context": 2, "pipeline": 2, "expert": 2}, BATCHES),
     ],
 )
 def test_the_gradient_does_not_grow_with_tokens_micro_batches_or_ranks(
-    ranks, layout, tiny_model, tmp_path
+    ranks, layout, batches, tiny_model, tmp_path
 ):
     row = {"prompt_ids": PROMPT, "response_ids": RESPONSE, "reward": 1}
-    # Each case is a number of copies of the row, the tokens of a micro-batch, and the reduction.
-    cases = [
-        (1, 7, "token_mean"),
-        (4, 7, "token_mean"),
-        (4, 100, "token_mean"),
-        (4, 7, "sequence_mean"),
-    ]
     configs = [
         file_config(
             tiny_model("qwen3_moe"),
@@ -65,7 +64,7 @@ def test_the_gradient_does_not_grow_with_tokens_micro_batches_or_ranks(
             loss={"moe_aux_coef": COEFFICIENT, "reduction": reduction},
             train={"share_prefixes": False, "micro_batch_tokens": budget},
         )
-        for number, (copies, budget, reduction) in enumerate(cases)
+        for number, (copies, budget, reduction) in enumerate(batches)
     ]
     expected = _expected_gradient(tiny_model("qwen3_moe"))
     assert expected["model.layers.1.mlp.gate.weight"].norm() > 0

@@ -1,30 +1,13 @@
-"""Each tiny model matches Transformers on one rank, and an unsupported config field is refused."""
+"""An unsupported field in a model's config is refused, and an unknown one gets a warning."""
 
 import json
 import logging
 
 import pytest
-import torch
 
-from megatron_rl.engine.verification.reference import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
 from tests.support import models
-from tests.support.compare import check_runs
-from tests.support.runs import file_config
-
-
-@pytest.mark.parametrize("design", models.DESIGNS)
-def test_logprobs_gradients_and_the_export_match_transformers(
-    design, tiny_model, rollout_file, tmp_path
-):
-    """The logprobs are compared through the metrics `is_ratio_min` and `is_ratio_max`."""
-    inputs = (tiny_model(design), rollout_file("single_turn", design))
-    (history,) = check_runs(1, file_config(*inputs, tmp_path, train={"steps": 1}))
-    exported = load_reference(tmp_path / "hf")
-    assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
-    assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
-    assert Architecture.read(tiny_model(design)).parameter_count == exported.num_parameters()
 
 
 def _read_with(folder, design, **fields):

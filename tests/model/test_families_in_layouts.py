@@ -1,4 +1,4 @@
-"""Every model family matches Transformers in float64 under each kind of parallelism, and with LoRA.
+"""Every model family matches Transformers in float64 on one rank, in parallel, and with LoRA.
 
 The README's table of models is checked against what these runs really used.
 """
@@ -6,8 +6,10 @@ The README's table of models is checked against what these runs really used.
 import functools
 
 import pytest
+import torch
 
 from megatron_rl.config import ParallelConfig
+from megatron_rl.engine.verification.reference import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.families import FAMILIES
 from megatron_rl.model.layout import check_layout
@@ -16,7 +18,7 @@ from tests.support import faults, models
 from tests.support.commands import ROOT
 from tests.support.compare import assert_matches_oracle, check_runs
 from tests.support.ranks import run_ranks
-from tests.support.runs import file_config
+from tests.support.runs import file_config, merge
 
 # Both layouts take four ranks. A dense model has no experts to split, so its pipeline layout uses
 # the spare ranks for tensor parallelism without sequence parallelism.
@@ -25,9 +27,7 @@ PIPELINED = {"pipeline": 2, "recompute": "full"}
 DENSE_LAYOUTS = {"sharded": SHARDED, "pipelined": PIPELINED | {"tensor": 2, "sequence": False}}
 MOE_LAYOUTS = {"sharded": SHARDED | {"expert": 2}, "pipelined": PIPELINED | {"expert": 2}}
 
-# Each run is a layout's name, and whether it trains a LoRA adapter. The first six families are
-# built from the same layers, so they divide the four combinations among them. A family with its
-# own layers runs all four.
+# Each run is a layout's name, and whether it trains a LoRA adapter.
 LORA_PIPELINED = [("sharded", False), ("pipelined", True)]
 LORA_SHARDED = [("sharded", True), ("pipelined", False)]
 RUNS_BY_DESIGN = {
@@ -37,13 +37,23 @@ RUNS_BY_DESIGN = {
     "qwen2": LORA_PIPELINED,
     "qwen3": LORA_SHARDED,
     "qwen3_moe": LORA_PIPELINED,
-    "qwen3_5": LORA_PIPELINED + LORA_SHARDED,
-    "qwen3_5_moe": LORA_PIPELINED + LORA_SHARDED,
-    "glm4_moe": LORA_PIPELINED + LORA_SHARDED,
-    "deepseek_v3": LORA_PIPELINED + LORA_SHARDED,
-    "gpt_oss": LORA_PIPELINED + LORA_SHARDED,
-    "gemma3": LORA_PIPELINED + LORA_SHARDED,
+    "qwen3_5": LORA_SHARDED,
+    "qwen3_5_moe": LORA_PIPELINED,
+    "glm4_moe": LORA_SHARDED,
+    "deepseek_v3": LORA_PIPELINED,
+    "gpt_oss": LORA_PIPELINED,
+    "gemma3": LORA_PIPELINED,
 }
+# The other six families are built from the same layers, so together they cover all four
+# combinations of a layout and LoRA. Each of these runs its remaining two in a slow test.
+DESIGNS_WITH_SPECIAL_LAYERS = [
+    "qwen3_5",
+    "qwen3_5_moe",
+    "glm4_moe",
+    "deepseek_v3",
+    "gpt_oss",
+    "gemma3",
+]
 
 # For each column of the README's table: whether a finished run used that feature.
 COLUMNS = {
@@ -79,12 +89,20 @@ def make_config(tiny_model, tiny_adapter, rollout_file, tmp_path_factory):
 def checked_runs(make_config):
     """Return a function that trains a design's runs once, and checks them against the oracle."""
 
+    # Only the pipeline needs several micro-batches.
+    tokens = {"sharded": 4096, "pipelined": 64}
+
     @functools.cache
     def check(design):
         layouts = _layouts_of(design)
-        train = {"steps": 2, "micro_batch_tokens": 64}
         configs = [
-            make_config(design, "single_turn", has_lora, parallel=layouts[layout], train=train)
+            make_config(
+                design,
+                "single_turn",
+                has_lora,
+                parallel=layouts[layout],
+                train={"steps": 1, "micro_batch_tokens": tokens[layout]},
+            )
             for layout, has_lora in RUNS_BY_DESIGN[design]
         ]
         return check_runs(4, *configs)
@@ -92,10 +110,35 @@ def checked_runs(make_config):
     return check
 
 
+@pytest.mark.parametrize("design", models.DESIGNS)
+def test_logprobs_gradients_and_the_export_match_transformers_on_one_rank(
+    design, make_config, tiny_model
+):
+    """The logprobs are compared through the metrics `is_ratio_min` and `is_ratio_max`."""
+    config = make_config(design, "single_turn", has_lora=False, train={"steps": 1})
+    (history,) = check_runs(1, config)
+    exported = load_reference(config.output_dir / "hf")
+    assert exported.get_input_embeddings().weight.shape[0] == models.VOCAB
+    assert torch.equal(exported.model.norm.weight.float(), history.weights["model.norm.weight"])
+    assert Architecture.read(tiny_model(design)).parameter_count == exported.num_parameters()
+
+
 @pytest.mark.parametrize("design", RUNS_BY_DESIGN)
 def test_every_gradient_is_transformers(design, checked_runs):
     """The responses of a group branch from one another, and one is a prefix of another."""
     assert len(checked_runs(design)) == len(RUNS_BY_DESIGN[design])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("design", DESIGNS_WITH_SPECIAL_LAYERS)
+def test_two_updates_match_transformers_with_lora_in_the_other_layout(design, make_config):
+    layouts = _layouts_of(design)
+    train = {"steps": 2, "micro_batch_tokens": 64}
+    configs = [
+        make_config(design, "single_turn", not has_lora, parallel=layouts[layout], train=train)
+        for layout, has_lora in RUNS_BY_DESIGN[design]
+    ]
+    check_runs(4, *configs)
 
 
 def test_the_readme_table_shows_exactly_what_the_passing_runs_used(checked_runs):
@@ -136,12 +179,15 @@ def test_critics_and_replayed_routes_match_the_oracle(
     design, has_lora, layout, changes, make_config
 ):
     """With LoRA the reference model shares the policy's routers, but must not replay routes."""
-    check_runs(2, make_config(design, "replayed", has_lora, parallel=layout, **changes))
+    # A value head starts at zero, so the critic's layers get a gradient only in the second step.
+    two_small_steps = {"rollout": {"groups_per_step": 2}, "train": {"steps": 2}}
+    settings = merge(changes, two_small_steps)
+    check_runs(2, make_config(design, "replayed", has_lora, parallel=layout, **settings))
 
 
 @pytest.mark.parametrize("fault", faults.RECURRENT_LAYER_FAULTS)
 def test_a_planted_leak_between_sibling_branches_is_caught(fault, make_config):
-    config = make_config("qwen3_5", "single_turn", has_lora=False, train={"steps": 2})
+    config = make_config("qwen3_5", "single_turn", has_lora=False, train={"steps": 1})
     (history,) = run_ranks(1, faults.train_with_fault, fault, config)
     with pytest.raises(AssertionError, match="gradients of update 1"):
         assert_matches_oracle(history, config)

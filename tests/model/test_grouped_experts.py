@@ -14,7 +14,7 @@ from megatron_rl.model.layers.experts import grouped_linear
 from megatron_rl.parallel.world import joined_job
 from tests.support import models, rollouts
 from tests.support.compare import assert_matches_oracle
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import file_config, train_watched
 
 
@@ -65,6 +65,7 @@ def test_grouped_linear_matches_per_row_products_also_with_idle_experts(ends, ou
     )
 
 
+@reuses_ranks
 def _train_the_last_with_megatrons_dispatcher(*configs):
     """Train each config, the last one with Megatron's all-to-all dispatcher instead of ours.
 
@@ -92,7 +93,7 @@ def test_experts_sliced_by_tensor_parallelism_train_as_in_float64(tmp_path):
             tmp_path / name,
             model=changes,
             parallel={"tensor": 2, "expert": 2},
-            train={"steps": 2, "micro_batch_tokens": 64},
+            train={"steps": 1, "micro_batch_tokens": 64},
         )
         for name, changes in settings.items()
     ]

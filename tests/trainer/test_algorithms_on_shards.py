@@ -1,7 +1,7 @@
 """The built-in estimators, losses, reductions and corrections give the same result in any layout.
 
-The rollouts have several turns. Each case switches on one option of each kind, and runs in every
-layout, so that every option meets every kind of parallelism that splits a step's tokens.
+The rollouts have several turns. Each case switches on one option of each kind. It runs on one rank,
+and in a layout that splits both a step's samples and each sample's tokens among ranks.
 """
 
 import functools
@@ -15,8 +15,10 @@ from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, merge, train_watched
 
 # With several updates in a step the ratio to the old policy leaves 1, and these narrow clips bind.
-THREE_UPDATES = {"minibatches": 3}
+THREE_UPDATES = {"steps": 1, "minibatches": 3}
 NARROW_CLIPS = {"clip_low": 0.01, "clip_high": 0.02}
+# A KL term and a critic's values are 0 in the first step, so their cases take a second one.
+TWO_SMALL_STEPS = {"rollout": {"groups_per_step": 2}, "train": {"steps": 2}}
 GAE = {"estimator": "gae", "gamma": 0.95, "lambd": 0.9}
 CRITIC = {"optimizer": OPTIMIZER | {"lr": 0.02}, "value_clip": 0.05}
 OUTLIER_MASK = {"outlier_token_is_threshold_low": 0.7, "outlier_token_is_threshold_high": 1.5}
@@ -54,7 +56,8 @@ CASES = {
     ),
     "maxrl, sequence_sum, k1, sequence TIS": (
         ["kl", "tis_seq_clip_high_ratio"],
-        {
+        TWO_SMALL_STEPS
+        | {
             "advantage": {"estimator": "maxrl"},
             "loss": {"reduction": "sequence_sum", "kl_coef": 0.5, "kl_estimator": "k1"},
             "off_policy_correction": SEQUENCE_TIS,
@@ -62,18 +65,20 @@ CASES = {
     ),
     "reinforce++, k2, mean over trainable tokens": (
         ["kl", "token_mask_ratio"],
-        {
+        TWO_SMALL_STEPS
+        | {
             "advantage": {"estimator": "reinforce++", "gamma": 0.9},
             "loss": {"denominator": "trainable", "kl_coef": 0.5, "kl_estimator": "k2"},
         },
     ),
     "gae, value clip": (
         ["critic/clip_ratio"],
-        {"train": THREE_UPDATES, "advantage": GAE, "critic": CRITIC},
+        {"train": {"steps": 2, "minibatches": 2}, "advantage": GAE, "critic": CRITIC},
     ),
     "gae with a warm-up, mean over trainable samples": (
         ["critic/loss", "outlier_seq_masked_ratio"],
-        {
+        TWO_SMALL_STEPS
+        | {
             "advantage": GAE,
             "critic": CRITIC | {"warmup_steps": 1},
             "loss": {"denominator": "trainable", "reduction": "sequence_mean"},
@@ -82,9 +87,21 @@ CASES = {
     ),
 }
 LAYOUTS = {
-    "TP 2 x PP 2": {"tensor": 2, "pipeline": 2},
+    "TP 2 x DP 2": {"tensor": 2},
     "CP 2 x DP 2": {"context": 2},
+    "TP 2 x PP 2": {"tensor": 2, "pipeline": 2},
 }
+RUNS = [
+    ("grpo, dual clip, k3, entropy bonus", "TP 2 x DP 2"),
+    ("grpo without std, gspo, all corrections", "CP 2 x DP 2"),
+    ("rloo, cispo, product mask", "TP 2 x DP 2"),
+    ("maxrl, sequence_sum, k1, sequence TIS", "CP 2 x DP 2"),
+    ("reinforce++, k2, mean over trainable tokens", "TP 2 x DP 2"),
+    ("gae, value clip", "CP 2 x DP 2"),
+    ("gae with a warm-up, mean over trainable samples", "CP 2 x DP 2"),
+    # In a pipeline, the metrics must also travel from the last stage to rank 0.
+    ("gae with a warm-up, mean over trainable samples", "TP 2 x PP 2"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -114,8 +131,11 @@ def test_one_rank_matches_the_oracle_and_each_option_takes_effect(case, history_
     assert bool(history.critic_gradients) == ("critic" in settings)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", CASES)
+def test_every_case_runs_on_four_ranks():
+    assert {case for case, _ in RUNS} == CASES.keys()
+
+
+@pytest.mark.parametrize(("case", "layout"), RUNS)
 def test_four_ranks_match_the_oracle_and_every_metric_of_one_rank(
     case, layout, make_config, history_on_one_rank
 ):

@@ -29,7 +29,11 @@ def settings(tiny_model, rollout_file, tmp_path):
 
     def make(name, design="llama", **changes):
         inputs = tiny_model(design), rollout_file("single_turn", design), tmp_path / name
-        return file_config(*inputs, **{"train": {"steps": 2, "micro_batch_tokens": 32}} | changes)
+        defaults = {
+            "rollout": {"groups_per_step": 2},
+            "train": {"steps": 2, "micro_batch_tokens": 32},
+        }
+        return file_config(*inputs, **defaults | changes)
 
     return make
 
@@ -62,8 +66,9 @@ def test_the_allowed_megatron_fields_do_not_change_the_result(settings):
         ),
         ("mixtral", {"expert": 2}, selective | {"recompute_modules": ["moe"]}),
     ]
+    one_step = {"rollout": {"groups_per_step": 4}, "train": {"steps": 1, "micro_batch_tokens": 32}}
     configs = [
-        settings(design, design, parallel=layout, model={"megatron": fields})
+        settings(design, design, parallel=layout, model={"megatron": fields}, **one_step)
         for design, layout, fields in cases
     ]
     check_runs(2, *configs)

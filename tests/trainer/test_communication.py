@@ -150,6 +150,7 @@ def test_each_micro_batch_needs_only_a_fixed_few_collectives(
             rollout_file("single_turn"),
             tmp_path / str(micro_batch_tokens),
             parallel={"tensor": 2},
+            rollout={"groups_per_step": 2},
             train={"steps": 1, "micro_batch_tokens": micro_batch_tokens},
             **changes,
         )
@@ -158,7 +159,7 @@ def test_each_micro_batch_needs_only_a_fixed_few_collectives(
     with_one_batch, elsewhere_with_one = count(4096)
     with_many_batches, elsewhere_with_many = count(1)
     micro_batches = with_many_batches["logprobs"]
-    assert micro_batches > 10, with_many_batches
+    assert micro_batches > 4, with_many_batches
     assert elsewhere_with_many == elsewhere_with_one
     for counts, times in ((with_one_batch, 1), (with_many_batches, micro_batches)):
         assert counts == Counter(

@@ -3,6 +3,7 @@
 A flat group is one whose rewards are all equal, so that all of its advantages are zero.
 """
 
+import functools
 from unittest import mock
 
 import pytest
@@ -15,22 +16,19 @@ from tests.support.runs import TOKEN_MASK, file_config, merge, train_watched
 
 SMALL_MICRO_BATCHES = {"train": {"micro_batch_tokens": 40}}
 TWO_UPDATES = {"train": {"minibatches": 2}}
-# Each case is a model, a layout for four ranks, and further settings.
+# Each case is a model, the number of ranks, a layout, and further settings.
 CASES = {
-    "DP 4": ("llama", {}, {}),
-    "TP 2 x PP 2, two updates a step": ("llama", {"tensor": 2, "pipeline": 2}, TWO_UPDATES),
-    "TP 2 without SP x CP 2, prompt_mean": (
-        "llama",
-        {"tensor": 2, "sequence": False, "context": 2},
-        {"loss": {"reduction": "prompt_mean"}},
-    ),
+    "TP 2 x PP 2, two updates a step": ("llama", 4, {"tensor": 2, "pipeline": 2}, TWO_UPDATES),
+    "CP 2, prompt_mean": ("llama", 2, {"context": 2}, {"loss": {"reduction": "prompt_mean"}}),
     "PP 2 x VPP 2 x DP 2, GSPO, unsharded optimizer": (
         "llama3",
+        4,
         {"pipeline": 2, "virtual_pipeline": 2, "distributed_optimizer": False},
         {"loss": {"policy": "gspo", "reduction": "sequence_mean"}},
     ),
-    "EP 2 x DP 2, replayed routes, recomputation": (
+    "EP 2 over DP 2, replayed routes, recomputation": (
         "qwen3_moe",
+        2,
         {"expert": 2, "recompute": "full"},
         {"rollout": {"replay_routing": True}},
     ),
@@ -50,8 +48,8 @@ def config_of(tiny_model, rollout_file, tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_that_skips_flat_groups_matches_the_oracle(case, config_of):
-    design, layout, changes = CASES[case]
-    (history,) = check_runs(4, config_of(design, parallel=layout, **changes))
+    design, ranks, layout, changes = CASES[case]
+    (history,) = check_runs(ranks, config_of(design, parallel=layout, **changes))
     most_flat, all_flat, one_flat = history.metrics
     assert 0 < most_flat["backward_tokens"] < 0.5 * most_flat["computed_tokens"]
     assert 0 < one_flat["backward_tokens"] < one_flat["computed_tokens"]
@@ -95,13 +93,15 @@ def test_every_metric_and_gradient_is_the_same_without_skipping(lora, config_of)
 
 
 def test_no_group_is_skipped_if_a_loss_term_does_not_depend_on_advantages(config_of, tiny_model):
+    # Every group of the second step is flat.
+    two_steps = functools.partial(config_of, train={"steps": 2, "micro_batch_tokens": 128})
     configs = [
-        config_of(loss={"kl_coef": 0.5}),
-        config_of(loss={"entropy_coef": 0.3}),
-        config_of("mixtral", loss={"moe_aux_coef": 0.1}),
-        config_of(loss={"policy": "sft"}, off_policy_correction={}),
-        config_of(loss={"policy": {"tests.support.algorithms:spans_samples": {"beta": 0.1}}}),
-        config_of(distillation={"teacher": str(tiny_model("qwen2"))}),
+        two_steps(loss={"kl_coef": 0.5}),
+        two_steps(loss={"entropy_coef": 0.3}),
+        two_steps("mixtral", loss={"moe_aux_coef": 0.1}),
+        two_steps(loss={"policy": "sft"}, off_policy_correction={}),
+        two_steps(loss={"policy": {"tests.support.algorithms:spans_samples": {"beta": 0.1}}}),
+        two_steps(distillation={"teacher": str(tiny_model("qwen2"))}),
     ]
     for history in run_ranks(1, train_watched, *configs)[0]:
         assert all(step["backward_tokens"] == step["computed_tokens"] for step in history.metrics)

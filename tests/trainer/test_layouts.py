@@ -1,7 +1,7 @@
 """No parallel layout, micro-batch size or prefix sharing changes the result of training.
 
 Each run is compared with the float64 oracle. The runs combine every pair of the settings in
-`FACTORS`, which is far cheaper than every combination.
+`FACTORS`, which is far cheaper than every combination. The widest runs are marked as slow.
 """
 
 import functools
@@ -195,17 +195,28 @@ def train_and_compare(tiny_model, rollout_file, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("name", "tokens", "shares"), RUNS)
-def test_two_updates_match_the_oracle(name, tokens, shares, train_and_compare):
+def _marked_if_slow(name, tokens, shares):
+    """Mark a run as slow if it takes eight ranks, or takes four only to supply further pairs."""
+    _, ranks, _ = ALL_LAYOUTS[name]
+    is_slow = ranks == 8 or (ranks == 4 and name in FURTHER_PAIRS)
+    return pytest.param(name, tokens, shares, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize(("name", "tokens", "shares"), [_marked_if_slow(*run) for run in RUNS])
+def test_each_layout_matches_the_oracle(name, tokens, shares, train_and_compare):
+    factors = _factors_of(name)
+    # A second update shows that a distributed optimizer has given every rank the new weights.
+    # `SPARSE_RUNS` make two updates in the other kinds of layout.
+    steps = 2 if factors.get("distributed optimizer") else 1
     # Under tensor parallelism each micro-batch costs many collectives, so those steps are smaller.
-    is_costly = tokens < 4096 and _factors_of(name)["TP"] != "off"
-    train = {"steps": 2, "micro_batch_tokens": tokens, "share_prefixes": shares}
+    is_costly = tokens == 1 or (tokens < 4096 and factors["TP"] != "off")
+    train = {"steps": steps, "micro_batch_tokens": tokens, "share_prefixes": shares}
     train_and_compare(name, "single_turn", groups_per_step=2 if is_costly else 4, **train)
 
 
 def test_these_rollouts_exercise_the_token_mask_clipping_and_prefix_sharing(train_and_compare):
-    shared = train_and_compare("one rank", "single_turn", share_prefixes=True)
-    unshared = train_and_compare("one rank", "single_turn", share_prefixes=False)
+    shared = train_and_compare("one rank", "single_turn", steps=2, share_prefixes=True)
+    unshared = train_and_compare("one rank", "single_turn", steps=2, share_prefixes=False)
     for step, unshared_step in zip(shared.metrics, unshared.metrics, strict=True):
         assert 0 < step["kept_tokens"] < step["trainable_tokens"]
         assert step["grad_norm"] > OPTIMIZER["clip_grad"]
@@ -244,8 +255,9 @@ def test_bfloat16_keeps_float32_master_weights(tiny_model, rollout_file, tmp_pat
         tiny_model(),
         rollout_file("single_turn"),
         off_policy_correction={},
-        optimizer={"lr": 1e-3, "weight_decay": 0, "eps": 1e-8},
-        train={"steps": 24},
+        rollout={"groups_per_step": 2},
+        optimizer={"lr": 1.5e-3, "weight_decay": 0, "eps": 1e-8},
+        train={"steps": 12},
     )
     bfloat16 = {"dtype": "bfloat16"}
     # With one replica, as under TP 2, Megatron's other optimizer class holds the master weights.

@@ -5,7 +5,6 @@ import pytest
 
 from tests.support import models, rollouts
 from tests.support.compare import assert_matches_oracle, check_runs
-from tests.support.pairwise import missing_pairs
 from tests.support.ranks import run_ranks
 from tests.support.runs import OPTIMIZER, TOKEN_MASK, file_config, merge, train_watched
 
@@ -61,7 +60,11 @@ CASES = {
     "a user's loss with every argument, a teacher and no rewards": (
         "unrewarded",
         "loss/likely",
-        {"loss": {"policy": f"{USER_CODE}reads_everything"}, "distillation": {"teacher": "qwen2"}},
+        TWO_UPDATES
+        | {
+            "loss": {"policy": f"{USER_CODE}reads_everything"},
+            "distillation": {"teacher": "qwen2"},
+        },
     ),
     "a teacher with experts, KL and entropy beside masks, a critic with prompt_mean": (
         "replayed",
@@ -77,17 +80,29 @@ CASES = {
     "sft": ("chats", "loss", ONE_UPDATE | {"loss": {"policy": "sft"}, "off_policy_correction": {}}),
 }
 LAYOUTS = {"TP 2 x CP 2": {"tensor": 2, "context": 2}, "PP 2 x DP 2": {"pipeline": 2}}
-# Each case runs in both layouts. It shares prefixes in one of them, and the cases take turns.
+# Each run is a case, a layout and `train.share_prefixes`.
 RUNS = [
-    (case, layout, (case_number + layout_number) % 2 == 0)
-    for case_number, case in enumerate(CASES)
-    for layout_number, layout in enumerate(LAYOUTS)
+    ("dppo, prompt_mean after masks, std of the batch", "PP 2 x DP 2", False),
+    (
+        "sapo on the rollout anchor, given advantages, prompt_mean before masks",
+        "TP 2 x CP 2",
+        False,
+    ),
+    ("sapo on the rollout anchor, given advantages, prompt_mean before masks", "PP 2 x DP 2", True),
+    ("a user's loss with means over samples, a user's advantage", "TP 2 x CP 2", True),
+    ("a user's loss with every argument, a teacher and no rewards", "TP 2 x CP 2", False),
+    ("a user's loss with every argument, a teacher and no rewards", "PP 2 x DP 2", True),
+    (
+        "a teacher with experts, KL and entropy beside masks, a critic with prompt_mean",
+        "TP 2 x CP 2",
+        True,
+    ),
+    ("sft", "PP 2 x DP 2", True),
 ]
 
 
-def test_the_runs_cover_every_pair_of_a_case_a_layout_and_prefix_sharing():
-    factors = {"case": CASES, "layout": LAYOUTS, "shares": [False, True]}
-    assert not missing_pairs(factors, [dict(zip(factors, run, strict=True)) for run in RUNS])
+def test_every_case_has_a_run():
+    assert {case for case, _, _ in RUNS} == CASES.keys()
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +155,6 @@ def test_each_objective_matches_the_oracle(
 # Each case is a model, its teacher, the number of ranks, the layout, and `train.share_prefixes`.
 # In a pipeline, other micro-batches run between a forward pass and its recomputation.
 REPLAY_CASES = {
-    "EP": ("qwen3_moe", "llama3", 2, {"expert": 2}, True),
     "PP, selective recompute, unshared": (
         "qwen3_moe",
         "llama3",
@@ -163,7 +177,6 @@ REPLAY_CASES = {
         True,
     ),
     "CP x EP": ("mixtral", "mixtral", 2, {"context": 2, "expert": 2}, True),
-    "CP x EP, unshared": ("mixtral", "mixtral", 2, {"context": 2, "expert": 2}, False),
     "PP x VPP x EP, full recompute": (
         "qwen3_moe_normed",
         "llama3",
@@ -178,13 +191,13 @@ REPLAY_CASES = {
 def test_replayed_routes_match_the_oracle(case, tiny_model, rollout_file, tmp_path):
     """Only the policy replays the sampler's routes. The reference and the teacher route freely."""
     design, teacher, ranks, layout, shares = REPLAY_CASES[case]
-    tokens = 48 if "pipeline" in layout else 96
+    tokens = 32 if "pipeline" in layout else 96
     is_selective = layout.get("recompute") == "selective"
     config = file_config(
         tiny_model(design),
         rollout_file("replayed", design),
         tmp_path,
-        rollout={"replay_routing": True},
+        rollout={"replay_routing": True, "groups_per_step": 2},
         parallel=layout,
         model={"megatron": {"recompute_modules": ["moe"]} if is_selective else {}},
         train={

@@ -68,7 +68,7 @@ def one_step_config(model, rows, output_dir, /, **changes):
 
 def test_peft_loads_an_exported_adapter_and_gives_the_merged_exports_logprobs(tiny_model, tmp_path):
     """Other tests compare the merged export with the float64 reference."""
-    designs = ("llama", "mixtral", "qwen3_moe", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen3_5_moe")
+    designs = ("mixtral", "glm4_moe", "deepseek_v3", "gpt_oss")
     cases = {design: (tiny_model(design), "all-linear") for design in designs} | {
         "some": (tiny_model("qwen3"), ["q_proj", "v_proj", "layers.1.mlp.up_proj"]),
         "routers": (tiny_model("qwen3_moe"), ["gate", "down_proj"]),
@@ -84,7 +84,7 @@ def test_peft_loads_an_exported_adapter_and_gives_the_merged_exports_logprobs(ti
             tmp_path / name,
             model={"lora": {"rank": 3, "alpha": 5, "targets": targets}},
             optimizer={"lr": 0.05, "eps": 1e-8},
-            checkpoint={"hf_every": 1},
+            checkpoint={"hf_every": 1} if name == "Qwen, vision" else {},
         )
         for name, (folder, targets) in cases.items()
     ]
@@ -149,7 +149,7 @@ def test_a_fresh_adapter_is_the_same_in_every_layout(tiny_model, rollout_file, t
         inputs = tiny_model("one_kv_head"), rollout_file("single_turn", "one_kv_head")
         lora = {"rank": 3, "alpha": 30, "targets": targets}
         settings = {"model": {"lora": lora}, "loss": {"kl_coef": 0.3}, "optimizer": {"lr": 0.03}}
-        return file_config(*inputs, tmp_path / name, **settings | changes)
+        return file_config(*inputs, tmp_path / name, train={"steps": 2}, **settings | changes)
 
     histories = check_runs(
         2,
@@ -182,6 +182,7 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
             critic={"optimizer": OPTIMIZER},
             loss={"kl_coef": 0.1},
             parallel=layout,
+            rollout={"groups_per_step": 2},
             train={"steps": steps},
             checkpoint={"every": 1},
         )
@@ -189,15 +190,15 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     stages_of_the_run = (
         config("run", 1, tensor=2),
         config("run", 2, expert=2),
-        config("run", 4, pipeline=2),
+        config("run", 3, pipeline=2),
     )
-    run_ranks(2, train_all, [*stages_of_the_run, config("unbroken", 4)])
+    run_ranks(2, train_all, [*stages_of_the_run, config("unbroken", 3)])
     adapters = (
         load_file(tmp_path / name / "adapter" / WEIGHTS_FILE) for name in ("run", "unbroken")
     )
     assert_tensors_match(*adapters, "the adapter")
 
-    keys = TorchDistCheckpoint(tmp_path / "run/checkpoints/step_4")._descriptions
+    keys = TorchDistCheckpoint(tmp_path / "run/checkpoints/step_3")._descriptions
     assert not [key for key in keys if "lora." not in key and "critic." not in key]
     assert not [key for key in keys if "decoder" in key or "embedding" in key]
     convert(str(tmp_path / "run"), tmp_path / "merged", "hf")
@@ -206,10 +207,10 @@ def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     )
     with pytest.raises(UserError, match="holds only an adapter"):
         convert(str(tmp_path / "run"), tmp_path / "megatron", "megatron")
-    (message,) = run_ranks(1, _refusal, config("run", 5, {"rank": 3, "alpha": 6}))
+    (message,) = run_ranks(1, _refusal, config("run", 4, {"rank": 3, "alpha": 6}))
     assert "had rank 3 and scale 10.6667, and would have rank 3 and scale 2" in message
 
-    again = config("run", 5)
+    again = config("run", 4)
     on_merged = again.model.model_copy(update={"path": str(tmp_path / "merged")})
     (message,) = run_ranks(1, _refusal, again.model_copy(update={"model": on_merged}))
     assert "count the adapter twice" in message

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import resource
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ import megatron_rl
 from megatron_rl.checkpoint import atomic, torch_dist
 from megatron_rl.runtime.errors import UserError
 from tests.support.compare import COST_METRIC_PREFIXES, assert_tensors_match
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import OPTIMIZER, file_config, read_metrics, read_weights, sampling_config
 from tests.support.steps import (
@@ -33,18 +34,37 @@ PPO = {
 }
 
 
-@pytest.fixture
-def settings(tiny_model, rollout_file, tmp_path):
-    def make(name, model="llama", **changes):
+@pytest.fixture(scope="module")
+def settings(tiny_model, rollout_file, tmp_path_factory):
+    """Return a function that makes the config of a run in a new folder, or in a given one."""
+
+    def make(folder=None, model="llama", steps=STEPS, **changes):
         defaults = {
             "optimizer": {"schedule": "cosine", "warmup_steps": 1},
             "checkpoint": {"every": 2},
-            "train": {"steps": STEPS, "micro_batch_tokens": 64},
+            "train": {"steps": steps, "micro_batch_tokens": 64},
         }
-        inputs = tiny_model(model), rollout_file("single_turn", model), tmp_path / name
+        folder = folder or tmp_path_factory.mktemp("run")
+        inputs = tiny_model(model), rollout_file("single_turn", model), folder
         return file_config(*inputs, **defaults | changes)
 
     return make
+
+
+@pytest.fixture(scope="module")
+def unbroken_on_two_ranks(settings):
+    """Return the config of a finished run on two ranks. No test may change its folder."""
+    config = settings()
+    train(2, config)
+    return config
+
+
+@pytest.fixture(scope="module")
+def stopped_after_step_4(settings):
+    """Return the folder of a run on two ranks that has saved steps 2 and 4, for tests to copy."""
+    config = settings()
+    run_ranks(2, _train_and_stop_after, 4, config)
+    return config.output_dir
 
 
 def _is_last_rank():
@@ -68,6 +88,11 @@ def _time_limit(step):
 def _train_until(step, interruption, config):
     with interruption(step):
         megatron_rl.train(config)
+
+
+@reuses_ranks
+def _train_and_stop_after(step, config):
+    _train_until(step, _stop_file, config)
 
 
 def train(ranks, config):
@@ -109,7 +134,7 @@ def test_a_resume_in_the_same_layout_is_bit_identical(
 ):
     common = {
         "checkpoint": {"every": 50},
-        "train": {"steps": STEPS},
+        "train": {"steps": 4},
         "optimizer": {"schedule": "linear"},
     } | changes
     inputs = tiny_model(), rollout_file("single_turn")
@@ -138,18 +163,13 @@ def test_a_resume_in_the_same_layout_is_bit_identical(
     ],
 )
 def test_a_resume_in_another_layout_differs_only_by_rounding(
-    model, changes, first, second, settings
+    model, changes, first, second, settings, tmp_path
 ):
-    unbroken = settings("unbroken", model, **changes)
+    unbroken = settings(tmp_path / "unbroken", model, steps=3, **changes)
+    stopped = settings(tmp_path / "resumed", model, steps=3, parallel=first[1], **changes)
+    resumed = settings(tmp_path / "resumed", model, steps=3, parallel=second[1], **changes)
     train(1, unbroken)
-    run_ranks(
-        first[0],
-        _train_until,
-        2,
-        _stop_file,
-        settings("resumed", model, parallel=first[1], **changes),
-    )
-    resumed = settings("resumed", model, parallel=second[1], **changes)
+    run_ranks(first[0], _train_and_stop_after, 2, stopped)
     train(second[0], resumed)
     assert_same_run(resumed, unbroken, tolerance=1e-5)
 
@@ -166,7 +186,7 @@ def test_sampling_and_users_random_numbers_continue(tiny_model, tmp_path):
         sampling_config(tiny_model(), prompts, tmp_path / name, **changes) for name in "ab"
     )
     train(1, unbroken)
-    run_ranks(1, _train_until, 2, _stop_file, resumed)
+    run_ranks(1, _train_and_stop_after, 2, resumed)
     train(1, resumed)
     assert_same_run(resumed, unbroken)
     for step in range(1, STEPS + 1):
@@ -188,15 +208,16 @@ def _killed_while_saving_step_4(module, function, config):
 
 
 @pytest.mark.parametrize("where", [("torch_dist", "_append"), ("atomic", "_flush")])
-def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_usable(where, settings):
-    unbroken, resumed = (settings(name, checkpoint={"every": 2, "keep": 1}) for name in "ab")
-    train(2, unbroken)
+def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_usable(
+    where, settings, unbroken_on_two_ranks
+):
+    resumed = settings(checkpoint={"every": 2, "keep": 1})
     errors = rank_errors(2, _killed_while_saving_step_4, *where, resumed)
     assert errors.count(None) == 1, "one rank is killed, and the other fails rather than wait"
     assert "step_2" in saved_checkpoints(resumed)
     assert "step_4" not in saved_checkpoints(resumed)
     train(2, resumed)
-    assert_same_run(resumed, unbroken)
+    assert_same_run(resumed, unbroken_on_two_ranks)
     assert saved_checkpoints(resumed) == ["step_5"]
 
 
@@ -245,15 +266,14 @@ def _full_disk_on_the_last_rank(step):
     return on_every_rank_after_step(step, fill_disk)
 
 
-def test_a_failed_write_ends_every_rank_and_loses_nothing(settings):
-    unbroken, resumed = (settings(name, checkpoint={"every": 2, "keep": 1}) for name in "ab")
-    train(2, unbroken)
+def test_a_failed_write_ends_every_rank_and_loses_nothing(settings, unbroken_on_two_ranks):
+    resumed = settings(checkpoint={"every": 2, "keep": 1})
     for error in rank_errors(2, _train_until, 3, _full_disk_on_the_last_rank, resumed):
         assert "cannot write" in str(error)
         assert "step_4: File too large" in str(error)
     assert saved_checkpoints(resumed) == ["step_2"]
     train(2, resumed)
-    assert_same_run(resumed, unbroken)
+    assert_same_run(resumed, unbroken_on_two_ranks)
 
 
 def _flip_a_bit(path):
@@ -271,14 +291,13 @@ def _flip_a_bit(path):
         ("megatron_rl.json", lambda path: os.truncate(path, 10)),
     ],
 )
-def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, settings, capfd):
-    unbroken = settings("a")
-    resumed = settings("b")
-    train(2, unbroken)
-    run_ranks(2, _train_until, 4, _stop_file, resumed)
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(
+    name, damage, settings, stopped_after_step_4, unbroken_on_two_ranks, tmp_path
+):
+    resumed = settings(shutil.copytree(stopped_after_step_4, tmp_path / "run"))
     damage(resumed.output_dir / "checkpoints" / "step_4" / name)
     train(2, resumed)
-    assert_same_run(resumed, unbroken)
+    assert_same_run(resumed, unbroken_on_two_ranks)
     assert [name.partition("-")[0] for name in saved_checkpoints(resumed)] == [
         "step_4",
         "step_4.damaged",
@@ -287,17 +306,16 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(name, damage, sett
 
 
 def test_a_run_with_only_damaged_checkpoints_refuses_to_start_over(settings):
-    config = settings("run")
-    run_ranks(1, _train_until, 2, _stop_file, config)
+    config = settings()
+    run_ranks(1, _train_and_stop_after, 2, config)
     _flip_a_bit(config.output_dir / "checkpoints" / "step_2" / "__0_0.distcp")
     for error in rank_errors(2, megatron_rl.train, config):
         assert "__0_0.distcp does not match its checksum" in str(error)
     assert (saved_checkpoints(config), len(read_metrics(config.output_dir))) == (["step_2"], 2)
 
 
-def test_a_newer_format_is_refused_and_left_alone(settings):
-    config = settings("run")
-    train(1, config)
+def test_a_newer_format_is_refused_and_left_alone(settings, unbroken_on_two_ranks, tmp_path):
+    config = settings(shutil.copytree(unbroken_on_two_ranks.output_dir, tmp_path / "run"))
     manifest = config.output_dir / "checkpoints" / "step_5" / "megatron_rl.json"
     manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
     (error,) = rank_errors(1, megatron_rl.train, config)

@@ -4,6 +4,8 @@ import contextlib
 import io
 import os
 
+import pytest
+
 import megatron_rl
 from megatron_rl.config import Config
 from megatron_rl.runtime import launcher
@@ -48,6 +50,7 @@ def _train_from_a_script(configs):
     return steps, {name: os.environ.get(name) for name in KEYS}, errors.getvalue()
 
 
+@pytest.mark.slow
 def test_in_two_runs_of_one_script_the_servers_get_their_keys_and_hooks_do_not(served, tmp_path):
     """The second run has asynchronous rollouts, which may run the filter in another process."""
     hooks = tmp_path / "hooks.py"

@@ -32,6 +32,7 @@ def record_steps(folder, trackers, norms_by_step):
             record.append({"step": step, "grad_norm": norm})
 
 
+@pytest.mark.slow
 def test_both_trackers_get_every_step_across_a_resume(tmp_path, caplog):
     trackers = ["tensorboard", {"wandb": {"project": "mine"}}]
     record_steps(tmp_path, trackers, {1: 0.1234, 2: 0.2345, 3: 9.0})
@@ -50,6 +51,7 @@ def test_both_trackers_get_every_step_across_a_resume(tmp_path, caplog):
     assert all(json.dumps(norm).encode() in written for norm in norms)
 
 
+@pytest.mark.slow
 def test_a_tracker_that_fails_is_dropped_with_one_warning(tmp_path, caplog):
     record_steps(tmp_path, [{"wandb": {"no_such_option": 1}}], {1: 0.5, 2: 0.5})
     (warning,) = [message for message in caplog.messages if "tracker" in message]

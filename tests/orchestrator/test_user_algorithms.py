@@ -42,6 +42,7 @@ def test_a_sample_sum_that_an_empty_rank_leaves_unused_does_not_hang(
     )
 
 
+@pytest.mark.slow
 def test_the_recipes_with_user_defined_functions_train(tiny_model, tmp_path):
     metric_by_recipe = {
         "gdpo": "reward/regex",

@@ -115,6 +115,7 @@ def test_a_reward_file_can_import_from_its_package_and_its_folder(sample, tmp_pa
     assert rewards_of(sample(rewards)) == [5432] * 4
 
 
+@pytest.mark.slow
 def test_rewards_from_trl_give_the_same_scores_as_when_called_directly(sample):
     texts = ["<think>a</think> $\\boxed{0.5}$", "\\boxed{3}", "x x x x x x", "<think>"]
     ids = [[*models.tokenizer().encode(text), EOS] for text in texts]

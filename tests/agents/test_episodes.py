@@ -145,7 +145,14 @@ def assert_children_are_killed(folder, count):
     commands.wait_until(lambda: not any(map(is_running, children)), 30)
 
 
-@pytest.mark.parametrize("framework", ["openai", "agents_sdk", "langgraph"])
+@pytest.mark.parametrize(
+    "framework",
+    [
+        "openai",
+        pytest.param("agents_sdk", marks=pytest.mark.slow),
+        pytest.param("langgraph", marks=pytest.mark.slow),
+    ],
+)
 def test_the_example_agents_call_their_tool(framework, play, agents_file, monkeypatch):
     def respond(_, prompt):
         return "42" if "<tool_response>\n42\n" in prompt else CALL
@@ -208,8 +215,10 @@ def test_each_kind_of_error_costs_one_episode_and_leaves_no_process(play, agents
     ],
 )
 def test_a_hang_or_a_crash_costs_one_episode_and_leaves_no_process(
-    function, expression, status, message, play, agents_file, tmp_path, caplog
+    function, expression, status, message, play, agents_file, tmp_path, caplog, monkeypatch
 ):
+    if message == "blocked its process":  # It never reports its stack, however long we wait.
+        monkeypatch.setattr(episode_processes, "SECONDS_TO_REPORT_STACK", 0.1)
     agent = {agents_file + function: {"folder": str(tmp_path)}}
     metrics = episode_metrics(
         play(agent, one_expression_per_episode([expression]), episode_timeout=1.5)

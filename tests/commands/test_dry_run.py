@@ -13,18 +13,6 @@ from tests.support.runs import file_config, sampling_config
 ROW = {"prompt_ids": [1, 2, 3], "response_ids": [4, 5], "reward": 1}
 
 
-class EndlessEnvironment:
-    """An environment that never ends its episodes."""
-
-    def reset(self, prompt):
-        """Return the prompt unchanged."""
-        return prompt
-
-    def step(self, response):
-        """Ask for another turn, with no reward."""
-        return "again", 0.0, False
-
-
 def test_a_dry_run_needs_no_weights_or_servers_and_writes_nothing(
     weightless_model, prompts, tmp_path
 ):
@@ -96,7 +84,7 @@ def test_a_large_recipe_states_the_dry_runs_memory_estimate_and_uses_servers(nam
         ({"rollout": {"max_new_tokens": 300}}, 12 + 300, 312),
         ({"data": {"max_prompt_tokens": 100}}, 100 + 6, 106),
         ({"data": {"max_prompt_tokens": 9999}}, 512, 512),
-        ({"rollout": {"environment": f"{__name__}:EndlessEnvironment"}}, 512, 512),
+        ({"rollout": {"environment": "tests.support.hooks:Echo"}}, 512, 512),
     ],
 )
 def test_a_dry_run_reports_the_longest_possible_sample_and_the_micro_batch_size(

@@ -32,6 +32,7 @@ def _train_and_lose_the_server_after_step_4(config):
         train(config)
 
 
+@pytest.mark.slow
 def test_staleness_is_bounded_and_each_prompt_is_trained_once_across_a_stop_and_a_failure(
     served, tmp_path
 ):

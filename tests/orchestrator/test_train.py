@@ -18,7 +18,7 @@ from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.model.distributed.network import Network
 from tests.support.compare import assert_tensors_match
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import TOKEN_MASK, file_config, read_metrics, read_weights, sampling_config
 
@@ -151,6 +151,7 @@ def test_a_fully_masked_step_warns_and_leaves_the_weights_unchanged(tiny_model, 
     )
 
 
+@reuses_ranks
 def _train_and_collect_warnings(config):
     """Train, and return all logged warnings as one string."""
     with mock.patch("logging.Logger.warning") as warning:
@@ -241,6 +242,7 @@ def test_a_non_finite_gradient_is_skipped_and_several_stop_the_run(
         assert "not finite in 5 updates in a row" in str(error)
 
 
+@reuses_ranks
 def _count_models_and_passes(config):
     """Train, and return the number of networks built and of non-empty passes over a batch."""
     with (

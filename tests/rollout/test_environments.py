@@ -227,6 +227,8 @@ def test_an_episode_that_kills_or_blocks_its_process_disturbs_only_that_process(
     environment, expression, message, sample, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(episode_processes, "EPISODES_PER_PROCESS", 2)
+    # A blocked process never reports its stack, so a longer wait would change nothing.
+    monkeypatch.setattr(episode_processes, "SECONDS_TO_REPORT_STACK", 0.1)
     hook = {f"own:{environment}": {"folder": str(tmp_path)}}
     group = sample({}, environment=hook, rows=rows_with(expression), hook_timeout=1)
     assert rewards_of(group) == THIRD_IS_UNSCORED

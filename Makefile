@@ -12,6 +12,8 @@ REHEARSED_OUTSIDE_CI := family or quick_start or 9B
 # This environment has Transformer Engine's Python layer, without its compiled kernels.
 TE := .venv-te
 PYTEST := pytest -q --numprocesses 2
+# Many tests wait for a timeout or for another process, so a third worker keeps two cores busy.
+PYTEST_WITH_WAITS := pytest -q --numprocesses 3
 
 .PHONY: demo test test-slow test-newest test-te test-gpu rehearse rehearse-families lint
 
@@ -19,7 +21,7 @@ PYTEST := pytest -q --numprocesses 2
 # its imports again, in the environments that are installed with --no-compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Two tests run at a time, so each gets one thread.
+# Several tests run at a time, so each gets one thread.
 test test-slow test-newest test-te rehearse rehearse-families: export OMP_NUM_THREADS := 1
 
 # Run the quick start.
@@ -29,15 +31,16 @@ demo: $(VENV)/installed
 
 # Run the fast tests.
 test: $(VENV)/installed
-	$(BIN)/$(PYTEST) --dist loadfile
+	$(BIN)/$(PYTEST_WITH_WAITS) --dist loadfile
 
 # Run the launchers, learning runs and other slow tests. This needs root and Debian's slurm-wlm.
 test-slow: $(VENV)/installed
-	$(BIN)/$(PYTEST) --dist loadgroup -m 'slow and not extra'
+	$(BIN)/$(PYTEST_WITH_WAITS) --dist loadgroup -m 'slow and not extra'
 
 # Run the tests that depend most on Megatron again, on its newest release.
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
+		tests/chat/test_turn_tokens.py::test_a_mistral_folder_works_where_mistral_common_is_installed \
 		$(patsubst %,tests/model/test_families_in_layouts.py::test_every_gradient_is_transformers[%],$(NEWEST_DESIGNS))
 
 # Train on Transformer Engine's layers, with torch in the place of its compiled kernels.
@@ -88,7 +91,7 @@ $(REHEARSAL)/installed: pyproject.toml constraints.txt
 $(NEWEST)/installed: pyproject.toml constraints.txt
 	rm -rf $(NEWEST)
 	micromamba create --quiet --yes --prefix ./$(NEWEST) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
-	$(NEWEST)/bin/pip install --quiet --no-compile megatron-core==0.21.0 \
+	$(NEWEST)/bin/pip install --quiet --no-compile megatron-core==0.21.0 mistral-common==1.13.1 \
 		$$(grep -E '^(transformers|pydantic|typer)==' constraints.txt) --editable '.[test]'
 	touch $@
 

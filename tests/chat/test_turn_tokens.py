@@ -198,7 +198,7 @@ def test_a_processors_template_is_used_and_an_unused_template_file_gets_a_warnin
 
 
 def test_a_mistral_folder_works_where_mistral_common_is_installed(tmp_path):
-    pytest.importorskip("mistral_common")
+    pytest.importorskip("mistral_common", reason="`make test-newest` installs it, and runs this")
     shutil.copy(files("mistral_common") / "data" / "tekken_240911.json", tmp_path / "tekken.json")
     (tmp_path / "config.json").write_text('{"model_type": "mistral", "vocab_size": 131072}')
     assert Tokenizer(tmp_path).eos_ids == [2]

@@ -21,7 +21,7 @@ from megatron_rl.monitor.report import write_report
 from megatron_rl.orchestrator import save_schedule
 from megatron_rl.orchestrator.run_folder import claimed
 from megatron_rl.sources import prompts as prompts_module
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import (
     file_config,
@@ -82,8 +82,12 @@ def sampled(tiny_model, prompts, tmp_path):
     return make
 
 
+@reuses_ranks
 def _train(config, step=None, action=None):
-    """Train, call `action(run)` after the given step, and return our warnings."""
+    """Train, call `action(run)` after the given step, and return our warnings.
+
+    An action that damages its process must go through `rank_errors`, which starts new ranks.
+    """
     warnings = []
     handler = logging.Handler()
     handler.emit = lambda record: warnings.append(record.getMessage())
@@ -317,6 +321,7 @@ def test_a_resume_warns_of_data_that_has_changed(sampled, tmp_path):
     assert rates(config) == pytest.approx([1, 2 / 3, 2 / 4, 1 / 4])
 
 
+@reuses_ranks
 def _train_trying_few(*arguments):
     with mock.patch.multiple(prompts_module, MAX_ROWS_TRIED_IN_FULL=3, ROWS_SAMPLED=3):
         _train(*arguments)

@@ -9,6 +9,11 @@ from typing import Any
 
 import cloudpickle
 
+_NUMBER_BYTES = 8
+# A message up to this size shares a frame with its number, which halves the system calls. A larger
+# one follows in a frame of its own, so that it is not copied.
+_LARGEST_JOINED_BYTES = 16_000
+
 
 class Channel:
     """One end of a two-way connection between processes.
@@ -29,8 +34,9 @@ class Channel:
 
     def receive(self) -> tuple[int, bytes]:
         """Wait for the next message, and return its number and its pickled content."""
-        number = int.from_bytes(self._connection.recv_bytes())
-        return number, self._connection.recv_bytes()
+        frame = self._connection.recv_bytes()
+        number = int.from_bytes(frame[:_NUMBER_BYTES])
+        return number, frame[_NUMBER_BYTES:] or self._connection.recv_bytes()
 
     def listen(self, on_message: Callable[[int, bytes], None], on_end: Callable[[], None]) -> None:
         """Receive all further messages on a background thread.
@@ -52,5 +58,7 @@ class Channel:
     def _write_messages(self) -> None:
         with contextlib.suppress(OSError):  # The reading thread reports a broken connection.
             for number, data in iter(self._outbox.get, None):
-                self._connection.send_bytes(number.to_bytes(8))
-                self._connection.send_bytes(data)
+                header = number.to_bytes(_NUMBER_BYTES)
+                is_small = len(data) <= _LARGEST_JOINED_BYTES
+                for frame in [header + data] if is_small else [header, data]:
+                    self._connection.send_bytes(frame)

@@ -4,6 +4,7 @@ One thread counts down all open deadlines. It counts only the time for which it 
 so a job that was suspended (by Ctrl-Z or a scheduler) does not time out when it resumes.
 """
 
+import math
 import os
 import threading
 import time
@@ -34,10 +35,11 @@ class Deadline:
         self.seconds = seconds
         self.has_expired = False
         self._on_expiry = on_expiry
-        self._elapsed = 0.0
+        self._expires_at = math.inf
 
     def __enter__(self) -> Self:
         if self.seconds is not None:
+            self.restart()
             _clock.add(self)
         return self
 
@@ -46,47 +48,70 @@ class Deadline:
 
     def restart(self) -> None:
         """Give the block its whole time again, because it has made progress."""
-        self._elapsed = 0.0
+        if self.seconds is not None:
+            self._expires_at = _clock.now() + self.seconds
 
-    def _advance(self, seconds: float) -> None:
-        self._elapsed += seconds
-        if self.seconds is not None and self._elapsed > self.seconds and not self.has_expired:
-            self.has_expired = True
-            threading.Thread(target=self._on_expiry, daemon=True).start()
+    def _expire(self) -> None:
+        self.has_expired = True
+        threading.Thread(target=self._on_expiry, daemon=True).start()
 
 
 class _Clock:
-    """Advances the open deadlines. Its thread runs only while there are some."""
+    """Counts the seconds for which the process has run, and expires deadlines by that count.
+
+    Its thread runs only while deadlines are open. A run can have tens of thousands, so the thread
+    looks at them only when the earliest one may be due.
+    """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._open: set[Deadline] = set()
-        self._changed = threading.Condition()
+        self._earliest = math.inf
+        self._lock = threading.RLock()
         self._is_running = False
+        # This pair holds the count at the last tick, and the system's time then.
+        self._last_tick = (0.0, time.monotonic())
+
+    def now(self) -> float:
+        count, system_time = self._last_tick
+        return count + min(time.monotonic() - system_time, LONGEST_COUNTED_PAUSE_SECONDS)
 
     def add(self, deadline: Deadline) -> None:
-        with self._changed:
+        with self._lock:
             self._open.add(deadline)
+            self._earliest = min(self._earliest, deadline._expires_at)
             if not self._is_running:
                 self._is_running = True
+                self._tick()
                 threading.Thread(target=self._run, name="deadlines", daemon=True).start()
 
     def remove(self, deadline: Deadline) -> None:
-        with self._changed:
+        with self._lock:
             self._open.discard(deadline)
 
+    def _tick(self) -> float:
+        now = self.now()
+        self._last_tick = (now, time.monotonic())
+        return now
+
     def _run(self) -> None:
-        with self._changed:
-            while self._open:
-                counted = set(self._open)
-                started = time.monotonic()
-                self._changed.wait(TICK_SECONDS)
-                seconds = min(time.monotonic() - started, LONGEST_COUNTED_PAUSE_SECONDS)
-                for deadline in counted & self._open:
-                    deadline._advance(seconds)
-            self._is_running = False
+        while True:
+            time.sleep(TICK_SECONDS)
+            with self._lock:
+                now = self._tick()
+                if now > self._earliest:
+                    self._expire_all_before(now)
+                if not self._open:
+                    self._is_running = False
+                    return
+
+    def _expire_all_before(self, now: float) -> None:
+        for deadline in [deadline for deadline in self._open if deadline._expires_at < now]:
+            self._open.remove(deadline)
+            deadline._expire()
+        self._earliest = min((deadline._expires_at for deadline in self._open), default=math.inf)
 
 
 _clock = _Clock()

@@ -16,7 +16,7 @@ import transformers
 
 import megatron_rl
 from megatron_rl.engine import preflight, preflight_record
-from megatron_rl.engine.setup import set_up
+from megatron_rl.engine.setup import Purpose, set_up
 from megatron_rl.engine.trainable import Trainable
 from megatron_rl.engine.verification.checker import GradientChecker
 from megatron_rl.engine.verification.criteria import WHOLE_GRADIENT, Report
@@ -44,7 +44,7 @@ def checked_config(model, output_dir, /, **changes):
 def check(config):
     """Run only the check, on every rank. Return its summary, or None if it did not run."""
     with joined_job() as control, model_parallel(config.parallel, control):
-        setup = set_up(config, control)
+        setup = set_up(config, control, Purpose.VERIFYING)
         return preflight.preflight(config, setup.model, setup.lora, setup.kernels, control)
 
 

@@ -13,6 +13,7 @@ import logging
 import os
 from typing import TYPE_CHECKING, Any
 
+from megatron_rl.runtime.imports import keeping_random_state
 from megatron_rl.runtime.messages import WarningHandler
 from megatron_rl.runtime.version import __version__ as __version__
 
@@ -93,6 +94,7 @@ _PUBLIC_NAMES_BY_MODULE = {
 }
 
 
+@keeping_random_state()
 def __getattr__(name: str) -> Any:
     """Import a public name from the module that defines it."""
     for module, names in _PUBLIC_NAMES_BY_MODULE.items():

@@ -21,6 +21,7 @@ from megatron_rl.data.files.arrow_rows import is_dataset
 from megatron_rl.monitor.record import read_metrics
 from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
 from megatron_rl.runtime.errors import RunError, UserError
+from megatron_rl.runtime.imports import keeping_random_state
 
 Reward = str | Callable[..., Any] | Mapping[Any, Any]
 
@@ -28,6 +29,7 @@ Reward = str | Callable[..., Any] | Mapping[Any, Any]
 _LAST_LINES = 200
 
 
+@keeping_random_state()
 def train(
     config: Config | Mapping[str, Any] | str | os.PathLike[str],
     *,

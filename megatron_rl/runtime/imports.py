@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import random
 from collections.abc import Iterator
 
 
@@ -21,3 +22,13 @@ def without_collection() -> Iterator[None]:
         gc.enable()
         # Some builds of Triton would report their frozen objects as leaks at exit, on every rank.
         atexit.register(gc.unfreeze)
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Put the state of `random` back after a block, since some libraries draw from it on import."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)

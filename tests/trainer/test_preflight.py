@@ -1,7 +1,9 @@
 """The preflight check passes sound runs, refuses faulty ones, and does not change a run."""
 
 import contextlib
+import functools
 import gc
+import hashlib
 import io
 import json
 import math
@@ -23,7 +25,9 @@ from megatron_rl.engine.verification.criteria import WHOLE_GRADIENT, Report
 from megatron_rl.model.distributed.gpt import TreeGPTModel
 from megatron_rl.monitor.record import read_metrics
 from megatron_rl.orchestrator.run_folder import check_output_dir
+from megatron_rl.parallel import watchdog
 from megatron_rl.parallel.world import joined_job, model_parallel
+from megatron_rl.runtime.activity import ThreadActivity
 from megatron_rl.runtime.errors import RunError
 from tests.support import faults, models
 from tests.support.compare import COST_METRIC_PREFIXES, assert_tensors_match
@@ -287,13 +291,20 @@ def test_only_a_repeated_error_or_a_nan_fails_the_check(
 
 
 def _train_with_a_slow_reference(config):
-    work_out = GradientChecker.compute_reference
+    """Spend twice the timeout on one line of native code, with the watchdog set as on a GPU."""
+    compute = GradientChecker.compute_reference
 
-    def work_out_slowly(*arguments):
-        time.sleep(2 * config.train.stall_timeout)
-        work_out(*arguments)
+    def compute_slowly(*arguments):
+        end = time.monotonic() + 2 * config.train.stall_timeout
+        while time.monotonic() < end:
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 1_000_000)
+        compute(*arguments)
 
-    with mock.patch.object(GradientChecker, "compute_reference", work_out_slowly):
+    as_on_a_gpu = functools.partial(ThreadActivity, counts_cpu_time=False)
+    with (
+        mock.patch.object(GradientChecker, "compute_reference", compute_slowly),
+        mock.patch.object(watchdog, "_activity_of", as_on_a_gpu),
+    ):
         megatron_rl.train(config)
 
 

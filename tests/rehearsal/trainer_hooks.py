@@ -12,11 +12,13 @@ import torch.distributed as dist
 
 from megatron_rl.checkpoint.source import ModelSource
 from megatron_rl.engine import train_engine
+from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.engine.verification.criteria import Report
 from megatron_rl.orchestrator import loop, probe
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.parallel import world
 from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.signals import StopSignals
 from megatron_rl.parallel.watchdog import Watchdog
 
 
@@ -37,9 +39,31 @@ def around_calls(owner, name, make_context):
     return mock.patch.object(owner, name, call_in_context)
 
 
+@contextlib.contextmanager
 def around_steps(make_context):
-    """Return a patch that runs each training step inside the context manager `make_context()`."""
-    return around_calls(loop, "train_step", lambda *_: make_context())
+    """Run each training step inside the context manager `make_context()`, on every rank.
+
+    Only rank 0 runs the loop. On the other ranks, a step begins when rank 0 asks for stop signals,
+    and ends when the step's batch is released.
+    """
+    step = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def begin_step(*_):
+        yield
+        step.enter_context(make_context())
+
+    @contextlib.contextmanager
+    def end_step(*_):
+        yield
+        step.close()
+
+    with (
+        around_calls(loop, "train_step", lambda *_: make_context()),
+        around_calls(StopSignals.received, "on_other_ranks", begin_step),
+        around_calls(TrainEngine.release_batch, "on_other_ranks", end_step),
+    ):
+        yield
 
 
 def around_batch_transfers(make_context):

@@ -43,7 +43,15 @@ def _train_and_kill_a_server(config):
         # Sync 1 is for the check of the servers' logprobs. They then sleep, so step 1 needs sync 2.
         if number == 3:
             descendants.extend(psutil.Process().children(recursive=True))
-            server = next(child for child in descendants if "--host=127.0.0.1" in child.cmdline())
+            # A server is the child of its supervisor, whose arguments include the server's.
+            supervisor = next(
+                child
+                for child in psutil.Process().children()
+                if "--host=127.0.0.1" in child.cmdline()
+            )
+            (server,) = [
+                child for child in supervisor.children() if "--host=127.0.0.1" in child.cmdline()
+            ]
             # This thread goes on to make the step's requests, so another thread must wait for them.
             threading.Thread(target=_kill_when_it_has_a_request, args=[server], daemon=True).start()
 

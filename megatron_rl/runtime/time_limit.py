@@ -19,8 +19,9 @@ from megatron_rl.runtime.errors import RunError
 
 # Users' code has its own uses for SIGALRM.
 _SIGNAL = signal.SIGVTALRM
-# After an interruption, users' code has at most this long to let the exception through.
-LONGEST_GRACE_SECONDS = 5.0
+# After its time is up, users' code has this long to let the interruption through. Code that holds
+# the GIL is interrupted only once a second, so this must span several of those chances.
+GRACE_SECONDS = 4.0
 # However short the limit on a call, importing torch from a shared disk takes its time.
 LEAST_SECONDS_TO_IMPORT = 30.0
 
@@ -93,8 +94,9 @@ def _interrupting(seconds: float, what: str, setting: str) -> Iterator[None]:
     cause = f"{what} was ended after {seconds:g} s ({setting})"
     thread = threading.current_thread()
     give_up = _policies[-1].give_up
-    grace = min(seconds / 2, LONGEST_GRACE_SECONDS)
-    last_resort = Deadline(seconds + grace, lambda: give_up(cause, ThreadActivity(thread).stack()))
+    last_resort = Deadline(
+        seconds + GRACE_SECONDS, lambda: give_up(cause, ThreadActivity(thread).stack())
+    )
     # Python runs signal handlers on the main thread only, so no other thread can be interrupted.
     is_main = thread is threading.main_thread()
     try:

@@ -121,8 +121,10 @@ def _alarm(seconds: float) -> Iterator[None]:
                 signal.pthread_kill(main_thread, _SIGNAL)
 
     def interrupt(*_: object) -> None:
+        nonlocal is_open
         is_late = deadline.has_expired or time.thread_time() - cpu_seconds_at_start > seconds
         if is_open and is_late:
+            is_open = False  # A second interruption would land in the clean-up of the first.
             raise _Overdue
 
     deadline = Deadline(seconds, send_signal)

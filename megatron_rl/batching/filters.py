@@ -131,7 +131,7 @@ class FilterCounts(NamedTuple):
     trajectories: Counter[str]
     tokens: Counter[str]
     by_sample: dict[Sample, dict[str, np.ndarray]]
-    """For each sample and filter, a boolean mask marks the response tokens that it removed."""
+    """`by_sample[sample][name]` is true at the response tokens that the named filter removed."""
 
 
 class FilterChain:

@@ -178,7 +178,10 @@ REPLAY = {"rollout": {"replay_routing": True}}
 def test_critics_and_replayed_routes_match_the_oracle(
     design, has_lora, layout, changes, make_config
 ):
-    """With LoRA the reference model shares the policy's routers, but must not replay routes."""
+    """Compare runs that have a critic or replay the sampler's choice of experts with float64.
+
+    Under LoRA the KL's reference uses the policy's own routers, and must still choose its experts.
+    """
     # A value head starts at zero, so the critic's layers get a gradient only in the second step.
     two_small_steps = {"rollout": {"groups_per_step": 2}, "train": {"steps": 2}}
     settings = merge(changes, two_small_steps)

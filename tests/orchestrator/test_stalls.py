@@ -292,7 +292,10 @@ def _train_with_a_broken_gather(config):
 
 @pytest.mark.parametrize("source", ["embedded", "file"])
 def test_a_gather_that_fails_on_one_rank_ends_all_with_its_error(source, make_config, rollout_file):
-    """With the embedded sampler the first gather is a weight sync, and with a file an export."""
+    """Make rank 1 fail while the weights are gathered on rank 0, and expect its error everywhere.
+
+    A run that samples first gathers them for the sampler. A run on a file does so for its export.
+    """
     changes = {"parallel": {"pipeline": 2}, "train": {"steps": 1}}
     if source == "file":
         rollout = {"source": "file", "path": str(rollout_file("single_turn"))}

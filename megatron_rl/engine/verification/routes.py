@@ -152,8 +152,8 @@ class RoutingReplay(TorchFunctionMode):
         is_grouped = hasattr(model.config, "topk_group")
         self._picks_experts = itertools.cycle([False, False, True] if is_grouped else [True])
         self.differed: list[list[torch.Tensor]] = []
-        """For each forward pass and MoE layer, this list has a boolean tensor that marks the
-        positions at which the router itself would have chosen other experts."""
+        """`differed[forward_pass][moe_layer]` is a boolean tensor over the positions. It is true
+        where the router would have chosen other experts than those that were replayed."""
 
     def __enter__(self) -> Self:
         self._hook = self._model.register_forward_pre_hook(self._begin_pass)

@@ -37,7 +37,7 @@ class _Scores(NamedTuple):
     token_logprobs: list[float]
     """This list has the logprob of each token of the sample, from the first scored one on."""
     end_logprobs: list[dict[int, float]]
-    """For each position that ends a turn, this list has the logprob of every end token by id."""
+    """This list has a dict for each end of a turn, from each end token's id to its logprob."""
 
 
 class TeacherServer:

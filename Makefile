@@ -14,6 +14,8 @@ TE := .venv-te
 PYTEST := pytest -q --numprocesses 2
 # Many tests wait for a timeout or for another process, so a third worker keeps two cores busy.
 PYTEST_WITH_WAITS := pytest -q --numprocesses 3
+# This test's 512 processes would starve those of any test beside it.
+RUNS_ALONE := control_plane_of_512_ranks
 
 .PHONY: demo test test-slow test-newest test-te test-gpu rehearse rehearse-families lint
 
@@ -33,13 +35,16 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/$(PYTEST_WITH_WAITS) --dist loadfile
 
-# Run the launchers, learning runs and other slow tests. This needs root and Debian's slurm-wlm.
+# Run the launchers, injected faults, learning runs and other slow tests.
+# This needs root and Debian's slurm-wlm.
 test-slow: $(VENV)/installed
-	$(BIN)/$(PYTEST_WITH_WAITS) --dist loadgroup -m 'slow and not extra'
+	$(BIN)/$(PYTEST_WITH_WAITS) --dist loadgroup -m 'slow and not extra' -k 'not $(RUNS_ALONE)'
+	$(BIN)/pytest -q -m slow -k $(RUNS_ALONE) tests/launch/test_large_jobs.py
 
 # Run the tests that depend most on Megatron again, on its newest release.
 test-newest: $(NEWEST)/installed
-	$(NEWEST)/bin/$(PYTEST) tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
+	$(NEWEST)/bin/$(PYTEST) -m 'not slow or xdist_group(name="families")' \
+		tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
 		tests/chat/test_turn_tokens.py::test_a_mistral_folder_works_where_mistral_common_is_installed \
 		$(patsubst %,tests/model/test_families_in_layouts.py::test_every_gradient_is_transformers[%],$(NEWEST_DESIGNS))
 
@@ -76,10 +81,13 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# OpenEnv asks for a version of fastmcp that conflicts with the Agents SDK, and for a web interface
+# that its server does not need. So the extra `dev` lists what it imports.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps openenv==0.10.0
 	touch $@
 
 $(REHEARSAL)/installed: pyproject.toml constraints.txt

@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
-# Start one inference server with the settings that training needs. Further options go to the
-# server, and override those given here.
+# Start one inference server with the settings that training needs, and restart it if it dies.
+# Further options go to the server, and override those given here. To stop the server, send this
+# script SIGTERM or press Ctrl-C.
 #
 #   VLLM_API_KEY=... launch/serve.sh vllm MODEL HOST PORT GPUS [option ...]
 #   SGLANG_ADMIN_API_KEY=... launch/serve.sh sglang MODEL HOST PORT GPUS [option ...]
 #
 # HOST is the name or address by which the trainer reaches this node. The server's environment
 # does not need megatron_rl.
+#
+# Optional variable:
+#   MAX_SERVER_RESTARTS  how often to restart a server that has been healthy (default 3)
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
@@ -17,6 +21,8 @@ host=$3
 port=$4
 gpus=$5
 shift 5
+url=http://$host:$port
+check_numbers MAX_SERVER_RESTARTS
 
 # Many systems resolve their own name to loopback. No other node could connect to that address, so
 # the server then listens on all interfaces.
@@ -32,15 +38,23 @@ case $kind in
     export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$middleware_dir
     # By default vLLM refuses to start unless its cache holds the model's whole context and, for
     # a hybrid model, the states of 1,024 sequences. 256 is the default of server.concurrency.
-    exec vllm serve "$model" --host "$host" --port "$port" --tensor-parallel-size "$gpus" \
-      --logprobs-mode processed_logprobs --max-model-len auto --max-num-seqs 256 \
-      --middleware megatron_rl_vllm_auth.RequireApiKey "$@"
+    command=(
+      vllm serve "$model" --host "$host" --port "$port" --tensor-parallel-size "$gpus"
+      --logprobs-mode processed_logprobs --max-model-len auto --max-num-seqs 256
+      --middleware megatron_rl_vllm_auth.RequireApiKey
+    )
     ;;
   sglang)
     # The weight broadcast needs SGLang to choose torch's NCCL backend itself, so do not force one.
     unset TORCH_DIST_USE_NCCL2
-    exec python "$launch_dir/serve_sglang.py" --model-path "$model" --host "$host" --port "$port" \
-      --tp-size "$gpus" "$@"
+    command=(
+      python "$launch_dir/serve_sglang.py" --model-path "$model" --host "$host" --port "$port"
+      --tp-size "$gpus"
+    )
     ;;
   *) fail "the server must be vllm or sglang, not $kind" ;;
 esac
+
+[[ ${MAX_SERVER_RESTARTS:-} != 0 ]] || exec "${command[@]}" "$@"
+command -v curl >/dev/null || fail "restarts need curl: install it, or set MAX_SERVER_RESTARTS=0"
+keep_server_running "$url" "${command[@]}" "$@"

@@ -97,6 +97,8 @@ _PUBLIC_NAMES_BY_MODULE = {
 @keeping_random_state()
 def __getattr__(name: str) -> Any:
     """Import a public name from the module that defines it."""
+    if name == "rewards":
+        return importlib.import_module(f"{__name__}.rewards")
     for module, names in _PUBLIC_NAMES_BY_MODULE.items():
         if name in names.split():
             return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -10,7 +10,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import models, rollouts, transformer_engine_on_cpu
+from megatron_rl.chat.tokenizer import Tokenizer
+from tests.support import models, published, rollouts, transformer_engine_on_cpu
 
 transformer_engine_on_cpu.install_if_asked()
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -58,6 +59,23 @@ def tiny_adapter(tmp_path_factory, tiny_model):
         return models.save_adapter(tiny_model(name), tmp_path_factory.mktemp("adapter"), ".*")
 
     return make
+
+
+@pytest.fixture(scope="session")
+def small_tokenizers(tmp_path_factory):
+    """Return a function that loads a published chat template on a small tokenizer of some style.
+
+    That function returns Transformers' tokenizer, and a `Tokenizer` loaded from the same files.
+    """
+
+    @functools.cache
+    def load(template, style="byte_level"):
+        hf_tokenizer = published.tokenizer(template, style)
+        folder = tmp_path_factory.mktemp(template)
+        hf_tokenizer.save_pretrained(folder)
+        return hf_tokenizer, Tokenizer(folder)
+
+    return load
 
 
 def pytest_collection_modifyitems(items):

@@ -84,7 +84,10 @@ def _keys_and_sections(section: type[BaseModel], prefix: str) -> Iterator[str]:
             default = f" {_default(field)}" if field.default is None else ""
             yield f"{_description(field)}{default}\n"
             # `critic.optimizer` has the keys of `optimizer`, which are listed only once.
-            if prefix + name != "critic.optimizer":
+            if name == "tasks":
+                yield from (f"- {_description(key)}" for key in subsection.model_fields.values())
+                yield ""
+            elif prefix + name != "critic.optimizer":
                 yield from _keys_and_sections(subsection, f"{prefix}{name}.")
 
 

@@ -1,4 +1,4 @@
-"""The calculator tool that the three example agents in this folder give to the model."""
+"""The calculator tool of the example agents in this folder, and of configs/mix.yaml."""
 
 import operator
 import re
@@ -6,9 +6,13 @@ import re
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
-# The agents send this docstring to the model as the description of the tool.
+# `rollout.tools` and most agent frameworks describe the tool to the model from this docstring.
 def calculate(expression: str) -> str:
-    """Add, subtract or multiply two whole numbers."""
+    """Add, subtract or multiply two whole numbers.
+
+    Args:
+        expression: The calculation, such as 23 * 41.
+    """
     parts = re.fullmatch(r"\s*(-?\d{1,9})\s*([-+*])\s*(-?\d{1,9})\s*", str(expression))
     if parts is None:
         return "Error: write two whole numbers, with +, - or * between them."

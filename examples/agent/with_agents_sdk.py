@@ -5,9 +5,8 @@ megatron-rl train configs/agent.yaml rollout.agent=examples/agent/with_agents_sd
 
 import agents
 from arithmetic import calculate
-from openai import AsyncOpenAI
 
-TOOLS = [agents.function_tool(calculate)]
+AGENT = agents.Agent("solver", tools=[agents.function_tool(calculate)])
 
 
 async def solve(base_url: str, model: str, prompt: str) -> float | None:
@@ -22,10 +21,9 @@ async def solve(base_url: str, model: str, prompt: str) -> float | None:
         A reward of 0 if the model runs out of turns or makes an invalid call. Otherwise None,
         which leaves the grading to the config's reward functions.
     """
-    async with AsyncOpenAI(base_url=base_url, api_key="unused") as client:
-        policy = agents.OpenAIChatCompletionsModel(model, client)
-        agent = agents.Agent("solver", model=policy, tools=TOOLS)
-        try:
-            await agents.Runner.run(agent, prompt, max_turns=3)
-        except (agents.MaxTurnsExceeded, agents.ModelBehaviorError):
-            return 0.0  # the model's own mistakes are scored, so that it learns from them
+    provider = agents.OpenAIProvider(base_url=base_url, api_key="unused")
+    config = agents.RunConfig(model=model, model_provider=provider)
+    try:
+        await agents.Runner.run(AGENT, prompt, max_turns=3, run_config=config)
+    except (agents.MaxTurnsExceeded, agents.ModelBehaviorError):
+        return 0.0  # the model's own mistakes are scored, so that it learns from them

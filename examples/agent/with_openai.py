@@ -9,7 +9,8 @@ from arithmetic import calculate
 from openai import OpenAI
 
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}}
-FUNCTION = {"name": "calculate", "description": calculate.__doc__, "parameters": PARAMETERS}
+DESCRIPTION = "Add, subtract or multiply two whole numbers."
+FUNCTION = {"name": "calculate", "description": DESCRIPTION, "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
 

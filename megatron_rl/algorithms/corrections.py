@@ -11,7 +11,7 @@ from torch import Tensor
 from megatron_rl.algorithms.losses import log_ratio
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.shard import SampleSums
-from megatron_rl.config.objective import Bounds, OffPolicyCorrection
+from megatron_rl.config.corrections import Bounds, OffPolicyCorrection
 from megatron_rl.runtime.errors import UserError
 
 NO_LOGPROBS = (

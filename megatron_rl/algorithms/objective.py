@@ -17,7 +17,8 @@ from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.policy_term import policy_term
 from megatron_rl.algorithms.shard import SampleSums, Shard
 from megatron_rl.config import Config
-from megatron_rl.config.objective import LossConfig, OffPolicyCorrection, anchor_conflict
+from megatron_rl.config.corrections import OffPolicyCorrection, anchor_conflict
+from megatron_rl.config.objective import LossConfig
 from megatron_rl.runtime.errors import UserError
 
 
@@ -236,7 +237,7 @@ def build_objective(config: Config, device: torch.device) -> Objective:
     objective = Objective(
         config.loss,
         config.off_policy_correction,
-        config.rollout.max_new_tokens,
+        config.longest_response,
         config.distillation.coef,
     )
     # The test uses a separate instance, because a user's loss class may keep state between calls.

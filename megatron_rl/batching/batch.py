@@ -24,10 +24,16 @@ class Batch:
         groups: The step's groups, after filtering.
         needs_rewards: If false, as in SFT, trajectories without a reward are trained on too.
         routes: The shape of the model's expert choices, if the sampler's choices are replayed.
+        unify_routes: Whether samples get the same choices for a prefix that they share. If false,
+            they must be packed without sharing prefixes.
     """
 
     def __init__(
-        self, groups: Sequence[Group], needs_rewards: bool = True, routes: RouteShape | None = None
+        self,
+        groups: Sequence[Group],
+        needs_rewards: bool = True,
+        routes: RouteShape | None = None,
+        unify_routes: bool = True,
     ) -> None:
         self._groups = groups
         self.needs_rewards = needs_rewards
@@ -45,6 +51,8 @@ class Batch:
         }
         if routes is not None:
             self._add_routes(routes)
+            if unify_routes:
+                unify_prefix_routes(self.sequences.values())
         self.has_logprobs = any(map(_has_logprobs, self.sequences))
         if self.has_logprobs:
             self._add_rollout_logprobs()
@@ -129,7 +137,6 @@ class Batch:
             assert sample.routed_experts is not None
             routes = sample.routed_experts[: len(sequence.inputs)]
             sequence.routes = routes.astype(shape.dtype, copy=False)
-        unify_prefix_routes(self.sequences.values())
 
     def _add_given_advantages(self) -> None:
         raise_if_invalid(

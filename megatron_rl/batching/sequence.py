@@ -11,6 +11,8 @@ from megatron_rl.data.sampling_mask import SamplingMask
 
 Indices = TypeVar("Indices", int, np.ndarray)
 
+GAP_SLOT_COLUMN = "gap_slot"
+
 
 def scoring_position(token_position: Indices) -> Indices:
     """Return the position whose output predicts the token at `token_position`: the one before."""
@@ -77,6 +79,14 @@ class TrainingSequence:
         """
         advantages = self.per_target.get("advantages")
         return advantages is not None and advantages[0] == 0 and not advantages.any()
+
+    def set_gap_slot(self, slot: int) -> None:
+        """Choose the row of `sum_gaps` that this sequence's tokens add to, or -1 for none.
+
+        If one sequence of a batch has a slot, all need one before the batch is packed.
+        """
+        targets = len(self.trainable_positions)
+        self.per_target[GAP_SLOT_COLUMN] = np.broadcast_to(np.float32(slot), targets)
 
     def target_spans(self) -> list[tuple[int, int]]:
         """Return (start, length) for each run of consecutive targets.

@@ -36,6 +36,15 @@ class Response(NamedTuple):
     """This is True if the response ended because it reached the limit on new tokens."""
 
 
+def call_id(seed: int, number: int) -> str:
+    """Return the id of the tool call with this index in the response that has this seed.
+
+    Some templates print the ids, so random ones would make a run unrepeatable. With a 32-bit seed
+    an id has nine characters, which Mistral's template demands.
+    """
+    return f"c{seed + number:08x}"
+
+
 class Reply(NamedTuple):
     """A parsed response: its reasoning (None if it has none), its text and its tool calls."""
 
@@ -47,16 +56,14 @@ class Reply(NamedTuple):
         """Return the reply as an assistant message, with each call's arguments as a dict.
 
         Args:
-            seed: The number from which the calls' ids are derived. Some templates print the ids, so
-                random ones would make a run unrepeatable. With a 32-bit seed an id has nine
-                characters, which Mistral's template demands.
+            seed: The number from which `call_id` derives the calls' ids.
         """
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
         if self.reasoning is not None:
             message["reasoning_content"] = self.reasoning
         if self.calls:
             message["tool_calls"] = [
-                {"id": f"c{seed + number:08x}", "type": "function", "function": call._asdict()}
+                {"id": call_id(seed, number), "type": "function", "function": call._asdict()}
                 for number, call in enumerate(self.calls)
             ]
         return message

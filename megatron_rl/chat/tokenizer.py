@@ -18,6 +18,7 @@ from megatron_rl.data.messages import ChatOptions, Messages, as_messages, is_cha
 from megatron_rl.runtime.errors import UserError, read_settings, warn_once
 
 NO_OPTIONS = ChatOptions()
+NEEDS_TOKENIZER = "text needs a tokenizer"
 # Cutting a text short changes how its end is tokenized, but by far fewer tokens than this.
 _TOKENS_AT_A_CUT = 1024
 _CHARACTERS_OF_CONTEXT = 64
@@ -142,6 +143,7 @@ class Tokenizer:
         options: ChatOptions,
         limit: int | None,
         last: EncodedChat,
+        reply_start: str = "",
     ) -> EncodedChat:
         """Encode a chat as `encode_prompt` does, reusing the ids of an earlier chat's turns.
 
@@ -154,14 +156,17 @@ class Tokenizer:
             limit: The largest number of tokens allowed, or None for no limit.
             last: The previous result of this method, or `EncodedChat()`. The turns at the start
                 that both chats share are not tokenized again.
+            reply_start: Text that is appended to the generation prompt, with its control tokens.
 
         Raises:
             TooLong: The chat has more than `limit` tokens.
         """
         if not is_chat(messages) or self._tokenizer.sanitize_control_tokens:
             ids = self.encode_prompt(messages, origin, options, limit)
+            if reply_start:
+                ids += self.encode_response(reply_start, True, False, origin, ids)
             return EncodedChat("", np.array(ids, np.int32))
-        text = self.template.render(messages, options, origin)
+        text = self.template.render(messages, options, origin) + reply_start
         characters, tokens = self._shared_turns(text, last)
         new_ids = self._encode(text[characters:], origin, None if limit is None else limit - tokens)
         return EncodedChat(text, np.concatenate([last.ids[:tokens], np.array(new_ids, np.int32)]))
@@ -385,7 +390,7 @@ class Tokenizer:
 
         # Without its files, AutoTokenizer can return an empty tokenizer rather than fail.
         if not self.has_files:
-            raise UserError(f"text needs a tokenizer, and {self._folder} has none")
+            raise UserError(f"{NEEDS_TOKENIZER}, and {self._folder} has none")
         # Where mistral-common is installed, as it is with vLLM, Transformers prefers to load a
         # Mistral model's `tekken.json` with it. That tokenizer has no chat template, so it is
         # allowed only if there is no `tokenizer.json`.

@@ -131,6 +131,29 @@ class ToolSupport:
         return re.search(r"\bdeveloper\b", self._source) is not None
 
     @cached_property
+    def has_system_role(self) -> bool:
+        """Return whether the template writes a system message at the start of a chat."""
+        return self._knows_role([], {"role": "system"}, [_QUESTION])
+
+    @cached_property
+    def shows_later_system_message(self) -> bool:
+        """Return whether the template writes a system message in place, after any other role's."""
+        system = {"role": "system", "content": "WRITTEN"}
+        chat = [system, {"role": "assistant", "content": "?"}, system, _QUESTION]
+        return self._after_question(chat, self._source).count("WRITTEN") == 2
+
+    def find_call_opening(self, text: str) -> re.Match[str] | None:
+        """Find the token that opens a tool call in a text that the template has written.
+
+        Returns:
+            The match, which is empty if the format has no such token. It is None if the text has no
+            call, or if the format is not one of ours.
+        """
+        if self.is_harmony:
+            return re.search(" to=functions", text)
+        return re.search(self._syntax.opening, text) if self._syntax else None
+
+    @cached_property
     def extended_template(self) -> str | None:
         """Return the source of a template that adds tool use, or None if none is needed.
 
@@ -171,10 +194,9 @@ class ToolSupport:
     @cached_property
     def _role_settings(self) -> dict[str, Any]:
         """Return the prelude's settings for the roles under which tools and results are shown."""
-        has_system_role = self._knows_role([], {"role": "system"}, [_QUESTION])
         exchange = [_QUESTION, {"role": "assistant", "content": "?"}]
         return {
-            "instructions_role": "system" if has_system_role else "user",
+            "instructions_role": "system" if self.has_system_role else "user",
             "results_as_user": not self._knows_role(exchange, _result_message(0), []),
         }
 

@@ -11,12 +11,15 @@ from megatron_rl.runtime.errors import writing
 
 
 @contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder to write in, which becomes `folder` if the block ends without error."""
+def new_folder(folder: Path, is_durable: bool = True) -> Iterator[Path]:
+    """Yield a hidden folder to write in, which becomes `folder` if the block ends without error.
+
+    Unless it `is_durable`, its files are not flushed to disk, and may not survive a power cut.
+    """
     try:
         with writing(folder):
             yield begin(folder)
-            commit(folder)
+            commit(folder, is_durable)
     finally:
         shutil.rmtree(partial_name(folder), ignore_errors=True)
 
@@ -29,17 +32,17 @@ def begin(folder: Path) -> Path:
     return partial
 
 
-def commit(folder: Path) -> None:
+def commit(folder: Path, is_durable: bool = True) -> None:
     """Flush the hidden folder from `begin` to disk, and rename it over any earlier `folder`."""
     partial = partial_name(folder)
     earlier = folder.with_name(f".{folder.name}.replaced")
-    for path in [*partial.rglob("*"), partial]:
-        _flush(path)
+    for path in [*partial.rglob("*"), partial] if is_durable else ():
+        flush(path)
     if folder.exists():
         shutil.rmtree(earlier, ignore_errors=True)
         folder.rename(earlier)
     partial.rename(folder)
-    _flush(folder.parent)
+    flush(folder.parent)
     shutil.rmtree(earlier, ignore_errors=True)
 
 
@@ -64,7 +67,8 @@ def partial_name(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until what this machine has written to a file or a folder is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from megatron_rl.checkpoint import atomic, torch_dist
+from megatron_rl.checkpoint import atomic, fp8, torch_dist
 from megatron_rl.checkpoint.frozen import merged_checkpoint
 from megatron_rl.checkpoint.hf import SHARD_BYTES, write_model
 from megatron_rl.checkpoint.manifest import Manifest
@@ -34,6 +34,7 @@ def convert(
     trust: bool = False,
     shard_bytes: int = SHARD_BYTES,
     dtype: torch.dtype | None = None,
+    quantization: Literal["fp8"] | None = None,
 ) -> None:
     """Convert a model, a checkpoint or a run's newest checkpoint, and write it to a new folder.
 
@@ -48,10 +49,13 @@ def convert(
         shard_bytes: The largest size of a safetensors file, unless one tensor alone is larger.
         dtype: The dtype to write, or None to keep the stored one. With float32, a checkpoint's
             master weights are written if it has them.
+        quantization: With `fp8`, the matrices are written in block FP8, for inference servers.
 
     Raises:
         UserError: `destination` is not empty, or `source` is unreadable or needs another argument.
     """
+    if quantization and to != "hf":
+        raise UserError("--quantization needs --to hf, since a Megatron checkpoint is for training")
     destination = destination.resolve()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} already exists: choose a new or empty folder")
@@ -64,9 +68,11 @@ def convert(
         )
     if (kind, to) == ("megatron", "hf") and "lora" in Manifest.read(folder).progress:
         tensors = merged_checkpoint(folder, hf_config, dtype)
-        side_files = SideFiles.of(ModelSource(folder).hf_assets)
+        hf_assets = ModelSource(folder).hf_assets
+        if quantization:
+            tensors = fp8.quantized(tensors, Architecture.read(hf_assets))
         with atomic.new_folder(destination) as partial:
-            write_model(partial, tensors, side_files, shard_bytes)
+            write_model(partial, tensors, SideFiles.of(hf_assets), shard_bytes)
         return
     hf_assets = _find_hf_assets(folder, kind, hf_config)
     model = (
@@ -88,6 +94,8 @@ def convert(
     with atomic.new_folder(destination) as partial:
         if to == "hf":
             tensors = published.as_published(hf_tensors(weights, model, dtype), model)
+            if quantization:
+                tensors = fp8.quantized(tensors, model)
             write_model(partial, tensors, side_files, shard_bytes)
         else:
             written = RankFile.write(partial, 0, whole_blocks(weights, model, dtype))

@@ -104,7 +104,7 @@ def merged_checkpoint(
     run_dtype = checkpoint.dtype_of(blocks[0].weight)
     frozen_tensors = functools.partial(hf_tensors, weights, model, run_dtype)
     is_rounded = (dtype or run_dtype) == torch.bfloat16
-    lost_share = merge.lost_share(frozen_tensors()) if is_rounded else 0.0
+    lost_share = merge.rounding_loss(frozen_tensors()).share if is_rounded else 0.0
     if lost_share > LARGEST_LOST_SHARE:
         outcome = "--dtype float32 keeps it" if dtype else "the merged model is in float32"
         log.warning(f"{describe_rounding_loss(lost_share)}: {outcome}")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl.checkpoint.tensors import StoredTensors
+from megatron_rl.checkpoint.tensors import StoredTensors, TensorSelection
 from megatron_rl.model.storage import StackLocation, Storage
-from megatron_rl.model.weights import HF_EMBEDDING, HF_HEAD, Block, NamedTensors, Weight
+from megatron_rl.model.weights import HF_EMBEDDING, HF_HEAD, Block, Weight
 from megatron_rl.runtime.errors import UserError, read_settings
 
 log = logging.getLogger(__name__)
@@ -91,9 +91,9 @@ class Safetensors:
                     expert = self._tensors.read(stored, place.expert)
                     view.copy_(self._storage.view(expert, place.part, place.parts)[region])
 
-    def untrained(self) -> NamedTensors:
-        """Yield (stored name, tensor) for the vision tower and multi-token heads, if any."""
-        return ((name, self._tensors.read_dequantized(name)) for name in self._untrained_names())
+    def untrained(self) -> TensorSelection:
+        """Return the tensors of the vision tower and the multi-token heads, if there are any."""
+        return TensorSelection(self._tensors, self._untrained_names())
 
     def _untrained_names(self) -> list[str]:
         return sorted(filter(re.compile(self._storage.untrained).match, self._shapes))

@@ -1,8 +1,9 @@
 """Merge a LoRA adapter into its base model, and measure how much of it bfloat16 would lose."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
@@ -11,6 +12,23 @@ from megatron_rl.model.weights import NamedTensors
 
 # If rounding to bfloat16 would lose more of the adapter's change, the export is in float32.
 LARGEST_LOST_SHARE = 0.05
+
+
+class RoundingLoss(NamedTuple):
+    """How much of an adapter's change to some matrices is lost if they are rounded to bfloat16."""
+
+    squared_error: float
+    squared_change: float
+
+    @classmethod
+    def total(cls, losses: Iterable[Self]) -> Self:
+        """Return the loss over all the matrices of several losses."""
+        return cls(*map(math.fsum, zip((0.0, 0.0), *losses, strict=True)))
+
+    @property
+    def share(self) -> float:
+        """The norm of the rounding error over that of the change. It is 0 if nothing changes."""
+        return math.sqrt(self.squared_error / self.squared_change) if self.squared_change else 0.0
 
 
 @dataclass(frozen=True)
@@ -27,22 +45,15 @@ class Merge:
     factors: Mapping[str, Tensor]
     """The factors are the adapter's A and B matrices by name."""
 
-    def lost_share(self, frozen: NamedTensors) -> float:
-        """Return the fraction of the adapter's change that merging in bfloat16 would lose.
-
-        Args:
-            frozen: The base model's (name, tensor) pairs.
-
-        Returns:
-            The norm of the rounding error divided by the norm of the change, over all adapted
-            matrices. It is 0 if the adapter changes nothing.
-        """
-        squared_error = 0.0
-        squared_change = 0.0
-        for base, adapted in self._base_and_merged(frozen):
-            squared_error += float((adapted.bfloat16() - adapted).square().sum())
-            squared_change += float((adapted - base).square().sum())
-        return math.sqrt(squared_error / squared_change) if squared_change else 0.0
+    def rounding_loss(self, frozen: NamedTensors) -> RoundingLoss:
+        """Measure what merging in bfloat16 would lose, given the base model's named tensors."""
+        return RoundingLoss.total(
+            RoundingLoss(
+                squared_error=float((adapted.bfloat16() - adapted).square().sum()),
+                squared_change=float((adapted - base).square().sum()),
+            )
+            for base, adapted in self._base_and_merged(frozen)
+        )
 
     def weights(self, frozen: NamedTensors, widen: bool) -> NamedTensors:
         """Yield the base model's (name, tensor) pairs with the adapter merged in.

@@ -21,7 +21,7 @@ from megatron_rl.checkpoint.chat_templates import (
     template_changes,
     trained_templates,
 )
-from megatron_rl.config import Config, RolloutConfig
+from megatron_rl.config import Config
 from megatron_rl.config.prompts import DataConfig
 from megatron_rl.data.messages import ChatOptions
 from megatron_rl.runtime.errors import UserError, read_settings
@@ -66,7 +66,7 @@ class SideFiles:
                 `tools`.
         """
         data = config.data if config else DataConfig()
-        if config and config.rollout.has_turns:
+        if config and config.has_turns:
             template = _tool_template(source, data)
         if template:
             variables = {**data.chat_template_kwargs, "chat_template": template}
@@ -76,7 +76,7 @@ class SideFiles:
         end_ids = list(dict.fromkeys([*_model_end_ids(source, data), *end_ids]))
         fields = _with_end_ids(stored, end_ids)
         if config and config.rollout.source != "file":
-            fields = _with_run_sampling(fields, config.rollout)
+            fields = _with_run_sampling(fields, config)
         if fields != stored:
             # If the export kept this flag, Transformers 4 could take the fields from config.json.
             fields.pop("_from_model_config", None)
@@ -179,11 +179,12 @@ def _listed_eos(fields: Mapping[str, Any]) -> set[int]:
     return {token for token in ids if token is not None}
 
 
-def _with_run_sampling(fields: dict[str, Any], rollout: RolloutConfig) -> dict[str, Any]:
+def _with_run_sampling(fields: dict[str, Any], config: Config) -> dict[str, Any]:
     """Replace the model's sampling settings and penalties with the settings that the run used."""
+    rollout = config.rollout
     kept = {name: value for name, value in fields.items() if name in NOT_SAMPLING_FIELDS}
     if kept.get("max_new_tokens"):  # vLLM cuts every response at this length
-        kept["max_new_tokens"] = max(kept["max_new_tokens"], rollout.max_new_tokens)
+        kept["max_new_tokens"] = max(kept["max_new_tokens"], config.longest_response)
     # A model that is greedy by default stays so, like the run's evaluation. Transformers refuses
     # to save sampling settings without `do_sample`, so a run that changed one needs it.
     if not (fields.get("do_sample") or rollout.temperature != 1 or rollout.truncates):

@@ -16,7 +16,7 @@ from megatron_rl.checkpoint import torch_dist
 from megatron_rl.checkpoint.hf_weights import Safetensors
 from megatron_rl.checkpoint.manifest import HF_ASSETS, MANIFEST, Manifest
 from megatron_rl.checkpoint.side_files import OTHER_WEIGHTS
-from megatron_rl.checkpoint.tensors import StoredTensors
+from megatron_rl.checkpoint.tensors import StoredTensors, TensorSelection
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.weights import Block, NamedTensors, Weight
 from megatron_rl.runtime.errors import UserError
@@ -207,13 +207,12 @@ class ModelSource:
         manifest.verify(self.folder, rank, ranks)
         return torch_dist.TorchDistCheckpoint(self.folder)
 
-    def untrained(self, model: Architecture) -> NamedTensors:
-        """Yield the (name, tensor) pairs that are exported untrained, such as a vision tower."""
-        if self.is_megatron:
-            tensors = StoredTensors(sorted((self.folder / UNTRAINED).glob("*.safetensors")))
-            yield from ((name, tensors.read_dequantized(name)) for name in tensors.shapes)
-        elif any(self.folder.glob("*.safetensors")):
-            yield from Safetensors(self.folder, model.storage).untrained()
+    def untrained(self, model: Architecture) -> TensorSelection:
+        """Return the tensors that are exported untrained, such as a vision tower's."""
+        if not self.is_megatron and any(self.folder.glob("*.safetensors")):
+            return Safetensors(self.folder, model.storage).untrained()
+        tensors = StoredTensors(sorted((self.folder / UNTRAINED).glob("*.safetensors")))
+        return TensorSelection(tensors, list(tensors.shapes))
 
     def as_published(self, tensors: NamedTensors, model: Architecture) -> NamedTensors:
         """Yield all tensors of an export, in the names and layout of the published model.
@@ -226,4 +225,4 @@ class ModelSource:
             Those weights, followed by this folder's untrained tensors, such as a vision tower.
         """
         yield from model.storage.published(tensors, model.route_shape.experts)
-        yield from self.untrained(model)
+        yield from self.untrained(model).read()

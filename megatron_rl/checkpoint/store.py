@@ -9,7 +9,7 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ class CheckpointStore:
         folder: The folder of the checkpoints, which every rank must be able to see.
         keep: How many of the newest checkpoints to keep.
         source: The model that the run starts from. It is never deleted, even if it lies in there.
-        control: The job's ranks.
+        control: The job's ranks. Only one thread may use it, and so this store, at a time.
     """
 
     def __init__(self, folder: Path, keep: int, source: ModelSource, control: Control) -> None:
@@ -47,7 +47,7 @@ class CheckpointStore:
     def save(
         self,
         step: int,
-        blocks: Sequence[Block],
+        blocks: Iterable[Block],
         model: Architecture,
         progress: dict[str, Any],
         side_files: SideFiles,

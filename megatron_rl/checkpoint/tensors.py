@@ -1,7 +1,7 @@
 """Read slices of the tensors in safetensors files, and dequantize block FP8 and MXFP4."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -136,3 +136,20 @@ class StoredTensors:
     def _slice(self, name: str, region: tuple[Any, ...]) -> Tensor:
         with safe_open(self._stored[name].file, "pt") as file:
             return file.get_slice(name)[region] if region else file.get_tensor(name)
+
+
+class TensorSelection(NamedTuple):
+    """Some tensors of a set of safetensors files, which are read whole and only on request."""
+
+    stored: StoredTensors
+    names: Sequence[str]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of elements of each tensor, by its name."""
+        return {name: math.prod(self.stored.shapes[name]) for name in self.names}
+
+    def read(self, names: Iterable[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yield the named tensors with their names, dequantized. By default it yields all."""
+        for name in self.names if names is None else names:
+            yield name, self.stored.read_dequantized(name)

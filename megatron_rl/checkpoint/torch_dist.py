@@ -6,12 +6,11 @@ data at once, in a forked process that it can wait on for ever, and its reader u
 
 import io
 import json
-import os
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Size, Tensor
@@ -25,11 +24,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from megatron_rl.checkpoint.checksummed_file import ChecksummedFile
 from megatron_rl.model.weights import EMBEDDING, OUTPUT_LAYER, Block, Weight
-from megatron_rl.runtime.activity import note_progress
 from megatron_rl.runtime.errors import UserError
-
-BYTES_BETWEEN_FLUSHES = 2**30
 
 METADATA = ".metadata"
 MASTER_PREFIX = "optimizer.state.param."
@@ -43,29 +40,13 @@ class Entry(NamedTuple):
     description: TensorStorageMetadata | BytesStorageMetadata
 
 
-def write_blocks(folder: Path, rank: int, blocks: Iterable[Block]) -> list[Entry]:
-    """Write one rank's blocks to its data file in `folder`, without any collective.
+def write_blocks(file: ChecksummedFile, blocks: Iterable[Block]) -> list[Entry]:
+    """Write one rank's blocks to its data file, without any collective.
 
     Returns:
         The index records of what was written, for `write_index`.
     """
-    entries: list[Entry] = []
-    with (folder / data_file(rank)).open("wb") as file:
-        flushed_bytes = 0
-        for block in blocks:
-            entries += _write_block(file, block)
-            # A single fsync of a huge file could take so long that it would count as a stall.
-            if file.tell() - flushed_bytes > BYTES_BETWEEN_FLUSHES:
-                _flush(file)
-                flushed_bytes = file.tell()
-        _flush(file)
-    return entries
-
-
-def _flush(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-    note_progress()
+    return [entry for block in blocks for entry in _write_block(file, block)]
 
 
 def data_file(rank: int) -> str:
@@ -73,7 +54,7 @@ def data_file(rank: int) -> str:
     return f"__{rank}_0.distcp"
 
 
-def _write_block(file: BinaryIO, block: Block) -> Iterator[Entry]:
+def _write_block(file: ChecksummedFile, block: Block) -> Iterator[Entry]:
     weight = block.weight
     data = block.data[(None,) * len(weight.index)]
     # A view is copied, because torch.save would write all of its underlying storage.
@@ -94,12 +75,10 @@ def _write_block(file: BinaryIO, block: Block) -> Iterator[Entry]:
         yield Entry(MetadataIndex(key), _append(file, [None]), BytesStorageMetadata())
 
 
-def _append(file: BinaryIO, value: Any) -> _StorageInfo:
-    # The value goes through a buffer, because torch.save reports a full disk as a zip error.
-    buffer = io.BytesIO()
-    start = file.tell()
-    torch.save(value, buffer)
-    return _StorageInfo(Path(file.name).name, start, file.write(buffer.getbuffer()))
+def _append(file: ChecksummedFile, value: Any) -> _StorageInfo:
+    start = file.size
+    file.write_object(value)
+    return _StorageInfo(file.path.name, start, file.size - start)
 
 
 def write_index(folder: Path, entries: Iterable[Entry]) -> None:

@@ -4,6 +4,7 @@ import enum
 import errno
 import json
 import logging
+import math
 import os
 import pickle
 import re
@@ -11,10 +12,11 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from megatron_rl.commands.planning.loading import load_for_planning, overridden_keys
 from megatron_rl.config.loading import load_config, read_config, validate_config
 from megatron_rl.config.schema import ONLY_EVALUATING
 from megatron_rl.runtime import launcher
@@ -31,6 +33,7 @@ from megatron_rl.runtime.server_keys import hiding_server_keys
 from megatron_rl.runtime.version import __version__
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MOST_GPUS = 2**20
 
 app = typer.Typer(
     help="RL post-training for language models, on Megatron-Core.",
@@ -50,6 +53,12 @@ Processes = Annotated[
     int, typer.Option(min=1, help="Start this many local ranks, through torchrun.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def _check_gpu_memory(gigabytes: float | None) -> float | None:
+    if gigabytes is not None and not 0 < gigabytes < math.inf:
+        raise UserError(f"--gpu-memory must be a number of GB above 0, not {gigabytes:g}")
+    return gigabytes
 
 
 def _print_version(is_asked: bool) -> None:
@@ -78,6 +87,14 @@ def train(
     world_size: Annotated[
         int | None, typer.Option(min=1, help="The number of ranks, for --dry-run.")
     ] = None,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GB",
+            callback=_check_gpu_memory,
+            help="The memory of each GPU, for --dry-run. By default this machine's, or else 80.",
+        ),
+    ] = None,
 ) -> None:
     """Train, or resume if output_dir holds a checkpoint."""
     settings = load_config(config, overrides or ())
@@ -85,10 +102,14 @@ def train(
         with without_collection():
             from megatron_rl.commands.dry_run import dry_run as check
 
-        print(escape_control_codes("\n".join(check(settings, world_size or nproc))))
+        with hiding_server_keys(settings.judge_key_variables):
+            report = "\n".join(check(settings, world_size or nproc, gpu_memory))
+        print(escape_control_codes(report))
         return
     if world_size is not None:
         raise UserError("--world-size goes with --dry-run; a real run takes it from its launcher")
+    if gpu_memory is not None:
+        raise UserError("--gpu-memory goes with --dry-run; a real run uses the GPUs that it finds")
     if nproc > 1:
         _relaunch(nproc, ["train", str(config), *(overrides or ())])
     with without_collection():
@@ -106,6 +127,35 @@ def train_given(settings: Path, nproc: Processes = 1) -> None:
         from megatron_rl.orchestrator.start import train as run
 
     run(pickle.loads(settings.read_bytes()))
+
+
+@app.command()
+def plan(
+    config: ConfigPath,
+    gpus: Annotated[
+        int, typer.Option(min=1, max=MOST_GPUS, metavar="N", help="The number of GPUs that train.")
+    ],
+    gpu_memory: Annotated[
+        float,
+        typer.Option(metavar="GB", callback=_check_gpu_memory, help="The memory of each GPU."),
+    ],
+    overrides: Overrides = None,
+    gpus_per_node: Annotated[int, typer.Option(min=1, help="The GPUs in each node.")] = 8,
+    as_json: AsJson = False,
+) -> None:
+    """List the layouts that fit on these GPUs, fastest first, and size the samplers and hosts.
+
+    An override such as parallel.tensor=4 fixes that setting, and the others are searched.
+    """
+    settings = load_for_planning(config, overrides or ())
+    with without_collection():
+        from megatron_rl.commands.plan import describe
+        from megatron_rl.commands.plan import plan as run
+
+    fixed = overridden_keys(settings, overrides or ())
+    found = run(settings, gpus, gpu_memory, gpus_per_node, fixed)
+    text = json.dumps(found, indent=2) if as_json else "\n".join(describe(found))
+    print(escape_control_codes(text))
 
 
 @app.command(name="eval")
@@ -168,6 +218,12 @@ class Dtype(enum.StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Quantization(enum.StrEnum):
+    """The choices of `convert --quantization`."""
+
+    fp8 = "fp8"
+
+
 @app.command()
 def convert(
     source: Annotated[
@@ -189,6 +245,10 @@ def convert(
         Dtype | None,
         typer.Option(help="The dtype to write. float32 gives a checkpoint's master weights."),
     ] = None,
+    quantization: Annotated[
+        Quantization | None,
+        typer.Option(help="Write the matrices in block FP8, for inference servers to start from."),
+    ] = None,
 ) -> None:
     """Convert a checkpoint, in one CPU process. The source's kind is detected."""
     with without_collection():
@@ -197,7 +257,8 @@ def convert(
         from megatron_rl.checkpoint.convert import convert as run
 
     torch_dtype = getattr(torch, dtype.value) if dtype else None
-    run(source, dest, to.value, hf_config, trust, shard_mb * 10**6, torch_dtype)
+    scheme: Literal["fp8"] | None = "fp8" if quantization else None
+    run(source, dest, to.value, hf_config, trust, shard_mb * 10**6, torch_dtype, scheme)
     print(f"wrote {dest}")
 
 

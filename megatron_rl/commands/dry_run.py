@@ -1,33 +1,50 @@
 """`train --dry-run`: all the checks that need no weights, no servers and no place in a queue."""
 
+import contextlib
 import logging
 from collections.abc import Generator, Iterator
+from pathlib import Path
 
 import torch
 
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
+from megatron_rl.algorithms.group_estimators import group_estimator
+from megatron_rl.batching.filters import FilterChain
+from megatron_rl.chat.tokenizer import NEEDS_TOKENIZER, Tokenizer
 from megatron_rl.commands.inspect import describe_rows_left_out, inspect_rollouts
+from megatron_rl.commands.planning.lengths import assumption_about_lengths, longest_sample
+from megatron_rl.commands.planning.samplers import embedded_problem
 from megatron_rl.config import Config
 from megatron_rl.data.validation import raise_if_invalid
-from megatron_rl.engine.memory import estimate_memory
+from megatron_rl.engine.memory import USABLE_SHARE, gpu_itemsize
 from megatron_rl.engine.setup import PlannedRanks, Setup, set_up
 from megatron_rl.inference.servers.managed import missing_program
-from megatron_rl.inference.servers.sampler import check_servers_can_start
+from megatron_rl.inference.servers.starting_model import check_servers_can_start
 from megatron_rl.model.layout import describe
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.orchestrator.stream import Stream
+from megatron_rl.rollout.rewards import start_rewards
 from megatron_rl.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 
+# A login node has no GPU to ask. This is the size of an H100 and of the larger A100.
+ASSUMED_GPU_GB = 80
+
 _BYTES_BY_DTYPE = {"bfloat16": 2, "float32": 4}
 
 
-def dry_run(config: Config, world_size: int) -> Iterator[str]:
+def dry_run(config: Config, world_size: int, gpu_memory: float | None = None) -> Iterator[str]:
     """Check a config for a job of `world_size` ranks, and yield the lines of a report.
 
-    Nothing is written. It raises the errors that a real start would raise.
+    Nothing is written. It raises the errors that a real start would raise, and logs a warning if
+    the run would not fit in the GPUs' memory.
+
+    Args:
+        config: The run's config. Its model's folder needs only a `config.json`.
+        world_size: The number of training ranks.
+        gpu_memory: The GB of each GPU. None means this machine's GPU, or else `ASSUMED_GPU_GB`.
     """
     check_trackers(config.trackers)
     check_output_dir(config)
@@ -48,35 +65,51 @@ def dry_run(config: Config, world_size: int) -> Iterator[str]:
     setup.objective(torch.device("cpu"))
     yield describe(config, setup.model, world_size, setup.lora)
 
-    longest = yield from _check_data(setup)
+    has_only_config = _has_only_config(setup)
+    longest = yield from (_check_data_without_tokenizer if has_only_config else _check_data)(setup)
+    has_read_data = longest is not None
+    if longest is None:
+        longest = longest_sample(config, setup.context, longest_prompt=None).total
     tokens = max(longest, config.train.micro_batch_tokens)
     yield f"the longest sample can have {longest:,} tokens, and a micro-batch {tokens:,}"
-    yield from _memory_table(setup, tokens)
-    yield "the config, the layout, the data and the hooks' signatures passed their checks"
+    needed = yield from _memory_table(setup, tokens)
+    gpu_memory, origin = _gpu_size(gpu_memory)
+    usable = USABLE_SHARE * gpu_memory
+    yield f"tensors may fill {usable:.1f} GB of a GPU of {gpu_memory:g} GB{origin}"
+
+    if has_only_config:
+        yield f"not checked: the weights and the tokenizer, which {config.model.path} lacks"
+    checked = "the config, the layout, the data and the hooks' signatures"
+    if not has_read_data:
+        checked = "the config and the layout"
+        yield (
+            "not checked without a tokenizer: the data, the chat template, the signatures of "
+            "rewards, and any agent or environment"
+        )
+    yield _verdict(setup, needed / 1e9, gpu_memory, checked)
 
 
-def longest_sample(config: Config, context: int, longest_prompt: int) -> int:
-    """Return the most tokens that a generated sample can have, with its prompt.
-
-    An episode of several turns can fill the model's whole context.
-    """
-    if config.rollout.has_turns:
-        return context
-    prompt = config.data.max_prompt_tokens or longest_prompt
-    return min(prompt + config.rollout.max_new_tokens, context)
+def _has_only_config(setup: Setup) -> bool:
+    """Return whether `model.path` is a folder with neither weights nor a tokenizer."""
+    source = setup.source
+    # Of a model on the Hub, a dry run has downloaded no weights.
+    is_local = Path(setup.config.model.path).expanduser().is_dir()
+    has_weights = source.is_megatron or any(source.folder.glob("*.safetensors"))
+    return is_local and not has_weights and not Tokenizer(source.hf_assets).has_files
 
 
-def _check_data(setup: Setup) -> Generator[str, None, int]:
+def _check_data(setup: Setup) -> Generator[str, None, int | None]:
     """Yield the lines on the data and users' code, and return the longest sample's length."""
     config = setup.config
-    context = setup.model.context
-    if setup.teacher:
-        context = min(context, setup.teacher.model.context)
     rules = setup.packing_rules(gpu=True)
-    stream = Stream(config, setup.source.hf_assets, setup.model.vocab, context, rules)
+    stream = Stream(config, setup.source.hf_assets, setup.model.vocab, setup.context, rules)
     stream.feed.close()
     if config.rollout.path is None:
-        longest = longest_sample(config, context, stream.generator().prompts.longest())
+        tasks = [stream.generator().tasks[name] for name in config.task_weights]
+        longest = max(
+            longest_sample(task.config, setup.context, task.prompts.longest()).total
+            for task in tasks
+        )
     else:
         found = inspect_rollouts(config.rollout.path, config)
         raise_if_invalid(found["problems"])
@@ -89,20 +122,73 @@ def _check_data(setup: Setup) -> Generator[str, None, int]:
     return longest
 
 
-def _memory_table(setup: Setup, tokens: int) -> Iterator[str]:
-    """Yield the estimated memory by part, with a column for each dtype that the run may use."""
+def _check_data_without_tokenizer(setup: Setup) -> Generator[str, None, int | None]:
+    """Do as `_check_data` if the data is token ids. Otherwise load users' code, and return None."""
+    config = setup.config
+    if config.rollout.path is not None:
+        try:
+            return (yield from _check_data(setup))
+        except UserError as error:
+            if NEEDS_TOKENIZER not in str(error):
+                raise
+    timeout = config.rollout.hook_timeout
+    FilterChain(config.rollout.filters, timeout)
+    group_estimator(config.advantage, timeout)
+    with contextlib.ExitStack() as cleanup:
+        rewards = {name: task.rewards for name, task in config.task_configs.items()}
+        start_rewards(rewards, timeout, cleanup)
+    if assumption := assumption_about_lengths(config):
+        yield assumption
+    return None
+
+
+def _memory_table(setup: Setup, tokens: int) -> Generator[str, None, float]:
+    """Yield the estimated memory by part and dtype, and return the bytes for a GPU's dtype."""
     config = setup.config
     dtypes = list(_BYTES_BY_DTYPE) if config.model.dtype == "auto" else [config.model.dtype]
-    teacher = setup.teacher.model if setup.teacher else None
-    estimates = []
+    estimates = {}
     for dtype in dtypes:
-        size = _BYTES_BY_DTYPE[dtype]
-        parts = estimate_memory(
-            config, setup.model, setup.world_size, size, tokens, teacher, setup.lora
-        )
-        estimates.append(parts | {"in all": sum(parts.values())})
+        itemsize = _BYTES_BY_DTYPE[dtype]
+        parts = setup.memory_estimator(itemsize).estimate(config, setup.world_size, tokens)
+        estimates[itemsize] = parts | {"in all": sum(parts.values())}
     yield f"{'estimated GB on the fullest rank':38}" + "".join(f"{name:>10}" for name in dtypes)
-    for name in max(estimates, key=len):
-        yield f"  {name:36}" + "".join(f"{parts.get(name, 0) / 1e9:10.1f}" for parts in estimates)
+    for name in max(estimates.values(), key=len):
+        sizes = (parts.get(name, 0) for parts in estimates.values())
+        yield f"  {name:36}" + "".join(f"{size / 1e9:10.1f}" for size in sizes)
     if config.model.megatron:
         yield "the estimate does not count what model.megatron saves"
+    return estimates[gpu_itemsize(config)]["in all"]
+
+
+def _gpu_size(given: float | None) -> tuple[float, str]:
+    """Return the GB of each GPU, and the words that say where that number comes from."""
+    if given is not None:
+        return given, ""
+    hint = "(--gpu-memory names another size)"
+    if torch.cuda.is_available():
+        size = torch.cuda.get_device_properties(0).total_memory
+        return round(size / 1e9, 1), f", as on this machine {hint}"
+    return ASSUMED_GPU_GB, f", as assumed on a machine with none {hint}"
+
+
+def _verdict(setup: Setup, needed_gb: float, gpu_gb: float, checked: str) -> str:
+    """Return the report's last line, and warn if the GPUs are too small or nearly so."""
+    config = setup.config
+    weight_bytes = setup.model.parameter_count * gpu_itemsize(config)
+    refusal = embedded_problem(config, weight_bytes, gpu_gb * 1e9)
+    if refusal:
+        log.warning(refusal)
+    verdict = f"this run is not ready: {refusal}" if refusal else f"{checked} passed their checks"
+    if needed_gb <= USABLE_SHARE * gpu_gb:
+        return verdict
+
+    exceeds = needed_gb > gpu_gb
+    problem = (
+        f"the estimate of {needed_gb:.1f} GB {'exceeds' if exceeds else 'may leave too little of'} "
+        f"a GPU's {gpu_gb:g} GB. To find a layout that fits, run "
+        f"`megatron-rl plan CONFIG --gpus {setup.world_size} --gpu-memory {gpu_gb:g}`"
+    )
+    log.warning(problem)
+    if exceeds:
+        return f"this run is not ready: {problem}"
+    return verdict if refusal else f"{verdict}, but {problem}"

@@ -27,6 +27,7 @@ from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.background import Background
 from megatron_rl.runtime.errors import RunError, writing
 from megatron_rl.runtime.messages import escape_control_codes
+from megatron_rl.runtime.server_keys import hiding_server_keys
 from megatron_rl.runtime.time_limit import StallPolicy
 from megatron_rl.sources.saved_rows import to_json_line
 
@@ -46,14 +47,17 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         The metrics of each held-out set, by its name.
     """
     match_nccl_to_servers(config)
-    with running_job(config.train.stall_timeout) as job:
+    with (
+        hiding_server_keys(config.judge_key_variables),
+        running_job(config.train.stall_timeout) as job,
+    ):
         control = job.control
         control.find_replicas(data_parallel_rank=control.rank)
         setup = set_up(config, control, Purpose.SAMPLING)
         weights = control.on_all_ranks(
             lambda: setup.source.weights(setup.model, control.rank, control.size)
         )
-        stored = StoredWeights(setup, weights)
+        stored = StoredWeights(setup, weights, job.commands)
         stall = job.watchdog.stall_policy
         with contextlib.closing(RankDecoders(setup, job.commands)) as decoders:
             return job.commands.drive(lambda: _evaluate(setup, stored, decoders, stall, save_to))

@@ -4,13 +4,13 @@ This package can be imported without torch. The docstring under each config key 
 `docs/configuration.md`, which `tools/config_docs.py` generates.
 """
 
+from megatron_rl.config.corrections import OffPolicyCorrection
 from megatron_rl.config.hooks import Hook, Reward
 from megatron_rl.config.loading import load_config
 from megatron_rl.config.objective import (
     AdvantageConfig,
     DistillationConfig,
     LossConfig,
-    OffPolicyCorrection,
 )
 from megatron_rl.config.prompts import DataConfig, EvalConfig
 from megatron_rl.config.rollouts import RolloutConfig, ServerConfig

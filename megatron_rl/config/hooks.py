@@ -4,12 +4,14 @@ A config gives a hook by name. A Python script may pass the function itself.
 """
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Callable, Mapping
 from datetime import date
 from pathlib import PurePath
-from typing import Any, get_args
+from typing import Any, Protocol, TypeVar, get_args
 
+import cloudpickle
 from pydantic import (
     BeforeValidator,
     Field,
@@ -21,6 +23,7 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
+from megatron_rl.config.model_rewards import OPTIONS_BY_REWARD, BuiltInReward, JudgeOptions
 from megatron_rl.config.section import Section
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hook_imports import GivenFunction, HookSpec
@@ -34,6 +37,8 @@ _SECRET_NAME = re.compile(
 _HIDDEN = "<hidden>"
 # These options of a reward are settings for the trainer, and are not passed to the function.
 _REWARD_SETTINGS = ("weight", "per_group")
+# A function from one of these modules is a built-in reward, and is known by its short name.
+_BUILT_IN_MODULE = re.compile(r"^megatron_rl\.(rewards|rollout\.builtin_rewards):")
 
 
 class Hook(Section):
@@ -62,6 +67,10 @@ class Hook(Section):
             )
         return HookSpec(kind, self.name, self.options, self.given)
 
+    def fingerprint(self) -> bytes:
+        """Return bytes that are equal only for hooks with the same code and the same options."""
+        return hashlib.sha256(cloudpickle.dumps((self.name, self.options, self.given))).digest()
+
     def find(
         self, built_in: Mapping[str, Callable[..., Any]], kind: str, in_worker: bool = True
     ) -> Callable[..., Any]:
@@ -87,6 +96,11 @@ class Hook(Section):
             fields = {"name": name, **cls._fields_from_options(options or {})}
         else:
             raise ValueError("write `name`, or `{name: {option: value}}`")
+        return cls._resolve_name(fields)
+
+    @classmethod
+    def _resolve_name(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return the fields with a string as the name, if a script gave a function there."""
         if not callable(fields["name"]):
             return fields
         given = GivenFunction(fields["name"])
@@ -120,6 +134,11 @@ class Reward(Hook):
     """If true, the function is called for each group as soon as its episodes end, in a pool of
     processes. If false, it is called once with the whole step. Built-ins always work per group."""
 
+    @property
+    def judge(self) -> JudgeOptions | None:
+        """Return the options of the built-in `judge`, or None for any other reward."""
+        return JudgeOptions.parse(self.spec("reward").options) if self.name == "judge" else None
+
     @classmethod
     def _fields_from_options(cls, options: Any) -> dict[str, Any]:
         if not isinstance(options, dict):
@@ -128,8 +147,53 @@ class Reward(Hook):
         function_options = {key: value for key, value in options.items() if key not in settings}
         return settings | {"options": function_options}
 
+    @classmethod
+    def _resolve_name(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Return a reward's fields with a string as its name.
+
+        A built-in reward gets its short name, such as `math`, even if it was given as a function or
+        by its module. A model's folder or its name on the Hub becomes the reward `reward_model`.
+        """
+        given = fields["name"]
+        options = fields.get("options", {})
+        if isinstance(given, BuiltInReward):
+            return fields | {"name": given.__name__, "options": given.options | options}
+        if hasattr(given, "save_pretrained"):
+            raise ValueError(
+                "a reward model is loaded in a process of its own: save it and its tokenizer with "
+                "`save_pretrained`, and pass `megatron_rl.rewards.reward_model(FOLDER)`"
+            )
+        fields = super()._resolve_name(fields)
+        name = str(fields["name"])
+        if _BUILT_IN_MODULE.match(name):
+            return fields | {"name": _BUILT_IN_MODULE.sub("", name), "given": None}
+        # TRL takes a string for a model's folder, or for its name on the Hub.
+        if "/" in name and ":" not in name and not name.endswith(".py"):
+            return fields | {"name": "reward_model", "options": {"path": name} | options}
+        return fields
+
+    @model_validator(mode="after")
+    def _check_options_of_built_in(self) -> "Reward":
+        if self.name in OPTIONS_BY_REWARD:
+            OPTIONS_BY_REWARD[self.name].parse(self.options)
+        return self
+
     def _changed_settings(self) -> list[str]:
         return self.changed(*_REWARD_SETTINGS)
+
+
+class _HasFingerprint(Protocol):
+    def fingerprint(self) -> bytes: ...
+
+
+AnyHook = TypeVar("AnyHook", bound=_HasFingerprint)
+
+
+def index_of_variant(variants: dict[bytes, AnyHook], hook: AnyHook) -> int:
+    """Add a hook to `variants` unless they have an equal one, and return its index among them."""
+    fingerprint = hook.fingerprint()
+    variants.setdefault(fingerprint, hook)
+    return list(variants).index(fingerprint)
 
 
 def built_in_name_or_hook(names: Any) -> BeforeValidator:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
-from megatron_rl.config.settings import SETTINGS
+from megatron_rl.config.settings import SETTINGS, listed_key
 from megatron_rl.config.yaml_text import parse_yaml
 from megatron_rl.runtime.errors import UserError
 
@@ -132,7 +132,11 @@ def _describe_problem(problem: ErrorDetails) -> str:
 def _suggestion(key: str) -> str:
     """Return the end of the message for an unknown key: the likely key, or the valid ones."""
     section, _, name = key.rpartition(".")
-    known = list(SETTINGS)
+    known = [candidate for candidate in SETTINGS if not candidate.startswith("tasks.")]
+    if listed_key(section) != section:
+        task = ".".join(key.split(".")[:2])
+        in_task = [candidate for candidate in SETTINGS if candidate.startswith("tasks.")]
+        known = [task + candidate.removeprefix("tasks.NAME") for candidate in in_task]
     siblings = {
         candidate.rpartition(".")[2]: candidate
         for candidate in known

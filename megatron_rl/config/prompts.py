@@ -20,7 +20,7 @@ from megatron_rl.config.section import Section
 UNNAMED_SET = ""
 """An evaluation set has this name when `data.eval_path` is a single path."""
 # A set's metrics are named `eval/NAME/...`. These names are taken by the metrics of all sets.
-_RESERVED_NAMES = ("reward", "exit_status", "initial_reward", "initial_exit_status")
+RESERVED_NAMES = ("reward", "exit_status", "initial_reward", "initial_exit_status")
 
 
 class GivenRows:
@@ -56,10 +56,10 @@ def _parse_eval_sources(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return _parse_source(value)
     for name in map(str, value):
-        if not name or "/" in name or name in _RESERVED_NAMES:
+        if not name or "/" in name or name in RESERVED_NAMES:
             raise ValueError(
                 f"a set cannot be called `{name}`, since its metrics are eval/NAME/...: "
-                f"choose a name that has no slash and is none of {', '.join(_RESERVED_NAMES)}"
+                f"choose a name that has no slash and is none of {', '.join(RESERVED_NAMES)}"
             )
     # Null entries are skipped, so that `data.eval_path.NAME=null` removes one set.
     sets = {
@@ -112,6 +112,11 @@ class DataConfig(Section):
     shuffle: bool = True
     """`data.shuffle` chooses whether the prompts of `data.path` are taken in a new random order on
     each pass, which `seed` decides. `false` keeps the order of the file.
+    """
+    skip_flat_passes: NonNegativeInt = 0
+    """`data.skip_flat_passes` is the number of passes over the data that a prompt [sits
+    out](tasks.md#skipping-prompts-that-teach-nothing) after its episodes all got the same reward.
+    At 0, every pass takes every prompt.
     """
     max_prompt_tokens: PositiveInt | None = None
     """`data.max_prompt_tokens` is the length, in tokens, above which a prompt is left out. The

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -10,11 +10,13 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
+    model_validator,
 )
 
 from megatron_rl.config.hooks import Hook
 from megatron_rl.config.prompts import SourceSetting
 from megatron_rl.config.section import Seconds, Section
+from megatron_rl.config.tools import Factories, Toolkit, Tools
 
 
 def _refuse_greedy(temperature: float) -> float:
@@ -113,16 +115,31 @@ class RolloutConfig(Section):
     environment: Hook | None = None
     """`rollout.environment` names a class with `reset` and `step` methods that plays multi-turn
     episodes with the model, as `module:Class` or `file.py:Class`. It cannot be combined with
-    `rollout.agent`. If both are `null`, an episode is a single response.
+    `rollout.agent`. Without either, and without tools, an episode is a single response.
+    """
+    tools: Tools = Field(default_factory=list)
+    """`rollout.tools` lists [functions that the model may call](tools.md), as `module:function` or
+    `file.py:function`. They are written as for TRL. The model gets their results, and the episode
+    ends with the first response that calls none.
+    """
+    environment_factory: Factories | None = None
+    """`rollout.environment_factory` names a class or a function that returns [an environment whose
+    methods are tools](tools.md#environments), as in TRL. It may also map names to several, of which
+    each row picks one in its column "environment". It can be combined with `rollout.tools`.
+    """
+    max_completion_tokens: PositiveInt | None = None
+    """`rollout.max_completion_tokens` is the largest number of tokens after the prompt in an
+    episode with `rollout.tools` or `rollout.environment_factory`, counting all turns and tool
+    results. TRL calls it `max_completion_length`. With `null`, the model's context is the limit.
     """
     max_turns: PositiveInt = 8
-    """`rollout.max_turns` is the largest number of model responses in one episode of
+    """`rollout.max_turns` is the largest number of model responses in one episode with tools or
     `rollout.environment`. An episode that reaches it ends with the exit status `MaxTurnsReached`.
     """
     agent: Hook | None = None
     """`rollout.agent` names [a function that plays an episode](agents.md) by calling the model
-    through an OpenAI client, as `module:function` or `file.py:function`. It cannot be combined with
-    `rollout.environment`. `null` means no agent.
+    through an OpenAI or Anthropic client, as `module:function` or `file.py:function`. It cannot be
+    combined with `rollout.environment`. `null` means no agent.
     """
     agent_host: str = "127.0.0.1"
     """`rollout.agent_host` is the address on which the run listens for the model calls of
@@ -131,9 +148,9 @@ class RolloutConfig(Section):
     """
     hook_timeout: Seconds = 300.0
     """`rollout.hook_timeout` is the time limit, in seconds, for one call into your code: a filter,
-    an advantage function, or a method of an environment. It also limits the import of your code,
-    and the time that a reward function may take to score one group. A reward function's limit for a
-    whole step follows from the pace at which the run has measured it to score.
+    an advantage function, a tool, or a method of an environment. It also limits the import of your
+    code, and the time that a reward function may take to score one group. A reward function's limit
+    for a whole step follows from the pace at which the run has measured it to score.
     """
     episode_timeout: Seconds = 3600.0
     """`rollout.episode_timeout` is the time limit, in seconds, for one whole episode. An episode
@@ -169,10 +186,36 @@ class RolloutConfig(Section):
     `output_dir`. They are saved as they were before `rollout.filters` ran.
     """
 
+    @model_validator(mode="after")
+    def _pickle_the_tools_together(self) -> Self:
+        if sum(hook.given is not None for hook in self.toolkit.hooks) > 1:
+            toolkit = self.toolkit.pickled_together()
+            factories = toolkit.factories.get(None) or toolkit.factories or None
+            vars(self).update(tools=toolkit.tools, environment_factory=factories)  # It is frozen.
+        return self
+
+    @property
+    def toolkit(self) -> Toolkit:
+        """Return `tools` and `environment_factory` as one object."""
+        factory = self.environment_factory
+        if isinstance(factory, Hook):
+            return Toolkit(self.tools, {None: factory})
+        return Toolkit(self.tools, dict((factory or {}).items()))
+
+    @property
+    def has_tools(self) -> bool:
+        """Return whether episodes are played with `tools` or an `environment_factory`."""
+        return bool(self.tools or self.environment_factory)
+
     @property
     def has_turns(self) -> bool:
+        """Return whether an episode can have several turns."""
+        return self.may_reward or self.has_tools
+
+    @property
+    def may_reward(self) -> bool:
         """Return whether an environment or an agent plays the episodes, and may reward them."""
-        return self.environment is not None or self.agent is not None
+        return bool(self.environment or self.agent or self.environment_factory)
 
     @property
     def has_user_filters(self) -> bool:
@@ -195,7 +238,13 @@ class ServerConfig(Section):
     weight_sync: Literal["disk", "collective"] = "disk"
     """`server.weight_sync` chooses how updated weights reach the inference servers. `disk` writes
     them under `output_dir`, which the servers must be able to read. `collective` broadcasts them
-    from the trainer's rank 0.
+    over NCCL, which is faster.
+    """
+    quantization: Literal["fp8"] | None = None
+    """`server.quantization` sets the format in which inference servers get their matrices. `fp8`
+    is block FP8, which halves a weight sync and the servers' weights, and `null` is the trainer's
+    dtype. Training is not quantized. With `fp8`, servers that the run does not start itself must be
+    started from a block-FP8 model.
     """
     concurrency: PositiveInt = 256
     """`server.concurrency` is the largest number of requests that are in flight to each inference

@@ -5,12 +5,14 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from megatron_rl.config.prompts import DataConfig
 from megatron_rl.config.schema import Config
+from megatron_rl.config.tasks import EPISODE_KEYS
 
 _DIGEST = "digest:"
 # The value of each of these keys is a mapping, but is one setting and not a section of settings.
 _SINGLE_SETTINGS = (
-    *("environment", "agent", "policy", "estimator"),
+    *("environment", "environment_factory", "agent", "policy", "estimator"),
     *("eval_path", "megatron", "chat_template_kwargs"),
 )
 
@@ -20,7 +22,12 @@ def settings_of(config: Config) -> dict[str, Any]:
     settings = flatten_settings(config.model_dump(mode="json", exclude={"output_dir"}))
     # A dump leaves this key out where it has its default.
     settings["off_policy_correction.tis_ratio_type"] = config.off_policy_correction.tis_ratio_type
-    return settings
+    settings |= flatten_settings({"tasks": list(config.tasks)})
+    # A task's dump has only the keys that it overrides, but gaining or losing one is a change.
+    keys = [f"data.{key}" for key in DataConfig.model_fields]
+    keys += [f"rollout.{key}" for key in EPISODE_KEYS]
+    inherited = {f"tasks.{name}.{key}": "inherited" for name in config.tasks for key in keys}
+    return inherited | settings
 
 
 def flatten_settings(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -30,7 +37,8 @@ def flatten_settings(section: Mapping[str, Any], prefix: str = "") -> dict[str, 
     """
     settings: dict[str, Any] = {}
     for name, value in section.items():
-        if isinstance(value, dict) and name not in _SINGLE_SETTINGS:
+        is_task = prefix == "tasks."  # A task may have the name of a setting, such as `agent`.
+        if isinstance(value, dict) and (is_task or name not in _SINGLE_SETTINGS):
             settings |= flatten_settings(value, f"{prefix}{name}.")
         elif isinstance(value, dict | list):
             text = json.dumps(value, sort_keys=True)

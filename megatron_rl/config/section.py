@@ -61,4 +61,5 @@ class Section(BaseModel):
     def changed(self, *names: str) -> list[str]:
         """Return those of the named fields whose value differs from the field's default."""
         fields = type(self).model_fields
-        return [name for name in names if getattr(self, name) != fields[name].default]
+        defaults = {name: fields[name].get_default(call_default_factory=True) for name in names}
+        return [name for name in names if getattr(self, name) != defaults[name]]

@@ -273,6 +273,10 @@ class CheckpointConfig(Section):
     """`checkpoint.keep` is the number of most recent checkpoints that stay on disk. Older ones are
     deleted.
     """
+    background: bool = True
+    """`checkpoint.background` lets training go on while a checkpoint is written from a copy in host
+    memory. If it is false, or if host memory has no room for the copy, training waits instead.
+    """
     hf_every: NonNegativeInt = 0
     """`checkpoint.hf_every` is the number of training steps between exports of the model in Hugging
     Face format, to `hf_steps/step_N/` in `output_dir`. `checkpoint.keep` never deletes these. At 0,

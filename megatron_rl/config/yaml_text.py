@@ -103,7 +103,7 @@ def _is_unedited_saved_config(text: bytes) -> bool:
 
 def _is_unquoted_text(text: str, key: str) -> bool:
     """Return whether an override is bare text, in which `#`, `: ` and line breaks are literal."""
-    if key == "data.chat_template_kwargs.chat_template":
+    if key.endswith("data.chat_template_kwargs.chat_template"):
         return text.lstrip().startswith(("{%", "{{", "{#", "<"))
     if not takes_text(key) or text.strip() in ("", "None"):
         return False
@@ -113,7 +113,7 @@ def _is_unquoted_text(text: str, key: str) -> bool:
         # Text that opens with a bracket or a quote was meant as YAML, so its error is reported.
         return not text.lstrip().startswith(("[", "{", '"', "'"))
     if isinstance(node, yaml.MappingNode):
-        return not node.flow_style and key != "data.eval_path"
+        return not node.flow_style and not key.endswith("data.eval_path")
     if isinstance(node, yaml.ScalarNode):
         return node.style is None and node.tag not in (_NULL, _BOOL)
     return node is None
@@ -170,7 +170,7 @@ class _NodeRewriter:
     ) -> tuple[yaml.Node, yaml.Node]:
         if name.tag == _MERGE or not isinstance(name, yaml.ScalarNode):
             return name, self.rewrite(value, key)
-        if takes_text(key):
+        if takes_text(key) or key == "tasks":
             name = _with_tag(name, _STR)
         inner_key = f"{key}.{name.value}" if key else name.value
         return name, self.rewrite_value(value, inner_key, may_be_blank=takes_hooks(key))

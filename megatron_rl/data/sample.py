@@ -5,15 +5,29 @@ import math
 import numbers
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron_rl.data.sampling_mask import SamplingMask
 
+TOOL_CALLS = "tool_calls_run"
+"""In an episode with tools, this key of a turn's metadata counts the calls that were run."""
+TOOL_FAILURES = "tool_calls_failed"
+"""This key counts those of them whose result was an error."""
 EPISODE_REWARD = "episode_reward"
 """This key of a last turn's `metadata` holds the reward that the agent or environment gave, before
 the scores of any reward functions were added."""
+TASK = "task"
+"""In a run with `tasks`, this key of each sample's `metadata` holds the name of its task."""
+
+
+class WeightLoad(NamedTuple):
+    """The weights that one inference server held from one weight sync to the next."""
+
+    url: str
+    number: int
+    """The server's weight syncs are numbered from 1."""
 
 
 @dataclass(eq=False)
@@ -87,6 +101,9 @@ class Sample:
     routed_experts: np.ndarray | None = None
     """The routed experts are the experts that the sampler chose for the prompt and the response,
     with shape [positions, MoE layers, choices]. The last position may be left out."""
+    served_by: tuple[WeightLoad, ...] = ()
+    """A run notes here which server's weights sampled the response, so that it can drop the sample
+    if they prove wrong. There are several if a weight sync came midway. This is not saved."""
 
     def __post_init__(self) -> None:
         self.prompt_ids = _to_token_ids(self.prompt_ids)
@@ -143,6 +160,10 @@ class Trajectory:
     """The prompt is what the model was shown in the first turn."""
     transcript: list[dict[str, Any]] = field(default_factory=list)
     """The transcript is the whole conversation, as chat messages."""
+    completion: list[dict[str, Any]] = field(default_factory=list)
+    """In an episode with tools, these are the parsed messages after the prompt, as in TRL."""
+    completion_ids: list[int] = field(default_factory=list)
+    """In an episode with tools, these are all ids after the prompt, including tool results."""
     response: str = ""
     """The response is the text of the model's last turn."""
     error: str | None = None

@@ -28,6 +28,8 @@ from megatron_rl.parallel.sharding import count_by_prompt
 from megatron_rl.runtime.time_limit import time_limit
 
 _TEACHER_COLUMN = "teacher_logprobs"
+# The loss reads every column whose name ends in `_logprobs`, so this name must not.
+_TRAINING_PASS_COLUMN = "logprobs_of_training_pass"
 
 
 @dataclass
@@ -124,6 +126,19 @@ class Learner:
 
         return self._on_host(_predict(self.policy.network, minibatches, head))
 
+    def starting_logprobs(self, minibatches: Sequence[Minibatch]) -> RankValues:
+        """Return the logprobs under the step's starting weights, without running the model.
+
+        Call it between the first minibatch's training pass and the first update. The other
+        minibatches must have their old logprobs.
+        """
+        results = []
+        for batch in _micro_batches(minibatches):
+            logprobs = batch.columns.get("old_logprobs", batch.columns.get(_TRAINING_PASS_COLUMN))
+            if logprobs is not None:  # Only the last pipeline stage has any.
+                results.append((batch, logprobs))
+        return self._on_host(results)
+
     def add_columns(self, minibatches: Sequence[Minibatch], columns: Columns) -> None:
         """Attach per-token columns, such as advantages, to the micro-batches in their order."""
         for batch, batch_columns in zip(_micro_batches(minibatches), columns, strict=True):
@@ -205,6 +220,7 @@ class Learner:
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
         scores = self._scores(stage, hidden, batch)
         columns = batch.columns
+        columns[_TRAINING_PASS_COLUMN] = scores.logprobs_as_sampled.detach()
         other_logprobs = {"old_full_vocab_logprobs": scores.with_ends_merged}
         other_logprobs |= {name: columns[name] for name in columns if name.endswith("_logprobs")}
         tokens = PolicyTokens(

@@ -5,20 +5,21 @@ experts. The CUDA context, NCCL's buffers and allocator fragmentation come on to
 checks the estimate against a traced step.
 """
 
-import itertools
-from collections.abc import Iterable
-from statistics import fmean
+import math
 from typing import NamedTuple
 
 from megatron_rl.algorithms.policy_term import policy_term
 from megatron_rl.config import Config, OptimizerConfig, ParallelConfig
+from megatron_rl.data.pack import GPU_BLOCK
+from megatron_rl.engine.stages import CountedModel, RankParameters, Stage
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import may_use_transformer_engine
-from megatron_rl.model.layout import layers_per_stage
-from megatron_rl.model.lora.adapter import AdaptedMatrix, Lora
+from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.model.shapes import Experts, Layer, is_plain_swiglu
-from megatron_rl.model.weights import Weight
 
+# Tensors may fill this share of a GPU. The rest is for the CUDA context, NCCL's buffers, the
+# buffers of a weight sync or an export, and fragmentation.
+USABLE_SHARE = 0.85
 # The output layer works on 8,192 vocabulary entries at a time. At its peak it holds three such
 # tiles for each position: the logits, their gradient, and the next logits.
 LOGIT_ELEMENTS_PER_TOKEN = 3 * 8192
@@ -26,195 +27,185 @@ LOGIT_ELEMENTS_PER_TOKEN = 3 * 8192
 ROUTED_COPIES = 4
 
 
-def estimate_memory(
-    config: Config,
-    model: Architecture,
-    world_size: int,
-    itemsize: int,
-    tokens: int,
-    teacher: Architecture | None = None,
-    lora: Lora | None = None,
-) -> dict[str, float]:
-    """Estimate the peak training memory of a rank on the pipeline stage that needs the most.
+class TrainedModel(NamedTuple):
+    """One rank's part of the policy or of the critic, with the settings of its optimizer."""
+
+    parameters: RankParameters
+    optimizer: OptimizerConfig
+
+
+class MemoryEstimator:
+    """Estimates the training memory of one run, in as many layouts as the caller asks for.
 
     Args:
-        config: The run's settings.
+        config: The run's settings. Its layout and its offloading are not read.
         model: The policy's architecture.
-        world_size: The number of training ranks.
         itemsize: The bytes in one weight or activation: 2 for bfloat16, and 4 for float32.
-        tokens: The number of positions in a micro-batch.
         teacher: The architecture of a distillation teacher that the ranks also hold.
         lora: The shape of the LoRA adapter, if one is trained.
-
-    Returns:
-        The bytes for each use of memory, under labels such as "optimizer" and "activations".
     """
-    layout = config.parallel
-    adapted = lora.table(model) if lora else None
-    stages = []
-    for stage in range(layout.pipeline):
-        parts = _parameter_bytes(config, model, adapted, world_size, itemsize, stage)
-        parts["activations"] = _activation_bytes(config, model, itemsize, tokens, stage)
-        if teacher:
-            parts["teacher"] = _weight_counts(layout, teacher, stage).total * itemsize
-        stages.append(parts)
-    return max(stages, key=lambda parts: sum(parts.values()))
 
-
-def _stage_layers(layout: ParallelConfig, model: Architecture, stage: int) -> list[int]:
-    """Return the numbers of the layers on one pipeline rank, over all of its virtual stages."""
-    counts = layers_per_stage(len(model.layers), layout.pipeline * layout.virtual_pipeline)
-    chunks = list(itertools.pairwise(itertools.accumulate(counts, initial=0)))
-    return [number for bounds in chunks[stage :: layout.pipeline] for number in range(*bounds)]
-
-
-def _stage_weights(layout: ParallelConfig, model: Architecture, stage: int) -> list[Weight]:
-    numbers = _stage_layers(layout, model, stage)
-    return [weight for number in numbers for weight in model.layer_weights[number]]
-
-
-class _ParameterCounts(NamedTuple):
-    """The numbers of parameters that one rank holds."""
-
-    total: float
-    experts: float
-    """`experts` is the part of `total` that belongs to routed experts."""
-    without_head: float
-    """`without_head` is `total` without the output layer, as in a critic."""
-
-    @classmethod
-    def of(
-        cls, sizes: Iterable[tuple[Weight, float]], layout: ParallelConfig
-    ) -> "_ParameterCounts":
-        """Sum the given sizes of layer weights, dividing experts by the expert-parallel size."""
-        dense = 0.0
-        experts = 0.0
-        for weight, size in sizes:
-            if weight.is_expert:
-                experts += size / layout.expert
-            else:
-                dense += size
-        return cls(dense + experts, experts, dense + experts)
-
-
-def _weight_counts(layout: ParallelConfig, model: Architecture, stage: int) -> _ParameterCounts:
-    """Count the model's parameters on one rank of a pipeline stage."""
-    weights = _stage_weights(layout, model, stage)
-    sizes = ((weight, weight.size / layout.tensor) for weight in weights)
-    layers, experts, _ = _ParameterCounts.of(sizes, layout)
-    embedding = model.vocab * model.hidden / layout.tensor
-    is_first = stage == 0
-    is_last = stage == layout.pipeline - 1
-    # The first stage has the embedding, and the last the output layer. If tied, one matrix is both.
-    vocab_matrices = (is_first or is_last) if model.tied else is_first + is_last
-    return _ParameterCounts(
-        layers + embedding * vocab_matrices, experts, layers + embedding * is_first
-    )
-
-
-def _lora_counts(
-    layout: ParallelConfig, model: Architecture, adapted: list[AdaptedMatrix], stage: int
-) -> _ParameterCounts:
-    """Count the LoRA parameters on one rank of a pipeline stage."""
-    weights = set(_stage_weights(layout, model, stage))
-    # Tensor parallelism does not split the factor that has the hidden size as a dimension.
-    sizes = (
-        (factor, factor.size / (1 if model.hidden in factor.shape else layout.tensor))
-        for matrix in adapted
-        if matrix.base in weights
-        for factor in (matrix.a, matrix.b)
-    )
-    return _ParameterCounts.of(sizes, layout)
-
-
-def _parameter_bytes(
-    config: Config,
-    model: Architecture,
-    adapted: list[AdaptedMatrix] | None,
-    world_size: int,
-    itemsize: int,
-    stage: int,
-) -> dict[str, float]:
-    """Return the bytes of weights, gradients and optimizer state on one rank, by label."""
-    layout = config.parallel
-    has_critic = config.has_critic
-    weights = _weight_counts(layout, model, stage)
-    policy, experts, critic = _lora_counts(layout, model, adapted, stage) if adapted else weights
-    replicas = world_size // (layout.tensor * layout.pipeline)
-
-    def optimizer(held: float, settings: OptimizerConfig) -> float:
-        if layout.distributed_optimizer:
-            # An expert's state is sharded over fewer ranks: only those that hold that expert.
-            held = (held + experts * (layout.expert - 1)) / replicas
+    def __init__(
+        self,
+        config: Config,
+        model: Architecture,
+        itemsize: int,
+        teacher: Architecture | None = None,
+        lora: Lora | None = None,
+    ) -> None:
+        self.policy = CountedModel(model, lora)
+        self.teacher = CountedModel(teacher) if teacher else None
+        self.itemsize = itemsize
         # Adam keeps two float32 moments, and also master weights unless the model is float32.
-        return 0 if settings.offload else held * (8 if itemsize == 4 else 12)
+        self.optimizer_itemsize = 8 if itemsize == 4 else 12
+        self.needs_reference = config.loss.kl_coef > 0 or policy_term(config.loss).reads(
+            "ref_logprobs"
+        )
+        self._hidden = model.hidden
+        # Megatron's dispatchers always slice the experts. A dry run cannot know whether the job's
+        # nodes have Transformer Engine, which brings one of those, so it assumes that they do.
+        dispatcher = config.model.megatron.get("moe_token_dispatcher_type", "alltoall")
+        self._always_slices = may_use_transformer_engine(config, model) or dispatcher != "alltoall"
 
-    parts = {
-        # Gradients are accumulated in float32.
-        "weights and gradients": (policy + critic * has_critic) * (itemsize + 4),
-        "optimizer": optimizer(policy, config.optimizer)
-        + optimizer(critic, config.critic.optimizer) * has_critic,
-    }
-    if adapted:
-        parts["frozen weights"] = (weights.total + weights.without_head * has_critic) * itemsize
-    elif config.loss.kl_coef or policy_term(config.loss).reads("ref_logprobs"):
-        parts["reference model"] = policy * itemsize
-    if config.rollout.source == "embedded" and stage == 0:
-        parts["embedded engine's weights"] = model.parameter_count * itemsize
-    return parts
+    def estimate(self, config: Config, world_size: int, tokens: int) -> dict[str, float]:
+        """Estimate the peak memory of a rank on the pipeline stage that needs the most.
+
+        Args:
+            config: The run's settings, with the layout and the offloading to estimate.
+            world_size: The number of training ranks.
+            tokens: The number of tokens in the largest micro-batch, before padding.
+
+        Returns:
+            The bytes for each use of memory, under labels such as "optimizer" and "activations".
+        """
+        return self._fullest(config, world_size, padded_tokens(tokens, config.parallel))
+
+    def between_steps(self, config: Config, world_size: int) -> float:
+        """Return the most bytes that a rank keeps while it holds no activations."""
+        return sum(self._fullest(config, world_size, positions=0).values())
+
+    def trained_models(self, config: Config, stage: Stage) -> list[TrainedModel]:
+        """Return a rank's part of the policy, and of the critic if the run has one."""
+        optimizers = {False: config.optimizer}
+        if config.has_critic:
+            optimizers[True] = config.critic.optimizer
+        return [
+            TrainedModel(stage.trained(config.parallel, is_critic, self.policy.has_lora), optimizer)
+            for is_critic, optimizer in optimizers.items()
+        ]
+
+    def slices_experts(self, experts: Experts, layout: ParallelConfig) -> bool:
+        """Return whether each tensor-parallel rank holds a slice of every expert of its group."""
+        return self._always_slices or not experts.can_stay_unsliced(layout.expert, layout.tensor)
+
+    def saved_elements(self, layer: Layer, layout: ParallelConfig) -> float:
+        """Return how many elements a layer saves for backward, per token of the context shard."""
+        return (
+            self._between_layers(layout) * (6 if layer.output_norm_names else 4)
+            + layer.mixer.activation_elements_per_token(layout)
+            + self._mlp_elements(layer, layout)
+        )
+
+    def _fullest(self, config: Config, world_size: int, positions: int) -> dict[str, float]:
+        layout = config.parallel
+        stages = self.policy.stages(layout)
+        teacher_stages = self.teacher.stages(layout) if self.teacher else [None] * len(stages)
+        estimates = []
+        previous = None
+        for number, held in enumerate(zip(stages, teacher_stages, strict=True)):
+            if held == previous:  # The stage before has the same layers, and more activations.
+                continue
+            previous = held
+            stage, teacher_stage = held
+            parts = self._parameter_bytes(config, world_size, stage)
+            in_flight = _micro_batches_in_flight(layout, number)
+            elements = self._activations(layout, stage, positions / layout.context, in_flight)
+            parts["activations"] = elements * self.itemsize if positions else 0
+            if teacher_stage:
+                parts["teacher"] = teacher_stage.weights(layout).total * self.itemsize
+            estimates.append(parts)
+        return max(estimates, key=lambda parts: sum(parts.values()))
+
+    def _parameter_bytes(self, config: Config, world_size: int, stage: Stage) -> dict[str, float]:
+        """Return the bytes of weights, gradients and optimizer state on one rank, by label."""
+        layout = config.parallel
+        itemsize = self.itemsize
+        trained = self.trained_models(config, stage)
+        optimized = sum(
+            parameters.optimized(layout, world_size)
+            for parameters, optimizer in trained
+            if not optimizer.offload
+        )
+        parts = {
+            # Gradients are accumulated in float32.
+            "weights and gradients": sum(model.parameters.total for model in trained)
+            * (itemsize + 4),
+            "optimizer": optimized * self.optimizer_itemsize,
+        }
+        if self.policy.has_lora:
+            critic = stage.weights(layout, is_critic=True).total * config.has_critic
+            parts["frozen weights"] = (stage.weights(layout).total + critic) * itemsize
+        elif self.needs_reference:
+            parts["reference model"] = stage.weights(layout).total * itemsize
+        if config.rollout.source == "embedded" and stage.is_first:
+            parts["embedded engine's weights"] = self.policy.parameter_count * itemsize
+        return parts
+
+    def _activations(
+        self, layout: ParallelConfig, stage: Stage, tokens: float, in_flight: float
+    ) -> float:
+        """Return the peak elements of activations on a rank whose context shard has `tokens`.
+
+        They are the tensors saved for the backward pass, plus the temporaries of one layer or of
+        the output layer, whichever are larger.
+        """
+        recomputes = layout.recompute == "full"
+        # Each virtual stage keeps the output that it has sent on, until its gradient comes back.
+        saved = (layout.virtual_pipeline - stage.is_last) * self._between_layers(layout)
+        scratch = (4 * self._hidden + LOGIT_ELEMENTS_PER_TOKEN) * tokens * stage.is_last
+        for kind, count in stage.layers:
+            layer = kind.shape
+            elements = self.saved_elements(layer, layout)
+            saved += count * (self._between_layers(layout) if recomputes else elements)
+            routed = self._routed_elements(layer, layout) * tokens
+            # The gradient of the experts' gate and up matrices is built whole, and then added.
+            gradient = 0 if self.policy.has_lora else kind.weights.on_rank(layout).experts * 2 / 3
+            temporaries = max(
+                ROUTED_COPIES * routed,
+                routed + gradient,
+                self._mlp_elements(layer, layout) * tokens,
+            )
+            scratch = max(scratch, elements * tokens * recomputes + temporaries)
+        return (saved * in_flight + self._hidden) * tokens + scratch
+
+    def _between_layers(self, layout: ParallelConfig) -> float:
+        """Return a rank's elements of the hidden states between two layers, per token."""
+        return self._hidden / (layout.tensor if layout.sequence_parallel else 1)
+
+    def _mlp_elements(self, layer: Layer, layout: ParallelConfig) -> float:
+        """Return how many elements a layer's MLP saves per token, with the experts' input rows."""
+        if self.policy.has_lora and is_plain_swiglu(layer.mlp):  # LoRA recomputes SwiGLU's output
+            return 2 * layer.mlp.width / layout.tensor
+        routed = self._routed_elements(layer, layout)
+        return layer.mlp.activation_elements_per_token(layout) + routed
+
+    def _routed_elements(self, layer: Layer, layout: ParallelConfig) -> float:
+        """Return how many elements a rank's experts receive, per token of its context shard."""
+        if not isinstance(experts := layer.mlp, Experts):
+            return 0
+        receivers = 1 if self.slices_experts(experts, layout) else layout.tensor
+        return experts.per_token * self._hidden / receivers
 
 
-def _activation_bytes(
-    config: Config, model: Architecture, itemsize: int, tokens: int, stage: int
-) -> float:
-    """Return the peak bytes of activations on one rank of a pipeline stage.
-
-    They are the tensors saved for the backward pass, plus the temporaries of one layer or of the
-    output layer, whichever are larger.
-    """
-    layout = config.parallel
-    position_bytes = tokens / layout.context * itemsize
-    between_layers = model.hidden / (layout.tensor if layout.sequence_parallel else 1)
-    layers = [model.layers[number] for number in _stage_layers(layout, model, stage)]
-    per_layer = [
-        between_layers * (6 if layer.output_norm_names else 4)
-        + layer.mixer.activation_elements_per_token(layout)
-        + _mlp_elements(layer, model, config)
-        for layer in layers
-    ]
-    recomputes = layout.recompute == "full"
-    saved = (
-        (between_layers if recomputes else fmean(per_layer))
-        * len(layers)
-        * _micro_batches_in_flight(layout, stage)
-    )
-
-    routed = _routed_elements(model.experts, model, config) if model.experts else 0
-    layer_temporaries = max(ROUTED_COPIES * routed, _mlp_elements(layers[-1], model, config))
-    scratch = (max(per_layer) * recomputes + layer_temporaries) * position_bytes
-    if stage == layout.pipeline - 1:
-        scratch = max(scratch, (4 * model.hidden + LOGIT_ELEMENTS_PER_TOKEN) * position_bytes)
-    return (saved + model.hidden) * position_bytes + scratch
+def gpu_itemsize(config: Config) -> int:
+    """Return the bytes in one weight or activation when the config runs on GPUs."""
+    return 4 if config.model.dtype == "float32" else 2
 
 
-def _mlp_elements(layer: Layer, model: Architecture, config: Config) -> float:
-    """Return how many elements a layer's MLP saves per token, with the experts' input rows."""
-    layout = config.parallel
-    if config.model.lora and is_plain_swiglu(layer.mlp):  # LoRA recomputes SwiGLU's output
-        return 2 * layer.mlp.width / layout.tensor
-    routed = _routed_elements(layer.mlp, model, config) if isinstance(layer.mlp, Experts) else 0
-    return layer.mlp.activation_elements_per_token(layout) + routed
-
-
-def _routed_elements(experts: Experts, model: Architecture, config: Config) -> float:
-    """Return how many elements a rank's experts receive, per token of its context shard."""
-    layout = config.parallel
-    # Megatron's dispatchers always slice the experts. A dry run cannot know whether the job's
-    # nodes have Transformer Engine, which brings one of those, so it assumes that they do.
-    may_slice = may_use_transformer_engine(config, model)
-    may_slice |= config.model.megatron.get("moe_token_dispatcher_type", "alltoall") != "alltoall"
-    is_unsliced = not may_slice and experts.can_stay_unsliced(layout.expert, layout.tensor)
-    return experts.per_token * model.hidden / (layout.tensor if is_unsliced else 1)
+def padded_tokens(tokens: int, layout: ParallelConfig) -> int:
+    """Return the size to which `packing_rules` has a GPU run pad a micro-batch of `tokens`."""
+    multiple = layout.context * math.lcm(layout.tensor, GPU_BLOCK)
+    return math.ceil(max(tokens, 2 * GPU_BLOCK * layout.context) / multiple) * multiple
 
 
 def _micro_batches_in_flight(layout: ParallelConfig, stage: int) -> float:

@@ -1,4 +1,4 @@
-"""The set-up that `train`, `eval`, `verify` and the dry run share.
+"""The set-up that `train`, `eval`, `verify`, `plan` and the dry run share.
 
 It finds the model, the adapter and the teacher that a config names, and checks that the config can
 run with them. It loads no weights and does not import Megatron, so it also works on a login node.
@@ -19,6 +19,7 @@ from megatron_rl.batching.rules import PackingRules, packing_rules
 from megatron_rl.checkpoint.peft import initial_adapter, with_adapter_template
 from megatron_rl.checkpoint.source import ModelSource, hub_commit
 from megatron_rl.config import Config, ParallelConfig
+from megatron_rl.engine.memory import MemoryEstimator
 from megatron_rl.engine.teacher import LocalTeacher
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.kernels import Kernels, check_kernels_suit_model
@@ -87,6 +88,12 @@ class Setup:
         """The matrices, ranks and scales of the adapter, or None if all weights are trained."""
         return self.adapter.lora if self.adapter else None
 
+    @property
+    def context(self) -> int:
+        """The most tokens that a sample may have, for both the model and a local teacher."""
+        context = self.model.context
+        return min(context, self.teacher.model.context) if self.teacher else context
+
     @functools.cached_property
     def kernels(self) -> Kernels:
         """The dtype and the kernels that this machine will use."""
@@ -95,6 +102,11 @@ class Setup:
     def packing_rules(self, gpu: bool) -> PackingRules:
         """Return the rules by which samples are packed into micro-batches for this layout."""
         return packing_rules(self.config, self.model, self.world_size, gpu)
+
+    def memory_estimator(self, itemsize: int) -> MemoryEstimator:
+        """Return an estimator of the ranks' memory, for weights of `itemsize` bytes each."""
+        teacher = self.teacher.model if self.teacher else None
+        return MemoryEstimator(self.config, self.model, itemsize, teacher, self.lora)
 
     def objective(self, device: torch.device) -> Objective:
         """Build the loss. This imports the user's own loss function, if the config names one."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import enum
+import sys
 from collections.abc import Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from megatron_rl.engine.checkpointing import Checkpointer
 from megatron_rl.engine.learner import Learner, Minibatch, to_device
 from megatron_rl.engine.optimizer import learning_rate
 from megatron_rl.engine.preflight import preflight
+from megatron_rl.engine.publishing.publisher import Publisher
 from megatron_rl.engine.setup import Setup
 from megatron_rl.engine.trainable import Gradient, Trainable
 from megatron_rl.model.distributed.transformer_config import transformer_config
@@ -63,7 +66,7 @@ class TrainEngine(Commandable):
         self._stack = contextlib.ExitStack()
 
     def close(self) -> None:
-        """Let this rank's models be freed, and leave Megatron's process groups."""
+        """Finish any checkpoint in flight, free this rank's models, and leave Megatron's groups."""
         self._stack.close()
 
     @command
@@ -116,6 +119,11 @@ class TrainEngine(Commandable):
         )
         for trainable in self._learner.trainables().values():
             self._stack.callback(trainable.close)
+        # A rank that fails alone must not take with it a checkpoint that could be completed.
+        self._stack.callback(lambda: self._checkpointer.wait(sys.exception()))
+        reader = self._learner.policy.sharded_weights()
+        self.publisher = Publisher(setup.source, setup.model, reader, self.commands)
+        """The publisher has all ranks write the policy for an export or for servers."""
         self._checkpointer.describe_base_model(self._starting_weights)
         del self._starting_weights  # It keeps the model's files open.
         return f"{local_device().type}: {setup.kernels}, {self._learner.policy.optimizer}"
@@ -217,11 +225,6 @@ class TrainEngine(Commandable):
         return self._learner.policy.hf_weights()
 
     @streaming_command
-    def base_weights(self) -> NamedTensors:
-        """Gather the policy's frozen weights on rank 0 as `weights` does, without the adapter."""
-        return self._learner.policy.unmerged_weights()
-
-    @streaming_command
     def adapter_weights(self) -> NamedTensors:
         """Gather only the policy's LoRA tensors on rank 0, as `weights` does for the whole."""
         return self._learner.policy.factors()
@@ -233,15 +236,33 @@ class TrainEngine(Commandable):
             torch.cuda.empty_cache()
 
     @command
-    def save(self, step: int, progress: dict[str, Any], side_files: SideFiles) -> None:
-        """Write a checkpoint of the models and their optimizers.
+    def save(
+        self, step: int, progress: dict[str, Any], side_files: SideFiles, in_background: bool
+    ) -> Future[None]:
+        """Write a checkpoint of the models and their optimizers, after any that is in flight.
 
         Args:
             step: The number of completed steps, which names the checkpoint.
             progress: What the caller needs in order to resume. It is stored as JSON.
             side_files: The config and the tokenizer that make the checkpoint a usable model.
+            in_background: Whether to return as soon as the state is copied to host memory. If that
+                has no room for a copy, the call still lasts until the write has ended.
+
+        Returns:
+            A future that is done when the checkpoint has its name, or when any rank has failed to
+            write it. This call does not raise that error itself.
         """
-        self._checkpointer.save(step, self._learner.trainables(), progress, side_files)
+        trainables = self._learner.trainables()
+        return self._checkpointer.save(step, trainables, progress, side_files, in_background)
+
+    def wait_for_save(self) -> None:
+        """Wait until the checkpoint in flight is whole or has failed. This needs no command."""
+        self._checkpointer.wait()
+
+    @command
+    def raise_save_failure(self) -> None:
+        """Raise the error of a failed save on every rank, so that each ends with the cause."""
+        self._checkpointer.raise_failure()
 
     @command
     def load(self, checkpoint: Path, earlier_minibatches: int) -> None:

@@ -16,6 +16,7 @@ from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.config import OptimizerConfig, ParallelConfig
 from megatron_rl.engine.offload import MOMENTS
 from megatron_rl.engine.optimizer import Optimizer
+from megatron_rl.engine.publishing.sharded_weights import ShardedWeights
 from megatron_rl.model.distributed.network import Network, OutputHead
 from megatron_rl.model.lora.adapter import factor_weights, merge_adapter
 from megatron_rl.model.microbatch import MicroBatch
@@ -114,7 +115,7 @@ class Trainable:
         parts += [sums for batch in (*batches, *flat) for sums in batch.layer_metrics.values()]
         norm = self.optimizer.gradient_norm()
         # Every rank needs the totals, so that all of them agree on whether to skip the update.
-        metric_sums = MetricSums.merged(self._control.all_gather(MetricSums.merged(parts)))
+        metric_sums = self._control.all_reduce(MetricSums.merged(parts), MetricSums.merged)
         metrics = metric_sums.metrics()
         kept = int(metrics["kept_tokens"])
         return Gradient(metric_sums, metrics["loss"], norm if kept else 0.0, kept)
@@ -147,14 +148,11 @@ class Trainable:
     def hf_weights(self) -> NamedTensors:
         """Yield the model on rank 0, under Hugging Face's names and with any adapter merged in.
 
-        On the other ranks this and the next three methods yield nothing, but must be exhausted.
+        On the other ranks this and the next two methods yield nothing, but must be exhausted.
         """
         factors = dict(self.factors())
-        yield from merge_adapter(self.unmerged_weights(), self.network.adapted, factors)
-
-    def unmerged_weights(self) -> NamedTensors:
-        """Yield the model on rank 0, under Hugging Face's names and without any adapter."""
-        yield from self._gathered(self.network.architecture.weights)
+        base = self._gathered(self.network.architecture.weights)
+        yield from merge_adapter(base, self.network.adapted, factors)
 
     def factors(self) -> NamedTensors:
         """Yield the LoRA tensors on rank 0, on the CPU. Without an adapter there are none."""
@@ -166,6 +164,10 @@ class Trainable:
         network = self.network
         blocks = self.optimizer.state_blocks(network.parameter_slices, "grad", main_only=True)
         return network.gather(network.trained, list(blocks), torch.float32, self._control)
+
+    def sharded_weights(self) -> ShardedWeights:
+        """Return a reader with which any rank can assemble the model's current weights."""
+        return ShardedWeights(self.network, self._current_placements, self._control)
 
     def state_blocks(self, main_only: bool) -> list[Block]:
         """Return views of this rank's weights and optimizer state, to save from or load into.

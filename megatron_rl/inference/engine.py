@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from megatron_rl.data.routes import RouteShape
-from megatron_rl.data.sample import Sample
+from megatron_rl.data.sample import Sample, WeightLoad
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.routing import Affinity
 
@@ -55,6 +55,8 @@ class Completion:
     sampling_mask: SamplingMask | None = None
     routed_experts: np.ndarray | None = None
     """The chosen experts, of shape [all tokens but the last, MoE layers, experts a token]."""
+    served_by: tuple[WeightLoad, ...] = ()
+    """These are the server's weights that may have sampled it. The embedded engine gives none."""
 
     def as_sample(self, prompt: np.ndarray, finish_reason: str = "stop") -> Sample:
         """Return this response to the given prompt ids as a `Sample` that can be trained on."""
@@ -66,6 +68,7 @@ class Completion:
             weights_version=self.weights_version,
             sampling_mask=self.sampling_mask,
             routed_experts=self.routed_experts,
+            served_by=self.served_by,
         )
 
 

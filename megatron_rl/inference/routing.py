@@ -46,6 +46,7 @@ class Router(Generic[Target]):
         self._slots: dict[Target, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(concurrency)
         )
+        self._queues: dict[Target, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._load: Counter[Target] = Counter()
         self._open_requests = 0
 
@@ -71,12 +72,21 @@ class Router(Generic[Target]):
                 affinity.target = target
                 self._load[target] += 1
                 try:
-                    async with self._slots[target]:
+                    # Only one request at a time waits for a slot, so `next_slot` can overtake.
+                    async with self._queues[target]:
+                        await self._slots[target].acquire()
+                    try:
                         yield target
+                    finally:
+                        self._slots[target].release()
                 finally:
                     self._load[target] -= 1
             finally:
                 self._open_requests -= 1
+
+    def next_slot(self, target: Target) -> contextlib.AbstractAsyncContextManager[None]:
+        """Hold one of a target's slots, ahead of all but the first of the waiting requests."""
+        return self._slots[target]
 
     def _choose(self, affinity: Affinity, usable: Sequence[Target]) -> Target:
         if affinity.target in usable:

@@ -4,6 +4,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
+from megatron_rl.engine.publishing.publisher import Publisher
 from megatron_rl.inference.engine import Engine
 from megatron_rl.model.weights import NamedTensors
 from megatron_rl.runtime.background import Background, Handle
@@ -17,6 +18,10 @@ class WeightSource(Protocol):
     @property
     def policy_updates(self) -> int:
         """A number that changes whenever the weights do."""
+
+    @property
+    def publisher(self) -> Publisher:
+        """The object that has many ranks convert the weights, and write or broadcast them."""
 
     def weights(self) -> AbstractContextManager[NamedTensors]:
         """Offer the model's tensors under Hugging Face's names, with any adapter merged in."""

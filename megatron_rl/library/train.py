@@ -36,6 +36,8 @@ def train(
     data: Any = None,
     eval_data: Any = None,
     rewards: Reward | Sequence[Reward] | None = None,
+    tools: Sequence[str | Callable[..., Any]] | None = None,
+    environment_factory: str | Callable[..., Any] | Mapping[Any, Any] | None = None,
     nproc: int = 1,
 ) -> list[dict[str, Any]]:
     """Train, or resume if `output_dir` holds a checkpoint.
@@ -44,11 +46,15 @@ def train(
 
     Args:
         config: A `Config`, a dict with the keys of a YAML config, or the path of one. Wherever a
-            config names a function or a class, a dict may hold the object itself.
+            config names a function or a class, a dict may hold the object itself. The `path` and
+            `eval_path` in a task's `data` may be anything that `data` and `eval_data` take.
         data: The prompts, as a list of dicts, a `datasets.Dataset` or a path. For SFT these are
             the examples. They replace the data that the config names.
         eval_data: Held-out prompts in any of the same forms, or a dict of several sets by name.
         rewards: One or more reward functions or built-in names, which replace the config's.
+        tools: Functions that the model may call, as in TRL. They replace `rollout.tools`.
+        environment_factory: A callable that returns an environment, or a dict of them by name, as
+            in TRL. It replaces `rollout.environment_factory`.
         nproc: Without a launcher, the number of ranks to start on this machine.
 
     Returns:
@@ -67,7 +73,9 @@ def train(
     """
     if type(nproc) is not int or nproc < 1:
         raise UserError(f"nproc must be a whole number from 1 up, not {nproc!r}")
-    settings = _settings(config, data, eval_data, rewards)
+    episodes = {"tools": tools, "environment_factory": environment_factory}
+    rollout = {key: value for key, value in episodes.items() if value is not None}
+    settings = _settings(config, data, eval_data, rewards, rollout)
     if nproc > 1:
         _train_on_local_ranks(settings, nproc)
         return read_metrics(settings.output_dir)
@@ -78,8 +86,11 @@ def train(
     return start.train(settings)
 
 
-def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
-    if isinstance(config, Config) and data is None and eval_data is None and rewards is None:
+def _settings(
+    config: Any, data: Any, eval_data: Any, rewards: Any, rollout: dict[str, Any]
+) -> Config:
+    is_complete = data is None and eval_data is None and rewards is None and not rollout
+    if isinstance(config, Config) and is_complete:
         return config
     if isinstance(config, str | os.PathLike):
         values = read_config(Path(config))
@@ -89,6 +100,8 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
         origin = "the config"
     else:
         raise UserError(f"the config must be a dict, a `Config` or a path, not {config!r:.80}")
+    if rollout and not isinstance(values.get("rollout"), str):  # Validation refuses a string.
+        values["rollout"] = dict(values.get("rollout") or {}) | rollout
     sources = {}
     if data is not None and _reads_rows(values, rewards):
         rows = {"source": "file", "path": _source(data, "data")}
@@ -96,12 +109,26 @@ def _settings(config: Any, data: Any, eval_data: Any, rewards: Any) -> Config:
     elif data is not None:
         sources["path"] = _source(data, "data")
     if eval_data is not None:
-        sources["eval_path"] = _held_out(eval_data)
+        sources["eval_path"] = _held_out(eval_data, "eval_data")
     if sources and not isinstance(values.get("data"), str):  # Validation refuses a string.
         values["data"] = dict(values.get("data") or {}) | sources
+    if isinstance(values.get("tasks"), Mapping):
+        values["tasks"] = {name: _with_rows(name, task) for name, task in values["tasks"].items()}
     if rewards is not None:
         values["rewards"] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
     return validate_config(values, origin)
+
+
+def _with_rows(name: str, task: Any) -> Any:
+    """Return a task's settings, with any rows in its `path` and `eval_path` made into sources."""
+    if not isinstance(task, Mapping) or not isinstance(task.get("data"), Mapping):
+        return task
+    data = dict(task["data"])
+    if data.get("path") is not None:
+        data["path"] = _source(data["path"], f"tasks.{name}.data.path")
+    if data.get("eval_path") is not None:
+        data["eval_path"] = _held_out(data["eval_path"], f"tasks.{name}.data.eval_path")
+    return {**task, "data": data}
 
 
 def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
@@ -110,20 +137,20 @@ def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
     if not all(isinstance(section, Mapping | Section) for section in sections):
         return False  # Validation will refuse the config.
     loss, rollout = map(dict, sections)
-    is_rewarded = (
-        rewards or values.get("rewards") or rollout.get("environment") or rollout.get("agent")
-    )
+    players = ("environment", "environment_factory", "agent")
+    is_rewarded = rewards or values.get("rewards") or any(map(rollout.get, players))
+    is_rewarded = is_rewarded or values.get("tasks")
     return rollout.get("source") == "file" or (loss.get("policy") == "sft" and not is_rewarded)
 
 
-def _held_out(eval_data: Any) -> Any:
+def _held_out(eval_data: Any, argument: str) -> Any:
     """Turn `eval_data` into a value for `data.eval_path`: one set, or several by name.
 
     A `DatasetDict` with a `train` split counts as one set, of which the test split is used.
     """
     if not isinstance(eval_data, Mapping) or (is_dataset(eval_data) and "train" in eval_data):
-        return _source(eval_data, "eval_data")
-    return {name: _source(rows, f"eval_data[{name!r}]") for name, rows in eval_data.items()}
+        return _source(eval_data, argument)
+    return {name: _source(rows, f"{argument}[{name!r}]") for name, rows in eval_data.items()}
 
 
 def _source(rows: Any, argument: str) -> Any:

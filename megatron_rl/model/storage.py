@@ -60,6 +60,11 @@ class Storage:
     transposed: bool = False
     """If `transposed` is set, stacked matrices are [inputs, outputs], and gate and up alternate."""
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether this folder, and so its exports, has each layer's experts in stacked tensors."""
+        return self.stacks_experts and not self.is_unstacked
+
     def stored_names(self, name: str) -> Iterator[str]:
         """Yield each name that a folder may use for a canonical name, the published one first."""
         for variant in dict.fromkeys([name, self.live_name(name)]):
@@ -116,11 +121,14 @@ class Storage:
 
     def views(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return views of a Transformers state dict by canonical name, with experts unstacked."""
-        views = {}
-        for live_name, tensor in state.items():
-            name = self.canonical_name(live_name)
+        canonical = ((self.canonical_name(name), tensor) for name, tensor in state.items())
+        return dict(self.unstack(canonical))
+
+    def unstack(self, tensors: NamedTensors) -> NamedTensors:
+        """Yield the tensors, with a view of each expert's projections in the place of a stack."""
+        for name, tensor in tensors:
             if not (match := _STACK.fullmatch(name)):
-                views[name] = tensor
+                yield name, tensor
                 continue
             experts, stack_name, is_bias = match.groups()
             parts = self.expert_names[2:] if stack_name == "down_proj" else self.expert_names[:2]
@@ -128,8 +136,7 @@ class Storage:
             for number, expert in enumerate(tensor.contiguous()):
                 for part, projection in enumerate(parts):
                     view = self.view(expert, part, len(parts))
-                    views[f"{experts}.{number}.{projection}.{kind}"] = view
-        return views
+                    yield f"{experts}.{number}.{projection}.{kind}", view
 
     def published(self, tensors: NamedTensors, experts: int) -> NamedTensors:
         """Yield the tensors with the names and stacking that a folder or a server expects.
@@ -141,11 +148,7 @@ class Storage:
         """
         stacks: dict[str, Tensor] = {}
         for name, tensor in tensors:
-            if (
-                self.stacks_experts
-                and not self.is_unstacked
-                and (place := self.stack_location(name))
-            ):
+            if self.is_stacked and (place := self.stack_location(name)):
                 name, expert, part, parts = place
                 if name not in stacks:
                     shape = self.shape_in_stack(tensor.shape, parts)

@@ -27,12 +27,15 @@ _TRAINING_CHARTS = {
         "train": "time_train",
         "reward": "time_reward",
         "weight sync": "time_weight_sync",
+        "checkpoint": "time_checkpoint",
     },
 }
-# This matches `eval/initial_X` and `eval/SET/initial_X`. Its groups are the prefix and the X.
-_INITIAL_EVAL = re.compile(r"(eval/(?:[^/]+/)??)initial_(.+)")
+# This matches `eval/initial_X` and `eval/SET/initial_X`. Its groups are the prefix and the X. A
+# task with several held-out sets makes the SET of each `TASK/NAME`.
+_INITIAL_EVAL = re.compile(r"(eval/(?:[^/]+/){0,2}?)initial_(.+)")
 # This matches `eval/reward_mean` and `eval/SET/reward_mean`, but no reward function's metric.
-_EVAL_REWARD = re.compile(r"eval/(?:(?!reward/)([^/]+)/)?reward_mean")
+_EVAL_REWARD = re.compile(r"eval/((?:(?!reward/)[^/]+/){0,2})reward_mean")
+_TASK_GROUPS = re.compile(r"task/([^/]+)/groups")
 
 
 def sections(runs: Mapping[str, Rows]) -> dict[str, list[charts.Curve]]:
@@ -48,6 +51,7 @@ def sections(runs: Mapping[str, Rows]) -> dict[str, list[charts.Curve]]:
     names = list(dict.fromkeys(name for rows in runs.values() for row in rows for name in row))
     specs_by_heading = {
         "Reward": _reward_specs(names),
+        "Tasks": _task_specs(names),
         "Episodes": _episode_specs(names),
         "Training": _training_specs(names),
     }
@@ -64,13 +68,23 @@ def _reward_specs(names: Sequence[str]) -> Iterator[ChartSpec]:
         yield f"Reward: {function}", {"": name}
     for match in filter(None, map(_EVAL_REWARD.fullmatch, names)):
         name = match[0]
-        eval_set = match[1]
+        eval_set = match[1].removesuffix("/")
         title = f"Held-out reward: {eval_set}" if eval_set else "Held-out reward"
         yield title, {"": name}
         pass_at = _with_prefix(name.removesuffix("reward_mean") + "pass@", names)
         if len(pass_at) > 1:
             title = f"Held-out pass@k: {eval_set}" if eval_set else "Held-out pass@k"
             yield title, {f"k={k}": metric for k, metric in pass_at.items()}
+
+
+def _task_specs(names: Sequence[str]) -> Iterator[ChartSpec]:
+    for match in filter(None, map(_TASK_GROUPS.fullmatch, names)):
+        task = match[1]
+        prefix = f"task/{task}/"
+        functions = _with_prefix(f"{prefix}reward/", names)
+        parts = functions if len(functions) > 1 else {}
+        yield f"Reward of {task}", parts | {"total": f"{prefix}reward_mean"}
+        yield f"Response length of {task}, in tokens", {"": f"{prefix}response_length_mean"}
 
 
 def _episode_specs(names: Sequence[str]) -> Iterator[ChartSpec]:

@@ -23,6 +23,7 @@ _STEP_PARTS = {
     "waiting for rollouts": "time_rollout",
     "training": "time_train",
     "evaluating": "time_eval",
+    "pausing for checkpoints": "time_checkpoint",
 }
 # These run within the parts above, or at the same time as those.
 _OVERLAPPING_PARTS = {"reward functions": "time_reward", "sending weights": "time_weight_sync"}

@@ -87,7 +87,7 @@ class DataCursor:
             The items by their position. They are fewer than `count` at the end of a pass.
         """
         if not self.left_in_pass:
-            self._start_next_pass()
+            self.start_next_pass()
         items: dict[int, Item] = {}
         position = self.state.position
         for index in self._order[position - self.state.pass_start :]:
@@ -101,7 +101,8 @@ class DataCursor:
         self.state = self.state._replace(position=position)
         return items
 
-    def _start_next_pass(self) -> None:
+    def start_next_pass(self) -> None:
+        """Begin the next pass. Call it only when the current one has no item left."""
         position = self.state.position
         self.state = CursorState(position, self.state.pass_number + 1, position, [(0, self._files)])
         del self._order

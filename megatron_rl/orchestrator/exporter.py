@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 
 from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
-from megatron_rl.checkpoint.hf import write_model
-from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, Merge, describe_rounding_loss
+from megatron_rl.checkpoint.hf import complete_model
+from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, describe_rounding_loss
 from megatron_rl.checkpoint.peft import write_adapter
 from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, SideFiles
+from megatron_rl.engine.publishing.publisher import Format
 from megatron_rl.engine.setup import Setup
 from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.model.lora.adapter import Lora
-from megatron_rl.model.weights import NamedTensors
 
 
 class Exporter:
-    """Gathers the policy from the engine, and writes it to `output_dir` from rank 0.
+    """Has the engine's ranks write the policy to `output_dir`, and completes the folders.
 
     Args:
         setup: The run's set-up.
@@ -59,27 +59,15 @@ class Exporter:
                 self._say_what_callers_must_pass()
 
     def _write_model(self, folder: Path) -> None:
-        lora = self._setup.lora
-        if lora is None:
-            with self._engine.weights() as tensors:
-                self._write_tensors(folder, tensors)
-            return
-        with self._engine.adapter_weights() as factors:
-            merge = Merge(lora.table(self._setup.model), dict(factors))
-        widen = self._needs_float32(merge)
-        with self._engine.base_weights() as tensors:
-            self._write_tensors(folder, merge.weights(tensors, widen))
+        format = Format(is_float32=self._needs_float32())
+        files = self._engine.publisher.write_export(folder, format)
+        complete_model(folder, files, self._side_files)
 
-    def _write_tensors(self, folder: Path, tensors: NamedTensors) -> None:
-        published = self._setup.source.as_published(tensors, self._setup.model)
-        write_model(folder, published, self._side_files)
-
-    def _needs_float32(self, merge: Merge) -> bool:
-        """Return whether merging into bfloat16 would lose too much of the adapter's change."""
-        if self._setup.kernels.dtype != torch.bfloat16:
+    def _needs_float32(self) -> bool:
+        """Return whether merging an adapter into bfloat16 would lose too much of its change."""
+        if self._setup.lora is None or self._setup.kernels.dtype != torch.bfloat16:
             return False
-        with self._engine.base_weights() as tensors:
-            lost_share = merge.lost_share(tensors)
+        lost_share = self._engine.publisher.rounding_loss().share
         if lost_share > LARGEST_LOST_SHARE:
             self._say(f"the merged model is in float32, since {describe_rounding_loss(lost_share)}")
         return lost_share > LARGEST_LOST_SHARE
@@ -104,11 +92,11 @@ class Exporter:
 
     def _say_what_callers_must_pass(self) -> None:
         """Name the settings of the run that no library reads from an export by itself."""
-        rollout = self._setup.config.rollout
-        if rollout.stop and rollout.source != "file":
+        tasks = self._setup.config.task_configs.values()
+        if stop := list(dict.fromkeys(text for task in tasks for text in task.rollout.stop)):
             # With `stop_strings` in the generation config, a plain `generate` and `pipeline` fail.
             self._say(
-                f"a model's folder cannot hold stop strings: pass {rollout.stop} as `stop_strings` "
+                f"a model's folder cannot hold stop strings: pass {stop} as `stop_strings` "
                 "to Transformers, or as `stop` to a server"
             )
         source = self._setup.source

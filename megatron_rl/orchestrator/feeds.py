@@ -1,37 +1,63 @@
-"""Where a run's groups come from: responses that are generated for prompts, or rollout files."""
+"""What supplies a run's groups and records its place in the data, and the feed of rollout files.
+
+`prompt_feed.py` has the feed that generates responses to prompts.
+"""
 
 import abc
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
+from megatron_rl.config.tasks import ONLY_TASK
 from megatron_rl.data.sample import Group
-from megatron_rl.orchestrator.cursor import CursorState, DataCursor, Sizes, state_from_checkpoint
-from megatron_rl.rollout.generator import RolloutGenerator
-from megatron_rl.rollout.metrics import reward_metrics
+from megatron_rl.orchestrator.cursor import DataCursor, state_from_checkpoint
+from megatron_rl.orchestrator.prompt_order import Chosen, OrderState
+from megatron_rl.orchestrator.task_schedule import ScheduleState
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import on_main_thread
 from megatron_rl.runtime.seeds import shuffled_order
 from megatron_rl.sources.rollout_files import RolloutFiles
 
-Item = TypeVar("Item")
+
+class DataState(NamedTuple):
+    """All that a checkpoint needs in order to continue from a place in the data."""
+
+    position: int
+    """The number of rows that were taken or skipped, over all passes and tasks."""
+    orders: dict[str, OrderState]
+    """The place within each task's data, by the task's name."""
+    schedule: ScheduleState | None = None
+    """The turns that the tasks have had. A run without `tasks` has None."""
+    resting_tasks: Mapping[str, Any] = {}
+    """What an earlier checkpoint held of the tasks that are no longer trained on."""
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """Return the entries that a checkpoint's progress gets."""
+        orders = {name: order.for_checkpoint() for name, order in self.orders.items()}
+        if self.schedule is None:
+            return {"data_position": self.position, **orders[ONLY_TASK]}
+        return {
+            "data_position": self.position,
+            "tasks": {**self.resting_tasks, **orders},
+            "task_schedule": self.schedule._asdict(),
+        }
 
 
 class Place(NamedTuple):
-    """A run's place in its data: the cursor's state, and how much of the data is used up."""
+    """A run's place in its data, and how much of the data is used up."""
 
-    cursor: CursorState
+    state: DataState
     epoch: float
     ends_pass: bool
     groups_left: int
-    """The number of groups that the run has not used even once."""
+    """This is an upper bound on the groups that are left until every row has been used once."""
 
     def total_steps(self, completed_steps: int, config: Config) -> int:
         """Return the length of a run that has reached this place after so many steps."""
@@ -43,10 +69,16 @@ class Draw(NamedTuple):
     """The groups that a feed has supplied for one request."""
 
     groups: list[Group]
-    positions: range
-    """The positions in the data that were used, including those of any skipped rows."""
+    position: int
+    """The position in the data at which the draw began."""
     end: Place
+    chosen: Sequence[Chosen] = ()
+    """Each group's prompt and task. Groups from files have none."""
+    skipped: Mapping[str, int] = {}
+    """The numbers of prompts that were passed over, by the name of their metric."""
     reward_seconds: float = 0.0
+    sample_again: Callable[[], Coroutine[Any, Any, "Draw"]] | None = None
+    """This plays the same prompts with the same seeds again. Groups from files have None."""
 
 
 class Feed(abc.ABC):
@@ -58,8 +90,9 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     async def draw(self, count: int, completed_steps: int) -> Draw | None:
-        """Return up to `count` groups from one pass over the data, or None if the run has no more.
+        """Return up to `count` groups, or None if the run has no more.
 
+        Without `tasks`, the groups come from one pass over the data, so its last draw is short.
         Calls take their places in the data in the order in which they start.
         """
 
@@ -76,116 +109,30 @@ class Feed(abc.ABC):
     def has_rewards(self) -> bool:
         """Whether the groups are meant to come with rewards."""
 
+    @property
     @abc.abstractmethod
-    def _sizes(self) -> Sizes: ...
+    def place(self) -> Place:
+        """The place after the last draw that has started."""
 
     @abc.abstractmethod
-    def _shuffle(self, size: int, pass_number: int, file: int) -> np.ndarray: ...
+    def describe(self) -> dict[str, Any]:
+        """Describe the data for a checkpoint, so that a resume can tell if it has changed."""
 
     @property
     def extended_template(self) -> str | None:
         """The chat template that shows the tools of SFT rows, if the run's own ignores them."""
         return None
 
-    @property
-    def place(self) -> Place:
-        """The place after the last draw that has started."""
-        cursor = self._cursor
-        return Place(cursor.state, cursor.epoch, not cursor.left_in_pass, cursor.left_in_first_pass)
-
-    def describe(self) -> dict[str, Any]:
-        """Describe the data for a checkpoint, so that a resume can tell if it has changed."""
-        return {"groups": sum(self._sizes().values())}
-
-    def resume(self, progress: Mapping[str, Any]) -> None:
-        """Continue from the place that a checkpoint's progress records. Call it before `draw`."""
+    def resume(self, progress: Mapping[str, Any]) -> Place:
+        """Go to the place that a checkpoint's progress records, and return it. Then call `draw`."""
         self._resumed = progress
+        return self.place
+
+    def distrust(self, draws: list[Draw]) -> None:  # noqa: B027
+        """Undo what the feed has learned from the rewards of a step that wrong weights sampled."""
 
     def close(self) -> None:  # noqa: B027
         """End any processes that run users' code."""
-
-    @functools.cached_property
-    def _cursor(self) -> DataCursor:
-        """Create the cursor on first use, since `limit_length` can change the data until then."""
-        sizes = self._sizes()
-        state = state_from_checkpoint(self._resumed, sizes) if self._resumed else None
-        from_files = self._config.rollout.path is not None
-        shuffles = self._config.rollout.shuffle if from_files else self._config.data.shuffle
-        return DataCursor(sizes, self._shuffle if shuffles else None, state)
-
-    def _take(
-        self, count: int, load: Callable[[int], Item | None], may_skip: bool = True
-    ) -> tuple[dict[int, Item], Place, Place]:
-        """Return the next items by position, and the places before and after them."""
-        start = self.place
-        items: dict[int, Item] = {}
-        # This repeats only if all the rows that were left of a pass had to be skipped.
-        while not items and (self._config.train.steps or self._cursor.left_in_first_pass):
-            items = self._cursor.take(count, load, may_skip)
-        return items, start, self.place
-
-
-class PromptFeed(Feed):
-    """Generates and scores a group of episodes for each prompt of `data.path`."""
-
-    def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
-        super().__init__(config)
-        self.generator = RolloutGenerator(config, tokenizer, context)
-
-    async def draw(self, count: int, completed_steps: int) -> Draw | None:
-        """Play and score the episodes of the next `count` prompts, as `Feed.draw` describes."""
-        prompts, start, end = await on_main_thread(self._take, count, self.generator.prompts.get)
-        if not prompts:
-            return None
-        total_steps = start.total_steps(completed_steps, self._config)
-        state = trainer_state(completed_steps, total_steps, end.epoch)
-        rollouts = await self.generator.sample(prompts, state)
-        positions = range(start.cursor.position, end.cursor.position)
-        return Draw(rollouts.groups, positions, end, rollouts.reward_seconds)
-
-    def limit_length(self, max_tokens: int) -> None:
-        """Leave out the prompts that would not leave room for a response within this length."""
-        self.generator.limit_context(max_tokens)
-
-    def step_metrics(self, draws: list[Draw], completed_steps: int) -> dict[str, float]:
-        """Return the metrics of each reward function, the staleness, and the skipped prompts."""
-        groups = [group for draw in draws for group in draw.groups]
-        versions = {sample.weights_version for group in groups for sample in group}
-        oldest = min((number for number in versions if number is not None), default=completed_steps)
-        return reward_metrics(groups) | {
-            "staleness": completed_steps - oldest,
-            "prompts_left_out": sum(len(draw.positions) for draw in draws) - len(groups),
-            "time_reward": sum(draw.reward_seconds for draw in draws),
-        }
-
-    @property
-    def has_rewards(self) -> bool:
-        """Whether the config names a reward function."""
-        return bool(self._config.rewards)
-
-    def describe(self) -> dict[str, Any]:
-        """Describe the prompts for a checkpoint: their number, and a checksum of their tokens."""
-        prompts = self.generator.prompts
-        details = {"rows": len(prompts.rows), "checksum": prompts.checksum}
-        return super().describe() | details | {"all_tried": prompts.all_tried}
-
-    def resume(self, progress: Mapping[str, Any]) -> None:
-        """Continue from a checkpoint's place, and number the prompts as its run did."""
-        super().resume(progress)
-        # A run that rendered all prompts at its start numbered only those that fit. The first
-        # release always did that, and its checkpoints do not say so.
-        if progress.get("data", {}).get("all_tried", True):
-            self.generator.prompts.try_all()
-
-    def close(self) -> None:
-        """End the processes of the rewards, the environment and the agent."""
-        self.generator.close()
-
-    def _sizes(self) -> Sizes:
-        return {"prompts": len(self.generator.prompts)}
-
-    def _shuffle(self, size: int, pass_number: int, file: int) -> np.ndarray:
-        return shuffled_order(size, self._config.seed, pass_number)
 
 
 class FileFeed(Feed):
@@ -208,11 +155,7 @@ class FileFeed(Feed):
 
     async def draw(self, count: int, completed_steps: int) -> Draw | None:
         """Read the next `count` groups, as `Feed.draw` describes."""
-        files = self._files
-        may_skip = not files.all_tried
-        groups, start, end = await on_main_thread(self._take, count, files.__getitem__, may_skip)
-        positions = range(start.cursor.position, end.cursor.position)
-        return Draw(list(groups.values()), positions, end) if groups else None
+        return await on_main_thread(self._take, count)
 
     def limit_length(self, max_tokens: int) -> None:
         """Leave out the SFT rows that have more tokens than this."""
@@ -224,13 +167,20 @@ class FileFeed(Feed):
 
     def describe(self) -> dict[str, Any]:
         """Describe the files for a checkpoint: their groups, and whether all rows were checked."""
-        return super().describe() | {"all_tried": self._files.all_tried}
+        return {"groups": sum(self._files.groups_by_file), "all_tried": self._files.all_tried}
 
-    def resume(self, progress: Mapping[str, Any]) -> None:
+    def resume(self, progress: Mapping[str, Any]) -> Place:
         """Continue from a checkpoint's place, and number the groups as its run did."""
-        super().resume(progress)
         if progress.get("data", {}).get("all_tried"):
             self._files.try_all()
+        return super().resume(progress)
+
+    @property
+    def place(self) -> Place:
+        """The place after the last draw that has started."""
+        cursor = self._cursor
+        state = DataState(cursor.state.position, {ONLY_TASK: OrderState(cursor.state)})
+        return Place(state, cursor.epoch, not cursor.left_in_pass, cursor.left_in_first_pass)
 
     @property
     def has_rewards(self) -> bool:
@@ -242,18 +192,27 @@ class FileFeed(Feed):
         """The chat template that shows the tools of SFT rows, if the run's own ignores them."""
         return self._files.extended_template
 
-    def _sizes(self) -> Sizes:
-        sizes = self._files.groups_by_file
-        return dict(zip(_short_names(self._files.paths) or ["rows"], sizes, strict=True))
+    @functools.cached_property
+    def _cursor(self) -> DataCursor:
+        """Create the cursor on first use, since `limit_length` can change the data until then."""
+        names = _short_names(self._files.paths) or ["rows"]
+        sizes = dict(zip(names, self._files.groups_by_file, strict=True))
+        # A place among the prompts of several tasks says nothing about these files.
+        progress = None if self._resumed is None or "tasks" in self._resumed else self._resumed
+        state = state_from_checkpoint(progress, sizes) if progress else None
+        return DataCursor(sizes, self._shuffle if self._config.rollout.shuffle else None, state)
+
+    def _take(self, count: int) -> Draw | None:
+        cursor = self._cursor
+        start = cursor.state.position
+        groups: dict[int, Group] = {}
+        # This repeats only if all the rows that were left of a pass had to be skipped.
+        while not groups and (self._config.train.steps or cursor.left_in_first_pass):
+            groups = cursor.take(count, self._files.__getitem__, not self._files.all_tried)
+        return Draw(list(groups.values()), start, self.place) if groups else None
 
     def _shuffle(self, size: int, pass_number: int, file: int) -> np.ndarray:
         return shuffled_order(size, self._config.seed, pass_number, file)
-
-
-def open_feed(config: Config, tokenizer: Tokenizer, context: int) -> Feed:
-    """Create the feed that `rollout.source` asks for, for samples of up to `context` tokens."""
-    kind = PromptFeed if config.rollout.path is None else FileFeed
-    return kind(config, tokenizer, context)
 
 
 def trainer_state(completed_steps: int, total_steps: int, epoch: float) -> SimpleNamespace:

@@ -8,7 +8,7 @@ import numpy as np
 from megatron_rl.batching.filters import FilterChain
 from megatron_rl.data.sample import Group, Trajectory, trajectories
 from megatron_rl.data.validation import validate_rollout_for_grpo_training_step
-from megatron_rl.rollout.metrics import episode_metrics
+from megatron_rl.rollout.metrics import episode_metrics, reward_std
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +64,13 @@ class FilteredRollouts:
 
         With `needs_rewards`, a trajectory without a reward counts as unscored.
         """
-        rewards = np.array([episode.reward for episode in self._seen])
-        scored = rewards[~np.isnan(rewards)]
         kept = (episode for group in self.survivors for episode in trajectories(group))
         unusable = (episode for episode in kept if not episode.is_usable(needs_rewards))
         unscored = [turn for episode in unusable for turn in episode.turns]
         return {
             **episode_metrics(self._seen),
             "unscored_trajectories": sum(not t.is_usable(needs_rewards) for t in self._seen),
-            "reward_std": float(scored.std()) if len(scored) else np.nan,
+            "reward_std": reward_std(self._seen),
             **{f"filter/{name}": count for name, count in self.counts.trajectories.items()},
             "tokens/sampled": sum(len(s.response_ids) for t in self._seen for s in t.turns),
             "tokens/loss_mask": self._masked_in_data,

@@ -1,7 +1,8 @@
 """Rank 0's view of the stream of batches: it asks for steps ahead, and collects them in order."""
 
+import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.batching.rules import PackingRules
+from megatron_rl.data.sample import WeightLoad
 from megatron_rl.engine.setup import Setup
 from megatron_rl.inference.sampler import Sampler
 from megatron_rl.orchestrator.evaluation import evaluate_held_out
@@ -69,14 +71,20 @@ class Loader:
         """Return the oldest requested batch as a future, whose result is None after the last."""
         return self._requested.popleft()
 
+    def batch_without(self, step: int, wrong: Collection[WeightLoad]) -> Future[StepBatch]:
+        """Start to prepare the current step again, without the episodes of these wrong weights."""
+        return self._stream.submit(Stream.prepare_without, step, wrong)
+
     def evaluate(self, trainer_state: SimpleNamespace, save_to: Path) -> Future[Scores]:
         """Start an evaluation on the held-out prompts, whose episodes are saved in a file."""
         return self._background.submit(evaluate_held_out, self._generator, trainer_state, save_to)
 
-    def first_prompt(self) -> np.ndarray:
-        """Return the token ids of the first usable training prompt."""
-        return self._generator.call(_first_prompt)
+    def first_prompts(self, count: int) -> list[np.ndarray]:
+        """Return the token ids of the first usable training prompts, repeated if there are few."""
+        return self._generator.call(_first_prompts, count)
 
 
-def _first_prompt(generator: RolloutGenerator) -> np.ndarray:
-    return next(iter(generator.prompts)).ids
+def _first_prompts(generator: RolloutGenerator, count: int) -> list[np.ndarray]:
+    tasks = [generator.tasks[name] for name in generator.config.task_weights]
+    prompts = itertools.cycle(itertools.chain.from_iterable(task.prompts for task in tasks))
+    return [prompt.ids for prompt in itertools.islice(prompts, count)]

@@ -3,11 +3,12 @@
 from megatron_rl.engine.train_engine import Role
 from megatron_rl.orchestrator.gae import add_gae_advantages
 from megatron_rl.orchestrator.run import Run
+from megatron_rl.orchestrator.server_check import BatchCheck
 from megatron_rl.orchestrator.step_record import StepRecord
 from megatron_rl.orchestrator.stream import StepBatch
 
 
-def training_loop(run: Run) -> None:
+def training_loop(run: Run, check: BatchCheck) -> None:
     """Take steps until the run is finished or is asked to stop."""
     engine = run.engine
     sampler = run.sampler
@@ -18,12 +19,15 @@ def training_loop(run: Run) -> None:
             return
         with run.new_step() as record:
             run.start_rollouts()  # This sends the sampler the current weights.
-            batch = sampler.wait_for(run.loader.next_batch())
+            batch = run.next_batch()
             if batch is None:
                 break
-            sampler.sleep()
-            record.start_training()
-            train_step(run, batch, record)
+            is_trained = False
+            while not is_trained:  # This repeats only if a server turns out to have wrong weights.
+                batch = check.begin(batch, run.step + 1)
+                sampler.sleep()
+                record.start_training()
+                is_trained = train_step(run, batch, record, check)
             run.complete_step(batch, record, engine.release_batch())
 
         if run.config.rollout.max_staleness:
@@ -36,25 +40,30 @@ def training_loop(run: Run) -> None:
     run.export(is_final=True)
 
 
-def train_step(run: Run, batch: StepBatch, record: StepRecord) -> None:
-    """Update the critic, if there is one, and then the policy, once for each minibatch."""
+def train_step(run: Run, batch: StepBatch, record: StepRecord, check: BatchCheck) -> bool:
+    """Update the policy and any critic for each minibatch, or return False if the check fails."""
     engine = run.engine
     config = run.config
     total_steps = batch.end.total_steps(run.step + 1, config)
     minibatches = engine.scatter(batch.replica_batches)
-
     if config.has_critic:
         engine.add_columns(add_gae_advantages(batch, engine.values(), config))
-        for minibatch in minibatches:
-            gradient = engine.forward_backward(minibatch, Role.CRITIC)
-            lr = engine.learning_rate(total_steps, Role.CRITIC)
-            engine.optim_step(lr, Role.CRITIC)
-            record.add_update(gradient, lr, Role.CRITIC)
 
     if run.step >= config.critic.warmup_steps:
         engine.store_fixed_logprobs()
         for minibatch in minibatches:
             gradient = engine.forward_backward(minibatch)
+            if minibatch == 0 and not check.passes(batch):  # No weight has changed yet.
+                return False
             lr = engine.learning_rate(total_steps - config.critic.warmup_steps)
             engine.optim_step(lr)
             record.add_update(gradient, lr)
+    elif not check.passes(batch):
+        return False
+
+    for minibatch in minibatches if config.has_critic else ():
+        gradient = engine.forward_backward(minibatch, Role.CRITIC)
+        lr = engine.learning_rate(total_steps, Role.CRITIC)
+        engine.optim_step(lr, Role.CRITIC)
+        record.add_update(gradient, lr, Role.CRITIC)
+    return True

@@ -1,102 +1,138 @@
-"""Checks, before training, that each inference server gives the same logprobs as the trainer."""
+"""A probe: every inference server samples a few tokens, and the trainer scores them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from megatron_rl.algorithms.logprob_gaps import Gaps
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.rules import PackingRules
-from megatron_rl.batching.step_plan import RankValues, StepPlan
-from megatron_rl.config import RolloutConfig
-from megatron_rl.data.sample import Sample
-from megatron_rl.engine.train_engine import TrainEngine
+from megatron_rl.batching.step_plan import StepPlan
+from megatron_rl.config import Config
+from megatron_rl.engine.scoring import ProbeBatch, ScoringEngine
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.dialects import DIALECTS
-from megatron_rl.inference.servers.sampler import ServerSampler
+from megatron_rl.inference.servers.pool import ProbeReply
 from megatron_rl.runtime.errors import UserError
 
-RESPONSES = 4
-TOKENS = 16
-# The largest mean absolute difference of logprobs. A server with 8-bit weights stays well under it.
+PROMPTS = 4
+TOKENS = 32
+# Longer prompts lose their middle, so that a probe costs little in a run with a long context.
+PROMPT_TOKENS = 256
+# These are the largest mean absolute differences of logprobs for a server with no history.
 LARGEST_GAP = 0.15
+LARGEST_GAP_IN_FP8 = 0.4
+FP8_REMEDY = (
+    "With server.quantization: fp8, a server must be started from a block-FP8 model, such as the "
+    "output of `megatron-rl convert --to hf --quantization fp8`"
+)
 
 
-def check_servers(
-    sampler: ServerSampler,
-    engine: TrainEngine,
-    prompt: np.ndarray,
-    rollout: RolloutConfig,
-    rules: PackingRules,
-    version: int,
-) -> None:
-    """Send the servers the trainer's weights, and compare a few of their tokens' logprobs.
+class Probe:
+    """The requests of a probe, and the trainer's scoring of the servers' answers.
 
     Args:
-        sampler: The servers.
         engine: The trainer.
-        prompt: The token ids to sample from.
-        rollout: The run's sampling settings.
+        prompts: The token ids to sample from. Each gets one response.
+        config: The run's config.
         rules: How samples are packed for the run's layout.
-        version: The number of completed steps.
-
-    Raises:
-        UserError: A server has another model, or leaves the temperature out of its logprobs.
     """
-    # At 2, a server that ignores the temperature cannot pass. In a run at 1, that does no harm.
-    temperature = 1.0 if rollout.temperature == 1 else 2.0
-    tokens = min(TOKENS, rollout.max_new_tokens)
-    request = Request(prompt, tokens, temperature, (), 0, top_p=rollout.top_p, top_k=rollout.top_k)
-    # The requests ask for the sampling masks and the experts' routes if training will replay them.
-    request = replace(request, is_replayed=True, routes=rules.routes)
 
-    sampler.update_weights(engine, version)
-    completions = sampler.generate_on_each([replace(request, seed=n) for n in range(RESPONSES)])
-    sampler.sleep()
-    samples = {url: [one.as_sample(prompt) for one in completions[url]] for url in completions}
+    def __init__(
+        self,
+        engine: ScoringEngine,
+        prompts: Sequence[np.ndarray],
+        config: Config,
+        rules: PackingRules,
+    ) -> None:
+        rollout = config.rollout
+        self._engine = engine
+        # Each server's samples replay its own routes, so the servers then cannot share a prompt.
+        self._rules = replace(rules, share_prefixes=False) if rules.routes else rules
+        # At 2, a server that ignores the temperature cannot pass. In a run at 1, that does no harm.
+        self.temperature = 1.0 if rollout.temperature == 1 else 2.0
+        self.requests = [
+            Request(
+                prompt,
+                min(TOKENS, config.longest_response),
+                self.temperature,
+                stop_ids=(),
+                seed=number,
+                top_p=rollout.top_p,
+                top_k=rollout.top_k,
+                is_replayed=True,
+                routes=rules.routes,
+            )
+            for number, prompt in enumerate(prompts)
+        ]
 
-    batch = Batch(list(samples.values()), needs_rewards=False, routes=rules.routes)
-    plan = StepPlan(batch, 1, rules, "token_mean")
-    engine.scatter(plan.replica_batches())
-    gaps = _mean_gaps(samples, plan, engine.logprobs(temperature))
-    untempered_gaps = _mean_gaps(samples, plan, engine.logprobs(1.0))
-    engine.release_batch()
-    for url in samples:
-        judge_server(url, gaps[url], untempered_gaps[url], rollout.source)
+    def score(self, replies: Sequence[ProbeReply], temperature: float) -> dict[str, list[Gaps]]:
+        """Return each server's gaps by its URL, from the trainer's logprobs at this temperature."""
+        if not replies:
+            return {}
+        groups = [
+            [
+                completion.as_sample(request.ids)
+                for request, completion in zip(self.requests, reply.completions, strict=True)
+            ]
+            for reply in replies
+        ]
+        batch = Batch(groups, needs_rewards=False, routes=self._rules.routes, unify_routes=False)
+        for slot, sequence in enumerate(batch.sequences.values()):
+            sequence.set_gap_slot(slot)
+        parts = StepPlan(batch, 1, self._rules, "token_mean").replica_batches()
+        slots = len(batch.sequences)
+        sums = self._engine.probe_gaps([ProbeBatch(part, temperature, slots) for part in parts])
+        return {
+            reply.weights.url: [Gaps(temperature, *row) for row in rows.tolist()]
+            for reply, rows in zip(replies, np.split(sums, len(replies)), strict=True)
+        }
 
 
-def judge_server(url: str, gap: float, untempered_gap: float, kind: str) -> None:
-    """Raise a `UserError` if a server's logprobs are too far from the trainer's.
+def shortened(prompt: np.ndarray) -> np.ndarray:
+    """Return at most `PROMPT_TOKENS` of a prompt's ids, from its beginning and its end."""
+    if len(prompt) <= PROMPT_TOKENS:
+        return prompt
+    half = PROMPT_TOKENS // 2
+    return np.concatenate([prompt[:half], prompt[-half:]])
+
+
+def largest_gap(config: Config) -> float:
+    """Return the largest mean gap that a server may have when it joins a run."""
+    return LARGEST_GAP_IN_FP8 if config.server.quantization else LARGEST_GAP
+
+
+def temperature_fault(url: str, gap: float, untempered_gap: float, config: Config) -> str | None:
+    """Return a message if a server's logprobs leave the temperature out, and otherwise None.
 
     Args:
         url: The server's address.
         gap: The mean absolute difference from the trainer's logprobs at the requested temperature.
         untempered_gap: The same difference from the trainer's logprobs at a temperature of 1.
-        kind: `vllm` or `sglang`.
+        config: The run's config.
     """
-    if untempered_gap < gap / 2:
-        raise UserError(
-            f"{url} reports logprobs that leave the temperature out, which would make "
-            f"every ratio wrong: {DIALECTS[kind].untempered_remedy}"
-        )
-    if not gap <= LARGEST_GAP:
-        raise UserError(
-            f"{url} does not serve the same model: with the trainer's weights, its "
-            f"logprobs are off by {gap:.2f} on average. Start it from model.path. If it "
-            "was, it leaves out something that the model's config.json asks for, or "
-            "ties an output layer that the weights do not"
-        )
+    if not untempered_gap < gap / 2:
+        return None
+    return (
+        f"{url} reports logprobs that leave the temperature out, which would make "
+        f"every ratio wrong: {DIALECTS[config.rollout.source].untempered_remedy}"
+    )
 
 
-def _mean_gaps(
-    samples: Mapping[str, list[Sample]], plan: StepPlan, logprobs: Sequence[RankValues]
-) -> dict[str, float]:
-    plan.take_values(logprobs)
-    gaps = {}
-    for url, server_samples in samples.items():
-        differences = [
-            plan.batch.sequences[sample].per_target["values"] - sample.rollout_logprobs
-            for sample in server_samples
-        ]
-        gaps[url] = float(np.abs(np.concatenate(differences)).mean())
-    return gaps
+def judge_server(url: str, gap: float, untempered_gap: float, config: Config) -> None:
+    """Raise a `UserError` if a server cannot start a run. `temperature_fault` has the arguments."""
+    if fault := temperature_fault(url, gap, untempered_gap, config):
+        raise UserError(fault)
+    if gap <= largest_gap(config):
+        return
+    remedy = (
+        "Start it from model.path, or set server.quantization: fp8 if it was started from an FP8 "
+        "model"
+    )
+    raise UserError(
+        f"{url} does not serve the same model: with the trainer's weights, its logprobs are off by "
+        f"{gap:.2f} on average. {FP8_REMEDY if config.server.quantization else remedy}. If that is "
+        "not the cause, it leaves out something that the model's config.json asks for, or ties an "
+        "output layer that the weights do not"
+    )

@@ -33,14 +33,16 @@ def warn_of_changes(progress: dict[str, Any], config: Config, data: dict[str, An
         config: The config of this start.
         data: The description of this start's data, as `Feed.describe` gives it.
     """
-    changes = list(describe_changes(progress["settings"], settings_of(config)))
+    settings = settings_of(config)
+    changes = list(describe_changes(progress["settings"], settings))
+    has_same_tasks = progress["settings"].get("tasks", settings["tasks"]) == settings["tasks"]
     old_data = progress.get("data", {})
     if any(data.get(key) != value for key, value in old_data.items()):
         change = (
             f"the data, as the model sees it, has changed: it had {old_data['groups']:,} groups "
             f"and has {data['groups']:,}"
         )
-        if data["groups"] > old_data["groups"]:
+        if data["groups"] > old_data["groups"] and has_same_tasks:
             change += ". The last groups of each file count as new, and join the current pass"
         changes.append(change)
     if changes:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 
 from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.atomic import replace_file
+from megatron_rl.checkpoint.exports import MODEL, name_for_step
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.config import Config
 from megatron_rl.config.saved import settings_of
@@ -24,12 +26,13 @@ from megatron_rl.monitor.record import RunRecord
 from megatron_rl.orchestrator.exporter import Exporter
 from megatron_rl.orchestrator.feeds import Place, trainer_state
 from megatron_rl.orchestrator.loader import Loader
-from megatron_rl.orchestrator.save_schedule import SaveSchedule
+from megatron_rl.orchestrator.saver import Saver
 from megatron_rl.orchestrator.signal_check import SignalCheck
 from megatron_rl.orchestrator.step_record import StepRecord
 from megatron_rl.orchestrator.stopping import StopRequests
 from megatron_rl.orchestrator.stream import StepBatch
 from megatron_rl.rollout.evaluation import as_metrics
+from megatron_rl.runtime.ending import is_lost_peer
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +62,17 @@ class Run:
     """The checkpoint that this start resumed from, until it completes a step."""
 
     def __post_init__(self) -> None:
-        self._schedule = SaveSchedule(self.config.checkpoint)
+        self._saver = Saver(
+            self.config.checkpoint, self.engine, self.side_files, self.progress.say, self.step
+        )
         self._signal_check = SignalCheck(self.config.rollout.max_empty_steps)
-        self._saved_step = self.step
         self._updates_after_step = self.engine.all_updates
         self._initial_metrics: dict[str, float] = {}
         self._unreported: dict[str, float] = {}
         self._sync_seconds = 0.0
+        self._checkpoint_seconds = 0.0
         self._gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1
+        self._write_skipped_export()
 
     @property
     def total_steps(self) -> int:
@@ -79,8 +85,13 @@ class Run:
         return self.step >= self.total_steps
 
     def stop_if_asked(self) -> bool:
-        """Return whether the run was asked to stop. If it was, save it first."""
-        reason = self.stop_requests.reason()
+        """Return whether the run was asked to stop. If it was, save it first.
+
+        Raises:
+            RunError: A checkpoint could not be written.
+        """
+        self._saver.check()
+        reason = self.stop_requests.reason(self._saver.seconds_to_save)
         if self.progress.is_closed:
             reason = reason or "the closing of its output"
         if reason is None:
@@ -101,6 +112,14 @@ class Run:
             last_step = self.step + 1 + self.config.rollout.max_staleness
             self.loader.request_up_to(min(last_step, self.total_steps))
 
+    def next_batch(self) -> StepBatch | None:
+        """Wait for the next step's batch, and return it, or None if the data is used up.
+
+        Raises:
+            RunError: A checkpoint could not be written meanwhile.
+        """
+        return self._saver.wait_for(self.loader.next_batch(), self.sampler.wait_for)
+
     @contextlib.contextmanager
     def new_step(self) -> Iterator[StepRecord]:
         """Time the next step, and profile it if `train.profile_steps` lists it."""
@@ -119,6 +138,7 @@ class Run:
         """
         metrics = record.metrics(batch, self.engine.control.size)
         metrics["time_weight_sync"] = self._sync_seconds
+        metrics["time_checkpoint"] = self._checkpoint_seconds
         self._signal_check.add_step(batch, self.engine.all_updates > self._updates_after_step)
         self.step += 1
         self.place = batch.end
@@ -127,6 +147,7 @@ class Run:
         self._unreported = {"step": self.step} | metrics | self._initial_metrics
         self._initial_metrics = {}
         self._sync_seconds = 0.0
+        self._checkpoint_seconds = 0.0
         if batch.trace is not None:
             trace = batch.trace.filled(traced, record.ratio_histogram())
             path = self.config.output_dir / "traces" / f"step_{self.step}.json"
@@ -134,14 +155,14 @@ class Run:
 
     def evaluate_before_training(self) -> None:
         """Evaluate the starting model, if the run is new and has held-out prompts."""
-        if self.config.data.eval_path is not None and self.step == 0:
+        if self.config.has_held_out_prompts and self.step == 0:
             self._initial_metrics = self._evaluate("initial_")
         self.progress.restart_clock()
 
     def evaluate_if_due(self) -> None:
         """Evaluate after the last step and every `eval.every` steps, and add to the metrics."""
         is_due = self.is_finished or _is_multiple(self.step, self.config.eval.every)
-        if self.config.data.eval_path is not None and is_due:
+        if self.config.has_held_out_prompts and is_due:
             started = time.perf_counter()
             self._unreported |= self._evaluate()
             self._unreported["time_eval"] = time.perf_counter() - started
@@ -154,33 +175,24 @@ class Run:
         self.progress.show(metrics, self.total_steps)
 
     def save_if_due(self) -> None:
-        """Write the export and the checkpoint that are due after this step.
+        """Write the export that is due after this step, and start the checkpoint that is due.
 
         Raises:
-            RunError: Too many steps in a row have had nothing to train on.
+            RunError: Too many steps in a row have had nothing to train on, or a write has failed.
         """
         self._signal_check.refuse_empty_run()
         # The export comes first, so that a resumed run can never have skipped one.
         if _is_multiple(self.step, self.config.checkpoint.hf_every):
             self.export(is_final=False)
-        if self._schedule.is_due(self.step):
-            self.save()
+        if self._saver.is_due(self.step):
+            started = time.perf_counter()
+            self._saver.save(self.step, self._state(), in_background=not self.is_finished)
+            # This step's metrics had to be written before its checkpoint, so the next has the time.
+            self._checkpoint_seconds = time.perf_counter() - started
 
     def save(self) -> None:
-        """Write a checkpoint of the current step. A failed write is not retried."""
-        if not self.config.checkpoint.every or self.step == self._saved_step:
-            return
-        self._saved_step = self.step
-        progress = {
-            "step": self.step,
-            "data_position": self.place.cursor.position,
-            "data_cursor": self.place.cursor._asdict(),
-            "data": self.data,
-            "settings": settings_of(self.config),
-        }
-        self.engine.save(self.step, progress, self.side_files)
-        self._schedule.restart()
-        self.progress.say(f"saved step {self.step}")
+        """Return when the current step has a whole checkpoint. A failed write is not retried."""
+        self._saver.save(self.step, self._state(), in_background=False)
 
     def export(self, is_final: bool) -> None:
         """Write the current model for Transformers, and any adapter for PEFT."""
@@ -189,20 +201,39 @@ class Run:
     def rescue(self) -> None:
         """Save the completed steps of a run that is about to end with an error or a stall.
 
-        Nothing is saved if some ranks cannot be reached, or if a step's updates are partly made.
-        The watchdog calls this on a thread of its own.
+        A checkpoint that is in flight is completed first. No newer one is written if some ranks
+        cannot be reached, or if a step's updates are partly made. The watchdog calls this on a
+        thread of its own.
         """
         self.engine.commands.reserve_for_this_thread()
-        if self.engine.all_updates != self._updates_after_step:
-            return
+        is_between_steps = self.engine.all_updates == self._updates_after_step
         with torch.cuda.device(self._gpu):  # Each thread has its own current GPU.
             if self._unreported:
                 with _warning_on_failure():
                     self.report()
+            if (error := sys.exception()) and is_lost_peer(error):
+                return
             with _warning_on_failure():
                 self.sampler.release_ranks()
-                if self.engine.commands.are_possible:
+                self._saver.finish()
+                if is_between_steps and self.engine.commands.are_possible:
                     self.save()
+
+    def _state(self) -> dict[str, Any]:
+        """Return what a checkpoint needs to know of the run, besides the engine's state."""
+        return {
+            "step": self.step,
+            **self.place.state.for_checkpoint(),
+            "data": self.data,
+            "settings": settings_of(self.config),
+        }
+
+    def _write_skipped_export(self) -> None:
+        """Write the export of the resumed step, if a failing run saved that step without it."""
+        folder = self.config.output_dir / name_for_step(MODEL, self.step)
+        is_due = _is_multiple(self.step, self.config.checkpoint.hf_every)
+        if self.resumed_from and is_due and not folder.exists():
+            self.exporter.export(self.step, is_final=False, resumed_from=None)
 
     def _update_sampler(self) -> None:
         started = time.perf_counter()
@@ -213,7 +244,7 @@ class Run:
         self._update_sampler()
         state = trainer_state(self.step, self.total_steps, self.place.epoch)
         path = self.config.output_dir / "evals" / f"step_{self.step}.jsonl"
-        scores = self.sampler.wait_for(self.loader.evaluate(state, path))
+        scores = self._saver.wait_for(self.loader.evaluate(state, path), self.sampler.wait_for)
         means = [f"{name} {scores[name]['reward_mean']:.3f}".strip() for name in scores]
         self.progress.say(f"held-out reward after {self.step} steps: {', '.join(means)}")
         return as_metrics(scores, prefix)

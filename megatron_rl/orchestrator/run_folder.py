@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,11 +13,16 @@ from megatron_rl.checkpoint.exports import ADAPTER, MODEL
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.config import Config
 from megatron_rl.monitor.record import saved_config
+from megatron_rl.runtime.activity import waiting
 from megatron_rl.runtime.errors import UserError, writing
+from megatron_rl.runtime.outcome import RESTART_VARIABLE
 
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
+# A network file system frees the lock of a lost node only when that node's lease has run out.
+SECONDS_FOR_LOST_LOCK = 300
+POLL_SECONDS = 0.5
 
 
 def check_output_dir(config: Config) -> None:
@@ -35,7 +41,7 @@ def check_output_dir(config: Config) -> None:
         return
     names = ["metrics.jsonl", "traces/step_*.json", "server_weights"]
     names += ["rollouts/step_*.jsonl"] * config.rollout.save
-    names += ["evals/step_*.jsonl"] * bool(config.data.eval_sets)
+    names += ["evals/step_*.jsonl"] * config.has_held_out_prompts
     for name in names:
         for path in folder.glob(name):
             raise UserError(
@@ -48,14 +54,15 @@ def check_output_dir(config: Config) -> None:
 def claimed(folder: Path) -> Iterator[None]:
     """Lock a run's folder for the length of the block, and refuse it if another run has the lock.
 
-    The operating system frees the lock when its holder dies, so a stale lock cannot remain.
+    The operating system frees the lock when its holder dies, so a stale lock cannot remain. That
+    can take a while on a lost node, so a job that a launch script has restarted waits for it.
     """
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(descriptor, SECONDS_FOR_LOST_LOCK if RESTART_VARIABLE in os.environ else 0)
         except BlockingIOError:
             holder = os.read(descriptor, 200).decode(errors="replace").strip()
             raise UserError(
@@ -71,3 +78,15 @@ def claimed(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child would otherwise keep the lock.
         os.close(descriptor)
+
+
+def _lock(descriptor: int, seconds: float) -> None:
+    """Lock a file, and raise `BlockingIOError` if another process keeps the lock for `seconds`."""
+    for attempt in range(int(seconds / POLL_SECONDS)):
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if attempt == 0:
+            log.warning(f"waiting up to {seconds:g} s for the failed start's lock on output_dir")
+        with waiting():
+            time.sleep(POLL_SECONDS)
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,15 +13,19 @@ class SaveSchedule:
         self.restart()
 
     def restart(self) -> None:
-        """Start counting the minutes again, because a checkpoint has just been written."""
+        """Start counting the minutes again, because training resumes after a checkpoint."""
         self._last_save = time.monotonic()
         self._last_step_end = self._last_save
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, step: int, write_seconds: float = 0) -> bool:
         """Return whether to save after this step. Call it once after each step.
 
         A save by the clock comes before the time is up, if another step as long as the last one
         would pass it. So a kill loses no more than `checkpoint.every_minutes` of finished steps.
+
+        Args:
+            step: The number of completed steps.
+            write_seconds: How long training is expected to go on until a checkpoint is whole.
         """
         config = self._config
         now = time.monotonic()
@@ -30,5 +34,6 @@ class SaveSchedule:
         if not config.every:
             return False
         minutes = config.every_minutes
-        is_late = minutes is not None and end_of_next_step - self._last_save > 60 * minutes
+        seconds_at_risk = end_of_next_step + write_seconds - self._last_save
+        is_late = minutes is not None and seconds_at_risk > 60 * minutes
         return is_late or step % config.every == 0

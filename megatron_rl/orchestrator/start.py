@@ -9,6 +9,7 @@ import torch
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.config import Config
 from megatron_rl.engine.profiling import StepProfiler
+from megatron_rl.engine.scoring import ScoringEngine
 from megatron_rl.engine.setup import Setup, set_up
 from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.inference.embedded.sampler import RankDecoders
@@ -21,11 +22,11 @@ from megatron_rl.orchestrator.exporter import Exporter
 from megatron_rl.orchestrator.feeds import Place
 from megatron_rl.orchestrator.loader import Loader
 from megatron_rl.orchestrator.loop import training_loop
-from megatron_rl.orchestrator.probe import check_servers
 from megatron_rl.orchestrator.resuming import read_progress, warn_of_changes, warn_of_lost_steps
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.orchestrator.run_folder import check_output_dir, claimed
 from megatron_rl.orchestrator.samplers import start_sampler
+from megatron_rl.orchestrator.server_check import BatchCheck, ServerCheck
 from megatron_rl.orchestrator.stopping import StopRequests, start_of_job
 from megatron_rl.parallel.job import running_job
 from megatron_rl.parallel.signals import StopSignals
@@ -37,13 +38,12 @@ from megatron_rl.runtime.server_keys import hiding_server_keys
 class RankObjects(NamedTuple):
     """The objects that every rank has, and whose commands rank 0 calls."""
 
-    engine: TrainEngine
+    engine: ScoringEngine
     decoders: RankDecoders
     signals: StopSignals
     profiler: StepProfiler
 
 
-@hiding_server_keys()
 def train(config: Config) -> list[dict[str, float | None]]:
     """Train, or resume if `config.output_dir` holds a checkpoint. Every rank calls this.
 
@@ -51,11 +51,15 @@ def train(config: Config) -> list[dict[str, float | None]]:
         The metrics of every step of the run, on every rank.
     """
     match_nccl_to_servers(config)
-    with running_job(config.train.stall_timeout) as job, contextlib.ExitStack() as stack:
+    with (
+        hiding_server_keys(config.judge_key_variables),
+        running_job(config.train.stall_timeout) as job,
+        contextlib.ExitStack() as stack,
+    ):
         job.control.on_rank_zero(lambda: check_trackers(config.trackers))
         setup = set_up(config, job.control)
         objects = RankObjects(
-            stack.enter_context(contextlib.closing(TrainEngine(setup, job.commands))),
+            stack.enter_context(contextlib.closing(ScoringEngine(setup, job.commands))),
             stack.enter_context(contextlib.closing(RankDecoders(setup, job.commands))),
             stack.enter_context(contextlib.closing(StopSignals(job.commands))),
             stack.enter_context(contextlib.closing(StepProfiler(config, job.commands))),
@@ -67,10 +71,10 @@ def _orchestrate(
     setup: Setup, objects: RankObjects, watchdog: Watchdog, stack: contextlib.ExitStack
 ) -> list[dict[str, float | None]]:
     """Start the run and train it on rank 0, while the other ranks wait for its commands."""
-    run = start_run(setup, objects, watchdog, stack)
+    run, check = start_run(setup, objects, watchdog, stack)
     watchdog.rescue = run.rescue
     try:
-        training_loop(run)
+        training_loop(run, check)
     except Exception:
         run.rescue()
         raise
@@ -81,10 +85,13 @@ def _orchestrate(
 
 def start_run(
     setup: Setup, objects: RankObjects, watchdog: Watchdog, stack: contextlib.ExitStack
-) -> Run:
+) -> tuple[Run, BatchCheck]:
     """Check the data, claim `output_dir`, start the sampler, and load or resume the models.
 
     This runs on rank 0. All that it starts ends with the stack.
+
+    Returns:
+        The run, and the check that each of its batches must pass.
     """
     config = setup.config
     engine = objects.engine
@@ -110,10 +117,11 @@ def start_run(
     step, place, data = _resume(checkpoint, config, engine, loader)
     total_steps = place.total_steps(step, config)
     is_finished = step >= total_steps
+    check = BatchCheck()
     if not is_finished:
         warn_of_lost_steps(config.output_dir, step)
         if isinstance(sampler, ServerSampler):
-            check_servers(sampler, engine, loader.first_prompt(), config.rollout, rules, step)
+            check = ServerCheck(setup, sampler, engine, loader, rules, step)
 
     record = stack.enter_context(contextlib.closing(RunRecord(config, step, is_finished)))
     progress = stack.enter_context(Progress(step, total_steps))
@@ -128,7 +136,7 @@ def start_run(
     for line in filter(None, summary):
         progress.say(str(line))
     objects.signals.listen()
-    return Run(
+    run = Run(
         config=config,
         engine=engine,
         sampler=sampler,
@@ -144,6 +152,7 @@ def start_run(
         place=place,
         resumed_from=checkpoint,
     )
+    return run, check
 
 
 def _resume(

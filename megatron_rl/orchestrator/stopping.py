@@ -1,5 +1,6 @@
 """The reasons for which a run stops early between two steps, and is saved."""
 
+import os
 import sys
 import time
 
@@ -7,6 +8,7 @@ import psutil
 
 from megatron_rl.config import Config
 from megatron_rl.parallel.signals import StopSignals
+from megatron_rl.runtime.outcome import Ending, report_ending, report_stop_file
 
 STOP_FILE = "STOP"
 
@@ -27,11 +29,13 @@ class StopRequests:
         self._deadline = None if minutes is None else started + 60 * minutes
         self._last_asked: float | None = None
         self._longest_step = 0.0
+        report_stop_file(self._file)
 
-    def reason(self) -> str | None:
+    def reason(self, seconds_to_save: float) -> str | None:
         """Return why the run should stop now, or None. Call it once before each step.
 
-        The time limit counts as reached when the longest step so far would no longer fit.
+        The time limit counts as reached when the longest step so far would no longer fit, together
+        with the `seconds_to_save` for which the run would then wait for its checkpoints.
         """
         now = time.time()
         self._longest_step = max(self._longest_step, now - (self._last_asked or now))
@@ -40,16 +44,24 @@ class StopRequests:
             return name
         if self._file.exists():
             return f"the stop file {self._file}"
-        if self._deadline is not None and now + self._longest_step > self._deadline:
+        latest_end = now + self._longest_step + seconds_to_save
+        if self._deadline is not None and latest_end > self._deadline:
             return "train.max_minutes"
         return None
 
     def acknowledge(self) -> None:
         """Remove the stop file once the run is saved, so that the same command resumes it."""
+        report_ending(Ending.DONE)
         self._file.unlink(missing_ok=True)
 
 
 def start_of_job() -> float:
-    """Return when this process started. A notebook may be days old, so there it is now."""
+    """Return when the launch script started, which may since have restarted the ranks.
+
+    Without such a script it is when this process started. A notebook may be days old, so there it
+    is now.
+    """
+    if start := os.environ.get("MEGATRON_RL_JOB_START"):
+        return float(start)
     is_interactive = not hasattr(sys.modules["__main__"], "__file__")
     return time.time() if is_interactive else psutil.Process().create_time()

@@ -7,7 +7,7 @@ and hand all blocking work to the main thread, so that episodes keep running mea
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,14 +23,17 @@ from megatron_rl.batching.step_plan import Cost, ReplicaBatch, StepPlan
 from megatron_rl.batching.trace import Trace
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
+from megatron_rl.data.sample import WeightLoad
 from megatron_rl.data.validation import MISSING_SAMPLING_MASK, raise_if_invalid
 from megatron_rl.engine.teacher import TeacherLimits
 from megatron_rl.orchestrator.distillation import Distillation
-from megatron_rl.orchestrator.feeds import Draw, Place, PromptFeed, open_feed
+from megatron_rl.orchestrator.feeds import Draw, Feed, FileFeed, Place
 from megatron_rl.orchestrator.filtered import FilteredRollouts
+from megatron_rl.orchestrator.prompt_feed import PromptFeed
+from megatron_rl.orchestrator.served import Served, ServedDraws
 from megatron_rl.rollout.generator import RolloutGenerator
 from megatron_rl.runtime.errors import UserError, warn_once, writing
-from megatron_rl.runtime.event_loop import on_main_thread
+from megatron_rl.runtime.event_loop import on_main_thread, run_concurrently
 from megatron_rl.runtime.randomness import seed_hooks
 from megatron_rl.sources.saved_rows import serialize_group
 
@@ -52,6 +55,8 @@ class StepBatch:
     """Whether the loss can have a gradient, which it cannot if every advantage is 0."""
     end: Place
     """The place in the data after this step."""
+    served: Served
+    """Which servers sampled the step. It is empty in a run without servers."""
 
 
 class TokenizerFacts(NamedTuple):
@@ -86,7 +91,9 @@ class Stream:
         self._estimator = group_estimator(config.advantage, rollout.hook_timeout)
         self._distillation = Distillation(config)
         self._tokenizer = Tokenizer(hf_assets, config.data.chat_template_kwargs)
-        self.feed = open_feed(config, self._tokenizer, context)
+        feed_class = PromptFeed if rollout.path is None else FileFeed
+        self.feed: Feed = feed_class(config, self._tokenizer, context)
+        self._served = ServedDraws(config)
         # With refills, a step's place in the data is known only once the step before is full.
         self._turn: Any = asyncio.Lock() if rollout.refill_rounds else contextlib.nullcontext()
 
@@ -113,15 +120,16 @@ class Stream:
         Returns:
             That place, and the description of the data that checkpoints keep.
         """
-        if progress is not None:
-            self.feed.resume(progress)
-        return self.feed.place, self.feed.describe()
+        place = self.feed.place if progress is None else self.feed.resume(progress)
+        return place, self.feed.describe()
 
     async def prepare(self, step: int) -> StepBatch | None:
         """Return the batch of a step, or None if the data is used up. Start the steps in order."""
         rollout = self._config.rollout
         rollouts = FilteredRollouts(self._filters, self._vocab_size, self._context)
         draws: list[Draw] = []
+        # A step is requested only after the one this far back has been trained.
+        self._served.forget(step - 1 - rollout.max_staleness)
         async with self._turn:
             for _ in range(1 + rollout.refill_rounds):
                 missing = rollout.groups_per_step - len(rollouts.survivors)
@@ -130,27 +138,42 @@ class Stream:
                     break
                 await on_main_thread(self.admit, draw, rollouts, step, bool(draws))
                 draws.append(draw)
-                # A step ends with its pass over the data, so it never holds one prompt twice.
+                # Without `tasks`, a step ends with its pass, so it never holds one prompt twice.
                 if len(rollouts.survivors) == rollout.groups_per_step or draw.end.ends_pass:
                     break
-        if not draws:
-            return None
-        batch = await on_main_thread(self._batch_of, rollouts)
-        await self._distillation.add_logprobs(batch.sequences.values())
-        return await on_main_thread(self.pack, step, draws, rollouts, batch)
+        return await self._finish(step, draws, rollouts) if draws else None
+
+    async def prepare_without(self, step: int, wrong: Collection[WeightLoad]) -> StepBatch:
+        """Prepare a step again, as if the episodes that wrong weights had a part in did not exist.
+
+        The other episodes are saved, filtered and packed anew. If there are none, the step's
+        prompts are sampled again.
+        """
+        draws = await on_main_thread(self._served.take_without, step, wrong)
+        await on_main_thread(self._remove_saved_rollouts, step)
+        await on_main_thread(self.feed.distrust, draws)
+        if not any(sample.served_by for draw in draws for group in draw.groups for sample in group):
+            again = [draw.sample_again for draw in draws if draw.sample_again]
+            draws = await run_concurrently(sample_again() for sample_again in again)
+        rollouts = FilteredRollouts(self._filters, self._vocab_size, self._context)
+        for number, draw in enumerate(draws):
+            await on_main_thread(self.admit, draw, rollouts, step, number > 0)
+        return await self._finish(step, draws, rollouts)
 
     def admit(self, draw: Draw, rollouts: FilteredRollouts, step: int, is_refill: bool) -> None:
         """Validate newly drawn groups, save them if `rollout.save` is set, and filter them."""
-        rollouts.validate(draw.groups)
+        self._served.keep(step, draw)
+        if any(draw.groups):
+            rollouts.validate(draw.groups)
         if self._config.rollout.save:
-            path = self._config.output_dir / "rollouts" / f"step_{step}.jsonl"
+            path = self._saved_rollouts(step)
             with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("a" if is_refill else "w") as file:
                     for group in draw.groups:
                         file.writelines(serialize_group(group, step, self._tokenizer))
         # A filter that draws random numbers then repeats itself after a resume.
-        seeds = np.random.SeedSequence(self._config.seed, spawn_key=(0, draw.positions.start))
+        seeds = np.random.SeedSequence(self._config.seed, spawn_key=(0, draw.position))
         seed_hooks(int(seeds.generate_state(1)[0]))
         rollouts.filter(draw.groups)
 
@@ -165,8 +188,9 @@ class Stream:
         trace = None
         every = config.report.every
         if every and (step == 1 or step % every == 0 or step == end.total_steps(step, config)):
-            groups = [group for draw in draws for group in draw.groups]
+            groups = [group for draw in draws for group in draw.groups if group]
             trace = Trace(groups[: config.report.groups], rollouts.counts, batch, self._tokenizer)
+        served = self._served.mark_for_comparison(step, batch)
         plan = StepPlan(batch, config.train.minibatches, self._rules, config.loss.reduction)
 
         cost = plan.cost() if step > config.critic.warmup_steps else Cost()
@@ -184,12 +208,27 @@ class Stream:
             flops=cost.flops,
             has_signal=batch.has_signal() or not config.learns_from_advantages_alone,
             end=end,
+            served=served,
         )
 
     async def close(self) -> None:
         """Disconnect from a teacher's server, and end the processes that run users' code."""
         await self._distillation.close()
         self.feed.close()
+
+    async def _finish(self, step: int, draws: list[Draw], rollouts: FilteredRollouts) -> StepBatch:
+        batch = await on_main_thread(self._batch_of, rollouts)
+        await self._distillation.add_logprobs(batch.sequences.values())
+        return await on_main_thread(self.pack, step, draws, rollouts, batch)
+
+    def _saved_rollouts(self, step: int) -> Path:
+        return self._config.output_dir / "rollouts" / f"step_{step}.jsonl"
+
+    def _remove_saved_rollouts(self, step: int) -> None:
+        if self._config.rollout.save:
+            path = self._saved_rollouts(step)
+            with writing(path):
+                path.unlink(missing_ok=True)
 
     def _batch_of(self, rollouts: FilteredRollouts) -> Batch:
         """Collect the surviving groups. Refuse them if they lack something that the loss needs."""

@@ -3,11 +3,16 @@
 They travel over gloo groups of their own with a very long timeout, so that a slow rollout cannot
 trip NCCL's timeout. A rank that dies closes its sockets, which ends the wait at once, and the
 watchdog ends a job that stands still.
+
+Messages go to rank 0 directly, and come from it along a tree. So every call takes at most log N
+rounds for N ranks, and in a large job only rank 0 is connected to all the others.
 """
 
+import contextlib
 import io
+import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,6 +22,12 @@ import torch.distributed as dist
 from megatron_rl.runtime.errors import PeerError, RunError, UserError
 
 LONGEST_WAIT = timedelta(days=7)
+# In a job with more ranks than this, two ranks of a gloo group only connect when they first talk.
+LARGEST_FULL_MESH = 32
+
+_LAZY_GLOO_VARIABLE = "TORCH_GLOO_LAZY_INIT"
+# This tag keeps the messages of `gather` apart from those of `send`.
+_GATHER_TAG = 1
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,11 +43,14 @@ class Control:
     def __init__(self) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self.group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
-        self.weights_group = dist.new_group(timeout=LONGEST_WAIT)
-        """This group uses the devices' backend, for weights that may wait for rank 0's disk."""
+        with connecting_on_demand(self.size):
+            self.group = dist.new_group(backend="gloo", timeout=LONGEST_WAIT)
+            self.weights_group = dist.new_group(timeout=LONGEST_WAIT)
+            """This group uses the devices' backend, for weights that may wait for a disk."""
         self.shared_failure: Exception | None = None
         """This is the last error that was raised on every rank, which leaves the ranks in step."""
+        # This makes every connection that the group needs, so that a rank's death breaks one.
+        self.all_reduce(None, len)
 
     def find_replicas(self, data_parallel_rank: int) -> None:
         """Group the ranks into replicas, which each hold one copy of the model.
@@ -46,32 +60,58 @@ class Control:
         """
         everyone = self.all_gather(data_parallel_rank)
         self.replica = data_parallel_rank
-        self.replicas = [
-            [rank for rank, replica in enumerate(everyone) if replica == index]
-            for index in range(max(everyone) + 1)
-        ]
-        self._replica_group, _ = dist.new_subgroups_by_enumeration(
-            self.replicas, timeout=LONGEST_WAIT, backend="gloo"
-        )
+        self.replicas: list[list[int]] = [[] for _ in range(max(everyone) + 1)]
+        for rank, replica in enumerate(everyone):
+            self.replicas[replica].append(rank)
+        with connecting_on_demand(self.size):
+            self._replica_group, _ = dist.new_subgroups_by_enumeration(
+                self.replicas, timeout=LONGEST_WAIT, backend="gloo"
+            )
+        # This makes the connections over which `scatter` passes a replica's part on.
+        dist.broadcast(torch.zeros(1), self.replicas[self.replica][0], self._replica_group)
 
     def all_gather(self, item: Item) -> list[Item]:
         """Return every rank's item on every rank, in the order of the ranks."""
-        items: list[Any] = [None] * self.size
-        dist.all_gather_object(items, item, group=self.group)
-        return items
+        return self.all_reduce(item, list)
+
+    def all_reduce(self, item: Item, combine: Callable[[list[Item]], Result]) -> Result:
+        """Have rank 0 call `combine` on the list of all ranks' items, and return that on all.
+
+        Unlike `all_gather`, this sends each rank only the result. `combine` must not fail.
+        """
+        items = self.gather(item)
+        result: Any = combine(items) if self.rank == 0 else None
+        return self.broadcast(result)
 
     def gather(self, item: Item) -> list[Item]:
         """Return every rank's item on rank 0, and an empty list on the other ranks."""
-        items: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(item, items, dst=0, group=self.group)
-        return items or []
+        # torch's `gather_object` first passes the sizes round a ring of all ranks, which takes N
+        # rounds, and then pads every item to the largest.
+        size, data = serialize(item)
+        if self.rank != 0:
+            dist.gather(size, None, 0, self.group)
+            dist.send(data, 0, self.group, _GATHER_TAG)
+            return []
+        sizes = [torch.empty_like(size) for _ in range(self.size)]
+        dist.gather(size, sizes, 0, self.group)
+        others = [torch.empty(int(length), dtype=torch.uint8) for length in sizes[1:]]
+        receiving = [
+            dist.irecv(buffer, rank, self.group, _GATHER_TAG)
+            for rank, buffer in enumerate(others, 1)
+        ]
+        for request in filter(None, receiving):
+            request.wait()
+        return [_load(buffer) for buffer in (data, *others)]
 
     def broadcast(self, item: Item) -> Item:
         """Return rank 0's item on every rank. The other ranks' arguments are ignored."""
-        items = [item]
+        if self.rank != 0:
+            _, data = _receive(lambda tensor: dist.broadcast(tensor, 0, self.group))
+            return _load(data)
         if self.size > 1:
-            dist.broadcast_object_list(items, src=0, group=self.group)
-        return item if self.rank == 0 else items[0]
+            for tensor in serialize(item):
+                dist.broadcast(tensor, 0, self.group)
+        return item
 
     def send(self, item: Any, rank: int) -> None:
         """Send an item to one other rank, which must call `receive`."""
@@ -94,8 +134,9 @@ class Control:
 
     def share(self, error: Exception | None) -> None:
         """Raise on every rank if any rank passes an error. The others raise a `PeerError`."""
-        reports = self.all_gather(None if error is None else describe_failure(error, self.rank))
-        self._raise(error, next(filter(None, reports), None))
+        report = None if error is None else describe_failure(error, self.rank)
+        first = self.all_reduce(report, lambda reports: next(filter(None, reports), None))
+        self._raise(error, first)
 
     def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run work on rank 0. Every rank gets its result, or raises its error."""
@@ -133,6 +174,24 @@ class Control:
         if report is not None:
             self.shared_failure = local_error or PeerError(*report)
             raise self.shared_failure
+
+
+@contextlib.contextmanager
+def connecting_on_demand(world_size: int) -> Iterator[None]:
+    """Make the gloo groups that a large job creates in the block connect ranks only when they talk.
+
+    By default gloo connects every pair of ranks in every group, which is 130,816 connections for
+    one group of 512. A small job keeps that, because a rank that waits for a dead one notices its
+    death at once only if the two were connected. Otherwise the launcher or the watchdog must act.
+    """
+    if world_size <= LARGEST_FULL_MESH or _LAZY_GLOO_VARIABLE in os.environ:
+        yield
+        return
+    os.environ[_LAZY_GLOO_VARIABLE] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_LAZY_GLOO_VARIABLE]
 
 
 def serialize(item: Any) -> list[torch.Tensor]:

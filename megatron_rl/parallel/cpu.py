@@ -91,7 +91,7 @@ def torch_with_cuda_on_the_cpu() -> _ModuleProxy:
     cuda = _ModuleProxy(
         torch.cuda,
         current_device=lambda: "cpu",
-        manual_seed=torch.manual_seed,
+        manual_seed=torch.default_generator.manual_seed,
         get_rng_state=torch.get_rng_state,
         is_current_stream_capturing=lambda: False,
         **dict.fromkeys(no_ops, _NoOpStream),

@@ -1,7 +1,6 @@
 """The frame around every command that runs on ranks: `train`, `eval` and `verify`."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +12,8 @@ from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import forget_warnings
+from megatron_rl.runtime.imports import keeping_random_state
+from megatron_rl.runtime.outcome import reporting_run_errors
 
 
 class Job(NamedTuple):
@@ -38,18 +39,17 @@ def running_job(stall_timeout: float) -> Iterator[Job]:
         joined_job() as control,
         _restoring_generators(),
         Watchdog(control, stall_timeout) as watchdog,
+        reporting_run_errors(),
     ):
         yield Job(control, Commands(control), watchdog)
 
 
 @contextlib.contextmanager
 def _restoring_generators() -> Iterator[None]:
-    python_state = random.getstate()
     numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
     try:
-        with torch.random.fork_rng(list(gpus)):
+        with keeping_random_state(), torch.random.fork_rng(list(gpus)):
             yield
     finally:
-        random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -4,6 +4,7 @@ The watchdog runs on every rank for the whole job, so every engine command and a
 work are under the one limit `train.stall_timeout`. It ends the job in these cases:
 
 - No rank has made progress for that long, and some rank is not in a wait with its own time limit.
+- A checkpoint is being written in the background, and no rank's writer has moved for that long.
 - A rank is frozen, so that not even its watchdog runs.
 - A rank has failed alone, and the others would wait for it in a collective.
 
@@ -15,6 +16,7 @@ import json
 import math
 import os
 import threading
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
@@ -24,7 +26,7 @@ import torch
 from torch.distributed import distributed_c10d
 
 from megatron_rl.parallel.control import Control, describe_failure
-from megatron_rl.runtime.activity import ThreadActivity
+from megatron_rl.runtime.activity import ThreadActivity, background_writers
 from megatron_rl.runtime.ending import end_process, is_lost_peer
 from megatron_rl.runtime.errors import PeerError, RunError
 from megatron_rl.runtime.sentinel import sentinel
@@ -44,6 +46,10 @@ class _Heartbeat(NamedTuple):
     """This rises at every tick in which the rank has made progress."""
     is_waiting: bool = False
     stack: str = ""
+    writer_moves: int = 0
+    """This counts the progress of a checkpoint's writer alone, which `moves` includes."""
+    writer_stack: str = ""
+    """This is empty unless the rank is writing a checkpoint."""
     has_left: bool = False
 
 
@@ -75,6 +81,7 @@ class Watchdog:
         self._is_giving_up = threading.Lock()
         self._exchanges = 0
         self._still_ticks = 0
+        self._still_writer_ticks = 0
         self._tell_sentinel: Callable[[], None] = lambda: None
         self._stack = contextlib.ExitStack()
 
@@ -121,12 +128,7 @@ class Watchdog:
             # The main thread may be waiting on the store's first connection.
             store = self._store.clone() if self._control.size > 1 else None
             while not self._has_left.wait(self._tick):
-                activity = self._activity
-                last = self._heartbeats[rank]
-                moves = last.moves + activity.has_moved()
-                heartbeat = _Heartbeat(
-                    last.number + 1, moves, activity.is_waiting, activity.stack()
-                )
+                heartbeat = self._observe(self._heartbeats[rank])
                 self._heartbeats[rank] = heartbeat
                 if store is not None:
                     self._publish(store, heartbeat)
@@ -135,6 +137,20 @@ class Watchdog:
                         self._heartbeats[other] = _Heartbeat(*json.loads(text))
                     self._read_failure(store)
                 self._exchanges += 1
+
+    def _observe(self, last: _Heartbeat) -> _Heartbeat:
+        """Return this rank's next heartbeat."""
+        activity = self._activity
+        writers = background_writers()
+        moving_writers = sum(writer.has_moved() for writer in writers)
+        return _Heartbeat(
+            number=last.number + 1,
+            moves=last.moves + activity.has_moved() + moving_writers,
+            is_waiting=activity.is_waiting,
+            stack=activity.stack(),
+            writer_moves=last.writer_moves + moving_writers,
+            writer_stack="".join(writer.stack() for writer in writers),
+        )
 
     def _judge(self) -> None:
         """At every tick, compare the heartbeats with the last ones, and end the job if need be."""
@@ -164,6 +180,7 @@ class Watchdog:
                     self._end_job(cause, _describe_stacks({rank: current[rank]}))
             if self._control.rank == 0:
                 self._judge_progress(previous, current)
+                self._judge_writers(previous, current)
             previous = current
 
     def _judge_progress(
@@ -177,11 +194,29 @@ class Watchdog:
             arguments = (self._after_timeout("no rank has moved"), _describe_stacks(current))
             threading.Thread(target=self._give_up, args=arguments, daemon=True).start()
 
+    def _judge_writers(
+        self, previous: dict[int, _Heartbeat], current: dict[int, _Heartbeat]
+    ) -> None:
+        """End a job that goes on training although the write of a checkpoint stands still."""
+        has_moved = any(
+            current[rank].writer_moves != previous[rank].writer_moves for rank in current
+        )
+        is_writing = any(heartbeat.writer_stack for heartbeat in current.values())
+        self._still_writer_ticks = (
+            0 if has_moved or not is_writing else self._still_writer_ticks + 1
+        )
+        # A job in which everything stands still, or which is ending already, has another cause.
+        is_training = self._still_ticks == 0 and not self._is_giving_up.locked()
+        if self._still_writer_ticks >= self._limit + TICKS_OF_DELAY and is_training:
+            # There is no rescue, since a newer checkpoint would have to wait for this one.
+            cause = self._after_timeout("the write of a checkpoint has not moved")
+            self._end_job(cause, _describe_writers(current))
+
     def _give_up_on_call(self, cause: str, stack: str) -> None:
         self._give_up(cause, f"rank {self._control.rank} was last at:\n{stack}")
 
     def _give_up(self, cause: str, stacks: str) -> None:
-        """Let the rescue run for as long as it makes progress, and then end the job."""
+        """Let the rescue and any writer run while they make progress, and then end the job."""
         if not self._is_giving_up.acquire(blocking=False):
             return
         if self.rescue is not None:
@@ -192,6 +227,10 @@ class Watchdog:
             patience = max(self._limit // 4, TICKS_OF_DELAY + 1)
             while rescuer.is_alive() and self._still_ticks < patience:
                 rescuer.join(self._tick)
+        else:
+            # Only rank 0 counts these ticks, and it ends the other ranks too.
+            while background_writers() and self._still_writer_ticks < self._limit:
+                time.sleep(self._tick)
         self._end_job(cause, stacks)
 
     def _end_job(self, cause: str, stacks: str) -> NoReturn:
@@ -226,12 +265,23 @@ def _activity_of(thread: threading.Thread) -> ThreadActivity:
 
 def _describe_stacks(heartbeats: dict[int, _Heartbeat]) -> str:
     """List where the ranks were. Those that the others probably wait for come last."""
-    ranks_at: dict[tuple[bool, str], list[int]] = {}
-    for rank, heartbeat in heartbeats.items():
-        ranks_at.setdefault((heartbeat.is_waiting, heartbeat.stack), []).append(rank)
+    waiting = {rank: beat.stack for rank, beat in heartbeats.items() if beat.is_waiting}
+    working = {rank: beat.stack for rank, beat in heartbeats.items() if not beat.is_waiting}
+    return _list_stacks(waiting) + _list_stacks(working) + _describe_writers(heartbeats)
+
+
+def _describe_writers(heartbeats: dict[int, _Heartbeat]) -> str:
+    stacks = {rank: beat.writer_stack for rank, beat in heartbeats.items() if beat.writer_stack}
+    return _list_stacks(stacks, "the checkpoint writer of rank")
+
+
+def _list_stacks(stacks: dict[int, str], subject: str = "rank") -> str:
+    """List each distinct stack with the ranks that have it. The rarest comes last."""
+    ranks_at: dict[str, list[int]] = {}
+    for rank, stack in stacks.items():
+        ranks_at.setdefault(stack, []).append(rank)
     text = ""
-    for place in sorted(ranks_at, key=lambda place: (not place[0], -len(ranks_at[place]))):
-        ranks = ranks_at[place]
+    for stack, ranks in sorted(ranks_at.items(), key=lambda item: -len(item[1])):
         listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
-        text += f"rank {listed} was last at:\n{place[1]}"
+        text += f"{subject} {listed} was last at:\n{stack}"
     return text

@@ -13,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 from torch.distributed.distributed_c10d import _get_default_store, _world
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.parallel.control import Control
+from megatron_rl.parallel.control import Control, connecting_on_demand
 from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
 from megatron_rl.parallel.cpu_tuning import tuned_for_cpu
 from megatron_rl.parallel.gpu_tuning import replace_slow_fallbacks
@@ -105,7 +105,8 @@ def _init_process_group(placement: launcher.RankInfo) -> None:
     store = _with_unused_prefix(_job_store(rank, size))
     if size > 1:
         choose_gloo_interface(store, rank, size, os.environ["MASTER_ADDR"])
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    with connecting_on_demand(size):
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
 def _with_unused_prefix(store: dist.Store) -> dist.Store:
@@ -135,14 +136,15 @@ def model_parallel(layout: ParallelConfig, control: Control) -> Iterator[None]:
             the model and the number of ranks.
         control: The job's `Control`, which is told which ranks form each data-parallel replica.
     """
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tensor,
-        pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=virtual_stages(layout),
-        context_parallel_size=layout.context,
-        expert_model_parallel_size=layout.expert,
-        create_gloo_process_groups=False,
-    )
+    with connecting_on_demand(control.size):
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tensor,
+            pipeline_model_parallel_size=layout.pipeline,
+            virtual_pipeline_model_parallel_size=virtual_stages(layout),
+            context_parallel_size=layout.context,
+            expert_model_parallel_size=layout.expert,
+            create_gloo_process_groups=False,
+        )
     try:
         # Nothing in the model is random, but Megatron's layers expect the generators to exist.
         tensor_parallel.model_parallel_cuda_manual_seed(0)

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 SECONDS_TO_TRY_ANSWERS = 5
 
 
-def check_answers_for_built_in(host: RewardHost, answers: GoldAnswers | None, origin: str) -> None:
+def check_answers_for_built_in(
+    host: RewardHost, answers: GoldAnswers | None, origin: str, share: float
+) -> None:
     """Check that a built-in reward can grade responses against the `answer` column.
 
     This runs in the reward's worker, because parsing a formula can hang.
@@ -27,6 +29,7 @@ def check_answers_for_built_in(host: RewardHost, answers: GoldAnswers | None, or
         host: Holds the built-in reward with its options.
         answers: A summary of the `answer` column, or None if the data has no such column.
         origin: Names the data set in messages.
+        share: The share of `SECONDS_TO_TRY_ANSWERS` that this data set gets. Tasks divide it.
 
     Raises:
         UserError: If the column is missing, is empty in every row, or holds lists or objects.
@@ -49,7 +52,7 @@ def check_answers_for_built_in(host: RewardHost, answers: GoldAnswers | None, or
         )
     warn_of_empty_answers(answers, "answer", f"so the reward `{host.name}` does not grade them")
     if host.function.func is builtin_rewards.math:
-        _warn_of_unparsable_answers(answers, host.name)
+        _warn_of_unparsable_answers(answers, host.name, share * SECONDS_TO_TRY_ANSWERS)
 
 
 def warn_of_empty_answers(answers: GoldAnswers, column: str, consequence: str) -> None:
@@ -67,10 +70,10 @@ def warn_of_empty_answers(answers: GoldAnswers, column: str, consequence: str) -
         )
 
 
-def _warn_of_unparsable_answers(answers: GoldAnswers, name: str) -> None:
+def _warn_of_unparsable_answers(answers: GoldAnswers, name: str, seconds: float) -> None:
     # This raises if the `math` extra is missing, and keeps the import off the clock.
     import_math_verify()
-    stop_time = time.monotonic() + SECONDS_TO_TRY_ANSWERS
+    stop_time = time.monotonic() + seconds
     tried = 0
     unparsable = []
     for answer in answers.examples:

@@ -1,5 +1,7 @@
 """Handle one turn of a conversation: parse the model's reply, and build the next prompt's ids."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,12 @@ from megatron_rl.chat.replies import Reply, Response, harmony_recipient
 from megatron_rl.chat.tokenizer import Tokenizer, TooLong
 from megatron_rl.data.messages import ChatOptions, Messages, as_messages, is_chat
 from megatron_rl.data.sample import Sample
-from megatron_rl.runtime.errors import UserError, warn_once
+from megatron_rl.runtime.errors import CallFailed, UserError, warn_once
 
+# These are the `exit_status` of an episode that has filled the model's context, and of one that has
+# reached `rollout.max_turns`.
+CONTEXT_IS_FULL = "ContextWindowExceededError"
+MAX_TURNS_REACHED = "MaxTurnsReached"
 # This many tokens at the end of a prompt show whether the template has opened the reasoning.
 _PROMPT_END_TOKENS = 16
 # An observation is encoded after a few other tokens, which are then cut off. Its length limit
@@ -116,6 +122,18 @@ def next_prompt(
     if len(ids) > limit:
         raise TooLong(f"{origin} makes a prompt of over {limit} tokens")
     return ids
+
+
+@contextlib.contextmanager
+def failing_only_the_episode() -> Iterator[None]:
+    """Turn a `UserError` about an environment's output into a failure of this episode alone.
+
+    A `UserError` would stop the run. It still stops if every episode fails.
+    """
+    try:
+        yield
+    except UserError as error:
+        raise CallFailed(str(error)) from None
 
 
 def _close_turn_and_observe(

@@ -20,31 +20,17 @@ STACK_FRAMES = 6
 # A call that draws from the global random generators has them to itself for at most this long.
 # See `SeededCalls`. `reset` gets the most, because a group's episodes must draw the same task.
 HEAD_START_SECONDS = {"reset": 0.2, "step": 0.02, "agent": 0.02}
+# All hosts in a process share its global generators, so their calls pass through one gate.
+_seeded_calls = SeededCalls()
 
 
-class EpisodeHost:
-    """The base class of the object that holds a user's agent or environment in a worker process.
-
-    A user's `async` function runs on the process's main thread. Each call of a plain function gets
-    a thread, so that an episode which blocks does not hold up the others.
-
-    Args:
-        spec: Says where to import the user's code from, and holds its options.
-        max_episodes: The most episodes that can be open at once.
-    """
+class Host:
+    """The interface of the object in a worker process through which episodes call users' code."""
 
     kind: ClassVar[str]
-    """The kind is what messages call the user's code: "agent" or "environment"."""
-
-    def __init__(self, spec: HookSpec, max_episodes: int) -> None:
-        self._spec = spec
-        self._code = spec.load({})
-        # An episode whose call is stuck needs a second thread for its `close`.
-        self._threads = ThreadPoolExecutor(2 * max_episodes)
-        self._seeded_calls = SeededCalls()
-        self._tasks: dict[int, asyncio.Task[Any] | None] = {}
-        self._running_in: dict[int, Any] = {}
-        """This maps an episode to the coroutine or the thread id in which its latest call runs."""
+    """The kind is what messages call the user's code: "agent", "environment" or "tools"."""
+    uses_main_thread: ClassVar[bool] = False
+    """Such a host makes calls wait for the main thread, and enforces their time limits itself."""
 
     async def parameters(self) -> list[str]:
         """Return the parameter names of the user's function that receives a row of the data."""
@@ -59,6 +45,37 @@ class EpisodeHost:
         """
         raise NotImplementedError
 
+    async def close(self, episode_id: int) -> bool | None:
+        """End an episode. Return true if it leaves behind an instance that another one can use."""
+        raise NotImplementedError
+
+    async def shut_down(self) -> None:
+        """Close whatever outlives an episode, because the process is about to be killed."""
+
+    async def ping(self) -> None:
+        """Return at once, which shows that nothing blocks the process's event loop."""
+
+
+class EpisodeHost(Host):
+    """The base class of the object that holds a user's agent or environment in a worker process.
+
+    A user's `async` function runs on the process's main thread. Each call of a plain function gets
+    a thread, so that an episode which blocks does not hold up the others.
+
+    Args:
+        spec: Says where to import the user's code from, and holds its options.
+        max_episodes: The most episodes that can be open at once.
+    """
+
+    def __init__(self, spec: HookSpec, max_episodes: int) -> None:
+        self._spec = spec
+        self._code = spec.load({})
+        # An episode whose call is stuck needs a second thread for its `close`.
+        self._threads = ThreadPoolExecutor(2 * max_episodes)
+        self._tasks: dict[int, asyncio.Task[Any] | None] = {}
+        self._running_in: dict[int, Any] = {}
+        """This maps an episode to the coroutine or the thread id in which its latest call runs."""
+
     async def close(self, episode_id: int) -> None:
         """Cancel an episode's unfinished call, if it has one, and forget the episode."""
         if task := self._tasks.pop(episode_id, None):
@@ -71,7 +88,7 @@ class EpisodeHost:
         if isinstance(location, int):
             frames = list(traceback.walk_stack(sys._current_frames()[location]))[::-1]
         else:
-            frames = [(frame, frame.f_lineno) for frame in _awaiting_frames(location)]
+            frames = [(frame, frame.f_lineno) for frame in awaiting_frames(location)]
         lines = traceback.StackSummary.extract(frames[-STACK_FRAMES:]).format()
         return "".join(["it was at (most recent call last):\n", *lines]) if lines else ""
 
@@ -85,7 +102,7 @@ class EpisodeHost:
         """Run an episode's call with the global generators seeded, and register it for `close`."""
         self._tasks[episode_id] = asyncio.current_task()
         head_start = HEAD_START_SECONDS[function_name]
-        return await self._seeded_calls.run(function_name, seed, head_start, call)
+        return await _seeded_calls.run(function_name, seed, head_start, call)
 
     async def _invoke(
         self,
@@ -126,7 +143,7 @@ def seed_argument(function: Callable[..., Any], seed: int) -> dict[str, int]:
     return {"seed": seed} if "seed" in inspect.signature(function).parameters else {}
 
 
-def _awaiting_frames(coroutine: Any) -> Iterator[FrameType]:
+def awaiting_frames(coroutine: Any) -> Iterator[FrameType]:
     """Yield the frame of a suspended coroutine, then that of the one it awaits, and so on."""
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame

@@ -1,20 +1,27 @@
-"""Spread the episodes of an agent or an environment over worker processes, and replace bad ones."""
+"""Spread the episodes that run users' code over worker processes, and replace bad processes."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import itertools
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_rl.config import Hook, RolloutConfig
-from megatron_rl.rollout.episode_host import EpisodeHost
+from megatron_rl.config.hooks import index_of_variant
+from megatron_rl.config.tools import Toolkit
+from megatron_rl.rollout.episode_host import EpisodeHost, Host
+from megatron_rl.runtime.activity import waiting
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost
-from megatron_rl.runtime.worker import Worker
+from megatron_rl.runtime.worker import Worker, startup_timeout
+from megatron_rl.runtime.worker_members import build_members, on_member
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +34,10 @@ MAX_ISOLATED_PROCESSES = 16
 # After a call has timed out, its process must report the call's stack within this time. If it
 # does not, something is blocking the whole process.
 SECONDS_TO_REPORT_STACK = 10
+# Before a process is killed, it gets this long to close the environments that it has kept.
+SECONDS_TO_SHUT_DOWN = 30
+
+Code = Hook | Toolkit
 
 
 @dataclass(eq=False)
@@ -39,6 +50,8 @@ class _Process:
     open_episodes: int = 0
     retirement_time: float = math.inf
     """From this `time.monotonic()` on, the process gets no new episodes."""
+    idle_instances: Counter[tuple[int, str | None]] = field(default_factory=Counter)
+    """This counts the instances that earlier episodes left here, by variant and environment."""
 
     def takes_episodes(self) -> bool:
         return (
@@ -47,7 +60,7 @@ class _Process:
 
 
 class EpisodeProcesses:
-    """The pool of worker processes in which a user's agent or environment runs.
+    """The pool of worker processes in which a user's agent, environment or tools run.
 
     The pool starts with one process and grows with the number of open episodes. A process in which
     a call has hung or an agent has crashed is retired: it soon gets no new episodes, and after its
@@ -55,51 +68,52 @@ class EpisodeProcesses:
 
     Args:
         host_class: The class that calls the user's code inside each process.
-        hook: The config entry that names the user's code.
+        variants: The config entries that name the user's code. Tasks may give it different
+            options, and each process holds it once for each set of options.
         config: The `rollout` section of the config.
     """
 
-    def __init__(self, host_class: type[EpisodeHost], hook: Hook, config: RolloutConfig) -> None:
+    def __init__(
+        self, host_class: type[Host], variants: Sequence[Code], config: RolloutConfig
+    ) -> None:
         self.name = f"the {host_class.kind}"
-        self._host_class = host_class
+        self.host_class = host_class
         self._timeout = config.hook_timeout
-        self._worker_name = f"{self.name} `{hook.name}`"
-        self._build_host = functools.partial(
-            host_class, hook.spec(host_class.kind), config.max_concurrent_episodes
-        )
+        self._worker_name = f"{self.name} `{variants[0].name}`"
+        hosts = [_host_builder(host_class, code, config) for code in variants]
+        self._variants = range(len(variants))
+        self._build_hosts = functools.partial(build_members, hosts)
         self._episode_ids = itertools.count()
         self._isolated_slots = asyncio.Semaphore(MAX_ISOLATED_PROCESSES)
         self._processes: list[_Process] = []
         self._start_process(is_isolated=False)
 
-    def parameters(self) -> list[str]:
-        """Return the parameter names of the agent, or of the environment's `reset`."""
+    def call(self, variant: int, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a method of one variant's host outside any episode, and return its result."""
         worker = self._least_busy_process().worker
-        return worker.call(self._host_class.parameters, timeout=self._timeout)
-
-    def check(self, columns: Sequence[str], origin: str) -> None:
-        """Raise a `UserError` if the user's code cannot be called for a data set.
-
-        Args:
-            columns: The data set's columns, other than the prompt.
-            origin: Names the data set in the error message.
-        """
-        worker = self._least_busy_process().worker
-        worker.call(self._host_class.check, columns, origin, timeout=self._timeout)
+        # A host that limits its calls may construct environments, and import Transformers.
+        timeout = 2 * startup_timeout(self._timeout) if self.host_class.uses_main_thread else None
+        return worker.call(on_member(variant, method), *arguments, timeout=timeout or self._timeout)
 
     @contextlib.asynccontextmanager
-    async def open_episode(self, isolated: bool) -> AsyncIterator["RemoteEpisode"]:
+    async def open_episode(
+        self, variant: int, isolated: bool, environment: str | None = None
+    ) -> AsyncIterator["RemoteEpisode"]:
         """Place one episode in a process, and close the episode when the block ends.
 
         Args:
+            variant: The index of the episode's options among the pool's `variants`.
             isolated: Start a new process for this episode alone, so that no other episode can
                 crash or block it.
+            environment: The name of the episode's entry in `rollout.environment_factory`.
         """
-        async with self._isolated_slots if isolated else contextlib.nullcontext():
-            process = (
-                self._start_process(is_isolated=True) if isolated else self._least_busy_process()
-            )
-            episode = RemoteEpisode(process, next(self._episode_ids), self._timeout)
+        instance_key = (variant, environment)
+        async with contextlib.AsyncExitStack() as slot:
+            if isolated:
+                await slot.enter_async_context(self._isolated_slots)
+            process = self._start_process(True) if isolated else self._process_for(instance_key)
+            handle = _WaitingEpisode if self.host_class.uses_main_thread else RemoteEpisode
+            episode = handle(process, variant, next(self._episode_ids), self._timeout, slot)
             process.open_episodes += 1
             try:
                 # Waiting here keeps a new process's imports out of the episode's time limit.
@@ -107,20 +121,39 @@ class EpisodeProcesses:
                 try:
                     yield episode
                 finally:
-                    await self._close_episode(episode, process)
+                    if await self._close_episode(episode, process):
+                        process.idle_instances[instance_key] += 1
             finally:
-                self._release(process)
+                await self._release(process)
 
     def close(self) -> None:
-        """Kill all of the pool's processes."""
-        for process in list(self._processes):
-            process.worker.close()
+        """Kill all of the pool's processes, once they have closed their environments."""
+        processes = list(self._processes)
+        try:
+            calls = [call for process in processes for call in self._shut_down(process)]
+            with waiting():
+                concurrent.futures.wait(calls, SECONDS_TO_SHUT_DOWN)
+        finally:
+            for process in processes:
+                process.worker.close()
 
     def _start_process(self, is_isolated: bool) -> _Process:
-        process = _Process(
-            Worker(self._worker_name, self._build_host, only_async=True), is_isolated
-        )
+        only_async = not self.host_class.uses_main_thread
+        process = _Process(Worker(self._worker_name, self._build_hosts, only_async), is_isolated)
         self._processes.append(process)
+        return process
+
+    def _process_for(self, instance_key: tuple[int, str | None]) -> _Process:
+        """Prefer a process with an idle instance, so that no more are constructed than in TRL."""
+        stocked = [
+            process
+            for process in self._processes
+            if process.idle_instances[instance_key] and process.takes_episodes()
+        ]
+        if not stocked:
+            return self._least_busy_process()
+        process = min(stocked, key=lambda process: process.open_episodes)
+        process.idle_instances[instance_key] -= 1
         return process
 
     def _least_busy_process(self) -> _Process:
@@ -133,19 +166,98 @@ class EpisodeProcesses:
                 return least_busy
         return self._start_process(is_isolated=False)
 
-    async def _close_episode(self, episode: "RemoteEpisode", process: _Process) -> None:
+    async def _close_episode(self, episode: "RemoteEpisode", process: _Process) -> bool:
         try:
-            await episode.ask(self._host_class.close)
+            return bool(await episode.ask(self.host_class.close))
         except CallFailed as failure:
             if process.worker.alive:
                 log.warning(f"{self.name}'s close failed:\n{failure}")
+            return False
 
-    def _release(self, process: _Process) -> None:
+    async def _release(self, process: _Process) -> None:
         process.open_episodes -= 1
         is_reusable = process.takes_episodes() and process.retirement_time == math.inf
         if not process.open_episodes and not is_reusable:
-            self._processes.remove(process)
-            process.worker.close()
+            process.retirement_time = -math.inf
+            try:
+                if calls := list(map(asyncio.wrap_future, self._shut_down(process))):
+                    closing = asyncio.gather(*calls, return_exceptions=True)
+                    await asyncio.wait([closing], timeout=SECONDS_TO_SHUT_DOWN)
+            finally:
+                self._processes.remove(process)
+                process.worker.close()
+
+    def _shut_down(self, process: _Process) -> list[concurrent.futures.Future[Any]]:
+        """Tell a process to close the instances that it keeps, and return the calls' futures."""
+        if not self.host_class.uses_main_thread or process.worker.is_starting:
+            return []
+        shut_down = self.host_class.shut_down
+        return [process.worker.submit(on_member(index, shut_down)) for index in self._variants]
+
+
+def _host_builder(host_class: Any, code: Code, config: RolloutConfig) -> Callable[[], Host]:
+    if isinstance(code, Toolkit):
+        return functools.partial(host_class, *code.specs(), config.hook_timeout)
+    return functools.partial(host_class, code.spec(host_class.kind), config.max_concurrent_episodes)
+
+
+@dataclass(frozen=True)
+class Player:
+    """One task's handle on its agent, environment or tools. Tasks may share their processes."""
+
+    processes: EpisodeProcesses
+    variant: int
+    """The variant is the index of this task's options among those that the processes hold."""
+
+    def parameters(self) -> list[str]:
+        """Return the parameter names of the agent, or of the environment's `reset`."""
+        return self.processes.call(self.variant, self.processes.host_class.parameters)
+
+    def check(self, columns: Sequence[str], origin: str) -> None:
+        """Raise a `UserError` if the user's code cannot be called for a data set.
+
+        Args:
+            columns: The data set's columns, other than the prompt.
+            origin: Names the data set in the error message.
+        """
+        self.processes.call(self.variant, self.processes.host_class.check, columns, origin)
+
+    def open_episode(
+        self, isolated: bool, environment: str | None = None
+    ) -> AbstractAsyncContextManager["RemoteEpisode"]:
+        """Place one episode in a process, as `EpisodeProcesses.open_episode` describes."""
+        return self.processes.open_episode(self.variant, isolated, environment)
+
+
+def start_players(
+    tasks: Mapping[str, tuple[type[Host], Code] | None],
+    config: RolloutConfig,
+    cleanup: contextlib.ExitStack,
+) -> dict[str, Player]:
+    """Start one pool of processes for each agent or environment, however many tasks use it.
+
+    Args:
+        tasks: By each task's name, the class that calls its code and the entry that names that
+            code. A task of single responses has None.
+        config: The top-level `rollout` section of the config.
+        cleanup: Closing this kills the processes.
+
+    Returns:
+        A player for each task that has such code.
+    """
+    variants: dict[tuple[type[Host], str], dict[bytes, Code]] = defaultdict(dict)
+    entries = {}
+    for task, code in tasks.items():
+        if code is not None:
+            host_class, hook = code
+            key = (host_class, hook.name)
+            entries[task] = (key, index_of_variant(variants[key], hook))
+
+    pools = {}
+    for key, distinct in variants.items():
+        pools[key] = EpisodeProcesses(key[0], list(distinct.values()), config)
+        cleanup.callback(pools[key].close)
+    return {task: Player(pools[key], variant) for task, (key, variant) in entries.items()}
 
 
 class RemoteEpisode:
@@ -153,14 +265,34 @@ class RemoteEpisode:
 
     Args:
         process: The process that hosts the episode.
+        variant: The index of the episode's host among those in that process.
         episode_id: Identifies the episode within that process.
         timeout: The default limit on a call, in seconds.
+        slot: Holds the episode's place among the isolated episodes, if it is one.
     """
 
-    def __init__(self, process: _Process, episode_id: int, timeout: float) -> None:
+    def __init__(
+        self,
+        process: _Process,
+        variant: int,
+        episode_id: int,
+        timeout: float,
+        slot: contextlib.AsyncExitStack,
+    ) -> None:
+        self._slot = slot
         self._process = process
+        self._on_host = functools.partial(on_member, variant)
         self._episode_id = episode_id
         self._timeout = timeout
+
+    @property
+    def is_lost(self) -> bool:
+        """Return whether the episode's process has died or been killed."""
+        return not self._process.worker.alive
+
+    async def give_up_slot(self) -> None:
+        """Let another isolated episode start, since this one now only waits to be scored."""
+        await self._slot.aclose()
 
     def retire_process_within(self, seconds: float) -> None:
         """Stop giving episodes to this episode's process after `seconds`, or once it is idle."""
@@ -184,6 +316,7 @@ class RemoteEpisode:
         """
         timeout = timeout or self._timeout
         worker = self._process.worker
+        method = self._on_host(method)
         try:
             return await worker.ask(method, self._episode_id, *arguments, timeout=timeout)
         except asyncio.CancelledError:
@@ -197,10 +330,45 @@ class RemoteEpisode:
         """Return the error for a call that timed out, and kill the process if it is blocked."""
         worker = self._process.worker
         limit = min(timeout, SECONDS_TO_REPORT_STACK)
+        stack_of = self._on_host(EpisodeHost.stack_of)
         try:
-            stack = await worker.ask(EpisodeHost.stack_of, self._episode_id, timeout=limit)
+            stack = await worker.ask(stack_of, self._episode_id, timeout=limit)
         except CallTimedOut:
-            message = worker.end_stuck(f"blocked its process, and was ended after {timeout:g} s")
-            # In a shared process another episode may be to blame, so this one gets a replay.
-            return CallTimedOut(message) if self._process.is_isolated else ProcessLost(message)
+            return self._end_blocked_process(timeout)
         return CallTimedOut(f"{stack}{timed_out}")
+
+    def _end_blocked_process(self, timeout: float) -> CallFailed:
+        reason = f"blocked its process, and was ended after {timeout:g} s"
+        message = self._process.worker.end_stuck(reason)
+        # In a shared process another episode may be to blame, so this one gets a replay.
+        return CallTimedOut(message) if self._process.is_isolated else ProcessLost(message)
+
+
+class _WaitingEpisode(RemoteEpisode):
+    """An episode whose calls wait for their turn on the process's main thread.
+
+    Only the host knows when a call begins, so it enforces the time limit. This side only checks
+    that the process is not blocked.
+    """
+
+    async def ask(
+        self, method: Callable[..., Any], *arguments: Any, timeout: float | None = None
+    ) -> Any:
+        """Run a method of the host and await its result, as `RemoteEpisode.ask` describes."""
+        timeout = timeout or self._timeout
+        worker = self._process.worker
+        call = asyncio.wrap_future(
+            worker.submit(self._on_host(method), self._episode_id, *arguments)
+        )
+        try:
+            while not (await asyncio.wait([call], timeout=timeout))[0]:
+                try:
+                    await worker.ask(self._on_host(Host.ping), timeout=timeout)
+                except CallTimedOut:
+                    raise self._end_blocked_process(timeout) from None
+            return call.result()
+        except (asyncio.CancelledError, CallTimedOut):
+            self.retire_process_within(0)  # The call may have left threads or processes running.
+            raise
+        finally:
+            call.cancel()

@@ -1,12 +1,13 @@
 """Play one episode as a coroutine, and record it as a `Trajectory`.
 
-An episode is one of three things: a single response to a prompt, a conversation with a user's
-environment, or one run of a user's agent. No episode waits for another.
+An episode is one of four things: a single response to a prompt, a conversation with a user's
+environment, a series of calls of a user's tools, or one run of a user's agent.
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,26 @@ from megatron_rl.rollout.agents.calls import Calls, CallSettings
 from megatron_rl.rollout.agents.endpoint import Endpoint
 from megatron_rl.rollout.agents.host import AgentHost
 from megatron_rl.rollout.agents.requests import MODEL
-from megatron_rl.rollout.conversation import next_prompt, prefill_of, prepare_chat, read_reply
+from megatron_rl.rollout.conversation import (
+    CONTEXT_IS_FULL,
+    MAX_TURNS_REACHED,
+    failing_only_the_episode,
+    next_prompt,
+    prefill_of,
+    prepare_chat,
+    read_reply,
+)
 from megatron_rl.rollout.environments import EnvironmentHost
-from megatron_rl.rollout.episode_processes import EpisodeProcesses
+from megatron_rl.rollout.episode_processes import Player, RemoteEpisode
+from megatron_rl.rollout.tools.held import HeldEnvironment
+from megatron_rl.rollout.tools.host import ToolHost
+from megatron_rl.rollout.tools.messages import with_observation
+from megatron_rl.rollout.tools.turns import ToolLoop
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, ProcessLost, UserError
 from megatron_rl.runtime.event_loop import async_deadline, task_group
 from megatron_rl.runtime.seeds import Seeds
 from megatron_rl.sources.prompts import Prompt
 
-# This is the `exit_status` of an episode that has filled the model's context.
-CONTEXT_IS_FULL = "ContextWindowExceededError"
 # A crashed agent may leave threads and processes behind, so its process is replaced. That happens
 # after this delay and not after every crash, because a new process has to import the agent again.
 SECONDS_OF_USE_AFTER_A_CRASH = 60
@@ -45,19 +56,21 @@ class NoModelCall(CallFailed):
 
 @dataclass(frozen=True)
 class EpisodeSetup:
-    """The settings and resources that all episodes of a step share."""
+    """The settings and resources that all of a task's episodes in a step share."""
 
     config: RolloutConfig
     engine: Engine
     tokenizer: Tokenizer
     max_prompt_tokens: int
     """A prompt of this many tokens just leaves room for a full response in the context."""
-    processes: EpisodeProcesses | None
-    """These processes run the environment or the agent. Single-turn runs have None."""
+    player: Player | None
+    """The player runs the environment, the tools or the agent. A single response needs none."""
     endpoint: Endpoint | None = None
     """The endpoint is the HTTP server that an agent calls. Runs without an agent have None."""
     routes: RouteShape | None = None
     """This is the shape of the MoE routing that the engine must return, if training replays it."""
+    lends_environments: bool = False
+    """If this is set, an instance from `environment_factory` is held until `Episode.release`."""
 
 
 @dataclass
@@ -75,32 +88,42 @@ class Episode:
     """The affinity keeps the episode's requests on one server, which has their prefix cached."""
     held_out: bool = False
     """This flag is set for an episode of an evaluation."""
+    environment: HeldEnvironment | None = None
+    """This is the episode's instance from `environment_factory`, while rewards may use it."""
+    environment_scores: dict[str, float | None] = field(default_factory=dict)
+    """This has the result of that instance's `get_reward`, under the name of its class."""
+    lost_because: str | None = None
+    """This says why the instance's shared process ended before `release` had its reward."""
 
-    async def play(self) -> Trajectory:
+    async def play(self, replayed_after: str | None = None) -> Trajectory:
         """Play the episode to its end, and return its turns.
 
         A failure of users' code or a timeout does not raise. The trajectory then keeps the turns
         that it had, is unscored, and holds the message in `error`.
+
+        Args:
+            replayed_after: Why the episode is being played again, if it is. It is then isolated.
         """
         config = self.setup.config
-        trajectory = Trajectory(prompt=self.prompt.content)
+        self.environment = None
+        self.environment_scores = {}
+        self.lost_because = None
+        trajectory = Trajectory(prompt=self.prompt.content, replayed_after=replayed_after)
         play_in_worker = self._run_agent if config.agent else self._run_environment
+        if config.has_tools:
+            play_in_worker = self._run_tools
         try:
             if not config.has_turns:
                 await self._run_single_turn(trajectory)
             else:
                 try:
-                    await play_in_worker(trajectory, isolated=False)
+                    await play_in_worker(trajectory, isolated=replayed_after is not None)
                 except ProcessLost as lost:
                     # Most likely another episode is to blame. An isolated replay will show that.
                     trajectory = Trajectory(prompt=self.prompt.content, replayed_after=str(lost))
                     await play_in_worker(trajectory, isolated=True)
         except CallFailed as failure:
-            trajectory.error = str(failure)
-            if not trajectory.turns:  # An empty turn represents the episode in the metrics.
-                trajectory.turns.append(Sample(self.prompt.ids, np.zeros(0)))
-            trajectory.turns[-1].reward = None
-            trajectory.turns[-1].metadata["exit_status"] = failure.kind
+            self._mark_failed(trajectory, failure)
         for turn_index, turn in enumerate(trajectory.turns):
             turn.group_id = self.prompt.origin
             turn.trajectory_id = self.number
@@ -108,6 +131,29 @@ class Episode:
         last_ids = trajectory.turns[-1].response_ids.tolist()
         trajectory.response = self.setup.tokenizer.decode_response(last_ids)
         return trajectory
+
+    async def release(self, trajectory: Trajectory) -> None:
+        """Ask a held environment for its own reward, and hand it back for other episodes.
+
+        Args:
+            trajectory: What `play` returned. It fails if the environment's `get_reward` does.
+        """
+        if self.environment is None:
+            return
+        try:
+            self.environment_scores = await self.environment.finish()
+        except CallFailed as failure:
+            if isinstance(failure, ProcessLost) and trajectory.replayed_after is None:
+                self.lost_because = str(failure)  # Another episode may be to blame.
+            else:
+                self._mark_failed(trajectory, failure)
+
+    def _mark_failed(self, trajectory: Trajectory, failure: CallFailed) -> None:
+        trajectory.error = str(failure)
+        if not trajectory.turns:  # An empty turn represents the episode in the metrics.
+            trajectory.turns.append(Sample(self.prompt.ids, np.zeros(0)))
+        trajectory.turns[-1].reward = None
+        trajectory.turns[-1].metadata["exit_status"] = failure.kind
 
     async def _run_single_turn(self, trajectory: Trajectory) -> None:
         trajectory.transcript += as_messages(self.prompt.content)
@@ -119,11 +165,11 @@ class Episode:
         setup = self.setup
         seeds = self.group_seeds
         options = self.prompt.options
-        assert setup.processes is not None
-        async with setup.processes.open_episode(isolated) as environment, self._episode_deadline():
+        assert setup.player is not None
+        async with setup.player.open_episode(isolated) as environment, self._episode_deadline():
             # A group's episodes are compared with one another, so they must draw the same task.
             prompt = await environment.ask(EnvironmentHost.reset, self._row(), seeds.of("reset"))
-            with _failing_only_the_episode():
+            with failing_only_the_episode():
                 context = self._encode_first_prompt(prompt)
             trajectory.prompt = prompt
             trajectory.transcript = as_messages(prompt)
@@ -143,7 +189,7 @@ class Episode:
                 observation = transition.observation
                 origin = f"the environment's reply to {self._origin_of_turn(turn_index)}"
                 limit = setup.max_prompt_tokens
-                with _failing_only_the_episode():
+                with failing_only_the_episode():
                     try:
                         context = next_prompt(
                             setup.tokenizer, turn, observation, chat_options, origin, limit
@@ -152,7 +198,56 @@ class Episode:
                         turn.metadata["exit_status"] = CONTEXT_IS_FULL
                         return
                 trajectory.transcript += as_messages(observation)
-            turn.metadata["exit_status"] = "MaxTurnsReached"
+            turn.metadata["exit_status"] = MAX_TURNS_REACHED
+
+    async def _run_tools(self, trajectory: Trajectory, isolated: bool) -> None:
+        """Play with `rollout.tools` and the methods of an instance from `environment_factory`."""
+        setup = self.setup
+        factories = setup.config.toolkit.factories
+        name = self.prompt.columns["environment"] if factories and None not in factories else None
+        seeds = self.group_seeds.within(self.number)
+        take_turn = functools.partial(self._take_turn, trajectory)
+        origin = f"{self.prompt.origin}, response {self.number + 1}"
+        trajectory.prompt = as_messages(self.prompt.content)
+        assert setup.player is not None
+        async with contextlib.AsyncExitStack() as closing:
+            host = await closing.enter_async_context(setup.player.open_episode(isolated, name))
+            async with self._episode_deadline():
+                ids = await self._reset(trajectory, host, name) if factories else self.prompt.ids
+                trajectory.transcript = as_messages(trajectory.prompt)
+                loop = ToolLoop(
+                    trajectory,
+                    take_turn,
+                    host,
+                    setup.config,
+                    setup.tokenizer,
+                    self.prompt.options,
+                    seeds,
+                    origin,
+                )
+                await loop.run(ids, setup.max_prompt_tokens + setup.config.max_new_tokens)
+            if factories and setup.lends_environments:
+                self.environment = await HeldEnvironment.hold(host, closing, seeds.of("get_reward"))
+            elif factories:
+                self.environment_scores = await host.ask(ToolHost.finish, seeds.of("get_reward"))
+
+    async def _reset(
+        self, trajectory: Trajectory, host: RemoteEpisode, name: str | None
+    ) -> np.ndarray:
+        """Reset an instance from `environment_factory`, and return the ids of the first prompt."""
+        row = self._row()
+        if name is not None:
+            del row["environment"]
+        if self.prompt.is_placeholder:  # As in TRL, `reset` can then tell that the row has none.
+            del row["prompt"]
+        # A group's episodes are compared with one another, so they must draw the same task.
+        observation = await host.ask(ToolHost.reset, name, row, self.group_seeds.of("reset"))
+        prompt = with_observation(as_messages(self.prompt.content), observation)
+        if prompt[-1] == {"role": "user", "content": ""}:
+            raise CallFailed(f"{self.prompt.origin} has no prompt, and reset returned none")
+        trajectory.prompt = prompt
+        with failing_only_the_episode():
+            return self._encode_first_prompt(prompt)
 
     def _encode_first_prompt(self, prompt: Any) -> np.ndarray:
         """Encode what an environment's `reset` returned, with the row's tools."""
@@ -168,7 +263,7 @@ class Episode:
         """Run the agent once. Each model call becomes a turn, and the last one gets the reward."""
         setup = self.setup
         config = setup.config
-        assert setup.processes is not None
+        assert setup.player is not None
         assert setup.endpoint is not None
         policy = CallSettings(
             self._generate,
@@ -177,7 +272,7 @@ class Episode:
             config.max_new_tokens,
             self.prompt.options.variables,
         )
-        async with setup.processes.open_episode(isolated) as agent, task_group() as tasks:
+        async with setup.player.open_episode(isolated) as agent, task_group() as tasks:
             calls = Calls(policy, self.group_seeds.within(self.number, "call"), trajectory, tasks)
             with setup.endpoint.base_url_for(calls) as base_url:
                 arguments = self._row() | {"base_url": base_url, "model": MODEL}
@@ -196,10 +291,12 @@ class Episode:
             raise NoModelCall("the agent ended before any call to its `base_url` was answered")
         trajectory.turns[-1].reward = reward
 
-    async def _take_turn(self, trajectory: Trajectory, context: np.ndarray) -> Sample:
-        """Sample a response to these prompt ids, and append it to the trajectory."""
+    async def _take_turn(
+        self, trajectory: Trajectory, context: np.ndarray, limit: int | None = None
+    ) -> Sample:
+        """Sample a response of at most `limit` tokens to these ids, and append it as a turn."""
         seed = self.group_seeds.of(self.number, "turn", len(trajectory.turns))
-        turn = await self._generate(context, seed, self.setup.config.max_new_tokens, ())
+        turn = await self._generate(context, seed, limit or self.setup.config.max_new_tokens, ())
         text = self.setup.tokenizer.decode_response(turn.response_ids.tolist())
         trajectory.turns.append(turn)
         trajectory.transcript.append({"role": "assistant", "content": text})
@@ -243,15 +340,3 @@ class Episode:
 
     def _origin_of_turn(self, turn_index: int) -> str:
         return f"{self.prompt.origin}, response {self.number + 1}, turn {turn_index + 1}"
-
-
-@contextlib.contextmanager
-def _failing_only_the_episode() -> Iterator[None]:
-    """Turn a `UserError` about an environment's output into a failure of this episode alone.
-
-    A `UserError` would stop the run. It still stops if every episode fails.
-    """
-    try:
-        yield
-    except UserError as error:
-        raise CallFailed(str(error)) from None

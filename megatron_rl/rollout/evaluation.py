@@ -27,9 +27,11 @@ class Evaluation:
     """This maps each held-out set's name to a list of episodes for each of its prompts."""
 
     def scores(self) -> Scores:
-        """Return the metrics of each held-out set, and those of all sets pooled."""
-        all_groups = [group for groups in self.sets.values() for group in groups]
-        sets = {UNNAMED_SET: all_groups, **self.sets}
+        """Return the metrics of each held-out set, of each task's sets pooled, and of all sets."""
+        sets: dict[str, list[list[Trajectory]]] = {}
+        for name, groups in self.sets.items():
+            for pooled in dict.fromkeys([UNNAMED_SET, name.partition("/")[0], name]):
+                sets.setdefault(pooled, []).extend(groups)
         return {name: self._metrics(groups) for name, groups in sets.items()}
 
     def lines(self) -> Iterator[str]:

@@ -2,15 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from megatron_rl.data.sample import Group, Trajectory
+import numpy as np
+
+from megatron_rl.data.sample import TOOL_CALLS, TOOL_FAILURES, Group, Trajectory, trajectories
 
 # Each of these metrics counts the samples that have the given flag in their metadata.
 _FLAG_OF_METRIC = {
     "reward_failures": "reward_failed",
     "reward_retries": "reward_retried",
     "reward_not_finite": "reward_not_finite",
+    "unreadable_verdicts": "verdict_unreadable",
     "episode_failures": "episode_failed",
     "episode_retries": "episode_retried",
 }
@@ -32,6 +35,21 @@ def episode_metrics(episodes: Sequence[Trajectory]) -> dict[str, float]:
         "turns_mean": len(turns) / max(len(episodes), 1),
         "unscored_trajectories": sum(map(math.isnan, rewards)),
         **{f"exit_status/{name}": count for name, count in sorted(statuses.items())},
+        **_tool_metrics(episodes),
+    }
+
+
+def _tool_metrics(episodes: Sequence[Trajectory]) -> dict[str, float]:
+    """Return TRL's metrics of tool use, over the episodes that had tools."""
+    used = [episode for episode in episodes if TOOL_CALLS in episode.turns[0].metadata]
+    if not used:
+        return {}
+    turns = [turn for episode in used for turn in episode.turns]
+    calls = sum(turn.metadata.get(TOOL_CALLS, 0) for turn in turns)
+    failures = sum(turn.metadata.get(TOOL_FAILURES, 0) for turn in turns)
+    return {
+        "tools/call_frequency": calls / len(used),
+        "tools/failure_frequency": failures / max(calls, 1),
     }
 
 
@@ -51,6 +69,25 @@ def reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
         for metric, flag in _FLAG_OF_METRIC.items()
     }
     return means | counts
+
+
+def task_metrics(groups_by_task: Mapping[str, Sequence[Group]]) -> dict[str, float]:
+    """Return each task's number of groups, and its episode and reward metrics if it has any."""
+    metrics: dict[str, float] = {}
+    for task, groups in groups_by_task.items():
+        of_task: dict[str, float] = {"groups": len(groups)}
+        if episodes := [episode for group in groups for episode in trajectories(group)]:
+            of_task |= episode_metrics(episodes) | reward_metrics(groups)
+            of_task["reward_std"] = reward_std(episodes)
+        metrics |= {f"task/{task}/{name}": value for name, value in of_task.items()}
+    return metrics
+
+
+def reward_std(episodes: Sequence[Trajectory]) -> float:
+    """Return the standard deviation of the scored episodes' rewards, or NaN if there are none."""
+    rewards = np.array([episode.reward for episode in episodes])
+    scored = rewards[~np.isnan(rewards)]
+    return float(scored.std()) if len(scored) else math.nan
 
 
 def finite_mean(values: Sequence[float]) -> float:

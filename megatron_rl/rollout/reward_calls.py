@@ -79,7 +79,7 @@ class StepCalls:
         """
         for position, responses in groups.items():
             self._groups[position] = [_Slot(response) for response in responses]
-        pending = list(self._groups.values())
+        pending = [self._groups[position] for position in groups]
         if len(pending) == 1:
             await self._score_single_group(pending[0], seed, may_repeat=True)
             return
@@ -245,10 +245,14 @@ class StepCalls:
 
         It is given responses that it scored earlier, and the timeouts are forgotten if it succeeds.
         Otherwise a few groups that hang the function would cost all later groups their rewards.
+
+        A function that takes environments is trusted without that call, since the earlier
+        responses' instances may have been released, and the call might change them a second time.
         """
         if self._known_good_call and len(self._timeouts_in_a_row) >= TIMEOUTS_TO_GIVE_UP:
             try:
-                await self.function.call(worker, *self._known_good_call)
+                if not self.function.takes_environments:
+                    await self.function.call(worker, *self._known_good_call)
             except CallFailed:
                 self._known_good_call = None
                 raise

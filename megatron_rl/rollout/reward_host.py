@@ -18,10 +18,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from megatron_rl.rollout.tool_call_checks import looks_for_tool_calls
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hook_imports import HookSpec
 from megatron_rl.runtime.hooks import accepted_arguments, exits_as_failures
 from megatron_rl.runtime.randomness import seed_hooks
+from megatron_rl.runtime.remote.constants import Constants
+from megatron_rl.runtime.remote.proxies import borrow
+from megatron_rl.runtime.remote.server import Handle
 
 # Deeper parts of a value for `log_extra` become text. That also ends a value that contains itself.
 DEEPEST_LOGGED_VALUE = 8
@@ -36,6 +40,8 @@ RESERVED_ARGUMENTS = (
 )
 # We pass this argument too, unless the data has a column of that name.
 TRANSCRIPTS = "transcripts"
+# With `rollout.environment_factory`, this argument holds each episode's instance.
+ENVIRONMENTS = "environments"
 
 
 @dataclass
@@ -98,12 +104,22 @@ class RewardHost:
             )
         except (TypeError, ValueError) as error:
             column_list = ", ".join(f"`{column}`" for column in columns) or "no column"
+            hint = f". `{ENVIRONMENTS}` needs rollout.environment_factory"
+            hint = hint if f"'{ENVIRONMENTS}'" in str(error) else ""
             raise UserError(
                 f"the reward `{self.name}` cannot be called ({error}). Apart from its prompts, "
                 f"{origin} has {column_list}. A reward may name those columns, "
-                f"and {', '.join(standard_arguments)}"
+                f"and {', '.join(standard_arguments)}{hint}"
             ) from error
         return list(bound.arguments)
+
+    def takes_environments(self) -> bool:
+        """Return whether the function takes `environments`, by name or by `**kwargs`."""
+        return bool(accepted_arguments(self.function, {ENVIRONMENTS: None}))
+
+    def looks_for_tool_calls(self) -> bool:
+        """Return whether the function's code seems to look for tool calls or their results."""
+        return looks_for_tool_calls(self.function)
 
     def call(self, columns: dict[str, list[Any]], state: SimpleNamespace, seed: int) -> CallResult:
         """Call the reward function once, and return a score for each response.
@@ -121,7 +137,7 @@ class RewardHost:
 
         def log_extra(column: str, values: list[Any]) -> None:
             for score, value in zip(scores, values, strict=True):
-                score.extra[str(column)] = _as_plain_data(value)
+                score.extra[str(column)] = as_plain_data(value)
 
         def log_metric(metric: str, value: float) -> None:
             logged_metrics[f"{self.name}/{metric}"].append(float(value))
@@ -129,16 +145,33 @@ class RewardHost:
         helpers = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
         seed_hooks(seed)
         started = time.monotonic()
-        with exits_as_failures(), _add_completion_type_hint(columns["completions"]):
-            result = self.function(**accepted_arguments(self.function, columns | helpers))
-            if inspect.isawaitable(result):
-                result = self._async_runner.run(_as_coroutine(result))
-        values = _as_numbers(result, self.name, len(scores))
+        with self._borrowing_environments(columns) as arguments:
+            with exits_as_failures(), _add_completion_type_hint(columns["completions"]):
+                result = self.function(**accepted_arguments(self.function, arguments | helpers))
+                if inspect.isawaitable(result):
+                    result = self._async_runner.run(_as_coroutine(result))
+            values = _as_numbers(result, self.name, len(scores))
         metric_means = {metric: fmean(logged) for metric, logged in logged_metrics.items()}
         for score, value in zip(scores, values, strict=True):
             score.parts = metric_means | {self.name: np.nan if value is None else value}
             score.not_finite = value is not None and not np.isfinite(value)
         return CallResult(scores, time.monotonic() - started)
+
+    @contextlib.contextmanager
+    def _borrowing_environments(
+        self, columns: dict[str, list[Any]]
+    ) -> Iterator[dict[str, list[Any]]]:
+        """Yield the columns, with a proxy in the place of each environment's handle."""
+        handles = columns.get(ENVIRONMENTS)
+        if handles and isinstance(handles[0], Handle):  # The data may have a column of this name.
+            with borrow(handles, "an environment", self._constants) as proxies:
+                yield columns | {ENVIRONMENTS: proxies}
+        else:
+            yield columns
+
+    @functools.cached_property
+    def _constants(self) -> Constants:
+        return Constants(self.function)
 
 
 def _apply_options(function: Callable[..., Any], spec: HookSpec) -> functools.partial[Any]:
@@ -163,7 +196,9 @@ def _is_factory(function: Callable[..., Any], options: Mapping[str, Any]) -> boo
     """Return whether this is a class, or a function of options alone, as in `trl.rewards`."""
     if inspect.isclass(function):
         return True
-    if accepted_arguments(function, dict.fromkeys([*RESERVED_ARGUMENTS, TRANSCRIPTS])):
+    if accepted_arguments(
+        function, dict.fromkeys([*RESERVED_ARGUMENTS, TRANSCRIPTS, ENVIRONMENTS])
+    ):
         return False
     return all(
         parameter.name in options or parameter.default is not parameter.empty
@@ -211,7 +246,7 @@ def _as_numbers(result: Any, name: str, count: int) -> list[float | None]:
     return numbers
 
 
-def _as_plain_data(value: Any, depth: int = 0) -> Any:
+def as_plain_data(value: Any, depth: int = 0) -> Any:
     """Copy a value into built-in types and arrays, turning every other object into its text.
 
     The trainer's process may be unable to import a class of the reward's file, and must not run
@@ -227,12 +262,12 @@ def _as_plain_data(value: Any, depth: int = 0) -> Any:
     if depth < DEEPEST_LOGGED_VALUE:
         if isinstance(value, Mapping):
             return {
-                key if type(key) is int else str(key): _as_plain_data(item, depth + 1)
+                key if type(key) is int else str(key): as_plain_data(item, depth + 1)
                 for key, item in value.items()
             }
         if isinstance(value, list | tuple):
-            items = [_as_plain_data(item, depth + 1) for item in value]
+            items = [as_plain_data(item, depth + 1) for item in value]
             return tuple(items) if isinstance(value, tuple) else items
         if hasattr(type(value), "tolist"):  # This is a tensor, or an array of objects.
-            return _as_plain_data(value.tolist(), depth + 1)
+            return as_plain_data(value.tolist(), depth + 1)
     return f"{value!s}"

@@ -32,6 +32,7 @@ _COMPILER_MODULES = (
 _progress_notes = Counter[int]()
 _open_waits = Counter[int]()
 _open_computations = Counter[int]()
+_background_writers: list["ThreadActivity"] = []
 
 
 def note_progress() -> None:
@@ -70,6 +71,25 @@ def computing_on_cpu() -> Iterator[None]:
         _open_computations[thread] -= 1
 
 
+@contextlib.contextmanager
+def writing_in_background(counts_cpu_time: bool) -> Iterator[None]:
+    """Have the watchdog also observe the calling thread, which writes while training goes on.
+
+    `ThreadActivity` explains `counts_cpu_time`.
+    """
+    activity = ThreadActivity(threading.current_thread(), counts_cpu_time, counts_process=False)
+    _background_writers.append(activity)
+    try:
+        yield
+    finally:
+        _background_writers.remove(activity)
+
+
+def background_writers() -> list["ThreadActivity"]:
+    """Return an observer of each thread that is now within `writing_in_background`."""
+    return list(_background_writers)
+
+
 def wait_for_result(future: Future[Result]) -> Result:
     """Return the result of work that has its own time limit. The wait is not a stall."""
     with waiting():
@@ -83,15 +103,20 @@ class ThreadActivity:
         thread: The thread to observe.
         counts_cpu_time: Whether using the CPU is a sign of progress. Pass False on a GPU, where a
             thread that waits for a stuck collective spins at full speed.
+        counts_process: Whether the whole process's downloading and compiling are signs of progress.
+            Pass False for a thread that never waits for other threads to do its work.
     """
 
-    def __init__(self, thread: threading.Thread, counts_cpu_time: bool = True) -> None:
+    def __init__(
+        self, thread: threading.Thread, counts_cpu_time: bool = True, counts_process: bool = True
+    ) -> None:
         import psutil  # Every worker process imports this module, and few of them get here.
 
         assert thread.ident is not None, "the thread must have started"
         self._ident = thread.ident
         self._native_id = thread.native_id
         self._counts_cpu_time = counts_cpu_time
+        self._counts_process = counts_process
         self._process = psutil.Process()
         self._last_signs: object = None
         self._last_readings: dict[str, tuple[float, float]] = {}
@@ -111,8 +136,11 @@ class ThreadActivity:
         signs = (self._instruction(), _progress_notes[self._ident], self._thread_io())
         changed = signs != self._last_signs
         self._last_signs = signs
-        rates = [self._rate("bytes", self._process_bytes()) > LEAST_BYTES_PER_SECOND]
-        compiling = _compiling_threads()
+        rates = []
+        compiling: set[int | None] = set()
+        if self._counts_process:
+            rates.append(self._rate("bytes", self._process_bytes()) > LEAST_BYTES_PER_SECOND)
+            compiling = _compiling_threads()
         counts_cpu_time = self._counts_cpu_time or _open_computations[self._ident]
         computing = compiling | ({self._native_id} if counts_cpu_time else set())
         if computing:

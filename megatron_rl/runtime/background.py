@@ -140,7 +140,7 @@ class Handle(Generic[Held]):
 
     Example:
         pool = background.create(ServerPool.connect, config, urls)
-        completions = pool.call(ServerPool.generate_on_each, requests)
+        replies = pool.call(ServerPool.probe, requests)
     """
 
     def __init__(self, background: Background, key: "_Key") -> None:

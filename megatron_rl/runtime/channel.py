@@ -1,18 +1,21 @@
 """Exchange numbered messages between two processes, without ever blocking the sender."""
 
+import asyncio
 import contextlib
 import queue
+import socket
+import struct
 import threading
+from collections import deque
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
-_NUMBER_BYTES = 8
-# A message up to this size shares a frame with its number, which halves the system calls. A larger
-# one follows in a frame of its own, so that it is not copied.
-_LARGEST_JOINED_BYTES = 16_000
+# A message starts with its number and with the size of its content.
+_HEADER = struct.Struct("!QQ")
+# Messages are written and read through buffers of this size, so that many share one system call.
+_BUFFER_BYTES = 2**16
 
 
 class Channel:
@@ -23,20 +26,33 @@ class Channel:
     unpickled fails only the call with its number.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._outbox: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._write_messages, daemon=True).start()
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)  # Users' code may have set a default timeout for sockets.
+        self._incoming = connection.makefile("rb", _BUFFER_BYTES)
+        self._outbox: deque[tuple[int, bytes]] = deque()
+        self._wake_writer: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._waking_loop: asyncio.AbstractEventLoop | None = None
+        threading.Thread(target=self._write_messages, args=(connection,), daemon=True).start()
 
-    def send(self, number: int, message: Any) -> None:
-        """Pickle a message with cloudpickle, and queue it for sending under this number."""
-        self._outbox.put((number, cloudpickle.dumps(message)))
+    def send(self, number: int, message: Any, can_wait: bool = False) -> None:
+        """Pickle a message with cloudpickle, and queue it for sending under this number.
+
+        On an event loop, a message that `can_wait` leaves at the end of the loop's iteration,
+        together with the others. With thousands of episodes, waking the other process for each
+        message would cost more than the episodes' own work.
+        """
+        self._outbox.append((number, cloudpickle.dumps(message)))
+        loop = _running_loop() if can_wait else None
+        if loop is None:
+            self._wake_writer.put(True)
+        elif loop is not self._waking_loop:
+            self._waking_loop = loop
+            loop.call_soon(self._end_iteration)
 
     def receive(self) -> tuple[int, bytes]:
         """Wait for the next message, and return its number and its pickled content."""
-        frame = self._connection.recv_bytes()
-        number = int.from_bytes(frame[:_NUMBER_BYTES])
-        return number, frame[_NUMBER_BYTES:] or self._connection.recv_bytes()
+        number, size = _HEADER.unpack(self._read(_HEADER.size))
+        return number, self._read(size)
 
     def listen(self, on_message: Callable[[int, bytes], None], on_end: Callable[[], None]) -> None:
         """Receive all further messages on a background thread.
@@ -47,18 +63,40 @@ class Channel:
         """
 
         def read_messages() -> None:
-            with contextlib.suppress(EOFError, OSError):
+            with contextlib.suppress(EOFError, OSError), self._incoming:
                 while True:
                     on_message(*self.receive())
-            self._outbox.put(None)  # This ends the writing thread.
+            self._wake_writer.put(False)  # This ends the writing thread.
             on_end()
 
         threading.Thread(target=read_messages, daemon=True).start()
 
-    def _write_messages(self) -> None:
-        with contextlib.suppress(OSError):  # The reading thread reports a broken connection.
-            for number, data in iter(self._outbox.get, None):
-                header = number.to_bytes(_NUMBER_BYTES)
-                is_small = len(data) <= _LARGEST_JOINED_BYTES
-                for frame in [header + data] if is_small else [header, data]:
-                    self._connection.send_bytes(frame)
+    def _read(self, size: int) -> bytes:
+        data = self._incoming.read(size)
+        if len(data) < size:
+            raise EOFError
+        return data
+
+    def _end_iteration(self) -> None:
+        self._waking_loop = None
+        self._wake_writer.put(True)
+
+    def _write_messages(self, connection: socket.socket) -> None:
+        with (
+            contextlib.suppress(OSError),  # The reading thread reports a broken connection.
+            connection,
+            connection.makefile("wb", _BUFFER_BYTES) as outgoing,
+        ):
+            while self._wake_writer.get():
+                while self._outbox:
+                    number, data = self._outbox.popleft()
+                    outgoing.write(_HEADER.pack(number, len(data)))
+                    outgoing.write(data)
+                outgoing.flush()
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None

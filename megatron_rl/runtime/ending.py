@@ -12,8 +12,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from megatron_rl.runtime.errors import RunError
+from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.messages import escape_control_codes
+from megatron_rl.runtime.outcome import Ending, report_ending
 from megatron_rl.runtime.supervisor import wait_for_parent_death
 
 # A rank that fails only because another rank has failed waits this long before it exits.
@@ -85,18 +86,23 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
     A normal exit would wait for threads, and for collectives that other ranks may never join.
 
     Args:
-        cause: The message for stderr and for torchrun's error file.
+        cause: The message for stderr, for torchrun's error file and for the launch script.
         status: The exit status.
         is_echo: Whether this rank fails only because another rank has failed. It then waits for
             `ECHO_DELAY_SECONDS`, so that the launcher reports the other rank's error as the cause.
     """
     cause = escape_control_codes(cause)
-    if is_echo:
-        time.sleep(ECHO_DELAY_SECONDS)
+    delay = ECHO_DELAY_SECONDS if is_echo else 0
     # The output may go to a full pipe or to the very disk that has blocked the run.
-    last_resort = threading.Timer(SECONDS_TO_PRINT, os._exit, [status])
+    last_resort = threading.Timer(delay + SECONDS_TO_PRINT, os._exit, [status])
     last_resort.daemon = True
     last_resort.start()
+    # The report comes before the delay, during which the launcher may kill this process.
+    if status == UserError.exit_status:
+        report_ending(Ending.MISTAKE, _without_stacks(cause))
+    elif not is_echo:
+        report_ending(Ending.LOST, _without_stacks(cause))
+    time.sleep(delay)
     # torchrun reads each rank's error file, and prints the earliest one last, as the root cause.
     error_file = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if error_file:
@@ -111,6 +117,12 @@ def end_process(cause: str, status: int, is_echo: bool = False) -> NoReturn:
         if not (is_echo and error_file):
             print(cause, file=sys.stderr, flush=True)
     os._exit(status)
+
+
+def _without_stacks(cause: str) -> str:
+    """Return the message that follows `error: ` in a cause, or else a traceback's last line."""
+    _, found, message = f"\n{cause}".partition("\nerror: ")
+    return message if found else cause.rpartition("\n")[2]
 
 
 def _flush_stdout() -> None:

@@ -42,6 +42,8 @@ class RunError(RuntimeError):
     """
 
     exit_status = 1
+    is_transient = False
+    """Whether a new start may get past this error, so that the launch scripts restart the job."""
 
     def __str__(self) -> str:
         return escape_control_codes(super().__str__())
@@ -86,16 +88,17 @@ def _traceback_from_user_code(error: BaseException) -> TracebackType | None:
     needs no frames, since its message names the file and the line.
     """
     trace = error.__traceback__
-    while trace and not _is_user_file(trace.tb_frame.f_code.co_filename):
+    while trace and not is_user_file(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
     if trace:
         return trace
-    if isinstance(error, SyntaxError) and error.filename and _is_user_file(error.filename):
+    if isinstance(error, SyntaxError) and error.filename and is_user_file(error.filename):
         return None
     return error.__traceback__
 
 
-def _is_user_file(file: str) -> bool:
+def is_user_file(file: str) -> bool:
+    """Return whether a source file is neither ours nor that of an installed library."""
     is_library = any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
     return not is_library and not file.startswith(("<frozen ", "<string>"))
 
@@ -110,6 +113,7 @@ class ProcessLost(CallFailed):
     """A call whose process died or was killed. Another call in that process may be the cause."""
 
     kind = "ProcessLost"
+    is_transient = True
 
 
 OnProblem = Callable[[UserError], None] | None

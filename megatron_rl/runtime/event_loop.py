@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import queue
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -21,10 +22,30 @@ Result = TypeVar("Result")
 _current_loop: contextvars.ContextVar["EventLoop"] = contextvars.ContextVar("event_loop")
 
 
+class _LoopWithFewWakeUps(asyncio.SelectorEventLoop):
+    """An event loop that other threads wake only once for all the callbacks that they add together.
+
+    asyncio makes a system call for each, and the thread must then wait for the GIL again.
+    """
+
+    _is_being_woken = False
+
+    def _write_to_self(self) -> None:
+        if not self._is_being_woken:
+            self._is_being_woken = True
+            super()._write_to_self()  # type: ignore[misc]
+
+    def _read_from_self(self) -> None:
+        super()._read_from_self()  # type: ignore[misc]
+        # A callback that was added before this line is already queued, so the loop will not sleep.
+        self._is_being_woken = False
+
+
 class EventLoop:
     """An asyncio event loop, together with a queue of blocking jobs for the main thread.
 
-    The jobs run in the order that they were added, and only while the main thread is in `wait`.
+    The jobs run in the order that they were added, except that urgent ones go first. They run only
+    while the main thread is in `wait`.
 
     Args:
         start_thread: Run the loop on a new background thread. If false, the caller must `run` it.
@@ -37,8 +58,9 @@ class EventLoop:
     """
 
     def __init__(self, start_thread: bool = True) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = _LoopWithFewWakeUps()
         self._jobs: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+        self._urgent_jobs: deque[Callable[[], Any]] = deque()
         if start_thread:
             threading.Thread(target=self.run, daemon=True).start()
 
@@ -59,7 +81,9 @@ class EventLoop:
 
         return asyncio.run_coroutine_threadsafe(run_in_this_loop(), self._loop)
 
-    def add_job(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    def add_job(
+        self, function: Callable[..., Result], *arguments: Any, is_urgent: bool = False
+    ) -> Future[Result]:
         """Queue the blocking call `function(*arguments)` for `wait`, and return its future."""
         outcome: Future[Result] = Future()
 
@@ -70,7 +94,10 @@ class EventLoop:
                 except Exception as error:
                     outcome.set_exception(error)
 
-        self._jobs.put(job)
+        if is_urgent:
+            self._urgent_jobs.append(job)
+        # For an urgent job, an empty one wakes `wait`.
+        self._jobs.put((lambda: None) if is_urgent else job)
         return outcome
 
     def wait(self, *futures: Future[Any]) -> None:
@@ -82,6 +109,8 @@ class EventLoop:
         while not any(future.done() for future in futures):
             with waiting():  # The futures have time limits of their own, so this is no stall.
                 job = jobs.get()
+            while self._urgent_jobs:
+                self._urgent_jobs.popleft()()
             job()
 
     def close(self) -> None:
@@ -89,12 +118,16 @@ class EventLoop:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
 
-async def on_main_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+async def on_main_thread(
+    function: Callable[..., Result], *arguments: Any, is_urgent: bool = False
+) -> Result:
     """Run the blocking call `function(*arguments)` on the main thread, and await its result.
 
     Other coroutines keep running meanwhile. The caller must have been started by an `EventLoop`.
+    An urgent call goes before the others that are waiting.
     """
-    return await asyncio.wrap_future(_current_loop.get().add_job(function, *arguments))
+    job = _current_loop.get().add_job(function, *arguments, is_urgent=is_urgent)
+    return await asyncio.wrap_future(job)
 
 
 async def run_concurrently(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:

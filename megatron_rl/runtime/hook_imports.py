@@ -1,6 +1,7 @@
 """Import the users' code that a config names: from a module, from a file, or given from Python."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import importlib.machinery
@@ -10,7 +11,7 @@ import operator
 import pickle
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -23,6 +24,34 @@ from megatron_rl.runtime.hooks import exits_as_failures, function_name_of
 _SITE_PACKAGES = sysconfig.get_path("purelib")
 
 
+class _Parcel:
+    """Functions that are sent to other processes in one pickle, and stay pickled until needed."""
+
+    def __init__(self, functions: list[Callable[..., Any]], names: str) -> None:
+        self._functions: list[Callable[..., Any]] | bytes = functions
+        self._names = names
+
+    def open(self) -> list[Callable[..., Any]]:
+        if isinstance(self._functions, bytes):
+            self._functions = list(pickle.loads(self._functions))
+        return self._functions
+
+    def __getstate__(self) -> dict[str, Any]:
+        if isinstance(self._functions, bytes):
+            return vars(self)
+        # Under multiprocessing's `spawn` the main script has this name, which workers lack.
+        if script := sys.modules.get("__mp_main__"):
+            cloudpickle.register_pickle_by_value(script)
+        try:
+            return vars(self) | {"_functions": cloudpickle.dumps(self._functions)}
+        except Exception as error:  # An object's `__reduce__` can raise anything.
+            raise UserError(
+                f"`{self._names}` runs in a separate process, and refers to something that "
+                f"cannot be sent there ({error}). Create that object inside the function, or put "
+                "the function in a file and name it as file.py:function"
+            ) from error
+
+
 class GivenFunction:
     """A function or a class that a Python script passed in place of a name.
 
@@ -31,30 +60,25 @@ class GivenFunction:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function: Callable[..., Any] | bytes = function
         unwrapped = getattr(function, "func", function)  # A `partial` has no module.
         self.name = f"{getattr(unwrapped, '__module__', None)}:{function_name_of(function)}"
+        self._parcel = _Parcel([function], self.name)
+        self._index = 0
 
     def load(self) -> Callable[..., Any]:
         """Return the function, unpickling it if it came from another process."""
-        if isinstance(self._function, bytes):
-            return pickle.loads(self._function)
-        return self._function
+        return self._parcel.open()[self._index]
 
-    def __getstate__(self) -> dict[str, Any]:
-        if isinstance(self._function, bytes):
-            return vars(self)
-        # Under multiprocessing's `spawn` the main script has this name, which workers lack.
-        if script := sys.modules.get("__mp_main__"):
-            cloudpickle.register_pickle_by_value(script)
-        try:
-            return vars(self) | {"_function": cloudpickle.dumps(self._function)}
-        except Exception as error:  # An object's `__reduce__` can raise anything.
-            raise UserError(
-                f"`{self.name}` runs in a separate process, and refers to something that "
-                f"cannot be sent there ({error}). Create that object inside the function, or put "
-                "the function in a file and name it as file.py:function"
-            ) from error
+    @staticmethod
+    def together(functions: Sequence["GivenFunction"]) -> list["GivenFunction"]:
+        """Return copies that share one pickle, and so keep sharing their globals and objects."""
+        names = "` or `".join(function.name for function in functions)
+        parcel = _Parcel([function.load() for function in functions], names)
+        copies = list(map(copy.copy, functions))
+        for index, function in enumerate(copies):
+            function._parcel = parcel
+            function._index = index
+        return copies
 
 
 class HookSpec(NamedTuple):
@@ -110,6 +134,21 @@ class HookSpec(NamedTuple):
         defined = _public_definitions(module)
         hint = f"; it has {', '.join(defined)}" if defined else ""
         raise UserError(f"{description}: {location} has no function `{attribute}`{hint}")
+
+
+def module_of_file(name: str, file: str) -> ModuleType:
+    """Return this process's module for a file that another process has imported as `name`.
+
+    The name may differ here, because `_import_file` makes one up if a file's own is taken.
+    """
+    for module in [sys.modules.get(name), *sys.modules.values()]:
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == file:
+            return module
+    with contextlib.suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.origin == file:
+            return importlib.import_module(name)
+    return _import_file(Path(file), in_worker=True)
 
 
 def _public_definitions(module: ModuleType) -> list[str]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
+from megatron_rl.runtime.ending import is_lost_peer
 from megatron_rl.runtime.errors import CallFailed, RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -42,14 +43,16 @@ class FailureTracker:
     Args:
         hook: What messages call the hook, such as "the agent".
         unit: What the hook handles in one attempt: "response" or "episode".
+        task: The name of the hook's task, if the run has `tasks`.
     """
 
     PROMPTS_TO_GIVE_UP = 4
 
-    def __init__(self, hook: str, unit: str) -> None:
-        self._hook = hook
+    def __init__(self, hook: str, unit: str, task: str = "") -> None:
+        self._hook = hook + of_task(task)
         self._unit = unit
-        self._has_worked = False
+        # A task's first batch is often a single prompt, which says little about the hook.
+        self._is_trusted = bool(task)
         self._failed_prompts_in_a_row = 0
 
     def record(
@@ -65,22 +68,27 @@ class FailureTracker:
                 hard, so its failures never stop the run.
 
         Raises:
-            RunError: If every attempt failed, and either the hook has never worked or it has now
-                failed completely on `PROMPTS_TO_GIVE_UP` prompts in a row.
+            RunError: If every attempt failed, and either this is the first batch of a run without
+                `tasks`, or the hook has now failed on `PROMPTS_TO_GIVE_UP` prompts in a row.
         """
         if not held_out:
             if len(errors) == attempts:
                 self._failed_prompts_in_a_row += prompts
             else:
-                self._has_worked = True
+                self._is_trusted = True
                 self._failed_prompts_in_a_row = 0
-            if not self._has_worked or self._failed_prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
+            if not self._is_trusted or self._failed_prompts_in_a_row >= self.PROMPTS_TO_GIVE_UP:
                 raise RunError(f"{self._hook} failed on every {self._unit}:\n{errors[0]}")
         if errors:
             log.warning(
                 f"{self._hook} failed on {len(errors)} of {attempts} {self._unit}s, which stay "
                 f"unscored. The first error was:\n{errors[0]}"
             )
+
+
+def of_task(task: str) -> str:
+    """Return the words that follow a hook's name in a message, if its task has a name."""
+    return f" of the task `{task}`" if task else ""
 
 
 def metric_names(names: list[str]) -> list[str]:
@@ -171,7 +179,7 @@ class KeywordFunction:
     def reporting_failures(self, circumstance: str = "") -> Iterator[None]:
         """Turn an exception in the block into a `RunError` that names the user's function.
 
-        A `UserError` passes through unchanged.
+        A `UserError` passes through unchanged, and so does the loss of another rank.
 
         Args:
             circumstance: Text that follows "failed" in the message, with a leading space.
@@ -182,5 +190,7 @@ class KeywordFunction:
         except UserError:
             raise
         except Exception as error:
+            if is_lost_peer(error):
+                raise
             failure = error if isinstance(error, CallFailed) else CallFailed.from_exception(error)
             raise RunError(f"{self.description} failed{circumstance}:\n{failure}") from None

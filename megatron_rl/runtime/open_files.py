@@ -9,14 +9,18 @@ from megatron_rl.runtime.errors import UserError
 
 # Every rank connects to the job's store from its main thread and from its watchdog.
 STORE_CONNECTIONS_PER_RANK = 2
+# Every rank connects to rank 0 over gloo, for commands and for the writers of checkpoints.
+GLOO_CONNECTIONS_PER_RANK = 2
+# A process needs about this many files for other things, such as its listening sockets and logs.
+SPARE_FILES = 64
 
 
 def allow_connections_from(ranks: int) -> None:
     """Raise the limit on open files as far as allowed, so that a large job's ranks can connect.
 
-    A rank holds a socket to every other rank for gloo. The process that hosts the job's
-    `TCPStore` holds two more for each rank. That process is either rank 0 or the torchrun that
-    started it, so the limit of the parent process is raised too in the second case.
+    Rank 0 holds two sockets for each rank, and so does the process that hosts the job's `TCPStore`.
+    That process is either rank 0 too or the torchrun that started it, so the limit of the parent
+    process is raised as well in the second case.
 
     Args:
         ranks: The number of ranks in the job.
@@ -25,7 +29,10 @@ def allow_connections_from(ranks: int) -> None:
         UserError: If even the hard limit is too low for the store.
     """
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = STORE_CONNECTIONS_PER_RANK * ranks
+    torchrun_hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    connections = (STORE_CONNECTIONS_PER_RANK, GLOO_CONNECTIONS_PER_RANK)
+    files_per_rank = max(connections) if torchrun_hosts_store else sum(connections)
+    needed = files_per_rank * ranks + SPARE_FILES
     if hard_limit != resource.RLIM_INFINITY and hard_limit <= needed:
         raise UserError(
             f"{ranks} ranks need more than {needed} open files in one process, and `ulimit -Hn` "
@@ -33,7 +40,7 @@ def allow_connections_from(ranks: int) -> None:
         )
     with contextlib.suppress(ValueError):  # macOS reports a higher limit than it allows.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    if sys.platform == "linux" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    if sys.platform == "linux" and torchrun_hosts_store:
         with contextlib.suppress(OSError):
             _, hard_limit = resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE)
             resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -11,7 +12,8 @@ import numpy as np
 
 Result = TypeVar("Result")
 
-# `SeededCalls` gives this head start to a function that has not been seen to draw random numbers.
+# `SeededCalls` gives this head start to a plain function that has not been seen to draw random
+# numbers. Such an `async` function gets only the time until its first `await`.
 SHORT_HEAD_START_SECONDS = 0.001
 
 
@@ -60,19 +62,29 @@ class SeededCalls:
                 a busy machine may take long to start a thread.
         """
         start_times: list[float] = []
+        loop_thread = threading.get_ident()
         task = None
+
+        def on_start() -> None:
+            nonlocal head_start
+            if is_unlikely_to_draw and threading.get_ident() == loop_thread:
+                head_start = 0
+            start_times.append(time.monotonic())
+
         try:
             async with self._turn:
                 if self._last_function and _generator_state() != self._state_after_seeding:
                     self._has_drawn[self._last_function] = True
-                if self._has_drawn.get(function_name) is False:
+                is_unlikely_to_draw = self._has_drawn.get(function_name) is False
+                if is_unlikely_to_draw:
                     head_start = SHORT_HEAD_START_SECONDS
                 self._has_drawn.setdefault(function_name, False)
                 seed_hooks(seed)
                 self._last_function = function_name
                 self._state_after_seeding = _generator_state()
 
-                task = asyncio.create_task(call(lambda: start_times.append(time.monotonic())))
+                task = asyncio.create_task(call(on_start))
+                await asyncio.sleep(0)  # The task runs until its first `await`.
                 remaining = head_start
                 while remaining > 0 and not task.done():
                     await asyncio.wait([task], timeout=remaining)

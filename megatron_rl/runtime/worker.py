@@ -18,7 +18,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from typing import Any
 
 from megatron_rl.runtime import worker_main
@@ -86,7 +85,7 @@ class Worker:
             )
         self._finalizer = weakref.finalize(self, _kill_worker, self._process, self._stack_socket)
         self._calls = _OpenCalls(name, self._process, self._finalizer)
-        self._channel = Channel(Connection(channel_socket.detach()))
+        self._channel = Channel(channel_socket)
         self._channel.listen(self._calls.receive_reply, self._calls.fail_all)
         try:
             self._built = self.submit(build)
@@ -106,10 +105,7 @@ class Worker:
 
     def submit(self, method: Callable[..., Any], *arguments: Any) -> Future[Any]:
         """Start `method(object, *arguments)` in the worker, and return the future of its result."""
-        number = next(self._call_numbers)
-        outcome = self._calls.open(number)
-        self._channel.send(number, (method, arguments))
-        return outcome
+        return self._send_call(method, arguments, can_wait=False)
 
     def wait(self, *futures: Future[Any]) -> None:
         """Block until at least one of the futures is done."""
@@ -150,7 +146,7 @@ class Worker:
         await self.wait_for_start(timeout)
         try:
             async with async_deadline(timeout):
-                return await asyncio.wrap_future(self.submit(method, *arguments))
+                return await asyncio.wrap_future(self._send_call(method, arguments, can_wait=True))
         except TimeoutError:
             raise CallTimedOut(f"{self._name} was ended after {timeout:g} s") from None
 
@@ -186,6 +182,12 @@ class Worker:
     def close(self) -> None:
         """Kill the worker and all processes that it has started. Unfinished calls then fail."""
         self._finalizer()
+
+    def _send_call(self, method: Callable[..., Any], arguments: Any, can_wait: bool) -> Future[Any]:
+        number = next(self._call_numbers)
+        outcome = self._calls.open(number)
+        self._channel.send(number, (method, arguments), can_wait)
+        return outcome
 
     def _wait_at_most(self, future: Future[Any], seconds: float | None) -> bool:
         """Wait for a future, and return whether it finished in time."""

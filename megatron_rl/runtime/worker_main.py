@@ -11,11 +11,11 @@ import logging
 import os
 import pickle
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from logging.handlers import QueueHandler
-from multiprocessing.connection import Connection
 from typing import Any
 
 from megatron_rl.runtime.channel import Channel
@@ -49,7 +49,7 @@ def serve(channel_fd: int, stack_fd: int, only_async: bool) -> None:
     # A thread of users' code may crash. If a call waits for that thread, the call times out.
     exit_when_a_thread_crashes(only_ours=True)
     os.set_inheritable(channel_fd, False)
-    channel = Channel(Connection(channel_fd))
+    channel = Channel(socket.socket(fileno=channel_fd))
     logger = logging.getLogger("megatron_rl")
     logger.propagate = False
     logger.handlers = [_ForwardingHandler(channel)]
@@ -93,7 +93,7 @@ class _CallServer:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         try:
-            self._channel.send(number, (get_result(), None))
+            self._channel.send(number, (get_result(), None), can_wait=True)
         except (UserError, RunError) as error:
             self._channel.send(number, (None, error))
         except BaseException as error:

@@ -82,18 +82,20 @@ class PromptRows:
         source: A file, a folder, a dataset on the Hub, `builtin:destinations`, or rows in memory.
         split: "train" for a dataset's training split, or any other word for its held-out split.
         key: The name of the column that holds the prompt.
+        needs_prompts: Whether every row must have that column.
 
     Raises:
         UserError: The source is missing or malformed, or a row lacks the column `key`.
     """
 
-    def __init__(self, source: Source, split: str, key: str) -> None:
+    def __init__(self, source: Source, split: str, key: str, needs_prompts: bool = True) -> None:
         self.columns: dict[str, None] = {}
         """The keys of this dict are the names of all columns except the prompt's, in order."""
         self.gold: dict[str, GoldAnswers] = {}
         """This maps each column of correct answers, such as `answer`, to a summary of it."""
         self._name = str(source)
         self._key = key
+        self._needs_prompts = needs_prompts
         known = (key, *GOLD_COLUMNS, *CONTEXT_COLUMNS, "instruction", "input")
         self._known_columns = tuple(dict.fromkeys(known))
         # A batch is either Arrow data or a list of (fields, origin) pairs. The batches are in a
@@ -232,13 +234,14 @@ class PromptRows:
         """
         names = match_headings(fields, self._known_columns)
         if self._key not in fields:
-            if self._key not in names.values():
+            if self._key not in names.values() and self._needs_prompts:
                 raise UserError(
                     f"{origin}: no `{self._key}` among {', '.join(fields)}; "
                     "data.prompt_key names the column"
                 )
             # A file that capitalizes the prompt's heading probably capitalizes the others too.
-            fields = {name.lower(): cell for name, cell in fields.items()} | fields
+            if self._key in names.values():
+                fields = {name.lower(): cell for name, cell in fields.items()} | fields
         if not names:
             return fields
         return {name: fields[heading] for heading, name in names.items()} | fields

@@ -3,9 +3,9 @@
 import logging
 import math
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,29 @@ log = logging.getLogger(__name__)
 # Above this many rows, only a sample is tokenized at start-up, which keeps the start-up short.
 MAX_ROWS_TRIED_IN_FULL = 10_000
 ROWS_SAMPLED = 2_000
+# The tasks of a mix divide those numbers between them, but each samples about this many rows
+# or more.
+FEWEST_ROWS_SAMPLED = 20
+
+
+class OfferedTools(NamedTuple):
+    """The tools of `rollout.tools` and `rollout.environment_factory`, which prompts must list."""
+
+    schemas: Mapping[str | None, list[dict[str, Any]]]
+    """This has the tools' schemas for each environment's name. If rows pick none, that is None."""
+    has_environment: bool
+    """An environment's `reset` can give the prompt, so rows then need none."""
+
+    def for_row(self, row: Row) -> list[dict[str, Any]] | None:
+        """Return the schemas for a row's prompt, or None if its environment has no tools."""
+        name = None if None in self.schemas else row.fields.get("environment")
+        if not isinstance(name, str | None) or name not in self.schemas:
+            raise UserError(
+                f"{row.origin}: the column `environment` must name one of "
+                f"rollout.environment_factory ({', '.join(map(str, self.schemas))}), "
+                f"and is {name!r:.80}"
+            )
+        return self.schemas[name] or None
 
 
 @dataclass(frozen=True)
@@ -51,6 +74,8 @@ class Prompt:
     """The columns are the row's other fields, which reward functions and environments receive."""
     origin: str
     """The origin is the row's file and line, for messages."""
+    is_placeholder: bool = False
+    """This flag is set if the row has no prompt, so that an environment's `reset` must give it."""
 
 
 class Prompts:
@@ -61,7 +86,8 @@ class Prompts:
     error then. One that is found later is only left out, so that it cannot end a run.
 
     If all rows were tried, `len` and indices count only the prompts that fit in `max_tokens`.
-    Otherwise they count all rows. Iterating always skips the prompts that are left out.
+    Otherwise, and in a mix of tasks, they count all rows. A task's place in its data therefore
+    keeps its meaning when other tasks are added. Iterating skips the prompts that are left out.
 
     Args:
         source: A file, a folder, a dataset on the Hub, `builtin:destinations`, or rows in memory.
@@ -74,6 +100,10 @@ class Prompts:
             tools is extended to show them.
         taken_columns: The columns that an agent or an environment asks for by name, and so applies
             itself. A `system` or `history` among them is not also put into the prompt.
+        variables: A task's variables for the chat template. They override the tokenizer's, and a
+            row's own override them.
+        tasks: The number of entries in the run's `tasks`, which share the rows to be tried.
+        tools: The tools that the run itself offers. They replace a row's `tools` column.
 
     Raises:
         UserError: The source cannot be read, a row that was tried is malformed, or no prompt fits.
@@ -89,6 +119,9 @@ class Prompts:
         as_chats: bool = False,
         has_turns: bool = False,
         taken_columns: Collection[str] = (),
+        variables: Mapping[str, Any] | None = None,
+        tasks: int = 0,
+        tools: OfferedTools | None = None,
     ) -> None:
         self._name = str(source)
         self._config = config
@@ -97,7 +130,11 @@ class Prompts:
         self._as_chats = as_chats
         self._has_turns = has_turns
         self._taken_columns = taken_columns
-        self.rows = PromptRows(source, split, config.prompt_key)
+        self._variables = variables or {}
+        self._is_in_mix = tasks > 0
+        self._tools = tools
+        self._needs_prompts = not (tools and tools.has_environment)
+        self.rows = PromptRows(source, split, config.prompt_key, self._needs_prompts)
         """The rows are all of the source's rows, including those that are left out."""
         self.all_tried = False
         """This is true once every row has been tokenized, so that all long prompts are known."""
@@ -105,8 +142,10 @@ class Prompts:
         """The checksum of the tried prompts' ids lets a resumed run see that the data changed."""
         if not len(self.rows):
             raise UserError(f"{source} has no usable prompt: it is empty")
-        is_large = len(self.rows) > MAX_ROWS_TRIED_IN_FULL
-        self._try_rows(stride=math.ceil(len(self.rows) / ROWS_SAMPLED) if is_large else 1)
+        shares = max(tasks, 1)
+        sampled = max(ROWS_SAMPLED // shares, FEWEST_ROWS_SAMPLED) if tasks else ROWS_SAMPLED
+        is_large = len(self.rows) > MAX_ROWS_TRIED_IN_FULL // shares
+        self._try_rows(stride=math.ceil(len(self.rows) / sampled) if is_large else 1)
 
     def __len__(self) -> int:
         return len(self._usable_rows)
@@ -124,11 +163,18 @@ class Prompts:
             log.warning(f"leaving a prompt out: {error}")
             return None
 
+    @property
+    def may_skip(self) -> bool:
+        """Return whether `get` can return None."""
+        return not self.all_tried or len(self) > int(np.sum(self._lengths <= self._max_tokens))
+
     def longest(self) -> int:
         """Return the most tokens that a usable prompt can have.
 
-        This is the longest prompt's length if all rows were tokenized, and otherwise the limit.
+        This is the longest prompt's length, or the limit if there are too many rows to tokenize.
         """
+        if len(self.rows) <= MAX_ROWS_TRIED_IN_FULL:
+            self.try_all()  # A task in a mix has tried only its share of the rows.
         if not self.all_tried:
             return self._max_tokens
         return int(self._lengths[self._lengths <= self._max_tokens].max())
@@ -180,7 +226,7 @@ class Prompts:
         if count == tried:
             subject = f"all {count}" if self.all_tried else f"all {count} that were checked"
             raise UserError(f"{self._name} has no usable prompt: {subject} are over {limit} tokens")
-        if self.all_tried:
+        if self.all_tried and not self._is_in_mix:
             self._usable_rows = np.flatnonzero(~is_too_long)
         else:
             self._usable_rows = np.arange(len(self.rows))
@@ -203,18 +249,24 @@ class Prompts:
         row = self.rows[index]
         fields, origin = row
         check_no_media(row)
+        is_missing = not self._needs_prompts and fields.get(self._config.prompt_key) in (None, "")
+        if is_missing:
+            fields[self._config.prompt_key] = as_messages("")
         content = _pop_prompt(row, self._config.prompt_key)
         if content in ("", []):
             raise UserError(f"{origin}: the prompt is empty")
-        if _is_blank(content):
+        if self._needs_prompts and _is_blank(content):
             warn_once("a prompt, or its last message, is blank", origin)
         context = {name: cell for name, cell in fields.items() if name not in self._taken_columns}
         content = add_system_and_history(content, Row(context, origin))
         if self._config.system_prompt is not None:
             content = _add_system_prompt(content, self._config.system_prompt)
         options = chat_options(apply_enable_thinking(row), origin)
+        options = options._replace(variables={**self._variables, **options.variables})
+        if self._tools:
+            options = options._replace(tools=self._tools.for_row(row))
         ids = self._encode(content, options, origin)
-        return Prompt(content, np.array(ids, np.int32), options, fields, origin)
+        return Prompt(content, np.array(ids, np.int32), options, fields, origin, is_missing)
 
     def _encode(self, content: Any, options: ChatOptions, origin: str) -> list[int]:
         """Return the ids that the model will see for a prompt in its first turn."""
@@ -222,6 +274,11 @@ class Prompts:
             content = as_messages(content)
         if self._has_turns and is_chat(content):
             support = self._tokenizer.template.tool_support(options)
+            if self._tools and options.tools and not support.reads_calls:
+                raise UserError(
+                    f"{origin}: the model's chat template writes tool calls in no format that we "
+                    "can parse, so no tool would ever run. Use another template"
+                )
             content, options = support.prepare(content, options, origin)
         ids = self._tokenizer.encode_prompt(content, origin, options, self._max_tokens)
         if not ids:

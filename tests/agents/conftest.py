@@ -7,6 +7,7 @@ import socket
 from importlib.resources import files
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 
@@ -74,12 +75,12 @@ def agent_generator(tmp_path_factory):
         text = (files("trl") / "chat_templates" / f"{template}.jinja").read_text("utf-8")
         return Tokenizer(folder, {"chat_template": text})
 
-    def make(agent, template="qwen3", rewards=(), data=None, **rollout):
+    def make(agent, template="qwen3", rewards=(), data=None, context=CONTEXT, **rollout):
         rollout = {"agent": agent, "group_size": 2, "max_new_tokens": NEW_TOKENS} | rollout
         settings = {"rewards": list(rewards), "rollout": rollout, "data": data or {}}
         config = sampling_config(folder, prompts, folder, **settings)
         tokenizer = tokenizer_with(template)
-        return contextlib.closing(RolloutGenerator(config, tokenizer, CONTEXT)), tokenizer
+        return contextlib.closing(RolloutGenerator(config, tokenizer, context)), tokenizer
 
     return make
 
@@ -105,8 +106,9 @@ def play(agent_generator):
 def episode(agent_generator):
     """Return a context manager that opens an episode in which the test itself is the agent.
 
-    It yields an object with the episode's `url`, a real OpenAI `client`, the shortcut `ask`, the
-    `engine` and the `tokenizer`. After the block, that object also has the `trajectory`.
+    It yields an object with the episode's `url`, a real OpenAI `client`, the shortcut `ask`, a real
+    `anthropic` client, the `engine` and the `tokenizer`. After the block, that object also has the
+    `trajectory`. Both clients raise an error if a reply does not have the types of their API.
     """
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -121,6 +123,8 @@ def episode(agent_generator):
 
         # Building a client loads the system's certificates, so all episodes share one HTTP client.
         http_client = stack.enter_context(openai.DefaultHttpxClient())
+        anthropic_http_client = stack.enter_context(anthropic.DefaultHttpxClient())
+        settings = {"api_key": "any", "max_retries": 0, "_strict_response_validation": True}
 
         @contextlib.contextmanager
         def episode(*texts, template="qwen3", seconds=0):
@@ -129,18 +133,19 @@ def episode(agent_generator):
             engine = Speaker(tokenizer, texts, seconds)
             generator.use(engine)
             rollouts = loop.start(
-                generator.roll_out, first_prompts(generator), 1, 0.7, Seeds(0), STATE
+                generator.tasks[""].roll_out, first_prompts(generator), 1, 0.7, Seeds(0), STATE
             )
             with listener.accept()[0] as connection_to_agent:
                 url = connection_to_agent.recv(999).decode()
-                client = openai.OpenAI(
-                    base_url=url, api_key="any", max_retries=0, http_client=http_client
-                )
+                client = openai.OpenAI(base_url=url, http_client=http_client, **settings)
                 ask = functools.partial(
                     client.chat.completions.create, model="policy", messages=[chats.user("Hi")]
                 )
                 open_episode = SimpleNamespace(
                     url=url, client=client, ask=ask, engine=engine, tokenizer=tokenizer
+                )
+                open_episode.anthropic = anthropic.Anthropic(
+                    base_url=url, http_client=anthropic_http_client, **settings
                 )
                 yield open_episode
             open_episode.trajectory = rollouts.result(60).episodes[0][0]

@@ -149,6 +149,7 @@ def assert_children_are_killed(folder, count):
     "framework",
     [
         "openai",
+        pytest.param("anthropic", marks=pytest.mark.slow),
         pytest.param("agents_sdk", marks=pytest.mark.slow),
         pytest.param("langgraph", marks=pytest.mark.slow),
     ],

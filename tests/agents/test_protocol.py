@@ -205,7 +205,7 @@ REFUSED = {
     "presence_penalty": {"presence_penalty": -1},
     "repetition_penalty": {"extra_body": {"repetition_penalty": 1.1}},
     "guided_regex": {"extra_body": {"guided_regex": "a+"}},
-    "tool_choice": {"tools": [ADD], "tool_choice": "required"},
+    "tool_choice": {"tools": [ADD], "tool_choice": {"type": "allowed_tools"}},
     "response_format": {"response_format": {"type": "json_object"}},
     "chat_template": {"extra_body": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}},
     "max_tokens": {"max_tokens": 0},
@@ -260,8 +260,8 @@ def test_an_episodes_url_is_on_loopback_and_expires_with_the_episode(episode):
     with episode("Hello") as opened:
         (listed,) = opened.client.models.list()
         assert listed == opened.client.models.retrieve("policy")
-        with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
-            opened.client.responses.create(model="policy", input="Hi")
+        with pytest.raises(openai.NotFoundError, match="only POST chat/completions"):
+            opened.client.completions.create(model="policy", prompt="Hi")
         url = urlsplit(opened.url)
         earlier_path = urlsplit(earlier.url).path
         assert url.hostname == "127.0.0.1"
@@ -304,13 +304,14 @@ def test_identical_concurrent_requests_are_sampled_separately(episode):
     )
 
 
-def test_an_engine_failure_ends_the_run_even_if_the_agent_catches_the_error(episode):
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_engine_failure_ends_the_run_even_if_the_agent_catches_the_error(stream, episode):
     with (
         pytest.raises(RunError, match="no server is left"),
         episode("Hello", RunError("no server is left")) as opened,
         contextlib.suppress(openai.APIError),
     ):
-        [opened.ask(), opened.ask()]
+        [opened.ask(), list(opened.ask(stream=stream))]
 
 
 def test_a_template_that_ignores_tools_is_extended_to_list_them(caplog):

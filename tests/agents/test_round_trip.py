@@ -1,5 +1,6 @@
 """Check, for every family's template, that a parsed reply renders again as it was sampled."""
 
+import asyncio
 import json
 
 import pytest
@@ -10,10 +11,13 @@ from megatron_rl.chat.tokenizer import TooLong
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.config.prompts import GivenRows
 from megatron_rl.data.messages import ChatOptions
+from megatron_rl.data.sample import Trajectory
+from megatron_rl.rollout.agents.calls import Calls, CallSettings
+from megatron_rl.rollout.agents.replies import build_choice
 from megatron_rl.rollout.agents.requests import ChatRequest
-from megatron_rl.rollout.agents.responses import build_choice
 from megatron_rl.rollout.conversation import next_prompt, prepare_chat, read_reply
 from megatron_rl.runtime.errors import UserError, forget_warnings
+from megatron_rl.runtime.seeds import Seeds
 from tests.support import published
 from tests.support.chats import SYSTEM, assistant, user
 from tests.support.runs import sampling_config
@@ -38,7 +42,8 @@ def encode_request(tokenizer, messages, tools=(FIND,), **fields):
         json.dumps({"messages": messages, "tools": tools} | fields).encode()
     )
     options = request.chat_options({"enable_thinking": True})
-    shown, extended = prepare_chat(tokenizer, request.messages_for(False), options, "")
+    messages = request.messages_for(tokenizer.template.tool_support(options))
+    shown, extended = prepare_chat(tokenizer, messages, options, "")
     return request, options, tokenizer.encode_prompt(shown, "", extended)
 
 
@@ -114,6 +119,64 @@ def test_an_agent_gets_the_message_back_and_its_next_prompt_extends_the_sample(f
         if family not in REWRITES_THE_PROMPT:
             assert following.startswith(tokenizer.decode([*prompt, *sample.response_ids]))
     assert not [line for line in caplog.messages if "enable_thinking" not in line]
+
+
+def force_a_call(family, history, tool_choice):
+    """Answer a request with a model that finishes the call that its prompt has begun.
+
+    Returns:
+        The text that the endpoint added to the prompt, the sample, and the reply's message.
+    """
+    tokenizer = tokenizer_of(family)
+    request, _, _ = encode_request(tokenizer, history, tool_choice=tool_choice)
+    free_prompt = tokenizer.decode(encode_request(tokenizer, history)[2])
+    message = message_with_calls(ARGUMENTS[:1])
+    whole = encode_request(tokenizer, [*history, message, *results_of(message)])[2]
+    end = published.FAMILIES[family].after_call
+    written = tokenizer.decode(whole).rpartition("RESULT0")[0].rpartition(end)[0] + end
+
+    def opening_in(prompt_ids):
+        assert tokenizer.decode(prompt_ids).startswith(free_prompt)
+        return tokenizer.decode(prompt_ids).removeprefix(free_prompt)
+
+    async def generate(prompt_ids, seed, max_new_tokens, stop_strings):
+        opening = opening_in(prompt_ids).rpartition("</think>")[2].lstrip()
+        assert opening in written
+        return sampled(tokenizer, prompt_ids, written.rpartition(opening)[2])
+
+    async def answer():
+        policy = CallSettings(generate, tokenizer, 10_000, 1000, {"enable_thinking": True})
+        async with asyncio.TaskGroup() as tasks:
+            calls = Calls(policy, Seeds(0), Trajectory(), tasks)
+            with calls.open(request, b"", False) as call:
+                return await calls.deliver(call, request)
+
+    response = asyncio.run(answer())
+    (sample,) = response.samples
+    return opening_in(sample.prompt_ids), sample, response.choices[0]["message"]
+
+
+@pytest.mark.parametrize("family", published.FAMILIES)
+def test_a_forced_call_is_opened_in_the_prompt_and_the_next_prompt_extends_it(family):
+    tokenizer = tokenizer_of(family)
+    history = [user("Find it.")]
+    named = {"type": "function", "function": {"name": "find"}}
+    for tool_choice in ("required", named):
+        opening, sample, reply = force_a_call(family, history, tool_choice)
+        assert ("find" in opening) == (tool_choice == named)
+        assert "text" not in opening
+        assert names_and_arguments(reply) == [("find", json.dumps(ARGUMENTS[0]))]
+        assert (reply["content"], reply.get("reasoning")) == (None, None)
+        # The model is not left inside reasoning that the template has opened.
+        assert "<think>" not in tokenizer.decode(sample.prompt_ids).rpartition("</think>")[2]
+
+        history = [*history, reply, *results_of(reply)]
+        following = tokenizer.decode(encode_request(tokenizer, history)[2])
+        # The last two open the reasoning in the prompt, and leave it out later if it is empty.
+        if family not in REWRITES_THE_PROMPT | {"glm4_7", "qwen3_thinking_2507"}:
+            assert following.startswith(
+                tokenizer.decode(sample.prompt_ids) + tokenizer.decode(sample.response_ids)
+            )
 
 
 @pytest.mark.parametrize("family", published.FAMILIES)

@@ -169,6 +169,7 @@ def _refusal(config):
     return str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_has_only_what_is_trained_and_resumes_in_any_layout(
     tiny_model, rollout_file, tmp_path
 ):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import megatron_rl
 from megatron_rl.checkpoint.convert import convert
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.engine.verification.reference import load_reference
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.runtime.errors import UserError
 from tests.support import commands, models
@@ -125,6 +125,7 @@ def _through_stock_megatron(hf_folder, our_checkpoint, stock_checkpoint, tensor,
             return gpt(IDS, torch.arange(IDS.shape[1])[None], None)[..., : model.vocab]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tied", "tensor", "per_layer_keys"), [(True, 1, False), (False, 2, True)])
 def test_stock_megatron_loads_our_checkpoint_and_its_checkpoint_converts_back(
     tied, tensor, per_layer_keys, rollout_file, tmp_path

@@ -177,7 +177,7 @@ def test_a_real_config_passes_the_dry_run(name, world_size, layout, prompts, tmp
     models.tokenizer().save_pretrained(folder)
     servers = {"source": "sglang", "urls": ["http://localhost:1"]}
     config = sampling_config(folder, prompts, tmp_path, parallel=layout, rollout=servers)
-    first, *_, last = dry_run(config, world_size)
+    first, *_, last = dry_run(config, world_size, gpu_memory=141)
     text = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(text).num_parameters()

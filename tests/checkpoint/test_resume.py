@@ -8,19 +8,24 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 import megatron_rl
 from megatron_rl.checkpoint import atomic, torch_dist
-from megatron_rl.runtime.errors import UserError
+from megatron_rl.monitor.record import read_metrics as read_metrics_so_far
+from megatron_rl.runtime.errors import PeerError, RunError, UserError
+from tests.support.commands import wait_until
 from tests.support.compare import COST_METRIC_PREFIXES, assert_tensors_match
+from tests.support.outcomes import shared_errors
 from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import OPTIMIZER, file_config, read_metrics, read_weights, sampling_config
 from tests.support.steps import (
     after_step,
+    kill_this_rank,
     on_every_rank_after_step,
     saved_checkpoints,
     touch_stop_file,
@@ -194,20 +199,24 @@ def test_sampling_and_users_random_numbers_continue(tiny_model, tmp_path):
         assert first.read_text() == second.read_text()
 
 
-def _die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
 def _killed_while_saving_step_4(module, function, config):
+    """Kill the rank whose writer calls a function, once training has gone on to the next step."""
+
+    def die_after_step_5(*_):
+        wait_until(lambda: len(read_metrics_so_far(config.output_dir)) == 5)
+        kill_this_rank()
+
     def arm():
         if _is_last_rank() == (module == "torch_dist"):
-            setattr({"atomic": atomic, "torch_dist": torch_dist}[module], function, _die)
+            owner = {"atomic": atomic, "torch_dist": torch_dist}[module]
+            setattr(owner, function, die_after_step_5)
 
     with on_every_rank_after_step(4, arm):
         megatron_rl.train(config)
 
 
-@pytest.mark.parametrize("where", [("torch_dist", "_append"), ("atomic", "_flush")])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [("torch_dist", "_append"), ("atomic", "flush")])
 def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_usable(
     where, settings, unbroken_on_two_ranks
 ):
@@ -216,6 +225,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_usable(
     assert errors.count(None) == 1, "one rank is killed, and the other fails rather than wait"
     assert "step_2" in saved_checkpoints(resumed)
     assert "step_4" not in saved_checkpoints(resumed)
+    assert len(read_metrics(resumed.output_dir)) == 5
     train(2, resumed)
     assert_same_run(resumed, unbroken_on_two_ranks)
     assert saved_checkpoints(resumed) == ["step_5"]
@@ -229,11 +239,12 @@ def _killed_at_a_random_call(config, seed):
 
     def count_down(_frame, event, _argument):
         if event == "call" and next(calls_left) == 0:
-            _die()
+            kill_this_rank()
 
     def arm():
         if int(os.environ["RANK"]) == victim:
             sys.setprofile(count_down)
+            threading.setprofile(count_down)  # This reaches the threads that write checkpoints.
 
     try:
         with on_every_rank_after_step(1, arm):
@@ -242,6 +253,7 @@ def _killed_at_a_random_call(config, seed):
         sys.setprofile(None)
 
 
+@pytest.mark.slow
 def test_random_kills_on_two_ranks_resume_to_bit_identical_weights(tiny_model, prompts, tmp_path):
     changes = {
         "rewards": ["tests.support.hooks:noisy"],
@@ -268,7 +280,9 @@ def _full_disk_on_the_last_rank(step):
 
 def test_a_failed_write_ends_every_rank_and_loses_nothing(settings, unbroken_on_two_ranks):
     resumed = settings(checkpoint={"every": 2, "keep": 1})
-    for error in rank_errors(2, _train_until, 3, _full_disk_on_the_last_rank, resumed):
+    errors = rank_errors(2, _train_until, 3, _full_disk_on_the_last_rank, resumed)
+    assert list(map(type, errors)) == [PeerError, RunError]
+    for error in errors:
         assert "cannot write" in str(error)
         assert "step_4: File too large" in str(error)
     assert saved_checkpoints(resumed) == ["step_2"]
@@ -309,7 +323,7 @@ def test_a_run_with_only_damaged_checkpoints_refuses_to_start_over(settings):
     config = settings()
     run_ranks(1, _train_and_stop_after, 2, config)
     _flip_a_bit(config.output_dir / "checkpoints" / "step_2" / "__0_0.distcp")
-    for error in rank_errors(2, megatron_rl.train, config):
+    for error in shared_errors(2, config):
         assert "__0_0.distcp does not match its checksum" in str(error)
     assert (saved_checkpoints(config), len(read_metrics(config.output_dir))) == (["step_2"], 2)
 
@@ -318,7 +332,7 @@ def test_a_newer_format_is_refused_and_left_alone(settings, unbroken_on_two_rank
     config = settings(shutil.copytree(unbroken_on_two_ranks.output_dir, tmp_path / "run"))
     manifest = config.output_dir / "checkpoints" / "step_5" / "megatron_rl.json"
     manifest.write_text(manifest.read_text().replace('"format_version": 3', '"format_version": 4'))
-    (error,) = rank_errors(1, megatron_rl.train, config)
+    (error,) = shared_errors(1, config)
     assert "needs a newer megatron_rl" in str(error)
     assert saved_checkpoints(config) == ["step_4", "step_5"]
 

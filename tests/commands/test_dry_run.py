@@ -1,12 +1,16 @@
 """Tests of the dry run, which checks a config and estimates its memory without any weights."""
 
 import re
+import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import megatron_rl
 from megatron_rl.commands.dry_run import dry_run
 from tests.support import recipes
+from tests.support.commands import ROOT
 from tests.support.rollouts import write
 from tests.support.runs import file_config, sampling_config
 
@@ -74,7 +78,9 @@ def test_a_large_recipe_states_the_dry_runs_memory_estimate_and_uses_servers(nam
     estimate = recipes.dry_run_gigabytes(name, tmp_path)
     assert {part: float(size) for part, size in stated} == estimate
     assert estimate["in all"] < 0.85 * 80
-    assert recipes.load(name).uses_servers
+    config = recipes.load(name)
+    assert config.uses_servers
+    assert config.starts_servers or config.server.weight_sync == "collective"
 
 
 @pytest.mark.parametrize(
@@ -111,3 +117,73 @@ def test_a_dry_run_finds_the_longest_sample_of_a_rollout_file(weightless_model, 
         1,
     )
     assert "the longest sample can have 11 tokens, and a micro-batch 4,096" in lines
+
+
+SERVERS = {"source": "vllm", "urls": ["http://127.0.0.1:9"]}
+QWEN3_8B = ROOT / "tools" / "models" / "qwen3-8b"
+
+
+@pytest.mark.parametrize(
+    ("gpu_memory", "world_size", "words"),
+    [
+        (None, 1, "exceeds a GPU's 80 GB"),
+        (160, 1, "may leave too little of a GPU's 160 GB"),
+        (200, 1, None),
+        (None, 64, None),
+    ],
+)
+def test_a_dry_run_warns_and_does_not_pass_if_its_estimate_does_not_fit(
+    gpu_memory, world_size, words, tmp_path, caplog
+):
+    """On one rank, the weights, gradients and optimizer alone take 147 GB."""
+    path = write(tmp_path / "a.jsonl", [ROW])
+    settings = {"off_policy_correction": {}, "train": {"micro_batch_tokens": 1024}}
+    config = file_config(QWEN3_8B, path, tmp_path / "run", **settings)
+    last = list(dry_run(config, world_size, gpu_memory))[-1]
+    assert last.endswith("passed their checks") == (words is None)
+    assert ("passed" in last) == ("exceeds" not in last)
+    assert ("megatron-rl plan" in caplog.text) == (words is not None)
+    if words:
+        assert words in last
+        assert words in caplog.text
+
+
+def test_a_dry_run_takes_the_size_of_this_machines_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    gpu = SimpleNamespace(total_memory=24e9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    config = sampling_config(QWEN3_8B, "absent.jsonl", tmp_path, rollout=SERVERS)
+    assert "exceeds a GPU's 24 GB" in list(dry_run(config, 64))[-1]
+
+
+def test_a_dry_run_warns_of_a_model_that_the_embedded_engine_would_refuse(tmp_path):
+    config = sampling_config(QWEN3_8B, "absent.jsonl", tmp_path, parallel={"tensor": 8})
+    assert "the embedded engine would hold" in list(dry_run(config, 8, gpu_memory=48))[-1]
+
+
+def test_a_dry_run_on_a_config_json_alone_says_what_it_could_not_check(tmp_path):
+    text = write(tmp_path / "a.jsonl", [{"prompt": "1+1", "response": "2", "reward": 1}])
+    configs = (
+        sampling_config(QWEN3_8B, "absent.jsonl", tmp_path / "run", rollout=SERVERS),
+        file_config(QWEN3_8B, text, tmp_path / "run", off_policy_correction={}),
+    )
+    for config in configs:
+        *_, files, data, last = dry_run(config, 64, gpu_memory=141)
+        assert files.startswith("not checked: the weights and the tokenizer")
+        assert data.startswith("not checked without a tokenizer: the data")
+        assert last == "the config and the layout passed their checks"
+
+
+def test_a_dry_run_on_a_config_json_alone_still_refuses_what_needs_no_tokenizer(tmp_path):
+    config = sampling_config(QWEN3_8B, "absent.jsonl", tmp_path, rollout={"filters": ["mask"]})
+    with pytest.raises(megatron_rl.UserError, match="unknown filter"):
+        list(dry_run(config, 8))
+    with pytest.raises(megatron_rl.UserError, match="no rollout file found"):
+        list(dry_run(file_config(QWEN3_8B, "absent.jsonl", tmp_path), 8))
+
+
+def test_a_dry_run_refuses_weights_without_a_tokenizer(tiny_model, prompts, tmp_path):
+    ignore = shutil.ignore_patterns("tokenizer*")
+    model = shutil.copytree(tiny_model(), tmp_path / "model", ignore=ignore)
+    with pytest.raises(megatron_rl.UserError, match="text needs a tokenizer"):
+        list(dry_run(sampling_config(model, prompts, tmp_path / "run"), 1))

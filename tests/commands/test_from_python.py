@@ -127,17 +127,17 @@ def test_bad_arguments_raise_user_errors_that_name_the_mistake(tiny_model, tmp_p
 
 
 SPAWNED = """
-import multiprocessing
+import contextlib, multiprocessing
 from megatron_rl.config import Reward
-from megatron_rl.rollout.rewards import Rewards
+from megatron_rl.rollout.rewards import start_rewards
 
 def reward(completions):
     return [1] * len(completions)
 
 def rank():
-    rewards = Rewards([Reward.model_validate(reward)], 60)
-    assert rewards.functions[0].pool.first_worker.call(bool)
-    rewards.close()
+    with contextlib.ExitStack() as cleanup:
+        rewards = start_rewards({"": [Reward.model_validate(reward)]}, 60, cleanup)[""]
+        assert rewards.functions[0].pool.first_worker.call(bool)
 
 if __name__ == "__main__":
     process = multiprocessing.get_context("spawn").Process(target=rank)

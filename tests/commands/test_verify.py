@@ -8,7 +8,8 @@ import pytest
 from megatron_rl import Sample
 from megatron_rl.commands import verify as verify_module
 from megatron_rl.commands.verify import verify
-from megatron_rl.engine.verification.reference import load_reference, score
+from megatron_rl.engine.verification.reference import score
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import RunError
 from tests.support import algorithms, faults, models
@@ -40,6 +41,7 @@ def assert_verified_in_both_dtypes(output):
     assert "verified (bfloat16" in output
 
 
+@pytest.mark.slow
 def test_pipeline_and_expert_parallelism_together_pass_in_both_dtypes(tiny_model):
     layout = {"pipeline": 2, "expert": 2}
     config = verify_config(tiny_model("qwen3_moe_normed"), parallel=layout, model=BFLOAT16)
@@ -47,6 +49,7 @@ def test_pipeline_and_expert_parallelism_together_pass_in_both_dtypes(tiny_model
     assert_verified_in_both_dtypes(output)
 
 
+@pytest.mark.slow
 def test_every_kind_of_layer_and_of_two_rank_layout_passes_in_both_dtypes(tiny_model):
     tensor = {"tensor": 2}
     # Each case is a design, a layout, the LoRA settings, and whether the model is shrunk.

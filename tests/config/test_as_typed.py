@@ -94,10 +94,10 @@ def test_an_override_can_hold_an_unquoted_chat_template(load):
 
 
 def test_a_credential_that_was_not_saved_is_not_passed_on_as_its_placeholder(load):
-    config = load(MODEL + DATA, "rewards=[{judge: {headers: {Authorization: abc}}}]")
-    assert config.rewards[0].find({"judge": len}, "reward") is len
-    with pytest.raises(UserError, match="the reward judge has an option that is `<hidden>`"):
-        saved_and_loaded(config).rewards[0].find({"judge": len}, "reward")
+    config = load(MODEL + DATA, "rewards=[{grade: {headers: {Authorization: abc}}}]")
+    assert config.rewards[0].find({"grade": len}, "reward") is len
+    with pytest.raises(UserError, match="the reward grade has an option that is `<hidden>`"):
+        saved_and_loaded(config).rewards[0].find({"grade": len}, "reward")
 
 
 def test_a_saved_config_loads_as_it_was_saved_until_it_is_edited(load):

@@ -9,14 +9,18 @@ from megatron_rl import AdvantageConfig, Config, LossConfig, OffPolicyCorrection
 from megatron_rl.config.section import types_in
 from megatron_rl.config.settings import SETTINGS, is_section
 
+# These sections have the keys of a top-level section.
+REPEATED_SECTIONS = ("critic.optimizer.", "tasks.NAME.data.", "tasks.NAME.rollout.")
+
 
 def descriptions(section=Config, prefix=""):
     """Yield the dotted name and the description of every key and section."""
     for name, field in section.model_fields.items():
         yield prefix + name, " ".join((field.description or "").split())
-        if prefix + name != "critic.optimizer":  # Its keys are those of `optimizer`.
+        inner_prefix = "tasks.NAME." if name == "tasks" else f"{prefix}{name}."
+        if inner_prefix not in REPEATED_SECTIONS:
             for subsection in filter(is_section, types_in(field.annotation)):
-                yield from descriptions(subsection, f"{prefix}{name}.")
+                yield from descriptions(subsection, inner_prefix)
 
 
 def faults_of(key, description):
@@ -47,7 +51,7 @@ def choices_of(key):
 
 def test_every_key_and_section_is_described_in_whole_sentences():
     described = dict(descriptions())
-    assert set(described) == {key for key in SETTINGS if not key.startswith("critic.optimizer.")}
+    assert set(described) == {key for key in SETTINGS if not key.startswith(REPEATED_SECTIONS)}
     faults = [(key, fault) for key, text in described.items() for fault in faults_of(key, text)]
     assert faults == []
 

@@ -9,7 +9,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import megatron_rl
 from megatron_rl import Sample, UserError
-from megatron_rl.engine.verification.reference import load_reference, score
+from megatron_rl.engine.verification.reference import score
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.inference.embedded import decoder as decoding
 from megatron_rl.inference.embedded import sampling
 from megatron_rl.inference.embedded.blocks import Piece, blocks_of

@@ -58,3 +58,27 @@ def test_an_episode_stays_on_its_target_until_that_target_is_lost():
 def test_no_target_gets_more_requests_than_its_concurrency():
     assert route(new_episodes(5, 8), concurrency=3)[1] == 3
     assert route([Affinity(target="a") for _ in range(9)], concurrency=2) == ("a" * 9, 2)
+
+
+def test_a_probe_overtakes_the_requests_that_wait_for_its_server():
+    order = []
+
+    async def only_server():
+        return ["server"]
+
+    async def play():
+        router = Router(targets=4, concurrency=1)
+
+        async def hold(name, slot):
+            async with slot:
+                order.append(name)
+                await asyncio.sleep(0.01)
+
+        requests = [hold(number, router.acquire(Affinity(), only_server)) for number in range(4)]
+        running = asyncio.gather(*requests)
+        while not order:
+            await asyncio.sleep(0)
+        await asyncio.gather(running, hold("probe", router.next_slot("server")))
+
+    asyncio.run(play())
+    assert order == [0, 1, "probe", 2, 3]

@@ -11,12 +11,15 @@ from megatron_rl import UserError
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import ServerConfig
 from megatron_rl.inference.engine import Request
+from megatron_rl.inference.routing import Affinity
 from megatron_rl.inference.servers import roster
 from megatron_rl.inference.servers.dialects import DIALECTS, Vllm
 from megatron_rl.inference.servers.http import Server, ServerError, TransientError
+from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.teacher import TeacherServer
 from tests.support import stand_in
 from tests.support.models import EOS, OTHER_EOS
+from tests.support.runs import sampling_config
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +178,33 @@ def test_requests_stop_waiting_for_a_server_that_fails_every_health_check(
 
     with pytest.raises(ServerError, match=f"no server is left: .*{cause}"):
         asyncio.run(wait_for_a_usable_server())
+
+
+def test_a_request_that_a_weight_sync_has_paused_does_not_time_out(silent_url):
+    rollout = {"source": "sglang", "urls": [silent_url]}
+    settings = {"timeout": 0.1, "retries": 0}
+    config = sampling_config("model", "prompts.jsonl", "run", rollout=rollout, server=settings)
+
+    async def pause_for_longer_than_the_timeout():
+        pool = ServerPool(config, [silent_url], stand_in.KEYS)
+        servers = pool.roster()
+        (member,) = servers.members
+        member.label = servers.label
+        servers.mark_working(member)
+        request = asyncio.create_task(pool.generate(roster.HEALTH_CHECK, Affinity()))
+        while not member.adapter_users[None]:
+            await asyncio.sleep(0)
+        servers.set_state(member, roster.State.UPDATING)
+        for _ in range(3):  # The requests of the update itself still have their limit.
+            with pytest.raises(ServerError, match="no answer in"):
+                await DIALECTS["sglang"].pause(member.server)
+        assert member.adapter_users[None] == 1
+        servers.mark_working(member)
+        with pytest.raises(ServerError, match=r"generate failed: no answer in 0\.1 s"):
+            await request
+        await pool.close()
+
+    asyncio.run(pause_for_longer_than_the_timeout())
 
 
 def score_an_end_token(url, model, **settings):

@@ -21,6 +21,8 @@ from tests.support.ports import free_port
 from tests.support.ranks import rank_errors, run_ranks
 from tests.support.runs import read_metrics
 
+pytestmark = pytest.mark.slow
+
 
 def count_requests(url):
     """Return how many of a session's sampling requests a stand-in has had."""

@@ -1,6 +1,7 @@
 """Runs and weight syncs on stand-in servers: sharing the work, and refusing a wrong server."""
 
 import os
+import shutil
 from datetime import timedelta
 from unittest import mock
 
@@ -17,7 +18,7 @@ from tests.servers.training import train
 from tests.support import models, stand_in
 from tests.support.pool_session import run_session
 from tests.support.ranks import rank_errors, run_ranks
-from tests.support.runs import read_metrics, sampling_config
+from tests.support.runs import read_metrics, sampling_config, saved_rows
 
 
 @pytest.mark.parametrize(
@@ -171,3 +172,30 @@ def test_the_trainer_takes_sglangs_cumem_setting_before_nccl_reads_it(
     config = sampling_config("m", prompts, tmp_path, rollout=rollout, server={"weight_sync": sync})
     arguments = config, users_value, has_joined_before
     assert run_ranks(1, _cumem_when_the_job_is_joined, *arguments) == [expected]
+
+
+@pytest.mark.slow
+def test_a_mix_with_stale_rollouts_resumes_with_the_prompts_that_it_would_have_taken(served):
+    flat = {"rewards": ["tests.support.hooks:constant"], "data": {"skip_flat_passes": 1}}
+    tasks = {"noisy": {}, "flat": flat | {"rollout": {"max_new_tokens": 2}}}
+    whole = served(
+        "sglang",
+        {},
+        tasks=tasks,
+        rollout={"max_staleness": 2, "groups_per_step": 6},
+        train={"steps": 4},
+        checkpoint={"every": 2},
+    )
+    parts = whole.model_copy(update={"output_dir": whole.output_dir.with_name("parts")})
+    run_ranks(1, train, whole)
+    # This checkpoint was written while later steps' prompts had already been taken and scored.
+    shutil.copytree(whole.output_dir, parts.output_dir)
+    shutil.rmtree(parts.output_dir / "checkpoints" / "step_4")
+    shutil.rmtree(parts.output_dir / "rollouts")
+    run_ranks(1, train, parts)
+    for step in (3, 4):
+        groups = [[row["group_id"] for row in saved_rows(run, step)] for run in (whole, parts)]
+        assert groups[0] == groups[1]
+    steps = read_metrics(whole.output_dir)
+    assert [step["task/flat/groups"] for step in steps] == [3] * 4
+    assert max(step["staleness"] for step in steps) > 0

@@ -83,6 +83,7 @@ def test_staleness_is_bounded_and_each_prompt_is_trained_once_across_a_stop_and_
     assert steps[2]["staleness"] == steps[steps_before_failure]["staleness"] == 0
 
 
+@pytest.mark.slow
 def test_with_no_staleness_a_resume_equals_an_unbroken_run(served, tmp_path):
     settings = {"rewards": ["tests.support.hooks:share_of_letters"], "checkpoint": {"every": 9}}
     config = served("sglang", {}, {}, train={"steps": 4}, rollout={"group_size": 2}, **settings)

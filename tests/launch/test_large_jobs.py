@@ -1,5 +1,6 @@
 """Faults that appear only with many ranks, several nodes or a large model, at a small size."""
 
+import json
 import os
 import resource
 import sys
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import megatron_rl
 from megatron_rl import UserError
 from megatron_rl.orchestrator import exporter
+from megatron_rl.parallel import control as control_module
 from megatron_rl.parallel.watchdog import Watchdog
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.open_files import allow_connections_from
@@ -24,33 +26,33 @@ from tests.support.runs import file_config
 def _train_with_a_slow_disk(config, marker):
     """Train, and return for each weight sent whether rank 0 had reached its own last weight."""
     send = dist.send
-    write_model = exporter.write_model
+    write_adapter = exporter.write_adapter
     was_ready = []
 
     def delay_last_weight(weights):
         for name, tensor in weights:
-            if name == "model.layers.0.mlp.down_proj.weight":
+            if name == "model.layers.0.mlp.down_proj.lora_B":
                 time.sleep(0.3)
                 marker.touch()
             yield name, tensor
 
-    def recording_send(tensor, rank, group):
+    def recording_send(tensor, *arguments):
         if tensor.is_floating_point():
             was_ready.append(marker.exists())
-        send(tensor, rank, group)
+        send(tensor, *arguments)
 
     def write_slowly(folder, weights, *arguments):
-        write_model(folder, delay_last_weight(weights), *arguments)
+        write_adapter(folder, delay_last_weight(weights), *arguments)
 
     with (
         mock.patch.object(dist, "send", recording_send),
-        mock.patch.object(exporter, "write_model", write_slowly),
+        mock.patch.object(exporter, "write_adapter", write_slowly),
     ):
         megatron_rl.train(config)
     return was_ready
 
 
-def test_a_later_stage_sends_no_weights_while_rank_0_writes_earlier_ones(
+def test_a_later_stage_sends_no_lora_factors_while_rank_0_is_busy_with_earlier_ones(
     tiny_model, rollout_file, tmp_path
 ):
     """An early send would time out on GPUs, where it connects the ranks with a short timeout."""
@@ -58,6 +60,7 @@ def test_a_later_stage_sends_no_weights_while_rank_0_writes_earlier_ones(
         tiny_model(),
         rollout_file("single_turn"),
         tmp_path / "run",
+        model={"lora": {}},
         parallel={"pipeline": 2},
         train={"steps": 1},
     )
@@ -86,6 +89,37 @@ def test_too_low_a_hard_limit_on_open_files_is_reported():
     (error,) = rank_errors(1, _join_512_ranks_under_a_hard_limit)
     assert isinstance(error, UserError)
     assert "`ulimit -Hn` is 1024" in str(error)
+
+
+@pytest.mark.slow
+def test_the_control_plane_of_512_ranks_takes_steps_within_the_default_limit_on_open_files():
+    """Linux's default is a soft limit of 1,024 files and a hard limit of 4,096."""
+    program = sys.executable, "-m", "tests.launch.simulated_ranks", 512
+    limits = 'ulimit -Sn 1024; ulimit -Hn 4096; exec "$@"'
+    result = commands.run("sh", "-c", limits, "sh", *program, deadline=500)
+    seen = json.loads(result.stdout.splitlines()[-1])
+
+    # Each of the 64 replicas has 8 ranks, and was sent its number times that of the step.
+    assert seen["totals"] == [step * 8 * sum(range(64)) for step in (1, 2)]
+    assert seen["error"] == "rank 511 failed: its disk is full"
+    assert seen["ranks_with_heartbeats"] == 512
+    assert seen["neighbours"] == [(rank - 1) % 512 for rank in range(512)]
+    first, *others = seen["open_files"]
+    assert first < 1024
+    assert max(others) < 100
+
+
+def _train_with_connections_on_demand(config):
+    with mock.patch.object(control_module, "LARGEST_FULL_MESH", 0):
+        megatron_rl.train(config)
+
+
+def test_ranks_that_connect_on_demand_train_correctly(job):
+    """Large jobs connect like this."""
+    parallel = job.config.parallel.model_copy(update={"pipeline": 2})
+    config = job.config.model_copy(update={"parallel": parallel})
+    run_ranks(4, _train_with_connections_on_demand, config)
+    job.assert_matches_reference()
 
 
 PRINT_TORCHRUNS_LIMIT = """

@@ -101,6 +101,32 @@ def test_containers_mount_the_target_of_a_linked_output_folder(
     assert value_of("--container-mounts", started["server"]) == (mounts if server_image else None)
 
 
+def replace_programs(folder, **programs):
+    """Replace stand-ins of the `launch` fixture with lines of shell. scontrol logs each requeue."""
+    programs["scontrol"] = 'test "$1" = requeue && echo "requeued $2" >&2 || echo node0'
+    for name, line in programs.items():
+        (folder / "bin" / name).write_text(f"#!/bin/sh\n{line}")
+        (folder / "bin" / name).chmod(0o755)
+
+
+def test_a_job_whose_nodes_do_not_answer_is_requeued_a_bounded_number_of_times(launch, tmp_path):
+    replace_programs(tmp_path, srun="exit 1", squeue="echo RUNNING")
+    command = "bash", "launch/slurm.sbatch", "config.yaml", tmp_path / "run"
+    outputs = [launch(*command, MAX_RESTARTS="2", status=1)[0] for _ in range(3)]
+    assert ["requeued 7" in output for output in outputs] == [True, True, False]
+    assert not list((tmp_path / "run").iterdir())
+
+
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_the_time_limit_requeues_only_a_run_that_can_resume(has_checkpoint, launch, tmp_path):
+    run = tmp_path / "run"
+    (run / "checkpoints" / ("step_1" if has_checkpoint else "")).mkdir(parents=True)
+    (run / "metrics.jsonl").write_text("{}\n")
+    replace_programs(tmp_path, srun=f"kill -USR1 $PPID; until rm {run}/STOP; do sleep 0.05; done")
+    errors, _ = launch("bash", "launch/slurm.sbatch", "config.yaml", run)
+    assert ("requeued 7" in errors) == has_checkpoint
+
+
 @pytest.mark.parametrize(
     ("host", "bound"), [("node7", "node7"), ("debian", "0.0.0.0"), ("127.0.0.1", "127.0.0.1")]
 )
@@ -115,3 +141,19 @@ def test_vllm_does_not_start_without_a_key(launch):
     errors, started = launch(*command, VLLM_API_KEY="", status=2)
     assert "set VLLM_API_KEY" in errors
     assert not started
+
+
+def test_servers_can_start_from_another_model_than_the_trainer(launch, tmp_path):
+    _, started = launch(*WITH_SERVERS, tmp_path / "run", SERVER_MODEL="m-fp8")
+    assert "m-fp8" in started["server"]
+    assert "model.path=m" in started["other"]
+
+
+@pytest.mark.parametrize(
+    ("requeues", "text", "is_kept"), [("0", "", False), ("1", "time limit", False), ("1", "", True)]
+)
+def test_a_requeued_job_keeps_only_the_users_stop_file(requeues, text, is_kept, launch, tmp_path):
+    replace_programs(tmp_path, srun="exit 0")
+    (tmp_path / "STOP").write_text(text)
+    launch("bash", "launch/slurm.sbatch", "config.yaml", tmp_path, SLURM_RESTART_COUNT=requeues)
+    assert (tmp_path / "STOP").exists() == is_kept

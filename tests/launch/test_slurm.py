@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,85 @@ def test_the_sbatch_script_stops_on_a_signal_requeues_and_resumes(slurm, job, tm
     assert "resumed from" in log.read_text()
     assert log.read_text().count("on DP 2") == 2
     job.assert_matches_reference()
+
+
+class Submitted:
+    """A `ScriptedJob` that has been submitted to both nodes with `launch/slurm.sbatch`."""
+
+    def __init__(self, slurm, scripted, *plans, **variables):
+        self._slurm = slurm
+        self.log = scripted.folder / "job.log"
+        options = "--parsable", f"--output={self.log}", "--nodes=2"
+        script = "launch/slurm.sbatch", "config.yaml", scripted.folder
+        self.id = slurm("sbatch", *options, *script, **scripted.variables(*plans), **variables)
+
+    def field(self, name):
+        return self._slurm("squeue", "-h", "--states=all", "-j", self.id, "-O", name)
+
+    def wait_for(self, *states):
+        commands.wait_until(lambda: time.sleep(0.3) or self.field("State") in states)
+
+    def exit_status(self):
+        self.wait_for("COMPLETED", "FAILED")
+        return os.waitstatus_to_exitcode(int(self.field("exit_code")))
+
+
+@pytest.mark.parametrize(
+    ("last_action", "status", "message"),
+    [
+        ("mistake", 2, "error: a row has no prompt"),
+        ("fill the disk", 1, "error: the disk is full"),
+    ],
+)
+def test_a_job_restarts_after_a_loss_and_not_after_an_error(
+    last_action, status, message, slurm, scripted
+):
+    job = Submitted(slurm, scripted, ["die", "die"], ["die", last_action])
+    assert job.exit_status() == status
+    assert message in job.log.read_text()
+    assert [start["is_restart"] for start in scripted.starts(0)] == [False, True]
+    assert job.field("RestartCnt") == "0"
+
+
+def test_a_node_that_goes_down_counts_as_a_restart_and_preemption_does_not(slurm, scripted):
+    plan = ["die at a signal", "die at a signal", "die"]
+    job = Submitted(slurm, scripted, plan, plan, MAX_RESTARTS="1")
+    commands.wait_until(lambda: len(scripted.starts(0)) == len(scripted.starts(1)) == 1)
+    slurm("scontrol", "requeue", job.id)  # Preemption does the same to a job.
+    commands.wait_until(lambda: len(scripted.starts(0)) == len(scripted.starts(1)) == 2)
+    assert "restart 1" not in job.log.read_text()
+
+    slurm("scontrol", "update", "NodeName=127.0.0.2", "State=DOWN", "Reason=test")
+    try:
+        job.wait_for("PENDING")
+    finally:
+        slurm("scontrol", "update", "NodeName=127.0.0.2", "State=RESUME")
+    assert job.exit_status() == 75
+    assert "restart 1 of 1" in job.log.read_text()
+    assert "giving up after 1 restarts" in job.log.read_text()
+    assert len(scripted.starts(0)) == 3
+
+
+def test_a_cancelled_job_is_not_restarted(slurm, scripted):
+    job = Submitted(slurm, scripted, ["die at a signal"], ["die at a signal"])
+    commands.wait_until(lambda: scripted.starts(0) and scripted.starts(1))
+    slurm("scancel", job.id)
+    job.wait_for("CANCELLED")
+    assert "restart 1" not in job.log.read_text()
+    assert len(scripted.starts(0)) == 1
+
+
+def test_a_server_that_cannot_start_fails_the_job(slurm, scripted):
+    (scripted.folder / "vllm").write_text("#!/bin/sh\necho vllm is broken; exit 1")
+    (scripted.folder / "vllm").chmod(0o755)
+    log = scripted.folder / "job.log"
+    script = "launch/slurm_with_servers.sbatch", "config.yaml", scripted.folder
+    variables = {"SERVER": "vllm", "MODEL": "model", "SERVER_PORT": str(free_port())}
+    options = "--wait", "--nodes=2", f"--output={log}"
+    slurm("sbatch", *options, *script, status=2, **variables, **scripted.variables([]))
+    assert log.read_text().count("vllm is broken") == 1
+    assert "exited during its start-up" in log.read_text()
+    assert not scripted.starts()
 
 
 def test_plain_srun_trains_on_two_nodes(slurm, job):

@@ -8,7 +8,7 @@ import torch
 
 import megatron_rl as rl
 from megatron_rl.checkpoint.convert import convert
-from megatron_rl.engine.verification.reference import load_reference
+from megatron_rl.engine.verification.reference_model import load_reference
 from tests.support import commands
 from tests.support.compare import assert_tensors_match
 from tests.support.hooks import fails_on_second_group

@@ -6,7 +6,7 @@ Every advantage in these runs is 0, so that this loss is the only source of a gr
 import pytest
 import torch
 
-from megatron_rl.engine.verification.reference import load_reference
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.model.architecture import Architecture
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks

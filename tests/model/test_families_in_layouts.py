@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.engine.verification.reference import load_reference
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.families import FAMILIES
 from megatron_rl.model.layout import check_layout
@@ -123,6 +123,8 @@ def test_logprobs_gradients_and_the_export_match_transformers_on_one_rank(
     assert Architecture.read(tiny_model(design)).parameter_count == exported.num_parameters()
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group(name="families")
 @pytest.mark.parametrize("design", RUNS_BY_DESIGN)
 def test_every_gradient_is_transformers(design, checked_runs):
     """The responses of a group branch from one another, and one is a prefix of another."""
@@ -141,6 +143,8 @@ def test_two_updates_match_transformers_with_lora_in_the_other_layout(design, ma
     check_runs(4, *configs)
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group(name="families")
 def test_the_readme_table_shows_exactly_what_the_passing_runs_used(checked_runs):
     """A design whose test was skipped or deselected is trained and checked here instead."""
     families = {design: FAMILIES[models.DESIGNS[design][0]] for design in RUNS_BY_DESIGN}
@@ -165,6 +169,7 @@ CRITIC = {"advantage": {"estimator": "gae"}}
 REPLAY = {"rollout": {"replay_routing": True}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("design", "has_lora", "layout", "changes"),
     [

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import megatron_rl
-from megatron_rl.engine.verification.reference import load_reference, score
+from megatron_rl.engine.verification.reference import score
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.monitor.report import write_report
 from tests.support.ranks import run_ranks
 from tests.support.rollouts import TEMPERATURE, write

@@ -73,7 +73,7 @@ def test_sft_data_that_outgrows_the_full_check_keeps_its_numbering(
     monkeypatch.setattr(sft_trial, "MAX_GROUPS_TRIED", 6)
     feed, _ = open_feed(write_sft_rows(tmp_path / "a.jsonl", 6, {2}), **SFT)
     first = draw(feed, 3)
-    progress = {"data": feed.describe(), "data_cursor": first.end.cursor._asdict()}
+    progress = {"data": feed.describe(), **first.end.state.for_checkpoint()}
     resumed, _ = open_feed(write_sft_rows(tmp_path / "a.jsonl", 9, {2}), **SFT)
     resumed.resume(json.loads(json.dumps(progress)))
     assert row_numbers(first) + row_numbers(draw(resumed, 99)) == [1, 3, 4, 5, 6, 7, 8, 9]

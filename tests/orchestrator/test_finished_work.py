@@ -1,37 +1,31 @@
-"""Finished steps are saved whenever the ranks can, and nothing of the user's is written over."""
+"""Finished steps are saved whenever the ranks can, and a resume goes on from where they ended."""
 
 import json
-import logging
 import os
-import shutil
 import signal
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import yaml
-from safetensors.torch import load_file
 
-import megatron_rl
-from megatron_rl import UserError
+from megatron_rl.checkpoint.convert import convert
 from megatron_rl.config.training import CheckpointConfig
 from megatron_rl.model.distributed.network import Network
 from megatron_rl.monitor.record import read_metrics as read_metrics_so_far
-from megatron_rl.monitor.report import write_report
 from megatron_rl.orchestrator import save_schedule
-from megatron_rl.orchestrator.run_folder import claimed
 from megatron_rl.sources import prompts as prompts_module
+from tests.support.compare import assert_tensors_match
+from tests.support.outcomes import shared_errors, train, train_on_this_rank
 from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.rollouts import write
 from tests.support.runs import (
-    file_config,
     merge,
     read_metrics,
-    read_weights,
+    read_model_weights,
     sampling_config,
     saved_rows,
 )
-from tests.support.steps import after_step, saved_checkpoints, touch_stop_file
+from tests.support.steps import kill_this_rank, saved_checkpoints, touch_stop_file
 
 HOOKS = """
 import sys, time
@@ -61,16 +55,6 @@ def drops_odd_rows(group):
 
 
 @pytest.fixture
-def settings(tiny_model, rollout_file, tmp_path):
-    def make(**changes):
-        base = {"checkpoint": {"every": 50}, "train": {"steps": 2}}
-        inputs = tiny_model(), rollout_file("single_turn"), tmp_path / "run"
-        return file_config(*inputs, **merge(base, changes))
-
-    return make
-
-
-@pytest.fixture
 def sampled(tiny_model, prompts, tmp_path):
     (tmp_path / "user.py").write_text(HOOKS)
 
@@ -80,28 +64,6 @@ def sampled(tiny_model, prompts, tmp_path):
         return sampling_config(tiny_model(), path, tmp_path / name, **merge(base, named))
 
     return make
-
-
-@reuses_ranks
-def _train(config, step=None, action=None):
-    """Train, call `action(run)` after the given step, and return our warnings.
-
-    An action that damages its process must go through `rank_errors`, which starts new ranks.
-    """
-    warnings = []
-    handler = logging.Handler()
-    handler.emit = lambda record: warnings.append(record.getMessage())
-    logging.getLogger("megatron_rl").addHandler(handler)
-    try:
-        with after_step(step, action):
-            megatron_rl.train(config)
-    finally:
-        logging.getLogger("megatron_rl").removeHandler(handler)
-    return "\n".join(warnings)
-
-
-def train(config, *arguments):
-    return run_ranks(1, _train, config, *arguments)[0]
 
 
 def _hang_up(run):
@@ -134,7 +96,6 @@ def filtered(how):
         (2, {}, _close_the_output, None),
         (2, filtered("exits"), None, "SystemExit: 0"),
         (2, filtered("hangs"), None, r"time.sleep(600)" "\nthe filter `fails_at_step_4` was ended"),
-        (2, {"checkpoint": {"hf_every": 3}}, _block_the_export, "cannot write"),
         (1, {}, _run_out_of_memory, "its own words"),
         (
             2,
@@ -144,17 +105,32 @@ def filtered(how):
         ),
     ],
 )
-def test_healthy_ranks_save_the_finished_steps(ranks, changes, action, words, sampled):
-    config = sampled(**changes, train={"steps": 9})
-    for error in rank_errors(ranks, _train, config, action and 3, action):
+def test_healthy_ranks_save_the_finished_steps(ranks, changes, action, words, sampled, settings):
+    make_config = sampled if changes else settings  # A run that does not sample is much cheaper.
+    config = make_config(**changes, train={"steps": 9})
+    for error in rank_errors(ranks, train_on_this_rank, config, action and 3, action):
         assert error is None if words is None else words in str(error)
     assert saved_checkpoints(config) == ["step_3"]
     assert [step["step"] for step in read_metrics(config.output_dir)] == [1, 2, 3]
 
 
+def test_a_failed_export_saves_its_step_and_is_written_by_the_resume(settings):
+    config = settings(train={"steps": 4}, checkpoint={"hf_every": 3})
+    for error in shared_errors(2, config, 3, _block_the_export):
+        assert "cannot write" in str(error)
+    assert saved_checkpoints(config) == ["step_3"]
+    assert [step["step"] for step in read_metrics(config.output_dir)] == [1, 2, 3]
+
+    (config.output_dir / "hf_steps").unlink()
+    train(config)
+    convert(str(config.output_dir / "checkpoints" / "step_3"), config.output_dir / "saved", "hf")
+    exported = read_model_weights(config.output_dir / "hf_steps" / "step_3")
+    assert_tensors_match(exported, read_model_weights(config.output_dir / "saved"), "weights", 0)
+
+
 def test_a_step_that_is_half_applied_is_never_saved(settings):
     config = settings(train={"steps": 3, "minibatches": 2})
-    (error,) = rank_errors(1, _train, config, 1, _fail_in_the_second_update)
+    (error,) = rank_errors(1, train_on_this_rank, config, 1, _fail_in_the_second_update)
     assert isinstance(error, MemoryError)
     assert not (config.output_dir / "checkpoints").exists()
 
@@ -168,103 +144,6 @@ def _fail_in_the_second_update(run):
         return forward_backward(minibatch)
 
     run.engine.forward_backward = fail_after_the_first
-
-
-def _die(run):
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def test_a_second_run_is_refused_and_a_dead_runs_lock_is_not(settings):
-    config = settings(checkpoint={"every": 1}, train={"steps": 3})
-    with claimed(config.output_dir):
-        (error,) = rank_errors(1, _train, config)
-    assert isinstance(error, UserError)
-    assert f"another run is using {config.output_dir} (process {os.getpid()} on" in str(error)
-    assert rank_errors(1, _train, config, 2, _die) == [None]
-    train(config)
-    assert len(read_metrics(config.output_dir)) == 3
-
-
-def test_an_export_is_replaced_only_by_a_later_one_and_only_if_it_is_ours(settings, tmp_path):
-    run = tmp_path / "run"
-    norm = "model.norm.weight"
-    train(settings())
-    train(settings(train={"steps": 4}, checkpoint={"every": 0}))
-    newest = read_weights(run)[norm].clone()
-    assert not list(run.glob("hf.*"))
-
-    train(settings())  # finished at its checkpoint, which is older
-    assert "has a later step's weights" in train(settings(train={"steps": 3}))
-    assert read_weights(run)[norm].equal(newest)
-    assert (run / "hf_steps" / "step_3" / "model.safetensors").exists()
-
-    (run / "hf" / "README.md").write_text("my model card")
-    assert "may hold work of yours" in train(settings(train={"steps": 5}))
-    (kept,) = run.glob("hf.kept-*")
-    assert (kept / "README.md").read_text() == "my model card"
-
-    shutil.copy(run / "hf" / "model.safetensors", tmp_path / "step_5.safetensors")
-    (run / "hf" / "model.safetensors").write_text("tuned further")
-    train(settings(train={"steps": 5}))
-    assert (run / "hf" / "model.safetensors").read_text() == "tuned further"
-    shutil.rmtree(run / "hf")
-    train(settings(train={"steps": 5}))
-    assert read_weights(run)[norm].equal(load_file(tmp_path / "step_5.safetensors")[norm])
-    assert len(read_metrics(run)) == 5
-
-
-def test_an_export_of_the_first_release_stays_unless_a_later_step_is_saved(settings, tmp_path):
-    train(settings())
-    (tmp_path / "run" / ".exports.json").unlink()
-    train(settings())
-    assert not list((tmp_path / "run").glob("hf.*"))
-    first = read_weights(tmp_path / "run")["model.norm.weight"].clone()
-    train(settings(train={"steps": 9}), 4, touch_stop_file)
-    train(settings(train={"steps": 4}))
-    assert not read_weights(tmp_path / "run")["model.norm.weight"].equal(first)
-    assert len(list((tmp_path / "run").glob("hf.kept-*"))) == 1
-
-
-@pytest.mark.parametrize("inside", ["checkpoints/step_2", "hf"])
-def test_a_starting_model_inside_output_dir_is_never_pruned_or_replaced(inside, settings, tmp_path):
-    train(settings(optimizer={"lr": 0}))  # A resume must name the weights that the run began with.
-    model = tmp_path / "run" / inside
-    before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
-    (mine := tmp_path / "run" / "checkpoints" / "step_1").mkdir()
-    for steps in (4, 5):
-        changes = {"checkpoint": {"every": 1, "keep": 1}, "train": {"steps": steps}}
-        train(settings(model={"path": str(model)}, **changes))
-    assert {path: path.read_bytes() for path in before} == before
-    assert mine.exists()
-    assert not (mine.parent / "step_4").exists()
-
-
-def test_a_config_yaml_of_the_users_in_output_dir_is_not_overwritten(settings, tmp_path):
-    config = settings()
-    config.output_dir.mkdir()
-    text = "# my notes\n" + yaml.safe_dump({"output_dir": "."})
-    (config.output_dir / "config.yaml").write_text(text)
-    train(config)
-    assert (config.output_dir / "config.yaml").read_text() == text
-    assert megatron_rl.load_config(config.output_dir / "config.resolved.yaml") == config
-    assert write_report(config.output_dir).exists()
-
-
-@pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts/step_1.jsonl"])
-def test_a_users_file_with_the_name_of_one_of_ours_is_not_overwritten(name, settings):
-    config = settings(rollout={"save": True})
-    (path := config.output_dir / name).parent.mkdir(parents=True)
-    path.write_text("mine")
-    for _ in range(2):
-        (error,) = rank_errors(1, _train, config)
-        assert f"{path} is not from a run in this folder" in str(error)
-    assert path.read_text() == "mine"
-
-
-def test_rollouts_are_not_saved_over_those_being_read(settings, tmp_path):
-    train(settings(rollout={"save": True}))
-    config = settings(rollout={"save": True, "path": str(tmp_path / "run" / "rollouts")})
-    assert "would write over rollout.path" in str(*rank_errors(1, _train, config))
 
 
 def rates(config):
@@ -324,7 +203,7 @@ def test_a_resume_warns_of_data_that_has_changed(sampled, tmp_path):
 @reuses_ranks
 def _train_trying_few(*arguments):
     with mock.patch.multiple(prompts_module, MAX_ROWS_TRIED_IN_FULL=3, ROWS_SAMPLED=3):
-        _train(*arguments)
+        train_on_this_rank(*arguments)
 
 
 def prompts_by_step(config):
@@ -374,20 +253,20 @@ def test_rows_that_are_appended_during_a_pass_are_each_trained_once(source, samp
     assert sum(map(len, by_step)) == len(set().union(*by_step)) == 104
 
 
-def _train_with_steps_of_four_minutes(config):
-    """Train on a clock that only the steps advance, and get killed after the 31st."""
-    clock = SimpleNamespace(monotonic=lambda: 240 * len(read_metrics_so_far(config.output_dir)))
+def _train_with_steps_of_eight_minutes(config):
+    """Train on a clock that only the steps advance, and get killed after the eighth."""
+    clock = SimpleNamespace(monotonic=lambda: 480 * len(read_metrics_so_far(config.output_dir)))
     with mock.patch.object(save_schedule, "time", clock):
-        _train(config, 31, _die)
+        train_on_this_rank(config, 8, kill_this_rank)
 
 
 def test_a_kill_loses_at_most_every_minutes_and_the_restart_says_so(settings):
-    config = settings(train={"steps": 32}, rollout={"groups_per_step": 1}, checkpoint={"keep": 9})
+    config = settings(train={"steps": 9}, rollout={"groups_per_step": 1}, checkpoint={"keep": 9})
     assert (config.checkpoint.every, config.checkpoint.every_minutes) == (50, 30)
-    assert rank_errors(1, _train_with_steps_of_four_minutes, config) == [None]
-    assert saved_checkpoints(config) == ["step_14", "step_21", "step_28", "step_7"]
+    assert rank_errors(1, _train_with_steps_of_eight_minutes, config) == [None]
+    assert saved_checkpoints(config) == ["step_3", "step_6"]
     warnings = train(config)
-    assert "reached step 31, but its newest checkpoint is of step 28: 3 steps were lost" in warnings
+    assert "reached step 8, but its newest checkpoint is of step 6: 2 steps were lost" in warnings
 
 
 @pytest.mark.parametrize("changes", [{"every": 0}, {"every_minutes": None}])
@@ -397,7 +276,13 @@ def test_saving_by_the_clock_can_be_turned_off(changes):
     assert save_schedule.SaveSchedule(CheckpointConfig(every_minutes=1e-12)).is_due(1)
 
 
+def test_a_save_by_the_clock_begins_early_enough_to_be_whole_in_time():
+    schedule = save_schedule.SaveSchedule(CheckpointConfig(every_minutes=30))
+    assert not schedule.is_due(1, write_seconds=20 * 60)
+    assert schedule.is_due(2, write_seconds=30 * 60)
+
+
 def test_a_restart_with_no_checkpoint_says_how_many_steps_were_lost(settings):
     config = settings(train={"steps": 3})
-    assert rank_errors(1, _train, config, 2, _die) == [None]
+    assert rank_errors(1, train_on_this_rank, config, 2, kill_this_rank) == [None]
     assert "reached step 2, but saved nothing: 2 steps were lost" in train(config)

@@ -18,17 +18,18 @@ import megatron_rl
 from megatron_rl import RunError
 from megatron_rl.checkpoint import torch_dist
 from megatron_rl.engine.learner import Learner
+from megatron_rl.engine.publishing.sharded_weights import ShardedWeights
 from megatron_rl.inference.embedded.decoder import Decoder
 from megatron_rl.model.distributed.network import Network
 from megatron_rl.monitor.record import RunRecord
 from megatron_rl.runtime import ending
-from megatron_rl.runtime.activity import ThreadActivity
+from megatron_rl.runtime.activity import ThreadActivity, note_progress
 from megatron_rl.runtime.background import Background
 from megatron_rl.runtime.time_limit import StallPolicy
 from tests.support import commands, stand_in
 from tests.support.commands import MEGATRON_RL, write_config
 from tests.support.ranks import rank_errors
-from tests.support.runs import merge, read_metrics, sampling_config
+from tests.support.runs import file_config, merge, read_metrics, sampling_config
 from tests.support.steps import on_every_rank_after_step, saved_checkpoints
 
 STALL_SECONDS = 2
@@ -70,12 +71,16 @@ def slow_reward(completions):
 
 
 @pytest.fixture
-def make_config(tiny_model, prompts, tmp_path):
+def make_config(tiny_model, prompts, rollout_file, tmp_path):
+    """Return a function that makes a run's config. A run that need not sample is much cheaper."""
     (tmp_path / "user.py").write_text(USERS_CODE)
 
-    def make(**changes):
+    def make(samples=True, **changes):
         base = {"train": {"stall_timeout": STALL_SECONDS}, "checkpoint": {"every": 50}}
-        return sampling_config(tiny_model(), prompts, tmp_path / "run", **merge(base, changes))
+        settings = merge(base, changes)
+        if samples:
+            return sampling_config(tiny_model(), prompts, tmp_path / "run", **settings)
+        return file_config(tiny_model(), rollout_file("single_turn"), tmp_path / "run", **settings)
 
     return make
 
@@ -124,20 +129,38 @@ def last_words(ranks, config, fault=None):
     return (config.output_dir.parent / "0.err").read_text()
 
 
-def _train_on_a_blocked_disk(config, rank):
-    _train_with_fault(config, (rank, os, "fsync", stuck_here))
+def keep_writing(*_):
+    """Stand for a long step, whose progress and writes must not hide a blocked checkpoint."""
+    with open(os.devnull, "wb", buffering=0) as file:
+        while True:
+            file.write(bytes(10**6))
+            time.sleep(0.02)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_blocked_fsync_in_a_save_ends_the_job_with_its_stack(ranks, make_config):
-    config = make_config(checkpoint={"every": 1})
-    assert not any(rank_errors(ranks, _train_on_a_blocked_disk, config, ranks - 1, deadline=90))
+def _train_on_a_blocked_disk(config, rank, has_long_step):
+    long_step = mock.patch.object(Learner, "policy_gradient", keep_writing)
+    with on_every_rank_after_step(1, long_step.start if has_long_step else lambda: None):
+        _train_with_fault(config, (rank, os, "fsync", stuck_here))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "has_long_step", "cause"),
+    [(1, True, "the write of a checkpoint has not moved"), (2, False, "no rank has moved")],
+)
+def test_a_blocked_fsync_in_a_save_ends_the_job_with_its_stack(
+    ranks, has_long_step, cause, make_config
+):
+    config = make_config(samples=False, checkpoint={"every": 1})
+    arguments = config, ranks - 1, has_long_step
+    assert not any(rank_errors(ranks, _train_on_a_blocked_disk, *arguments, deadline=90))
     said = (config.output_dir.parent / "0.err").read_text()
-    assert said.endswith(f"error: no rank has moved for {TIMED_OUT}\n")
-    assert re.search(rf"rank {ranks - 1} was last at:\n(  .*\n)*.*os.fsync", said)
+    assert said.endswith(f"error: {cause} for {TIMED_OUT}\n")
+    assert re.search(rf"writer of rank {ranks - 1} was last at:\n(  .*\n)*.*os.fsync", said)
     assert "step_1" not in saved_checkpoints(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause", "is_saved"),
     [
@@ -149,7 +172,7 @@ def test_a_blocked_fsync_in_a_save_ends_the_job_with_its_stack(ranks, make_confi
     ids=["frozen rank", "training pass", "decoder", "writing metrics"],
 )
 def test_a_rank_that_stands_still_is_named_with_its_stack(fault, cause, is_saved, make_config):
-    config = make_config()
+    config = make_config(samples=fault[1] is Decoder)
     said = last_words(2, config, fault)
     assert said.endswith(f"error: {cause} for {TIMED_OUT}\n")
     assert re.search(rf"rank {fault[0]} was last at:\n(  .*\n)*.*in {fault[-1].__name__}", said)
@@ -178,12 +201,35 @@ def _train_and_wake_up_during_the_rescue(config):
 
 
 def test_a_main_thread_that_wakes_up_during_the_rescue_cannot_change_the_weights(make_config):
-    config = make_config()
+    config = make_config(samples=False)
     assert rank_errors(1, _train_and_wake_up_during_the_rescue, config) == [None]
     assert saved_checkpoints(config) == ["step_1"]
     assert not (config.output_dir / "updated").exists()
 
 
+def _stall_during_a_slow_save(config):
+    """Rank 1 gets stuck in step 2, and the save of step 1 goes on for longer than the timeout."""
+    write_blocks = torch_dist.write_blocks
+
+    def write_slowly(*arguments):
+        for _ in range(20):
+            time.sleep(STALL_SECONDS / 10)
+            note_progress()
+        return write_blocks(*arguments)
+
+    torch_dist.write_blocks = write_slowly
+    _train_with_fault(config, (1, Learner, "policy_gradient", stuck_here))
+
+
+@pytest.mark.slow
+def test_a_stalled_job_completes_the_save_in_flight(make_config):
+    config = make_config(samples=False, checkpoint={"every": 1})
+    assert not any(rank_errors(2, _stall_during_a_slow_save, config, deadline=90))
+    assert "in stuck_here" in (config.output_dir.parent / "0.err").read_text()
+    assert saved_checkpoints(config) == ["step_1"]
+
+
+@pytest.mark.slow
 def test_a_filter_that_swallows_its_interruption_ends_the_job_after_a_save(make_config, tmp_path):
     config = make_config(rollout=stuck_filter(tmp_path, "retries"))
     said = last_words(2, config)
@@ -212,7 +258,7 @@ def test_a_filter_that_retries_for_ever_in_the_loaders_process_ends_the_job_afte
 
 @pytest.mark.parametrize("code", ["filter", "loss"])
 def test_users_code_that_computes_for_ever_is_interrupted(code, make_config, tmp_path):
-    changes = {"loss": {"policy": f"{tmp_path}/user.py:spinning_loss"}}
+    changes = {"samples": False, "loss": {"policy": f"{tmp_path}/user.py:spinning_loss"}}
     if code == "filter":
         rollout = stuck_filter(tmp_path, "backtracks") | {"hook_timeout": 1}
         changes = {"rollout": rollout, "train": {"stall_timeout": 60}}
@@ -222,6 +268,7 @@ def test_users_code_that_computes_for_ever_is_interrupted(code, make_config, tmp
     assert saved_checkpoints(config) == ["step_1"]
 
 
+@pytest.mark.slow
 def test_native_code_that_holds_the_gil_on_the_only_rank_ends_the_job(make_config, tmp_path):
     said = last_words(1, make_config(rollout=stuck_filter(tmp_path, "holds the GIL")))
     assert said.endswith(f"native code that holds the GIL for {TIMED_OUT}\n")
@@ -244,10 +291,14 @@ def _train_with_a_slow_disk(config):
 
 @pytest.mark.slow
 def test_neither_a_slow_reward_nor_a_slow_save_is_a_stall(make_config, tmp_path):
-    """The reward takes twice the timeout, and the save flushes a dozen files at a quarter each."""
-    config = make_config(train={"steps": 1}, rewards=[f"{tmp_path}/user.py:slow_reward"])
+    """The reward takes twice the timeout, and a save flushes a dozen files at a quarter each.
+
+    The first save runs during the second step's reward, and the run then waits for both saves.
+    """
+    rewards = [f"{tmp_path}/user.py:slow_reward"]
+    config = make_config(train={"steps": 2}, checkpoint={"every": 1}, rewards=rewards)
     assert rank_errors(2, _train_with_a_slow_disk, config) == [None, None]
-    assert saved_checkpoints(config) == ["step_1"]
+    assert saved_checkpoints(config) == ["step_1", "step_2"]
 
 
 @pytest.mark.parametrize(("program", "moves"), [("while True: pass", True), ("input()", False)])
@@ -287,20 +338,18 @@ def _train_with_a_broken_gather(config):
 
     if os.environ["RANK"] == "1":
         Network.gather = fail
+        ShardedWeights.read = fail
     megatron_rl.train(config)
 
 
 @pytest.mark.parametrize("source", ["embedded", "file"])
-def test_a_gather_that_fails_on_one_rank_ends_all_with_its_error(source, make_config, rollout_file):
-    """Make rank 1 fail while the weights are gathered on rank 0, and expect its error everywhere.
+def test_a_gather_that_fails_on_one_rank_ends_all_with_its_error(source, make_config):
+    """Make rank 1 fail while the weights are gathered, and expect its error everywhere.
 
     A run that samples first gathers them for the sampler. A run on a file does so for its export.
     """
-    changes = {"parallel": {"pipeline": 2}, "train": {"steps": 1}}
-    if source == "file":
-        rollout = {"source": "file", "path": str(rollout_file("single_turn"))}
-        changes |= {"rollout": rollout, "data": {"path": None}, "rewards": []}
-    for error in rank_errors(2, _train_with_a_broken_gather, make_config(**changes), deadline=60):
+    config = make_config(samples=source == "embedded", parallel={"pipeline": 2}, train={"steps": 1})
+    for error in rank_errors(2, _train_with_a_broken_gather, config, deadline=60):
         assert "the gather's own words" in str(error)
 
 

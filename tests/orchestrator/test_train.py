@@ -26,7 +26,7 @@ DOCUMENTED_METRICS = """
 step loss grad_norm lr reward_mean reward_std response_length_mean truncated_ratio trainable_tokens
 kept_tokens token_mask_ratio is_ratio_mean is_ratio_std is_ratio_min is_ratio_max entropy
 clip_ratio computed_tokens skipped_updates missing_rollout_logprobs unscored_trajectories
-time_rollout time_train time_weight_sync
+time_rollout time_train time_weight_sync time_checkpoint
 """
 
 

@@ -51,6 +51,7 @@ def test_the_users_setting_wins(variables):
     assert spin_count > 0
 
 
+@pytest.mark.slow
 def test_threads_spin_neither_in_the_command_nor_in_its_ranks(tiny_model, rollout_file, tmp_path):
     config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path / "run")
     path = write_config(config, tmp_path / "config.yaml")

@@ -6,7 +6,7 @@ import math
 import torch
 
 from megatron_rl.data.pack import GPU_BLOCK
-from tests.rehearsal import roofline
+from megatron_rl.engine import roofline
 from tests.rehearsal.operands import describe, device_tensors, tensor_bytes, total_bytes
 
 # The names in these tables have no trailing underscore, so they cover the in-place forms too.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tests.rehearsal import roofline
+from megatron_rl.engine import roofline
 
 # The two phases of a step's `Trace`. All once-a-step kernels share one row of the printed table.
 MICRO_BATCHES = "micro-batches"

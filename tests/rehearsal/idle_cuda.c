@@ -11,6 +11,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define MEMORY (80ul << 30)
 #define FIRST_ADDRESS (1ul << 56) /* beyond any host address */
@@ -36,6 +38,19 @@ static void *reserve(size_t size) {
   return (void *)__atomic_fetch_add(&next, (size | ((2 << 20) - 1)) + 1, __ATOMIC_RELAXED);
 }
 static int on_device(const void *address) { return (uintptr_t)address >= FIRST_ADDRESS; }
+
+/* An offloaded optimizer pins more memory than this machine may have, and its values do not
+ * matter here. So a large pinned block consists of views of one small piece of real memory. */
+#define PIECE (8ul << 20)
+static void *pin(size_t size) {
+  if (size <= PIECE) return calloc(size, 1);
+  static int file = -1;
+  if (file < 0 && ftruncate(file = memfd_create("pinned", MFD_CLOEXEC), PIECE)) abort();
+  char *block = mmap(NULL, size + PIECE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  for (size_t start = 0; start < size; start += PIECE)
+    mmap(block + start, PIECE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, file, 0);
+  return block;
+}
 
 /* Whatever the host reads back is zero. */
 static int copy(void *to, const void *from, size_t size) {
@@ -80,8 +95,7 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int _)
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *most) { *least = 0; ANSWER(most, -3) }
 cudaError_t cudaMemGetInfo(size_t *unused, size_t *all) { *unused = MEMORY; ANSWER(all, MEMORY) }
 cudaError_t cudaMalloc(void **address, size_t size) ANSWER(address, reserve(size))
-cudaError_t cudaHostAlloc(void **address, size_t size, unsigned _) ANSWER(address, calloc(size, 1))
-cudaError_t cudaFreeHost(void *address) { free(address); return 0; }
+cudaError_t cudaHostAlloc(void **address, size_t size, unsigned _) ANSWER(address, pin(size))
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind _, cudaStream_t __) { return copy(to, from, size); }
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind _) { return copy(to, from, size) + host_wait(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t _) { return host_wait(); }

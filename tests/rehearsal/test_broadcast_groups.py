@@ -23,9 +23,12 @@ def _open_sglangs_group(port):
     """Return the class of the group's backend, and the backend that the servers are told."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     pending = Sglang().open_group(Rendezvous("127.0.0.1", port, 1, "weights", 60))
-    pending.connect()
+    connected = pending.connect()
     (group,) = (group for group, name in _world.pg_names.items() if name == "weights")
-    return type(group._get_backend(torch.device("cuda"))).__name__, pending.invitation["backend"]
+    backend = type(group._get_backend(torch.device("cuda"))).__name__
+    connected.close()
+    assert "weights" not in _world.pg_names.values()
+    return backend, pending.invitation["backend"]
 
 
 def test_sglangs_group_uses_process_group_nccl_even_if_torch_defaults_to_nccl2(monkeypatch):
@@ -36,18 +39,19 @@ def test_sglangs_group_uses_process_group_nccl_even_if_torch_defaults_to_nccl2(m
 
 
 def _broadcast_to_vllm(library):
-    """Broadcast a tensor. Return the join request for vLLM, and the tensor's address."""
+    """Broadcast a tensor as two senders. Return vLLM's invitation, and the tensor's address."""
     # The real library has every function that we call, gives an id and explains its errors.
     real = nccl.Sender()
     assert any(real.unique_id)
     with pytest.raises(RuntimeError, match="ncclBroadcast failed with NCCL error: invalid argum"):
-        real.broadcast(torch.empty(1, device="cuda"))
+        real.broadcast(torch.empty(1, device="cuda"), 0)
 
     pending = Vllm().open_group(Rendezvous("unused", 0, 5, "weights", 60, library))
     group = pending.connect()
     tensor = torch.empty(3, 7, dtype=torch.bfloat16, device="cuda")
-    group.broadcast(tensor)
+    group.broadcast(tensor, 0)
     group.close()
+    Vllm().join_as_sender(pending.invitation, 2, library).broadcast(tensor, 1)
     return pending.invitation, tensor.data_ptr()
 
 
@@ -72,4 +76,7 @@ def test_the_handshake_with_vllm_follows_nccls_header(tmp_path, monkeypatch):
         "sum 1 float",
         f"broadcast 42 bytes at {address} from rank 0",
         "abort",
+        "join as rank 2 of 5",
+        "sum 1 float",
+        f"broadcast 42 bytes at {address} from rank 1",
     ]

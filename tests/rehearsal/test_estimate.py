@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from megatron_rl.engine import roofline
+from megatron_rl.engine.roofline import Kernel
 from megatron_rl.model.architecture import Architecture
-from tests.rehearsal import roofline, small_kernels
+from tests.rehearsal import small_kernels
 from tests.rehearsal.estimate import MICRO_BATCHES, ONCE_A_STEP, Estimate
 from tests.rehearsal.kernel_trace import Trace
 from tests.rehearsal.model_flops import rank_flops
-from tests.rehearsal.roofline import Kernel
 from tests.support import recipes
 from tests.support.ranks import run_ranks
 
@@ -123,7 +124,7 @@ def test_a_step_repeats_its_micro_batches_and_not_its_optimizer():
 
 
 def test_only_the_last_pipeline_stage_counts_the_output_layer():
-    config = recipes.load("qwen3_30b_a3b")
+    config = recipes.load("qwen3_30b_a3b", "parallel.tensor=2")
     model = Architecture.read(Path(config.model.path))
     pack = SimpleNamespace(lengths=np.array([100]), shared=np.array([0]), target_counts=60)
     first = rank_flops(config, model, range(24), [pack])

@@ -23,11 +23,20 @@ pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 # The host may wait in this module, because an all-to-all needs its split sizes on the host.
 DISPATCH = "megatron_rl.model.layers.dispatch:"
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
+# The MoE families without a recipe are rehearsed with tensor, pipeline and expert parallelism.
+MOE_LAYOUT = ("parallel={tensor: 2, pipeline: 2, expert: 8}", "optimizer.offload=false")
 # With these overrides, a very large model fits in the memory of the 30B recipe's GPUs.
-LOW_MEMORY = ("model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
-# The least estimated MFU on an H100, for the step benchmark and for recipes with no overrides.
+LOW_MEMORY = (*MOE_LAYOUT, "model.lora.rank=16", "parallel.recompute=full", "parallel.expert=64")
+# The 35B recipe recomputes, which lowers the MFU. This layout shows that of its kernels alone.
+NO_RECOMPUTATION = ("parallel={tensor: 2, expert: 8}",)
+# The least estimated MFU on an H100, for the step benchmark and by recipe and overrides.
 BENCHMARK_MFU = 0.50
-RECIPE_MFU = {"qwen3_8b": 0.50, "qwen3_30b_a3b": 0.35, "qwen3_5_35b_a3b": 0.35}
+RECIPE_MFU = {
+    ("qwen3_8b", ()): 0.50,
+    ("qwen3_30b_a3b", ()): 0.35,
+    ("qwen3_5_35b_a3b", NO_RECOMPUTATION): 0.35,
+    ("qwen3_235b_a22b", ()): 0.35,
+}
 
 
 def model_shape(name):
@@ -58,12 +67,25 @@ def rehearse_one_rank(configs, rank, world_size):
     return run_ranks(1, rehearsed_runs.rehearse_one_rank, *arguments, gpu=True, deadline=1400)[0]
 
 
-def estimated_mfu(step, repeats):
-    """Print the speed estimate of a traced step, and return its MFU."""
+def speed_estimate(step, repeats):
+    """Print the speed estimate of a traced step, and return it."""
     assert step.trace.unseen_launches == 0, "some kernels are missing from the estimate"
     estimate = Estimate(step.trace, step.model_flops, repeats)
     print(estimate.table(top=int(os.environ.get("TOP_KERNELS", 12))))
-    return estimate.mfu
+    return estimate
+
+
+def assert_plan_matches_rehearsal(recipe, rank, peak_gigabytes, traced_seconds):
+    """Check that the rehearsed layout is the first of the recipe's plan, and has its figures."""
+    first = recipes.first_planned_layout(recipe)
+    assert recipes.load(recipe, *first["overrides"]) == recipes.load(recipe)
+    parts = first["step_seconds_by_part"]
+    planned_seconds = parts["compute"] + parts["recomputation"]
+    print(f"plan: {first['memory_gb']:.1f} GB, and {planned_seconds:.1f} s in kernels")
+    if rank == 0:
+        assert peak_gigabytes == pytest.approx(first["memory_gb"], rel=0.1)
+    # The plan is for the slowest pipeline stage, which need not be the one that was rehearsed.
+    assert traced_seconds == pytest.approx(planned_seconds, rel=0.15)
 
 
 @pytest.mark.xdist_group("small")
@@ -86,7 +108,7 @@ def test_the_step_benchmark_reaches_its_estimated_mfu(tmp_path):
     reported_flops = metrics["tflops_per_rank"] * metrics["time_train"] * 1e12
     assert step.model_flops == pytest.approx(reported_flops)
     print(f"peak {step.peak_bytes / 1e9:.2f} GB")
-    assert estimated_mfu(step, repeats=4) >= BENCHMARK_MFU
+    assert speed_estimate(step, repeats=4).mfu >= BENCHMARK_MFU
 
 
 @pytest.mark.parametrize(
@@ -99,9 +121,12 @@ def test_the_step_benchmark_reaches_its_estimated_mfu(tmp_path):
         case("30B, last rank", "qwen3_30b_a3b", -1),
         case("9B, LoRA", "qwen3_5_9b_lora", 0),
         case("35B, first rank", "qwen3_5_35b_a3b", 0),
+        case("35B, TP, no recomputation", "qwen3_5_35b_a3b", 0, *NO_RECOMPUTATION),
+        case("235B, first rank", "qwen3_235b_a22b", 0),
+        case("128k context", "qwen3_30b_a3b_128k", 0),
         # The families that have no recipe, at their true sizes, in the dense or the MoE recipe.
         case("family: GLM", "qwen3_30b_a3b", 0, model_shape("glm-4.5-air"), *LOW_MEMORY),
-        case("family: gpt-oss", "qwen3_30b_a3b", 0, model_shape("gpt-oss-20b")),
+        case("family: gpt-oss", "qwen3_30b_a3b", 0, model_shape("gpt-oss-20b"), *MOE_LAYOUT),
         case("family: DeepSeek", "qwen3_30b_a3b", 0, model_shape("deepseek-v3"), *LOW_MEMORY),
         # In the warm-up, the first of 8 TP ranks has only the prompt, and so would compile no loss.
         case("family: Gemma", "qwen3_8b", -1, model_shape("gemma-3-27b-it"), "parallel.tensor=8"),
@@ -115,12 +140,13 @@ def test_a_recipes_memory_traffic_and_estimated_mfu(recipe, rank, overrides, tmp
     assert_no_stalls_after_warm_up(steps)
 
     longest = steps[1]
-    assert max(longest.trained_sizes) > config.train.micro_batch_tokens
+    longest_sample = config.data.max_prompt_tokens + config.rollout.max_new_tokens
+    assert max(longest.trained_sizes) == longest_sample
     peak = max(step.peak_bytes for step in steps) / 1e9
     estimate = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)["in all"]
     traffic = longest.tensor_parallel_bytes / len(longest.trained_sizes)
     print(f"peak {peak:.2f} GB, dry run {estimate} GB, TP {traffic / 1e9:.1f} GB a micro-batch")
-    mfu = estimated_mfu(longest, recipes.longest_step_repeats(config, gpus))
+    speed = speed_estimate(longest, recipes.longest_step_repeats(config, gpus))
     if rank == 0 or config.parallel.pipeline == 1:
         assert estimate == pytest.approx(peak, rel=0.1)
     else:  # The dry run reports only the pipeline stage that needs the most memory.
@@ -130,8 +156,10 @@ def test_a_recipes_memory_traffic_and_estimated_mfu(recipe, rank, overrides, tmp
         (stock,) = run_ranks(1, stock_megatron.tensor_parallel_bytes, *arguments, gpu=True)
         print(f"{traffic / stock:.4f} of stock Megatron's {stock / 1e9:.1f} GB")
         assert traffic == pytest.approx(stock, rel=0.01)
-    if recipe in RECIPE_MFU and not overrides:
-        assert mfu >= RECIPE_MFU[recipe]
+    if not overrides:
+        assert_plan_matches_rehearsal(recipe, rank, peak, speed.total.seconds)
+    if (recipe, overrides) in RECIPE_MFU:
+        assert speed.mfu >= RECIPE_MFU[recipe, overrides]
 
 
 @pytest.mark.xdist_group("small")

@@ -8,7 +8,7 @@ from collections import Counter
 import torch
 
 from megatron_rl.data.pack import GPU_BLOCK
-from tests.rehearsal import roofline
+from megatron_rl.engine import roofline
 from tests.rehearsal.operands import describe, tensor_bytes, total_bytes
 
 MEMORY_ACCESS = re.compile(r"tl\.(load|store|atomic_\w+)\((\w+)")

@@ -183,7 +183,7 @@ def test_a_result_that_is_not_a_list_with_one_score_per_response_is_refused(samp
     with sample.open({"own:returns_column": {}}, rows=rows_with("value", *values)) as generator:
         for index in range(len(values)):
             with pytest.raises(UserError, match=message):
-                asyncio.run(generator.sample({0: generator.prompts.get(index)}, STATE))
+                asyncio.run(generator.sample({0: generator.tasks[""].prompts.get(index)}, STATE))
 
 
 def test_nan_infinity_and_none_leave_a_response_unscored_with_a_warning(sample, caplog):

@@ -107,6 +107,7 @@ def test_a_slow_reward_gets_one_call_per_step_once_its_pace_is_known(sample, tak
         assert reward_metrics(second_step)["reward_retries"] == 0
 
 
+@pytest.mark.slow
 def test_a_slow_reward_gets_the_whole_step_even_if_the_probe_was_misleading(sample, take_calls):
     """The probe picks the third group, which takes no time. Each other group takes 0.48 s."""
     rows = rows_with("seconds", [0.12, 0.12, 0, 0.12])
@@ -245,6 +246,7 @@ def test_per_group_is_saved_with_the_config_and_is_not_passed_to_the_function():
     assert reward.model_dump(mode="json") == written
 
 
+@pytest.mark.slow
 def test_several_groups_in_a_row_that_hang_a_reward_do_not_cost_the_later_groups(
     sample, monkeypatch
 ):

@@ -62,7 +62,7 @@ def test_weighted_scores_are_summed_leaving_out_none(sample):
         "reward/spy/step": 7,
         "reward/waits": 1 / 3,
         **dict.fromkeys(["reward_failures", "reward_retries", "reward_not_finite"], 0),
-        **dict.fromkeys(["episode_failures", "episode_retries"], 0),
+        **dict.fromkeys(["unreadable_verdicts", "episode_failures", "episode_retries"], 0),
     }
 
 

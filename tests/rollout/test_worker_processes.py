@@ -31,7 +31,8 @@ def agent(base_url):
 
 async def main():
     config = RolloutConfig(agent=agent)
-    async with EpisodeProcesses(AgentHost, config.agent, config).open_episode(False) as episode:
+    processes = EpisodeProcesses(AgentHost, [config.agent], config)
+    async with processes.open_episode(0, False) as episode:
         await episode.ask(AgentHost.run, {"base_url": "http://127.0.0.1/v1"}, 0)
 
 asyncio.run(main())

@@ -9,6 +9,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 
 from megatron_rl import UserError
 from megatron_rl.inference.servers.dialects import ROUTES_FLAG, Vllm
+from megatron_rl.inference.servers.senders import Senders
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.distributed.gpt import TreeGPTModel
@@ -32,6 +34,7 @@ from tests.servers.training import (
     ratio_errors,
     train,
 )
+from tests.servers.wrong_weights import dropped_episodes, steps_that_say, train_for_warnings
 from tests.support import commands, models
 from tests.support.compare import assert_tensors_match
 from tests.support.pool_session import (
@@ -89,17 +92,17 @@ def test_every_step_is_on_policy_and_no_key_reaches_a_file_or_a_command_line(
 
 def _train_without_the_second_sync(config):
     with around_each_sync(lambda number, send: number == 2 or send()):
-        train(config)
+        return train_for_warnings(config)
 
 
 @on_real_servers
 @each_transport
-def test_a_step_is_off_policy_if_its_sync_is_left_out(sync, server, configure):
+def test_a_step_whose_sync_is_left_out_is_sampled_again(sync, server, configure):
     config = configure(sync)
-    run_ranks(1, _train_without_the_second_sync, config)
-    first, second, third = ratio_errors(config.output_dir)
-    assert max(first, third) < 1e-3
-    assert second > 1e-1
+    (warnings,) = run_ranks(1, _train_without_the_second_sync, config)
+    assert steps_that_say(f"{server.url} has wrong weights", warnings) == [2]
+    assert dropped_episodes(config) == [0, 8, 0]
+    assert_on_policy(config.output_dir)
 
 
 @on_real_servers
@@ -177,27 +180,33 @@ def test_a_missing_or_wrong_key_is_named_before_the_model_loads(server, configur
 def _die_between_buckets(session):
     """Kill this process in its second sync, when only some of the weights have gone out."""
 
-    def first_weights_then_die():
-        yield from itertools.islice(session.weights(1).items(), 4)
-        os.kill(os.getpid(), signal.SIGKILL)
-
     session.send(0)
-    session.sync.send(1, first_weights_then_die())
+    read = session.reader.read
+    numbers = itertools.count()
+
+    def read_some_then_die(wanted):
+        for block in read(wanted):
+            if next(numbers) == 4:
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield block
+
+    session.reader.read = read_some_then_die
+    session.send(1)
 
 
 def _die_within_a_broadcast(session):
     """Kill this process in its second sync, while the server waits for a bucket."""
-    send_bucket = session.sync._send_bucket
 
-    def die(_):
+    def die():
         time.sleep(1)  # This lets the request to receive the bucket reach the server first.
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def start_dying(*_):
+        Thread(target=die).start()
+
     session.send(0)
-    session.sync._send_bucket = lambda bucket, rendezvous, group: send_bucket(
-        bucket, rendezvous, group._replace(broadcast=die)
-    )
-    session.send(1)
+    with mock.patch.object(Senders, "start_broadcasting", start_dying):
+        session.send(1)
 
 
 def _send_and_check_two_versions(session):

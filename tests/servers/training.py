@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 
 import megatron_rl
-from megatron_rl.inference.servers import nccl, roster, weight_sync
-from megatron_rl.monitor.record import RunRecord
+from megatron_rl.inference.servers import broadcast, nccl, roster, senders, weight_sync
 from tests.support import stand_in
 from tests.support.ranks import reuses_ranks
 from tests.support.runs import merge, read_metrics, sampling_config
 from tests.support.stand_in_vllm import GlooSender
+from tests.support.steps import after_each_step as after_each_step_of_run
 
 # These are the smallest sizes that the real servers' CPU kernels accept.
 SIZES = {"hidden_size": 64, "head_dim": 64, "intermediate_size": 64}
@@ -45,7 +45,7 @@ def server_test_settings(variables=stand_in.KEYS):
     with (
         mock.patch.dict(os.environ, variables),
         mock.patch.object(nccl, "Sender", GlooSender),
-        mock.patch.object(weight_sync, "BUCKET_BYTES", 10_000),
+        mock.patch.object(senders, "BUCKET_BYTES", 10_000),
         mock.patch.multiple(roster, FIRST_PAUSE_SECONDS=0.05, POLL_SECONDS=0.1),
     ):
         yield
@@ -58,17 +58,9 @@ def train(config, variables=stand_in.KEYS):
         megatron_rl.train(config)
 
 
-@contextlib.contextmanager
 def after_each_step(callback):
-    """Have rank 0 call `callback(step)` as soon as it has written a step's metrics."""
-    append = RunRecord.append
-
-    def append_then_call(record, metrics):
-        append(record, metrics)
-        callback(int(metrics["step"]))
-
-    with mock.patch.object(RunRecord, "append", append_then_call):
-        yield
+    """Return the patch of `steps.after_each_step` for a callback that takes the step's number."""
+    return after_each_step_of_run(lambda run: callback(run.step))
 
 
 @contextlib.contextmanager
@@ -83,16 +75,20 @@ def around_each_sync(wrapper):
         return lambda *arguments: wrapper(next(numbers), lambda: send(*arguments))
 
     with contextlib.ExitStack() as patches:
-        for transport in (weight_sync.ThroughDisk, weight_sync.ByBroadcast):
+        for transport in (
+            weight_sync.ThroughDisk,
+            weight_sync.AdapterThroughDisk,
+            broadcast.ByBroadcast,
+        ):
             patches.enter_context(mock.patch.object(transport, "send", wrap(transport.send)))
         yield
 
 
 def ratio_errors(output_dir):
     """Return, for each step of a run, the largest distance from 1 of a token's importance ratio."""
-    steps = read_metrics(output_dir)
-    assert all(step["grad_norm"] > 0 for step in steps)
-    errors = [max(1 - step["is_ratio_min"], step["is_ratio_max"] - 1) for step in steps]
+    metrics = read_metrics(output_dir)
+    assert all(step["grad_norm"] > 0 for step in metrics)
+    errors = [max(1 - step["is_ratio_min"], step["is_ratio_max"] - 1) for step in metrics]
     print("worst ratio errors:", *(f"{error:.1e}" for error in errors))
     return errors
 

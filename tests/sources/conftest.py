@@ -5,30 +5,13 @@ import functools
 import pytest
 
 from megatron_rl.chat.tokenizer import Tokenizer
-from tests.support import chats, published
+from tests.support import chats
 
 
 @pytest.fixture(scope="session")
 def tiny_tokenizer(tiny_model):
     """Return the tiny model's tokenizer, which has one token for each character."""
     return Tokenizer(tiny_model())
-
-
-@pytest.fixture(scope="session")
-def small_tokenizers(tmp_path_factory):
-    """Return a function that loads a published chat template on a small tokenizer of some style.
-
-    That function returns Transformers' tokenizer, and a `Tokenizer` loaded from the same files.
-    """
-
-    @functools.cache
-    def load(template, style="byte_level"):
-        hf_tokenizer = published.tokenizer(template, style)
-        folder = tmp_path_factory.mktemp(template)
-        hf_tokenizer.save_pretrained(folder)
-        return hf_tokenizer, Tokenizer(folder)
-
-    return load
 
 
 @pytest.fixture(scope="session")

@@ -54,3 +54,20 @@ class Echo:
     def step(self, response):
         """Ask for another turn, with no reward."""
         return "Again.", 0.0, False
+
+
+class Twice:
+    """An environment that ends an episode after two turns, and answers the first with `reply`."""
+
+    def __init__(self, reply="Again"):
+        self._reply = reply
+        self._turns = 0
+
+    def reset(self, prompt):
+        """Return the row's prompt unchanged."""
+        return prompt
+
+    def step(self, response):
+        """Count the turn, and give no reward."""
+        self._turns += 1
+        return self._reply, 0, self._turns == 2

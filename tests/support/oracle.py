@@ -16,13 +16,13 @@ from megatron_rl.checkpoint.peft import initial_adapter
 from megatron_rl.config import Config
 from megatron_rl.engine.verification.reference import (
     Example,
-    load_reference,
     policy_backward,
     reduce,
     score,
     score_with_mask,
 )
 from megatron_rl.engine.verification.reference_adapter import ReferenceAdapter
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.engine.verification.routes import RoutingReplay, routes_from_samples
 from megatron_rl.model.architecture import Architecture
 from tests.support.oracle_advantages import (

@@ -8,6 +8,7 @@ import concurrent.futures
 import contextlib
 import functools
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,12 +19,16 @@ from safetensors.torch import load_file
 
 from megatron_rl import Sample
 from megatron_rl.checkpoint.source import ModelSource
-from megatron_rl.engine.verification.reference import load_reference, score
+from megatron_rl.engine.publishing.publisher import Publisher
+from megatron_rl.engine.verification.reference import score
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.routing import Affinity
 from megatron_rl.inference.servers.pool import ServerPool
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.inference.servers.weight_sync import weight_sync
+from megatron_rl.model.weights import Block
+from megatron_rl.parallel.commands import Commands
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.event_loop import EventLoop
 from tests.servers.training import server_test_settings
@@ -34,17 +39,37 @@ PROMPT = np.array([9, 8, 7])
 TOLERANCE = 1e-3
 
 
+class MadeUpWeights:
+    """A publisher's `WeightReader` for one rank, which reads from the dictionary `tensors`."""
+
+    dtype = torch.float32
+    adapted = ()
+
+    def held_elements(self, weights):
+        return Counter()
+
+    def read(self, wanted):
+        for weight in wanted[0]:
+            block = Block.empty(weight, self.dtype)
+            for name, region, view in block.pieces():
+                view.copy_(self.tensors[name][region])
+            yield block
+
+
 class Session:
     """A connection to the servers of `config.rollout.urls`. Use it inside a rank."""
 
-    def __init__(self, config, loop):
+    def __init__(self, config, loop, control):
         self.config = config
         self.pool = loop.start(ServerPool.connect, config, config.rollout.urls).result()
         self._loop = loop
         self._folder = Path(config.model.path)
         source = ModelSource(self._folder)
         updates = SimpleNamespace(submit=self.update)
-        self.sync = weight_sync(config, source, source.architecture(), None, updates)
+        model = source.architecture()
+        self.sync = weight_sync(config, source, model, None, updates)
+        self.reader = MadeUpWeights()
+        self.publisher = Publisher(source, model, self.reader, Commands(control))
         self._version = None
 
     def update(self, method, *arguments):
@@ -65,7 +90,8 @@ class Session:
     def send(self, version):
         """Send a version of the weights, and wait until the servers have taken it."""
         self._version = version
-        self.sync.send(version or 0, iter(self.weights(version).items()))
+        self.reader.tensors = self.weights(version)
+        self.sync.send(version or 0, self)
         self.sync.finish()
 
     def start_request(self, tokens, prompt=PROMPT, **changes):
@@ -105,8 +131,8 @@ class Session:
 
 def call_in_session(scenario, config, *arguments):
     """Inside a rank, connect to the servers and return `scenario(session, *arguments)`."""
-    with joined_job(), server_test_settings(), contextlib.closing(EventLoop()) as loop:
-        session = Session(config, loop)
+    with joined_job() as control, server_test_settings(), contextlib.closing(EventLoop()) as loop:
+        session = Session(config, loop, control)
         result = scenario(session, *arguments)
         loop.start(session.pool.close).result()
         return result

@@ -6,14 +6,13 @@ Each recipe's model is replaced by a folder of `tools/models`, which holds only 
 import itertools
 import json
 import re
-import shutil
 
 import numpy as np
 import yaml
 
 from megatron_rl import load_config
 from megatron_rl.commands.dry_run import dry_run
-from tests.support import models
+from megatron_rl.commands.plan import plan
 from tests.support.commands import ROOT
 from tests.support.rollouts import write
 
@@ -22,6 +21,8 @@ SHAPES = {
     "qwen3_30b_a3b": "qwen3-30b-a3b",
     "qwen3_5_9b_lora": "qwen3.5-9b",
     "qwen3_5_35b_a3b": "qwen3.5-35b-a3b",
+    "qwen3_235b_a22b": "qwen3-235b-a22b",
+    "qwen3_30b_a3b_128k": "qwen3-30b-a3b-thinking-2507",
 }
 
 
@@ -44,18 +45,15 @@ def load(name, *overrides):
 
 
 def dry_run_gigabytes(name, folder, *overrides):
-    """Return the dry run's memory estimate for a recipe, as gigabytes by the label of each line.
-
-    A small tokenizer and one prompt are written to `folder`, since the dry run reads both.
-    """
-    config = load(name, *overrides)
-    model = shutil.copytree(config.model.path, folder / "model")
-    models.tokenizer().save_pretrained(model)
-    prompts = write(folder / "prompts.jsonl", [{"prompt": "1+1", "answer": "2"}])
-    paths = f"model.path={model}", f"data.path={prompts}", f"output_dir={folder / 'run'}"
-    config = load(name, *overrides, *paths, "rewards=[exact_match]")
+    """Return the dry run's memory estimate for a recipe, as gigabytes by the label of each line."""
+    config = load(name, *overrides, f"output_dir={folder / 'run'}", "rewards=[exact_match]")
     lines = "\n".join(dry_run(config, trainer_gpus(name, *overrides)))
     return {part: float(size) for part, size in re.findall(r"^  (\D+?) +([\d.]+)", lines, re.M)}
+
+
+def first_planned_layout(name):
+    """Return the first layout that `plan` reports for a recipe, on the recipe's GPUs of 80 GB."""
+    return plan(load(name), trainer_gpus(name), gpu_memory=80)["layouts"][0]
 
 
 def on_synthetic_rollouts(config, world_size, folder):
@@ -72,11 +70,14 @@ def on_synthetic_rollouts(config, world_size, folder):
     prompt = config.data.max_prompt_tokens
     response = config.rollout.max_new_tokens
     budget = config.train.micro_batch_tokens
-    # Each data-parallel replica gets two groups of two samples, with these numbers of tokens.
+    # Each data-parallel replica gets groups of two samples, with these numbers of tokens.
+    count = _groups_per_replica(config)
+    short = (5, 3)
+    warm_up_prompt = min(prompt, budget // 8)
     steps = [
-        [(prompt, budget // 3), (prompt, budget // 4)],
-        [(prompt, response), (prompt, response)],
-        [(5, 3), (5, 3)],
+        [(warm_up_prompt, budget // 3), *[short] * (count - 2), (warm_up_prompt, budget // 4)],
+        [(prompt, response)] * count,
+        [short] * count,
     ]
     rng = np.random.default_rng(0)
     replicas = world_size // config.parallel.ranks_per_replica
@@ -100,7 +101,7 @@ def on_synthetic_rollouts(config, world_size, folder):
     settings["rollout"] = {
         "source": "file",
         "path": str(write(folder / "rollouts.jsonl", rows)),
-        "groups_per_step": 2 * replicas,
+        "groups_per_step": count * replicas,
     }
     settings["train"]["preflight"] = False  # The rehearsal's stand-in GPU computes no values.
     quiet = {"output_dir": folder, "checkpoint": {"every": 0}, "report": {"every": 0}}
@@ -111,7 +112,13 @@ def longest_step_repeats(config, world_size):
     """Return how many times larger a recipe's step is than a step of `on_synthetic_rollouts`."""
     replicas = world_size // config.parallel.ranks_per_replica
     samples_per_replica = config.rollout.groups_per_step * config.rollout.group_size / replicas
-    return samples_per_replica / 4
+    return samples_per_replica / (2 * _groups_per_replica(config))
+
+
+def _groups_per_replica(config):
+    """Return how many groups of two long samples fill the pipeline, so that its memory peaks."""
+    layout = config.parallel
+    return max(2, layout.pipeline if layout.virtual_pipeline > 1 else (layout.pipeline + 1) // 2)
 
 
 def two_equal_steps(folder, *overrides, groups, responses, prompt_tokens, response_tokens):

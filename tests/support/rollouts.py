@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from megatron_rl.data.sample import Sample
-from megatron_rl.engine.verification.reference import load_reference, score_with_mask
+from megatron_rl.engine.verification.reference import score_with_mask
+from megatron_rl.engine.verification.reference_model import load_reference
 from megatron_rl.model.architecture import Architecture
 from tests.support.models import VOCAB
 

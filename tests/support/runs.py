@@ -141,7 +141,9 @@ def read_weights(output_dir):
 
 def read_model_weights(folder):
     """Return the weights in a Hugging Face model folder by name, with stacked experts split up."""
-    return Architecture.read(folder).storage.views(load_file(folder / "model.safetensors"))
+    files = map(load_file, folder.glob("model*.safetensors"))
+    tensors = {name: tensor for file in files for name, tensor in file.items()}
+    return Architecture.read(folder).storage.views(tensors)
 
 
 @dataclass

@@ -51,7 +51,7 @@ def calling_episode():
 
 def first_prompts(generator, count=1):
     """Return the first training prompts by position, as `RolloutGenerator.sample` takes them."""
-    return {position: generator.prompts.get(position) for position in range(count)}
+    return {position: generator.tasks[""].prompts.get(position) for position in range(count)}
 
 
 class Sampling:

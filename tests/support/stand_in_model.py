@@ -35,6 +35,7 @@ class Model:
         self.folder = folder
         self.architecture = Architecture.read(folder)
         self.decoder = Decoder(self.architecture, torch.float32, torch.device("cpu"), 1e8)
+        self._fp8_halves = {}
         self.load(folder)
 
     def load(self, folder):
@@ -55,9 +56,20 @@ class Model:
     def load_tensors(self, weights):
         """Load pairs of a name and a tensor, and refuse an unknown name or a wrong shape."""
         try:
-            self.decoder.load(weights)
+            self.decoder.load(self._dequantized(weights))
         except (KeyError, RuntimeError) as error:
             raise Refusal(400, f"Failed to load weights: {error}") from error
+
+    def _dequantized(self, weights):
+        """Yield the tensors, each FP8 matrix only once its values and its scales have both come."""
+        for name, tensor in weights:
+            matrix = name.removesuffix("_scale_inv")
+            if matrix == name and tensor.dtype != torch.float8_e4m3fn:
+                yield name, tensor
+            elif (other := self._fp8_halves.pop(matrix, None)) is None:
+                self._fp8_halves[matrix] = tensor
+            else:
+                yield matrix, tensor.float() * other.float()  # A tiny matrix is a single block.
 
     def check(self, ids, limit, settings):
         """Refuse a bad prompt, and a request that leaves a default of the model in force."""

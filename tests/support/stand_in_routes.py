@@ -57,6 +57,7 @@ class Routes:
         self.most_running = 0
         self.held = 0
         self.prompts = []
+        self.received = []
 
     def health(self):
         return {}
@@ -75,8 +76,12 @@ class Routes:
         return {}
 
     def statistics(self):
-        """Return the peak of concurrent requests, how many were held, and all requests' prompts."""
-        return {"most_running": self.most_running, "held": self.held, "prompts": self.prompts}
+        """Return the peak of concurrent requests, how many were held, and all requests' prompts.
+
+        `received` lists the sender and the name of each tensor that came by broadcast.
+        """
+        names = "most_running", "held", "prompts", "received"
+        return {name: getattr(self, name) for name in names}
 
     def require_key(self, variable, authorization):
         """Refuse a request whose Authorization header lacks the key, if the server has that key."""
@@ -158,7 +163,7 @@ class Routes:
                 return ids, logprobs, "stop", spans
         return ids, logprobs, "length", spans
 
-    def receive(self, names, dtypes, shapes, broadcast):
+    def receive(self, names, dtypes, shapes, sender, broadcast):
         """Receive each listed tensor with the function `broadcast`, and load it into the model."""
         if not self.updating or self.faults.get("refuse_weights"):
             raise Refusal(400, "weights must come between the start and the end of an update")
@@ -169,4 +174,10 @@ class Routes:
                 broadcast(tensor)
             except RuntimeError as error:
                 raise Refusal(400, f"Failed to receive weights: {error}") from error
+            self.received.append((sender, name))
             self.model.load_tensors([(name, tensor)])
+
+
+def as_bytes(tensor):
+    """Return a view of a tensor's bytes. NCCL broadcasts any dtype, but gloo refuses FP8."""
+    return tensor.view(torch.uint8)

@@ -136,7 +136,7 @@ class Sglang(Routes):
             timeout=timedelta(seconds=60),
         )
         distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(world_size)}
-        self.group = {group_name: group}
+        self.group = (self.group or {}) | {group_name: group}
         return {"success": True, "message": "Succeeded to initialize custom process group."}
 
     def begin_weight_update(self):
@@ -148,8 +148,9 @@ class Sglang(Routes):
     def update_weights_from_distributed(
         self, names, dtypes, shapes, group_name, weight_version=None
     ):
+        group = self.group[group_name]
         self.receive(
-            names, dtypes, shapes, lambda tensor: dist.broadcast(tensor, 0, self.group[group_name])
+            names, dtypes, shapes, group_name, lambda tensor: dist.broadcast(tensor, 0, group)
         )
         self.label = weight_version or self.label
         return {"success": True, "message": "Success"}

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from tests.support.stand_in_model import LONGEST, Refusal
-from tests.support.stand_in_routes import Routes
+from tests.support.stand_in_routes import Routes, as_bytes
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -23,6 +23,12 @@ class Vllm(Routes):
 
     def version(self):
         return {"version": self.faults.get("version", "0.35.0")}
+
+    def server_info(self, config_format):
+        return {
+            "vllm_config": {"lora_config": None},
+            "vllm_env": {"VLLM_RELOAD_MODE": self.faults.get("reload_mode", "auto")},
+        }
 
     def v1_models(self):
         return {
@@ -99,7 +105,8 @@ class Vllm(Routes):
         listing = (update_info[name] for name in ("names", "dtype_names", "shapes"))
         # Keep the group alive. Replacing it would otherwise wait for an abandoned broadcast.
         group = self.group
-        self.receive(*listing, lambda tensor: group.broadcast(tensor, 0).wait())
+        src = update_info["src"]
+        self.receive(*listing, src, lambda tensor: group.broadcast(as_bytes(tensor), src).wait())
         return {"message": "Weights updated"}
 
     def finish_weight_update(self, weight_version=None):
@@ -113,15 +120,16 @@ class Vllm(Routes):
 class GlooSender:
     """A replacement for `nccl.Sender` that works on CPUs. Its unique id is its store's port."""
 
-    def __init__(self, library=None):
-        self.store = dist.TCPStore("127.0.0.1", 0, None, True, TIMEOUT, wait_for_workers=False)
+    def __init__(self, library=None, unique_id=None):
+        port = int(unique_id or 0)
+        self.store = dist.TCPStore("127.0.0.1", port, None, not port, TIMEOUT, False)
         self.unique_id = f"{self.store.port:128}".encode()
 
-    def connect(self, world_size):
-        self.group = dist.ProcessGroupGloo(self.store, 0, world_size)
+    def connect(self, world_size, rank):
+        self.group = dist.ProcessGroupGloo(self.store, rank, world_size)
 
-    def broadcast(self, tensor):
-        self.group.broadcast(tensor, 0).wait()
+    def broadcast(self, tensor, sender):
+        self.group.broadcast(as_bytes(tensor), sender).wait()
 
     def close(self):
         self.group = None

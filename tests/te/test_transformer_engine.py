@@ -49,7 +49,6 @@ CASES = {
         4,
         {"tensor": 2, "context": 2, "expert": 2, "recompute": "full"},
     ),
-    # This is the layout of configs/qwen3_30b_a3b.yaml, with two ranks in each dimension.
     "MoE on TP 2 x PP 2 x EP 2": ("qwen3_moe_normed", 8, {"tensor": 2, "pipeline": 2, "expert": 2}),
 }
 

@@ -38,6 +38,7 @@ def settings(tiny_model, rollout_file, tmp_path):
     return make
 
 
+@pytest.mark.slow
 def test_the_allowed_megatron_fields_do_not_change_the_result(settings):
     selective = {"recompute_granularity": "selective"}
     cases = [

@@ -167,5 +167,5 @@ def test_each_micro_batch_needs_only_a_fixed_few_collectives(
             logprobs=times,  # merges the slices of the vocabulary
             shard=sample_sums * times,  # sums over each sample
             sharding=1,  # sums the loss's denominator
-            control=2,  # gathers the metrics: their sizes, and then their bytes
+            control=4,  # gathers the metrics and broadcasts their total, each as a size and bytes
         )

@@ -96,6 +96,16 @@ def test_an_agent_learns_to_call_its_tool(tmp_path):
     assert_learns("agent", tmp_path, "train.steps=4")
 
 
+@pytest.mark.extra
+def test_a_mix_raises_the_held_out_reward_of_every_task(tmp_path):
+    steps = train("mix", tmp_path)
+    for task in ("destinations", "reviews", "calculator"):
+        initial = steps[0][f"eval/{task}/initial_reward_mean"]
+        final = steps[-1][f"eval/{task}/reward_mean"]
+        print(f"{task}: held-out reward {initial:.3f} to {final:.3f}")
+        assert final >= initial + 0.2
+
+
 @pytest.mark.parametrize("framework", ["agents_sdk", "langgraph"])
 def test_the_same_recipe_trains_an_agent_of_another_framework(framework, tmp_path):
     agent = f"rollout.agent=examples/agent/with_{framework}.py:solve"

@@ -95,6 +95,7 @@ def _train_and_record_state(config):
     return history, output.getvalue(), state
 
 
+@pytest.mark.slow
 def test_a_run_gives_the_same_results_with_and_without_the_check(
     tiny_model, rollout_file, tmp_path
 ):
@@ -153,6 +154,7 @@ def test_the_real_kernels_are_compiled_for_their_own_sizes(tiny_model, tmp_path)
     assert run_ranks(1, _is_dynamic_after, config) == [[False, False]]
 
 
+@pytest.mark.slow
 def test_sound_runs_pass(tiny_model, tmp_path):
     late_layer = {"rank": 1, "targets": r".*layers\.6\.mlp\.down_proj"}
     recomputed = {
@@ -245,6 +247,7 @@ def _refusals(config, planted):
     return messages
 
 
+@pytest.mark.slow
 def test_the_limits_of_bfloat16_catch_each_planted_fault(tiny_model, tmp_path):
     config = checked_config(tiny_model("mixtral"), tmp_path, model=BFLOAT16, parallel={"tensor": 2})
     messages = run_ranks(2, _refusals, config, faults.ALL)[0]

@@ -175,7 +175,9 @@ def endpoint(folder: Path, agents: int) -> harness.Measurement:
         )
         with contextlib.closing(RolloutGenerator(config, tokenizer, 8192)) as generator:
             generator.use(TimedEngine())
-            rollouts = await generator.sample({0: generator.prompts.get(0)}, SimpleNamespace())
+            rollouts = await generator.sample(
+                {0: generator.tasks[""].prompts.get(0)}, SimpleNamespace()
+            )
         (group,) = rollouts.groups
         overheads = harness.read_jsonl(folder / "overheads.jsonl")
         (folder / "overheads.jsonl").unlink()

@@ -8,6 +8,7 @@ servers of `timed_servers.py`, and compare the result with ideal scheduling.
 """
 
 import argparse
+import itertools
 import json
 import os
 import resource
@@ -59,7 +60,12 @@ def run_python(scratch: Path, *arguments: Any) -> str:
 
 
 def train(
-    scratch: Path, urls: list[str], rollout: dict[str, Any], steps: int, update_delay: float = 0
+    scratch: Path,
+    urls: list[str],
+    rollout: dict[str, Any],
+    steps: int,
+    update_delay: float = 0,
+    reward: dict[str, Any] | None = None,
 ) -> FinishedRun:
     """Train the tiny model on responses from mock servers, in a new process.
 
@@ -69,13 +75,15 @@ def train(
         rollout: Settings for the config's `rollout` section.
         steps: The number of training steps.
         update_delay: The seconds of sleep to add to each optimizer update.
+        reward: The run's reward. The default is the environment's, or else a response's length.
     """
     folder = Path(tempfile.mkdtemp(dir=scratch))
+    default_rewards = [] if "environment" in rollout else [f"{RUN_SCRIPT}:length"]
     config = {
         "output_dir": str(folder),
         "model": {"path": str(scratch / "model")},
         "data": {"path": "prompts.jsonl"},
-        "rewards": [] if "environment" in rollout else [f"{RUN_SCRIPT}:length"],
+        "rewards": [reward] if reward else default_rewards,
         "rollout": {"source": "vllm", "urls": urls} | rollout,
         "optimizer": {"lr": 1e-9},
         "train": {"steps": steps},
@@ -106,6 +114,40 @@ def uneven_turns(scratch: Path) -> str:
     return (
         f"{statistics.median(ratios):.2f} times the slowest episode "
         f"({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+
+
+def slow_judge(scratch: Path) -> str:
+    """Time steps of 32 groups of 8 responses of uneven length, with a judge that takes a second.
+
+    Returns:
+        A line with the time from one update to the next, as a multiple of the time of the step's
+        slowest response plus one verdict. It gives the median and the range of five steps, and
+        then how long judging went on after the last episode.
+    """
+    (scratch / "rubric.txt").write_text("Grade {response}.")
+    rollout = {"groups_per_step": 32, "group_size": 8, "max_new_tokens": 64}
+    timing = Timing(token_seconds=0.1, median_tokens=8, sigma=0.6)
+    with timed_servers.serving(2, timing) as servers:
+        sampler_url, judge_url = servers
+        judge = {"url": f"{judge_url}/v1", "model": "mock", "prompt": "rubric.txt"}
+        run = train(scratch, [sampler_url], rollout, steps=6, reward={"judge": judge})
+    if any(step["unscored_trajectories"] for step in run.steps):
+        sys.exit("the judge left responses unscored")
+
+    starts, ends, _ = np.array(servers[sampler_url].served).T
+    steps = list(itertools.pairwise(run.update_ends))  # The first step warms up.
+    slowest = np.array(
+        [(ends - starts)[(start < ends) & (ends < end)].max() for start, end in steps]
+    )
+    ideal = slowest + timed_servers.VERDICT_SECONDS
+    whole = np.diff(run.update_ends) / ideal
+    tails = [step["time_reward"] for step in run.steps[1:]]
+    return (
+        f"{np.median(whole):.2f} times the slowest episode plus one verdict "
+        f"({whole.min():.2f} to {whole.max():.2f}). "
+        f"The slowest episodes took {slowest.min():.1f} to {slowest.max():.1f} s, and the last "
+        f"verdict came {min(tails):.2f} to {max(tails):.2f} s after the last episode"
     )
 
 
@@ -225,7 +267,9 @@ def save_model_and_prompts(scratch: Path) -> None:
     (scratch / "prompts.jsonl").write_text('{"prompt": "abc"}\n' * 1536)
 
 
-PARTS = {part.__name__: part for part in (uneven_turns, overlap, many_episodes, quick_start)}
+PARTS = {
+    part.__name__: part for part in (uneven_turns, slow_judge, overlap, many_episodes, quick_start)
+}
 
 
 def main() -> None:

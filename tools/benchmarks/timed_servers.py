@@ -1,12 +1,14 @@
 """Mock vLLM servers for benchmarks of scheduling, which compute nothing and take a set time.
 
-They answer as if they served a model for which all tokens are equally likely.
+They answer as if they served a model for which all tokens are equally likely. They also serve as
+a judge, which takes `VERDICT_SECONDS` for each chat completion.
 """
 
 import asyncio
 import contextlib
 import math
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ VOCAB_SIZE = 32
 EOS = 0
 CONTEXT_LENGTH = 4096
 WEIGHT_LOAD_SECONDS = 0.05
+VERDICT_SECONDS = 1.0
 
 
 class Timing(NamedTuple):
@@ -60,8 +63,12 @@ class TimedServer:
         match request.path:
             case "/v1/completions":
                 reply = {"choices": [await self._complete(body)]}
+            case "/v1/chat/completions":
+                reply = {"choices": [await _judge(body["messages"][-1]["content"])]}
             case "/v1/models":
                 reply = {"data": [{"max_model_len": CONTEXT_LENGTH}]}
+            case "/weight_info":
+                reply = {"weight_version": self._weight_version}
             case "/update_weight_version":
                 self._weight_version = body["new_version"]
             case "/collective_rpc":
@@ -89,7 +96,7 @@ class TimedServer:
             while (remaining := end + self._total_pause - time.monotonic()) > 0:
                 await asyncio.sleep(remaining)
                 await self._unpaused.wait()
-            # The trainer's check of its servers at start-up has no stop tokens, and is not counted.
+            # The trainer's probes of its servers have no stop tokens, and are not counted.
             if body["stop_token_ids"]:
                 self.served.append((started, time.monotonic(), len(body["prompt"])))
         return {
@@ -98,6 +105,13 @@ class TimedServer:
             "logprobs": {"token_logprobs": [-math.log(VOCAB_SIZE)] * length},
             "weight_versions": [{"version": first_version}, {"version": self._weight_version}],
         }
+
+
+async def _judge(prompt: str) -> dict[str, Any]:
+    """Wait for the time of one verdict, and return a random score in the form that is asked for."""
+    await asyncio.sleep(VERDICT_SECONDS)
+    label = "".join(re.findall(r'"(Score \w+: )NUMBER"', prompt))
+    return {"message": {"content": f"{label}{random.Random(prompt).random():.2f}"}}
 
 
 @contextlib.contextmanager

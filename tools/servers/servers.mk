@@ -3,7 +3,7 @@
 SERVER_TOOLS := tools/servers
 SITE := lib/python3.12/site-packages
 
-.PHONY: test-servers test-vllm test-extra
+.PHONY: test-servers test-vllm test-extra test-coding-agents
 
 test-servers test-vllm test-extra: export OMP_NUM_THREADS := 1
 
@@ -15,9 +15,18 @@ test-servers: $(VENV)/installed .venv-sglang/installed
 test-vllm: $(VENV)/installed .venv-vllm/installed
 	$(call test_without_network,-m servers -k real_vllm tests/servers)
 
-# Run the learning runs and SGLang cases for which CI has no time.
-test-extra: $(VENV)/installed .venv-sglang/installed
+# Run the learning runs and SGLang cases for which CI has no time, and the coding agents.
+test-extra: $(VENV)/installed .venv-sglang/installed .venv-coding-agents/installed
 	$(call test_without_network,-m extra -k 'not real_vllm')
+
+# Play episodes of the real Codex and Claude Code programs. This needs npm.
+test-coding-agents: $(VENV)/installed .venv-coding-agents/installed
+	$(call test_without_network,-m extra tests/agents/test_coding_agents.py)
+
+.venv-coding-agents/installed:
+	npm install --prefix $(@D) --no-audit --no-fund --no-update-notifier \
+		@openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358
+	touch $@
 
 # Download the model, and then run pytest with the given options and no network but loopback.
 define test_without_network

@@ -29,13 +29,9 @@ from megatron_rl.engine.verification.criteria import (
     Criteria,
     Report,
 )
-from megatron_rl.engine.verification.reference import (
-    Example,
-    load_baseline,
-    load_reference,
-    policy_backward_by_sample,
-)
+from megatron_rl.engine.verification.reference import Example, policy_backward_by_sample
 from megatron_rl.engine.verification.reference_adapter import ReferenceAdapter
+from megatron_rl.engine.verification.reference_model import load_baseline, load_reference
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter
 

@@ -4,109 +4,17 @@ It runs a Transformers model in float64 on one sample at a time, with full logit
 packing, no collectives and none of the trainer's loss code.
 """
 
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from transformers import AutoModelForCausalLM
 
 from megatron_rl.config import Config, Hook, LossConfig, OffPolicyCorrection
 from megatron_rl.data.sample import Sample
 from megatron_rl.runtime.hooks import KeywordFunction
-
-
-def _load_transformers_model(folder: Path, dtype: torch.dtype) -> Any:
-    """Load a Transformers model with eager experts, which work in any dtype."""
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager", trust_remote_code=False
-    )
-    # Transformers gives the padding id's embedding no gradient, but that id may end every turn.
-    model.get_input_embeddings().padding_idx = None
-    for name, module in model.named_modules():
-        if name.endswith(".experts"):
-            module.forward = functools.partial(_with_unstacked_experts, module, module.forward)
-    return model
-
-
-def _with_unstacked_experts(
-    experts: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Run a layer's experts with each stacked parameter replaced by a tuple of its slices.
-
-    Transformers indexes the stack once for each expert, and the backward pass of every index
-    builds a gradient of the whole stack. That cost grows with the square of the number of experts.
-    """
-    slices = {name: stack.unbind() for name, stack in experts.named_parameters(recurse=False)}
-    vars(experts).update(slices)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        for name in slices:
-            del vars(experts)[name]
-
-
-def load_baseline(folder: Path, dtype: torch.dtype) -> Any:
-    """Load the model in `folder` with Transformers in `dtype`, to measure rounding error alone.
-
-    A bfloat16 matrix product adds in float32 and rounds once. The linear layers here do that
-    explicitly, because torch's own product is many times slower on a CPU without bfloat16
-    instructions.
-    """
-    model = _load_transformers_model(folder, dtype)
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.forward = functools.partial(_linear_in_float32, module)  # type: ignore[method-assign]
-    return model
-
-
-def _linear_in_float32(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    bias = None if layer.bias is None else layer.bias.float()
-    return F.linear(inputs.float(), layer.weight.float(), bias).to(inputs.dtype)
-
-
-def load_reference(folder: Path, rounded_to: torch.dtype = torch.float64) -> Any:
-    """Load a Transformers model that computes in float64, as the reference for checks.
-
-    Args:
-        folder: A Hugging Face model folder.
-        rounded_to: The weights are first rounded to this dtype, so that they equal those of a
-            model that is trained in it.
-    """
-    model = _load_transformers_model(folder, torch.float64)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(rounded_to).double()
-    # Transformers computes norms, routers and DeltaNet in float32, whatever the model's dtype.
-    for name, module in list(model.named_modules()):
-        kind = type(module).__name__
-        if kind.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            norm = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
-            norm.weight = module.weight
-            model.set_submodule(name, norm)
-        elif kind.endswith(("RMSNorm", "DeltaNet", "TopkRouter")):
-            module.forward = functools.partial(_in_float64, module.forward)
-    return model.eval()
-
-
-def _in_float64(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _Float64ForFloat32():
-        return forward(*args, **kwargs)
-
-
-class _Float64ForFloat32(TorchFunctionMode):
-    """A mode in which `.float()`, and a positional argument `torch.float32`, give float64."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.float:
-            return args[0].double()
-        widened = (torch.float64 if arg is torch.float32 else arg for arg in args)
-        return function(*widened, **kwargs or {})
 
 
 def score(model: Any, sample: Sample, temperature: float) -> tuple[Tensor, Tensor]:
@@ -292,7 +200,7 @@ def reduce(
     if reduction in ("sequence_mean", "prompt_mean"):
         means = [total / max(count, 1) for total, count in zip(sums, counts, strict=True)]
         return sum(means, zero) / sequences
-    return sum(sums, zero) / (sequences * config.rollout.max_new_tokens)
+    return sum(sums, zero) / (sequences * config.longest_response)
 
 
 def _token_losses(model: Any, example: Example, config: Config) -> Outcome:

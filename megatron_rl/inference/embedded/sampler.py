@@ -157,7 +157,9 @@ class RankDecoders(Commandable):
             try:
                 reply: object = decoder.advance(requests)
             except Exception as error:
-                reply = RunError(f"rank {self.control.rank} could not sample: {error!r}")
+                failure = RunError(f"rank {self.control.rank} could not sample: {error!r}")
+                failure.is_transient = True  # It is most likely a fault of that rank's GPU.
+                reply = failure
             self.control.send(reply, 0)
         decoder.clear()
 

@@ -1,8 +1,10 @@
 """The HTTP client of one inference server, and the errors into which it sorts failures."""
 
 import asyncio
+import contextlib
+import contextvars
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -14,10 +16,13 @@ from megatron_rl.runtime.errors import RunError, UserError
 # Like a 5xx status, these may pass. Proxies send 499 for a request that was cancelled.
 _TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, 499)
 _QUOTED_CHARACTERS = 500
+_is_pausable = contextvars.ContextVar("is_pausable", default=False)
 
 
 class ServerError(RunError):
     """A failure of an inference server to carry out a request."""
+
+    is_transient = True
 
 
 class TransientError(ServerError):
@@ -32,9 +37,24 @@ class RequestRefused(ServerError):
         status: The HTTP status of the reply.
     """
 
+    is_transient = False
+
     def __init__(self, message: str, status: int = HTTPStatus.BAD_REQUEST) -> None:
         super().__init__(message)
         self.status = status
+
+
+@contextlib.contextmanager
+def pausable_requests() -> Iterator[None]:
+    """Mark this task's requests in the block as ones that a paused server holds up.
+
+    Their time limits stand still while `Server.set_paused` says that the server is paused.
+    """
+    token = _is_pausable.set(True)
+    try:
+        yield
+    finally:
+        _is_pausable.reset(token)
 
 
 class Server:
@@ -51,6 +71,9 @@ class Server:
         self._secrets = secrets
         self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
+        self._is_paused = False
+        # Each open pausable request has its time limit here, with the seconds left at the pause.
+        self._pausable: dict[asyncio.Timeout, float] = {}
 
     async def request(
         self,
@@ -84,6 +107,21 @@ class Server:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise ServerError(f"{url} sent a reply in an unexpected form: {error!r}") from error
 
+    def set_paused(self, is_paused: bool) -> None:
+        """Stop the clocks of all pausable requests, or let them run on with the time they had."""
+        if is_paused == self._is_paused:
+            return
+        self._is_paused = is_paused
+        now = asyncio.get_running_loop().time()
+        for limit, seconds_left in self._pausable.items():
+            if limit.expired():
+                continue
+            if (deadline := limit.when()) is None:
+                limit.reschedule(now + seconds_left)
+            else:
+                self._pausable[limit] = deadline - now
+                limit.reschedule(None)
+
     async def disconnect(self) -> None:
         """Close all connections, so that open requests fail with `TransientError`.
 
@@ -93,6 +131,18 @@ class Server:
         self._session = None
         if session is not None:
             await session.close()
+
+    @contextlib.asynccontextmanager
+    async def _time_limit(self) -> AsyncIterator[None]:
+        is_pausable = _is_pausable.get()
+        seconds = None if is_pausable and self._is_paused else self._timeout
+        async with asyncio.timeout(seconds) as limit:
+            if is_pausable:
+                self._pausable[limit] = self._timeout
+            try:
+                yield
+            finally:
+                self._pausable.pop(limit, None)
 
     async def _send(self, key: Key, url: str, body: dict[str, Any] | None) -> Any:
         """Return the reply's decoded JSON or its text, or raise the error for its status."""
@@ -107,7 +157,7 @@ class Server:
         headers = key.headers(self._secrets)
         try:
             async with (
-                asyncio.timeout(self._timeout),
+                self._time_limit(),
                 self._session.request(method, url, json=body, headers=headers) as reply,
             ):
                 text = await reply.text(errors="replace")

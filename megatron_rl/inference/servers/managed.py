@@ -1,4 +1,4 @@
-"""Start and stop the inference servers that a run manages itself.
+"""Start, restart and stop the inference servers that a run manages itself.
 
 They listen on the loopback address, get fresh API keys, and end when the run ends or is killed.
 """
@@ -11,6 +11,7 @@ import secrets
 import shutil
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -55,11 +56,16 @@ CUMEM_AUTOMATIC = "-2"
 class _Server(NamedTuple):
     """A server that has been started."""
 
-    url: str
+    port: int
+    environment: dict[str, str]
     process: SupervisedProcess
     log: Path
     log_offset: int
     """The log is appended to, and this run's output starts at this byte."""
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
 
 class _CommandLine(NamedTuple):
@@ -111,6 +117,10 @@ class ManagedServers(contextlib.ExitStack):
         self._keys = DIALECTS[config.rollout.source].keys
         self.secrets = {key.variable: secrets.token_hex(32) for key in self._keys}
         self._servers: list[_Server] = []
+        # Other threads restart servers, and must not do so once all have been ended.
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self.callback(self._end_all)
         with contextlib.ExitStack() as on_failure, tempfile.TemporaryDirectory() as private_folder:
             on_failure.callback(self.close)
             ports = free_ports(2 * len(placement.devices))
@@ -128,6 +138,26 @@ class ManagedServers(contextlib.ExitStack):
     def end(self, url: str) -> None:
         """Stop the server at this URL, and all processes that it has started."""
         self._servers[self.urls.index(url)].process.terminate(SECONDS_TO_END)
+
+    def restart(self, url: str) -> None:
+        """End a server, start it again with the same address and keys, and wait until it is up.
+
+        Any thread may call this.
+
+        Raises:
+            RunError: The server exits or stays unhealthy as it starts, or the run is ending.
+        """
+        self.end(url)
+        number = self.urls.index(url)
+        old = self._servers[number]
+        with tempfile.TemporaryDirectory() as private_folder:
+            command = self._command(old.port, free_ports(1)[0], Path(private_folder))
+            with self._lock:
+                if self._is_closed:
+                    raise RunError("the run is ending")
+                process = _launch(command, old.environment, old.log)
+                self._servers[number] = old._replace(process=process)
+            self._wait_until_healthy(self._servers[number])
 
     def nccl_library(self) -> str | None:
         """Return the path of the NCCL library that the first server has loaded, or None."""
@@ -147,14 +177,16 @@ class ManagedServers(contextlib.ExitStack):
         log = self._config.output_dir / "servers" / f"{len(self._servers)}.log"
         with writing(log):
             log.parent.mkdir(parents=True, exist_ok=True)
-            output = self.enter_context(log.open("a"))
-        log_offset = output.tell()
-        # If the program is missing, the shell says so in the log, which the error then shows.
-        shell = ["sh", "-c", 'exec "$@"', "server"]
-        command = [*shell, *self._command(port, nccl_port, private_folder)]
-        process = SupervisedProcess(command, self._environment(devices), output=output)
-        self.callback(process.terminate, SECONDS_TO_END)
-        self._servers.append(_Server(f"http://127.0.0.1:{port}", process, log, log_offset))
+            log_offset = log.stat().st_size if log.exists() else 0
+        environment = self._environment(devices)
+        process = _launch(self._command(port, nccl_port, private_folder), environment, log)
+        self._servers.append(_Server(port, environment, process, log, log_offset))
+
+    def _end_all(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        for server in self._servers:
+            server.process.terminate(SECONDS_TO_END)
 
     def _environment(self, devices: list[int]) -> dict[str, str]:
         variables = {
@@ -262,6 +294,15 @@ class ManagedServers(contextlib.ExitStack):
         for key in self._keys:
             tail = key.redact(tail, self.secrets)
         return f"the end of {server.log}:\n{tail}"
+
+
+def _launch(command: list[str], environment: dict[str, str], log: Path) -> SupervisedProcess:
+    # If the program is missing, the shell says so in the log, which the error then shows.
+    shell = ["sh", "-c", 'exec "$@"', "server"]
+    with writing(log):
+        output = log.open("a")
+    with output:
+        return SupervisedProcess([*shell, *command], environment, output=output)
 
 
 def missing_program(config: Config) -> str | None:

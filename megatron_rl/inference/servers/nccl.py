@@ -40,44 +40,51 @@ _ARGUMENT_TYPES: dict[str, list[Any]] = {
 
 
 class Sender:
-    """The trainer's end of a weight broadcast to vLLM, as rank 0 of a new NCCL communicator.
+    """A training rank's end of a weight broadcast to vLLM, in a new NCCL communicator.
 
-    Give `unique_id` to the receivers, and call `connect` while they join. Every method raises
-    `RuntimeError` when NCCL fails.
+    Give the first sender's `unique_id` to all other ranks, and call `connect` while they join.
+    Every method raises `RuntimeError` when NCCL fails.
 
     Args:
         library: The path of the receivers' NCCL library, if it is known. NCCL refuses to connect
             ranks of different versions. VLLM_NCCL_SO_PATH overrides it. With neither, the
             library is the one that torch has loaded.
+        unique_id: The first sender's id. That sender itself passes None, and makes one.
     """
 
-    def __init__(self, library: str | None = None) -> None:
+    def __init__(self, library: str | None = None, unique_id: bytes | None = None) -> None:
         self._library = _load(os.environ.get(LIBRARY_VARIABLE) or library or DEFAULT_LIBRARY)
         self._communicator = c_void_p()
-        self._id = _UniqueId()
-        self._call("ncclGetUniqueId", ctypes.byref(self._id))
+        if unique_id is None:
+            self._id = _UniqueId()
+            self._call("ncclGetUniqueId", ctypes.byref(self._id))
+        else:
+            self._id = _UniqueId.from_buffer_copy(unique_id)
         self.unique_id = bytes(self._id)
 
-    def connect(self, world_size: int) -> None:
+    def connect(self, world_size: int, rank: int) -> None:
         """Join the communicator on the current GPU, and wait for all `world_size` ranks.
 
         NCCL sets no time limit on this wait, so call it on a thread that can be abandoned.
         """
         # Allocating first also gives this thread the CUDA context that NCCL will look for.
         one_float = torch.zeros(1, dtype=torch.float32, device="cuda")
-        self._call("ncclCommInitRank", ctypes.byref(self._communicator), world_size, self._id, 0)
+        self._call("ncclCommInitRank", ctypes.byref(self._communicator), world_size, self._id, rank)
         # vLLM's workers test a new communicator with this all-reduce, so every rank must join it.
         self._enqueue("ncclAllReduce", one_float, 1, _FLOAT32, _SUM)
         torch.cuda.current_stream().synchronize()
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Queue the broadcast of a contiguous GPU tensor on the current stream."""
+    def broadcast(self, tensor: Tensor, sender: int) -> None:
+        """Queue the broadcast of a contiguous GPU tensor from a rank, on the current stream."""
         # NCCL turns every broadcast into one of bytes, so receivers may name the real dtype.
-        self._enqueue("ncclBroadcast", tensor, tensor.nbytes, _UINT8, 0)
+        self._enqueue("ncclBroadcast", tensor, tensor.nbytes, _UINT8, sender)
 
     def close(self) -> None:
         """Free the communicator without waiting for the receivers, which may be dead."""
-        self._call("ncclCommAbort", self._communicator)
+        communicator = self._communicator
+        # An abandoned thread may still broadcast. NCCL refuses a null communicator with an error.
+        self._communicator = c_void_p()
+        self._call("ncclCommAbort", communicator)
 
     def _enqueue(self, collective: str, tensor: Tensor, *arguments: int) -> None:
         """Run a collective in place on the tensor."""

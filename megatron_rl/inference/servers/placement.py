@@ -6,17 +6,11 @@ from typing import NamedTuple
 import torch
 
 from megatron_rl.config import Config
-from megatron_rl.engine.memory import estimate_memory
+from megatron_rl.engine.memory import USABLE_SHARE, MemoryEstimator
+from megatron_rl.inference.servers.memory import ServerMemory
 from megatron_rl.model.architecture import Architecture
-from megatron_rl.model.families.deepseek_v3 import LatentAttention
-from megatron_rl.model.families.qwen3_5 import DeltaNet
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
-
-# The trainer and a server may together fill this share of a GPU's memory.
-USABLE_SHARE = 0.85
-# A server needs this much on each GPU for activations and CUDA graphs, beside weights and cache.
-WORKING_BYTES = 2e9
 
 
 class ServerPlacement(NamedTuple):
@@ -83,10 +77,11 @@ def place_servers(
             "which are numbered from 0"
         )
     gpu_bytes = torch.cuda.get_device_properties(0).total_memory
+    server = ServerMemory(model, gpus_per_server, dtype.itemsize, config.server.quantization)
     if min(devices) >= world_size:
         # The user's command may quantise the model or offload it, so its size is not checked here.
-        cache_bytes = _cache_bytes(config, model, dtype, USABLE_SHARE * gpu_bytes)
-        max_sequences = _max_sequences(config, model, cache_bytes)
+        cache_bytes = server.cache_bytes(USABLE_SHARE * gpu_bytes)
+        max_sequences = _max_sequences(config, server, cache_bytes)
         return ServerPlacement(by_server, sleeps=False, max_sequences=max_sequences)
 
     if config.rollout.max_staleness or config.server.weight_sync == "collective":
@@ -96,14 +91,14 @@ def place_servers(
             f"{world_size}, so name other GPUs in server.devices"
         )
     # A server is awake only while the trainer holds no activations.
-    estimate = estimate_memory(config, model, world_size, dtype.itemsize, 0, teacher, lora)
-    trainer_bytes = sum(estimate.values()) - estimate["activations"]
+    trainer = MemoryEstimator(config, model, dtype.itemsize, teacher, lora)
+    trainer_bytes = trainer.between_steps(config, world_size)
     server_bytes = USABLE_SHARE * gpu_bytes - trainer_bytes
-    cache_bytes = _cache_bytes(config, model, dtype, server_bytes)
+    cache_bytes = server.cache_bytes(server_bytes)
     # With no `max_prompt_tokens`, the run later leaves out the prompts that the cache cannot hold.
-    tokens = (config.data.max_prompt_tokens or 1) + config.rollout.max_new_tokens
-    attention_bytes = _key_value_bytes(model, gpus_per_server, dtype, tokens)
-    if cache_bytes <= attention_bytes + _state_bytes(model, gpus_per_server):
+    tasks = config.task_configs.values()
+    tokens = max((task.data.max_prompt_tokens or 1) + task.rollout.max_new_tokens for task in tasks)
+    if cache_bytes <= server.sequence_bytes(tokens):
         raise UserError(
             f"the trainer keeps {trainer_bytes / 1e9:.0f} GB on each GPU, which leaves no room for "
             f"a server with the cache for a sample of {tokens:,} tokens: name other GPUs in "
@@ -113,44 +108,16 @@ def place_servers(
         by_server,
         sleeps=True,
         memory_share=round(server_bytes / gpu_bytes, 2),
-        max_sequences=_max_sequences(config, model, cache_bytes),
+        max_sequences=_max_sequences(config, server, cache_bytes),
     )
 
 
-def _cache_bytes(config: Config, model: Architecture, dtype: torch.dtype, memory: float) -> float:
-    """Return what is left for the cache when a server gets `memory` bytes on each of its GPUs."""
-    weights = model.parameter_count * dtype.itemsize / config.server.tensor_parallel
-    return memory - weights - WORKING_BYTES
-
-
-def _max_sequences(config: Config, model: Architecture, cache: float) -> int:
+def _max_sequences(config: Config, server: ServerMemory, cache: float) -> int:
     """Return `server.concurrency`, or the number of recurrent states in `cache` bytes if lower.
 
     vLLM refuses to start a hybrid model unless its cache has a state for every sequence.
     """
-    state = _state_bytes(model, config.server.tensor_parallel)
+    state = server.state_bytes
     if not state or cache < state:
         return config.server.concurrency
     return min(config.server.concurrency, int(cache / state))
-
-
-def _key_value_bytes(model: Architecture, gpus: int, dtype: torch.dtype, tokens: int) -> float:
-    """Return the size of one sample's attention cache on each of a server's GPUs."""
-    elements = 0.0
-    for layer in model.attentions.values():
-        if isinstance(layer, LatentAttention):
-            per_token: float = layer.kv_rank + layer.rope.width
-        else:
-            per_token = max(layer.kv_heads / gpus, 1) * (layer.head_dim + layer.value_dim)
-        elements += per_token * min(tokens, layer.window or tokens, model.context)
-    return elements * dtype.itemsize
-
-
-def _state_bytes(model: Architecture, gpus: int) -> float:
-    """Return the size of one sequence's recurrent state, in float32, on each of a server's GPUs."""
-    elements = 0
-    for layer in model.layers:
-        if isinstance(mixer := layer.mixer, DeltaNet):
-            elements += mixer.value_heads * mixer.key_dim * mixer.value_dim
-            elements += mixer.key_heads * sum(mixer.qkv) * (mixer.taps - 1)
-    return elements * torch.float32.itemsize / gpus

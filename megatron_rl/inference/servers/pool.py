@@ -2,21 +2,38 @@
 
 import gc
 import resource
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from megatron_rl.config import Config
+from megatron_rl.data.sample import WeightLoad
 from megatron_rl.inference.engine import Completion, Request
 from megatron_rl.inference.routing import Affinity, Router
 from megatron_rl.inference.servers.dialects import DIALECTS
-from megatron_rl.inference.servers.http import RequestRefused, Server, ServerError, TransientError
+from megatron_rl.inference.servers.http import (
+    RequestRefused,
+    Server,
+    ServerError,
+    TransientError,
+    pausable_requests,
+)
 from megatron_rl.inference.servers.keys import Secrets
 from megatron_rl.inference.servers.roster import Member, Roster, State, retry_with_backoff
 from megatron_rl.inference.servers.updates import Updates
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.server_keys import server_keys
+
+
+class ProbeReply(NamedTuple):
+    """One server's answers to the requests of a probe."""
+
+    weights: WeightLoad
+    completions: list[Completion]
+    """The list is empty for a server that could not answer, though its samples need a probe."""
+    is_newcomer: bool
+    """Whether the server has joined, restarted or been taken out since it last passed a probe."""
 
 
 class ServerPool:
@@ -31,10 +48,11 @@ class ServerPool:
         settings = config.server
         self._dialect = DIALECTS[config.rollout.source]
         servers = [Server(url, secrets or server_keys(), settings.timeout) for url in urls]
-        self._roster = Roster(servers, self._dialect, settings.retries)
+        self._config = config
+        self._roster = Roster(servers, self._dialect, settings.retries, config.starts_servers)
         self._router: Router[Member] = Router(len(urls), settings.concurrency)
         self._retries = settings.retries
-        self._updates = Updates(self._roster, self._dialect)
+        self._updates = Updates(self._roster, self._dialect, self._check_newcomer)
         _allow_sockets(len(urls) * settings.concurrency)
         # Thousands of open requests keep causing full garbage collections, which pause them all.
         self._thresholds = gc.get_threshold()
@@ -57,7 +75,7 @@ class ServerPool:
         """
         pool = cls(config, urls, secrets)
         try:
-            await pool._check_all(config.rollout.max_new_tokens)
+            await pool._check_all(_shortest_response_limit(config))
         except BaseException:
             await pool.close()
             raise
@@ -75,30 +93,66 @@ class ServerPool:
                 await roster.wait_until(lambda: member.state is not State.UPDATING)
                 if member.state is not State.READY:
                     continue
+                member.has_unprobed_samples |= member.needs_probe
                 try:
                     return await self._complete(member, request)
                 except TransientError as error:
                     if member.state is State.READY:
                         roster.mark_failed(member, error)
-                    failures += 1
+                    failures += not member.is_taken_out  # Then the run has ended the request.
                     if failures > (1 + self._retries) * len(roster.members):
                         raise ServerError(f"a request failed {failures} times: {error}") from None
 
-    async def generate_on_each(self, requests: Sequence[Request]) -> dict[str, list[Completion]]:
-        """Send the same requests to every ready server, and return the results by its URL."""
+    async def probe(
+        self, requests: Sequence[Request], exempt: Collection[WeightLoad] = ()
+    ) -> list[ProbeReply]:
+        """Send the same requests to every server that has the current weights, if any needs it.
+
+        All are asked or none, because each server's answers are a control for the others'. An
+        update that is under way is waited for. A server that fails is taken out of use.
+
+        Args:
+            requests: What each server samples. They overtake the requests that wait for a slot.
+            exempt: A server that holds one of these needs no probe, unless it is a newcomer.
+        """
+        roster = self._roster
+        working = State.READY, State.PROBATION
+        await roster.wait_until(lambda: not roster.members_in(State.UPDATING))
+        is_needed = any(
+            member.needs_probe or member.weights not in exempt
+            for member in roster.members_in(*working)
+        )
 
         async def ask(member: Member, request: Request) -> Completion:
-            async with self._router.acquire(Affinity(target=member), self._roster.usable):
+            async with self._router.next_slot(member):
+                if member.state not in working:
+                    raise TransientError(member.last_failure)
                 return await self._complete(member, request)
 
-        async def ask_all(member: Member) -> tuple[str, list[Completion]]:
-            return member.server.url, await run_concurrently(ask(member, one) for one in requests)
+        async def ask_all(member: Member) -> list[Completion]:
+            if not is_needed or member.state not in working:
+                return []
+            try:
+                return await run_concurrently(ask(member, request) for request in requests)
+            except TransientError as error:
+                if member.state in working:
+                    roster.mark_failed(member, error)
+                return []
 
-        return dict(await run_concurrently(map(ask_all, self._roster.members_in(State.READY))))
+        answers = await run_concurrently(map(ask_all, roster.members))
+        return [
+            ProbeReply(member.weights, completions, member.needs_probe)
+            for member, completions in zip(roster.members, answers, strict=True)
+            if completions or member.has_unprobed_samples
+        ]
 
     def updates(self) -> Updates:
         """Return the object that gives these servers new weights and puts them to sleep."""
         return self._updates
+
+    def roster(self) -> Roster:
+        """Return the object that knows the state of each server."""
+        return self._roster
 
     async def close(self) -> None:
         """Close the connections to the servers. The servers themselves keep running."""
@@ -108,11 +162,13 @@ class ServerPool:
     async def _complete(self, member: Member, request: Request) -> Completion:
         versions = self._updates.versions
         label_at_start = member.label
+        first_load = member.loads
         adapter = member.adapter
         assert label_at_start is not None
         member.adapter_users[adapter] += 1
         try:
-            completion, labels = await self._dialect.complete(member.server, request, adapter)
+            with pausable_requests():
+                completion, labels = await self._dialect.complete(member.server, request, adapter)
         except RequestRefused:
             if not adapter:
                 raise
@@ -130,7 +186,22 @@ class ServerPool:
                 "or another run is using it"
             )
         oldest = min(versions[label] for label in labels)
-        return replace(completion, weights_version=oldest)
+        loads = range(first_load, member.loads + 1)
+        served_by = tuple(WeightLoad(member.server.url, number) for number in loads)
+        return replace(completion, weights_version=oldest, served_by=served_by)
+
+    async def _check_newcomer(self, server: Server) -> None:
+        """Check a server's kind and keys, and that it can take the run's longest sample."""
+        assert self.context is not None
+        tasks = self._config.task_configs.values()
+        longest = max(_longest_sample(task, self.context) for task in tasks)
+        await self._dialect.check(server)
+        context = await self._dialect.context_length(server, _shortest_response_limit(self._config))
+        if context < longest:
+            raise ServerError(
+                f"{server.url} takes samples of at most {context:,} tokens, and this run's can "
+                f"have {longest:,}: start it with the same context length as the other servers"
+            )
 
     async def _check_all(self, max_new_tokens: int) -> None:
         members = self._roster.members
@@ -165,3 +236,14 @@ def _allow_sockets(count: int) -> None:
         )
     if 0 <= soft < needed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+def _shortest_response_limit(config: Config) -> int:
+    """Return the lowest `max_new_tokens` of any task, whose prompts may be the longest."""
+    return min(task.rollout.max_new_tokens for task in config.task_configs.values())
+
+
+def _longest_sample(task: Config, context: int) -> int:
+    if task.data.max_prompt_tokens and not task.rollout.has_turns:
+        return min(context, task.data.max_prompt_tokens + task.rollout.max_new_tokens)
+    return context

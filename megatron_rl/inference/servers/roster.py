@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import tenacity
 
+from megatron_rl.data.sample import WeightLoad
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.dialects import Dialect
 from megatron_rl.inference.servers.http import Server, ServerError
@@ -20,6 +21,12 @@ log = logging.getLogger(__name__)
 FIRST_PAUSE_SECONDS = 0.5
 # A server that has used up its retries is still tested this often, in case it returns.
 POLL_SECONDS = 2.0
+# A server that the run has started is started again at most this many times.
+MAX_RESTARTS = 3
+# A server that was taken out for its logprobs gets all weights again at most this many times.
+MAX_RETURNS = 3
+# That count starts again once the server has been right for this many syncs.
+SYNCS_TO_FORGIVE = 100
 HEALTH_CHECK = Request(
     np.array([0]), max_new_tokens=1, temperature=1.0, stop_ids=(), seed=0, top_k=1
 )
@@ -31,9 +38,11 @@ class State(enum.Enum):
     READY = "has the current weights"
     UPDATING = "is receiving new weights, and requests may wait for it"
     STALE = "works but lacks the current weights, and gets them at the next update"
+    PROBATION = "has had wrong weights and now new ones, and must pass a probe before it samples"
     SUSPECT = "has failed and is being retried, so requests wait for it if no other is left"
     GONE = "has used up its retries, so no request waits for it, though it may still return"
-    RETIRED = "could not be put to sleep, and is ended so that the trainer can have its devices"
+    DOWN = "is being restarted by the run, so requests wait for it if no other is left"
+    RETIRED = "is never used again, and is ended if the trainer needs its devices"
 
 
 @dataclass(eq=False)
@@ -53,6 +62,23 @@ class Member:
     failed_updates: int = 0
     """The server has failed in this many weight updates in a row."""
     last_failure: str = ""
+    loads: int = 0
+    """This many weight syncs have begun on the server."""
+    needs_probe: bool = True
+    """This is true until a server that is new, has restarted or was taken out passes a probe."""
+    has_unprobed_samples: bool = False
+    """Whether the server has answered an episode's request while it needed a probe."""
+    is_taken_out: bool = False
+    """Whether the server's logprobs were wrong, and it has not passed a probe since."""
+    returns_left: int = MAX_RETURNS
+    last_wrong_load: int = 0
+    """This was the value of `loads` when the server was last taken out."""
+    restarts_left: int = 0
+
+    @property
+    def weights(self) -> WeightLoad:
+        """The name under which samples refer to the weights that the server holds now."""
+        return WeightLoad(self.server.url, self.loads)
 
 
 class Roster:
@@ -62,14 +88,19 @@ class Roster:
         servers: A client for each server. All start as STALE, since none has the run's weights.
         dialect: The protocol that the servers speak.
         retries: How many health checks a failed server gets before requests stop waiting for it.
+        can_restart: Whether the run has started the servers, and so can start them again.
     """
 
-    def __init__(self, servers: Sequence[Server], dialect: Dialect, retries: int) -> None:
-        self.members = [Member(server) for server in servers]
+    def __init__(
+        self, servers: Sequence[Server], dialect: Dialect, retries: int, can_restart: bool = False
+    ) -> None:
+        restarts = MAX_RESTARTS if can_restart else 0
+        self.members = [Member(server, restarts_left=restarts) for server in servers]
         self.label = ""
         """This label names the run's current weights."""
         self.weights_wanted = asyncio.Event()
-        """This event is set when requests are waiting and every working server is STALE."""
+        """This event is set when requests are waiting, and every working server is STALE or on
+        PROBATION."""
         self._dialect = dialect
         self._retries = retries
         self._changed = asyncio.Event()
@@ -82,8 +113,19 @@ class Roster:
     def set_state(self, member: Member, state: State) -> None:
         """Change a server's state, and wake every task that waits for a change."""
         member.state = state
+        # An update pauses the running requests, and that is no reason for them to time out.
+        member.server.set_paused(state is State.UPDATING)
+        if state is State.READY:
+            self.weights_wanted.clear()
         self._changed.set()
         self._changed.clear()
+
+    def mark_working(self, member: Member) -> None:
+        """Give a server that answers the state that follows from the weights that it holds."""
+        if member.label != self.label:
+            self.set_state(member, State.STALE)
+        else:
+            self.set_state(member, State.PROBATION if member.is_taken_out else State.READY)
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
         """Wait until `condition` is true. It is tested again whenever a server's state changes."""
@@ -93,16 +135,16 @@ class Roster:
     async def usable(self) -> list[Member]:
         """Return the servers that are READY or UPDATING, and wait while there is none.
 
-        The wait lasts only while a failed server has retries left, or while a STALE server waits
-        for the weight update that `weights_wanted` asks the trainer for.
+        The wait lasts only while a failed server has retries left or is being restarted, or while
+        a server waits for the weights and the probe that `weights_wanted` asks the trainer for.
 
         Raises:
             ServerError: Every server has been given up.
         """
         while not (members := self.members_in(State.READY, State.UPDATING)):
-            if self.members_in(State.STALE):
+            if self.members_in(State.STALE, State.PROBATION):
                 self.weights_wanted.set()
-            elif not self.members_in(State.SUSPECT):
+            elif not self.members_in(State.SUSPECT, State.DOWN):
                 causes = "; ".join(member.last_failure for member in self.members)
                 raise ServerError(f"no server is left: {causes}")
             await self._changed.wait()
@@ -111,7 +153,7 @@ class Roster:
     def mark_failed(self, member: Member, cause: object, state: State = State.SUSPECT) -> None:
         """Stop using a server that has failed, warn the user, and start checking its health.
 
-        A server that has failed in too many weight updates in a row is given up instead.
+        A server that has failed in too many weight updates in a row is restarted or given up.
 
         Args:
             member: The server that failed.
@@ -120,11 +162,14 @@ class Roster:
         """
         member.last_failure = str(cause)
         if self.failed_too_many_updates(member):
-            log.warning(f"giving up on {member.server.url}, since it takes no weights: {cause}")
-            self.set_state(member, State.GONE)
+            if member.restarts_left:
+                self._ask_for_restart(member)
+            else:
+                log.warning(f"giving up on {member.server.url}, since it takes no weights: {cause}")
+                self.set_state(member, State.GONE)
             return
         log.warning(f"not using {member.server.url} until it answers again: {cause}")
-        self.set_state(member, state if self._retries else State.GONE)
+        self.set_state(member, state if self._retries or member.restarts_left else State.GONE)
         self._watchers[member] = asyncio.create_task(self._watch(member))
 
     def failed_too_many_updates(self, member: Member) -> bool:
@@ -137,13 +182,80 @@ class Roster:
             watcher.cancel()
 
     def retire(self, member: Member, cause: object) -> None:
-        """Give a server up for good, because it still holds devices that the trainer needs.
+        """Stop using a server, because it still holds devices that the trainer needs.
 
-        This only records the state and warns with `cause`. The caller must end the process.
+        This only records the state and warns with `cause`. The caller must end the process. It is
+        started again later if it has restarts left.
         """
         member.last_failure = str(cause)
         log.warning(f"ending {member.server.url} to free its devices for training: {cause}")
-        self.set_state(member, State.RETIRED)
+        if member.restarts_left:
+            self._ask_for_restart(member)
+        else:
+            self.set_state(member, State.RETIRED)
+
+    async def until_down(self, url: str) -> None:
+        """Wait until the server at this URL needs to be restarted."""
+        member = self._member_at(url)
+        await self.wait_until(lambda: member.state is State.DOWN)
+
+    async def finish_restart(self, url: str, failure: str | None) -> None:
+        """Record that a server has been restarted, or else the reason why it did not come up."""
+        member = self._member_at(url)
+        if failure is None:
+            log.warning(f"{url} has been restarted, and rejoins at the next weight sync")
+            member.label = None
+            member.asleep = False
+            member.failed_updates = 0
+            self.set_state(member, State.STALE)
+            return
+        member.last_failure = failure
+        if member.restarts_left:
+            self._ask_for_restart(member)
+        else:
+            log.warning(f"giving up on {url}, which has no restarts left: {failure}")
+            self.set_state(member, State.RETIRED)
+
+    async def take_out(self, url: str, cause: str) -> None:
+        """Stop using a server whose samples cannot be trusted, and warn the user with `cause`.
+
+        The server gets all weights at the next sync, and then waits on PROBATION for `admit`. One
+        that has used up its returns is given up instead. No update may be under way.
+        """
+        member = self._member_at(url)
+        member.last_failure = cause
+        member.label = None
+        member.is_taken_out = True
+        member.has_unprobed_samples = False
+        if member.loads > member.last_wrong_load + SYNCS_TO_FORGIVE:
+            member.returns_left = MAX_RETURNS
+        member.last_wrong_load = member.loads
+        if member.returns_left:
+            member.returns_left -= 1
+            outlook = "It returns if it passes a probe after it has reloaded all weights"
+            if member.state in (State.READY, State.PROBATION):
+                self.set_state(member, State.STALE)
+        else:
+            outlook = f"It has been sent all weights again {MAX_RETURNS} times, and is given up"
+            self.stop_watching(member)
+            self.set_state(member, State.RETIRED)
+        log.warning(f"{cause}. The server is taken out, and its samples are dropped. {outlook}")
+        await member.server.disconnect()  # Its running requests start again on other servers.
+
+    async def admit(self, url: str) -> None:
+        """Record that a server has passed a probe, so that its samples may be trained on."""
+        member = self._member_at(url)
+        if member.is_taken_out:
+            log.warning(f"{url} has passed a probe with new weights, and samples again")
+        member.needs_probe = False
+        member.has_unprobed_samples = False
+        member.is_taken_out = False
+        if member.state is State.PROBATION:
+            self.set_state(member, State.READY)
+
+    async def waits_for_probe(self) -> bool:
+        """Return whether no server can sample until one on PROBATION has passed a probe."""
+        return bool(self.members_in(State.PROBATION)) and not self.members_in(State.READY)
 
     async def close(self) -> None:
         """Cancel all health checks, and close the connections to all servers."""
@@ -152,8 +264,17 @@ class Roster:
         for member in self.members:
             await member.server.disconnect()
 
+    def _member_at(self, url: str) -> Member:
+        return next(member for member in self.members if member.server.url == url)
+
+    def _ask_for_restart(self, member: Member) -> None:
+        member.restarts_left -= 1
+        attempt = f"{MAX_RESTARTS - member.restarts_left} of at most {MAX_RESTARTS} times"
+        log.warning(f"restarting {member.server.url} ({attempt}): {member.last_failure}")
+        self.set_state(member, State.DOWN)
+
     async def _watch(self, member: Member) -> None:
-        """Check a failed server's health until it passes, and then put it back into use."""
+        """Check a failed server's health until it passes, or until the run is to restart it."""
         await asyncio.sleep(FIRST_PAUSE_SECONDS)
         if member.state is not State.GONE:
             retrying = retry_with_backoff(
@@ -162,6 +283,9 @@ class Roster:
             try:
                 await retrying(self._check_health, member)
             except ServerError:
+                if member.restarts_left:
+                    self._ask_for_restart(member)
+                    return
                 self.set_state(member, State.GONE)
         if member.state is State.GONE:
             polling = tenacity.AsyncRetrying(
@@ -170,7 +294,7 @@ class Roster:
             )
             await polling(self._check_health, member)
             log.warning(f"{member.server.url} answers again")
-        self.set_state(member, State.READY if member.label == self.label else State.STALE)
+        self.mark_working(member)
 
     async def _check_health(self, member: Member) -> None:
         """Have a server sample one token, and raise `ServerError` if it cannot.

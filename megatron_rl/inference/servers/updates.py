@@ -1,19 +1,21 @@
 """Takes the servers through a weight sync: each one pauses, loads the weights, and resumes.
 
-This runs in the background beside the `ServerPool`. `weight_sync.py` sends the tensors from rank 0.
+This runs in the background beside the `ServerPool`. `weight_sync.py` sends the tensors.
 """
 
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from megatron_rl.inference.servers.dialects import Dialect, Rendezvous, TensorSpec
+from megatron_rl.inference.servers.dialects import Dialect, Origin, TensorSpec
 from megatron_rl.inference.servers.http import Server, ServerError
 from megatron_rl.inference.servers.roster import Member, Roster, State
 from megatron_rl.model.lora.adapter import Lora
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import run_concurrently
+
+Result = TypeVar("Result")
 
 LABEL = "megatron-rl-"
 ADAPTER_LABEL = "-adapter"
@@ -34,13 +36,21 @@ class Updates:
     A server that fails during an update is taken out of use. A failure in the run's first update
     ends the run instead, since it points to a wrong set-up. Each version of the weights has a
     label, which servers repeat in their replies until they restart.
+
+    Args:
+        roster: The servers.
+        dialect: The protocol that they speak.
+        check_newcomer: Raises an error if a server that is new or has restarted cannot be used.
     """
 
-    def __init__(self, roster: Roster, dialect: Dialect) -> None:
+    def __init__(
+        self, roster: Roster, dialect: Dialect, check_newcomer: Callable[[Server], Awaitable[None]]
+    ) -> None:
         self.versions: dict[str, int] = {}
         """This maps the label of each version of the weights to its step."""
         self._roster = roster
         self._dialect = dialect
+        self._check_newcomer = check_newcomer
         self._run = uuid.uuid4().hex[:8]
         self._is_first = True
         self._receivers: list[Member] = []
@@ -57,6 +67,14 @@ class Updates:
 
         await run_concurrently(map(load, self._begin(version)))
         self._is_first = False
+
+    async def has_newcomers(self) -> bool:
+        """Return whether a server that will get the next update has none of this run's weights.
+
+        Such a server is new, has restarted, or was taken out because its weights were wrong.
+        """
+        members = self._roster.members_in(State.READY, State.STALE, State.PROBATION)
+        return any(member.label is None for member in members)
 
     async def take_adapter(self, lora: Lora, model_paths: Collection[str]) -> bool:
         """Return whether every server can take this adapter in the place of merged weights.
@@ -80,9 +98,9 @@ class Updates:
             server = member.server
             users = member.adapter_users
             async with self._may_fail(member):
+                await self._wake(member)
                 if member.label is None and not await self._takes_adapter(member):
                     raise ServerError(f"{server.url} takes no adapter for this model, as others do")
-                await self._wake(member)
                 member.adapter = await self._dialect.load_adapter(
                     server, folder, self._roster.label
                 )
@@ -100,8 +118,6 @@ class Updates:
 
         async def enlist(member: Member) -> Receiver | None:
             async with self._may_fail(member):
-                if await self._dialect.label(member.server) != member.label:
-                    member.label = None
                 workers = await self._dialect.workers(member.server)
                 await self._pause(member)
                 return Receiver(member.server.url, workers, member.label is None)
@@ -116,14 +132,20 @@ class Updates:
         join = self._dialect.join_group
         await self._all(lambda server: join(server, invitation, ranks[server.url]))
 
+    async def need_frozen_weights(self) -> bool:
+        """Return whether the broadcast must include the weights that training does not change."""
+        if any(member.label is None for member in self._receivers):
+            return True
+        return not all(await self._all(self._dialect.keeps_unsent_weights))
+
     async def open_broadcast(self) -> None:
         """Tell the receivers that the tensors of one version are about to arrive."""
         await self._all(self._dialect.begin_update)
 
-    async def receive(self, rendezvous: Rendezvous, bucket: list[TensorSpec]) -> None:
-        """Have the receivers take the listed tensors, which rank 0 broadcasts at the same time."""
+    async def receive(self, origin: Origin, bucket: list[TensorSpec]) -> None:
+        """Have the receivers take the listed tensors, which `origin` broadcasts meanwhile."""
         label = self._roster.label
-        await self._all(lambda server: self._dialect.receive(server, rendezvous, bucket, label))
+        await self._all(lambda server: self._dialect.receive(server, origin, bucket, label))
 
     async def end_broadcast(self) -> None:
         """Tell the receivers that all tensors have arrived, and let them resume."""
@@ -159,13 +181,14 @@ class Updates:
         Servers that have failed are asked too, since they may still hold their memory.
 
         Returns:
-            The URLs of the servers that could not be put to sleep. They are never used again,
-            and the caller must end them before the trainer takes their devices.
+            The URLs of the servers that are not asleep, because they have been given up or wait
+            for a restart. The caller must end them before the trainer takes their devices.
         """
         roster = self._roster
+        lost = State.DOWN, State.RETIRED
 
         async def sleep(member: Member) -> None:
-            if member.asleep and member.state is State.STALE:
+            if member.state in lost or (member.asleep and member.state is State.STALE):
                 return
             roster.stop_watching(member)  # Otherwise it would be asked to sample in its sleep.
             if roster.failed_too_many_updates(member):
@@ -180,9 +203,8 @@ class Updates:
                     raise
                 roster.retire(member, error)
 
-        members = [member for member in roster.members if member.state is not State.RETIRED]
-        await run_concurrently(map(sleep, members))
-        return [member.server.url for member in members if member.state is State.RETIRED]
+        await run_concurrently(map(sleep, roster.members))
+        return [member.server.url for member in roster.members_in(*lost)]
 
     async def _takes_adapter(self, member: Member) -> bool:
         """Return whether a server supports the adapter, and has loaded the same base model."""
@@ -202,8 +224,9 @@ class Updates:
         roster.label = f"{LABEL}{self._run}-{version}{suffix}"
         self.versions[roster.label] = version
         roster.weights_wanted.clear()
-        members = roster.members_in(State.READY, State.STALE)
+        members = roster.members_in(State.READY, State.STALE, State.PROBATION)
         for member in members:
+            member.loads += 1
             roster.set_state(member, State.UPDATING)
         return members
 
@@ -212,30 +235,35 @@ class Updates:
         await self._dialect.pause(member.server)
 
     async def _wake(self, member: Member) -> None:
+        """Wake a server for an update, and check it again if it may have restarted."""
         if member.asleep:
             await self._dialect.wake(member.server)
             member.asleep = False
+        if member.label and await self._dialect.label(member.server) != member.label:
+            member.label = None
         if member.label is None:
+            member.needs_probe = True
+            await self._check_newcomer(member.server)
             await self._dialect.close_abandoned_update(member.server)
 
     async def _resume(self, member: Member) -> None:
         await self._dialect.resume(member.server)
         member.label = self._roster.label
         member.failed_updates = 0
-        self._roster.set_state(member, State.READY)
+        self._roster.mark_working(member)
 
-    async def _all(self, ask: Callable[[Server], Awaitable[None]]) -> None:
+    async def _all(self, ask: Callable[[Server], Awaitable[Result]]) -> list[Result]:
         """Ask every receiver. The first failure is raised, since a collective needs them all."""
 
-        async def one(member: Member) -> None:
+        async def one(member: Member) -> Result:
             try:
-                await ask(member.server)
+                return await ask(member.server)
             except (ServerError, UserError) as error:
                 if not self._is_first:
                     await self._fail(member, error)
                 raise ServerError(str(error)) from None
 
-        await run_concurrently(map(one, self._receivers))
+        return await run_concurrently(map(one, self._receivers))
 
     @contextlib.asynccontextmanager
     async def _may_fail(self, member: Member) -> AsyncIterator[None]:

@@ -35,6 +35,10 @@ def plain_storage(_config: Any) -> Storage:
     return Storage()
 
 
+# This finds the usual matrices of attention and of MLPs, but not a router, whose name is `gate`.
+PROJECTIONS = r"\.(q|k|v|o|gate|up|down)_proj\.weight$"
+
+
 @dataclass(frozen=True)
 class Family:
     """A group of models that Transformers computes with the same code, and how to read them."""
@@ -55,6 +59,10 @@ class Family:
     """`scales_embedding` says that embeddings are multiplied by the root of the hidden size."""
     takes_transformer_engine: bool = False
     """`takes_transformer_engine` says that Transformer Engine's layers can compute the family."""
+    fp8_matrices: str | None = None
+    """`fp8_matrices` finds the names of the matrices that the family's published block-FP8 models
+    quantize. It is None if the family has no such models.
+    """
 
 
 def sliding_window_of(config: Any, layer: int) -> int | None:

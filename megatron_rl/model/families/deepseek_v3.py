@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.model.families.common import Family, sigmoid_experts, storage_with_mtp_layers
+from megatron_rl.model.families.common import (
+    PROJECTIONS,
+    Family,
+    sigmoid_experts,
+    storage_with_mtp_layers,
+)
 from megatron_rl.model.protocols import MixerKit, TreeBatch
 from megatron_rl.model.shapes import Attention, Layer
 from megatron_rl.model.weights import Weight, linear
@@ -161,6 +166,7 @@ FAMILIES = [
         ("deepseek_v3",),
         _layer,
         storage_with_mtp_layers,
+        fp8_matrices=rf"{PROJECTIONS}|\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|kv_b_proj)\.weight$",
         # DeepSeek's own code reads these fields. Transformers ignores them and assumes the values.
         required={
             "moe_layer_freq": 1,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_rl.model.families.common import Family, sliding_window_of
+from megatron_rl.model.families.common import PROJECTIONS, Family, sliding_window_of
 from megatron_rl.model.shapes import Attention, Experts, Layer, Mlp
 
 
@@ -26,12 +26,15 @@ def _moe_layer(config: Any, _number: int) -> Layer:
 
 
 FAMILIES = [
-    Family("Qwen3", ("qwen3",), _dense_layer, takes_transformer_engine=True),
+    Family(
+        "Qwen3", ("qwen3",), _dense_layer, takes_transformer_engine=True, fp8_matrices=PROJECTIONS
+    ),
     Family(
         "Qwen3 MoE",
         ("qwen3_moe",),
         _moe_layer,
         required={"decoder_sparse_step": 1, "mlp_only_layers": []},
         takes_transformer_engine=True,
+        fp8_matrices=PROJECTIONS,
     ),
 ]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.config import ParallelConfig
-from megatron_rl.model.families.common import Family
+from megatron_rl.model.families.common import PROJECTIONS, Family
 from megatron_rl.model.ops.delta_inputs import Widths, activate, split_and_convolve
 from megatron_rl.model.ops.delta_rule import CHUNK, delta_rule_on_tree
 from megatron_rl.model.ops.rms_norm import rms_norm
@@ -243,6 +243,7 @@ _DENSE = Family(
     },
     layer_types=("full_attention", "linear_attention"),
     centred_norms=True,
+    fp8_matrices=rf"{PROJECTIONS}|\.linear_attn\.(in_proj_qkv|in_proj_z|out_proj)\.weight$",
 )
 _MOE_TYPES = ("qwen3_5_moe", "qwen3_5_moe_text")
 FAMILIES = [_DENSE, replace(_DENSE, title="Qwen3.5 MoE", model_types=_MOE_TYPES, layer=_moe_layer)]

@@ -4,6 +4,7 @@ Nothing here needs Megatron. `lora/layers.py` applies the factors during trainin
 """
 
 import difflib
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -105,8 +106,8 @@ class Lora:
 
     def table(self, model: Architecture) -> list[AdaptedMatrix]:
         """Return the factors' description for every Megatron matrix that the adapter changes."""
-        candidates = ((weight, self._pairs(weight)) for weight in _matrices(model))
-        return [_factor_entries(weight, pairs) for weight, pairs in candidates if pairs]
+        modules = tuple((name, *settings) for name, settings in self.modules.items())
+        return list(_table(modules, tuple(_matrices(model))))
 
     def parameter_count(self, model: Architecture) -> int:
         """Return the number of parameters in all A and B matrices, as PEFT counts them."""
@@ -116,17 +117,6 @@ class Lora:
                 outputs = sum(base.parts[f"{module}.weight"] for module in pair.covers)
                 count += pair.rank * (base.columns[0] + outputs)
         return count
-
-    def _pairs(self, weight: Weight) -> list[FactorPair]:
-        parts = modules_of(weight)
-        candidates: dict[str, tuple[str, ...]] = {part: (part,) for part in parts}
-        if weight.is_expert and len(parts) == 2:
-            candidates[f"{parts[0].rpartition('.')[0]}.{GATE_UP}"] = tuple(parts)
-        return [
-            FactorPair(module, covers, *self.modules[with_expert_wildcard(module)])
-            for module, covers in candidates.items()
-            if with_expert_wildcard(module) in self.modules
-        ]
 
 
 @dataclass(frozen=True)
@@ -220,6 +210,28 @@ def modules_of(weight: Weight) -> list[str]:
 
 def _matrices(model: Architecture) -> Iterator[Weight]:
     return (weight for layer in model.layer_weights for weight in layer if len(weight.columns) == 1)
+
+
+@functools.lru_cache(maxsize=2)  # A run asks many times, and a large MoE has 30,000 matrices.
+def _table(
+    modules: tuple[tuple[Any, ...], ...], matrices: tuple[Weight, ...]
+) -> list[AdaptedMatrix]:
+    """Describe the factors of the matrices, given each adapted module's name, rank and scale."""
+    settings = {name: (rank, scale) for name, rank, scale in modules}
+    candidates = ((weight, _pairs(weight, settings)) for weight in matrices)
+    return [_factor_entries(weight, pairs) for weight, pairs in candidates if pairs]
+
+
+def _pairs(weight: Weight, settings: Mapping[str, tuple[int, float]]) -> list[FactorPair]:
+    parts = modules_of(weight)
+    candidates: dict[str, tuple[str, ...]] = {part: (part,) for part in parts}
+    if weight.is_expert and len(parts) == 2:
+        candidates[f"{parts[0].rpartition('.')[0]}.{GATE_UP}"] = tuple(parts)
+    return [
+        FactorPair(module, covers, *settings[with_expert_wildcard(module)])
+        for module, covers in candidates.items()
+        if with_expert_wildcard(module) in settings
+    ]
 
 
 def _factor_entries(base: Weight, pairs: list[FactorPair]) -> AdaptedMatrix:

@@ -1,27 +1,32 @@
 """Answer one agent episode's model calls, and record each as a training sample."""
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from megatron_rl.chat.forced_calls import CallOpening, call_opening
 from megatron_rl.chat.tokenizer import EncodedChat, Tokenizer, TooLong
 from megatron_rl.data.messages import Messages, normalize_message
 from megatron_rl.data.sample import Sample, Trajectory
-from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, RequestError
-from megatron_rl.rollout.agents.responses import ChatResponse, build_choice
+from megatron_rl.rollout.agents.errors import ContextIsFull, RequestError
+from megatron_rl.rollout.agents.replies import ChatResponse, build_choice
+from megatron_rl.rollout.agents.requests import MODEL, ORIGIN, ChatRequest
 from megatron_rl.rollout.conversation import prepare_chat
 from megatron_rl.runtime.errors import UserError, warn_once
 from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.seeds import Seeds
 
-_ORIGIN = "an agent's request"
+# A prompt is tokenized until it fills this many contexts, so that a client can learn by how much it
+# is too long. Without a limit, a huge request would hold up every other episode.
+COUNTED_CONTEXTS = 4
 
 Generate = Callable[[np.ndarray, int, int, Sequence[str]], Coroutine[Any, Any, Sample]]
 """This function samples one response from prompt ids, a seed, a token limit and stop strings."""
@@ -42,10 +47,11 @@ class CallSettings:
 
 
 @dataclass
-class _Call:
+class Call:
     """One model call: the task that samples it, and whether its reply has reached a client."""
 
-    sampling: asyncio.Task[tuple[list[Sample], ChatResponse]]
+    sampling: asyncio.Task[ChatResponse]
+    prompt_tokens: int
     clients: int = 0
     """This many HTTP requests are waiting for the call's reply right now."""
     is_delivered: bool = False
@@ -72,7 +78,7 @@ class Calls:
         self._seeds = seeds
         self._trajectory = trajectory
         self._tasks = tasks
-        self._by_body: dict[bytes, list[_Call]] = defaultdict(list)
+        self._by_body: dict[bytes, list[Call]] = defaultdict(list)
         self._times_sampled: Counter[int] = Counter()
         self._transcribed: Counter[Hashable] = Counter()
         self._last_chat = EncodedChat()
@@ -81,8 +87,9 @@ class Calls:
         self.context_is_full = False
         """This is True if the most recent request was refused because its prompt was too long."""
 
-    async def answer(self, request: ChatRequest, body: bytes, is_retry: bool) -> ChatResponse:
-        """Sample the reply to a chat completion request, and add it to the trajectory.
+    @contextlib.contextmanager
+    def open(self, request: ChatRequest, body: bytes, is_retry: bool) -> Iterator[Call]:
+        """Start sampling the reply to a request, for a client that waits within a `with` block.
 
         A request that is repeated because its reply was lost gets the same reply again, and is
         trained on only once.
@@ -103,15 +110,28 @@ class Calls:
 
         call.clients += 1
         try:
-            # The shield keeps sampling alive if this client disconnects, so a retry can reuse it.
-            samples, response = await asyncio.shield(call.sampling)
+            yield call
         finally:
             call.clients -= 1
+
+    async def deliver(self, call: Call, request: ChatRequest) -> ChatResponse:
+        """Wait for an open call's reply, and add its samples to the trajectory only once."""
+        # The shield keeps sampling alive if this client disconnects, so a retry can reuse it.
+        response = await asyncio.shield(call.sampling)
         if not call.is_delivered:
             call.is_delivered = True
-            self._trajectory.turns += samples
+            self._trajectory.turns += response.samples
             self._transcribe(request.messages, [choice["message"] for choice in response.choices])
         return response
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """Return the number of tokens in a request's prompt. Nothing is sampled or recorded.
+
+        Raises:
+            RequestError: The messages cannot be rendered, or fill more than `COUNTED_CONTEXTS`.
+        """
+        chat, _ = self._encode(request)
+        return len(chat.ids)
 
     def cancel(self) -> None:
         """Cancel the calls that are still being sampled, once the agent has ended."""
@@ -119,51 +139,58 @@ class Calls:
             for call in calls:
                 call.sampling.cancel()
 
-    def _start(self, request: ChatRequest) -> _Call:
+    def _start(self, request: ChatRequest) -> Call:
         """Encode a request's prompt, and start sampling its responses in the episode's tasks."""
-        ids = self._encode(request)
+        self.context_is_full = False
+        try:
+            self._last_chat, opening = self._encode(request)
+            ids = self._last_chat.ids
+            if len(ids) + request.token_limit(self.policy.max_new_tokens) > self.policy.context:
+                raise self._context_is_full(request, str(len(ids)))
+        except ContextIsFull:
+            self.context_is_full = True
+            raise
+        if request.model != MODEL:
+            warn_once("every call is answered by the policy, whatever its `model`", ORIGIN)
+
         # Seeds depend on the prompt and on how often it has been sampled. They cannot depend on the
         # call's number, since concurrent calls may arrive in any order.
         checksum = zlib.crc32(ids.data)
         first = self._times_sampled[checksum]
         self._times_sampled[checksum] += request.n
         seeds = [self._seeds.of(checksum, first + index) for index in range(request.n)]
-        return _Call(self._tasks.create_task(self._sample(request, ids, seeds)))
+        sampling = self._tasks.create_task(self._sample(request, ids, seeds, opening))
+        return Call(sampling, len(ids))
 
-    def _encode(self, request: ChatRequest) -> np.ndarray:
-        """Return the token ids of a request's prompt, or raise the error that the client gets."""
-        policy = self.policy
-        token_limit = request.token_limit(policy.max_new_tokens)
-        options = request.chat_options(policy.variables)
-        self.context_is_full = False
-        options = options._replace(sampled=self._sampled_texts)
+    def _encode(self, request: ChatRequest) -> tuple[EncodedChat, CallOpening]:
+        """Encode a request's prompt. Also return the opening of a forced call, if it has one."""
+        tokenizer = self.policy.tokenizer
+        options = request.chat_options(self.policy.variables)._replace(sampled=self._sampled_texts)
+        limit = COUNTED_CONTEXTS * self.policy.context
+        opening = CallOpening()
         try:
-            has_developer_role = policy.tokenizer.template.tool_support(options).has_developer_role
-            messages = request.messages_for(has_developer_role)
-            messages, options = prepare_chat(policy.tokenizer, messages, options, _ORIGIN)
-            self._last_chat = policy.tokenizer.encode_next_chat(
-                messages, _ORIGIN, options, policy.context - token_limit, self._last_chat
+            messages = request.messages_for(tokenizer.template.tool_support(options))
+            if request.forces_a_call:
+                last_role = str(messages[-1].get("role"))
+                name = request.forced_tool
+                opening = call_opening(tokenizer.template, options, last_role, name, ORIGIN)
+            messages, options = prepare_chat(tokenizer, messages, options, ORIGIN)
+            chat = tokenizer.encode_next_chat(
+                messages, ORIGIN, options, limit, self._last_chat, opening.lead + opening.text
             )
         except TooLong:
-            self.context_is_full = True
-            # Agent frameworks detect a full context by the error's code, by that code in its text,
-            # or by OpenAI's opening words, so this error has all three.
-            raise RequestError(
-                f"This model's maximum context length is {policy.context} tokens. The messages "
-                f"have over {policy.context - token_limit}, and {token_limit} are kept for the "
-                "completion (context_length_exceeded).",
-                "messages",
-                "context_length_exceeded",
-            ) from None
+            raise self._context_is_full(request, f"over {limit}") from None
         except UserError as error:
             raise RequestError(str(error), "messages", "invalid_value") from None
-        if request.model != MODEL:
-            warn_once("every call is answered by the policy, whatever its `model`", _ORIGIN)
-        return self._last_chat.ids
+        return chat, opening
+
+    def _context_is_full(self, request: ChatRequest, length: str) -> ContextIsFull:
+        reserved = request.token_limit(self.policy.max_new_tokens)
+        return ContextIsFull(length, self.policy.context, reserved)
 
     async def _sample(
-        self, request: ChatRequest, ids: np.ndarray, seeds: list[int]
-    ) -> tuple[list[Sample], ChatResponse]:
+        self, request: ChatRequest, ids: np.ndarray, seeds: list[int], opening: CallOpening
+    ) -> ChatResponse:
         """Sample one response for each seed, and build the client's reply from them."""
         policy = self.policy
         token_limit = request.token_limit(policy.max_new_tokens)
@@ -171,16 +198,14 @@ class Calls:
             policy.generate(ids, seed, token_limit, request.stop_strings) for seed in seeds
         )
         options = request.chat_options(policy.variables)
-        choices = [
-            {"index": index} | build_choice(sample, request, options, policy.tokenizer, seed)
-            for index, (sample, seed) in enumerate(zip(samples, seeds, strict=True))
-        ]
-        for sample in samples:
+        choices = []
+        for index, (sample, seed) in enumerate(zip(samples, seeds, strict=True)):
+            choice = build_choice(sample, request, options, policy.tokenizer, seed, opening.text)
+            choices.append({"index": index} | choice)
             self._sampled_texts += policy.tokenizer.text_with_turn_tokens(
                 sample.response_ids.tolist(), options
             )
-        sampled = sum(len(sample.response_ids) for sample in samples)
-        return samples, ChatResponse(request.model, choices, len(ids), sampled)
+        return ChatResponse(samples, choices, policy.tokenizer)
 
     def _transcribe(self, messages: Messages, replies: Messages) -> None:
         """Add a call's new messages and its replies to the episode's transcript.
@@ -199,7 +224,7 @@ class Calls:
         self._transcribed.update(map(_message_key, new + replies))
 
 
-def _call_to_reuse(identical_calls: list[_Call], is_retry: bool) -> _Call | None:
+def _call_to_reuse(identical_calls: list[Call], is_retry: bool) -> Call | None:
     """Return the earlier call that a request repeats, or None if the request is a new call.
 
     A call whose client left before the reply is always reused. Any other is reused only if the
@@ -220,7 +245,7 @@ def _message_key(message: dict[str, Any]) -> Hashable:
     Clients drop a reply's reasoning and serialize its calls' arguments anew, so the key ignores the
     reasoning and the arguments' formatting.
     """
-    plain = normalize_message(message, False, _ORIGIN)
+    plain = normalize_message(message, False, ORIGIN)
     functions = [call.get("function") for call in plain.get("tool_calls", ())]
     content = str(plain["content"]).strip()
     calls = json.dumps(functions, sort_keys=True)

@@ -1,25 +1,35 @@
-"""Serve the OpenAI-compatible HTTP API through which agents call the model.
+"""Serve OpenAI's and Anthropic's HTTP APIs, through which agents call the model.
 
 Each open episode has a secret path on the server, which tells its calls from those of others.
 """
 
+import asyncio
 import contextlib
 import resource
 import secrets
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from megatron_rl.rollout.agents.calls import Calls
-from megatron_rl.rollout.agents.requests import MODEL, ChatRequest, RequestError
+from megatron_rl.rollout.agents.calls import Call, Calls
+from megatron_rl.rollout.agents.errors import RequestError
+from megatron_rl.rollout.agents.protocols.chat_completions import ChatExchange
+from megatron_rl.rollout.agents.protocols.exchange import Exchange
+from megatron_rl.rollout.agents.protocols.messages import MessagesExchange
+from megatron_rl.rollout.agents.protocols.responses import ResponsesExchange, StoredResponses
+from megatron_rl.rollout.agents.requests import MODEL
 from megatron_rl.runtime.errors import UserError
 
 MAX_BODY_BYTES = 2**27
 # The connection queue is long because a step's agents all connect at once, and a client that finds
 # it full waits a second before it tries again.
 BACKLOG = 4096
+KEEP_ALIVE_SECONDS = 5.0
+
+_EVENT_STREAM = "text/event-stream"
 
 
 def prepare_to_serve(host: str) -> None:
@@ -47,6 +57,13 @@ def _listen_on(host: str) -> socket.socket:
         raise UserError(f"rollout.agent_host: cannot listen on {host}: {error}") from error
 
 
+class _OpenEpisode(NamedTuple):
+    """The state that the endpoint keeps for one episode, until the episode ends."""
+
+    calls: Calls
+    stored_responses: StoredResponses
+
+
 class Endpoint:
     """The HTTP server that answers agents' model calls. Start one with `Endpoint.serving`.
 
@@ -59,7 +76,7 @@ class Endpoint:
     def __init__(self, host: str, port: int) -> None:
         host = socket.gethostname() if host in ("0.0.0.0", "::", "") else host
         self._root = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._episodes: dict[str, Calls] = {}
+        self._episodes: dict[str, _OpenEpisode] = {}
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -68,9 +85,7 @@ class Endpoint:
         with _listen_on(host) as listener:
             endpoint = cls(host, listener.getsockname()[1])
             app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
-            app.router.add_post("/{secret}/v1/chat/completions", endpoint._complete)
-            app.router.add_get("/{secret}/v1/models", endpoint._list_models)
-            app.router.add_get(f"/{{secret}}/v1/models/{MODEL}", endpoint._describe_model)
+            app.add_routes(endpoint._routes())
             # A handler is cancelled when its client disconnects. There is no access log, since it
             # would contain the episodes' secret paths.
             runner = web.AppRunner(
@@ -93,29 +108,57 @@ class Endpoint:
             calls: The object that answers and records the episode's model calls.
         """
         secret = secrets.token_urlsafe(24)
-        self._episodes[secret] = calls
+        self._episodes[secret] = _OpenEpisode(calls, {})
         try:
             yield f"{self._root}/{secret}/v1"
         finally:
             del self._episodes[secret]
             calls.cancel()
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        """Answer `POST /chat/completions`."""
-        # An unknown URL is refused before its body, which may be huge, is read.
-        self._calls_of(request)
+    def _routes(self) -> list[web.RouteDef]:
+        base = "/{secret}/v1"
+        return [
+            web.post(f"{base}/chat/completions", self._complete_chat),
+            web.post(f"{base}/responses", self._create_response),
+            web.post(f"{base}/responses/input_tokens", self._count_response_tokens),
+            # Anthropic's clients add `v1` to their base URL, and OpenAI's do not.
+            web.post(f"{base}/v1/messages", self._create_message),
+            web.post(f"{base}/v1/messages/count_tokens", self._count_message_tokens),
+            web.get(f"{base}/models", self._list_models),
+            web.get(f"{base}/models/{MODEL}", self._describe_model),
+        ]
+
+    async def _complete_chat(self, request: web.Request) -> web.StreamResponse:
+        episode, body = await self._read(request)
+        return await _answer(request, body, episode.calls, ChatExchange(body))
+
+    async def _create_response(self, request: web.Request) -> web.StreamResponse:
+        episode, body = await self._read(request)
+        exchange = ResponsesExchange(body, episode.stored_responses)
+        return await _answer(request, body, episode.calls, exchange)
+
+    async def _create_message(self, request: web.Request) -> web.StreamResponse:
+        episode, body = await self._read(request)
+        return await _answer(request, body, episode.calls, MessagesExchange(body))
+
+    async def _count_response_tokens(self, request: web.Request) -> web.Response:
+        episode, body = await self._read(request)
+        exchange = ResponsesExchange(body, episode.stored_responses)
+        count = episode.calls.count_tokens(exchange.request)
+        return web.json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _count_message_tokens(self, request: web.Request) -> web.Response:
+        episode, body = await self._read(request)
+        count = episode.calls.count_tokens(MessagesExchange(body).request)
+        return web.json_response({"input_tokens": count})
+
+    async def _read(self, request: web.Request) -> tuple[_OpenEpisode, bytes]:
+        """Return a request's episode and its body."""
+        # An unknown URL is refused before its body, which may be huge, is read. The episode is
+        # looked up again afterwards, since it may have ended in the meantime.
+        self._episode_of(request)
         body = await request.read()
-        chat = ChatRequest.parse(body)
-        # OpenAI's SDKs count their retries in this header.
-        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-        key = request.headers.get("idempotency-key", "")
-        response = await self._calls_of(request).answer(
-            chat, key.encode(errors="replace") + body, is_retry or bool(key)
-        )
-        if not chat.stream:
-            return web.json_response(response.as_json())
-        events = response.as_events(bool(chat.stream_options.include_usage))
-        return web.Response(text=events, content_type="text/event-stream")
+        return self._episode_of(request), body
 
     async def _list_models(self, request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [self._model(request)]})
@@ -125,35 +168,80 @@ class Endpoint:
 
     def _model(self, request: web.Request) -> dict[str, object]:
         description = {"id": MODEL, "object": "model", "created": 0, "owned_by": "megatron_rl"}
-        return description | {"max_model_len": self._calls_of(request).policy.context}
+        return description | {"max_model_len": self._episode_of(request).calls.policy.context}
 
-    def _calls_of(self, request: web.Request) -> Calls:
+    def _episode_of(self, request: web.Request) -> _OpenEpisode:
         """Return the episode that a request's secret path belongs to, or raise a 404 error."""
-        calls = self._episodes.get(request.match_info["secret"])
-        if calls is None:
+        episode = self._episodes.get(request.match_info["secret"])
+        if episode is None:
             raise RequestError(
                 "no open episode has this URL. Each episode has its own `base_url`, so create a "
                 "new client for each episode",
                 code="episode_not_found",
                 status=404,
             )
-        return calls
+        return episode
+
+
+async def _answer(
+    request: web.Request, body: bytes, calls: Calls, exchange: Exchange
+) -> web.StreamResponse:
+    """Sample the reply to a request, and send it whole or as a stream."""
+    chat = exchange.request
+    # OpenAI's and Anthropic's SDKs count their retries in this header.
+    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+    key = request.headers.get("idempotency-key", "")
+    try:
+        with calls.open(chat, key.encode(errors="replace") + body, is_retry or bool(key)) as call:
+            if chat.stream:
+                return await _stream(request, calls, call, exchange)
+            return web.json_response(exchange.as_json(await calls.deliver(call, chat)))
+    except RequestError as error:
+        if chat.stream and (events := exchange.error_events(error)):
+            return web.Response(text=events, content_type=_EVENT_STREAM)
+        raise
+
+
+async def _stream(
+    request: web.Request, calls: Calls, call: Call, exchange: Exchange
+) -> web.StreamResponse:
+    """Start a stream at once, keep it alive while the call is sampled, and then send the reply."""
+    stream = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM})
+    # A write can find that the client has left just before aiohttp cancels this handler.
+    with contextlib.suppress(ConnectionResetError):
+        await stream.prepare(request)
+        await stream.write(exchange.opening_events(call.prompt_tokens).encode())
+        while not call.sampling.done():
+            finished, _ = await asyncio.wait([call.sampling], timeout=KEEP_ALIVE_SECONDS)
+            if not finished:
+                await stream.write(exchange.keep_alive().encode())
+        response = await calls.deliver(call, exchange.request)
+        await stream.write(exchange.closing_events(response).encode())
+    return stream
 
 
 @web.middleware
 async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Turn a refused request into a JSON error response, in the format of OpenAI's API."""
+    """Turn a refused request into a JSON error response, in the format of its protocol."""
     try:
         return await handler(request)
     except RequestError as error:
         problem = error
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
         problem = RequestError(
-            "only POST chat/completions and GET models are served. With the OpenAI Agents SDK, "
-            "use OpenAIChatCompletionsModel",
+            "only POST chat/completions, responses, responses/input_tokens, v1/messages and "
+            "v1/messages/count_tokens, and GET models, are served under an episode's `base_url`",
             code="unknown_url",
             status=error.status,
         )
     except web.HTTPRequestEntityTooLarge as error:
         problem = RequestError(f"the body has over {MAX_BODY_BYTES:,} bytes", status=error.status)
-    return web.json_response(problem.body, status=problem.status)
+    return web.json_response(_protocol_of(request).error_body(problem), status=problem.status)
+
+
+def _protocol_of(request: web.Request) -> type[Exchange]:
+    """Return the protocol that a request's path belongs to, even if no such path is served."""
+    path = request.path.partition("/v1/")[2]
+    if path.startswith("v1/"):
+        return MessagesExchange
+    return ResponsesExchange if path.startswith("responses") else ChatExchange

@@ -1,28 +1,26 @@
-"""Parse and validate an agent's chat completion request.
+"""Parse and validate an agent's chat completion request, to which other protocols translate."""
 
-Each field of a request is either honoured, ignored because it cannot matter or the run decides it,
-or refused by name.
-"""
-
-import json
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
+from megatron_rl.chat.tool_support import ToolSupport
 from megatron_rl.data.messages import ChatOptions, Messages
+from megatron_rl.rollout.agents.errors import RequestError
+from megatron_rl.rollout.agents.fields import (
+    IGNORED_FIELDS,
+    read_fields,
+    unsupported,
+    validate_fields,
+)
 
 MODEL = "policy"
 """The endpoint serves the policy under this model name."""
+ORIGIN = "an agent's request"
+"""Errors and warnings about a request start with these words."""
 
-# These fields are accepted and ignored. The run's own settings decide the first four, and the
-# others have no effect on what a model samples.
-_IGNORED_FIELDS = {
-    *("temperature", "top_p", "top_k", "seed"),
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("cache_salt", "priority", "request_id"),
-}
 # These fields are accepted only with the value given here. Any other would change the sampling
 # distribution, or ask for a feature that the endpoint lacks.
 _NEUTRAL_VALUES = {
@@ -43,25 +41,8 @@ _NEUTRAL_VALUES = {
 _LEGACY_FIELDS = ("functions", "function_call")
 # No chat template reads these fields of an assistant's message.
 _UNREAD_MESSAGE_FIELDS = ("audio", "refusal")
-
-
-class RequestError(Exception):
-    """An error that is sent to the agent's client, in the format of OpenAI's API.
-
-    Args:
-        message: The explanation for a person.
-        param: The name of the request's field that is at fault, if any.
-        code: The error code, by which clients recognize errors such as a full context.
-        status: The HTTP status.
-    """
-
-    def __init__(
-        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+# A forced tool's name is written into the prompt, where it must not be able to act as markup.
+_PLAIN_NAME = re.compile(r"[\w.:/-]+")
 
 
 class StreamOptions(BaseModel):
@@ -101,33 +82,44 @@ class ChatRequest(BaseModel):
             RequestError: The body is malformed, or asks for something that is not supported. The
                 error names the field.
         """
-        try:
-            given = json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"the body is not JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise RequestError("the body must be a JSON object")
-        fields = {name: value for name, value in given.items() if value is not None}
+        fields = read_fields(body)
         if fields.get("continue_final_message"):
             fields.pop("add_generation_prompt", None)
-        for name in sorted(fields.keys() - cls.model_fields.keys() - _IGNORED_FIELDS):
-            if fields[name] != _NEUTRAL_VALUES.get(name):
-                raise _unsupported(name, fields[name])
-        try:
-            request = cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            raise RequestError(f"`{name}`: {problem['msg']}", name, "invalid_value") from None
-        if request.tool_choice not in ("auto", "none"):
-            raise _unsupported("tool_choice", request.tool_choice)
+        for name in filter(fields.__contains__, _LEGACY_FIELDS):
+            reason = f"`{name}` is not supported: use `tools` and `tool_choice`, which replaced it"
+            raise RequestError(reason, name, "unsupported_parameter")
+        return validate_fields(cls, fields, IGNORED_FIELDS, _NEUTRAL_VALUES).checked()
+
+    def checked(self) -> Self:
+        """Return this request, or raise `RequestError` if it asks for something unsupported."""
         # A template is a program, which a request must not be able to run in our process.
-        if "chat_template" in request.chat_template_kwargs:
+        if "chat_template" in self.chat_template_kwargs:
             raise RequestError(
                 "only the run's config can set `chat_template`", "chat_template_kwargs"
             )
-        request._refuse_what_would_be_lost()
-        return request
+        self._refuse_what_would_be_lost()
+        if self.forces_a_call:
+            self._check_forced_call()
+        return self
+
+    def _check_forced_call(self) -> None:
+        """Refuse a `tool_choice` that is malformed, or that the model could not obey."""
+        name = self.forced_tool
+        if name is None and self.tool_choice != "required":
+            raise unsupported("tool_choice", self.tool_choice)
+        functions = [tool.get("function", tool) for tool in self.tools]
+        names = [function.get("name") for function in functions if isinstance(function, dict)]
+        if not self.tools:
+            reason = "forces a call, but the request has no `tools`"
+        elif self.continue_final_message:
+            reason = "cannot force a call in a message that the request has begun"
+        elif name is not None and name not in names:
+            reason = f"names {name!r:.60}, which is not in `tools`"
+        elif name is not None and not _PLAIN_NAME.fullmatch(name):
+            reason = f"names {name!r:.60}, which may have only letters, digits and _.:/-"
+        else:
+            return
+        raise RequestError(f"`tool_choice` {reason}", "tool_choice", "invalid_value")
 
     def _refuse_what_would_be_lost(self) -> None:
         """Refuse the parts of a request that would otherwise be dropped silently."""
@@ -144,6 +136,19 @@ class ChatRequest(BaseModel):
         if self.continue_final_message and not can_continue:
             reason = "`continue_final_message` needs a last message with the assistant's text"
             raise RequestError(reason, "continue_final_message", "invalid_value")
+
+    @property
+    def forces_a_call(self) -> bool:
+        """Return whether `tool_choice` demands that the reply be a tool call."""
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def forced_tool(self) -> str | None:
+        """Return the name of the tool that `tool_choice` names, or None if it names none."""
+        match self.tool_choice:
+            case {"type": "function", "function": {"name": str(name)}}:
+                return name
+        return None
 
     @property
     def stop_strings(self) -> list[str]:
@@ -168,30 +173,17 @@ class ChatRequest(BaseModel):
         """
         return min(self.max_completion_tokens or self.max_tokens or run_limit, run_limit)
 
-    def messages_for(self, has_developer_role: bool) -> Messages:
+    def messages_for(self, support: ToolSupport) -> Messages:
         """Return the request's messages, each with a `content` field.
 
         Args:
-            has_developer_role: Whether the chat template knows the `developer` role. If it does
-                not, such messages get the role `system`.
+            support: What the chat template can show. If it does not know the `developer` role,
+                such messages get the role `system`.
         """
         adapted = []
         for given in self.messages:
             message = {"content": None} | given
-            if message.get("role") == "developer" and not has_developer_role:
+            if message.get("role") == "developer" and not support.has_developer_role:
                 message["role"] = "system"
             adapted.append(message)
         return adapted
-
-
-def _unsupported(name: str, value: Any) -> RequestError:
-    """Build the error for a field, or a value of it, that the endpoint does not support."""
-    if name in _LEGACY_FIELDS:
-        reason = f"`{name}` is not supported: use `tools` and `tool_choice`, which replaced it"
-        return RequestError(reason, name, "unsupported_parameter")
-    return RequestError(
-        f"`{name}` ({value!r:.60}) is not supported. Calls are trained on, so they are sampled "
-        "from the model's own distribution, with the run's temperature: leave it out",
-        name,
-        "unsupported_parameter",
-    )

@@ -15,6 +15,8 @@ _TAG_PAIRS = (
 _OPENING = "|".join(opening for opening, _ in _TAG_PAIRS)
 _CLOSING = "|".join(closing for _, closing in _TAG_PAIRS)
 _TAG = re.compile(f"(?P<closing>{_CLOSING})|{_OPENING}")
+_CLOSING_TAG = re.compile(_CLOSING)
+_OPENING_AT_THE_START = re.compile(rf"\s*(?:{_OPENING})")
 _OPENING_AT_THE_END = re.compile(rf"(?:{_OPENING})\s*\Z")
 
 
@@ -33,6 +35,22 @@ def end_of_reasoning(response: str, starts_in_reasoning: bool = False) -> int | 
     for tag in _TAG.finditer(response):
         end = tag.end() if tag["closing"] else None
     return end
+
+
+def without_leading_reasoning(response: str, starts_in_reasoning: bool = False) -> str | None:
+    """Return a response without the reasoning at its start, or None if that reasoning never ends.
+
+    Unlike `end_of_reasoning`, this takes any later tag for plain text. A response could otherwise
+    hide what it has said from a judge, by writing a closing tag after it.
+
+    Args:
+        response: The sampled text.
+        starts_in_reasoning: Whether the prompt has already opened the reasoning.
+    """
+    if not (starts_in_reasoning or _OPENING_AT_THE_START.match(response)):
+        return response
+    closing = _CLOSING_TAG.search(response)
+    return response[closing.end() :].lstrip() if closing else None
 
 
 def opens_reasoning(prompt_end: str, prefill: str = "") -> bool:

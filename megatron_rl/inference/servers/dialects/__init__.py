@@ -3,6 +3,7 @@
 from megatron_rl.inference.servers.dialects.common import (
     ROUTES_FLAG,
     Dialect,
+    Origin,
     Rendezvous,
     TensorSpec,
     WeightGroup,
@@ -14,6 +15,7 @@ __all__ = [
     "DIALECTS",
     "ROUTES_FLAG",
     "Dialect",
+    "Origin",
     "Rendezvous",
     "Sglang",
     "TensorSpec",

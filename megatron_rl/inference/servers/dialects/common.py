@@ -31,10 +31,18 @@ class TensorSpec(NamedTuple):
 
 
 class WeightGroup(NamedTuple):
-    """The trainer's end of a connected group for broadcasting weights to the servers."""
+    """One sending rank's end of a connected group for broadcasting weights to the servers."""
 
-    broadcast: Callable[[Tensor], Any]
+    broadcast: Callable[[Tensor, int], Any]
+    """This function broadcasts a tensor from the sender that has the given rank in the group."""
     close: Callable[[], Any]
+
+
+class Origin(NamedTuple):
+    """Where a broadcast comes from: the name of its group, and the sender's rank in that group."""
+
+    group: str
+    rank: int
 
 
 class PendingGroup(NamedTuple):
@@ -48,12 +56,12 @@ class PendingGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """The address and size of a group for broadcasting weights, in which the trainer is rank 0."""
+    """The address and size of a group for broadcasting weights, whose first ranks are senders."""
 
     master_address: str
     master_port: int
     world_size: int
-    """The size counts the trainer's one rank and every worker of every server."""
+    """The size counts the senders and every worker of every server."""
     name: str
     timeout: float
     """Forming the group, or one broadcast in it, may take this many seconds."""
@@ -87,6 +95,8 @@ class Dialect(Protocol):
     """This text tells the user what to do if NCCL refuses to connect trainer and servers."""
     keys: tuple[Key, ...]
     """The server's routes may need these API keys."""
+    senders_share_a_group: bool
+    """This says whether all sending ranks join one group. Otherwise each has a group of its own."""
 
     async def check(self, server: Server) -> None:
         """Check that a server speaks this protocol, is new enough, and accepts our keys.
@@ -179,7 +189,21 @@ class Dialect(Protocol):
         """Return the number of ranks that a server adds to a group for broadcasting weights."""
 
     def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
-        """Prepare the trainer's end of a group for broadcasting weights. This does not block."""
+        """Prepare the first sender's end of a group for broadcasting weights, without blocking."""
+
+    def join_as_sender(
+        self, invitation: dict[str, Any], rank: int, nccl_library: str | None
+    ) -> WeightGroup:
+        """Join another sender's group, if `senders_share_a_group`, and wait until all have joined.
+
+        Args:
+            invitation: The `invitation` of the group that `open_group` returned.
+            rank: This sender's rank within the group.
+            nccl_library: The path of the NCCL library that the servers have loaded, if it is known.
+        """
+
+    async def keeps_unsent_weights(self, server: Server) -> bool:
+        """Return whether a broadcast may leave out the layers that a server already has."""
 
     async def join_group(
         self, server: Server, invitation: dict[str, Any], rank_offset: int
@@ -196,13 +220,13 @@ class Dialect(Protocol):
         """Tell a paused server that a series of weight broadcasts is about to start."""
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: list[TensorSpec], label: str
+        self, server: Server, origin: Origin, bucket: list[TensorSpec], label: str
     ) -> None:
         """Have a server receive one bucket of weights, which the trainer broadcasts meanwhile.
 
         Args:
             server: The server that receives.
-            rendezvous: The group in which the tensors are broadcast.
+            origin: The rank that broadcasts the tensors, and its group.
             bucket: A description of each tensor, in the order of the broadcasts.
             label: The label of the new weights.
         """

@@ -19,6 +19,7 @@ from torch.distributed import distributed_c10d
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers.dialects.common import (
+    Origin,
     PendingGroup,
     Rendezvous,
     Sampled,
@@ -67,6 +68,7 @@ class Sglang:
     KEY = Key("SGLANG_API_KEY", "--api-key")
     ADMIN_KEY = Key("SGLANG_ADMIN_API_KEY", "--admin-api-key")
     keys: tuple[Key, ...] = (KEY, ADMIN_KEY)
+    senders_share_a_group = False  # SGLang takes broadcasts only from rank 0 of a group.
 
     async def check(self, server: Server) -> None:
         """Check that a server is a new enough SGLang, and accepts both of our keys."""
@@ -300,6 +302,16 @@ class Sglang:
         }
         return PendingGroup(invitation, functools.partial(_connect, rendezvous))
 
+    def join_as_sender(
+        self, invitation: dict[str, Any], rank: int, nccl_library: str | None
+    ) -> WeightGroup:
+        """Raise an error, since each sender to SGLang has a group of its own."""
+        raise RuntimeError("SGLang takes broadcasts only from the rank that opened a group")
+
+    async def keeps_unsent_weights(self, server: Server) -> bool:
+        """Return True, since SGLang writes each tensor that arrives into its model in place."""
+        return True
+
     async def join_group(
         self, server: Server, invitation: dict[str, Any], rank_offset: int
     ) -> None:
@@ -312,14 +324,14 @@ class Sglang:
         await server.request(self.ADMIN_KEY, "/begin_weight_update", {})
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: list[TensorSpec], label: str
+        self, server: Server, origin: Origin, bucket: list[TensorSpec], label: str
     ) -> None:
         """Have SGLang receive the tensors that `bucket` describes, and give its weights a label.
 
-        The trainer must broadcast those tensors meanwhile, in the group of `rendezvous`.
+        The trainer must broadcast those tensors meanwhile, from `origin`.
         """
         body = bucket_fields(bucket, "dtypes")
-        body |= {"group_name": rendezvous.name, "weight_version": label}
+        body |= {"group_name": origin.group, "weight_version": label}
         await server.request(self.ADMIN_KEY, "/update_weights_from_distributed", body)
 
     async def end_update(self, server: Server, label: str) -> None:
@@ -363,9 +375,11 @@ def _connect(rendezvous: Rendezvous) -> WeightGroup:
             size, 0, [], backend, dist.PrefixStore(name, store), name, timeout=timeout
         )
     distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+    # Destroying an NCCL group would wait for a broadcast that a failed server never receives.
+    is_nccl = torch.cuda.is_available()
+    close = distributed_c10d._abort_process_group if is_nccl else dist.destroy_process_group
     return WeightGroup(
-        lambda tensor: dist.broadcast(tensor, 0, group),
-        lambda: dist.destroy_process_group(group),
+        lambda tensor, sender: dist.broadcast(tensor, sender, group), lambda: close(group)
     )
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import io
 from operator import itemgetter
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from megatron_rl.inference.engine import Request
 from megatron_rl.inference.servers import nccl
 from megatron_rl.inference.servers.dialects.common import (
+    Origin,
     PendingGroup,
     Rendezvous,
     Sampled,
@@ -44,6 +46,8 @@ class Vllm:
     # vLLM has one key. We send it on every route, since `vllm_middleware` asks for it there.
     KEY = Key("VLLM_API_KEY", "--api-key")
     keys: tuple[Key, ...] = (KEY,)
+    senders_share_a_group = True  # A worker of vLLM can be in only one group.
+    RELOAD_VARIABLE = "VLLM_RELOAD_MODE"
     MASK_FLAG = "--return-sampling-mask"
     # vLLM sends this number in place of minus infinity, which JSON cannot hold.
     LOWEST_LOGPROB = -9999.0
@@ -205,25 +209,30 @@ class Vllm:
         return await server.request(self.KEY, "/get_world_size", parse=itemgetter("world_size"))
 
     def open_group(self, rendezvous: Rendezvous) -> PendingGroup:
-        """Create the NCCL unique id with which vLLM's workers join a weight broadcast.
+        """Create the NCCL unique id with which the other senders and vLLM's workers join a group.
 
         Raises:
-            ServerError: The NCCL library cannot be loaded, or fails.
+            RuntimeError: The NCCL library cannot be loaded, or fails.
         """
-        try:
-            sender = nccl.Sender(rendezvous.nccl_library)
-        except RuntimeError as error:
-            raise ServerError(f"the broadcast to the servers cannot start: {error}") from error
-
-        def connect() -> WeightGroup:
-            sender.connect(rendezvous.world_size)
-            return WeightGroup(sender.broadcast, sender.close)
-
+        sender = nccl.Sender(rendezvous.nccl_library)
         invitation = {
             "nccl_unique_id_b64": base64.b64encode(sender.unique_id).decode(),
             "world_size": rendezvous.world_size,
         }
+        connect = functools.partial(_connect, sender, rendezvous.world_size, rank=0)
         return PendingGroup(invitation, connect)
+
+    def join_as_sender(
+        self, invitation: dict[str, Any], rank: int, nccl_library: str | None
+    ) -> WeightGroup:
+        """Join the NCCL communicator that another sender has opened, and wait for all its ranks."""
+        sender = nccl.Sender(nccl_library, base64.b64decode(invitation["nccl_unique_id_b64"]))
+        return _connect(sender, invitation["world_size"], rank)
+
+    async def keeps_unsent_weights(self, server: Server) -> bool:
+        """Return whether vLLM reloads layer by layer. By default it refuses a partial update."""
+        info = await server.request(self.KEY, "/server_info?config_format=json")
+        return info["vllm_env"].get(self.RELOAD_VARIABLE) == "layerwise"
 
     async def join_group(
         self, server: Server, invitation: dict[str, Any], rank_offset: int
@@ -237,12 +246,17 @@ class Vllm:
         await server.request(self.KEY, "/start_weight_update", {})
 
     async def receive(
-        self, server: Server, rendezvous: Rendezvous, bucket: list[TensorSpec], label: str
+        self, server: Server, origin: Origin, bucket: list[TensorSpec], label: str
     ) -> None:
         """Have vLLM receive the tensors that `bucket` describes, as the trainer broadcasts them."""
-        body = {"update_info": bucket_fields(bucket, "dtype_names")}
+        body = {"update_info": bucket_fields(bucket, "dtype_names") | {"src": origin.rank}}
         await server.request(self.KEY, "/update_weights", body)
 
     async def end_update(self, server: Server, label: str) -> None:
         """Tell vLLM that all weights have been broadcast, and give them their label."""
         await server.request(self.KEY, "/finish_weight_update", {"weight_version": label})
+
+
+def _connect(sender: nccl.Sender, world_size: int, rank: int) -> WeightGroup:
+    sender.connect(world_size, rank)
+    return WeightGroup(sender.broadcast, sender.close)

@@ -1,7 +1,8 @@
-"""The estimated time of one kernel, and all the constants behind the speed estimate.
+"""The estimated time of one kernel, and the hardware's rates behind every speed estimate.
 
-The constants are calibrated against one real timing, a step of Qwen3-1.7B on an H200 (see
-docs/gpus.md). Change them only to match a new measurement on a GPU, never to reach a target.
+The rehearsal applies them to the kernels that it has traced, and `speed.py` to those that a layout
+implies. The kernels' rates are calibrated against one real timing, a step of Qwen3-1.7B on an H200
+(see docs/gpus.md). Change them only to match a new measurement on a GPU, never to reach a target.
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,13 @@ STRIDED_BYTES_PER_SECOND = 1.5e12
 # took 0.94 s of CPU time for 34,390 launches.
 LAUNCH_SECONDS = 27e-6
 
+# These are the bytes a second that one GPU can send. None has been measured. The first two are 80%
+# of the data sheets' rates, for NVLink and for a network adapter of 400 Gb/s beside each GPU.
+NVLINK_BYTES_PER_SECOND = 360e9
+NETWORK_BYTES_PER_SECOND = 40e9
+# All GPUs of a node copy to the host at once, so each is assumed to get 40% of PCIe 5's rate.
+HOST_BYTES_PER_SECOND = 25e9
+
 
 class Gpu(NamedTuple):
     """A GPU model's name and its measured memory bandwidth."""
@@ -43,16 +51,16 @@ class Kernel:
     """The kernel's category, which is its row in the estimate's table."""
     name: str
     """The kernel's name, followed by the shapes of its operands."""
-    bytes: int
+    bytes: float
     """The bytes that the kernel reads from device memory, plus those that it writes."""
-    flops: int = 0
+    flops: float = 0
     """The FLOPs of the kernel's matrix products. Other arithmetic is bound by memory traffic."""
     flops_per_second: float = BFLOAT16_FLOPS
     launches: int = 1
     is_strided: bool = False
     """Whether this is an elementwise ATen kernel that cannot use vectorized loads and stores."""
 
-    def seconds(self, gpu):
+    def seconds(self, gpu: Gpu) -> float:
         """Return the kernel's time on `gpu`: the largest of its arithmetic, memory and launches."""
         bandwidth = STRIDED_BYTES_PER_SECOND if self.is_strided else gpu.bytes_per_second
         return max(

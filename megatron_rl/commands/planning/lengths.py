@@ -1,0 +1,52 @@
+"""The length of a run's longest sample, as far as the config tells it without any data."""
+
+from megatron_rl.config import Config
+from megatron_rl.engine.speed import SampleLengths
+from megatron_rl.runtime.errors import UserError
+
+ASSUMED_PROMPT_TOKENS = 1024
+
+
+def longest_sample(config: Config, context: int, longest_prompt: int | None) -> SampleLengths:
+    """Return the most tokens that a sample can have.
+
+    An episode of several turns can fill the model's whole context.
+
+    Args:
+        config: The run's config. A rollout file's samples are taken to fill a micro-batch.
+        context: The most tokens that the model and any teacher can take.
+        longest_prompt: The length of the longest prompt in the data, or None if that is unknown.
+
+    Raises:
+        UserError: A response could fill the context, and leave no room for a prompt.
+    """
+    rollout = config.rollout
+    if rollout.source == "file":
+        return SampleLengths(0, min(config.train.micro_batch_tokens, context))
+    if config.tasks:
+        lengths = [longest_sample(task, context, None) for task in config.task_configs.values()]
+        return max(lengths, key=lambda length: length.total)
+    if rollout.max_new_tokens >= context:
+        raise UserError(
+            f"rollout.max_new_tokens is {rollout.max_new_tokens}, which leaves no room "
+            f"for a prompt in a context of {context}"
+        )
+    prompt = config.data.max_prompt_tokens or longest_prompt or ASSUMED_PROMPT_TOKENS
+    prompt = min(prompt, context - rollout.max_new_tokens)
+    return SampleLengths(prompt, context - prompt if rollout.has_turns else rollout.max_new_tokens)
+
+
+def assumption_about_lengths(config: Config) -> str | None:
+    """Return what `longest_sample` assumes when no data was read, or None if it assumes nothing."""
+    if config.rollout.source == "file":
+        return (
+            "rollout.path was not read, so no sample is assumed to be longer than "
+            "train.micro_batch_tokens: raise that to the length of your longest sample"
+        )
+    tasks = config.task_configs.values()
+    if all(task.data.max_prompt_tokens or task.rollout.has_turns for task in tasks):
+        return None
+    return (
+        f"the prompts were not read, so they are assumed to have up to {ASSUMED_PROMPT_TOKENS:,} "
+        "tokens: set data.max_prompt_tokens to change that"
+    )

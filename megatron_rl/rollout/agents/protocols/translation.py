@@ -1,0 +1,65 @@
+"""Build the chat request that a request of the Responses API or the Messages API stands for."""
+
+from collections.abc import Sequence
+
+from megatron_rl.chat.tool_support import ToolSupport
+from megatron_rl.data.messages import Messages
+from megatron_rl.rollout.agents.fields import Json
+from megatron_rl.rollout.agents.requests import ChatRequest
+
+_INSTRUCTION_ROLES = ("system", "developer")
+
+
+class TranslatedRequest(ChatRequest):
+    """A chat request that was translated from another protocol.
+
+    Those protocols allow sequences of roles that many chat templates refuse. For example, Codex
+    starts with two developer messages and two user messages, and Claude Code sends a system message
+    after the user's.
+    """
+
+    def messages_for(self, support: ToolSupport) -> Messages:
+        """Return the messages in a sequence that the chat template accepts.
+
+        Instructions become a system message if the template can show one in their place, and a
+        user's message otherwise. Consecutive messages of either role are then joined.
+        """
+        adapted: Messages = []
+        for message in self.messages:
+            role = message["role"]
+            if role in _INSTRUCTION_ROLES:
+                is_at_start = not adapted or (len(adapted) == 1 and adapted[0]["role"] == "system")
+                fits_start = is_at_start and support.has_system_role
+                role = "system" if fits_start or support.shows_later_system_message else "user"
+            if adapted and adapted[-1]["role"] == role and role in ("system", "user"):
+                adapted[-1]["content"] += "\n\n" + message["content"]
+            else:
+                adapted.append(message | {"role": role})
+        return adapted
+
+
+def assistant_message(thoughts: Sequence[str], texts: Sequence[str], calls: Sequence[Json]) -> Json:
+    """Join the reasoning, the text and the tool calls of one turn into a chat message."""
+    message: Json = {"role": "assistant", "content": "\n".join(texts)}
+    if any(thoughts):
+        message["reasoning_content"] = "\n".join(thoughts)
+    if calls:
+        message["tool_calls"] = list(calls)
+    return message
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    """Return a tool call in the form of a chat request. `arguments` is JSON text."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    """Return a tool's schema in the form of a chat request, without the parts that are None."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    given = {key: value for key, value in function.items() if value is not None}
+    return {"type": "function", "function": given}
+
+
+def named_choice(name: str) -> Json:
+    """Return the `tool_choice` with which a chat request forces a call of this tool."""
+    return {"type": "function", "function": {"name": name}}

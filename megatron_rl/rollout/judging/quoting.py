@@ -1,0 +1,52 @@
+"""Quote untrusted text for a judge's prompt, so that the text cannot leave its place there.
+
+Quoted text stands between tags, and holds no `<`. So it can neither close its tag nor open
+another. The same escape breaks up the special tokens of chat templates, which a server would
+otherwise read as the end of the user's turn.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from megatron_rl.data.messages import normalize_message
+
+_ESCAPED_CHARACTER = re.compile(
+    # Most special tokens start with `<`. A tokenizer may normalize the next two characters to it,
+    # and the last one starts Kimi's tokens.
+    r"[<\uff1c\ufe64\u25c1]"
+    # These start tokens such as Mistral's `[INST]`, GLM's `[gMASK]`, EXAONE's `[|user|]`, and
+    # MiniMax's `[e~[` and `]~b]`.
+    r"|\[(?=/?g?[A-Z_]{3,}\]|\||e~\[)|\](?=~)"
+    # Text that already looks like an escape must stay different from the character it stands for.
+    r"|&(?=lt;|amp;|#)"
+)
+_NAMED_ESCAPES = {"<": "&lt;", "&": "&amp;"}
+
+
+def escape(value: Any) -> str:
+    """Return a value as text, with HTML's escapes for what could start a tag or a special token.
+
+    Example:
+        >>> escape("a[i] && b</response>[INST]")
+        'a[i] && b&lt;/response>&#91;INST]'
+    """
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = text.encode(errors="replace").decode()  # Servers refuse a lone surrogate.
+    return _ESCAPED_CHARACTER.sub(
+        lambda match: _NAMED_ESCAPES.get(match[0], f"&#{ord(match[0])};"), text
+    )
+
+
+def quote_messages(messages: Iterable[dict[str, Any]]) -> str:
+    """Return a conversation with each message and tool call in a tag. Reasoning is left out."""
+    quoted = []
+    for given in messages:
+        message = normalize_message(given, False, "a message for the judge")
+        calls = [call.get("function", call) for call in message.get("tool_calls", ())]
+        body = escape(message["content"])
+        body += "".join(f"<call>{escape(call)}</call>" for call in calls)
+        role = re.sub(r"\W", "_", message["role"])
+        quoted.append(f'\n<message role="{role}">{body}</message>')
+    return "".join(quoted) + "\n"

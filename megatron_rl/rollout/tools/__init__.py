@@ -1,0 +1,1 @@
+"""Episodes with TRL's `tools` and `environment_factory`."""

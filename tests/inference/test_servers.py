@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 import megatron_rl
 from megatron_rl.engine.learner import Learner
-from megatron_rl.inference.servers.dialects import sglang
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.parallel.world import joined_job
 from tests.servers.training import train
@@ -107,7 +106,7 @@ def _send_with_a_bound_default_group(session):
         return create_group(*arguments, **options)
 
     dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
-    with mock.patch.object(sglang.distributed_c10d, "_new_process_group_helper", record_and_create):
+    with mock.patch.object(c10d, "_new_process_group_helper", record_and_create):
         session.send(0)
     return [*devices, dist.group.WORLD.bound_device_id]
 

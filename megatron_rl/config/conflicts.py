@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 
-from megatron_rl.config.corrections import (
-    anchor_conflict,
-)
+from megatron_rl.config.corrections import anchor_conflict
 from megatron_rl.config.prompts import EvalConfig
 from megatron_rl.config.rollouts import ServerConfig
 from megatron_rl.config.top_level import TopLevel
-from megatron_rl.config.training import (
-    CriticConfig,
-)
+from megatron_rl.config.training import CriticConfig
 
 
 def conflicts_in(config: TopLevel, is_training: bool) -> Iterator[str]:

@@ -17,6 +17,7 @@ from megatron_rl.config.hooks import Hook
 from megatron_rl.config.prompts import SourceSetting
 from megatron_rl.config.section import Seconds, Section
 from megatron_rl.config.tools import Factories, Toolkit, Tools
+from megatron_rl.runtime.errors import UserError
 
 
 def _refuse_greedy(temperature: float) -> float:
@@ -193,6 +194,19 @@ class RolloutConfig(Section):
             factories = toolkit.factories.get(None) or toolkit.factories or None
             vars(self).update(tools=toolkit.tools, environment_factory=factories)  # It is frozen.
         return self
+
+    def longest_prompt_within(self, context: int) -> int:
+        """Return the most prompt tokens that leave room for a full response in this context.
+
+        Raises:
+            UserError: A response alone could fill the context.
+        """
+        if self.max_new_tokens >= context:
+            raise UserError(
+                f"rollout.max_new_tokens is {self.max_new_tokens}, which leaves no room "
+                f"for a prompt in a context of {context}"
+            )
+        return context - self.max_new_tokens
 
     @property
     def toolkit(self) -> Toolkit:

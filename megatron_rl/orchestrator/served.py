@@ -9,7 +9,6 @@ import numpy as np
 
 from megatron_rl.algorithms.logprob_gaps import FEWEST_PROMPTS, INFORMATIVE_UNCERTAINTY
 from megatron_rl.batching.batch import Batch
-from megatron_rl.batching.filters import BUILT_IN
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.config import Config
 from megatron_rl.data.sample import Group, WeightLoad, trajectories
@@ -35,7 +34,6 @@ class ServedDraws:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._has_users_filters = any(hook.name not in BUILT_IN for hook in config.rollout.filters)
         self._draws: dict[int, list[Draw]] = {}
         self._dropped = Counter[int]()
 
@@ -43,7 +41,7 @@ class ServedDraws:
         """Keep a copy of some groups of a step. Call it before the filters change them."""
         if not self._config.uses_servers:
             return
-        if self._has_users_filters:
+        if self._config.rollout.has_user_filters:
             # Routes and sampling masks are most of a sample's memory, so the copy shares them.
             samples = (sample for group in draw.groups for sample in group)
             large = (part for one in samples for part in (one.routed_experts, one.sampling_mask))
@@ -96,7 +94,7 @@ class ServedDraws:
         # A user's filter may edit tokens, replayed routes pass between samples with a common
         # prefix, and the policy computes no logprobs while the critic warms up.
         is_warming_up = step <= config.critic.warmup_steps
-        if self._has_users_filters or config.rollout.replay_routing or is_warming_up:
+        if config.rollout.has_user_filters or config.rollout.replay_routing or is_warming_up:
             return []
         by_prompt: dict[tuple[WeightLoad, int], list[TrainingSequence]] = defaultdict(list)
         for sample, sequence in batch.sequences.items():

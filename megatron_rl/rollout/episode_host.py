@@ -84,13 +84,8 @@ class EpisodeHost(Host):
 
     async def stack_of(self, episode_id: int) -> str:
         """Return the stack of an episode's current call as text, or "" if there is none."""
-        location = self._running_in.get(episode_id)
-        if isinstance(location, int):
-            frames = list(traceback.walk_stack(sys._current_frames()[location]))[::-1]
-        else:
-            frames = [(frame, frame.f_lineno) for frame in awaiting_frames(location)]
-        lines = traceback.StackSummary.extract(frames[-STACK_FRAMES:]).format()
-        return "".join(["it was at (most recent call last):\n", *lines]) if lines else ""
+        stack = format_stack(self._running_in.get(episode_id))
+        return f"it was at (most recent call last):\n{stack}" if stack else ""
 
     async def _run_seeded(
         self,
@@ -143,7 +138,16 @@ def seed_argument(function: Callable[..., Any], seed: int) -> dict[str, int]:
     return {"seed": seed} if "seed" in inspect.signature(function).parameters else {}
 
 
-def awaiting_frames(coroutine: Any) -> Iterator[FrameType]:
+def format_stack(location: Any) -> str:
+    """Return the innermost frames of a suspended coroutine, or of the thread with this id."""
+    if isinstance(location, int):
+        frames = list(traceback.walk_stack(sys._current_frames()[location]))[::-1]
+    else:
+        frames = [(frame, frame.f_lineno) for frame in _awaiting_frames(location)]
+    return "".join(traceback.StackSummary.extract(frames[-STACK_FRAMES:]).format())
+
+
+def _awaiting_frames(coroutine: Any) -> Iterator[FrameType]:
     """Yield the frame of a suspended coroutine, then that of the one it awaits, and so on."""
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame

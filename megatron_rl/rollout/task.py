@@ -23,7 +23,7 @@ from megatron_rl.rollout.episodes import Episode, EpisodeSetup
 from megatron_rl.rollout.reward_inputs import response_of
 from megatron_rl.rollout.rewards import Rewards, StepScorer
 from megatron_rl.rollout.tools.host import ToolHost
-from megatron_rl.runtime.errors import UserError, warn_once
+from megatron_rl.runtime.errors import warn_once
 from megatron_rl.runtime.event_loop import on_main_thread, run_concurrently
 from megatron_rl.runtime.hooks import FailureTracker
 from megatron_rl.runtime.seeds import Seeds
@@ -87,7 +87,7 @@ class Task:
         self._tokenizer = shared.tokenizer
         self._rewards = rewards
         self._player = player
-        self._max_prompt_tokens = self._longest_prompt_within(shared.context)
+        self._max_prompt_tokens = config.rollout.longest_prompt_within(shared.context)
         self._loaded_prompts: list[Prompts] = []
         subject = player.processes.name if player else "sampling"
         self._failures = FailureTracker(subject, "episode", name)
@@ -123,7 +123,8 @@ class Task:
 
     def limit_context(self, context: int) -> None:
         """Leave out the prompts that leave no room for a response within so many tokens."""
-        self._max_prompt_tokens = min(self._max_prompt_tokens, self._longest_prompt_within(context))
+        longest = self.config.rollout.longest_prompt_within(context)
+        self._max_prompt_tokens = min(self._max_prompt_tokens, longest)
         for prompts in self._loaded_prompts:
             prompts.shorten_to(self._max_prompt_tokens)
 
@@ -278,16 +279,6 @@ class Task:
             )
         errors = [episode.error for episode in episodes if episode.error]
         self._failures.record(errors, len(episodes), len(groups), held_out)
-
-    def _longest_prompt_within(self, context: int) -> int:
-        """Return the most prompt tokens that leave room for a full response in this context."""
-        new_tokens = self.config.rollout.max_new_tokens
-        if new_tokens >= context:
-            raise UserError(
-                f"rollout.max_new_tokens is {new_tokens}, which leaves no room "
-                f"for a prompt in a context of {context}"
-            )
-        return context - new_tokens
 
     def _load_prompts(self, source: Source, split: str) -> Prompts:
         """Load a data set, and check that the rewards and the agent or environment can use it."""

@@ -2,12 +2,10 @@
 
 import math
 
+from megatron_rl.checkpoint.hf import SHARD_BYTES
 from megatron_rl.commands.planning.job import Job
 from megatron_rl.config import Config
 from megatron_rl.engine.stages import Stage
-
-# During an export or a weight sync through the disk, a rank holds one file of at most this size.
-FILE_BYTES = 2e9
 
 
 def host_bytes(job: Job, config: Config) -> dict[str, float]:
@@ -33,7 +31,8 @@ def host_bytes(job: Job, config: Config) -> dict[str, float]:
     return {
         "offloaded optimizer": offloaded,
         "checkpoint": checkpoint if config.checkpoint.every and config.checkpoint.background else 0,
-        "export and weight sync": min(ranks * FILE_BYTES, model_bytes),
+        # During an export or a weight sync through the disk, each rank holds one file.
+        "export and weight sync": min(ranks * SHARD_BYTES, model_bytes),
     }
 
 

@@ -2,7 +2,6 @@
 
 from megatron_rl.config import Config
 from megatron_rl.engine.speed import SampleLengths
-from megatron_rl.runtime.errors import UserError
 
 ASSUMED_PROMPT_TOKENS = 1024
 
@@ -26,13 +25,8 @@ def longest_sample(config: Config, context: int, longest_prompt: int | None) -> 
     if config.tasks:
         lengths = [longest_sample(task, context, None) for task in config.task_configs.values()]
         return max(lengths, key=lambda length: length.total)
-    if rollout.max_new_tokens >= context:
-        raise UserError(
-            f"rollout.max_new_tokens is {rollout.max_new_tokens}, which leaves no room "
-            f"for a prompt in a context of {context}"
-        )
     prompt = config.data.max_prompt_tokens or longest_prompt or ASSUMED_PROMPT_TOKENS
-    prompt = min(prompt, context - rollout.max_new_tokens)
+    prompt = min(prompt, rollout.longest_prompt_within(context))
     return SampleLengths(prompt, context - prompt if rollout.has_turns else rollout.max_new_tokens)
 
 

@@ -109,9 +109,7 @@ class Publisher(Commandable):
         size = self.control.size
         files = cut_into_files([part for part in self.parts(Format()) if part.adapted], size)
         writers = choose_writers(files, size, self._reader.held_elements)
-        shares: list[list[Part]] = [[] for _ in range(size)]
-        for file, writer in zip(files, writers, strict=True):
-            shares[writer] += file
+        shares = _shares(files, writers, size)
         blocks = self.read(shares)
         losses = [
             _take_adapter(part, blocks).rounding_loss(_split(blocks, len(part.weights)))
@@ -189,11 +187,7 @@ class Publisher(Commandable):
             files += group_files
             writers += choose_writers(group_files, control.size, self._reader.held_elements)
         names = shard_names(len(files) + len(cut_into_files(unwritten, control.size)))
-        shares: list[list[Part]] = [[] for _ in range(control.size)]
-        for file, writer in zip(files, writers, strict=True):
-            shares[writer] += file
-
-        blocks = self.read(shares)
+        blocks = self.read(_shares(files, writers, control.size))
         contents = []
         failure = None
         try:
@@ -206,6 +200,14 @@ class Publisher(Commandable):
         deque(blocks, maxlen=0)  # The other ranks may still need pieces from this one.
         control.share(failure)
         return sorted(itertools.chain(*control.gather(contents)), key=lambda file: file.name)
+
+
+def _shares(files: Sequence[list[Part]], writers: Sequence[int], ranks: int) -> list[list[Part]]:
+    """Return the parts of all the files that each rank writes."""
+    shares: list[list[Part]] = [[] for _ in range(ranks)]
+    for file, writer in zip(files, writers, strict=True):
+        shares[writer] += file
+    return shares
 
 
 def _write_file(path: Path, tensors: NamedTensors, is_durable: bool) -> FileContents:

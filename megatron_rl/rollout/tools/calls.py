@@ -9,11 +9,10 @@ import asyncio
 import contextlib
 import inspect
 import threading
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from megatron_rl.rollout.episode_host import STACK_FRAMES, awaiting_frames
+from megatron_rl.rollout.episode_host import format_stack
 from megatron_rl.runtime.errors import CallFailed, CallTimedOut, RunError
 from megatron_rl.runtime.event_loop import async_deadline, on_main_thread
 from megatron_rl.runtime.hooks import exits_as_failures
@@ -60,10 +59,8 @@ async def call(
         async with async_deadline(timeout):
             await asyncio.wait([task])
     except TimeoutError:
-        frames = [(frame, frame.f_lineno) for frame in awaiting_frames(result)]
-        stack = "".join(traceback.StackSummary.extract(frames[-STACK_FRAMES:]).format())
         cause = f"{what} was ended after {timeout:g} s (rollout.hook_timeout)"
-        raise CallTimedOut(stack + cause) from None
+        raise CallTimedOut(format_stack(result) + cause) from None
     finally:
         task.cancel()
     return task.result()

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 
+import huggingface_hub.constants
 import pytest
 import torch
 from hypothesis import settings
@@ -15,6 +16,9 @@ from tests.support import models, published, rollouts, transformer_engine_on_cpu
 
 transformer_engine_on_cpu.install_if_asked()
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# TRL's trainers send telemetry. The variable is read on import, so it only reaches child processes.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 # Under nohup SIGHUP is ignored, and in the background of a script SIGINT is. The runs that tests
 # start would inherit that, and would not react to the signals that the tests send them.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)

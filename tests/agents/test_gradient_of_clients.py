@@ -95,7 +95,6 @@ def rollout_rows(records, tokenizer):
 
 @pytest.mark.slow
 def test_the_gradient_of_four_clients_calls_matches_float64(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     tokenizer = build_tokenizer()
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096}

@@ -53,12 +53,10 @@ def logit(folder, text, index=0, **options):
 
 
 @pytest.mark.slow
-def test_scores_equal_those_of_trl(decoder, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+def test_scores_equal_those_of_trl(decoder, tiny_model, tmp_path):
     import datasets
     import trl
 
-    monkeypatch.setattr(trl.GRPOTrainer, "_send_telemetry", lambda _: None)
     trainer = trl.GRPOTrainer(
         model=str(tiny_model()),
         reward_funcs=str(decoder),

@@ -133,7 +133,6 @@ def _save_model(folder, name):
 )
 def test_transcripts_and_scores_are_those_of_trl(name, tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     tokenizer = _save_model(tmp_path, name)
     cases = ONE_CALL_AT_A_TIME | ({} if name in ("llama3_1", "gptoss") else SEVERAL_CALLS)
     cases |= A_LIST if name == "llama3_1" else {}  # Other templates refuse a list, or drop it.

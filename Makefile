@@ -47,6 +47,7 @@ test-newest: $(NEWEST)/installed
 		tests/trainer/test_layouts.py tests/checkpoint/test_resume.py tests/model/test_balancing.py \
 		tests/chat/test_turn_tokens.py::test_a_mistral_folder_works_where_mistral_common_is_installed \
 		$(patsubst %,tests/model/test_families_in_layouts.py::test_every_gradient_is_transformers[%],$(NEWEST_DESIGNS))
+	$(NEWEST)/bin/$(PYTEST) -m slow -k kill tests/checkpoint/test_resume.py
 
 # Train on Transformer Engine's layers, with torch in the place of its compiled kernels.
 test-te: $(TE)/installed

@@ -179,6 +179,7 @@ def test_a_run_that_ends_early_leaves_no_save_in_flight(ranks, ending, saved, se
     config = settings()
     assert run_ranks(ranks, _end_in_order_with_step_2_in_flight, config, ending) == [0] * ranks
     assert saved_checkpoints(config) == saved
+    assert len(read_metrics(config.output_dir)) == 3
 
 
 def test_a_rank_that_fails_alone_first_completes_the_save_in_flight(settings):

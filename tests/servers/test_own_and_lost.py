@@ -10,6 +10,7 @@ import pytest
 
 from tests.servers.processes import VARIABLES, assert_isolated, base_command
 from tests.servers.training import (
+    LARGE_UPDATES,
     REAL,
     SIZES,
     around_each_sync,
@@ -95,12 +96,17 @@ def run(request, tmp_path_factory):
         model,
         rollouts.write(folder / "q.jsonl", [{"prompt": f"{number} q"} for number in range(80)]),
         folder / "run",
-        rewards=["tests.support.hooks:noisy"],
         # The servers share 9 groups evenly, so one group has episodes from both.
-        rollout={"source": request.param, "groups_per_step": 9, "save": True},
+        rollout={
+            "source": request.param,
+            "groups_per_step": 9,
+            "max_new_tokens": 100,
+            "save": True,
+        },
         server={"command": base_command(request.param), "devices": [0, 1]},
         parallel={"tensor": 2},
         train={"steps": STEPS},
+        **LARGE_UPDATES,
     )
     on_rank_zero, _ = run_ranks(2, _train_with_faults, config, deadline=800)
     return config, *on_rank_zero

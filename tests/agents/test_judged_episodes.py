@@ -1,27 +1,24 @@
 """A judge reads the calls and results of an episode with tools, and none of its reasoning."""
 
-import asyncio
 import re
 
 import pytest
 
-from tests.agents.conftest import Speaker
 from tests.support import judges
 from tests.support.commands import ROOT
-from tests.support.scripted import STATE, first_prompts
 
 EXAMPLES = ROOT / "examples" / "agent"
 CALL = '{"name": "calculate", "arguments": {"expression": "6 * 7"}}'
 
 
 @pytest.mark.parametrize(
-    "rollout",
+    ("agent", "rollout"),
     [
-        {"agent": None, "tools": [f"{EXAMPLES}/arithmetic.py:calculate"]},
-        pytest.param({"agent": f"{EXAMPLES}/with_openai.py:solve"}, marks=pytest.mark.slow),
+        (None, {"tools": [f"{EXAMPLES}/arithmetic.py:calculate"]}),
+        pytest.param(f"{EXAMPLES}/with_openai.py:solve", {}, marks=pytest.mark.slow),
     ],
 )
-def test_the_judge_is_shown_calls_and_results(rollout, agent_generator, tmp_path):
+def test_the_judge_is_shown_calls_and_results(agent, rollout, play, tmp_path):
     def respond(_, prompt):
         reply = "It is 42." if "<tool_response>\n42" in prompt else f"<tool_call>{CALL}</tool_call>"
         return f"<think>\nplan\n</think>\n\n{reply}"
@@ -29,10 +26,7 @@ def test_the_judge_is_shown_calls_and_results(rollout, agent_generator, tmp_path
     (tmp_path / "rubric.txt").write_text("{transcript} {response} {answer}")
     with judges.serving() as server:
         rewards = [{"judge": server.options(tmp_path / "rubric.txt")}]
-        closing_generator, tokenizer = agent_generator(rewards=rewards, **rollout)
-        with closing_generator as generator:
-            generator.use(Speaker(tokenizer, [respond]))
-            (episodes,) = asyncio.run(generator.sample(first_prompts(generator), STATE)).episodes
+        episodes = play(agent, respond, rewards=rewards, **rollout)
     assert [episode.reward for episode in episodes] == [0.9, 0.9]
     text = server.requests[0].text
     assert re.findall(r'<message role="(\w+)">(.*)</message>', text) == [

@@ -1,12 +1,16 @@
-"""A fixture that starts stand-in servers, and configures a tiny run to sample from them."""
+"""Fixtures for tiny runs that sample from stand-in servers, or that start such servers."""
 
 import contextlib
+import sys
 
+import psutil
 import pytest
 
 from tests.servers.training import LARGE_UPDATES
-from tests.support import stand_in
+from tests.support import stand_in, stand_in_proxy
 from tests.support.runs import merge, sampling_config
+
+PROXY = stand_in_proxy.__file__
 
 
 @pytest.fixture
@@ -29,3 +33,42 @@ def served(tiny_model, prompts, tmp_path):
             return sampling_config(tiny_model(), prompts, tmp_path / "run", **settings)
 
         yield start_and_configure
+
+
+@pytest.fixture
+def configure(tiny_model, prompts, tmp_path):
+    """Return a function that makes the config of a run which starts servers of a given kind."""
+
+    def make(kind, **changes):
+        settings = LARGE_UPDATES | {"rollout": {"source": kind, "max_new_tokens": 3}}
+        return sampling_config(tiny_model(), prompts, tmp_path / "run", **merge(settings, changes))
+
+    return make
+
+
+@pytest.fixture
+def server_command(tiny_model, tmp_path):
+    """Return a function that starts a stand-in for each dict of faults, and returns a command.
+
+    Each server that a run starts with that command is a proxy of one of those stand-ins.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start(kind, *faults_by_server):
+            urls = [
+                stack.enter_context(stand_in.serving(kind, tiny_model(), **faults))
+                for faults in faults_by_server
+            ]
+            return [sys.executable, "-I", "-S", PROXY, str(tmp_path), ",".join(urls)]
+
+        yield start
+
+
+def running_servers():
+    """Return the processes of the servers that this rank has started, and that are still alive."""
+    servers = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.cmdline()[1:4] == ["-I", "-S", PROXY]:
+                servers.append(child)
+    return servers

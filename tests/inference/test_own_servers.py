@@ -1,76 +1,27 @@
-"""The servers that a run starts for itself: their commands, keys, GPUs, sleep and end.
+"""The servers that a run starts for itself: their commands, keys, sleep and end.
 
 `tests/servers/test_own_and_lost.py` has such a run with real servers.
 """
 
-import contextlib
 import json
 import os
-import re
 import signal
 import sys
-from types import SimpleNamespace
-from unittest import mock
 
 import httpx
 import psutil
 import pytest
 import torch
 
-from megatron_rl import UserError
-from megatron_rl.engine.trainable import Trainable
 from megatron_rl.inference.servers.managed import ManagedServers
-from megatron_rl.inference.servers.placement import ServerPlacement, place_servers
-from megatron_rl.inference.servers.roster import MAX_RESTARTS
+from megatron_rl.inference.servers.placement import ServerPlacement
 from megatron_rl.inference.servers.vllm_middleware.megatron_rl_vllm_auth import RequireApiKey
-from megatron_rl.model.architecture import Architecture
-from tests.servers.training import LARGE_UPDATES, after_each_step, assert_on_policy, train
-from tests.servers.wrong_weights import dropped_episodes, wrong_tensor_after
-from tests.support import stand_in, stand_in_proxy
-from tests.support.commands import ROOT, wait_until
+from tests.inference.conftest import running_servers
+from tests.servers.training import after_each_step, assert_on_policy, train
+from tests.support import stand_in
+from tests.support.commands import wait_until
+from tests.support.liveness import is_running
 from tests.support.ranks import rank_errors, run_ranks
-from tests.support.runs import merge, read_metrics, sampling_config
-
-PROXY = stand_in_proxy.__file__
-
-
-@pytest.fixture
-def configure(tiny_model, prompts, tmp_path):
-    """Return a function that makes the config of a run which starts servers of a given kind."""
-
-    def make(kind, **changes):
-        settings = LARGE_UPDATES | {"rollout": {"source": kind, "max_new_tokens": 3}}
-        return sampling_config(tiny_model(), prompts, tmp_path / "run", **merge(settings, changes))
-
-    return make
-
-
-@pytest.fixture
-def server_command(tiny_model, tmp_path):
-    """Return a function that starts a stand-in for each dict of faults, and returns a command.
-
-    Each server that a run starts with that command is a proxy of one of those stand-ins.
-    """
-    with contextlib.ExitStack() as stack:
-
-        def start(kind, *faults_by_server):
-            urls = [
-                stack.enter_context(stand_in.serving(kind, tiny_model(), **faults))
-                for faults in faults_by_server
-            ]
-            return [sys.executable, "-I", "-S", PROXY, str(tmp_path), ",".join(urls)]
-
-        yield start
-
-
-def running_servers():
-    """Return the processes of the servers that this rank has started, and that are still alive."""
-    servers = []
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if child.cmdline()[1:4] == ["-I", "-S", PROXY]:
-                servers.append(child)
-    return servers
 
 
 def _train_and_describe_servers(config, then_die=False):
@@ -100,15 +51,8 @@ def _train_and_describe_servers(config, then_die=False):
 
 def assert_ended(servers):
     """Assert that the processes of the described servers end soon, if they have not already."""
-
-    def has_ended(pid):
-        try:
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     assert servers
-    wait_until(lambda: all(has_ended(server["pid"]) for server in servers), 10)
+    wait_until(lambda: not any(is_running(server["pid"]) for server in servers), 10)
 
 
 @pytest.mark.slow
@@ -169,16 +113,6 @@ def test_a_server_that_fails_to_start_has_this_runs_log_shown(
     with pytest.raises(RuntimeError, match=message) as raised:
         ManagedServers(config, tmp_path, torch.float32, ServerPlacement([[0]], False))
     assert "an earlier run's" not in str(raised.value)
-
-
-def test_a_server_that_dies_and_fails_every_restart_has_its_log_shown(configure, server_command):
-    command = server_command("vllm", {"exit_at_sleep": True})
-    config = configure("vllm", server={"command": command, "retries": 1})
-    (error,) = rank_errors(1, train, config)
-    assert re.search(r"0\.log:.*the engine has died.*no server is left", str(error), re.DOTALL)
-    # The proxy finds no stand-in when it is started again, and says so as it exits.
-    log = (config.output_dir / "servers" / "0.log").read_text()
-    assert log.count("every stand-in has a proxy already") == MAX_RESTARTS
 
 
 @pytest.mark.parametrize(
@@ -306,139 +240,3 @@ def test_the_middleware_refuses_everyone_if_the_server_has_no_key(monkeypatch):
 
 def test_the_servers_nccl_library_is_found(bare_vllm, tmp_path):
     assert bare_vllm.nccl_library() == str(tmp_path.resolve() / "libnccl.so.2")
-
-
-def _train_and_count_servers(config):
-    """Return how many servers were alive at each step's training pass."""
-    take_step = Trainable.apply
-    counts = []
-
-    def count_then_step(*arguments):
-        counts.append(len(running_servers()))
-        take_step(*arguments)
-
-    with mock.patch.object(Trainable, "apply", count_then_step):
-        train(config)
-    return counts
-
-
-@pytest.mark.slow
-def test_a_server_that_will_not_sleep_is_ended_and_restarted_between_training_passes(
-    configure, server_command
-):
-    command = server_command("sglang", {"refuse_sleep": True}, {}, {})
-    config = configure("sglang", server={"command": command, "devices": [0, 1]})
-    assert run_ranks(1, _train_and_count_servers, config) == [[1, 2, 2]]
-    assert_on_policy(config.output_dir)
-    assert read_metrics(config.output_dir)[-1]["servers/passed"] == 2
-    logs = [log.read_text().splitlines() for log in (config.output_dir / "servers").iterdir()]
-    (restarted,) = [lines for lines in logs if str(lines).count("started with") == 2]
-    assert restarted[-4].startswith("started with")
-    assert restarted[-3:] == ["sleep", "wake", "sleep"]
-
-
-def _train_and_kill_the_server_after_step_1(config):
-    """Return the process id, the port and the keys of the server after the first and last step."""
-    identities = []
-
-    def describe_and_kill(step):
-        if step in (1, config.train.steps):
-            (server,) = running_servers()
-            port = [word for word in server.cmdline() if word.startswith("--port=")]
-            keys = [value for name, value in server.environ().items() if "_API_KEY" in name]
-            identities.append((server.pid, port, keys))
-            if step == 1:
-                server.kill()
-
-    with after_each_step(describe_and_kill):
-        train(config)
-    return identities
-
-
-@pytest.mark.parametrize("staleness", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_run_waits_for_its_only_server_to_restart_with_the_same_address_and_keys(
-    staleness, configure, server_command
-):
-    server = {"command": server_command("sglang", {}, {}), "retries": 0}
-    rollout = {"max_staleness": staleness}
-    config = configure("sglang", server=server, rollout=rollout, train={"steps": 4})
-    ((first, last),) = run_ranks(1, _train_and_kill_the_server_after_step_1, config)
-    assert first[0] != last[0]
-    assert first[1:] == last[1:]
-    *_, last_step = read_metrics(config.output_dir)
-    assert (last_step["step"], last_step["servers/passed"]) == (4, 1)
-
-
-def _train_with_a_wrong_tensor_in_step_1(config):
-    spoilt = iter([False, True])  # The first sync is for the check at the start.
-    with wrong_tensor_after(lambda _: next(spoilt, False), config, scale=2):
-        train(config)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("faults", [{}, {"refuse_sleep": True}], ids=["woken", "restarted"])
-def test_a_lone_server_on_shared_gpus_comes_back_to_sample_a_spoilt_step_again(
-    faults, configure, server_command
-):
-    config = configure("sglang", server={"command": server_command("sglang", faults, {})})
-    run_ranks(1, _train_with_a_wrong_tensor_in_step_1, config)
-    assert dropped_episodes(config) == [8, 0, 0]
-    assert_on_policy(config.output_dir)
-
-
-@pytest.fixture
-def place(configure, monkeypatch):
-    """Return a function that places servers for four ranks, on a node that claims eight GPUs."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-
-    def placed(gigabytes=80, shape="qwen3-1.7b", **changes):
-        model = Architecture.read(ROOT / "tools/models" / shape)
-        memory = SimpleNamespace(total_memory=gigabytes * 1e9)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: memory)
-        return place_servers(configure("vllm", **changes), model, 4, torch.bfloat16)
-
-    return placed
-
-
-def test_servers_share_the_trainers_gpus_unless_given_others(place):
-    # The trainer keeps 6 + 12 / 4 bytes for each of 1.72e9 parameters, which is 0.19 of a GPU.
-    assert place(server={"tensor_parallel": 2}) == ([[0, 1], [2, 3]], True, 0.66, 256)
-    apart = place(server={"devices": [4, 7]}, rollout={"max_staleness": 1})
-    assert apart == ([[4], [7]], False, None, 256)
-
-
-def test_a_hybrid_runs_no_more_sequences_than_it_has_states_for(place):
-    # Qwen3.5-9B has 17.9 GB of weights, and 24 layers that each keep 2.2 MB for a sequence.
-    # 85% of 32 GB, less the weights and 2 GB to work in, holds 138 such states.
-    hybrid = {"shape": "qwen3.5-9b", "server": {"devices": [4]}}
-    assert place(gigabytes=32, **hybrid).max_sequences == 138
-    assert place(gigabytes=80, **hybrid).max_sequences == 256
-
-
-def test_a_shared_gpu_must_hold_the_cache_of_the_longest_sample(place):
-    # A GPU of 28 GB leaves 2.9 GB for the cache, and a token takes 115 kB.
-    assert place(gigabytes=28, rollout={"max_new_tokens": 24_000}).sleeps
-    with pytest.raises(UserError, match="the cache for a sample of 26,000 tokens"):
-        place(gigabytes=28, rollout={"max_new_tokens": 24_000}, data={"max_prompt_tokens": 2_000})
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"rollout": {"max_staleness": 1}}, "max_staleness needs servers on GPUs of their own"),
-        ({"server": {"weight_sync": "collective", "devices": [3, 4]}}, "collective sync needs"),
-        ({"server": {"devices": [8]}}, "names GPU 8, and this node shows 8"),
-        ({"server": {"tensor_parallel": 3}}, "does not divide the trainer's 4 GPUs"),
-        ({"gigabytes": 20}, "no room for a server"),
-    ],
-)
-def test_a_placement_that_cannot_work_is_refused(changes, message, place):
-    with pytest.raises(UserError, match=message):
-        place(**changes)
-
-
-def test_a_job_on_several_nodes_cannot_start_its_own_servers(place, monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    with pytest.raises(UserError, match="on one node only"):
-        place()

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from tests.support import commands
+from tests.support.liveness import is_running
 from tests.support.ports import free_port
 
 # This program replaces vLLM. It starts a worker, and records itself at its first health check.
@@ -66,14 +67,7 @@ class Served:
 
     def wait_until_all_have_ended(self):
         pids = [start[name] for start in self.starts() for name in ("pid", "worker")]
-        commands.wait_until(lambda: not any(map(is_alive, pids)), 20)
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        commands.wait_until(lambda: not any(map(is_running, pids)), 20)
 
 
 @pytest.fixture

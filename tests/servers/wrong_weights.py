@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from megatron_rl.inference.servers import roster
 from megatron_rl.inference.servers.sampler import ServerSampler
-from tests.servers.training import after_each_step, server_test_settings
+from tests.servers.training import after_each_step, train
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import run_ranks
 from tests.support.runs import merge, read_metrics, train_watched
@@ -69,10 +69,10 @@ def warnings_by_step():
         yield warnings
 
 
-def train_for_warnings(config, variables=KEYS):
+def train_for_warnings(config):
     """Train inside a rank, and return what `warnings_by_step` has collected."""
-    with server_test_settings(variables), warnings_by_step() as warnings:
-        train_watched(config)
+    with warnings_by_step() as warnings:
+        train(config)
     return warnings
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 
 from megatron_rl.inference.engine import Completion
@@ -20,6 +21,12 @@ def calls(*requests, content="", **fields):
     functions = [{"name": name, "arguments": arguments} for name, arguments in requests]
     tool_calls = [{"type": "function", "function": function} for function in functions]
     return assistant(content, tool_calls=tool_calls, **fields)
+
+
+def call_turn(name, **arguments):
+    """Return the text of a turn that makes one call, in Qwen3's format."""
+    call = json.dumps({"name": name, "arguments": arguments})
+    return f"<tool_call>\n{call}\n</tool_call><|im_end|>"
 
 
 def row(script, **columns):

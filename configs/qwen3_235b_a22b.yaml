@@ -1,8 +1,9 @@
 # This recipe trains Qwen3-235B-A22B on 29 nodes, each with 8 GPUs of 80 GB. Thirteen nodes sample
 # on SGLang in FP8, one step ahead of the trainer. The other 16 train in bfloat16, each as one
 # pipeline stage with tensor parallelism 4 and data parallelism 2. They keep the optimizer's state
-# in host memory. Each needs at least 420 GB of that, and up to twice as much to be sure of saving
-# in the background. The trainer's steps have been simulated on a CPU, and have not run on GPUs.
+# in host memory. With a checkpoint's copy, each holds about 420 GB there, and needs up to twice as
+# much to be sure of saving in the background. The trainer's steps have been simulated on a CPU, and
+# have not run on GPUs.
 #
 #   SERVER=sglang SERVER_NODES=13 MODEL=Qwen/Qwen3-235B-A22B \
 #     SERVER_MODEL=Qwen/Qwen3-235B-A22B-FP8 SERVER_OPTIONS="--ep-size 8" \

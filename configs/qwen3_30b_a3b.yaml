@@ -1,8 +1,9 @@
 # This recipe trains Qwen3-30B-A3B on 8 nodes, each with 8 GPUs of 80 GB. Four nodes sample on
 # SGLang, one step ahead of the trainer. The other four train with pipeline parallelism 2 and data
 # parallelism 16, and split the experts over the 8 GPUs of a node. They keep the optimizer's state
-# in host memory. Each needs at least 230 GB of that, and up to twice as much to be sure of saving
-# in the background. The trainer's steps have been simulated on a CPU, and have not run on GPUs.
+# in host memory. With a checkpoint's copy, each holds about 230 GB there, and needs up to twice as
+# much to be sure of saving in the background. The trainer's steps have been simulated on a CPU, and
+# have not run on GPUs.
 #
 #   SERVER=sglang SERVER_NODES=4 MODEL=Qwen/Qwen3-30B-A3B \
 #     sbatch --nodes 8 --gpus-per-node 8 launch/slurm_with_servers.sbatch \

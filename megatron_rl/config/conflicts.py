@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from megatron_rl.config.corrections import anchor_conflict
+from megatron_rl.config.objective_conflicts import objective_conflicts
 from megatron_rl.config.prompts import EvalConfig
 from megatron_rl.config.rollouts import ServerConfig
 from megatron_rl.config.top_level import TopLevel
@@ -17,7 +17,7 @@ def conflicts_in(config: TopLevel, is_training: bool) -> Iterator[str]:
         is_training: Whether the config is for training, and not only for an evaluation.
     """
     yield from _task_conflicts(config, is_training)
-    yield from _server_conflicts(config)
+    yield from server_conflicts(config)
     yield from _unused_settings(config)
     if is_training:
         yield from _training_conflicts(config)
@@ -136,20 +136,8 @@ def _online_training_conflicts(config: TopLevel) -> Iterator[str]:
         )
 
 
-def _objective_conflicts(config: TopLevel) -> Iterator[str]:
-    if conflict := anchor_conflict(config.loss, config.off_policy_correction):
-        yield conflict
-    if config.loss.policy == "sft":
-        for name in config.changed("advantage", "distillation"):
-            yield f"sft reads no advantages, so `{name}` would have no effect"
-    if config.distillation.teacher_url and config.rollout.temperature != 1:
-        yield (
-            "a server scores given tokens only at a temperature of 1: set rollout.temperature "
-            "to 1, or give distillation.teacher as a model"
-        )
-
-
-def _server_conflicts(config: TopLevel) -> Iterator[str]:
+def server_conflicts(config: TopLevel) -> Iterator[str]:
+    """Yield an error message for each conflict among the settings of inference servers."""
     urls = config.rollout.urls
     if urls and (given := config.server.changed("command", "devices", "tensor_parallel")):
         yield f"server.{given[0]} is for servers that the run starts, and rollout.urls is set"
@@ -193,7 +181,7 @@ def _unused_max_turns(config: TopLevel) -> Iterator[str]:
 
 def _training_conflicts(config: TopLevel) -> Iterator[str]:
     """Yield the errors that matter only for training, which `megatron-rl eval` ignores."""
-    yield from _objective_conflicts(config)
+    yield from objective_conflicts(config)
     train = config.train
     if train.minibatches > config.rollout.groups_per_step:
         yield (

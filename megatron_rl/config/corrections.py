@@ -247,7 +247,7 @@ def with_default_correction(
     """
     differs = rollout.max_staleness > 0 or server.quantization is not None
     is_off_policy = differs and rollout.source in ("vllm", "sglang")
-    anchors_on_old = loss.policy != "sft" and not loss.anchors_on_rollout
+    anchors_on_old = not loss.is_supervised and not loss.anchors_on_rollout
     if is_off_policy and anchors_on_old and correction.is_left_to_default:
         return correction.model_copy(update={"tis_ratio_type": "token"})
     return correction

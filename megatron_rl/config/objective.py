@@ -197,6 +197,11 @@ class LossConfig(Section):
         return self.anchor == "rollout" or (self.anchor is None and self.policy == "dppo")
 
     @property
+    def is_supervised(self) -> bool:
+        """Return whether the loss learns from given examples, and reads no reward or advantage."""
+        return self.policy == "sft"
+
+    @property
     def user_function(self) -> Hook | None:
         """Return the user's loss function, or None if `loss.policy` names a built-in loss."""
         return self.policy if isinstance(self.policy, Hook) else None

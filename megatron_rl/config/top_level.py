@@ -175,7 +175,7 @@ class TopLevel(Section):
 
         They need none for SFT, with given advantages, or with a teacher.
         """
-        ignores_rewards = self.loss.policy == "sft" or self.advantage.estimator == "given"
+        ignores_rewards = self.loss.is_supervised or self.advantage.estimator == "given"
         return not (ignores_rewards or self.distillation.teacher)
 
     @property
@@ -185,9 +185,7 @@ class TopLevel(Section):
         That does not hold for SFT, for a user's loss, or with a teacher, who adds to the
         advantages.
         """
-        return not (
-            self.loss.policy == "sft" or self.loss.user_function or self.distillation.teacher
-        )
+        return not (self.loss.is_supervised or self.loss.user_function or self.distillation.teacher)
 
     @property
     def zero_advantage_has_no_gradient(self) -> bool:

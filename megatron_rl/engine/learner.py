@@ -1,6 +1,6 @@
 """The models of a run on one rank, and the forward and backward passes through them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.algorithms.objective import LossSum, Objective, PolicyTokens
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.source import Weights
 from megatron_rl.config import Config
 from megatron_rl.engine.teacher import LocalTeacher
-from megatron_rl.engine.trainable import Gradient, Trainable
+from megatron_rl.engine.trainable import Trainable
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.distributed.gpt import TargetScores, TreeGPTModel
 from megatron_rl.model.distributed.network import Network, OutputHead
@@ -27,6 +28,7 @@ from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import count_by_prompt
 from megatron_rl.runtime.time_limit import time_limit
 
+_REFERENCE_COLUMN = "ref_logprobs"
 _TEACHER_COLUMN = "teacher_logprobs"
 # The loss reads every column whose name ends in `_logprobs`, so this name must not.
 _TRAINING_PASS_COLUMN = "logprobs_of_training_pass"
@@ -78,33 +80,45 @@ class Learner:
         adapter: Adapter | None = None,
     ) -> None:
         self._config = config
-        self._objective = objective
         self._control = control
-
-        def load(architecture: Architecture) -> Network:
-            network = Network(config, architecture, kernels)
-            _read_weights(network, weights, control)
-            if adapter:
-                network.adapt(adapter)
-            return network
-
-        self.policy = Trainable(load(model), config.optimizer, config.parallel, control)
+        self._adapter = adapter
+        self._kernels = kernels
+        self.policy = Trainable(
+            self._load(model, weights), config.optimizer, config.parallel, control
+        )
         if config.rollout.replay_routing:
             replay_routes(self.policy.network.stages, model.route_shape.dense_layers)
         # The models that are never trained, by the column that their logprobs go to.
         self._frozen: dict[str, Network] = {}
-        if objective.needs_reference:
-            # With LoRA the reference is the policy with its starting adapter, and needs no copy.
-            self._frozen["ref_logprobs"] = self.policy.network if adapter else load(model)
+        self._balancing: LoadBalancing | None = None
+        self.use_objective(config, objective, lambda: weights)
         if teacher is not None:
             self._frozen[_TEACHER_COLUMN] = _load_teacher(teacher, control)
         self.critic = None
         if config.has_critic:
-            critic = load(model.as_critic())
+            critic = self._load(model.as_critic(), weights)
             self.critic = Trainable(critic, config.critic.optimizer, config.parallel, control)
-        self._balancing = None
-        if config.loss.moe_aux_coef:
-            self._balancing = LoadBalancing(self.policy.network.stages)
+
+    def use_objective(
+        self, config: Config, objective: Objective, starting_weights: Callable[[], Weights]
+    ) -> None:
+        """Compute this loss from now on, and load the reference model if it is first to need one.
+
+        Args:
+            config: The run's config, with the `loss` section from which the objective was built.
+            objective: The loss.
+            starting_weights: Opens the weights of `model.path`.
+        """
+        self._config = config
+        self._objective = objective
+        network = self.policy.network
+        if objective.needs_reference and _REFERENCE_COLUMN not in self._frozen:
+            # With LoRA the reference is the policy with its starting adapter, and needs no copy.
+            self._frozen[_REFERENCE_COLUMN] = (
+                network if self._adapter else self._load(network.architecture, starting_weights())
+            )
+        if config.loss.moe_aux_coef and self._balancing is None:
+            self._balancing = LoadBalancing(network.stages)
 
     def trainables(self) -> dict[str, Trainable]:
         """Return the policy and any critic, by the prefix of their tensors in a checkpoint."""
@@ -155,30 +169,37 @@ class Learner:
     def add_frozen_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
         """Keep the logprobs of the reference model and of the teacher, if the run has them."""
         for column, network in self._frozen.items():
+            if column == _REFERENCE_COLUMN and not self._objective.needs_reference:
+                continue
             with network.using_initial_adapter(), without_route_replay(_micro_batches(minibatches)):
                 for batch, scores in _predict(network, minibatches, self._scores):
                     is_teacher = column == _TEACHER_COLUMN
                     logprobs = scores.with_ends_merged if is_teacher else scores.logprobs
                     batch.columns[column] = logprobs
 
-    def policy_gradient(self, minibatch: Minibatch) -> Gradient:
-        """Run the policy's forward and backward passes. The optimizer then has the gradient."""
+    def add_policy_gradient(self, minibatch: Minibatch, is_last: bool = True) -> MetricSums:
+        """Run the policy's forward and backward passes, as `Trainable.add_gradient` describes."""
         if self._balancing is not None:
             # This cancels the division by the token count that every gradient goes through.
             self._balancing.scale = self._config.loss.moe_aux_coef * minibatch.count_per_token
-        self._count_by_prompt(minibatch, after_masks=self._objective.masks_change_the_count)
+        self._prepare_policy_loss(minibatch)
         with_backward = minibatch.batches[: minibatch.with_backward]
         forward_only = minibatch.batches[minibatch.with_backward :]
-        gradient = self.policy.compute_gradient(with_backward, self._policy_loss, forward_only)
-        if error := self._objective.term.non_finite_error(gradient.metric_sums):
+        sums = self.policy.add_gradient(with_backward, self._policy_loss, forward_only, is_last)
+        if error := self._objective.term.non_finite_error(sums):
             self._control.share(error)
-        return gradient
+        return sums
 
-    def value_gradient(self, minibatch: Minibatch) -> Gradient:
-        """Run the critic's forward and backward passes. Its optimizer then has the gradient."""
+    def measure_policy_loss(self, minibatch: Minibatch) -> MetricSums:
+        """Return the sums behind the policy's loss and metrics, without any backward pass."""
+        self._prepare_policy_loss(minibatch)
+        return self.policy.measure(minibatch.batches, self._policy_loss)
+
+    def add_value_gradient(self, minibatch: Minibatch, is_last: bool = True) -> MetricSums:
+        """Run the critic's forward and backward passes, as `Trainable.add_gradient` describes."""
         assert self.critic is not None
         self._count_by_prompt(minibatch, after_masks=False)
-        return self.critic.compute_gradient(minibatch.batches, self._value_loss)
+        return self.critic.add_gradient(minibatch.batches, self._value_loss, is_last=is_last)
 
     def traced(self, minibatches: Sequence[Minibatch]) -> TracedTokens:
         """Return what the loss computed on this rank for the tokens that the report shows."""
@@ -189,6 +210,17 @@ class Learner:
                 slots.append(batch.trace_slots)
                 rows.append(batch.columns["observed"].cpu().numpy()[batch.traced])
         return np.concatenate(slots), np.concatenate(rows)
+
+    def _load(self, architecture: Architecture, weights: Weights) -> Network:
+        network = Network(self._config, architecture, self._kernels)
+        _read_weights(network, weights, self._control)
+        if self._adapter:
+            network.adapt(self._adapter)
+        return network
+
+    def _prepare_policy_loss(self, minibatch: Minibatch) -> None:
+        """Give each micro-batch what its loss needs to know of the update's other micro-batches."""
+        self._count_by_prompt(minibatch, after_masks=self._objective.masks_change_the_count)
 
     def _count_by_prompt(self, minibatch: Minibatch, after_masks: bool) -> None:
         """Count each group's tokens over all ranks, since `prompt_mean` divides by that count."""

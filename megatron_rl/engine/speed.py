@@ -334,5 +334,5 @@ class SpeedEstimator:
 
 def _group_size(config: Config) -> int:
     """Return the number of samples in a group. Each example of an SFT file is a group by itself."""
-    is_sft_file = config.loss.policy == "sft" and config.rollout.source == "file"
+    is_sft_file = config.loss.is_supervised and config.rollout.source == "file"
     return 1 if is_sft_file else config.rollout.group_size

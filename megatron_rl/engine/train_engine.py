@@ -5,15 +5,18 @@ import enum
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.side_files import SideFiles
-from megatron_rl.config import OptimizerConfig
+from megatron_rl.checkpoint.source import Weights
+from megatron_rl.config import LossConfig, OptimizerConfig
 from megatron_rl.engine.checkpointing import Checkpointer
 from megatron_rl.engine.learner import Learner, Minibatch, to_device
 from megatron_rl.engine.optimizer import learning_rate
@@ -62,7 +65,6 @@ class TrainEngine(Commandable):
         control.on_all_ranks(lambda: transformer_config(setup.config, setup.model, setup.kernels))
         self._objective = control.on_all_ranks(lambda: setup.objective(local_device()))
         self._minibatches: list[Minibatch] = []
-        self._gradients: dict[Role, Gradient] = {}
         self._stack = contextlib.ExitStack()
 
     def close(self) -> None:
@@ -76,12 +78,8 @@ class TrainEngine(Commandable):
         Raises:
             UserError: That checkpoint's run started from other weights than the config names.
         """
-        setup = self._setup
-        control = self.control
-        self._starting_weights = control.on_all_ranks(
-            lambda: setup.source.weights(setup.model, control.rank, control.size)
-        )
-        self._checkpointer = Checkpointer(folder, setup, self._starting_weights, control)
+        self._starting_weights = self._open_starting_weights()
+        self._checkpointer = Checkpointer(folder, self._setup, self._starting_weights, self.control)
         return self._checkpointer.newest
 
     @command
@@ -174,28 +172,59 @@ class TrainEngine(Commandable):
         self._learner.add_frozen_logprobs(self._minibatches)
 
     @command
-    def forward_backward(self, minibatch: int, role: Role = Role.POLICY) -> Gradient:
-        """Compute the loss of one minibatch and its gradient, which replaces any earlier one.
+    def use_loss(self, loss: LossConfig) -> None:
+        """Make later calls compute this loss, and load the reference model if it needs one.
+
+        Raises:
+            UserError: A user's loss function fails its test. The earlier loss then stays in use.
+        """
+        setup = replace(self._setup, config=self._config.model_copy(update={"loss": loss}))
+        objective = self.control.on_all_ranks(lambda: setup.objective(local_device()))
+        self._learner.use_objective(setup.config, objective, self._open_starting_weights)
+
+    @command
+    def forward_backward(
+        self, minibatch: int, role: Role = Role.POLICY, is_last: bool = True
+    ) -> MetricSums:
+        """Add one minibatch to the sum of the gradient and to its count. `optim_step` divides them.
 
         Args:
             minibatch: One of the numbers that `scatter` returned.
             role: The model to differentiate.
+            is_last: Whether no other call follows before `optim_step`. The gradient's all-reduce
+                then overlaps with the backward pass.
 
         Returns:
-            The loss, the gradient's norm and the sums behind the metrics, over all ranks.
+            The sums behind the minibatch's loss and metrics, over all ranks.
         """
         learner = self._learner
-        differentiate = learner.policy_gradient if role is Role.POLICY else learner.value_gradient
-        self._gradients[role] = differentiate(self._minibatches[minibatch])
-        return self._gradients[role]
+        add = learner.add_policy_gradient if role is Role.POLICY else learner.add_value_gradient
+        return add(self._minibatches[minibatch], is_last)
 
     @command
-    def optim_step(self, lr: float, role: Role = Role.POLICY) -> None:
-        """Clip the gradient of the last `forward_backward`, and update the weights with it.
+    def forward(self, minibatch: int) -> MetricSums:
+        """Return what `forward_backward` does for the policy, and leave the gradient as it is."""
+        return self._learner.measure_policy_loss(self._minibatches[minibatch])
+
+    @command
+    def optim_step(self, lr: float, role: Role = Role.POLICY) -> Gradient:
+        """Divide the gradient by its count, clip it, and update the weights with it.
 
         The update is skipped, with a warning, if the gradient is not finite or has no tokens.
+
+        Returns:
+            The loss, the gradient's norm and the sums behind the metrics, over all ranks and over
+            all calls of `forward_backward` since the last update.
         """
-        self._trainable(role).apply(self._gradients.pop(role), lr)
+        trainable = self._trainable(role)
+        gradient = trainable.gradient()
+        trainable.apply(gradient, lr)
+        return gradient
+
+    @command
+    def drop_gradient(self) -> None:
+        """Forget the policy's calls of `forward_backward` since the last update."""
+        self._learner.policy.drop_gradient()
 
     def learning_rate(self, total_steps: int, role: Role = Role.POLICY) -> float:
         """Return the scheduled rate of a model's next update, if it trains for so many steps."""
@@ -273,6 +302,13 @@ class TrainEngine(Commandable):
             earlier_minibatches: The `train.minibatches` with which the checkpoint was trained.
         """
         self._checkpointer.load(checkpoint, self._learner.trainables(), earlier_minibatches)
+
+    def _open_starting_weights(self) -> Weights:
+        setup = self._setup
+        control = self.control
+        return control.on_all_ranks(
+            lambda: setup.source.weights(setup.model, control.rank, control.size)
+        )
 
     def _trainable(self, role: Role) -> Trainable:
         trainable = self._learner.policy if role is Role.POLICY else self._learner.critic

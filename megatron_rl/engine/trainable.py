@@ -1,16 +1,17 @@
 """A model that is trained: its network, wrapped in Megatron's DDP, and its optimizer."""
 
-import functools
+import contextlib
 import itertools
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from torch import Tensor
 
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.config import OptimizerConfig, ParallelConfig
@@ -46,6 +47,20 @@ class Gradient:
         return self.kept_tokens > 0 and math.isfinite(self.norm)
 
 
+@dataclass
+class _Accumulation:
+    """What one rank knows of the passes since the last update, besides DDP's gradient buffers."""
+
+    metric_sums: list[MetricSums] = field(default_factory=list)
+    """Each call of `add_gradient` has an entry here, which is summed over all ranks."""
+    counts: list[Tensor] = field(default_factory=list)
+    """These are this rank's parts of the denominator from the runs of the backward schedule."""
+    flat_count: Tensor | int = 0
+    """This is its part from the micro-batches that had only a forward pass."""
+    norm: float | None = None
+    """The gradient's norm is known once the ranks' sums have been reduced and divided."""
+
+
 class Trainable:
     """This rank's part of the policy or of the critic, with its optimizer.
 
@@ -65,6 +80,7 @@ class Trainable:
         It differs from `updates` only after a resume that changed `train.minibatches`.
         """
         self._non_finite_in_a_row = 0
+        self._accumulation = _Accumulation()
         # With one replica there is nothing to split, and gloo would still copy every weight twice.
         replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
         distributed = layout.distributed_optimizer and replicas > 1
@@ -82,52 +98,81 @@ class Trainable:
             # A module waits for its gathered weights when it is called. The loss reads the output
             # layer's weight without calling that module, so the wait is added here.
             chunk.module.register_forward_hook(lambda *_, chunk=chunk: _finish_gathering(chunk))
-        # The schedule uses these to delay the gradients' all-reduce until the last micro-batch.
-        no_sync = [chunk.no_sync for chunk in self._chunks]
-        network.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.optimizer = Optimizer(self._chunks, config, network.kernels, distributed)
 
-    def compute_gradient(
-        self, batches: Sequence[MicroBatch], loss: OutputHead, flat: Sequence[MicroBatch] = ()
-    ) -> Gradient:
-        """Run the forward and backward passes of one update, and leave its gradient for `apply`.
-
-        The gradient is the sum over all ranks, divided once by their total count of tokens.
+    def add_gradient(
+        self,
+        batches: Sequence[MicroBatch],
+        loss: OutputHead,
+        flat: Sequence[MicroBatch] = (),
+        is_last: bool = True,
+    ) -> MetricSums:
+        """Run forward and backward passes, and add to the sum and the count of the next update.
 
         Args:
             batches: This rank's micro-batches that need a backward pass.
             loss: Computes a micro-batch's `LossSum` on the last pipeline stage.
             flat: Micro-batches whose advantages are all 0. They have no gradient, so they get only
                 a forward pass, which adds to the count and to the metrics.
+            is_last: Whether no other call follows before the update. The replicas then reduce their
+                gradients during the last backward pass, and not after it.
+
+        Returns:
+            The sums behind the metrics of these passes, over all ranks.
         """
+        accumulation = self._accumulation
+        assert accumulation.norm is None, "the gradient is finished: apply it or drop it"
         if not batches and not flat:
-            return Gradient(MetricSums(), 0.0, 0.0, 0)
+            return MetricSums()
         flat_sums = self.network.predict(flat, loss)
-        self.network.config.finalize_model_grads_func = functools.partial(
-            finalize_gradients, flat_count=sum(result.count for result in flat_sums)
-        )
-        # If every advantage is 0, the gradient stays 0, and Adam still takes its step.
-        self.optimizer.zero_grad()
-        for chunk in self._chunks:
-            chunk.zero_grad_buffer()
-        parts = self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
+        accumulation.flat_count += sum(result.count for result in flat_sums)
+        if not accumulation.metric_sums:
+            # If every advantage is 0, the gradient stays 0, and Adam still takes its step.
+            self.optimizer.zero_grad()
+            for chunk in self._chunks:
+                chunk.zero_grad_buffer()
+        parts = self._run_backward_schedule(batches, loss, reduces=is_last)
         parts += [result.metric_sums for result in flat_sums]
-        parts += [sums for batch in (*batches, *flat) for sums in batch.layer_metrics.values()]
-        norm = self.optimizer.gradient_norm()
-        # Every rank needs the totals, so that all of them agree on whether to skip the update.
-        metric_sums = self._control.all_reduce(MetricSums.merged(parts), MetricSums.merged)
+        accumulation.metric_sums.append(self._total(parts, (*batches, *flat)))
+        if is_last:
+            self._finish_gradient(is_reducing=bool(batches))
+        return accumulation.metric_sums[-1]
+
+    def measure(self, batches: Sequence[MicroBatch], loss: OutputHead) -> MetricSums:
+        """Run only forward passes, and return the sums behind the loss's metrics over all ranks."""
+        results = self.network.predict(batches, loss)
+        return self._total([result.metric_sums for result in results], batches)
+
+    def gradient(self) -> Gradient:
+        """Finish the gradient that has been added up since the last update, and describe it.
+
+        The gradient is the sum over all calls and ranks, divided once by their total count.
+        """
+        accumulation = self._accumulation
+        if not accumulation.metric_sums:
+            return Gradient(MetricSums(), 0.0, 0.0, 0)
+        if accumulation.norm is None:
+            self._finish_gradient(is_reducing=False)
+        assert accumulation.norm is not None
+        metric_sums = MetricSums.merged(accumulation.metric_sums)
         metrics = metric_sums.metrics()
         kept = int(metrics["kept_tokens"])
-        return Gradient(metric_sums, metrics["loss"], norm if kept else 0.0, kept)
+        return Gradient(metric_sums, metrics["loss"], accumulation.norm if kept else 0.0, kept)
+
+    def drop_gradient(self) -> None:
+        """Forget what has been added since the last update. The next `add_gradient` starts at 0."""
+        self._accumulation = _Accumulation()
 
     def apply(self, gradient: Gradient, lr: float) -> None:
-        """Take an optimizer step with the last gradient, or skip it if that is not usable.
+        """Take an optimizer step with the result of `gradient`, or skip it if that is not usable.
 
-        A skipped update leaves the weights, Adam's state and the schedule as they were.
+        A skipped update leaves the weights, Adam's state and the schedule as they were. The next
+        gradient starts at 0 in either case.
 
         Raises:
             RunError: The gradient was not finite in five updates in a row.
         """
+        self.drop_gradient()
         if gradient.usable:
             # The count rises first, so that half-updated weights are never saved as the last step.
             self.updates += 1
@@ -198,6 +243,43 @@ class Trainable:
         """
         for chunk in self._chunks:
             vars(chunk).clear()
+
+    def _run_backward_schedule(
+        self, batches: Sequence[MicroBatch], loss: OutputHead, reduces: bool
+    ) -> list[MetricSums]:
+        """Add the micro-batches' gradients to DDP's buffers, and keep their count.
+
+        If `reduces` is set, the last backward pass starts to sum the buffers over the replicas.
+        That happens in place, so nothing can be added afterwards.
+        """
+        config = self.network.config
+        counts = self._accumulation.counts
+        config.finalize_model_grads_func = lambda _, count, **__: counts.append(count)
+        no_sync = [chunk.no_sync for chunk in self._chunks]
+        with contextlib.ExitStack() as stack:
+            if reduces:  # The schedule leaves these contexts before its last micro-batch.
+                config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+            else:
+                config.no_sync_func = None
+                for context in no_sync:
+                    stack.enter_context(context())
+            return self.network.run_schedule(self._chunks, batches, loss, forward_only=False)
+
+    def _finish_gradient(self, is_reducing: bool) -> None:
+        """Sum the gradient over the ranks, divide it by the count, and compute its norm."""
+        accumulation = self._accumulation
+        if accumulation.counts:
+            for chunk in () if is_reducing else self._chunks:
+                chunk.start_grad_sync()
+            count = torch.stack(accumulation.counts).sum()
+            finalize_gradients(self._chunks, count, accumulation.flat_count)
+        accumulation.norm = self.optimizer.gradient_norm()
+
+    def _total(self, parts: list[MetricSums], batches: Sequence[MicroBatch]) -> MetricSums:
+        """Merge the loss's and the layers' metrics of some micro-batches over all ranks."""
+        layer_parts = [sums for batch in batches for sums in batch.layer_metrics.values()]
+        # Every rank needs the totals, so that all of them agree on whether to skip the update.
+        return self._control.all_reduce(MetricSums.merged(parts + layer_parts), MetricSums.merged)
 
     def _gathered(self, table: Sequence[Weight]) -> NamedTensors:
         main = [place.block() for place in self._current_placements() if not any(place.replica)]

@@ -47,7 +47,7 @@ class Exporter:
             resumed_from: The checkpoint that the run resumed from, if it has taken no step since.
                 An export of that same checkpoint is then left alone.
         """
-        writers = {ADAPTER: self._write_adapter, MODEL: self._write_model}
+        writers = {ADAPTER: self.write_adapter, MODEL: self.write_model}
         for kind in (ADAPTER, MODEL) if self._setup.lora else (MODEL,):
             if resumed_from and self._exports.has_final(kind, step, resumed_from):
                 self._say(f"{self._setup.config.output_dir / kind} stays as it is")
@@ -58,7 +58,8 @@ class Exporter:
             if kind == MODEL and is_final:
                 self._say_what_callers_must_pass()
 
-    def _write_model(self, folder: Path) -> None:
+    def write_model(self, folder: Path) -> None:
+        """Write the model for Transformers, with any adapter merged in, to an empty folder."""
         format = Format(is_float32=self._needs_float32())
         files = self._engine.publisher.write_export(folder, format)
         complete_model(folder, files, self._side_files)
@@ -72,7 +73,8 @@ class Exporter:
             self._say(f"the merged model is in float32, since {describe_rounding_loss(lost_share)}")
         return lost_share > LARGEST_LOST_SHARE
 
-    def _write_adapter(self, folder: Path) -> None:
+    def write_adapter(self, folder: Path) -> None:
+        """Write the adapter for PEFT to an empty folder."""
         assert self._setup.lora is not None
         lora = self._with_base_model(self._setup.lora)
         self._side_files.for_adapter().write(folder)

@@ -52,18 +52,19 @@ def train_step(run: Run, batch: StepBatch, record: StepRecord, check: BatchCheck
     if run.step >= config.critic.warmup_steps:
         engine.store_fixed_logprobs()
         for minibatch in minibatches:
-            gradient = engine.forward_backward(minibatch)
+            engine.forward_backward(minibatch)
             if minibatch == 0 and not check.passes(batch):  # No weight has changed yet.
+                engine.drop_gradient()
                 return False
             lr = engine.learning_rate(total_steps - config.critic.warmup_steps)
-            engine.optim_step(lr)
+            gradient = engine.optim_step(lr)
             record.add_update(gradient, lr)
     elif not check.passes(batch):
         return False
 
     for minibatch in minibatches if config.has_critic else ():
-        gradient = engine.forward_backward(minibatch, Role.CRITIC)
+        engine.forward_backward(minibatch, Role.CRITIC)
         lr = engine.learning_rate(total_steps, Role.CRITIC)
-        engine.optim_step(lr, Role.CRITIC)
+        gradient = engine.optim_step(lr, Role.CRITIC)
         record.add_update(gradient, lr, Role.CRITIC)
     return True

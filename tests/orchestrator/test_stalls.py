@@ -138,7 +138,7 @@ def keep_writing(*_):
 
 
 def _train_on_a_blocked_disk(config, rank, has_long_step):
-    long_step = mock.patch.object(Learner, "policy_gradient", keep_writing)
+    long_step = mock.patch.object(Learner, "add_policy_gradient", keep_writing)
     with on_every_rank_after_step(1, long_step.start if has_long_step else lambda: None):
         _train_with_fault(config, (rank, os, "fsync", stuck_here))
 
@@ -164,8 +164,12 @@ def test_a_blocked_fsync_in_a_save_ends_the_job_with_its_stack(
 @pytest.mark.parametrize(
     ("fault", "cause", "is_saved"),
     [
-        ((1, Learner, "policy_gradient", freeze_here), "rank 1 has given no sign of life", False),
-        ((1, Learner, "policy_gradient", stuck_here), "no rank has moved", False),
+        (
+            (1, Learner, "add_policy_gradient", freeze_here),
+            "rank 1 has given no sign of life",
+            False,
+        ),
+        ((1, Learner, "add_policy_gradient", stuck_here), "no rank has moved", False),
         ((1, Decoder, "advance", stuck_here), "no rank has moved", False),
         ((0, RunRecord, "append", stuck_here), "no rank has moved", True),
     ],
@@ -197,7 +201,7 @@ def _train_and_wake_up_during_the_rescue(config):
 
     torch_dist.write_blocks = write_slowly
     RunRecord.append = append
-    _train_with_fault(config, (0, Learner, "policy_gradient", make_update))
+    _train_with_fault(config, (0, Learner, "add_policy_gradient", make_update))
 
 
 def test_a_main_thread_that_wakes_up_during_the_rescue_cannot_change_the_weights(make_config):
@@ -218,7 +222,7 @@ def _stall_during_a_slow_save(config):
         return write_blocks(*arguments)
 
     torch_dist.write_blocks = write_slowly
-    _train_with_fault(config, (1, Learner, "policy_gradient", stuck_here))
+    _train_with_fault(config, (1, Learner, "add_policy_gradient", stuck_here))
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def _count_collectives(config):
     Those of the backward pass that mirror a gather of the forward pass belong to Megatron.
 
     Returns:
-        The counts within `Trainable.compute_gradient`, and the counts in the rest of the run.
+        The counts within `Trainable.add_gradient`, and the counts in the rest of the run.
     """
     counts = {"gradient": Counter(), "elsewhere": Counter()}
     phase = "elsewhere"
@@ -123,16 +123,16 @@ def _count_collectives(config):
                     counts[phase][module.rpartition(".")[2]] += 1
             return operator(*args, **kwargs or {})
 
-    compute_gradient = Trainable.compute_gradient
+    add_gradient = Trainable.add_gradient
 
     def in_gradient_phase(*arguments, **keywords):
         nonlocal phase
         phase = "gradient"
-        gradient = compute_gradient(*arguments, **keywords)
+        gradient = add_gradient(*arguments, **keywords)
         phase = "elsewhere"
         return gradient
 
-    with mock.patch.object(Trainable, "compute_gradient", in_gradient_phase), CountCollectives():
+    with mock.patch.object(Trainable, "add_gradient", in_gradient_phase), CountCollectives():
         megatron_rl.train(config)
     return counts["gradient"], counts["elsewhere"]
 

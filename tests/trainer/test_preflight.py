@@ -206,7 +206,7 @@ def test_the_rounding_error_stays_small_with_a_long_pipeline(tmp_path):
 
 def _train_with_a_wrong_gradient(config):
     """Train with the gradient of one matrix replaced by zeros."""
-    compute = Trainable.compute_gradient
+    compute = Trainable.add_gradient
 
     def compute_wrongly(self, *arguments):
         for placed in self.network.parameter_slices:
@@ -215,7 +215,7 @@ def _train_with_a_wrong_gradient(config):
                 placed.parameter.main_grad = torch.zeros_like(placed.parameter.main_grad)
         return compute(self, *arguments)
 
-    with mock.patch.object(Trainable, "compute_gradient", compute_wrongly):
+    with mock.patch.object(Trainable, "add_gradient", compute_wrongly):
         megatron_rl.train(config)
 
 

@@ -108,7 +108,8 @@ def compare(config: Config, subject: Subject, control: Control, criteria: Criter
     with routes.record_choices(
         learner.policy.network.stages, update.batches, control.replica
     ) as choices:
-        gradient = learner.policy_gradient(update)
+        learner.add_policy_gradient(update)
+        gradient = learner.policy.gradient()
     is_busy = control.replica < criteria.busy_replicas
     # The other ranks wait for the reference in a gloo collective, which has no short timeout.
     all_choices = control.gather(choices if is_busy else [])

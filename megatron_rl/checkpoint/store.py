@@ -112,6 +112,11 @@ class CheckpointStore:
             )
         return None
 
+    def check_whole(self, folder: Path) -> None:
+        """Raise a `UserError` if another run's checkpoint is damaged. It is never renamed."""
+        if problem := self._damage(folder):
+            raise UserError(f"{problem}: set checkpoint.resume_from to another step's folder")
+
     def load(self, folder: Path, blocks: Sequence[Block]) -> None:
         """Fill this rank's tensors from a checkpoint, which may be of another layout."""
 

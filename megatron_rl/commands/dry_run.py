@@ -22,6 +22,7 @@ from megatron_rl.inference.servers.managed import missing_program
 from megatron_rl.inference.servers.starting_model import check_servers_can_start
 from megatron_rl.model.layout import describe
 from megatron_rl.monitor.trackers import check_trackers
+from megatron_rl.orchestrator.resuming import checkpoint_to_branch_from
 from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.orchestrator.stream import Stream
 from megatron_rl.rollout.rewards import start_rewards
@@ -48,6 +49,7 @@ def dry_run(config: Config, world_size: int, gpu_memory: float | None = None) ->
     """
     check_trackers(config.trackers)
     check_output_dir(config)
+    branch_from = checkpoint_to_branch_from(config)
     setup = set_up(config, PlannedRanks(world_size), weights=False)
     config = setup.config
     check_servers_can_start(setup)
@@ -64,6 +66,8 @@ def dry_run(config: Config, world_size: int, gpu_memory: float | None = None) ->
         validate_megatron_options(config.model.megatron, setup.model)
     setup.objective(torch.device("cpu"))
     yield describe(config, setup.model, world_size, setup.lora)
+    if branch_from:
+        yield f"the run branches from {branch_from}"
 
     has_only_config = _has_only_config(setup)
     longest = yield from (_check_data_without_tokenizer if has_only_config else _check_data)(setup)

@@ -1,9 +1,11 @@
 """The config sections for the model, its parallelism, its optimizer and what a run saves."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -282,6 +284,17 @@ class CheckpointConfig(Section):
     Face format, to `hf_steps/step_N/` in `output_dir`. `checkpoint.keep` never deletes these. At 0,
     no such intermediate export is written.
     """
+    resume_from: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    """`checkpoint.resume_from` names another run's checkpoint to [branch
+    from](checkpoints.md#branching-from-another-run), with its optimizer state, its step and its
+    place in the data. It is one `checkpoints/step_N` folder, or a run's folder for its newest
+    checkpoint. It is no longer read once `output_dir` has a checkpoint of its own.
+    """
+
+    @property
+    def place_to_start_over(self) -> str:
+        """Return the words with which an error says where to start a run that resumes nothing."""
+        return "a new output_dir" + (" without checkpoint.resume_from" if self.resume_from else "")
 
 
 class ReportConfig(Section):

@@ -40,9 +40,17 @@ class Checkpointer:
         setup: The run's set-up.
         weights: The weights that `model.path` names.
         control: The job's ranks.
+        branch_from: Another run's checkpoint, which is used if `folder` has none.
     """
 
-    def __init__(self, folder: Path, setup: Setup, weights: Weights, control: Control) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        setup: Setup,
+        weights: Weights,
+        control: Control,
+        branch_from: Path | None = None,
+    ) -> None:
         self._setup = setup
         self._control = control
         config = setup.config.checkpoint
@@ -54,6 +62,9 @@ class Checkpointer:
         self._has_warned_of_memory = False
         self.newest = self._store.newest()
         """This was the newest undamaged checkpoint when the run started, or None."""
+        if self.newest is None and branch_from is not None:
+            self._store.check_whole(branch_from)
+            self.newest = branch_from
         self._fingerprints = check_starting_weights(
             setup.config, setup.model, weights, setup.adapter, self.newest, control
         )
@@ -161,9 +172,10 @@ class Checkpointer:
     def _refuse_other_models(
         self, folder: Path, progress: dict[str, Any], trainables: Trainables
     ) -> None:
+        new_place = self._setup.config.checkpoint.place_to_start_over
         if set(trainables) - set(progress["updates"]):
-            raise UserError(f"{folder} has no critic to resume: start PPO in a new output_dir")
-        _refuse_another_adapter(folder, progress.get("lora"), self._setup.lora)
+            raise UserError(f"{folder} has no critic to resume: start PPO in {new_place}")
+        _refuse_another_adapter(folder, progress.get("lora"), self._setup.lora, new_place)
         if self._setup.lora:
             check_same_frozen(folder, progress["frozen"], self._base_model)
 
@@ -183,7 +195,7 @@ def _host_copy(block: Block) -> Block:
 
 
 def _refuse_another_adapter(
-    folder: Path, saved: Mapping[str, Any] | None, current: Lora | None
+    folder: Path, saved: Mapping[str, Any] | None, current: Lora | None, new_place: str
 ) -> None:
     """Refuse a checkpoint whose adapter has other matrices, ranks or scales than the config's."""
 
@@ -198,5 +210,5 @@ def _refuse_another_adapter(
             raise UserError(
                 f"{folder} was trained with another model.lora: {name} had "
                 f"{old.get(name, 'no adapter')}, and would have {new.get(name, 'none')}. Restore "
-                "that setting, or start from the run's export in a new output_dir"
+                f"that setting, or start from the run's export in {new_place}"
             )

@@ -76,7 +76,8 @@ def check_starting_weights(
                     )
                 continue
         if saved[key] != current[key]:
-            raise UserError(_refusal(checkpoint, key, earlier_name, name, "lora" in progress))
+            has_adapter = "lora" in progress
+            raise UserError(_refusal(config, checkpoint, key, earlier_name, name, has_adapter))
     return current | saved
 
 
@@ -129,7 +130,12 @@ def _fingerprint_at(name: str, key: str, model: Architecture, control: Control) 
 
 
 def _refusal(
-    checkpoint: Path, key: str, earlier_name: str | None, name: str, has_adapter: bool
+    config: Config,
+    checkpoint: Path,
+    key: str,
+    earlier_name: str | None,
+    name: str,
+    has_adapter: bool,
 ) -> str:
     if earlier_name == name:
         start = f"the weights that {name} held then, and they have changed since"
@@ -137,7 +143,8 @@ def _refusal(
         start = f"{earlier_name or 'a new adapter'}, and {key} now names other weights, {name}"
     message = (
         f"{checkpoint} belongs to a run that started from {start}. To resume that run, set {key} "
-        "to what it started from. To train these weights, choose a new output_dir"
+        "to what it started from. To train these weights, choose "
+        f"{config.checkpoint.place_to_start_over}"
     )
     if key == MODEL_KEY and has_adapter:
         message += ". Resuming on a merged export would count the adapter twice"

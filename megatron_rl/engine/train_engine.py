@@ -72,14 +72,18 @@ class TrainEngine(Commandable):
         self._stack.close()
 
     @command
-    def open_checkpoints(self, folder: Path) -> Path | None:
+    def open_checkpoints(self, folder: Path, branch_from: Path | None = None) -> Path | None:
         """Use a folder for checkpoints, and return its newest undamaged one, if it has any.
+
+        If it has none, the result is `branch_from`, a checkpoint of another run that is only read.
 
         Raises:
             UserError: That checkpoint's run started from other weights than the config names.
         """
         self._starting_weights = self._open_starting_weights()
-        self._checkpointer = Checkpointer(folder, self._setup, self._starting_weights, self.control)
+        self._checkpointer = Checkpointer(
+            folder, self._setup, self._starting_weights, self.control, branch_from
+        )
         return self._checkpointer.newest
 
     @command

@@ -59,7 +59,7 @@ class Run:
     place: Place
     """The place in the data after those steps. Steps that were only requested do not count."""
     resumed_from: Path | None
-    """The checkpoint that this start resumed from, until it completes a step."""
+    """The run's own checkpoint that this start resumed from, until it completes a step."""
 
     def __post_init__(self) -> None:
         self._saver = Saver(
@@ -154,8 +154,8 @@ class Run:
             replace_file(path, json.dumps(trace))
 
     def evaluate_before_training(self) -> None:
-        """Evaluate the starting model, if the run is new and has held-out prompts."""
-        if self.config.has_held_out_prompts and self.step == 0:
+        """Evaluate the starting model, if the run is new or a branch, and has held-out data."""
+        if self.config.has_held_out_prompts and self.resumed_from is None:
             self._initial_metrics = self._evaluate("initial_")
         self.progress.restart_clock()
 

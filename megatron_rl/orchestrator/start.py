@@ -1,8 +1,7 @@
 """Starts a training run, in the order that finds a user's mistakes soonest."""
 
 import contextlib
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,7 +10,6 @@ from megatron_rl.config import Config
 from megatron_rl.engine.profiling import StepProfiler
 from megatron_rl.engine.scoring import ScoringEngine
 from megatron_rl.engine.setup import Setup, set_up
-from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.inference.embedded.sampler import RankDecoders
 from megatron_rl.inference.servers.sampler import ServerSampler, match_nccl_to_servers
 from megatron_rl.model.layout import describe
@@ -19,10 +17,15 @@ from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord, read_metrics
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.orchestrator.exporter import Exporter
-from megatron_rl.orchestrator.feeds import Place
 from megatron_rl.orchestrator.loader import Loader
 from megatron_rl.orchestrator.loop import training_loop
-from megatron_rl.orchestrator.resuming import read_progress, warn_of_changes, warn_of_lost_steps
+from megatron_rl.orchestrator.resuming import (
+    find_starting_point,
+    load_starting_point,
+    refuse_finished_branch,
+    warn_of_changes,
+    warn_of_lost_steps,
+)
 from megatron_rl.orchestrator.run import Run
 from megatron_rl.orchestrator.run_folder import check_output_dir, claimed
 from megatron_rl.orchestrator.samplers import start_sampler
@@ -106,7 +109,8 @@ def start_run(
     side_files = SideFiles.of(setup.source.hf_assets, config, end_ids, template)
     check_output_dir(config)
     stack.enter_context(claimed(config.output_dir))
-    checkpoint = engine.open_checkpoints(config.output_dir / "checkpoints")
+    start = find_starting_point(config, engine)
+    refuse_finished_branch(start, config.train.steps)
 
     # The preflight check needs the GPUs' memory before the servers and the models take it.
     preflight_summary = engine.start_ranks()
@@ -114,8 +118,13 @@ def start_run(
     loader.connect(sampler)
     engine_summary = engine.load_models(end_ids)
 
-    step, place, data = _resume(checkpoint, config, engine, loader)
+    load_starting_point(start, config, engine)
+    step = start.step
+    place, data = loader.start_at(start.progress)
     total_steps = place.total_steps(step, config)
+    refuse_finished_branch(start, total_steps)
+    if start.progress:
+        warn_of_changes(start.progress, config, data)
     is_finished = step >= total_steps
     check = BatchCheck()
     if not is_finished:
@@ -123,14 +132,15 @@ def start_run(
         if isinstance(sampler, ServerSampler):
             check = ServerCheck(setup, sampler, engine, loader, rules, step)
 
-    record = stack.enter_context(contextlib.closing(RunRecord(config, step, is_finished)))
+    record = RunRecord(config, start.saved_step, is_finished)
+    stack.callback(record.close)
     progress = stack.enter_context(Progress(step, total_steps))
     summary = [
         describe(config, setup.model, setup.world_size, setup.lora),
         engine_summary,
         preflight_summary,
         sampler.summary,
-        checkpoint and f"resumed from {checkpoint}",
+        start.summary,
         is_finished and "this run is finished: raise train.steps, or change output_dir",
     ]
     for line in filter(None, summary):
@@ -150,19 +160,6 @@ def start_run(
         data=data,
         step=step,
         place=place,
-        resumed_from=checkpoint,
+        resumed_from=start.own_checkpoint,
     )
     return run, check
-
-
-def _resume(
-    checkpoint: Path | None, config: Config, engine: TrainEngine, loader: Loader
-) -> tuple[int, Place, dict[str, Any]]:
-    """Return the completed steps, the place in the data and its description, after any resume."""
-    if checkpoint is None:
-        return 0, *loader.start_at(None)
-    progress = read_progress(checkpoint, config)
-    engine.load(checkpoint, progress["settings"].get("train.minibatches", config.train.minibatches))
-    place, data = loader.start_at(progress)
-    warn_of_changes(progress, config, data)
-    return progress["step"], place, data

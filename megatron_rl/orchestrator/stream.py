@@ -120,7 +120,10 @@ class Stream:
         Returns:
             That place, and the description of the data that checkpoints keep.
         """
-        place = self.feed.place if progress is None else self.feed.resume(progress)
+        # A checkpoint that a user's own loop has saved has no place in the data.
+        if progress is None or "data_position" not in progress:
+            return self.feed.place, self.feed.describe()
+        place = self.feed.resume(progress)
         return place, self.feed.describe()
 
     async def prepare(self, step: int) -> StepBatch | None:

@@ -25,7 +25,7 @@ from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.monitor.report import write_report
 from tests.support.compare import assert_tensors_match
 from tests.support.ranks import reuses_ranks, run_ranks
-from tests.support.runs import read_metrics, read_weights, read_model_weights
+from tests.support.runs import read_metrics, read_model_weights, read_weights
 
 RUNS = ["bf2819d", "3516665/critic", "3516665/lora", "3516665/expert_biases"]
 # These metrics depend on the machine or on the layout, so they are not compared.
@@ -83,10 +83,21 @@ def test_a_resume_gives_the_same_three_steps_as_in_the_release(released, ranks, 
             assert actual[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-6), name
     # The config tells how the names in the file map to those of `read_weights`.
     shutil.copy(released / "model" / "config.json", folder / "continued")
-    assert_tensors_match(read_weights(folder / "run"), read_model_weights(folder / "continued"), "weights")
+    assert_tensors_match(
+        read_weights(folder / "run"), read_model_weights(folder / "continued"), "weights"
+    )
     if (continued / ADAPTER_FILE).exists():
         adapter = load_file(folder / "run" / "adapter" / ADAPTER_FILE)
         assert_tensors_match(adapter, load_file(continued / ADAPTER_FILE), "adapter")
+
+
+@pytest.mark.parametrize("released", ["bf2819d", "3516665/lora"], indirect=True)
+def test_a_branch_from_a_released_run_equals_its_resume_in_the_release(released, folder):
+    overrides = "output_dir=branch", "checkpoint.resume_from=run", "parallel.tensor=1"
+    run_ranks(1, _train_in, folder, "replayed.yaml", *overrides)
+    shutil.copy(released / "model" / "config.json", folder / "continued")
+    expected = read_model_weights(folder / "continued")
+    assert_tensors_match(read_weights(folder / "branch"), expected, "weights")
 
 
 @pytest.mark.parametrize("released", ["bf2819d", "3516665/lora"], indirect=True)

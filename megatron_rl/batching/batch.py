@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_rl.algorithms.advantages import TokenRewards, estimate_advantages
+from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.algorithms.group_estimators import GroupEstimator
 from megatron_rl.batching.routes import unify_prefix_routes
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.config import AdvantageConfig
+from megatron_rl.config import AdvantageConfig, Config
 from megatron_rl.data.routes import RouteShape
 from megatron_rl.data.sample import Group, Sample, Trajectory, trajectories
-from megatron_rl.data.validation import advantage_problems, raise_if_invalid
+from megatron_rl.data.validation import MISSING_SAMPLING_MASK, advantage_problems, raise_if_invalid
+from megatron_rl.runtime.errors import UserError, warn_once
 
 
 class Batch:
@@ -60,6 +62,18 @@ class Batch:
     def __len__(self) -> int:
         """Return the number of groups."""
         return len(self._groups)
+
+    def check_loss_inputs(self, config: Config) -> None:
+        """Refuse samples without the sampler's logprobs or masks, if the config needs those."""
+        if self.sequences and not self.has_logprobs:
+            origin = next(iter(self.sequences)).origin
+            if config.off_policy_correction.enabled:
+                raise UserError(f"{NO_LOGPROBS} (first: {origin})")
+            if config.loss.anchors_on_rollout:
+                warn_once("there are no rollout_logprobs, so the ratio is to the old ones", origin)
+        if config.rollout.truncates:
+            unmasked = [sample for sample in self.sequences if sample.sampling_mask is None]
+            raise_if_invalid([f"{sample.origin}: {MISSING_SAMPLING_MASK}" for sample in unmasked])
 
     def add_advantages(
         self, config: AdvantageConfig, estimator: GroupEstimator | None = None

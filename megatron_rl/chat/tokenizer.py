@@ -60,8 +60,11 @@ class Tokenizer:
 
         These are the tokenizer's EOS, those in the model's generation config, and the tokens that
         the chat template writes after a reply and after a tool call. In GLM's template, the last
-        two are the tokens that open the next speaker's turn.
+        two are the tokens that open the next speaker's turn. A model without a tokenizer has only
+        those of its config.
         """
+        if not self.has_files:
+            return self._listed_eos_ids
         ends = self._tokenizer.convert_tokens_to_ids(self.template.ends)
         ids = dict.fromkeys([*self._listed_eos_ids, *ends])
         return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab_size]
@@ -418,7 +421,9 @@ class Tokenizer:
         """Return the EOS ids that the tokenizer and the model's config files list."""
         # As in Transformers, config.json counts only where there is no generation config.
         listed = (self._read_json("generation_config.json") or self._config).get("eos_token_id")
-        ids = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        ids = listed if isinstance(listed, list) else [listed]
+        if self.has_files:
+            ids = [self._tokenizer.eos_token_id, *ids]
         return [token for token in ids if isinstance(token, int) and 0 <= token < self._vocab_size]
 
     @cached_property

@@ -1,27 +1,13 @@
-"""Checks a run's inference servers at its start, and again before the first update of every step.
+"""Checks a run's inference servers before the first update of every step.
 
-The evidence is always tokens that a server has sampled with the weights that the trainer holds now,
-so staleness plays no part. They are the step's own samples if those are enough, and otherwise the
-answers to a probe. Each version of the weights is checked before the trainer moves on from it, and
-the verdict also applies to its samples in later steps.
+Each version of the weights is checked before the trainer moves on from it, and the verdict also
+applies to its samples in later steps.
 """
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
-
-import torch
-
-from megatron_rl.algorithms.logprob_gaps import GapHistory, Gaps, mean_gap
-from megatron_rl.batching.rules import PackingRules
-from megatron_rl.data.sample import WeightLoad
-from megatron_rl.engine.scoring import ScoringEngine
-from megatron_rl.engine.setup import Setup
-from megatron_rl.inference.servers.http import ServerError
-from megatron_rl.inference.servers.pool import ProbeReply
-from megatron_rl.inference.servers.sampler import ServerSampler
-from megatron_rl.orchestrator import probe
+from megatron_rl.engine.train_engine import TrainEngine
+from megatron_rl.inference.sampler import Sampler
 from megatron_rl.orchestrator.loader import Loader
+from megatron_rl.orchestrator.server_judge import ServerJudge
 from megatron_rl.orchestrator.stream import StepBatch
 
 
@@ -51,161 +37,38 @@ class BatchCheck:
 
 
 class ServerCheck(BatchCheck):
-    """Takes out servers whose logprobs are wrong, and keeps their samples from every update.
-
-    Creating it sends the servers the trainer's weights, and probes them.
+    """Keeps the samples of servers whose logprobs are wrong from every update.
 
     Args:
-        setup: The run's set-up.
+        judge: Finds those servers, and takes them out.
         sampler: The servers.
         engine: The trainer.
-        loader: Supplies the probe's prompts, and prepares a step again without a server's samples.
-        rules: How samples are packed for the run's layout.
-        version: The number of completed steps.
-
-    Raises:
-        UserError: A server has another model, or leaves the temperature out of its logprobs.
+        loader: Prepares a step again without a server's samples.
     """
 
     def __init__(
-        self,
-        setup: Setup,
-        sampler: ServerSampler,
-        engine: ScoringEngine,
-        loader: Loader,
-        rules: PackingRules,
-        version: int,
+        self, judge: ServerJudge, sampler: Sampler, engine: TrainEngine, loader: Loader
     ) -> None:
-        config = setup.config
-        self._config = config
+        self._judge = judge
         self._sampler = sampler
         self._engine = engine
         self._loader = loader
-        trainers_format = "float32" if setup.kernels.dtype == torch.float32 else "bfloat16"
-        number_format = config.server.quantization or trainers_format
-        self._history = GapHistory(number_format, probe.largest_gap(config))
-        self._wrong: set[WeightLoad] = set()
-        # These weights have passed in the current step, with this mean gap.
-        self._passed: dict[WeightLoad, float] = {}
-        # These servers have passed a probe as newcomers in the current step.
-        self._admitted: set[str] = set()
-
-        prompts = loader.first_prompts(probe.PROMPTS)
-        short_prompts = list(map(probe.shortened, prompts))
-        self._probe = probe.Probe(engine, short_prompts, config, rules)
-        # One whole prompt also shows a server that ignores a setting for long contexts.
-        self._check_at_start(
-            probe.Probe(engine, [prompts[0], *short_prompts[1:]], config, rules), version
-        )
-        sampler.examine = self._examine_returning_servers
 
     def begin(self, batch: StepBatch, step: int) -> StepBatch:
         """Drop the samples of wrong weights, and start a probe if the others cannot settle it."""
-        while wrong := batch.served.weights & self._wrong:
+        while wrong := batch.served.weights & self._judge.wrong:
             batch = self._sampler.wait_for(self._loader.batch_without(step, wrong))
-        exempt = {*batch.served.slots, *self._passed}
-        self._replies = self._sampler.start_probe(self._probe.requests, exempt)
+        self._judge.start_probe(exempt=batch.served.slots)
         return batch
 
     def passes(self, batch: StepBatch) -> bool:
         """Judge every server, and return whether the batch has no sample of wrong weights."""
         # The probe comes first, so that a wrong newcomer's samples never become its history.
-        self._judge_probe(self._sampler.finish_probe(self._replies))
-        self._judge_samples(batch.served.slots)
-        if batch.served.weights & self._wrong:
+        self._judge.judge_probe()
+        self._judge.judge_samples(batch.served.slots)
+        if batch.served.weights & self._judge.wrong:
             self._engine.release_batch()  # Servers on the same GPUs may have to wake.
             return False
-        batch.metrics |= {
-            "servers/passed": len({weights.url for weights in self._passed}),
-            "servers/logprob_gap": max(self._passed.values(), default=math.nan),
-            "servers/dropped_episodes": batch.served.dropped_episodes,
-        }
-        self._passed = {}
-        self._admitted = set()
+        batch.metrics |= self._judge.end_step()
+        batch.metrics["servers/dropped_episodes"] = batch.served.dropped_episodes
         return True
-
-    def _check_at_start(self, first_probe: probe.Probe, version: int) -> None:
-        sampler = self._sampler
-        try:
-            sampler.update_weights(self._engine, version)
-            replies = sampler.finish_probe(sampler.start_probe(first_probe.requests))
-        except ServerError as error:
-            if self._config.server.quantization and not self._config.starts_servers:
-                raise ServerError(f"{error}\n{probe.FP8_REMEDY}") from error
-            raise
-        sampler.sleep()
-        gaps = first_probe.score(replies, first_probe.temperature)
-        untempered = first_probe.score(replies, 1.0)
-        for url in gaps:
-            probe.judge_server(url, mean_gap(gaps[url]), mean_gap(untempered[url]), self._config)
-        self._history.find_wrong("probe", gaps)  # This records how closely each server agrees.
-        for url in gaps:
-            self._admit(url)
-
-    def _examine_returning_servers(self) -> None:
-        """Probe servers that were taken out, between steps, because no other can sample."""
-        sampler = self._sampler
-        replies = sampler.finish_probe(sampler.start_probe(self._probe.requests))
-        sampler.sleep()
-        self._judge_probe(replies)
-
-    def _judge_probe(self, replies: Sequence[ProbeReply]) -> None:
-        answered = [reply for reply in replies if reply.completions]
-        newcomers = [reply for reply in answered if reply.is_newcomer]
-        gaps = self._probe.score(answered, self._probe.temperature)
-        faults = {}
-        for url, untempered in self._probe.score(newcomers, 1.0).items():
-            means = mean_gap(gaps[url]), mean_gap(untempered)
-            if fault := probe.temperature_fault(url, *means, self._config):
-                faults[url] = fault
-        undecided = {url: gaps[url] for url in gaps if url not in faults}
-        for url in self._history.find_wrong("probe", undecided):
-            faults[url] = _describe(url, "a probe", gaps[url])
-
-        for weights, completions, is_newcomer in replies:
-            url = weights.url
-            if not completions:
-                self._reject(weights, f"{url} joined the run, and failed before it was probed")
-            elif url in faults:
-                self._reject(weights, faults[url])
-            else:
-                self._passed[weights] = mean_gap(gaps[url])
-                if is_newcomer:
-                    self._admit(url)
-
-    def _judge_samples(self, slots: Sequence[WeightLoad]) -> None:
-        if not slots:
-            return
-        temperature = self._config.rollout.temperature
-        rows = self._engine.batch_gaps(len(slots)).tolist()
-        by_weights: dict[WeightLoad, list[Gaps]] = defaultdict(list)
-        for weights, row in zip(slots, rows, strict=True):
-            if weights not in self._wrong:
-                by_weights[weights].append(Gaps(temperature, *row))
-        # A server that failed and came back has loaded one version twice, and each load is judged.
-        while one_each := {weights.url: weights for weights in by_weights}:
-            gaps = {url: by_weights.pop(weights) for url, weights in one_each.items()}
-            wrong = self._history.find_wrong("samples", gaps, self._admitted)
-            for url, weights in one_each.items():
-                if url in wrong:
-                    self._reject(weights, _describe(url, "its samples", gaps[url]))
-                else:
-                    self._passed[weights] = mean_gap(gaps[url])
-
-    def _admit(self, url: str) -> None:
-        self._history.forget_samples(url)
-        self._admitted.add(url)
-        self._sampler.admit(url)
-
-    def _reject(self, weights: WeightLoad, cause: str) -> None:
-        self._wrong.add(weights)
-        self._passed.pop(weights, None)
-        self._sampler.take_out(weights.url, cause)
-
-
-def _describe(url: str, evidence: str, gaps: Sequence[Gaps]) -> str:
-    return (
-        f"{url} has wrong weights: in {evidence}, its logprobs differ from the trainer's by "
-        f"{mean_gap(gaps):.2g} on average, which is far more than rounding explains (see "
-        "servers/logprob_gap)"
-    )

@@ -1,6 +1,7 @@
 """Collects what happens in one training step, and turns it into the step's metrics."""
 
 import time
+from collections.abc import Sequence
 from statistics import fmean
 
 from megatron_rl.algorithms.metric_sums import MetricSums
@@ -36,9 +37,9 @@ class StepRecord:
     def metrics(self, batch: StepBatch, world_size: int) -> dict[str, float]:
         """Return the step's metrics. Call it as soon as the step ends, since it stops the clock."""
         seconds = time.perf_counter() - self._training_started
-        metrics = batch.metrics | self._update_metrics(Role.POLICY)
+        metrics = batch.metrics | update_metrics(self._updates[Role.POLICY])
         if self._updates[Role.CRITIC]:
-            critic = self._update_metrics(Role.CRITIC)
+            critic = update_metrics(self._updates[Role.CRITIC])
             metrics |= {f"critic/{name}": critic[name] for name in _CRITIC_METRICS}
         metrics["time_rollout"] = self._training_started - self._started
         metrics["time_train"] = seconds
@@ -46,19 +47,22 @@ class StepRecord:
 
     def ratio_histogram(self) -> list[int] | None:
         """Return the histogram of importance ratios between trainer and sampler, or None."""
-        return self._sums(Role.POLICY).histogram_counts("is_ratio")
+        return _sums(self._updates[Role.POLICY]).histogram_counts("is_ratio")
 
-    def _sums(self, role: Role) -> MetricSums:
-        return MetricSums.merged(gradient.metric_sums for gradient, _ in self._updates[role])
 
-    def _update_metrics(self, role: Role) -> dict[str, float]:
-        if not self._updates[role]:
-            return _IDLE_METRICS
-        gradients, rates = zip(*self._updates[role], strict=True)
-        means = {
-            "loss": fmean(gradient.loss for gradient in gradients),
-            "grad_norm": fmean(gradient.norm for gradient in gradients),
-            "lr": fmean(rates),
-            "skipped_updates": sum(not gradient.usable for gradient in gradients),
-        }
-        return _IDLE_METRICS | self._sums(role).metrics() | means
+def update_metrics(updates: Sequence[tuple[Gradient, float]]) -> dict[str, float]:
+    """Return the metrics of a step's updates, given each one's gradient and learning rate."""
+    if not updates:
+        return dict(_IDLE_METRICS)
+    gradients, rates = zip(*updates, strict=True)
+    means = {
+        "loss": fmean(gradient.loss for gradient in gradients),
+        "grad_norm": fmean(gradient.norm for gradient in gradients),
+        "lr": fmean(rates),
+        "skipped_updates": sum(not gradient.usable for gradient in gradients),
+    }
+    return _IDLE_METRICS | _sums(updates).metrics() | means
+
+
+def _sums(updates: Sequence[tuple[Gradient, float]]) -> MetricSums:
+    return MetricSums.merged(gradient.metric_sums for gradient, _ in updates)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.algorithms.group_estimators import group_estimator
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import FilterChain
@@ -24,7 +23,6 @@ from megatron_rl.batching.trace import Trace
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
 from megatron_rl.data.sample import WeightLoad
-from megatron_rl.data.validation import MISSING_SAMPLING_MASK, raise_if_invalid
 from megatron_rl.engine.teacher import TeacherLimits
 from megatron_rl.orchestrator.distillation import Distillation
 from megatron_rl.orchestrator.feeds import Draw, Feed, FileFeed, Place
@@ -32,7 +30,7 @@ from megatron_rl.orchestrator.filtered import FilteredRollouts
 from megatron_rl.orchestrator.prompt_feed import PromptFeed
 from megatron_rl.orchestrator.served import Served, ServedDraws
 from megatron_rl.rollout.generator import RolloutGenerator
-from megatron_rl.runtime.errors import UserError, warn_once, writing
+from megatron_rl.runtime.errors import writing
 from megatron_rl.runtime.event_loop import on_main_thread, run_concurrently
 from megatron_rl.runtime.randomness import seed_hooks
 from megatron_rl.sources.saved_rows import serialize_group
@@ -238,15 +236,7 @@ class Stream:
         config = self._config
         self._distillation.mask_unreadable(rollouts.survivors)
         batch = Batch(rollouts.survivors, self._needs_rewards(), self._rules.routes)
-        if batch.sequences and not batch.has_logprobs:
-            origin = next(iter(batch.sequences)).origin
-            if config.off_policy_correction.enabled:
-                raise UserError(f"{NO_LOGPROBS} (first: {origin})")
-            if config.loss.anchors_on_rollout:
-                warn_once("there are no rollout_logprobs, so the ratio is to the old ones", origin)
-        if config.rollout.truncates:
-            unmasked = [sample for sample in batch.sequences if sample.sampling_mask is None]
-            raise_if_invalid([f"{sample.origin}: {MISSING_SAMPLING_MASK}" for sample in unmasked])
+        batch.check_loss_inputs(config)
         return batch
 
     def _needs_rewards(self) -> bool:

@@ -73,15 +73,17 @@ class Commands:
             # The failure began on this rank, which alone has its traceback.
             self.control.shared_failure = self._local_failure
             raise self._local_failure
-        try:
+        with self._passing_errors_on():
             result = program()
-        except Exception as error:
-            if self.are_possible:
-                self.control.broadcast(None)
-                self.control.on_rank_zero(functools.partial(_raise, error))
-            raise
         self.control.broadcast(None)
         return self.control.on_rank_zero(lambda: result)
+
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        """Do rank 0's part of `drive` for the length of a block. The other ranks call `drive`."""
+        with self._passing_errors_on():
+            yield
+        self.drive(lambda: None)
 
     def reserve_for_this_thread(self) -> None:
         """Let only the calling thread send commands from now on, because the job is ending.
@@ -91,6 +93,17 @@ class Commands:
         """
         self._only_thread = self._only_thread or threading.current_thread()
         self._block_other_threads()
+
+    @contextlib.contextmanager
+    def _passing_errors_on(self) -> Iterator[None]:
+        """Make the other ranks leave `drive` with any error of the block, if they are listening."""
+        try:
+            yield
+        except Exception as error:
+            if self.are_possible:
+                self.control.broadcast(None)
+                self.control.on_rank_zero(functools.partial(_raise, error))
+            raise
 
     def _block_other_threads(self) -> None:
         if self._only_thread not in (None, threading.current_thread()):

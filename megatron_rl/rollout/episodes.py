@@ -72,6 +72,39 @@ class EpisodeSetup:
     lends_environments: bool = False
     """If this is set, an instance from `environment_factory` is held until `Episode.release`."""
 
+    async def generate(
+        self,
+        context: np.ndarray,
+        seed: int,
+        affinity: Affinity,
+        max_new_tokens: int,
+        temperature: float,
+        extra_stops: Sequence[str] = (),
+        is_trained: bool = True,
+    ) -> Sample:
+        """Sample one response to the ids in `context`, with the config's top-p, top-k and stops.
+
+        A response that `is_trained` also gets its sampling mask and its experts, if it needs them.
+        """
+        tokenizer = self.tokenizer
+        stop = [*self.config.stop, *extra_stops]
+        request = Request(
+            context,
+            max_new_tokens,
+            temperature,
+            tokenizer.eos_ids,
+            seed,
+            stop,
+            top_p=self.config.top_p,
+            top_k=self.config.top_k,
+            is_replayed=is_trained,
+            routes=self.routes if is_trained else None,
+        )
+        completion = await self.engine.generate(request, affinity)
+        ids = completion.ids
+        has_ended = tokenizer.ends_with_eos(ids) or tokenizer.ends_with_stop(ids, stop)
+        return completion.as_sample(context, "stop" if has_ended else "length")
+
 
 @dataclass
 class Episode:
@@ -305,25 +338,15 @@ class Episode:
     async def _generate(
         self, context: np.ndarray, seed: int, max_new_tokens: int, extra_stops: Sequence[str]
     ) -> Sample:
-        config = self.setup.config
-        tokenizer = self.setup.tokenizer
-        stop = [*config.stop, *extra_stops]
-        request = Request(
+        return await self.setup.generate(
             context,
+            seed,
+            self.affinity,
             max_new_tokens,
             self.temperature,
-            tokenizer.eos_ids,
-            seed,
-            stop,
-            top_p=config.top_p,
-            top_k=config.top_k,
-            is_replayed=not self.held_out,
-            routes=None if self.held_out else self.setup.routes,
+            extra_stops,
+            is_trained=not self.held_out,
         )
-        completion = await self.setup.engine.generate(request, self.affinity)
-        ids = completion.ids
-        has_ended = tokenizer.ends_with_eos(ids) or tokenizer.ends_with_stop(ids, stop)
-        return completion.as_sample(context, "stop" if has_ended else "length")
 
     @contextlib.asynccontextmanager
     async def _episode_deadline(self) -> AsyncIterator[None]:

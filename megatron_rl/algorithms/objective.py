@@ -32,7 +32,7 @@ class LossSum(NamedTuple):
     total: Tensor
     """The total is the sum of this rank's token losses, a scalar with a gradient."""
     count: Tensor  # type: ignore[assignment]
-    """The count is this rank's part of the denominator: tokens, samples or groups, by reduction."""
+    """The count is this rank's part of the denominator: tokens, samples, groups or pairs."""
     metric_sums: MetricSums
     """The loss's `metrics` method turns these accumulated sums into numbers."""
 
@@ -214,7 +214,9 @@ class Objective:
         counts_kept = self.loss.denominator == "kept"
         losses = losses.where(kept, 0)
         count = (kept if counts_kept else shard.trainable).sum()
-        if self.loss.reduction == "prompt_mean":
+        if shard.pairs is not None:
+            count = shard.pairs.counts_pair.sum()
+        elif self.loss.reduction == "prompt_mean":
             assert shard.prompts is not None
             losses = losses / shard.prompts.tokens.clamp(min=1)
             count = shard.prompts.count

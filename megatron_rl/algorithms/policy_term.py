@@ -10,6 +10,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.losses import POLICY_TERMS, Term
 from megatron_rl.algorithms.metric_sums import MetricSums
+from megatron_rl.algorithms.preferences import dpo
 from megatron_rl.algorithms.shard import SampleSums, Shard
 from megatron_rl.config import Hook, LossConfig
 from megatron_rl.runtime.errors import RunError, UserError
@@ -37,6 +38,8 @@ def policy_term(config: LossConfig) -> "PolicyTerm":
     """Return the policy loss that `loss.policy` names, with its options bound."""
     if isinstance(config.policy, Hook):
         return UserPolicyTerm(config.policy)
+    if config.compares_pairs:
+        return PreferenceTerm(config.dpo_beta)
     settings = accepted_arguments(POLICY_TERMS[config.policy], dict(config))
     return PolicyTerm(Hook(name=config.policy, options=settings))
 
@@ -87,6 +90,17 @@ class PolicyTerm:
             return total / sums["trainable"].clamp(min=1).to(total.dtype)[sample]
 
         return self.function(**inputs, sample_sum=sample_sum, sample_mean=sample_mean)
+
+
+class PreferenceTerm(PolicyTerm):
+    """DPO's loss. Unlike the other losses, it reads the shard's pairs and has metrics per pair."""
+
+    def __init__(self, beta: float) -> None:
+        arguments = (*TENSORS, "shard", "metric_sums")
+        self.function = KeywordFunction(dpo, {"beta": beta}, arguments, "the loss `dpo`")
+
+    def __call__(self, inputs: Inputs, sums: SampleSums, metric_sums: MetricSums) -> Term:
+        return self.function(**inputs, shard=sums.shard, metric_sums=metric_sums)
 
 
 class UserPolicyTerm(PolicyTerm):

@@ -20,6 +20,22 @@ class PromptCounts(NamedTuple):
     """The number of groups with a counted token is here on one shard, and is 0 on all others."""
 
 
+class Pairs(NamedTuple):
+    """The preference pair of each token of a shard, for DPO. All of its tokens are trainable."""
+
+    pair: Tensor
+    """This tensor, [tokens], gives each token's row of `log_ratios`."""
+    sign: Tensor
+    """This tensor, [tokens], is 1 in a chosen response and -1 in a rejected one."""
+    counts_pair: Tensor
+    """This mask, [tokens], is true at one token of each pair, over all shards and micro-batches."""
+    log_ratios: Tensor
+    """This table, [pairs, 2], has the summed log-ratio of each chosen and each rejected response.
+
+    All micro-batches of an update share it, and each fills in the responses that it holds.
+    """
+
+
 @dataclass(frozen=True)
 class Shard:
     """The target tokens of a micro-batch that one rank owns.
@@ -40,6 +56,8 @@ class Shard:
     """This flag says that `trainable` is all true, without making the host wait for the device."""
     prompts: PromptCounts | None = None
     """Only the `prompt_mean` reduction needs these counts."""
+    pairs: Pairs | None = None
+    """Only DPO needs the pairs."""
 
     def sum_over_shards(self, sums: Tensor) -> Tensor:
         """All-reduce `sums` in place over the micro-batch's shards, without a gradient."""

@@ -52,12 +52,26 @@ def plan_update(
         return PlannedPack(build_pack(members, member_shared, columns), members)
 
     shares = []
-    for first, last in pairwise(_rank_bounds(lengths, shared, targets, rules)):
-        cuts = _micro_batch_bounds(lengths[first:last], shared[first:last], rules.token_budget)
+    for first, last in pairwise(rank_bounds(lengths, shared, targets, rules)):
+        cuts = micro_batch_bounds(lengths[first:last], shared[first:last], rules.token_budget)
         shares.append([pack_range(first + start, first + stop) for start, stop in pairwise(cuts)])
+    return pad_shares(shares, columns, rules)
+
+
+def pad_shares(
+    shares: list[list[PlannedPack]], columns: Sequence[str], rules: PackingRules
+) -> list[list[PlannedPack]]:
+    """Give all ranks equally many micro-batches, and pad each to a size that the layout can split.
+
+    Args:
+        shares: Each data-parallel rank's micro-batches. They are changed in place, and returned.
+        columns: The names of the per-target columns, which an empty micro-batch needs too.
+        rules: The multiples to round up to.
+    """
     count = _round_up(max(map(len, shares)), rules.count_multiple)
     for share in shares:
-        share += [pack_range(0, 0) for _ in range(count - len(share))]
+        while len(share) < count:
+            share.append(PlannedPack(build_pack([], np.zeros(0, np.int64), columns), []))
         for pack, _ in share:
             pack.size = _round_up(max(pack.size, rules.shortest), rules.length_multiple)
     return shares
@@ -92,7 +106,7 @@ def _keys_attended(lengths: np.ndarray, window: int | None) -> np.ndarray:
     return within_window * (within_window + 1) / 2 + (lengths - within_window) * window
 
 
-def _micro_batch_bounds(lengths: np.ndarray, shared: np.ndarray, budget: int) -> list[int]:
+def micro_batch_bounds(lengths: np.ndarray, shared: np.ndarray, budget: int) -> list[int]:
     """Return the indices that cut sorted sequences into micro-batches within the token budget.
 
     A cut before sequence i computes shared[i] tokens again. Dynamic programming minimizes that
@@ -126,7 +140,7 @@ def _fits(size: int, lengths: np.ndarray, budget: int) -> bool:
     return size <= budget or size <= lengths.max()
 
 
-def _rank_bounds(
+def rank_bounds(
     lengths: np.ndarray, shared: np.ndarray, targets: np.ndarray, rules: PackingRules
 ) -> list[int]:
     """Return the indices that cut sorted sequences into one run for each rank.
@@ -137,7 +151,7 @@ def _rank_bounds(
         return [0, len(lengths)]
     # Count the prefixes that the token budget will make some rank repeat.
     shared = shared.copy()
-    shared[_micro_batch_bounds(lengths, shared, rules.token_budget)[:-1]] = 0
+    shared[micro_batch_bounds(lengths, shared, rules.token_budget)[:-1]] = 0
     cumulative_work = np.concatenate([[0], np.cumsum(work(lengths, shared, targets, rules))])
     repeated = np.append(work(shared, np.zeros_like(shared), np.zeros_like(shared), rules), 0)
 

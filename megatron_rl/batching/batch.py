@@ -7,6 +7,7 @@ import numpy as np
 from megatron_rl.algorithms.advantages import TokenRewards, estimate_advantages
 from megatron_rl.algorithms.corrections import NO_LOGPROBS
 from megatron_rl.algorithms.group_estimators import GroupEstimator
+from megatron_rl.batching.pairs import check_pairs
 from megatron_rl.batching.routes import unify_prefix_routes
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.config import AdvantageConfig, Config
@@ -119,7 +120,25 @@ class Batch:
                 for sample in self._groups[group]
                 if sample in self.sequences
             ]
-            for group_numbers in np.array_split(np.arange(len(self._groups)), count)
+            for group_numbers in self._groups_by_update(count)
+        ]
+
+    def pairs_by_update(self, count: int) -> list[list[list[TrainingSequence]]]:
+        """Split the step's preference pairs into `count` optimizer updates, as `updates` does.
+
+        A pair is left out if either of its responses has no trainable token.
+
+        Raises:
+            UserError: A group is not a pair.
+        """
+        check_pairs(self._groups)
+        return [
+            [
+                [self.sequences[sample] for sample in self._groups[group]]
+                for group in group_numbers
+                if all(sample in self.sequences for sample in self._groups[group])
+            ]
+            for group_numbers in self._groups_by_update(count)
         ]
 
     def has_signal(self) -> bool:
@@ -131,6 +150,9 @@ class Batch:
         return np.concatenate(
             [[], *(sequence.per_target[name] for sequence in self.sequences.values())]
         )
+
+    def _groups_by_update(self, count: int) -> list[np.ndarray]:
+        return np.array_split(np.arange(len(self._groups)), count)
 
     def _add_rollout_logprobs(self) -> None:
         """Store the sampler's logprobs in every sequence, with NaN for a sample that has none."""

@@ -141,12 +141,18 @@ class FilterChain:
         filters: Each filter as a function, a name, or a name with options.
         timeout: The limit in seconds on each call of a user's filter, or None for no limit.
             Importing a filter gets the same time, or `LEAST_SECONDS_TO_START` if that is longer.
+        pairs: Whether the groups are preference pairs. A filter that drops or masks one response
+            of a pair then drops both.
     """
 
     def __init__(
-        self, filters: Sequence[Hook | str | Filter], timeout: float | None = None
+        self,
+        filters: Sequence[Hook | str | Filter],
+        timeout: float | None = None,
+        pairs: bool = False,
     ) -> None:
         self._timeout = timeout
+        self._pairs = pairs
         hooks = [Hook(name=entry) if isinstance(entry, str) else entry for entry in filters]
         names = metric_names(
             [hook.name if isinstance(hook, Hook) else function_name_of(hook) for hook in hooks]
@@ -178,13 +184,15 @@ class FilterChain:
             for name, function in self._filters.items():
                 limit = None if name in BUILT_IN else self._timeout
                 with time_limit(limit, f"the filter `{name}`"), exits_as_failures():
-                    group = group and _apply_filter(name, function, group, counts)
+                    group = group and _apply_filter(name, function, group, counts, self._pairs)
             if group:
                 survivors.append(group)
         return survivors
 
 
-def _apply_filter(name: str, function: Filter, group: Group, counts: FilterCounts) -> Group:
+def _apply_filter(
+    name: str, function: Filter, group: Group, counts: FilterCounts, is_pair: bool
+) -> Group:
     """Apply one filter to one group, check its result, and count what it removed."""
     was_trainable = {turn: turn.trainable.copy() for turn in group}
     episodes = [trajectory.turns for trajectory in trajectories(group)]
@@ -198,6 +206,10 @@ def _apply_filter(name: str, function: Filter, group: Group, counts: FilterCount
         )
     _check_lengths(result, name)
     kept = set(result)
+    if is_pair and not all(
+        turn in kept and turn.trainable.any() == was_trainable[turn].any() for turn in group
+    ):
+        kept.clear()
     for turns in episodes:
         if 0 < sum(turn in kept for turn in turns) < len(turns):
             raise UserError(

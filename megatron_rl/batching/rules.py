@@ -58,6 +58,8 @@ class PackingRules:
     """The shape of the expert choices is set only if the sampler's choices are replayed."""
     forward_only: "PackingRules | None" = None
     """These rules pack the zero-advantage samples. None means those need a backward pass too."""
+    pairs: bool = False
+    """If this is true, each group must be a preference pair, and is packed as DPO needs it."""
 
 
 def packing_rules(config: Config, model: ModelSizes, world_size: int, gpu: bool) -> PackingRules:
@@ -90,6 +92,7 @@ def packing_rules(config: Config, model: ModelSizes, world_size: int, gpu: bool)
         flops_per_token=flops_per_multiply_add * layer_multiply_adds,
         target_cost=model.hidden * model.vocab / layer_multiply_adds,
         routes=model.route_shape if config.rollout.replay_routing else None,
+        pairs=config.loss.compares_pairs,
     )
     if not config.zero_advantage_has_no_gradient:
         return rules

@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_rl.batching.balance import PlannedPack, plan_update, work
 from megatron_rl.batching.batch import Batch
+from megatron_rl.batching.pairs import plan_pairs
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.tree import join_column
 from megatron_rl.batching.zero_advantage import split_off_zero_advantage
@@ -30,6 +31,8 @@ class Update(NamedTuple):
     """
     groups: int
     """The step has this many groups, over all updates and ranks."""
+    scored_in_advance: int = 0
+    """In DPO, this number of packs, from the last, hold the second responses of split pairs."""
 
 
 ReplicaBatch = list[Update]
@@ -64,14 +67,23 @@ class StepPlan:
         updates: The number of optimizer updates in the step.
         rules: The packing rules.
         reduction: The value of `loss.reduction`, which decides what the denominator counts.
+
+    Raises:
+        UserError: The rules are those of DPO, and a group is not a preference pair.
     """
 
     def __init__(self, batch: Batch, updates: int, rules: PackingRules, reduction: str) -> None:
         self.batch = batch
         self._ranks = rules.ranks
-        self._reduction = reduction
+        # DPO's denominator counts pairs, which are its groups.
+        self._reduction = "prompt_mean" if rules.pairs else reduction
         self._rules = rules
         self._forward_only_rules = rules.forward_only or rules
+        if rules.pairs:
+            plans = [plan_pairs(pairs, rules) for pairs in batch.pairs_by_update(updates)]
+            self._updates = [(trained, plan_update([], rules)) for trained, _ in plans]
+            self._scored_in_advance = [count for _, count in plans]
+            return
         # Ranks run the trained packs first and then the forward-only ones, so the two kinds are
         # balanced separately.
         kinds = (split_off_zero_advantage(sequences, rules) for sequences in batch.updates(updates))
@@ -79,11 +91,15 @@ class StepPlan:
             (plan_update(trained, rules), plan_update(forward_only, self._forward_only_rules))
             for trained, forward_only in kinds
         ]
+        self._scored_in_advance = [0] * updates
 
     def replica_batches(self) -> list[ReplicaBatch]:
         """Return the micro-batches to send to each data-parallel rank, in rank order."""
         shares: list[ReplicaBatch] = [[] for _ in range(self._ranks)]
-        for trained, forward_only in self._updates:
+        groups = len(self.batch)
+        for (trained, forward_only), late in zip(
+            self._updates, self._scored_in_advance, strict=True
+        ):
             packs_by_rank = [
                 [pack for pack, _ in trained[rank] + forward_only[rank]]
                 for rank in range(self._ranks)
@@ -92,7 +108,7 @@ class StepPlan:
             tokens = sum(pack.filled for pack in all_packs)
             count_per_token = _denominator(all_packs, self._reduction) / max(tokens, 1)
             for share, packs in zip(shares, packs_by_rank, strict=True):
-                share.append(Update(packs, len(trained[0]), count_per_token, len(self.batch)))
+                share.append(Update(packs, len(trained[0]), count_per_token, groups, late))
         return shares
 
     def cost(self) -> Cost:

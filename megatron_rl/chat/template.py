@@ -59,7 +59,8 @@ class ChatTemplate:
         """Render a chat as a prompt for the model.
 
         The text ends with the generation prompt. If the last message is the assistant's, has no
-        tool calls, and `options.may_continue` is set, it instead ends inside that message.
+        tool calls, and `options.may_continue` is set, it instead ends inside that message. With
+        `options.is_finished`, it ends with the last message's closing tokens.
 
         Args:
             messages: The chat.
@@ -234,6 +235,8 @@ class ChatTemplate:
 
 
 def _ending_of(messages: Messages, options: ChatOptions) -> Ending:
+    if options.is_finished:
+        return "closed turn"
     is_open = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     return "open turn" if is_open and options.may_continue else "new turn"
 

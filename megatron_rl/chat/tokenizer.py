@@ -139,6 +139,19 @@ class Tokenizer:
             )
         return ids
 
+    def encode_finished(
+        self, text: str | Messages, origin: str, options: ChatOptions, limit: int | None
+    ) -> list[int]:
+        """Encode a prompt together with its response, as TRL does for a preference pair.
+
+        A string gets the tokenizer's EOS unless it ends with that, and a chat gets no generation
+        prompt. The other arguments and the errors are those of `encode_prompt`.
+        """
+        if isinstance(text, str):
+            eos = self._tokenizer.eos_token or ""
+            text = text.removesuffix(eos) + eos
+        return self.encode_prompt(text, origin, options._replace(is_finished=True), limit)
+
     def encode_next_chat(
         self,
         messages: Messages,

@@ -11,6 +11,7 @@ import numpy as np
 from megatron_rl.batching.balance import plan_update
 from megatron_rl.batching.batch import Batch
 from megatron_rl.batching.filters import BUILT_IN, FilterChain
+from megatron_rl.batching.pairs import plan_pairs
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.tree import in_tree_order, shared_lengths
 from megatron_rl.chat.tokenizer import Tokenizer
@@ -47,14 +48,15 @@ def inspect_rollouts(pattern: Source, config: Config | None) -> dict[str, Any]:
         `needed` for the loss, those left `with_sharing` of prefixes within each group, and those
         `computed` when each group is packed into micro-batches.
     """
+    pairs = config is not None and config.loss.compares_pairs
     if config:
-        chains = [FilterChain(config.rollout.filters, config.rollout.hook_timeout)]
+        chains = [FilterChain(config.rollout.filters, config.rollout.hook_timeout, pairs)]
     else:
         chains = [FilterChain([name]) for name in BUILT_IN]
     removals = [chain.new_counts() for chain in chains]
     needs_rewards = config is None or config.needs_rewards
     train = config.train if config else TrainConfig()
-    rules = PackingRules(train.micro_batch_tokens, train.share_prefixes)
+    rules = PackingRules(train.micro_batch_tokens, train.share_prefixes, pairs=pairs)
     problems: dict[str, None] = {}  # This is an ordered set, since a row may be read twice.
     left_out: dict[str, dict[str, Any]] = {}
     prompt_lengths: list[int] = []
@@ -142,7 +144,7 @@ def describe(report: dict[str, Any]) -> Iterator[str]:
 
 
 def describe_rows_left_out(report: dict[str, Any]) -> Iterator[str]:
-    """Yield lines that count, by reason, the SFT rows that training would leave out, if any.
+    """Yield lines that count, by reason, the SFT or DPO rows that training would leave out, if any.
 
     Args:
         report: The result of `inspect_rollouts`.
@@ -161,6 +163,7 @@ def _read_valid_groups(
     """Yield the valid samples of each group, and fill in `problems` and `left_out` in place."""
     model = None
     tokenizer = None
+    pairs = config is not None and config.loss.compares_pairs
     if config:
         folder = ModelSource.find(config.model.path, weights=False).hf_assets
         model = Architecture.read(folder)
@@ -176,6 +179,7 @@ def _read_valid_groups(
         on_problem=record,
         needs_rewards=config is None or config.needs_rewards,
         max_tokens=model.context if model else None,
+        pairs=pairs,
     )
     for group in files:
         valid = []
@@ -184,7 +188,7 @@ def _read_valid_groups(
             problems.update({f"{sample.origin}: {message}": None for message in messages})
             if not messages:
                 valid.append(sample)
-        if valid:
+        if valid and not (pairs and len(valid) < len(group)):
             yield valid
     left_out.update(files.left_out.by_reason)
 
@@ -211,7 +215,11 @@ def _count_tokens(batch: Batch, rules: PackingRules, counts: Counter[str]) -> No
     sequences = in_tree_order(list(batch.sequences.values()))
     counts["needed"] += sum(len(sequence.inputs) for sequence in sequences)
     counts["shared"] += int(shared_lengths(sequences).sum())
-    for pack, _ in plan_update(sequences, rules)[0]:
+    if rules.pairs:
+        shares, _ = plan_pairs(batch.pairs_by_update(1)[0], rules)
+    else:
+        shares = plan_update(sequences, rules)
+    for pack, _ in shares[0]:
         counts["computed"] += pack.size
         counts["largest_micro_batch"] = max(counts["largest_micro_batch"], pack.size)
 

@@ -30,6 +30,12 @@ def _task_conflicts(config: TopLevel, is_training: bool) -> Iterator[str]:
     if config.rollout.source == "file":
         yield from _file_conflicts(config)
         return
+    if is_training and config.loss.compares_pairs:
+        yield (
+            "dpo learns from given pairs and samples nothing: name a file of them in data.path, "
+            "and leave rollout.source unset"
+        )
+        return
     trained = config.task_weights if is_training and config.rollout.path is None else {}
     tasks_by_error: dict[str, list[str]] = {}
     for name, task in config.task_configs.items():
@@ -79,6 +85,11 @@ def _file_conflicts(config: TopLevel) -> Iterator[str]:
         yield f"`rollout.source: file` samples nothing, so rollout.{name} would never run"
     if config.rollout.stop:
         yield "`rollout.source: file` samples nothing, so rollout.stop would never end anything"
+    if config.loss.compares_pairs:
+        for name in config.rollout.changed("top_p", "top_k", "replay_routing", "reward_key"):
+            yield f"preference rows were not sampled or scored, so rollout.{name} does not apply"
+        if any(hook.name == "drop_zero_advantage" for hook in config.rollout.filters):
+            yield "preference rows have no rewards, so drop_zero_advantage would drop every pair"
     about_prompts = ("prompt_key", "system_prompt", "max_prompt_tokens", "skip_flat_passes")
     if given := config.data.changed("path", "eval_path", *about_prompts):
         yield f"`rollout.source: file` samples nothing, so data.{given[0]} would not be read"

@@ -14,7 +14,7 @@ from megatron_rl.config.rollouts import server_root
 from megatron_rl.config.section import Section
 
 Estimator = Literal["grpo", "rloo", "maxrl", "reinforce++", "gae", "given"]
-PolicyName = Literal["ppo", "gspo", "cispo", "dppo", "sapo", "sft"]
+PolicyName = Literal["ppo", "gspo", "cispo", "dppo", "sapo", "sft", "dpo"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
 
@@ -97,8 +97,8 @@ class LossConfig(Section):
     every formula.
 
     Args:
-        policy: The policy term: `"ppo"`, `"gspo"`, `"cispo"`, `"dppo"`, `"sapo"`, `"sft"`, or your
-            own function.
+        policy: The policy term: `"ppo"`, `"gspo"`, `"cispo"`, `"dppo"`, `"sapo"`, `"sft"`, `"dpo"`,
+            or your own function.
         anchor: Which logprobs the policy ratio is taken against: the trainer's at the start of the
             step (`"old"`), or the sampler's (`"rollout"`).
         clip_low: The ratio is clipped below at `1 - clip_low`.
@@ -106,6 +106,7 @@ class LossConfig(Section):
         dual_clip: Caps the loss of a token with a negative advantage A at `-dual_clip * A`.
         sapo_tau_positive: SAPO's gate temperature for positive advantages.
         sapo_tau_negative: SAPO's gate temperature for negative and zero advantages.
+        dpo_beta: The factor on a preference pair's margin in DPO.
         reduction: Whether to average over tokens, over samples or over prompts.
         denominator: Whether the average counts tokens after or before the off-policy masks.
         kl_coef: The weight of the KL divergence from the reference model.
@@ -126,7 +127,8 @@ class LossConfig(Section):
     policy: Annotated[PolicyName | Hook, built_in_name_or_hook(PolicyName)] = "ppo"
     """`loss.policy` chooses the [policy term of the loss](algorithms.md#the-loss). `ppo` is the
     clipped objective that GRPO and DAPO use too, and `sft` is the plain negative log-likelihood.
-    You can also name [your own function](own-algorithms.md), as `file.py:function`.
+    `dpo` learns from [preference pairs](preferences.md). You can also name [your own
+    function](own-algorithms.md), as `file.py:function`.
     """
     anchor: Literal["old", "rollout"] | None = None
     """`loss.anchor` chooses the denominator of the policy ratio. `old` is a token's probability
@@ -157,6 +159,11 @@ class LossConfig(Section):
     """`loss.sapo_tau_negative` is SAPO's gate temperature for tokens with a negative or zero
     advantage. A higher value makes the gradient fade sooner as the policy ratio moves away from 1.
     It applies only with `loss.policy: sapo`.
+    """
+    dpo_beta: PositiveFloat = 0.1
+    """`loss.dpo_beta` is the factor on a pair's margin in DPO's loss, which TRL calls `beta`. A
+    higher value keeps the policy closer to the starting model. It applies only with
+    `loss.policy: dpo`.
     """
     reduction: Literal["token_mean", "sequence_mean", "sequence_sum", "prompt_mean"] = "token_mean"
     """`loss.reduction` chooses how the tokens' losses are combined into the loss of one optimizer
@@ -199,7 +206,12 @@ class LossConfig(Section):
     @property
     def is_supervised(self) -> bool:
         """Return whether the loss learns from given examples, and reads no reward or advantage."""
-        return self.policy == "sft"
+        return self.policy in ("sft", "dpo")
+
+    @property
+    def compares_pairs(self) -> bool:
+        """Return whether each group must be a preference pair: chosen first, and then rejected."""
+        return self.policy == "dpo"
 
     @property
     def user_function(self) -> Hook | None:
@@ -220,8 +232,13 @@ class LossConfig(Section):
                     f"{setting} belongs to {', '.join(policies)}, and the policy is {name}: "
                     f"{advice}"
                 )
-        if self.anchor and self.policy == "sft":
-            raise ValueError("sft has no ratio, so anchor would have no effect: remove it")
+        if self.anchor and self.is_supervised:
+            raise ValueError(f"{name} has no ratio, so anchor would have no effect: remove it")
+        if self.compares_pairs and (given := self.changed(*_SETTINGS_OF_TOKEN_LOSSES)):
+            raise ValueError(
+                f"dpo is a mean over pairs with no other term, so {given[0]} does not apply to it: "
+                "remove it. dpo_beta sets how close the policy stays to the reference model"
+            )
         return self
 
 
@@ -232,7 +249,9 @@ _POLICIES_THAT_USE = {
     "dual_clip": ("ppo", "gspo"),
     "sapo_tau_positive": ("sapo",),
     "sapo_tau_negative": ("sapo",),
+    "dpo_beta": ("dpo",),
 }
+_SETTINGS_OF_TOKEN_LOSSES = ("reduction", "denominator", "kl_coef", "kl_estimator", "entropy_coef")
 
 
 class DistillationConfig(Section):

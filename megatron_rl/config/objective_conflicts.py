@@ -10,9 +10,11 @@ def objective_conflicts(config: TopLevel) -> Iterator[str]:
     """Yield an error message for each conflict. These hold wherever the samples come from."""
     if conflict := anchor_conflict(config.loss, config.off_policy_correction):
         yield conflict
-    if config.loss.policy == "sft":
+    if config.loss.is_supervised:
         for name in config.changed("advantage", "distillation"):
-            yield f"sft reads no advantages, so `{name}` would have no effect"
+            yield f"{config.loss.policy} reads no advantages, so `{name}` would have no effect"
+    if config.loss.compares_pairs and config.off_policy_correction.enabled:
+        yield "dpo has no importance ratio, so `off_policy_correction` does not apply to it"
     if config.distillation.teacher_url and config.rollout.temperature != 1:
         yield (
             "a server scores given tokens only at a temperature of 1: set rollout.temperature "

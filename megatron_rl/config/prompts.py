@@ -84,7 +84,8 @@ class DataConfig(Section):
     path: SourceSetting = None
     """`data.path` names the [training prompts](data.md): a JSON Lines, JSON, Parquet or CSV file, a
     folder written by `save_to_disk`, or a Hugging Face dataset. It is required for training, except
-    with `rollout.source: file`, which reads `rollout.path` instead.
+    with `rollout.source: file`, which reads `rollout.path` instead. With `loss.policy: dpo`, it
+    names the [preference pairs](preferences.md).
     """
     eval_path: Annotated[
         Source | dict[str, Source] | None,

@@ -1,10 +1,11 @@
 """The `Config` of a run. `top_level.py` has its keys, and `conflicts.py` has its checks."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import ValidationInfo, model_validator
 
 from megatron_rl.config.conflicts import conflicts_in
+from megatron_rl.config.preferences import with_pairs_as_rollout_file
 from megatron_rl.config.top_level import TopLevel
 
 ONLY_EVALUATING = "only evaluating"
@@ -33,6 +34,11 @@ class Config(TopLevel):
         >>> config.rollout.group_size, config.optimizer.lr
         (16, 1e-06)
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_pairs_from_data_path(cls, values: Any) -> Any:
+        return with_pairs_as_rollout_file(values)
 
     @model_validator(mode="after")
     def _refuse_conflicts(self, info: ValidationInfo) -> Self:

@@ -173,7 +173,7 @@ class TopLevel(Section):
     def needs_rewards(self) -> bool:
         """Return whether samples must have rewards.
 
-        They need none for SFT, with given advantages, or with a teacher.
+        They need none for SFT or DPO, with given advantages, or with a teacher.
         """
         ignores_rewards = self.loss.is_supervised or self.advantage.estimator == "given"
         return not (ignores_rewards or self.distillation.teacher)
@@ -182,7 +182,7 @@ class TopLevel(Section):
     def learns_from_advantages_alone(self) -> bool:
         """Return whether the policy term is 0 for every token to which the estimator gives 0.
 
-        That does not hold for SFT, for a user's loss, or with a teacher, who adds to the
+        That does not hold for SFT or DPO, for a user's loss, or with a teacher, who adds to the
         advantages.
         """
         return not (self.loss.is_supervised or self.loss.user_function or self.distillation.teacher)

@@ -36,10 +36,12 @@ class ChatOptions(NamedTuple):
     may_continue: bool = True
     """If this is true, a final assistant message is continued instead of followed by a new one."""
     is_example: bool = False
-    """This is true for an SFT row, which is unusable if the template leaves out any part of it."""
+    """This is true for an SFT or DPO row, which is unusable if the template omits a part of it."""
     sampled: Sequence[str] = ()
     """These are the episode's responses in which the model itself sampled a token that opens or
     closes a turn. Such a token stays a token when the response is rendered again."""
+    is_finished: bool = False
+    """If this is true, the chat is rendered as a whole conversation, with no generation prompt."""
 
 
 def chat_options(fields: Mapping[str, Any], origin: str, is_example: bool = False) -> ChatOptions:

@@ -14,6 +14,7 @@ from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.source import Weights
 from megatron_rl.config import Config
+from megatron_rl.engine.pairs import link_pairs, score_in_advance
 from megatron_rl.engine.teacher import LocalTeacher
 from megatron_rl.engine.trainable import Trainable
 from megatron_rl.model.architecture import Architecture
@@ -45,6 +46,8 @@ class Minibatch:
     """The loss's denominator before any off-policy mask, divided by the packed tokens."""
     groups: int
     """The number of groups in the whole step."""
+    scored_in_advance: int = 0
+    """In DPO, this many micro-batches, from the last, need a forward pass before any backward."""
     has_old_logprobs: bool = False
 
 
@@ -56,10 +59,7 @@ def to_device(batch: ReplicaBatch, end_ids: Sequence[int] = ()) -> list[Minibatc
         end_ids: In distillation, the tokens that all count as the same end of a response.
     """
     on_device = partial(MicroBatch, end_ids=end_ids)
-    return [
-        Minibatch(list(map(on_device, packs)), with_backward, count_per_token, groups)
-        for packs, with_backward, count_per_token, groups in batch
-    ]
+    return [Minibatch(list(map(on_device, update.packs)), *update[1:]) for update in batch]
 
 
 class Learner:
@@ -160,6 +160,8 @@ class Learner:
 
     def add_old_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
         """Keep the policy's current logprobs, as the denominator of later importance ratios."""
+        if self._config.loss.compares_pairs:
+            return  # DPO has no importance ratio.
         for batch, scores in _predict(self.policy.network, minibatches, self._scores):
             batch.columns["old_logprobs"] = scores.logprobs_as_sampled
             batch.columns["old_full_vocab_logprobs"] = scores.with_ends_merged
@@ -183,6 +185,9 @@ class Learner:
             # This cancels the division by the token count that every gradient goes through.
             self._balancing.scale = self._config.loss.moe_aux_coef * minibatch.count_per_token
         self._prepare_policy_loss(minibatch)
+        if count := minibatch.scored_in_advance:
+            temperature = self._config.rollout.temperature
+            score_in_advance(self.policy.network, minibatch.batches[-count:], temperature)
         with_backward = minibatch.batches[: minibatch.with_backward]
         forward_only = minibatch.batches[minibatch.with_backward :]
         sums = self.policy.add_gradient(with_backward, self._policy_loss, forward_only, is_last)
@@ -221,6 +226,8 @@ class Learner:
     def _prepare_policy_loss(self, minibatch: Minibatch) -> None:
         """Give each micro-batch what its loss needs to know of the update's other micro-batches."""
         self._count_by_prompt(minibatch, after_masks=self._objective.masks_change_the_count)
+        if self._config.loss.compares_pairs:
+            link_pairs(minibatch.batches, minibatch.groups)
 
     def _count_by_prompt(self, minibatch: Minibatch, after_masks: bool) -> None:
         """Count each group's tokens over all ranks, since `prompt_mean` divides by that count."""

@@ -162,7 +162,8 @@ class SpeedEstimator:
         # The critic's values, the reference, the teacher, and the old logprobs of all updates but
         # the first each take one more forward pass.
         forward = trained + config.has_critic + self._memory.needs_reference + self._teacher_passes
-        forward += 1 - 1 / config.train.minibatches
+        if not config.loss.compares_pairs:
+            forward += 1 - 1 / config.train.minibatches
         recomputed = trained * (layout.recompute == "full")
         return {
             "compute": forward * whole.forward + trained * whole.backward,
@@ -334,5 +335,7 @@ class SpeedEstimator:
 
 def _group_size(config: Config) -> int:
     """Return the number of samples in a group. Each example of an SFT file is a group by itself."""
+    if config.loss.compares_pairs:
+        return 2
     is_sft_file = config.loss.is_supervised and config.rollout.source == "file"
     return 1 if is_sft_file else config.rollout.group_size

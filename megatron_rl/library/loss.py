@@ -36,6 +36,11 @@ class LossBase:
                 "the prompt_mean reduction needs each group's token count over all ranks, which "
                 "only megatron_rl.train has: choose another loss.reduction"
             )
+        if loss and loss.compares_pairs:
+            raise UserError(
+                "dpo needs both responses of a pair on one rank, which RolloutLoader does not "
+                "arrange: use megatron_rl.train or megatron_rl.Trainer for `loss.policy: dpo`"
+            )
         if temperature <= 0:
             raise UserError(f"temperature must be above 0, not {temperature}")
         correction = off_policy_correction or OffPolicyCorrection()
@@ -73,8 +78,8 @@ class PolicyLoss(LossBase):
             it.
 
     Raises:
-        UserError: The settings conflict, or only `megatron_rl.train` supports them (`prompt_mean`
-            and `moe_aux_coef`).
+        UserError: The settings conflict, or only `megatron_rl.train` supports them (`dpo`,
+            `prompt_mean` and `moe_aux_coef`).
 
     Example:
         >>> model = torch.nn.Embedding(10, 10)  # any function from token ids to logits

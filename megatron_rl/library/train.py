@@ -49,7 +49,7 @@ def train(
             config names a function or a class, a dict may hold the object itself. The `path` and
             `eval_path` in a task's `data` may be anything that `data` and `eval_data` take.
         data: The prompts, as a list of dicts, a `datasets.Dataset` or a path. For SFT these are
-            the examples. They replace the data that the config names.
+            the examples, and for DPO the pairs. They replace the data that the config names.
         eval_data: Held-out prompts in any of the same forms, or a dict of several sets by name.
         rewards: One or more reward functions or built-in names, which replace the config's.
         tools: Functions that the model may call, as in TRL. They replace `rollout.tools`.
@@ -140,6 +140,8 @@ def _reads_rows(values: dict[str, Any], rewards: Any) -> bool:
     players = ("environment", "environment_factory", "agent")
     is_rewarded = rewards or values.get("rewards") or any(map(rollout.get, players))
     is_rewarded = is_rewarded or values.get("tasks")
+    if loss.get("policy") == "dpo":  # `Config` moves the pairs from `data.path` to `rollout.path`.
+        return rollout.get("path") is not None
     return rollout.get("source") == "file" or (loss.get("policy") == "sft" and not is_rewarded)
 
 

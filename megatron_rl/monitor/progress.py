@@ -113,4 +113,5 @@ def _main_metric(metrics: dict[str, float]) -> str:
     for name in ("reward_mean", "distillation/kl"):
         if math.isfinite(metrics.get(name, math.nan)):
             return f"{name.removesuffix('_mean')} {metrics[name]:.3f}"
-    return f"loss {metrics['loss']:.3f}"
+    loss = f"loss {metrics['loss']:.3f}"
+    return f"{loss}  accuracy {metrics['dpo/accuracy']:.2f}" if "dpo/accuracy" in metrics else loss

@@ -136,7 +136,7 @@ class Feed(abc.ABC):
 
 
 class FileFeed(Feed):
-    """Reads finished rollouts or SFT examples from `rollout.path`."""
+    """Reads finished rollouts, SFT examples or preference pairs from `rollout.path`."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, context: int) -> None:
         super().__init__(config)
@@ -148,6 +148,7 @@ class FileFeed(Feed):
             rollout.reward_key,
             needs_rewards=config.needs_rewards,
             max_tokens=context,
+            pairs=config.loss.compares_pairs,
         )
         saved = (config.output_dir / "rollouts").resolve()
         if rollout.save and any(path.resolve().parent == saved for path in self._files.paths):

@@ -85,7 +85,7 @@ class Stream:
         self._vocab_size = vocab_size
         self._context = context
         self._rules = rules
-        self._filters = FilterChain(rollout.filters, rollout.hook_timeout)
+        self._filters = FilterChain(rollout.filters, rollout.hook_timeout, rules.pairs)
         self._estimator = group_estimator(config.advantage, rollout.hook_timeout)
         self._distillation = Distillation(config)
         self._tokenizer = Tokenizer(hf_assets, config.data.chat_template_kwargs)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_rl.data.files.columns import CONTEXT_COLUMNS, check_no_media, match_headings
+from megatron_rl.data.files.columns import CONTEXT_COLUMNS, check_no_media, with_standard_headings
 from megatron_rl.data.files.text import Row
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.sources.rollout_rows import STORED_FIELDS
@@ -41,8 +41,7 @@ def convert_row(row: Row, reward_key: str | None) -> list[Row]:
     Raises:
         UserError: The row is malformed or has media, or its dict of rewards lacks `reward_key`.
     """
-    if names := match_headings(row.fields, _KNOWN_COLUMNS):
-        row = Row({names.get(name, name): cell for name, cell in row.fields.items()}, row.origin)
+    row = with_standard_headings(row, _KNOWN_COLUMNS)
     check_no_media(row)
     if "prompt_token_ids" in row.fields and "rewards" in row.fields:
         rows = _from_skyrl(row)

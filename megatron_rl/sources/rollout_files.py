@@ -1,4 +1,4 @@
-"""Read rollout files or SFT examples as a sequence of groups, without holding them in memory."""
+"""Read rollouts, SFT examples or preference pairs as groups, without holding them in memory."""
 
 import bisect
 import itertools
@@ -16,6 +16,7 @@ from megatron_rl.data.left_out import LeftOutRows, UnusableRow, describe_left_ou
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.runtime.errors import OnProblem, UserError, report, reported, warn_once
 from megatron_rl.sources.foreign_rows import convert_row
+from megatron_rl.sources.preference_rows import PAIR_COLUMNS, as_preference_row, pair_from_row
 from megatron_rl.sources.rollout_rows import (
     as_version_1,
     check_row,
@@ -45,7 +46,7 @@ _RESPONSE_HEADINGS = (
 
 
 class RolloutFiles:
-    """Finished rollouts or SFT examples on disk, as a sequence of groups of `Sample`s.
+    """Finished rollouts, SFT examples or preference pairs on disk, as groups of `Sample`s.
 
     A *group* is the list of samples that answer one prompt. Rows of one file are in the same group
     if they have the same `group_id`, or the same prompt if they have no `group_id`. Groups are in
@@ -72,6 +73,9 @@ class RolloutFiles:
         needs_rewards: Whether each row must have a `reward` column. If not, a row may also be an
             SFT example, with `messages` or with `prompt` and `completion`.
         max_tokens: With `needs_rewards=False`, rows with a sample longer than this are left out.
+        pairs: Whether the rows are preference pairs for DPO, as `docs/preferences.md` describes.
+            Each then gives a group of two samples, the chosen one first. This implies
+            `needs_rewards=False`.
 
     Raises:
         UserError: There is no file or no row, a row is malformed, or most rows would be left out.
@@ -98,7 +102,10 @@ class RolloutFiles:
         *,
         needs_rewards: bool = True,
         max_tokens: int | None = None,
+        pairs: bool = False,
     ) -> None:
+        needs_rewards = needs_rewards and not pairs
+        self._pairs = pairs
         self._name = str(pattern)
         self._tables = find_tables(pattern, needs_rewards)
         self.paths = [table for table in self._tables if isinstance(table, Path)]
@@ -210,10 +217,13 @@ class RolloutFiles:
         """Return whether a row that raised `error` is left out, instead of ending the run."""
         if self._needs_rewards:
             return False
-        return isinstance(error, UnusableRow) or (is_example(row) and self._tokenizer is not None)
+        is_text = self._is_example(row) and self._tokenizer is not None
+        return isinstance(error, UnusableRow) or is_text
 
     def _to_samples(self, row: Row, last_turns: dict[Hashable, Sample]) -> list[Sample]:
         """Build a row's samples. `last_turns` tracks the latest turn of each saved trajectory."""
+        if self._pairs:
+            return pair_from_row(row, self._tokenizer, self._max_tokens)
         if self._is_example(row):
             tokenizer = require_tokenizer(self._tokenizer, row.origin)
             samples = samples_from_example(row, tokenizer, self._max_tokens)
@@ -228,7 +238,7 @@ class RolloutFiles:
 
     def _try_groups(self, may_sample: bool = True) -> None:
         """Tokenize all or some of the groups, and refuse the data if most rows are unusable."""
-        trial = try_groups(len(self), self._load_group, may_sample)
+        trial = try_groups(len(self), self._load_group, may_sample, self._pairs)
         self.all_tried = trial.is_complete
         if not trial.rows_left_out:
             return
@@ -250,7 +260,7 @@ class RolloutFiles:
             self._file_starts = [0, *itertools.accumulate(map(len, self._usable))]
 
     def _is_example(self, row: Row) -> bool:
-        return not self._needs_rewards and is_example(row)
+        return self._pairs or (not self._needs_rewards and is_example(row))
 
     def _scan(self, table: Table) -> int:
         """Check a table's rows, note whether any has a reward or tools, and count its groups."""
@@ -264,6 +274,8 @@ class RolloutFiles:
             self._has_tools |= self._is_example(row) and has_tools(row)
 
         self._read(table, note)
+        if self._pairs:  # A rollout's columns mean nothing in a preference row.
+            return len(keys)
         for name, intended in find_misspelled_columns(columns - {"new_prompt_ids"}).items():
             log.warning(
                 f"{table}: the column `{name}` is kept as metadata; did you mean `{intended}`?"
@@ -297,6 +309,10 @@ class RolloutFiles:
 
         def convert(original: Row) -> None:
             with reported(self._on_problem):
+                if self._pairs:
+                    number = next(example_numbers)
+                    on_row(as_preference_row(original, number), number)
+                    return
                 for row in convert_row(original, self._reward_key):
                     if self._is_example(row):
                         row = add_example_ids(row, next(example_numbers))
@@ -308,4 +324,4 @@ class RolloutFiles:
             table.read(convert)
         else:
             headings = ("reward",) if self._needs_rewards else _RESPONSE_HEADINGS
-            read_rows(table, convert, headings, self._on_problem)
+            read_rows(table, convert, PAIR_COLUMNS if self._pairs else headings, self._on_problem)

@@ -86,7 +86,12 @@ def _missing_column_error(row: Row, names: tuple[str, ...], needs_reward: bool) 
     """Build the error for a row with none of `names`, with advice in case it was meant for SFT."""
     other_columns = ", ".join(name for name in row.fields if name not in names) or "nothing"
     message = f"{row.origin}: the row needs `{'` or `'.join(names)}`; it has {other_columns}"
-    if not needs_reward:
+    if {"rejected", "rejected_ids"} & set(row.fields):
+        message += (
+            ". Preference rows are read with `loss.policy: dpo`"
+            " (pass the config to `inspect` with --config)"
+        )
+    elif not needs_reward:
         message += (
             ". An SFT row needs `messages`, or `prompt` and `completion`, or ShareGPT's "
             "`conversations`, or Alpaca's `instruction` and `output`"

@@ -83,6 +83,16 @@ def has_tools(row: Row) -> bool:
     return row.fields.get("tools") not in (None, "", "[]", []) or bool(_read_functions(row))
 
 
+def read_tools(row: Row) -> Any:
+    """Return a row's `tools` cell, or else the schemas of its `functions`, or else None."""
+    return row.fields.get("tools") or _read_functions(row)
+
+
+def has_content(message: dict[str, Any]) -> bool:
+    """Return whether a normalized assistant message has any text, tool call or reasoning."""
+    return bool(message["content"].strip() or {"tool_calls", "reasoning_content"} & set(message))
+
+
 def samples_from_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None) -> list[Sample]:
     """Render and tokenize an SFT example, as one sample for each assistant turn that is trained.
 
@@ -106,7 +116,7 @@ def samples_from_example(row: Row, tokenizer: Tokenizer, max_tokens: int | None)
     try:
         turns = list(_encode_example(row, tokenizer, max_tokens))
     except TooLong:
-        raise _too_long_error(row.origin, max_tokens) from None
+        raise too_long_error(row.origin, max_tokens) from None
     if not turns:
         raise UnusableRow.because(
             "no message is the assistant's, or each is marked as not trained", row.origin
@@ -133,7 +143,7 @@ def check_trainable(row: Row, samples: list[Sample], max_tokens: int | None) -> 
         max_tokens: The most tokens that a sample may have, or None for no limit.
     """
     if max_tokens is not None and max(map(token_count, samples)) > max_tokens:
-        raise _too_long_error(row.origin, max_tokens)
+        raise too_long_error(row.origin, max_tokens)
     # An empty response that has a score was sampled, and the score says what to learn from it.
     rollout_columns = ("response_ids", "reward", "advantages", "trajectory_id")
     is_plain_text = all(row.fields.get(name) is None for name in rollout_columns)
@@ -147,14 +157,15 @@ def token_count(sample: Sample) -> int:
     return sum(len(ids) for ids in parts if isinstance(ids, Sized))
 
 
-def _too_long_error(origin: str, max_tokens: int | None) -> UnusableRow:
+def too_long_error(origin: str, max_tokens: int | None) -> UnusableRow:
+    """Return the error for the row at `origin`, which has more than `max_tokens` tokens."""
     return UnusableRow.because(f"the row is longer than the context of {max_tokens} tokens", origin)
 
 
 def _encode_example(row: Row, tokenizer: Tokenizer, limit: int | None) -> Iterator[_Turn]:
     """Yield the prompt ids and the response ids of each trained turn of an example."""
     origin = row.origin
-    fields = row.fields | {"tools": row.fields.get("tools") or _read_functions(row)}
+    fields = row.fields | {"tools": read_tools(row)}
     options = chat_options(fields, origin, is_example=True)
     # `or None` is for a table's empty cells, which are empty strings.
     messages = prompt_from_cell(fields.get("messages") or None, origin)
@@ -231,7 +242,7 @@ def _encode_chat(
         message = normalized[index]
         if not is_trained(message, origin):
             continue
-        if not (message["content"].strip() or {"tool_calls", "reasoning_content"} & set(message)):
+        if not has_content(message):
             detail = f"message {index + 1} has no text and no call"
             raise UnusableRow.because(_EMPTY_COMPLETION, origin, detail)
         next_role = normalized[index + 1]["role"] if index + 1 < len(messages) else None

@@ -160,7 +160,8 @@ def _from_sharegpt(row: Row, column: str) -> Messages:
     if _has_any(row, "chosen") and not (messages and messages[-1]["role"] == "assistant"):
         raise UserError(
             f"{row.origin}: this is a preference row, whose answer is in `chosen`. "
-            f"To imitate that answer, append it to `{column}`"
+            f"To imitate that answer, append it to `{column}`. "
+            "To learn from the pair, rename that column to `prompt` and set `loss.policy: dpo`"
         )
     return messages
 

@@ -31,7 +31,10 @@ class Trial:
 
 
 def try_groups(
-    size: int, load: Callable[[int], tuple[Group, list[UserError]]], may_sample: bool = True
+    size: int,
+    load: Callable[[int], tuple[Group, list[UserError]]],
+    may_sample: bool = True,
+    pairs: bool = False,
 ) -> Trial:
     """Load all groups of the SFT data, or an evenly spread sample if they are many or long.
 
@@ -40,6 +43,7 @@ def try_groups(
         load: Takes a group's index. It returns the group's usable samples, and an error for each
             row that is left out.
         may_sample: False loads all groups, however many there are.
+        pairs: Whether each row gives two samples, as a preference row does.
 
     Returns:
         How many of the loaded rows were left out, and whether that is most of the data.
@@ -53,7 +57,7 @@ def try_groups(
     index = 0
     while index < size:
         group, errors = load(index)
-        usable_rows = len(trajectories(group))
+        usable_rows = len(group) // 2 if pairs else len(trajectories(group))
         trial.rows += usable_rows + len(errors)
         trial.rows_left_out += len(errors)
         # The stride varies, so each group is weighted by the number of groups that it stands for.

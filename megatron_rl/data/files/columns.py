@@ -46,6 +46,13 @@ def match_headings(fields: Mapping[str, Any], known: tuple[str, ...]) -> Mapping
     return _match_headings(tuple(fields), known)
 
 
+def with_standard_headings(row: Row, known: tuple[str, ...]) -> Row:
+    """Return a row in which each heading that `match_headings` finds has its standard name."""
+    if names := match_headings(row.fields, known):
+        return Row({names.get(name, name): cell for name, cell in row.fields.items()}, row.origin)
+    return row
+
+
 @functools.lru_cache(maxsize=256)
 def _match_headings(headings: tuple[str, ...], known: tuple[str, ...]) -> dict[str, str]:
     missing = {_normalize_heading(name): name for name in known if name not in headings}

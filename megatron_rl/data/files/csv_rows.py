@@ -67,22 +67,28 @@ def read_csv(
 
 
 def parse_chat_cells(row: Row, prompt_key: str) -> Row:
-    """Return a CSV row with its prompt and completion parsed, if they hold chat messages as text.
+    """Return a CSV row with its prompt and responses parsed, if they hold chat messages as text.
 
     A CSV cell cannot hold a list in any other way. The completion is parsed only if the prompt is
-    a chat, because a string prompt may well ask for an answer in JSON.
+    a chat, because a string prompt may well ask for an answer in JSON. A preference row's `chosen`
+    and `rejected` are parsed if both are chats.
 
     Args:
         row: A row from `read_csv`.
         prompt_key: The name of the prompt's column.
     """
-    names = (prompt_key, "completion")
+    names = (prompt_key, "completion", "chosen", "rejected")
     headings = {name: heading for heading, name in match_headings(row.fields, names).items()}
     fields = dict(row.fields)
-    for name in names:
+
+    def holds_chat(name: str) -> bool:
+        return is_serialized_chat(fields.get(headings.get(name, name)))
+
+    chats = list(itertools.takewhile(holds_chat, names[:2]))
+    if all(map(holds_chat, names[2:])):
+        chats += names[2:]
+    for name in chats:
         heading = headings.get(name, name)
-        if not is_serialized_chat(fields.get(heading)):
-            break
         fields[heading] = parse_cell(fields[heading], f"the {name}", row.origin)
     return Row(fields, row.origin)
 

@@ -32,6 +32,7 @@ from megatron_rl.engine.verification.criteria import (
 from megatron_rl.engine.verification.reference import Example, policy_backward_by_sample
 from megatron_rl.engine.verification.reference_adapter import ReferenceAdapter
 from megatron_rl.engine.verification.reference_model import load_baseline, load_reference
+from megatron_rl.engine.verification.reference_pairs import dpo_backward
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter
 
@@ -73,6 +74,8 @@ class GradientChecker:
         groups = synthetic.random_groups(
             model, criteria.groups, config.rollout, criteria.seed, config.train.micro_batch_tokens
         )
+        if config.loss.compares_pairs:
+            groups = [pair for group in groups for pair in (group[:2], group[2:])]
         batch = Batch(groups, routes=self._rules.routes)
         batch.add_advantages(config.advantage)
         self._examples = [
@@ -82,7 +85,8 @@ class GradientChecker:
         self._routes = (
             routes.routes_from_samples(list(batch.sequences)) if self._rules.routes else {}
         )
-        if not criteria.on_policy or config.distillation.teacher or config.loss.user_function:
+        may_read_reference = config.loss.user_function or config.loss.compares_pairs
+        if not criteria.on_policy or config.distillation.teacher or may_read_reference:
             with self._replaying_routes(self._reference):
                 synthetic.add_logprobs(
                     self._reference, self._examples, config, off_policy=not criteria.on_policy
@@ -165,8 +169,9 @@ class GradientChecker:
 
     def _differentiate(self, model: Any) -> tuple[float, int, dict[str, Tensor]]:
         """Return a Transformers model's loss on the batch, its kept tokens and its gradients."""
+        backward = dpo_backward if self._config.loss.compares_pairs else policy_backward_by_sample
         with self._replaying_routes(model):
-            loss, kept = policy_backward_by_sample(model, self._examples, self._config)
+            loss, kept = backward(model, self._examples, self._config)
         gradients = self._model.storage.views(
             {
                 name: weight.grad

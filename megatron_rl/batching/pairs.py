@@ -1,0 +1,125 @@
+"""Pack preference pairs for DPO, so that a pair's prompt is computed once.
+
+A pair is a group of two samples with the same prompt: the chosen response, and then the rejected
+one. Each response's gradient depends on the other's logprobs, so both go to the same data-parallel
+rank, and into the same micro-batch if they fit. Otherwise the pair is *split*. Its shorter response
+then goes into one of the rank's last micro-batches, which get an extra forward pass in advance.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
+
+import numpy as np
+
+from megatron_rl.batching.balance import (
+    PlannedPack,
+    micro_batch_bounds,
+    pad_shares,
+    rank_bounds,
+)
+from megatron_rl.batching.rules import PackingRules
+from megatron_rl.batching.sequence import TrainingSequence
+from megatron_rl.batching.tree import build_pack, in_tree_order, shared_lengths
+from megatron_rl.data.sample import Group
+from megatron_rl.data.validation import raise_if_invalid
+
+COUNTS_PAIR_COLUMN = "counts_pair"
+"""This column is 1 at one token of each pair, in the last micro-batch that holds a part of it."""
+
+_Unit = list[TrainingSequence]
+"""A unit is sequences that no cut may separate: a whole pair, or one response of a split pair."""
+
+
+def check_pairs(groups: Iterable[Group]) -> None:
+    """Raise a `UserError` that lists the groups which are not preference pairs, if any."""
+    problems = []
+    for number, group in enumerate(groups):
+        name = (group[0].origin if group else "") or f"group {number}"
+        if len(group) != 2:
+            problems.append(
+                f"{name}: dpo needs a group of two samples, the chosen response and then the "
+                f"rejected one, and this group has {len(group)}"
+            )
+        elif group[0] is group[1]:
+            problems.append(f"{name}: a pair holds the same sample twice")
+        elif not np.array_equal(group[0].prompt_ids, group[1].prompt_ids):
+            problems.append(f"{name}: the two samples of a pair must have the same prompt_ids")
+    raise_if_invalid(problems)
+
+
+def plan_pairs(
+    pairs: Sequence[Sequence[TrainingSequence]], rules: PackingRules
+) -> tuple[list[list[PlannedPack]], int]:
+    """Pack the pairs of one optimizer update into micro-batches for every data-parallel rank.
+
+    This also sets each sequence's advantage, to 1 if it is chosen and to -1 if it is rejected.
+
+    Args:
+        pairs: The chosen and the rejected sequence of each pair.
+        rules: The number of ranks, the token budget, the padding and the cost model.
+
+    Returns:
+        An equally long list of micro-batches for each rank, and how many micro-batches at the end
+        of each list need the extra forward pass.
+    """
+    for chosen, rejected in pairs:
+        _set_side(chosen, 1)
+        _set_side(rejected, -1)
+    ordered = sorted(map(in_tree_order, pairs), key=lambda pair: pair[0].token_bytes)
+    sizes, shared = _sizes(ordered, rules)
+    targets = np.array([sum(len(half.trainable_positions) for half in pair) for pair in ordered])
+
+    early_units: list[list[_Unit]] = []
+    late_units: list[list[_Unit]] = []
+    for start, stop in pairwise(rank_bounds(sizes, shared, targets, rules)):
+        early_units.append([])
+        late_units.append([])
+        for pair, size in zip(ordered[start:stop], sizes[start:stop], strict=True):
+            shorter, longer = sorted(pair, key=lambda sequence: len(sequence.inputs))
+            shorter.per_target[COUNTS_PAIR_COLUMN][0] = 1
+            if size <= max(rules.token_budget, len(longer.inputs)):
+                early_units[-1].append(pair)
+            else:
+                early_units[-1].append([longer])
+                late_units[-1].append([shorter])
+
+    columns = list(pairs[0][0].per_target) if pairs else []
+    early, late = (
+        pad_shares([_pack_units(units, columns, rules) for units in by_rank], columns, rules)
+        for by_rank in (early_units, late_units)
+    )
+    return [first + last for first, last in zip(early, late, strict=True)], len(late[0])
+
+
+def _set_side(sequence: TrainingSequence, sign: int) -> None:
+    targets = len(sequence.trainable_positions)
+    sequence.per_target["advantages"] = np.broadcast_to(np.float32(sign), targets)
+    sequence.per_target[COUNTS_PAIR_COLUMN] = np.zeros(targets, np.float32)
+    # The margin compares two models over the whole vocabulary, however a response was sampled.
+    sequence.sampling_mask = None
+
+
+def _shared(sequences: Sequence[TrainingSequence], rules: PackingRules) -> np.ndarray:
+    return shared_lengths(sequences) * rules.share_prefixes
+
+
+def _sizes(units: Sequence[_Unit], rules: PackingRules) -> tuple[np.ndarray, np.ndarray]:
+    """Return each unit's positions, and how many it shares with the unit before, both [units]."""
+    sizes = [
+        sum(len(sequence.inputs) for sequence in unit) - _shared(unit, rules).sum()
+        for unit in units
+    ]
+    counts = np.array([len(unit) for unit in units], dtype=np.int64)
+    first_sequences = counts.cumsum() - counts
+    return np.array(sizes, dtype=np.int64), _shared(list(chain(*units)), rules)[first_sequences]
+
+
+def _pack_units(
+    units: Sequence[_Unit], columns: Sequence[str], rules: PackingRules
+) -> list[PlannedPack]:
+    """Cut one rank's units into micro-batches within the token budget."""
+    packs = []
+    for start, stop in pairwise(micro_batch_bounds(*_sizes(units, rules), rules.token_budget)):
+        members = list(chain(*units[start:stop]))
+        packs.append(PlannedPack(build_pack(members, _shared(members, rules), columns), members))
+    return packs

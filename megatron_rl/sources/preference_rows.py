@@ -1,0 +1,231 @@
+"""Turn preference rows into pairs of samples for DPO, with the token ids that TRL gives them.
+
+A row has `chosen` and `rejected`, as text or as messages. Its prompt is either in `prompt`, or is
+the start that the two have in common. A row may instead have `prompt_ids`, `chosen_ids` and
+`rejected_ids`.
+"""
+
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.chat.tokenizer import Tokenizer, TooLong
+from megatron_rl.data.files.columns import (
+    CONTEXT_COLUMNS,
+    add_system_and_history,
+    apply_enable_thinking,
+    check_no_media,
+    is_empty,
+    with_standard_headings,
+)
+from megatron_rl.data.files.text import Row
+from megatron_rl.data.left_out import UnusableRow
+from megatron_rl.data.messages import (
+    as_messages,
+    chat_options,
+    is_chat,
+    normalize_message,
+    parse_cell,
+    prompt_from_cell,
+)
+from megatron_rl.data.sample import Group, Text, common_prefix_length
+from megatron_rl.runtime.errors import UserError, warn_once
+from megatron_rl.sources.rollout_rows import (
+    check_annotations,
+    normalize_id,
+    require_tokenizer,
+    sample_from_row,
+)
+from megatron_rl.sources.sft_examples import has_content, read_tools, token_count, too_long_error
+from megatron_rl.sources.sft_formats import convert_sharegpt_turns
+
+SIDES = ("chosen", "rejected")
+_ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+PAIR_COLUMNS = ("prompt", *SIDES, *_ID_COLUMNS)
+# Other data sets keep the prompt in these columns. To pass over one would train without a prompt.
+_OTHER_PROMPT_COLUMNS = ("question", "instruction", "input", "query", "conversations", "messages")
+
+
+def as_preference_row(row: Row, number: int) -> Row:
+    """Return a row with the standard headings, and with a `group_id` that it shares with no other.
+
+    Args:
+        row: The row as it was read.
+        number: A number that no other row of the same file has.
+
+    Raises:
+        UserError: The row has an image, or its `metadata` or `remove_sample` is malformed.
+    """
+    known = (*PAIR_COLUMNS, *CONTEXT_COLUMNS, *_OTHER_PROMPT_COLUMNS)
+    row = with_standard_headings(row, known)
+    check_no_media(row)
+    check_annotations(row)
+    return Row(row.fields | {"group_id": f"pair {number}"}, row.origin)
+
+
+def pair_from_row(row: Row, tokenizer: Tokenizer | None, max_tokens: int | None) -> Group:
+    """Return the two samples of a preference row: the chosen response, then the rejected one.
+
+    Args:
+        row: A row from `as_preference_row`. Its other columns go to the samples' `metadata`.
+        tokenizer: The model's tokenizer and chat template. A row of token ids needs none.
+        max_tokens: The most tokens that the prompt and either response may have together, or None.
+
+    Raises:
+        UnusableRow: A part of the pair is missing or empty, or the row is too long.
+        UserError: The row is malformed.
+    """
+    if not is_empty(row.fields.get("loss_mask")):
+        raise UnusableRow.because(
+            "the row has a `loss_mask`, and DPO sums over whole responses", row.origin
+        )
+    has_ids = any(not is_empty(row.fields.get(f"{side}_ids")) for side in SIDES)
+    if has_ids:
+        ids = [parse_cell(_cell(row, name), f"`{name}`", row.origin) for name in _ID_COLUMNS]
+    else:
+        prompt, responses = _read_texts(row)
+        try:
+            ids = _encode(row, prompt, responses, tokenizer, max_tokens)
+        except TooLong:
+            raise too_long_error(row.origin, max_tokens) from None
+    for name, part in zip(("prompt", *SIDES), ids, strict=True):
+        if isinstance(part, Sized) and not len(part):
+            raise _empty_error(name, row)
+
+    kept = {name: row.fields.get(name) for name in ("group_id", "remove_sample")}
+    others = {
+        name: cell
+        for name, cell in row.fields.items()
+        if name not in (*PAIR_COLUMNS, *kept, "metadata")
+    }
+    kept["metadata"] = others | (row.fields.get("metadata") or {})
+    prompt_ids, *response_ids = ids
+    pair = [
+        sample_from_row(
+            Row(kept | {"prompt_ids": prompt_ids, "response_ids": part}, f"{row.origin}, {side}"),
+            tokenizer,
+        )
+        for side, part in zip(SIDES, response_ids, strict=True)
+    ]
+    if max_tokens is not None and max(map(token_count, pair)) > max_tokens:
+        raise too_long_error(row.origin, max_tokens)
+    return pair
+
+
+def _cell(row: Row, name: str) -> Any:
+    """Return a cell that a preference row must have, or raise `UnusableRow`."""
+    if name not in row.fields:
+        columns = ", ".join(column for column in row.fields if column != "group_id") or "nothing"
+        raise UnusableRow.because(
+            f"the row has no `{name}`",
+            row.origin,
+            "DPO needs `chosen` and `rejected`, or `prompt_ids`, `chosen_ids` and `rejected_ids`, "
+            f"and the row has {columns}",
+        )
+    if is_empty(row.fields[name]):
+        raise _empty_error(name, row)
+    return row.fields[name]
+
+
+def _empty_error(name: str, row: Row) -> UnusableRow:
+    return UnusableRow.because(f"`{name}` is empty", row.origin)
+
+
+def _read_text(row: Row, name: str) -> Text:
+    """Return a cell as a string or as chat messages. A number, as in a spreadsheet, is text too."""
+    cell = _cell(row, name)
+    if isinstance(cell, int | float):
+        cell = normalize_id(cell)
+    cell = prompt_from_cell([cell] if isinstance(cell, dict) else cell, row.origin)
+    cell = convert_sharegpt_turns(cell, row.origin)
+    if not (isinstance(cell, str) or is_chat(cell)):
+        raise UserError(
+            f"{row.origin}: `{name}` must be a string or a list of messages with `role` and "
+            f"`content`, not {cell!r:.80}"
+        )
+    return cell
+
+
+def _read_texts(row: Row) -> tuple[Text, list[Any]]:
+    """Return a row's prompt and its two responses. They are all strings, or all messages."""
+    responses: list[Any] = [_read_text(row, side) for side in SIDES]
+    if type(responses[0]) is not type(responses[1]):
+        raise UserError(f"{row.origin}: `chosen` and `rejected` must both be text or both messages")
+    prompt = None if is_empty(row.fields.get("prompt")) else _read_text(row, "prompt")
+    if prompt is None or all(_repeats_prompt(response, prompt) for response in responses):
+        prompt, responses = _split_off_prompt(responses, row)
+    prompt = add_system_and_history(prompt, row)
+    if isinstance(prompt, str) and isinstance(responses[0], str):
+        return prompt, responses
+
+    chats = [
+        [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+        for response in responses
+    ]
+    for side, chat in zip(SIDES, chats, strict=True):
+        messages = (normalize_message(message, False, row.origin) for message in chat)
+        if not any(message["role"] == "assistant" and has_content(message) for message in messages):
+            raise _empty_error(side, row)
+    return as_messages(prompt), chats
+
+
+def _repeats_prompt(response: Text, prompt: Text) -> bool:
+    """Return whether a response is a whole conversation, of which `prompt` is only a copy.
+
+    UltraFeedback's rows are of this kind.
+    """
+    if isinstance(response, str):
+        return False
+    if isinstance(prompt, str):
+        return response[0]["role"].strip().lower() in ("system", "developer", "user")
+    return response[: len(prompt)] == prompt
+
+
+def _split_off_prompt(texts: Sequence[Any], row: Row) -> tuple[Any, list[Any]]:
+    """Cut two strings or two chats where they first differ, as TRL's `extract_prompt` does."""
+    chosen, rejected = texts
+    others = [name for name in _OTHER_PROMPT_COLUMNS if not is_empty(row.fields.get(name))]
+    if others and isinstance(chosen, str):
+        raise UnusableRow.because(
+            f"the row has `{others[0]}` and no `prompt`",
+            row.origin,
+            "rename that column to `prompt`, or remove it if both texts start with the prompt",
+        )
+    # If one is the start of the other, its last item is left to be its response.
+    last = min(len(chosen), len(rejected)) - 1
+    length = next((index for index in range(last) if chosen[index] != rejected[index]), last)
+    if chosen[length] != rejected[length] and chosen[:length][-1:] == " ":
+        length -= 1  # A word's token includes the space before it.
+    if not length:
+        raise UnusableRow.because(
+            "the row has no `prompt`, and `chosen` and `rejected` do not start with one", row.origin
+        )
+    return chosen[:length], [text[length:] for text in texts]
+
+
+def _encode(
+    row: Row, prompt: Text, responses: Sequence[Any], tokenizer: Tokenizer | None, limit: int | None
+) -> list[Any]:
+    """Return the ids of the prompt, the chosen response and the rejected response.
+
+    As in TRL, each response is tokenized together with the prompt, and starts where those ids first
+    differ from the ids of the prompt alone.
+    """
+    origin = row.origin
+    tokenizer = require_tokenizer(tokenizer, origin)
+    fields = apply_enable_thinking(row) | {"tools": read_tools(row)}
+    options = chat_options(fields, origin, is_example=True)._replace(may_continue=False)
+    prompt_ids = np.array(tokenizer.encode_prompt(prompt, origin, options, limit))
+    sequences = [
+        np.array(tokenizer.encode_finished(prompt + response, origin, options, limit))
+        for response in responses
+    ]
+    length = min(common_prefix_length(prompt_ids, ids) for ids in sequences)
+    if length < len(prompt_ids) and isinstance(prompt, list):
+        warn_once(
+            "the chat template ends a prompt differently when a response follows, so DPO trains "
+            "on another context than the model gets at inference, as it does in TRL",
+            origin,
+        )
+    return [prompt_ids[:length], *(ids[length:] for ids in sequences)]

@@ -59,6 +59,8 @@ class PolicyTokens:
 
     In both, all end-of-turn tokens count as a single token.
     """
+    teacher_kl: Tensor | None = None
+    """In top-k distillation, this differentiable KL takes the place of `teacher_logprobs`."""
 
 
 class Objective:
@@ -68,7 +70,8 @@ class Objective:
         loss: The policy term, the KL and entropy terms and the reduction.
         correction: The off-policy masks and weights.
         max_new_tokens: The constant that the `sequence_sum` reduction divides by.
-        distillation_coef: The weight of (teacher logprob - old logprob) in each token's advantage.
+        distillation_coef: The weight of (teacher logprob - old logprob) in each token's advantage,
+            or in top-k distillation that of the KL from the teacher in each token's loss.
 
     Raises:
         UserError: `sequence_sum` has no `max_new_tokens`, or the anchor conflicts with the
@@ -176,6 +179,9 @@ class Objective:
             )
             losses = losses + config.kl_coef * kl
             metric_sums.mean("kl", kl, kept)
+        if tokens.teacher_kl is not None:
+            losses = losses + self._distillation_coef * tokens.teacher_kl
+            metric_sums.mean("distillation/kl", tokens.teacher_kl, trainable)
         if config.entropy_coef:
             if tokens.entropy is None:
                 raise UserError("loss.entropy_coef needs the entropy")

@@ -8,6 +8,7 @@ import numpy as np
 
 from megatron_rl.data.sample import Sample
 from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.data.top_tokens import TopTokens
 
 Indices = TypeVar("Indices", int, np.ndarray)
 
@@ -40,6 +41,11 @@ class TrainingSequence:
     """The sampling mask lists the ids that the sampler could have drawn for each target."""
     routes: np.ndarray | None = None
     """The routes are the expert choices to replay, if any, as [inputs, MoE layers, choices]."""
+    teacher_top: TopTokens | None = None
+    """In top-k distillation from a server, this holds the teacher's tokens at each target.
+
+    Sequences must agree on them wherever they share the tokens that come before a target.
+    """
 
     @classmethod
     def from_sample(cls, sample: Sample, group: int = 0) -> Self:

@@ -13,6 +13,7 @@ from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.data.pack import Pack, concatenate_arrays
 from megatron_rl.data.sample import common_prefix_length
 from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.data.top_tokens import TopTokens
 
 
 def in_tree_order(sequences: Iterable[TrainingSequence]) -> list[TrainingSequence]:
@@ -44,6 +45,7 @@ def build_pack(
         for sequence, skip in zip(sequences, shared, strict=True)
         if sequence.routes is not None
     ]
+    tops = [sequence.teacher_top for sequence in sequences if sequence.teacher_top is not None]
     spans = [span for sequence in sequences for span in sequence.target_spans()]
     # An estimator such as GRPO broadcasts one advantage over a sample, so one number is sent.
     uniform = [
@@ -78,6 +80,7 @@ def build_pack(
         groups=np.array([sequence.group for sequence in sequences], dtype=np.int64),
         sampling_mask=_join_masks(sequences),
         routes=np.concatenate(routes) if routes else None,
+        teacher_top=TopTokens.concatenate(tops) if tops else None,
     )
 
 

@@ -6,6 +6,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveFloat,
+    PositiveInt,
     model_validator,
 )
 
@@ -264,8 +265,15 @@ class DistillationConfig(Section):
     """
     coef: PositiveFloat = 1.0
     """`distillation.coef` is the weight of the teacher's signal. Each token's advantage is
-    increased by this value times the teacher's logprob minus the policy's. It needs
-    `distillation.teacher`.
+    increased by this value times the teacher's logprob minus the policy's. With
+    `distillation.top_k`, it is instead the weight of the KL divergence in each token's loss. It
+    needs `distillation.teacher`.
+    """
+    top_k: PositiveInt | None = None
+    """`distillation.top_k` makes the policy [match the teacher's
+    distribution](sft-and-distillation.md#top-k-distillation) at each position, on this many of the
+    teacher's likeliest tokens and on the total of all others. With `null`, the teacher scores only
+    the sampled token. A vLLM teacher needs a `--max-logprobs` of at least this value.
     """
 
     @property
@@ -281,7 +289,9 @@ class DistillationConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_no_teacher(self) -> Self:
-        if not (self.teacher_url or self.teacher_model) and self.changed("teacher", "coef"):
+        if not (self.teacher_url or self.teacher_model) and self.changed(
+            "teacher", "coef", "top_k"
+        ):
             raise ValueError(
                 "teacher must name a model or a server, or the section must be left out"
             )

@@ -11,8 +11,13 @@ def objective_conflicts(config: TopLevel) -> Iterator[str]:
     if conflict := anchor_conflict(config.loss, config.off_policy_correction):
         yield conflict
     if config.loss.is_supervised:
+        policy = config.loss.policy
         for name in config.changed("advantage", "distillation"):
-            yield f"{config.loss.policy} reads no advantages, so `{name}` would have no effect"
+            message = f"{policy} reads no advantages, so `{name}` would have no effect"
+            if (policy, name) != ("sft", "distillation"):
+                yield message
+            elif not config.distillation.top_k:
+                yield f"{message}: set distillation.top_k, which adds a term to the loss instead"
     if config.loss.compares_pairs and config.off_policy_correction.enabled:
         yield "dpo has no importance ratio, so `off_policy_correction` does not apply to it"
     if config.distillation.teacher_url and config.rollout.temperature != 1:

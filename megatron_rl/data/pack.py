@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.data.top_tokens import TopTokens
 
 # This is FlexAttention's block size. On a GPU, each rank's tokens are padded to a multiple of it.
 GPU_BLOCK = 128
@@ -87,6 +88,8 @@ class Pack:
     """The sampling mask holds the ids that top-p or top-k allowed at each target."""
     routes: np.ndarray | None
     """The routes are the experts that the sampler chose, shaped [tokens, MoE layers, choices]."""
+    teacher_top: TopTokens | None = None
+    """In top-k distillation from a server, this holds the teacher's tokens at each target."""
 
     @property
     def filled(self) -> int:

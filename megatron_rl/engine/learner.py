@@ -174,6 +174,9 @@ class Learner:
             if column == _REFERENCE_COLUMN and not self._objective.needs_reference:
                 continue
             with network.using_initial_adapter(), without_route_replay(_micro_batches(minibatches)):
+                if column == _TEACHER_COLUMN and (k := self._config.distillation.top_k):
+                    self._add_top_tokens(network, minibatches, k)
+                    continue
                 for batch, scores in _predict(network, minibatches, self._scores):
                     is_teacher = column == _TEACHER_COLUMN
                     logprobs = scores.with_ends_merged if is_teacher else scores.logprobs
@@ -223,6 +226,12 @@ class Learner:
             network.adapt(self._adapter)
         return network
 
+    def _add_top_tokens(self, teacher: Network, minibatches: Sequence[Minibatch], k: int) -> None:
+        """Keep the teacher's k likeliest tokens at each position, for top-k distillation."""
+        head = partial(TreeGPTModel.top_tokens, k=k, temperature=self._config.rollout.temperature)
+        for batch, top_tokens in _predict(teacher, minibatches, head):
+            batch.teacher_top = top_tokens
+
     def _prepare_policy_loss(self, minibatch: Minibatch) -> None:
         """Give each micro-batch what its loss needs to know of the update's other micro-batches."""
         self._count_by_prompt(minibatch, after_masks=self._objective.masks_change_the_count)
@@ -257,7 +266,7 @@ class Learner:
         return stage.scores(hidden, batch, self._config.rollout.temperature)
 
     def _policy_loss(self, stage: TreeGPTModel, hidden: Tensor, batch: MicroBatch) -> LossSum:
-        scores = self._scores(stage, hidden, batch)
+        scores = stage.scores(hidden, batch, self._config.rollout.temperature, batch.teacher_top)
         columns = batch.columns
         columns[_TRAINING_PASS_COLUMN] = scores.logprobs_as_sampled.detach()
         other_logprobs = {"old_full_vocab_logprobs": scores.with_ends_merged}
@@ -266,6 +275,7 @@ class Learner:
             logprobs=scores.logprobs_as_sampled,
             full_vocab_logprobs=scores.logprobs,
             entropy=scores.entropy,
+            teacher_kl=scores.teacher_kl,
             advantages=columns["advantages"],
             **other_logprobs,
         )

@@ -23,6 +23,10 @@ USABLE_SHARE = 0.85
 # The output layer works on 8,192 vocabulary entries at a time. At its peak it holds three such
 # tiles for each position: the logits, their gradient, and the next logits.
 LOGIT_ELEMENTS_PER_TOKEN = 3 * 8192
+# For each position and each of a teacher's top tokens, the output layer and the loss hold about
+# this many bytes of ids, logits and gradients, and this many more for each tensor-parallel rank.
+TOP_TOKEN_BYTES = 64
+TOP_TOKEN_BYTES_PER_RANK = 16
 # An MoE layer holds this many copies of its routed tokens while it sends them back.
 ROUTED_COPIES = 4
 
@@ -62,6 +66,7 @@ class MemoryEstimator:
             "ref_logprobs"
         )
         self._hidden = model.hidden
+        self._vocab = model.vocab
         # Megatron's dispatchers always slice the experts. A dry run cannot know whether the job's
         # nodes have Transformer Engine, which brings one of those, so it assumes that they do.
         dispatcher = config.model.megatron.get("moe_token_dispatcher_type", "alltoall")
@@ -123,8 +128,24 @@ class MemoryEstimator:
             parts["activations"] = elements * self.itemsize if positions else 0
             if teacher_stage:
                 parts["teacher"] = teacher_stage.weights(layout).total * self.itemsize
+            if config.distillation.top_k and stage.is_last and positions:
+                parts["teacher's top tokens"] = self._top_token_bytes(config, world_size, positions)
             estimates.append(parts)
         return max(estimates, key=lambda parts: sum(parts.values()))
+
+    def _top_token_bytes(self, config: Config, world_size: int, positions: int) -> float:
+        """Return what top-k distillation adds on a rank of the last pipeline stage.
+
+        The rank keeps an id and a logprob of each top token for its share of a whole step, in
+        which every response is taken to be as long as it may be.
+        """
+        layout = config.parallel
+        rollout = config.rollout
+        k = min(config.distillation.top_k or 0, self._vocab)
+        step_tokens = rollout.groups_per_step * rollout.group_size * config.longest_response
+        kept = 8 * step_tokens / (world_size // layout.ranks_per_replica)
+        scratch = (TOP_TOKEN_BYTES + TOP_TOKEN_BYTES_PER_RANK * layout.tensor) * positions
+        return k * (kept + scratch) / layout.context
 
     def _parameter_bytes(self, config: Config, world_size: int, stage: Stage) -> dict[str, float]:
         """Return the bytes of weights, gradients and optimizer state on one rank, by label."""

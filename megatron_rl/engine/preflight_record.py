@@ -34,6 +34,7 @@ COVERED_SETTINGS = (
     "loss.",
     "off_policy_correction.",
     "distillation.coef",
+    "distillation.top_k",
     "optimizer.offload",
     "rollout.temperature",
     "rollout.replay_routing",

@@ -14,6 +14,7 @@ from torch import Tensor
 from megatron_rl.algorithms.metric_sums import MetricSums
 from megatron_rl.data.pack import Pack
 from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.data.top_tokens import TopTokens
 from megatron_rl.model.ops.attention import TreeMask
 from megatron_rl.model.ops.segments import Segments
 from megatron_rl.parallel.logprobs import Targets
@@ -80,9 +81,13 @@ class MicroBatch:
         # rank's targets together. Each of them then keeps the targets in its sequence shard.
         scored = np.flatnonzero(tree.target_position % context_ranks == context_rank)
         local_position = tree.target_position[scored] // context_ranks
-        positions, row = np.unique(local_position, return_inverse=True)
+        positions, first, row = np.unique(local_position, return_index=True, return_inverse=True)
         self.scored_positions = _to_device(positions)
         """`scored_positions` indexes this context-parallel rank's positions that score a target."""
+        self.teacher_top: TopTokens | None = None
+        """`teacher_top` holds a teacher's likeliest tokens at each of `scored_positions`."""
+        if pack.teacher_top is not None:
+            self.teacher_top = TopTokens(*map(_to_device, pack.teacher_top.select(scored[first])))
         is_scored = np.isin(np.arange(local_size), positions)
         tensor_ranks = parallel_state.get_tensor_model_parallel_world_size()
         by_shard = _true_indices(is_scored.reshape(tensor_ranks, -1))

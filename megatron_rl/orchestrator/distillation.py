@@ -1,15 +1,17 @@
 """Rank 0's part in distillation: checking the teacher, and asking a teacher server for logprobs."""
 
+import asyncio
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.batching.tree import in_tree_order
+from megatron_rl.batching.tree import in_tree_order, shared_lengths
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import Config
 from megatron_rl.data.sample import Group
+from megatron_rl.data.top_tokens import TopTokens
 from megatron_rl.engine.teacher import TeacherLimits
 from megatron_rl.inference.servers.teacher import TeacherServer
 from megatron_rl.runtime.errors import warn_once
@@ -24,12 +26,14 @@ class Distillation:
     Student and teacher may end a response with different tokens, as a base model and its instruct
     version do. The teacher would then rate every stop of the student's as a mistake. So the end
     tokens of both count as one token: each of them ends a response, and its probability, for the
-    student and for the teacher, is the sum over all of them.
+    student and for the teacher, is the sum over all of them. Top-k distillation needs no such sum,
+    because it teaches the student the teacher's end token directly.
     """
 
     def __init__(self, config: Config) -> None:
         url = config.distillation.teacher_url
         self._server = TeacherServer(url, config.server) if url else None
+        self._top_k = config.distillation.top_k
         self._vocab: int | None = None
         self.end_ids: list[int] = []
         """These are the student's end tokens together with the teacher's."""
@@ -45,6 +49,10 @@ class Distillation:
             context = await self._server.check(tokenizer)
             vocab = max(tokenizer.vocabulary()) + 1
             teacher = TeacherLimits(vocab, context, await self._server.end_ids())
+            if self._top_k:
+                self._top_k = min(self._top_k, vocab)
+                # A server whose limit on logprobs is too low then fails before any model is loaded.
+                await self._server.top_tokens(np.zeros(2, int), np.array([1]), self._top_k)
         if teacher is None:
             return None
         self._vocab = teacher.vocab
@@ -68,31 +76,71 @@ class Distillation:
                 )
 
     async def add_logprobs(self, sequences: Iterable[TrainingSequence]) -> None:
-        """Give each sequence its `teacher_logprobs`, if the teacher is a server.
+        """Give each sequence its `teacher_logprobs` or `teacher_top`, if the teacher is a server.
 
         A sequence that is a prefix of another, such as an earlier turn, shares that request.
         """
         if (server := self._server) is None:
             return
-        chains: list[list[TrainingSequence]] = []
-        previous = b""
-        for sequence in in_tree_order(sequences):
-            tokens = sequence.token_bytes
-            if not chains or not tokens.startswith(previous):
-                chains.append([])
-            chains[-1].append(sequence)
-            previous = tokens
-
-        async def score(chain: list[TrainingSequence]) -> None:
-            positions = np.unique(np.concatenate([link.trainable_positions for link in chain]))
-            logprobs = await server.logprobs(chain[-1].tokens, positions, self.end_ids)
-            for sequence in chain:
-                places = positions.searchsorted(sequence.trainable_positions)
-                sequence.per_target["teacher_logprobs"] = logprobs[places]
-
-        await run_concurrently(map(score, chains))
+        ordered = in_tree_order(sequences)
+        await run_concurrently(self._score(server, chain) for chain in _prefix_chains(ordered))
+        if self._top_k:
+            await asyncio.to_thread(_unify_shared_positions, ordered)
 
     async def close(self) -> None:
         """Disconnect from the teacher's server, if there is one."""
         if self._server is not None:
             await self._server.close()
+
+    async def _score(self, server: TeacherServer, chain: Sequence[TrainingSequence]) -> None:
+        """Score sequences that are all prefixes of the last one, with one request for that one."""
+        tokens = chain[-1].tokens
+        positions = np.unique(np.concatenate([link.trainable_positions for link in chain]))
+        places = {link: positions.searchsorted(link.trainable_positions) for link in chain}
+        if self._top_k:
+            top_tokens = await server.top_tokens(tokens, positions, self._top_k)
+            for sequence in chain:
+                sequence.teacher_top = top_tokens.select(places[sequence])
+        else:
+            logprobs = await server.logprobs(tokens, positions, self.end_ids)
+            for sequence in chain:
+                sequence.per_target["teacher_logprobs"] = logprobs[places[sequence]]
+
+
+def _prefix_chains(ordered: Sequence[TrainingSequence]) -> list[list[TrainingSequence]]:
+    """Split sequences in tree order into runs, in which each is a prefix of the next."""
+    chains: list[list[TrainingSequence]] = []
+    previous = b""
+    for sequence in ordered:
+        tokens = sequence.token_bytes
+        if not chains or not tokens.startswith(previous):
+            chains.append([])
+        chains[-1].append(sequence)
+        previous = tokens
+    return chains
+
+
+def _unify_shared_positions(ordered: Sequence[TrainingSequence]) -> None:
+    """Give all targets that follow the same tokens the same top tokens, in place.
+
+    A server's answers for one prefix can differ between requests, through rounding. A prefix tree
+    keeps one answer for each position, so the loss would otherwise depend on the packing.
+
+    Args:
+        ordered: Sequences that have their `teacher_top`, as `in_tree_order` sorts them.
+    """
+    if not ordered or (first := ordered[0].teacher_top) is None:
+        return
+    longest = max(len(sequence.tokens) for sequence in ordered)
+    # These hold the first answer for each position on the path from the root to this sequence.
+    path = TopTokens(*(np.empty((longest, part.shape[1]), part.dtype) for part in first))
+    is_answered = np.zeros(longest, bool)
+    for sequence, shared in zip(ordered, shared_lengths(ordered), strict=True):
+        assert sequence.teacher_top is not None
+        is_answered[shared + 1 :] = False
+        positions = sequence.trainable_positions
+        is_repeated = is_answered[positions]
+        for answers, path_answers in zip(sequence.teacher_top, path, strict=True):
+            answers[is_repeated] = path_answers[positions[is_repeated]]
+            path_answers[positions] = answers
+        is_answered[positions] = True

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.parallel.accumulation import add_product
+from megatron_rl.parallel.shortlist import Shortlist
 from megatron_rl.runtime.fusion import empty_gradient, fused, is_fusing
 
 # The number of logits in a tile. A GPU is fastest on large products, and a CPU on ones that fit in
@@ -119,15 +120,36 @@ def vocab_parallel_scores(
         The scores of all targets, which are the same on every TP rank. The backward pass sums the
         ranks' gradients, so each target must enter the loss on only one rank.
     """
-    width = inputs.shape[1] if weight is None else len(weight)
-    first_id = parallel_state.get_tensor_model_parallel_rank() * width
-    # The range leaves out padding, and is empty on a rank that holds nothing else.
-    ids = range(first_id, max(min(first_id + width, vocab_size), first_id))
-    main_grad = getattr(weight, "main_grad", None) if accumulates_in_place else None
-    log_sum, entropy, picked = _SliceStatistics.apply(
-        inputs, weight, targets, ids, temperature, main_grad
+    scores, _ = scores_and_shortlist_logprobs(
+        inputs, weight, targets, None, vocab_size, temperature, accumulates_in_place
     )
-    local = [log_sum, entropy, picked[targets.target_pick]]
+    return scores
+
+
+def scores_and_shortlist_logprobs(
+    inputs: Tensor,
+    weight: Tensor | None,
+    targets: Targets,
+    shortlist: Shortlist | None,
+    vocab_size: int,
+    temperature: float,
+    accumulates_in_place: bool = False,
+) -> tuple[Scores, Tensor | None]:
+    """Compute what `vocab_parallel_scores` does, and in the same pass score k more ids in each row.
+
+    Returns:
+        The scores of all targets. If there is a shortlist, the second value is [rows, k + 1]: the
+        logprob of each listed id, and then that of all other ids together. It is minus infinity
+        where `Shortlist.exists` is false.
+    """
+    ids = slice_ids(inputs.shape[1] if weight is None else len(weight), vocab_size)
+    main_grad = getattr(weight, "main_grad", None) if accumulates_in_place else None
+    log_sum, entropy, picked, listed = _SliceStatistics.apply(
+        inputs, weight, targets, shortlist, ids, temperature, main_grad
+    )
+    if shortlist is not None:
+        picked = shortlist.restore(picked, targets.pick_row, targets.pick_token, listed)
+    local = [log_sum, entropy, listed.flatten(), picked[targets.target_pick]]
     if targets.is_restricted is not None:
         local.append(_sampling_mask_log_sums(picked, targets))
 
@@ -137,15 +159,31 @@ def vocab_parallel_scores(
         torch.cat(local)[None], tensor_parallel_output_grad=True
     )
     sizes = [len(part) for part in local]
-    log_sums, entropies, logits, *mask_log_sums = slices.split(sizes, dim=1)
+    log_sums, entropies, listed_logits, logits, *mask_log_sums = slices.split(sizes, dim=1)
     log_sum, entropy = _merge(log_sums, entropies)
+    shortlist_logprobs = None
+    if shortlist is not None:
+        # So far only the unlisted ids are merged. Each listed id is one more part, with no entropy.
+        parts = torch.cat([listed_logits.amax(dim=0).view_as(listed).t(), log_sum[None]])
+        entropies = torch.cat([torch.zeros_like(listed.t()), entropy[None]])
+        log_sum, entropy = _merge(parts, entropies)
+        shortlist_logprobs = (parts - log_sum).t().where(shortlist.exists, -torch.inf)
     logit = logits.amax(dim=0)  # All slices but the one that has the token hold EMPTY.
     logprobs = logit - log_sum[targets.row]
     logprobs_as_sampled = logprobs
     if targets.is_restricted is not None:
         within_mask = logit - mask_log_sums[0].logsumexp(0)
         logprobs_as_sampled = torch.where(targets.is_restricted, within_mask, logprobs)
-    return Scores(logprobs, entropy[targets.row], logprobs_as_sampled)
+    return Scores(logprobs, entropy[targets.row], logprobs_as_sampled), shortlist_logprobs
+
+
+def slice_ids(width: int, vocab_size: int) -> range:
+    """Return the token ids in this tensor-parallel rank's `width` rows of the output layer.
+
+    The range leaves out padding, and is empty on a rank that holds nothing else.
+    """
+    first_id = parallel_state.get_tensor_model_parallel_rank() * width
+    return range(first_id, max(min(first_id + width, vocab_size), first_id))
 
 
 def _merge(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,6 +217,9 @@ class _SliceStatistics(torch.autograd.Function):
 
     It returns each row's log-sum-exp, each row's entropy, and each pick's logit divided by the
     temperature. A pick whose token lies in another rank's slice gets EMPTY.
+
+    The fourth result holds the logits of a shortlist in the same way, as [rows, k], where k is 0
+    without one. The first three results are then computed as if the listed ids had no probability.
     """
 
     @staticmethod
@@ -187,30 +228,36 @@ class _SliceStatistics(torch.autograd.Function):
         inputs: Tensor,
         weight: Tensor | None,
         targets: Targets,
+        shortlist: Shortlist | None,
         ids: range,
         temperature: float,
         main_grad: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         log_sum = inputs.new_full((len(inputs),), EMPTY, dtype=torch.float64)
         entropy = torch.zeros_like(log_sum)
         picked = inputs.new_full(targets.pick_row.shape, EMPTY, dtype=torch.float32)
+        listed = picked.new_full(shortlist.ids.shape if shortlist else (len(inputs), 0), EMPTY)
         for tile in _tiles(inputs, weight, targets, ids):
+            if shortlist is not None:
+                listed = shortlist.take_from_tile(tile.logits, ids[tile.columns], listed)
             picked[tile.picks] = tile.logits[tile.pick_indices]
-            log_sum, entropy = _merge_tile(tile.logits, log_sum, entropy, temperature)
+            log_sum, entropy = merge_tile(tile.logits, log_sum, entropy, temperature)
         log_sum = log_sum.float()
         entropy = entropy.float()
         picked = torch.where(picked == EMPTY, EMPTY, picked / temperature)
+        listed = torch.where(listed == EMPTY, EMPTY, listed / temperature)
         ctx.save_for_backward(inputs, weight, log_sum, entropy, picked)
         ctx.targets = targets
+        ctx.shortlist = shortlist
         ctx.ids = ids
         ctx.temperature = temperature
         ctx.main_grad = main_grad
-        return log_sum, entropy, picked
+        return log_sum, entropy, picked, listed
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, log_sum, entropy, picked = ctx.saved_tensors
-        d_log_sum, d_entropy, d_picked = (gradient / ctx.temperature for gradient in gradients)
+        d_log_sum, d_entropy, d_picked, d_listed = (part / ctx.temperature for part in gradients)
         d_inputs = torch.zeros_like(inputs, dtype=None if weight is None else torch.float32)
         d_weight = None
         if ctx.main_grad is not None:
@@ -228,8 +275,13 @@ class _SliceStatistics(torch.autograd.Function):
         log_p = picked - log_sum[row]
         d_picks = (d_picked + (offset[row] + slope[row] * log_p) * log_p.exp()).to(inputs.dtype)
         for tile in _tiles(inputs, weight, ctx.targets, ctx.ids):
+            tile_ids = ctx.ids[tile.columns]
+            if ctx.shortlist is not None:
+                ctx.shortlist.remove_from_tile(tile.logits, tile_ids)
             d_logits = _tile_gradient(tile.logits, log_sum, offset, slope, ctx.temperature)
             d_logits[tile.pick_indices] = d_picks[tile.picks]
+            if ctx.shortlist is not None:
+                ctx.shortlist.add_to_tile(d_logits, tile_ids, d_listed)
             if weight is None:
                 d_inputs[:, tile.columns] = d_logits
             else:
@@ -238,7 +290,7 @@ class _SliceStatistics(torch.autograd.Function):
                 add_product(ctx.main_grad[tile.columns], d_logits.t(), inputs)
             elif d_weight is not None:
                 torch.mm(d_logits.t(), inputs, out=d_weight[tile.columns])
-        return d_inputs.to(inputs.dtype), d_weight, None, None, None, None
+        return d_inputs.to(inputs.dtype), d_weight, None, None, None, None, None
 
 
 class _Tile(NamedTuple):
@@ -254,12 +306,20 @@ class _Tile(NamedTuple):
     """These are the rows and the columns of those picks within `logits`."""
 
 
-def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) -> Iterator[_Tile]:
+def logit_tiles(
+    inputs: Tensor, weight: Tensor | None, ids: range
+) -> Iterator[tuple[range, Tensor]]:
+    """Yield the token ids and the [rows, tile] logits of each tile of a rank's slice, `ids`."""
     width = _tile_width(inputs)
     for start in range(0, len(ids), width):
         columns = slice(start, min(start + width, len(ids)))
         logits = inputs[:, columns].clone() if weight is None else inputs @ weight[columns].t()
-        tile_ids = ids[columns]
+        yield ids[columns], logits
+
+
+def _tiles(inputs: Tensor, weight: Tensor | None, targets: Targets, ids: range) -> Iterator[_Tile]:
+    for tile_ids, logits in logit_tiles(inputs, weight, ids):
+        columns = slice(tile_ids.start - ids.start, tile_ids.stop - ids.start)
         # The search runs on the host's copy, so that it does not wait for the GPU.
         bounds = targets.pick_token_on_host.searchsorted([tile_ids.start, tile_ids.stop])
         picks = slice(*bounds.tolist())
@@ -275,7 +335,7 @@ def _tile_width(inputs: Tensor) -> int:
 
 
 @fused(token_arguments=3)
-def _merge_tile(
+def merge_tile(
     logits: Tensor, log_sum: Tensor, entropy: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """Return each row's running log-sum-exp and entropy, updated with one more tile of logits."""

@@ -114,6 +114,25 @@ def test_a_users_loss_passes_with_sampling_masks_routing_replay_and_a_teacher(ti
     assert_verified_in_both_dtypes(output)
 
 
+@pytest.mark.slow
+def test_top_k_distillation_passes_and_a_fault_in_it_fails(tiny_model):
+    config = verify_config(
+        tiny_model(),
+        parallel={"tensor": 2},
+        model=BFLOAT16,
+        distillation={"teacher": "unused", "top_k": 200},
+    )
+    (output,) = run_ranks(2, _verify_and_capture, [(config, True)])[0]
+    assert_verified_in_both_dtypes(output)
+    for error in rank_errors(2, _verify_with_fault, faults.top_tokens_stay_in_the_rest, config):
+        assert "errors are over" in str(error)
+
+
+def _verify_with_fault(fault, config):
+    with fault():
+        verify(config, True)
+
+
 def test_a_users_loss_whose_value_depends_on_the_packing_fails(tiny_model):
     config = verify_config(tiny_model(), loss={"policy": algorithms.takes_a_plain_mean})
     (error,) = rank_errors(1, verify, config)

@@ -53,6 +53,8 @@ def test_overrides_can_set_numbers_and_functions_with_options(tmp_path):
         (["advantage.estimator=given"], "needs a rollout file"),
         (["distillation.teacher=t", "rollout.group_size=1"], "grpo compares"),
         (["distillation.coef=2"], "teacher must name"),
+        (["distillation.top_k=8"], "teacher must name"),
+        (["distillation.teacher=t", "loss.policy=sft"], "set distillation.top_k"),
         (["distillation.teacher=http://a:1", "rollout.temperature=0.7"], "a temperature of 1"),
         (
             ["distillation.teacher=http://a:1/v1", "rollout={source: vllm, urls: [http://a:1]}"],

@@ -237,8 +237,9 @@ def _with_the_teachers_key(kind, function, *arguments):
 
 
 @on_real_servers
+@pytest.mark.parametrize("top_k", [None, 5])
 def test_a_teacher_on_a_server_gives_the_same_gradient_as_on_the_ranks(
-    server, configure, tiny_model, rollout_file, tmp_path
+    top_k, server, configure, tiny_model, rollout_file, tmp_path
 ):
     # Other tests have changed the server's weights, so it first gets the original ones back.
     run_session(Session.send, configure(), None)
@@ -249,13 +250,26 @@ def test_a_teacher_on_a_server_gives_the_same_gradient_as_on_the_ranks(
             tmp_path / name,
             rollout={"temperature": 1.0},
             off_policy_correction={},
-            distillation={"teacher": str(teacher)},
+            distillation={"teacher": str(teacher), "top_k": top_k},
         )
         for name, teacher in (("server", server.url), ("local", server.model))
     ]
     served, local = run_ranks(1, _with_the_teachers_key, server.kind, train_watched, *configs)[0]
     for actual, expected in zip(served.gradients, local.gradients, strict=True):
         assert_tensors_match(actual, expected, "gradients")
+
+
+@pytest.mark.parametrize("server", REAL[1:], indirect=True)
+def test_a_top_k_over_vllms_limit_is_refused_with_the_flag_to_set(
+    server, tiny_model, rollout_file, tmp_path
+):
+    settings = {
+        "rollout": {"temperature": 1.0},
+        "distillation": {"teacher": server.url, "top_k": 21},
+    }
+    config = file_config(tiny_model(), rollout_file("unrewarded"), tmp_path / "run", **settings)
+    (error,) = rank_errors(1, _with_the_teachers_key, server.kind, train, config)
+    assert "start it with --max-logprobs 21" in str(error)
 
 
 @on_real_servers

@@ -12,7 +12,8 @@ from megatron_rl.batching import sequence
 from megatron_rl.model.distributed import gpt
 from megatron_rl.model.ops import attention, delta_rule
 from megatron_rl.model.ops.segments import Segments
-from megatron_rl.parallel import logprobs, sharding
+from megatron_rl.parallel import logprobs, sharding, top_k
+from megatron_rl.parallel.shortlist import Shortlist
 from tests.support.runs import train_watched
 
 
@@ -67,6 +68,17 @@ def only_megatrons_own_layers_marked():
                     parameter.tensor_model_parallel = True
 
     return mock.patch.object(gpt, "mark_split_parameters", mark_by_class)
+
+
+def top_tokens_stay_in_the_rest():
+    """Make top-k distillation count the policy's logits of the teacher's tokens in the rest too."""
+    return mock.patch.object(Shortlist, "remove_from_tile")
+
+
+def top_tokens_of_one_tp_rank():
+    """Make each tensor rank take a teacher's top tokens from its own slice of the vocabulary."""
+    ungathered = mock.Mock(gather_from_sequence_parallel_region=lambda local: local)
+    return mock.patch.object(top_k, "tensor_parallel", ungathered)
 
 
 def state_leaks_between_siblings():

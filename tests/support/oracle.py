@@ -33,7 +33,7 @@ from tests.support.oracle_advantages import (
     set_episode_advantages,
 )
 from tests.support.runs import History
-from tests.support.scores import logprobs_with_merged_end_tokens
+from tests.support.scores import logprobs_with_merged_end_tokens, top_tokens
 
 # These config keys must not change a run's result, so the oracle never sees them.
 IGNORED_KEYS = {
@@ -235,7 +235,10 @@ class _Oracle:
             "skipped_updates": skipped,
             "missing_rollout_logprobs": sum(np.isnan(values).sum() for values in rollout_logprobs),
         }
-        if self.teacher:
+        if self.config.distillation.top_k:
+            divergences = torch.cat([outcome.teacher_kl for outcome in step_outcomes])
+            metrics["distillation/kl"] = divergences.mean().item()
+        elif self.teacher:
             gaps = [
                 example.old_full_vocab - example.teacher
                 for examples in examples_by_update
@@ -254,6 +257,9 @@ class _Oracle:
         with replay:
             old_unmasked, _, old = score_with_mask(self.policy, sample, temperature)
         reference = score(self.reference, sample, temperature)[0] if self.reference else None
+        if k := self.config.distillation.top_k:
+            top = top_tokens(self.teacher, sample, temperature, k)
+            return Example(sample, _float64(turn.advantages), old, reference, teacher_top=top)
         teacher = None
         if self.teacher:
             teacher = logprobs_with_merged_end_tokens(self.teacher, sample, temperature)

@@ -2,6 +2,8 @@
 
 import torch
 
+from megatron_rl.data.top_tokens import TopTokens
+from megatron_rl.engine.verification.reference import log_distributions
 from tests.support import models
 
 
@@ -35,6 +37,14 @@ def transformers_logprobs(model, rows):
         scores = model(input_ids=ids[None]).logits[0, :-1].log_softmax(1)
         logprobs += scores.gather(1, ids[1:, None])[-len(row["response_ids"]) :, 0].tolist()
     return logprobs
+
+
+@torch.no_grad()
+def top_tokens(model, sample, temperature, k):
+    """Return a Transformers model's k likeliest tokens at each trainable token of a sample."""
+    log_p = log_distributions(model, sample, temperature)[torch.tensor(sample.trainable)]
+    logprobs, ids = log_p.sort(descending=True)
+    return TopTokens(ids[:, :k].numpy(), logprobs[:, :k].numpy())
 
 
 @torch.no_grad()

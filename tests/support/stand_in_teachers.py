@@ -49,6 +49,11 @@ class Teacher(Routes):
         return self.scorer(torch.tensor([ids])).logits[0].log_softmax(dim=1).tolist()
 
 
+def _likeliest(logprobs, count):
+    """Return the ids of the `count` highest logprobs, the highest first."""
+    return sorted(range(len(logprobs)), key=logprobs.__getitem__, reverse=True)[:count]
+
+
 class VllmTeacher(Teacher):
     """The routes by which vLLM scores given tokens."""
 
@@ -61,10 +66,17 @@ class VllmTeacher(Teacher):
     def v1_completions(self, prompt, **body):
         if "logit_bias" in body:
             return super().v1_completions(prompt=prompt, **body)
+        if (count := body.get("prompt_logprobs", 0)) > 20:
+            limit = "which is greater than max allowed: 20"
+            raise Refusal(400, f"Requested prompt logprobs of {count}, {limit}")
+        if self.faults.get("ignores_top_logprobs"):
+            count = 0
         *rows, last = self.next_logprobs(prompt)
         if "prompt_logprobs" in body:
-            pairs = zip(rows, prompt[1:], strict=True)
-            scored = [{token: {"logprob": row[token]}} for row, token in pairs]
+            scored = [
+                {token: {"logprob": row[token]} for token in (given, *_likeliest(row, count))}
+                for row, given in zip(rows, prompt[1:], strict=True)
+            ]
             return {"choices": [{"prompt_logprobs": [None, *scored]}]}
         assert body["logprobs"]
         assert body["return_tokens_as_token_ids"]
@@ -85,7 +97,13 @@ class SglangTeacher(Teacher):
         return {"max_req_input_len": LONGEST}
 
     def generate(
-        self, input_ids, sampling_params, return_logprob, logprob_start_len, token_ids_logprob=()
+        self,
+        input_ids,
+        sampling_params,
+        return_logprob,
+        logprob_start_len,
+        token_ids_logprob=(),
+        top_logprobs_num=0,
     ):
         rows = self.next_logprobs(input_ids)[logprob_start_len:-1]
         first, *tokens = input_ids[logprob_start_len:]
@@ -94,4 +112,10 @@ class SglangTeacher(Teacher):
         details = {"input_token_logprobs": [[None, first, None], *scored]}
         if token_ids_logprob:
             details["input_token_ids_logprobs"] = [None, *named]
+        if top_logprobs_num:
+            top = [
+                [[row[token], token, None] for token in _likeliest(row, top_logprobs_num)]
+                for row in rows
+            ]
+            details["input_top_logprobs"] = [None, *top]
         return {"meta_info": details}

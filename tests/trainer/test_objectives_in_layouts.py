@@ -77,6 +77,25 @@ CASES = {
             "critic": {"optimizer": OPTIMIZER},
         },
     ),
+    "top-k distillation beside rewards, masks and entropy, from a teacher with experts": (
+        "replayed",
+        "distillation/kl",
+        TWO_UPDATES
+        | {
+            "loss": {"entropy_coef": 0.3, "reduction": "sequence_mean"},
+            "distillation": {"teacher": "mixtral", "coef": 0.3, "top_k": 20},
+        },
+    ),
+    "sft with top-k distillation": (
+        "chats",
+        "distillation/kl",
+        ONE_UPDATE
+        | {
+            "loss": {"policy": "sft"},
+            "off_policy_correction": {},
+            "distillation": {"teacher": "qwen2", "top_k": 1},
+        },
+    ),
     "sft": ("chats", "loss", ONE_UPDATE | {"loss": {"policy": "sft"}, "off_policy_correction": {}}),
 }
 LAYOUTS = {"TP 2 x CP 2": {"tensor": 2, "context": 2}, "PP 2 x DP 2": {"pipeline": 2}}
@@ -97,6 +116,12 @@ RUNS = [
         "TP 2 x CP 2",
         True,
     ),
+    (
+        "top-k distillation beside rewards, masks and entropy, from a teacher with experts",
+        "TP 2 x CP 2",
+        True,
+    ),
+    ("sft with top-k distillation", "PP 2 x DP 2", True),
     ("sft", "PP 2 x DP 2", True),
 ]
 
@@ -207,7 +232,7 @@ def test_replayed_routes_match_the_oracle(case, tiny_model, rollout_file, tmp_pa
             "minibatches": 2,
         },
         loss={"kl_coef": 0.5},
-        distillation={"teacher": str(tiny_model(teacher))},
+        distillation={"teacher": str(tiny_model(teacher)), "top_k": 4 if is_selective else None},
     )
     (history,) = check_runs(ranks, config)
     assert all(0.5 < step["routing_mismatch_ratio"] < 1 for step in history.metrics)

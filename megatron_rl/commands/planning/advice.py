@@ -18,6 +18,7 @@ REMEDIES = {
     "data.max_prompt_tokens or train.micro_batch_tokens",
     "reference model": "loss.kl_coef=0 needs no reference model",
     "teacher": "a teacher on a server takes none of the trainer's memory",
+    "teacher's top tokens": "a lower distillation.top_k keeps fewer of the teacher's tokens",
     "embedded engine's weights": "rollout.source=vllm or sglang needs no embedded engine",
 }
 SHORTER_CONTEXT = (

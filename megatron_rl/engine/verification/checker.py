@@ -93,6 +93,7 @@ class GradientChecker:
                 )
         for example in self._examples:
             batch.sequences[example.sample].per_target |= _logprob_columns(example)
+            batch.sequences[example.sample].teacher_top = example.teacher_top
         busy_rules = replace(self._rules, ranks=criteria.busy_replicas)
         self._plan = StepPlan(batch, 1, busy_rules, config.loss.reduction)
         self._limits: dict[str, float] = {}

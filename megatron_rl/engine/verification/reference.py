@@ -14,6 +14,8 @@ from torch import Tensor
 
 from megatron_rl.config import Config, Hook, LossConfig, OffPolicyCorrection
 from megatron_rl.data.sample import Sample
+from megatron_rl.data.top_tokens import TopTokens
+from megatron_rl.engine.verification.reference_top_k import teacher_kl
 from megatron_rl.runtime.hooks import KeywordFunction
 
 
@@ -39,18 +41,26 @@ def score_with_mask(
         the whole vocabulary, the entropy over the whole vocabulary, and the logprob over the ids
         of the mask. For a sample without a mask, the first and the last agree.
     """
+    return _score_distributions(log_distributions(model, sample, temperature), sample)
+
+
+def log_distributions(model: Any, sample: Sample, temperature: float) -> Tensor:
+    """Return a Transformers model's logprobs at each response token, as [tokens, vocabulary]."""
     ids = torch.tensor([*sample.prompt_ids, *sample.response_ids], dtype=torch.int64)
-    prompt_length = len(sample.prompt_ids)
+    logits = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1].double()
+    return (logits / temperature).log_softmax(dim=-1)
+
+
+def _score_distributions(log_p: Tensor, sample: Sample) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what `score_with_mask` does, given the result of `log_distributions`."""
     trainable = torch.tensor(sample.trainable)
-    logits = model(ids[None]).logits[0, prompt_length - 1 : -1].double()
-    log_p = (logits / temperature).log_softmax(dim=-1)
     excluded = torch.zeros_like(log_p, dtype=torch.bool)
     for token, allowed in enumerate(sample.sampling_mask.tolist() if sample.sampling_mask else ()):
         if allowed is not None:
             excluded[token] = True
             excluded[token, allowed] = False
     masked_log_p = log_p.masked_fill(excluded, -math.inf).log_softmax(dim=-1)
-    targets = ids[prompt_length:, None]
+    targets = torch.tensor(sample.response_ids, dtype=torch.int64)[:, None]
     logprobs = log_p.gather(1, targets)[trainable, 0]
     masked_logprobs = masked_log_p.gather(1, targets)[trainable, 0]
     entropy = -(log_p.exp() * log_p).sum(dim=-1)[trainable]
@@ -69,6 +79,7 @@ class Example:
         ref: The logprobs of the KL term's reference model, if there is one.
         teacher: The logprobs of the distillation teacher, if there is one.
         old_full_vocab: The logprobs of the same policy as `old`, but over the whole vocabulary.
+        teacher_top: In top-k distillation, the teacher's likeliest tokens, in place of `teacher`.
     """
 
     sample: Sample
@@ -77,6 +88,7 @@ class Example:
     ref: Tensor | None = None
     teacher: Tensor | None = None
     old_full_vocab: Tensor | None = None
+    teacher_top: TopTokens | None = None
 
 
 @dataclass
@@ -92,6 +104,7 @@ class Outcome:
         entropy: The policy's entropy.
         kl: The estimate of the KL divergence to the reference model, or 0 without one.
         logged: The further values that a user's own loss function has returned, by name.
+        teacher_kl: The KL divergence of top-k distillation, or 0 without it.
     """
 
     loss: Tensor
@@ -102,6 +115,7 @@ class Outcome:
     entropy: Tensor
     kl: Tensor
     logged: dict[str, Tensor]
+    teacher_kl: Tensor
 
 
 def policy_backward(
@@ -207,9 +221,8 @@ def _token_losses(model: Any, example: Example, config: Config) -> Outcome:
     """Run the model on one example, and compute the loss of each of its trainable tokens."""
     sample = example.sample
     settings = config.loss
-    unmasked_logprobs, entropy, logprobs = score_with_mask(
-        model, sample, config.rollout.temperature
-    )
+    log_p = log_distributions(model, sample, config.rollout.temperature)
+    unmasked_logprobs, entropy, logprobs = _score_distributions(log_p, sample)
     old = logprobs.detach() if example.old is None else example.old
     advantages = example.advantages
     if example.teacher is not None:
@@ -242,7 +255,21 @@ def _token_losses(model: Any, example: Example, config: Config) -> Outcome:
     else:
         kl = _kl_estimate(unmasked_logprobs - example.ref, settings)
     loss = weight * policy_loss + settings.kl_coef * kl - settings.entropy_coef * entropy
-    return Outcome(loss, rho, kept, token_masked, clipped, entropy.detach(), kl.detach(), logged)
+    top_k_kl = torch.zeros_like(old)
+    if example.teacher_top is not None:
+        top_k_kl = teacher_kl(example.teacher_top, log_p[torch.tensor(sample.trainable)])
+    loss = loss + config.distillation.coef * top_k_kl
+    return Outcome(
+        loss,
+        rho,
+        kept,
+        token_masked,
+        clipped,
+        entropy.detach(),
+        kl.detach(),
+        logged,
+        top_k_kl.detach(),
+    )
 
 
 def _user_policy_loss(hook: Hook, **tensors: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from megatron_rl.checkpoint.hf import SINGLE_FILE
 from megatron_rl.config import Config, ParallelConfig, RolloutConfig
 from megatron_rl.data.sample import Group, Sample
 from megatron_rl.data.sampling_mask import SamplingMask
+from megatron_rl.data.top_tokens import TopTokens
 from megatron_rl.engine.verification.reference import Example, score_with_mask
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.lora.adapter import Adapter, Lora
@@ -219,7 +221,10 @@ def add_logprobs(
         sample = example.sample
         unmasked, _, masked = score_with_mask(reference, sample, config.rollout.temperature)
         example.ref = with_noise(unmasked, 0.2)
-        example.teacher = with_noise(unmasked, 0.5) if config.distillation.teacher else None
+        if k := config.distillation.top_k:
+            example.teacher_top = _random_top_tokens(sample, k, reference.config.vocab_size)
+        elif config.distillation.teacher:
+            example.teacher = with_noise(unmasked, 0.5)
         if off_policy:
             example.old = with_noise(masked, 0.2)
             example.old_full_vocab = with_noise(unmasked, 0.2)
@@ -227,3 +232,19 @@ def add_logprobs(
             std = 0.2 if number % 2 else 1e-4
             sample.rollout_logprobs = np.zeros(len(sample.response_ids))
             sample.rollout_logprobs[sample.trainable] = with_noise(example.old, std)
+
+
+def _random_top_tokens(sample: Sample, k: int, vocab_size: int) -> TopTokens:
+    """Make up a teacher's k likeliest tokens at each trainable token of a sample.
+
+    Like a real teacher's, they depend only on the tokens before, which samples may share.
+    """
+    tokens = np.concatenate([sample.prompt_ids, sample.response_ids])
+    k = min(k, vocab_size)
+    ids = []
+    probabilities = []
+    for position in len(sample.prompt_ids) + np.flatnonzero(sample.trainable):
+        rng = np.random.default_rng(zlib.crc32(tokens[:position].tobytes()))
+        ids.append(rng.choice(vocab_size, k, replace=False))
+        probabilities.append(rng.dirichlet(np.ones(min(k + 1, vocab_size)))[:k])
+    return TopTokens(np.array(ids, np.int32), np.log(probabilities).astype(np.float32))

@@ -12,10 +12,12 @@ import numpy as np
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.config import ServerConfig
 from megatron_rl.data.sample import common_prefix_length
+from megatron_rl.data.top_tokens import TopTokens
 from megatron_rl.inference.servers.dialects import Sglang, Vllm
 from megatron_rl.inference.servers.http import RequestRefused, Server, ServerError, TransientError
 from megatron_rl.inference.servers.keys import Key
 from megatron_rl.inference.servers.roster import retry_with_backoff
+from megatron_rl.inference.servers.top_tokens import sglang_request, vllm_request
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.event_loop import run_concurrently
 from megatron_rl.runtime.server_keys import server_keys
@@ -139,6 +141,29 @@ class TeacherServer:
                 await self._fail_for_unscored_end_tokens()
             logprobs[position - start] = np.logaddexp.reduce([by_token[id_] for id_ in end_ids])
         return logprobs[positions - start]
+
+    async def top_tokens(self, ids: np.ndarray, positions: np.ndarray, k: int) -> TopTokens:
+        """Return the k tokens that the teacher finds likeliest at the given positions of a sample.
+
+        Args:
+            ids: The token ids of the sample's prompt and response.
+            positions: The indices into `ids` of the tokens to predict, in rising order, from 1 up.
+            k: The number of tokens for each position. It must not exceed the vocabulary's size.
+
+        Raises:
+            ServerError: The server does not answer, or a logprob is missing or not finite.
+            UserError: The server's limit on logprobs is below k.
+        """
+        request = sglang_request if self._is_sglang else vllm_request
+        try:
+            return await self._request(*request(ids.tolist(), positions.tolist(), k))
+        except RequestRefused as error:
+            if "greater than max allowed" not in str(error):
+                raise
+            raise UserError(
+                f"the teacher cannot give {k} logprobs for each token: start it with "
+                f"--max-logprobs {k}, or lower distillation.top_k ({error})"
+            ) from None
 
     async def close(self) -> None:
         """Close the connections to the teacher's server."""

@@ -16,6 +16,8 @@ from megatron.core.transformer.transformer_block import (
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor
 
+from megatron_rl.algorithms.top_k_kl import top_k_kl
+from megatron_rl.data.top_tokens import TopTokens
 from megatron_rl.model.architecture import Architecture
 from megatron_rl.model.distributed.split_parameters import mark_split_parameters
 from megatron_rl.model.kernels import Kernels
@@ -23,8 +25,10 @@ from megatron_rl.model.layers import transformer_engine
 from megatron_rl.model.layers.layer import TorchLayer
 from megatron_rl.model.layers.norms import RMSNorm
 from megatron_rl.model.microbatch import BatchParams, MicroBatch
-from megatron_rl.parallel.logprobs import vocab_parallel_scores
+from megatron_rl.parallel.logprobs import scores_and_shortlist_logprobs
 from megatron_rl.parallel.sharding import mark_sequence_parallel_sum
+from megatron_rl.parallel.shortlist import Shortlist
+from megatron_rl.parallel.top_k import vocab_parallel_top_k
 from megatron_rl.parallel.world import local_device
 
 
@@ -37,6 +41,8 @@ class TargetScores(NamedTuple):
     """The logprobs, normalised over the ids that the sampling mask allows if there is one."""
     with_ends_merged: Tensor
     """`with_ends_merged` is `logprobs`, detached, with all end tokens counted as one token."""
+    teacher_kl: Tensor | None = None
+    """`teacher_kl` is the loss term of top-k distillation, if a teacher's tokens were given."""
 
 
 class TreeGPTModel(GPTModel):
@@ -85,25 +91,47 @@ class TreeGPTModel(GPTModel):
         batch.rotations = None  # otherwise a step would keep the tables of all its micro-batches
         return hidden
 
-    def scores(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> TargetScores:
+    def scores(
+        self,
+        hidden: Tensor,
+        batch: MicroBatch,
+        temperature: float,
+        teacher: TopTokens | None = None,
+    ) -> TargetScores:
         """Return the logprob and the entropy of each target token that this rank owns.
 
         Args:
             hidden: The last stage's output, [sequence shard, 1, hidden].
             batch: The micro-batch that gave `hidden`.
             temperature: The sampling temperature, by which the logits are divided.
+            teacher: A teacher's likeliest tokens at each of `batch.scored_positions`.
         """
-        tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        weight = self._output_weight()
         rows = self._scored_rows(hidden, batch)
         in_place = self.config.gradient_accumulation_fusion
-        scores = vocab_parallel_scores(
-            rows, weight, batch.targets, self.real_vocab_size, temperature, in_place
+        shortlist = None if teacher is None else Shortlist(teacher.ids, self.real_vocab_size)
+        scores, outcomes = scores_and_shortlist_logprobs(
+            rows, weight, batch.targets, shortlist, self.real_vocab_size, temperature, in_place
         )
         merged = scores.logprobs.detach()
         if len(batch.ends):
             merged = merged.index_copy(0, batch.ends, merged[batch.end_alternatives].logsumexp(1))
-        return TargetScores(*(column[batch.owned] for column in (*scores, merged)))
+        columns = [*scores, merged]
+        if teacher is not None and outcomes is not None:
+            columns.append(top_k_kl(teacher.logprobs, outcomes)[batch.targets.row])
+        return TargetScores(*(column[batch.owned] for column in columns))
+
+    def top_tokens(
+        self, hidden: Tensor, batch: MicroBatch, k: int, temperature: float
+    ) -> TopTokens:
+        """Return the k likeliest next tokens at each of `batch.scored_positions`.
+
+        The other arguments are those of `scores`. Every tensor-parallel rank gets the same result.
+        """
+        rows = self._scored_rows(hidden, batch)
+        return vocab_parallel_top_k(
+            rows, self._output_weight(), k, self.real_vocab_size, temperature
+        )
 
     def values(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """Return the critic's value for each target that this rank owns, in float32.
@@ -114,6 +142,10 @@ class TreeGPTModel(GPTModel):
         head = self.output_layer
         values = F.linear(hidden.float(), head.weight.float(), head.bias.float())
         return self._scored_rows(values, batch)[batch.targets.row[batch.owned], 0]
+
+    def _output_weight(self) -> Tensor:
+        tied = self.share_embeddings_and_output_weights
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
 
     def _embed(self, batch: MicroBatch) -> Tensor:
         hidden = self.embedding(batch.tokens[None], None)

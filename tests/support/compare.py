@@ -20,6 +20,9 @@ EXACT_METRICS = {
     "skipped_updates",
     "missing_rollout_logprobs",
 }
+# A margin is a difference of four sums of logprobs. Each is about 40, where float32's numbers are
+# 4e-6 apart, so the margin's error does not shrink with the margin.
+ABSOLUTE_ERRORS = {"dpo/margin": 4e-6}
 # Metrics whose names start with one of these measure cost, so layout or packing may change them.
 COST_METRIC_PREFIXES = ("time_", "tokens_", "tflops", "computed_tokens", "backward_tokens")
 
@@ -55,7 +58,7 @@ def assert_matches_oracle(history, config):
     for step, expected_step in zip(history.metrics, expected.metrics, strict=True):
         for name, value in expected_step.items():
             if name not in EXACT_METRICS and value is not None:
-                value = pytest.approx(value, rel=TOLERANCE, abs=1e-6)
+                value = pytest.approx(value, rel=TOLERANCE, abs=ABSOLUTE_ERRORS.get(name, 1e-6))
             assert step[name] == value, f"{name} at step {expected_step['step']}"
     assert_tensors_match(history.weights, expected.weights, "weights")
 

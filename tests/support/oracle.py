@@ -14,6 +14,7 @@ import torch
 
 from megatron_rl.checkpoint.peft import initial_adapter
 from megatron_rl.config import Config
+from megatron_rl.data.sample import Sample
 from megatron_rl.engine.verification.reference import (
     Example,
     policy_backward,
@@ -56,7 +57,7 @@ def expected_history(config):
 @functools.cache
 def _cached_history(config_json):
     config = Config.model_validate(json.loads(config_json) | {"output_dir": "unused"})
-    return _Oracle(config).run()
+    return (_PreferenceOracle if config.loss.policy == "dpo" else _Oracle)(config).run()
 
 
 class _Critic(torch.nn.Module):
@@ -147,7 +148,7 @@ class _Oracle:
 
     def run(self):
         """Train on one pass over the rollout file, or for `train.steps`, and return the history."""
-        groups = read_groups(self.config.rollout.path)
+        groups = self._read_groups()
         size = self.config.rollout.groups_per_step
         starts = range(0, len(groups), size)[: self.config.train.steps]
         for step, start in enumerate(starts, 1):
@@ -156,6 +157,9 @@ class _Oracle:
         if self.architecture.tied:
             del self.history.weights["lm_head.weight"]
         return self.history
+
+    def _read_groups(self):
+        return read_groups(self.config.rollout.path)
 
     def _step(self, step, groups):
         episodes = [episode for group in groups for episode in group]
@@ -266,6 +270,52 @@ class _Oracle:
             with replay:
                 old_unmasked = logprobs_with_merged_end_tokens(self.policy, sample, temperature)
         return Example(sample, _float64(turn.advantages), old, reference, teacher, old_unmasked)
+
+
+class _PreferenceOracle(_Oracle):
+    """A DPO run on a file of token ids. It uses neither the trainer's DPO nor that of `verify`."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.reference = copy.deepcopy(self.policy)
+
+    def _read_groups(self):
+        rows = map(json.loads, Path(self.config.rollout.path).read_text().splitlines())
+        return [
+            [Sample(row["prompt_ids"], row[side]) for side in ("chosen_ids", "rejected_ids")]
+            for row in rows
+        ]
+
+    def _step(self, step, pairs):
+        losses = []
+        norms = []
+        step_margins = []
+        for indices in np.array_split(np.arange(len(pairs)), self.config.train.minibatches):
+            margins = torch.stack([self._margin(*pairs[index]) for index in indices])
+            loss = -torch.sigmoid(self.config.loss.dpo_beta * margins).log().mean()
+            self.policy.zero_grad()
+            loss.backward()
+            losses.append(loss.item())
+            norms.append(self.policy_optimizer.step())
+            step_margins += margins.tolist()
+        return {
+            "step": step,
+            "loss": np.mean(losses),
+            "grad_norm": np.mean(norms),
+            "dpo/margin": np.mean(step_margins),
+            "dpo/accuracy": np.mean(np.array(step_margins) > 0),
+            "kept_tokens": sum(len(sample.response_ids) for pair in pairs for sample in pair),
+        }
+
+    def _margin(self, chosen, rejected):
+        def logprob(model, sample):
+            return score(model, sample, self.config.rollout.temperature)[0].sum()
+
+        with torch.no_grad():
+            ref_chosen = logprob(self.reference, chosen)
+            ref_rejected = logprob(self.reference, rejected)
+        chosen_gain = logprob(self.policy, chosen) - ref_chosen
+        return chosen_gain - (logprob(self.policy, rejected) - ref_rejected)
 
 
 def _split_into_updates(groups, count):

@@ -1,6 +1,6 @@
 """Time training steps of this project and of TRL on given rollouts, and check that they agree.
 
-`step.py`, `sft.py` and `masks.py` share this code. Its `options` are their parsed command lines.
+`step.py`, `sft.py`, `dpo.py` and `masks.py` share it. `options` are their parsed command lines.
 """
 
 import json
@@ -17,7 +17,7 @@ import numpy as np
 LEARNING_RATE = 1e-6
 
 Rows = list[dict[str, Any]]
-"""`Rows` are the lines of a rollout file, or of a file of SFT conversations."""
+"""`Rows` are the lines of a rollout file, or of a file of SFT conversations or preference pairs."""
 
 
 def time_megatron_rl(
@@ -56,7 +56,7 @@ def time_megatron_rl(
         },
         "loss": {"policy": policy},
         # TRL adds another epsilon to the standard deviation, so neither side divides by it.
-        "advantage": {} if policy == "sft" else {"normalize_std": False},
+        "advantage": {} if policy in ("sft", "dpo") else {"normalize_std": False},
         "optimizer": {"lr": LEARNING_RATE},
         "train": {
             "steps": options.repeats + 1,
@@ -84,7 +84,7 @@ def time_megatron_rl(
 def trl_settings(
     folder: Path, options: Namespace, step_rows: int, micro_batch: int
 ) -> dict[str, Any]:
-    """Return the arguments that TRL's `GRPOConfig` and `SFTConfig` both get.
+    """Return the arguments that TRL's `GRPOConfig`, `SFTConfig` and `DPOConfig` all get.
 
     Args:
         folder: The trainer's output folder.

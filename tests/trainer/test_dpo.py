@@ -1,0 +1,199 @@
+"""DPO matches the float64 oracle in every layout, and matches TRL's `DPOTrainer`."""
+
+import math
+from unittest import mock
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import trl
+
+import megatron_rl
+from megatron_rl.model.distributed.gpt import TreeGPTModel
+from tests.support import models, rollouts
+from tests.support.compare import (
+    UPDATE_TOLERANCE,
+    assert_tensors_match,
+    check_runs,
+)
+from tests.support.ranks import reuses_ranks, run_ranks
+from tests.support.runs import (
+    file_config,
+    merge,
+    read_metrics,
+    read_model_weights,
+    read_weights,
+    train_all,
+)
+
+# At this budget, some pairs of `pair_file` share a micro-batch and others are split.
+SPLITTING_BUDGET = 28
+LORA = {"lora": {"rank": 4}}
+
+
+@pytest.fixture(scope="module")
+def pair_file(tmp_path_factory):
+    """Return a file of 12 pairs of token ids, in which every third pair has the same prompt."""
+    rng = np.random.default_rng(0)
+
+    def ids(most):
+        return rng.integers(5, models.VOCAB, rng.integers(1, most + 1)).tolist()
+
+    common_prompt = ids(12)
+    rows = [
+        {
+            "prompt_ids": ids(24) if number % 3 else common_prompt,
+            "chosen_ids": ids(14),
+            "rejected_ids": ids(14),
+        }
+        for number in range(12)
+    ]
+    rows[1]["rejected_ids"] = rows[1]["chosen_ids"] + [7, 8]
+    rows[2]["rejected_ids"] = [rows[2]["chosen_ids"][0], 9]
+    return rollouts.write(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)
+
+
+def dpo_config(model, pairs, folder, /, **changes):
+    """Return the config of a DPO run with two steps of six pairs, and two updates in each."""
+    settings = {
+        "loss": {"policy": "dpo", "dpo_beta": 0.5},
+        "rollout": {"groups_per_step": 6},
+        "off_policy_correction": {},
+        "train": {"minibatches": 2, "micro_batch_tokens": SPLITTING_BUDGET},
+    }
+    return file_config(model, pairs, folder, **merge(settings, changes))
+
+
+# Each case is a model, the number of ranks, and the settings.
+CASES = {
+    "one micro-batch": ("llama", 1, {"train": {"micro_batch_tokens": 1000}}),
+    "every pair split": ("llama", 1, {"train": {"micro_batch_tokens": 1, "share_prefixes": False}}),
+    "TP 2 with SP x CP 2": ("llama", 4, {"parallel": {"tensor": 2, "context": 2}}),
+    "PP 2 x DP 2": ("llama", 4, {"parallel": {"pipeline": 2}}),
+    "LoRA, TP 2 x DP 2": ("llama", 4, {"parallel": {"tensor": 2}, "model": LORA}),
+    "more replicas than pairs": ("llama", 4, {}),
+    "PP 2 x VPP 2 x EP 2": (
+        "qwen3_moe_normed",
+        4,
+        {"parallel": {"pipeline": 2, "virtual_pipeline": 2, "expert": 2}},
+    ),
+    "recurrent layers, CP 2": ("qwen3_5", 2, {"parallel": {"context": 2}}),
+}
+SLOW_CASES = list(CASES)[-3:]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW_CASES)) for case in CASES],
+)
+def test_dpo_matches_the_oracle(case, tiny_model, pair_file, tmp_path):
+    design, ranks, changes = CASES[case]
+    config = dpo_config(tiny_model(design), pair_file, tmp_path, **changes)
+    (history,) = check_runs(ranks, config)
+    assert history.layout["sequence_parallel"] == (config.parallel.tensor > 1)
+    assert all(abs(step["dpo/margin"]) > 1e-3 for step in history.metrics)
+
+
+@reuses_ranks
+def _sizes_of_forward_passes(config):
+    """Train, and return the positions of each forward pass and whether it had a gradient."""
+    passes = []
+    forward = TreeGPTModel.forward
+
+    def counting(model, batch):
+        passes.append((batch.size, torch.is_grad_enabled()))
+        return forward(model, batch)
+
+    with mock.patch.object(TreeGPTModel, "forward", counting):
+        megatron_rl.train(config)
+    return passes
+
+
+def test_a_prompt_is_computed_once_and_only_a_split_pair_costs_another_pass(tiny_model, tmp_path):
+    rows = [
+        {"prompt_ids": [5] * 20, "chosen_ids": [6] * 5, "rejected_ids": [7] * 4},
+        {"prompt_ids": [8] * 20, "chosen_ids": [9] * 9, "rejected_ids": [10] * 11},
+    ]
+    pairs = rollouts.write(tmp_path / "pairs.jsonl", rows)
+    config = dpo_config(tiny_model(), pairs, tmp_path, train={"micro_batch_tokens": 32})
+    (passes,) = run_ranks(1, _sizes_of_forward_passes, config)
+    # A response's last token is only a target, so it takes no position.
+    whole_pair = 20 + 4 + 3
+    longer = 20 + 10
+    shorter = 20 + 8
+    reference = [(whole_pair, False), (longer, False), (shorter, False)]
+    first_update = [(whole_pair, True)]
+    second_update = [(shorter, False), (longer, True), (shorter, True)]
+    assert passes == reference + first_update + second_update
+
+
+@pytest.mark.parametrize("model", [{}, LORA], ids=["full", "lora"])
+def test_a_resumed_run_keeps_the_starting_model_as_its_reference(
+    model, tiny_model, pair_file, tmp_path
+):
+    def config(name, steps):
+        changes = {"model": model, "train": {"steps": steps}, "checkpoint": {"every": 1}}
+        return dpo_config(tiny_model(), pair_file, tmp_path / name, **changes)
+
+    run_ranks(1, train_all, [config("whole", 2), config("resumed", 1), config("resumed", 2)])
+    whole, resumed = (read_metrics(tmp_path / name)[-1] for name in ("whole", "resumed"))
+    for name in ("step", "loss", "grad_norm", "dpo/margin", "dpo/accuracy"):
+        assert resumed[name] == whole[name]
+    assert_tensors_match(
+        read_weights(tmp_path / "resumed"), read_weights(tmp_path / "whole"), "weights", 0
+    )
+
+
+def test_losses_metrics_and_weights_are_those_of_trls_dpo_trainer(tiny_model, tmp_path):
+    rows = [
+        {"prompt": f"Is {number} odd?", "chosen": f" It is {number % 2}.", "rejected": " No idea"}
+        for number in (3, 14, 159, 2)
+    ]
+    beta = 0.3
+    arguments = trl.DPOConfig(
+        output_dir=tmp_path / "trl",
+        # TRL turns off only dropout modules, and attention's dropout is not one.
+        model_init_kwargs={"dtype": "float32", "attention_dropout": 0.0},
+        beta=beta,
+        use_cpu=True,
+        bf16=False,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        max_steps=3,
+        learning_rate=3e-3,
+        lr_scheduler_type="constant",
+        adam_epsilon=1e-2,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = trl.DPOTrainer(
+        str(tiny_model()), args=arguments, train_dataset=datasets.Dataset.from_list(rows)
+    )
+    trainer.train()
+    trainer.model.save_pretrained(tmp_path / "trl" / "hf")
+
+    config = {
+        "output_dir": tmp_path / "ours",
+        "model": {"path": tiny_model()},
+        "data": {"path": rollouts.write(tmp_path / "pairs.jsonl", rows)},
+        "loss": {"policy": "dpo", "dpo_beta": beta},
+        "optimizer": {"lr": 3e-3, "eps": 1e-2, "betas": [0.9, 0.999], "weight_decay": 0},
+        "train": {"steps": 3},
+        "checkpoint": {"every": 0},
+    }
+    (steps,) = run_ranks(1, megatron_rl.train, config)
+
+    assert steps[0]["loss"] == pytest.approx(math.log(2))
+    for step, log in zip(steps, trainer.state.log_history[:-1], strict=True):
+        assert step["loss"] == pytest.approx(log["loss"], rel=1e-5)
+        assert step["grad_norm"] == pytest.approx(log["grad_norm"], rel=1e-5)
+        assert beta * step["dpo/margin"] == pytest.approx(log["rewards/margins"], rel=1e-5)
+        assert step["dpo/accuracy"] == log["rewards/accuracies"]
+    start = read_model_weights(tiny_model())
+    ours, theirs = (
+        {name: weight - start[name] for name, weight in read_weights(tmp_path / run).items()}
+        for run in ("ours", "trl")
+    )
+    assert_tensors_match(ours, theirs, "change of the weights", UPDATE_TOLERANCE)

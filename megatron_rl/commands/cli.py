@@ -292,7 +292,10 @@ def report(
         typer.Option(help="The file to write. By default it is in the first run's folder."),
     ] = None,
 ) -> None:
-    """Write an HTML page with a run's curves, timings, masked tokens and sample conversations."""
+    """Write an HTML page with a run's curves, timings, masked tokens and sample conversations.
+
+    For several runs, the page opens with the settings that differ and each run's best results.
+    """
     from megatron_rl.monitor.report import write_report
 
     print(f"wrote {write_report(*run_dirs, output=output)}")

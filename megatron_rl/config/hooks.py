@@ -34,7 +34,7 @@ _SECRET_NAME = re.compile(
     r"|(access|api|auth|bearer|hf)[_-]token)$",
     re.IGNORECASE,
 )
-_HIDDEN = "<hidden>"
+HIDDEN = "<hidden>"
 # These options of a reward are settings for the trainer, and are not passed to the function.
 _REWARD_SETTINGS = ("weight", "per_group")
 # A function from one of these modules is a built-in reward, and is known by its short name.
@@ -62,7 +62,7 @@ class Hook(Section):
         """
         if _contains_hidden_value(self.options):
             raise UserError(
-                f"the {kind} {self.name} has an option that is `{_HIDDEN}`, since a run does not "
+                f"the {kind} {self.name} has an option that is `{HIDDEN}`, since a run does not "
                 "save credentials: give its value again, or use the config that the run began with"
             )
         return HookSpec(kind, self.name, self.options, self.given)
@@ -227,7 +227,7 @@ def _contains_hidden_value(value: Any) -> bool:
         return any(map(_contains_hidden_value, value.values()))
     if type(value) is list:
         return any(map(_contains_hidden_value, value))
-    return isinstance(value, str) and value == _HIDDEN
+    return isinstance(value, str) and value == HIDDEN
 
 
 def _safe_to_save(value: Any) -> Any:
@@ -237,7 +237,7 @@ def _safe_to_save(value: Any) -> Any:
     """
     if type(value) is dict:
         return {
-            str(_safe_to_save(key)): _HIDDEN if _is_secret(key, item) else _safe_to_save(item)
+            str(_safe_to_save(key)): HIDDEN if _is_secret(key, item) else _safe_to_save(item)
             for key, item in value.items()
         }
     if type(value) in (list, tuple, set):

@@ -30,21 +30,28 @@ def settings_of(config: Config) -> dict[str, Any]:
     return inherited | settings
 
 
-def flatten_settings(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Turn nested settings into dotted keys, such as `train.steps`.
-
-    Lists and hooks become digests, because their options and URLs may hold API keys.
-    """
+def dotted_settings(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested settings into dotted keys, such as `train.steps`."""
     settings: dict[str, Any] = {}
     for name, value in section.items():
         is_task = prefix == "tasks."  # A task may have the name of a setting, such as `agent`.
         if isinstance(value, dict) and (is_task or name not in _SINGLE_SETTINGS):
-            settings |= flatten_settings(value, f"{prefix}{name}.")
-        elif isinstance(value, dict | list):
-            text = json.dumps(value, sort_keys=True)
-            settings[prefix + name] = _DIGEST + hashlib.sha256(text.encode()).hexdigest()[:16]
+            settings |= dotted_settings(value, f"{prefix}{name}.")
         else:
             settings[prefix + name] = value
+    return settings
+
+
+def flatten_settings(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn nested settings into dotted keys, with digests in the place of lists and hooks.
+
+    The options and URLs in those may hold API keys.
+    """
+    settings = dotted_settings(section)
+    for key, value in settings.items():
+        if isinstance(value, dict | list):
+            text = json.dumps(value, sort_keys=True)
+            settings[key] = _DIGEST + hashlib.sha256(text.encode()).hexdigest()[:16]
     return settings
 
 

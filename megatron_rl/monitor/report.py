@@ -1,6 +1,5 @@
 """The HTML report of `megatron-rl report`: one file, with no script and nothing to download."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +9,13 @@ import numpy as np
 
 from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.checkpoint.atomic import replace_file
-from megatron_rl.config import Config, load_config
-from megatron_rl.monitor import charts, curves
+from megatron_rl.config.hooks import Hook
+from megatron_rl.config.loading import read_config, validate_saved_config
+from megatron_rl.config.redaction import redacted_text
+from megatron_rl.config.top_level import TopLevel
+from megatron_rl.monitor import charts, comparison, curves
+from megatron_rl.monitor.axes import format_number
+from megatron_rl.monitor.best import lower_is_better
 from megatron_rl.monitor.conversations import FATES, fate_label, read_traces, token_style
 from megatron_rl.monitor.record import read_metrics, saved_config
 from megatron_rl.runtime.errors import UserError
@@ -33,7 +37,9 @@ class _RunSummary(NamedTuple):
     """Everything that the report shows of one run."""
 
     name: str
-    config: Config
+    config: TopLevel
+    config_file: dict[str, Any]
+    description: str
     rows: list[dict[str, Any]]
     times: list[tuple[str, float, float]]
     funnel: list[tuple[str, int, int]]
@@ -43,6 +49,8 @@ class _RunSummary(NamedTuple):
 
 def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
     """Write an HTML report of one run, or a comparison of several runs on the same axes.
+
+    A comparison opens with a table of the settings that differ, and of each run's results.
 
     Args:
         run_dirs: The `output_dir` of each run. A run may still be in progress.
@@ -68,12 +76,16 @@ def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["token_style"] = token_style
+    environment.filters["number"] = format_number
+    environment.tests["better_when_lower"] = lower_is_better
+    configs = [run.config for run in runs]
     template = Path(__file__).with_name("report.html.jinja").read_text("utf-8")
     page = environment.from_string(template).render(
         runs=runs,
         sections=curves.sections({run.name: run.rows for run in runs}),
-        width=charts.WIDTH,
-        height=charts.HEIGHT,
+        settings=comparison.differing_settings(configs, [run.config_file for run in runs]),
+        results=comparison.results(configs, [run.rows for run in runs]),
+        max_points=charts.MAX_POINTS,
     )
     output = output or run_dirs[0] / ("report.html" if len(runs) == 1 else "comparison.html")
     replace_file(output, page)
@@ -81,35 +93,79 @@ def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
 
 
 def _run_names(folders: Sequence[Path]) -> list[str]:
-    """Name each run by its path below the deepest folder that contains all the runs."""
-    root = os.path.commonpath([folder.parent for folder in folders])
-    return [str(folder.relative_to(root)) for folder in folders]
+    """Name each run by the shortest end of its path that no other run's path has."""
+    names = []
+    for folder in folders:
+        others = [other.parts for other in folders if other != folder]
+        length = 1
+        while any(parts[-length:] == folder.parts[-length:] for parts in others):
+            length += 1
+        names.append(str(Path(*folder.parts[-length:])))
+    return names
 
 
 def _read_run(folder: Path, name: str, max_tokens: int) -> _RunSummary:
     if not (folder / "metrics.jsonl").is_file():
         raise UserError(f"{folder} is not a run's folder: it has no metrics.jsonl")
     rows = read_metrics(folder)
-    config = load_config(saved_config(folder) or folder / "config.yaml")
+    config_path = saved_config(folder) or folder / "config.yaml"
+    config_file = read_config(config_path)
+    config = validate_saved_config(config_file, str(config_path))
     last_step = rows[-1]["step"] if rows else 0
     traces = list(read_traces(folder / "traces", last_step, max_tokens))
-    histogram = _ratio_histogram(traces, config)
-    return _RunSummary(name, config, rows, _step_times(rows), _funnel(rows), traces, histogram)
+    return _RunSummary(
+        name=name,
+        config=config,
+        config_file=config_file,
+        description=_describe(config, rows),
+        rows=rows,
+        times=_step_times(rows),
+        funnel=_funnel(rows),
+        traces=traces,
+        histogram=_ratio_histogram(traces, config),
+    )
+
+
+def _describe(config: TopLevel, rows: list[dict[str, Any]]) -> str:
+    """Return the line under a run's name, with its model, its algorithm and its length."""
+    parts = [redacted_text("model.path", config.model.path)]
+    # A user's own loop has no data in its config, and computes the advantages itself.
+    has_data = config.tasks or config.data.path or config.rollout.path or config.rollout.has_tools
+    if has_data and not config.loss.is_supervised:
+        parts.append(f"{_name_of(config.advantage.estimator)} advantages")
+    parts.append(f"{_name_of(config.loss.policy)} loss")
+    parts.append("1 step" if len(rows) == 1 else f"{len(rows):,} steps")
+    return " · ".join(parts)
+
+
+def _name_of(choice: str | Hook) -> str:
+    """Return the name of a built-in or of a user's function, whose options may hold credentials."""
+    return choice.name if isinstance(choice, Hook) else choice
 
 
 def _step_times(rows: list[dict[str, Any]]) -> list[tuple[str, float, float]]:
-    """Return the name of each part of a step, its mean seconds, and its share of the step."""
+    """Return the name of each part of a step, its mean seconds, and its share of the step.
+
+    The list is empty if fewer than two parts were timed, since there is then nothing to compare.
+    """
     mean_seconds = {
-        part: sum(row.get(name, 0) for row in rows) / len(rows)
+        part: sum(row.get(name) or 0 for row in rows) / len(rows)
         for part, name in (_STEP_PARTS | _OVERLAPPING_PARTS).items()
         if any(name in row for row in rows)
     }
+    if len(mean_seconds) < 2:
+        return []
     step_seconds = sum(mean_seconds.get(part, 0) for part in _STEP_PARTS)
     return [(part, mean, mean / (step_seconds or 1)) for part, mean in mean_seconds.items()]
 
 
 def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
-    """Return each stage from sampling to the loss, the tokens that it removed, and those left."""
+    """Return each stage from sampling to the loss, the tokens that it removed, and those left.
+
+    The list is empty if the run did not count its sampled tokens, as a user's own loop does not.
+    """
+    if not any("tokens/sampled" in row for row in rows):
+        return []
 
     def total(name: str) -> int:
         return sum(row.get(name, 0) for row in rows)
@@ -136,7 +192,7 @@ def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
     return [*stages, ("kept", 0, total("kept_tokens"))]
 
 
-def _ratio_histogram(traces: list[dict[str, Any]], config: Config) -> charts.Histogram | None:
+def _ratio_histogram(traces: list[dict[str, Any]], config: TopLevel) -> charts.Histogram | None:
     """Add up the traces' histograms of importance ratios. Return None if no trace has one."""
     counts = [trace["histogram"] for trace in traces if trace["histogram"]]
     correction = config.off_policy_correction

@@ -1,16 +1,15 @@
 """What the report shows of episodes: their turns and branches, long responses, and several runs."""
 
 import json
-import os
 import shutil
 
 import pytest
 
 import megatron_rl
-from megatron_rl.monitor import curves
 from megatron_rl.monitor.conversations import read_traces
 from megatron_rl.monitor.report import write_report
 from tests.support import models
+from tests.support.reports import browser_page
 from tests.support.rollouts import write
 from tests.support.runs import file_config, saved_rows
 
@@ -98,43 +97,12 @@ def test_saved_rollouts_hold_their_text(run):
     assert "".join(row["prompt"] + row["response"] for row in rows[:2]) == f"{LEFT}left</s>"
 
 
-def test_each_reward_function_eval_set_and_exit_status_is_plotted_and_runs_share_axes():
-    held_out = {"eval/aime/reward_mean": 0.5, "eval/aime/pass@1": 0.5, "eval/aime/pass@2": 0.75}
-    initial = {name.replace("aime/", "aime/initial_"): 0.25 for name in held_out}
-    first = {"step": 1, "reward/judge": 2, "eval/reward/reward_mean": 1, "exit_status/Timeout": 3}
-    rows = [first | initial, {"step": 2, "reward/judge": 4} | held_out]
-
-    def charts_of(**runs):
-        return {
-            chart.title: chart for section in curves.sections(runs).values() for chart in section
-        }
-
-    alone = charts_of(a=rows)
-    assert {title: (chart.steps, chart.values) for title, chart in alone.items()} == {
-        "Reward: judge": ((1, 2), (2, 4)),
-        "Held-out reward: aime": ((0, 2), (0.25, 0.5)),
-        "Held-out pass@k: aime": ((0, 2), (0.25, 0.75)),
-        "Exit statuses": ((1, 2), (0, 3)),
-    }
-    totals = {"step": 1, "eval/reward_mean": 0, "eval/pass@1": 0, "eval/passkey/prompts": 500}
-    assert list(charts_of(a=[totals])) == ["Held-out reward"]
-    both = charts_of(other=[{"step": 9, "reward/judge": -1}], a=rows)
-    assert (both["Reward: judge"].steps, both["Reward: judge"].values) == ((1, 9), (-1, 4))
-    assert [(line.label, line.colour) for line in both["Held-out reward: aime"].lines] == [("a", 1)]
-
-
 @pytest.mark.slow
 def test_a_comparison_of_two_runs_renders_in_a_narrow_browser(run, tmp_path):
-    from playwright.sync_api import sync_playwright
-
     folders = [shutil.copytree(run.output_dir, tmp_path / name / "run") for name in "ab"]
     (step,) = map(json.loads, (folders[1] / "metrics.jsonl").read_text().splitlines())
     write(folders[1] / "metrics.jsonl", [step, step | {"step": 2, "reward_mean": 9}])
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), chromium_sandbox=os.geteuid() != 0
-        )
-        page = browser.new_page(offline=True, viewport={"width": 400, "height": 800})
+    with browser_page(width=400) as page:
         page.goto(write_report(*folders).as_uri())
 
         reward = page.locator("figure").first

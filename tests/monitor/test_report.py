@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import shutil
 from collections import Counter
@@ -13,12 +12,13 @@ import torch
 import megatron_rl
 from megatron_rl.engine.verification.reference import score
 from megatron_rl.engine.verification.reference_model import load_reference
+from megatron_rl.monitor import curves
 from megatron_rl.monitor.report import write_report
 from tests.support.ranks import run_ranks
+from tests.support.reports import HOSTILE, browser_page
 from tests.support.rollouts import TEMPERATURE, write
 from tests.support.runs import TOKEN_MASK, file_config, read_metrics
 
-HOSTILE = '"><img src=x onerror="document.title=1"><script>document.title=1</script>'
 CORRECTIONS = TOKEN_MASK | {
     "outlier_token_is_threshold_high": 1.45,
     "sequence_mask_metric": "geometric",
@@ -113,6 +113,10 @@ def test_a_trace_holds_the_right_logprob_and_advantage_of_each_token(run, tiny_m
                 )
 
 
+def test_no_built_in_metric_is_taken_for_a_users_metric(run):
+    assert "Your metrics" not in curves.sections({"run": read_metrics(run)})
+
+
 def test_a_long_run_in_progress_gives_a_small_report(run, tmp_path):
     shutil.copy(run / "config.yaml", tmp_path)
     (tmp_path / "traces").mkdir()
@@ -144,15 +148,7 @@ def test_a_folder_needs_a_metrics_file_but_no_finished_step(run, tmp_path):
 
 @pytest.mark.slow
 def test_in_a_browser_the_report_shows_the_right_numbers_and_runs_no_quoted_html(run):
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium")
-    assert chromium, "install Chromium: apt-get install chromium"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=chromium, chromium_sandbox=os.geteuid() != 0
-        )
-        page = browser.new_page(offline=True)
+    with browser_page() as page:
         requests = []
         page.on("request", lambda request: requests.append(request.url))
         url = write_report(run).as_uri()

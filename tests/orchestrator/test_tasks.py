@@ -112,6 +112,7 @@ def test_each_task_is_evaluated_with_its_own_rewards_and_plotted(mix):
     assert {json.loads(line)["set"] for line in lines} == {"words", "chats/easy", "chats/hard"}
 
     sections = curves.sections({"mix": history.metrics})
+    assert "Your metrics" not in sections
     steps = {chart.title: chart.steps for section in sections.values() for chart in section}
     assert steps["Held-out reward: chats/easy"] == steps["Held-out reward: words"] == (0, STEPS)
     assert steps["Reward of chats"] == steps["Reward of words"] == (1, STEPS)

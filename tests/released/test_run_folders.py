@@ -154,3 +154,4 @@ def test_the_report_of_a_released_run_shows_its_metrics_and_prompts(folder):
     for name in {"grad_norm", "critic/loss"} & last_step.keys():
         assert f"{last_step[name]:.3g}" in page
     assert "qqq" in page
+    assert "Your metrics" not in page

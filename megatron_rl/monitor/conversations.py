@@ -15,6 +15,8 @@ import numpy as np
 
 from megatron_rl.algorithms.losses import MAX_LOG_RATIO
 from megatron_rl.batching.trace import FORMAT_VERSION, most_informative_first
+from megatron_rl.config.objective import LossConfig
+from megatron_rl.monitor.axes import format_number
 from megatron_rl.runtime.errors import UserError
 
 Json = dict[str, Any]
@@ -76,6 +78,15 @@ def fate_label(fate: str) -> str:
     A `fate` that is not in `FATES` is the name of one of the run's filters.
     """
     return FATES.get(fate, f"filter {fate}")
+
+
+def episode_label(first_turn: Json, loss: LossConfig) -> str:
+    """Return the words beside an episode: its reward, or its role in supervised data."""
+    if loss.compares_pairs:
+        return "chosen" if first_turn["trajectory"] == 1 else "rejected"
+    if first_turn["reward"] is not None:
+        return f"reward {format_number(first_turn['reward'])}"
+    return "example" if loss.is_supervised else "unscored"
 
 
 def token_style(token: Json) -> tuple[str, str]:

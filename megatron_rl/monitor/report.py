@@ -16,7 +16,13 @@ from megatron_rl.config.top_level import TopLevel
 from megatron_rl.monitor import charts, comparison, curves
 from megatron_rl.monitor.axes import format_number
 from megatron_rl.monitor.best import lower_is_better
-from megatron_rl.monitor.conversations import FATES, fate_label, read_traces, token_style
+from megatron_rl.monitor.conversations import (
+    FATES,
+    episode_label,
+    fate_label,
+    read_traces,
+    token_style,
+)
 from megatron_rl.monitor.record import read_metrics, saved_config
 from megatron_rl.runtime.errors import UserError
 
@@ -76,6 +82,7 @@ def write_report(*run_dirs: Path, output: Path | None = None) -> Path:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["token_style"] = token_style
+    environment.filters["episode_label"] = episode_label
     environment.filters["number"] = format_number
     environment.tests["better_when_lower"] = lower_is_better
     configs = [run.config for run in runs]

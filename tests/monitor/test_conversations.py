@@ -1,6 +1,7 @@
 """What the report shows of episodes: their turns and branches, long responses, and several runs."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -95,6 +96,16 @@ def test_the_best_and_the_worst_episode_are_the_last_to_be_left_out(run):
 def test_saved_rollouts_hold_their_text(run):
     rows = [row for row in saved_rows(run, 1) if row["trajectory_id"] == "tree"]
     assert "".join(row["prompt"] + row["response"] for row in rows[:2]) == f"{LEFT}left</s>"
+
+
+def test_the_responses_of_a_preference_pair_are_shown_as_chosen_and_rejected(run, tmp_path):
+    pairs = write(tmp_path / "pairs.jsonl", [{"prompt": "Q", "chosen": "y", "rejected": "n"}])
+    settings = {"output_dir": tmp_path / "run", "model": run.model, "checkpoint": {"every": 0}}
+    megatron_rl.train(settings | {"data": {"path": pairs}, "loss": {"policy": "dpo"}})
+    page = write_report(tmp_path / "run").read_text()
+    shown = re.findall(r'class="about".*?<b>(.*?)</b>.*?data-tip=".*?">(.)', page, re.DOTALL)
+    assert shown == [("chosen", "y"), ("rejected", "n")]
+    assert re.findall("<h2>(.*?)</h2>", page)[0] == "Preferences"
 
 
 @pytest.mark.slow

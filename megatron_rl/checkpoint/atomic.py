@@ -35,7 +35,7 @@ def begin(folder: Path) -> Path:
 def commit(folder: Path, is_durable: bool = True) -> None:
     """Flush the hidden folder from `begin` to disk, and rename it over any earlier `folder`."""
     partial = partial_name(folder)
-    earlier = folder.with_name(f".{folder.name}.replaced")
+    earlier = _replaced_name(folder)
     for path in [*partial.rglob("*"), partial] if is_durable else ():
         flush(path)
     if folder.exists():
@@ -44,6 +44,12 @@ def commit(folder: Path, is_durable: bool = True) -> None:
     partial.rename(folder)
     flush(folder.parent)
     shutil.rmtree(earlier, ignore_errors=True)
+
+
+def recover(folder: Path) -> None:
+    """Put a folder back if a kill came within `commit`, after it had made way for its successor."""
+    if not folder.exists() and _replaced_name(folder).exists():
+        _replaced_name(folder).rename(folder)
 
 
 def discard(folder: Path) -> None:
@@ -65,6 +71,10 @@ def replace_file(path: Path, text: str) -> None:
 def partial_name(folder: Path) -> Path:
     """Return the hidden name under which a folder or a file is written or deleted."""
     return folder.with_name(f".{folder.name}.partial")
+
+
+def _replaced_name(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.replaced")
 
 
 def flush(path: Path) -> None:

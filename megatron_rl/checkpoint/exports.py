@@ -26,6 +26,11 @@ def name_for_step(kind: str, step: int) -> str:
     return f"{kind}_steps/step_{step}"
 
 
+def name_for_best(kind: str) -> str:
+    """Return the folder, relative to `output_dir`, for the best step's `hf` or `adapter` export."""
+    return f"{kind}_best"
+
+
 class Exports:
     """The export folders of one run, such as `hf/` and `adapter/`.
 
@@ -80,13 +85,25 @@ class Exports:
             log.warning(f"{self._output_dir / name} {reason}, and stays as it is")
             other_name = name_for_step(name, step) if name in (MODEL, ADAPTER) else f"{name}.new"
             return self.write(other_name, step, fill)
+        return self.replace(name, step, fill)
+
+    def replace(
+        self, name: str, step: int, fill: Callable[[Path], None], keeps_old: bool = False
+    ) -> Path:
+        """Do as `write` does, whichever step the target folder holds now.
+
+        With `keeps_old`, that folder is renamed to `NAME.kept-TIME` even if it is unchanged.
+        """
+        written = self._read_record()
         folder = self._output_dir / name
         with atomic.new_folder(folder) as partial:
             fill(partial)
-            if folder.exists() and _file_stats(folder) != written.get(name, {}).get("files"):
+            is_changed = _file_stats(folder) != written.get(name, {}).get("files")
+            if folder.exists() and (is_changed or keeps_old):
                 milliseconds = time.time_ns() // 10**6
                 kept = folder.rename(folder.with_name(f"{folder.name}.kept-{milliseconds}"))
-                log.warning(f"{folder} may hold work of yours, and is now {kept.name}")
+                reason = "may hold work of yours" if is_changed else "is from an earlier start"
+                log.warning(f"{folder} {reason}, and is now {kept.name}")
         with writing(self._record_file):
             entry = {"step": step, "files": _file_stats(folder)}
         atomic.replace_file(self._record_file, json.dumps(written | {name: entry}))

@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+# This file says why `hf_best/` was chosen. It is not true of a model that is trained from that one.
+BEST_STEP = "best_step.json"
 OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack", ".distcp")
 # The fields of a generation config that do not change which token is picked. This is an allowlist.
 NOT_SAMPLING_FIELDS = (
@@ -199,7 +201,7 @@ def _with_run_sampling(fields: dict[str, Any], config: Config) -> dict[str, Any]
 
 def _side_files_in(folder: Path) -> Iterator[Path]:
     for path in folder.iterdir():
-        if path.name.startswith(".") or _is_weights(path):
+        if path.name.startswith(".") or path.name == BEST_STEP or _is_weights(path):
             continue
         if path.is_file():
             yield path

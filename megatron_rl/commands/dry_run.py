@@ -22,6 +22,7 @@ from megatron_rl.inference.servers.managed import missing_program
 from megatron_rl.inference.servers.starting_model import check_servers_can_start
 from megatron_rl.model.layout import describe
 from megatron_rl.monitor.trackers import check_trackers
+from megatron_rl.orchestrator.best_metric import check_keep_best
 from megatron_rl.orchestrator.resuming import checkpoint_to_branch_from
 from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.orchestrator.stream import Stream
@@ -48,6 +49,7 @@ def dry_run(config: Config, world_size: int, gpu_memory: float | None = None) ->
         gpu_memory: The GB of each GPU. None means this machine's GPU, or else `ASSUMED_GPU_GB`.
     """
     check_trackers(config.trackers)
+    check_keep_best(config)
     check_output_dir(config)
     branch_from = checkpoint_to_branch_from(config)
     setup = set_up(config, PlannedRanks(world_size), weights=False)

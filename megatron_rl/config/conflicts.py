@@ -21,7 +21,7 @@ def conflicts_in(config: TopLevel, is_training: bool) -> Iterator[str]:
     yield from _unused_settings(config)
     if is_training:
         yield from _training_conflicts(config)
-    elif not config.has_held_out_prompts:
+    elif not config.has_held_out_data:
         yield "data.eval_path must name the prompts to evaluate on"
 
 
@@ -172,7 +172,7 @@ def _unused_settings(config: TopLevel) -> Iterator[str]:
     if config.critic != CriticConfig() and not config.has_critic:
         yield "`critic` is used only with `advantage.estimator: gae`"
     given = config.eval.changed(*EvalConfig.model_fields)
-    if given and not config.has_held_out_prompts:
+    if given and not config.has_held_out_data:
         yield f"eval.{given[0]} needs data.eval_path"
     tasks = config.task_configs.values()
     # A top-level setting is in use if any task can use it.

@@ -160,9 +160,18 @@ class TopLevel(Section):
         return max(task.rollout.max_new_tokens for task in self.task_configs.values())
 
     @property
-    def has_held_out_prompts(self) -> bool:
-        """Return whether any task has prompts to evaluate on."""
+    def has_held_out_data(self) -> bool:
+        """Return whether any task has prompts, examples or pairs to evaluate on."""
         return any(task.data.eval_sets for task in self.task_configs.values())
+
+    @property
+    def evaluates_by_loss(self) -> bool:
+        """Return whether an evaluation measures the loss on given rows, and samples nothing.
+
+        That holds for SFT and DPO, unless the config has a way to reward sampled responses.
+        """
+        has_rewards = bool(self.rewards or self.rollout.may_reward or self.tasks)
+        return self.loss.is_supervised and not has_rewards
 
     @property
     def has_critic(self) -> bool:

@@ -284,6 +284,11 @@ class CheckpointConfig(Section):
     Face format, to `hf_steps/step_N/` in `output_dir`. `checkpoint.keep` never deletes these. At 0,
     no such intermediate export is written.
     """
+    keep_best: Annotated[str, Field(min_length=1)] | None = None
+    """`checkpoint.keep_best` names a metric, such as `eval/reward_mean` or `eval/loss`. The export
+    of [the step with its best value](checkpoints.md#keeping-the-best-model) is kept in `hf_best/`
+    in `output_dir`. The name decides whether the lowest or the highest value is best.
+    """
     resume_from: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     """`checkpoint.resume_from` names another run's checkpoint to [branch
     from](checkpoints.md#branching-from-another-run), with its optimizer state, its step and its

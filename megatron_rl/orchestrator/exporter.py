@@ -1,16 +1,17 @@
 """Writes a run's exports: the whole model for Transformers, and any adapter for PEFT."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_step
+from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_best, name_for_step
 from megatron_rl.checkpoint.hf import complete_model
 from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, describe_rounding_loss
 from megatron_rl.checkpoint.peft import write_adapter
-from megatron_rl.checkpoint.side_files import GENERATION_CONFIG, SideFiles
+from megatron_rl.checkpoint.side_files import BEST_STEP, GENERATION_CONFIG, SideFiles
 from megatron_rl.engine.publishing.publisher import Format
 from megatron_rl.engine.setup import Setup
 from megatron_rl.engine.train_engine import TrainEngine
@@ -37,6 +38,8 @@ class Exporter:
         # An export never replaces a folder that the run starts from.
         starting_folders = filter(None, [setup.source.folder, setup.adapter_folder])
         self._exports = Exports(setup.config.output_dir, starting_folders)
+        self._writers = {ADAPTER: self.write_adapter} if setup.lora else {}
+        self._writers[MODEL] = self.write_model
 
     def export(self, step: int, is_final: bool, resumed_from: Path | None) -> None:
         """Write the model, and before it any adapter, which is small and holds all that was learnt.
@@ -47,16 +50,32 @@ class Exporter:
             resumed_from: The checkpoint that the run resumed from, if it has taken no step since.
                 An export of that same checkpoint is then left alone.
         """
-        writers = {ADAPTER: self.write_adapter, MODEL: self.write_model}
-        for kind in (ADAPTER, MODEL) if self._setup.lora else (MODEL,):
+        for kind, write in self._writers.items():
             if resumed_from and self._exports.has_final(kind, step, resumed_from):
                 self._say(f"{self._setup.config.output_dir / kind} stays as it is")
                 continue
             name = kind if is_final else name_for_step(kind, step)
-            folder = self._exports.write(name, step, writers[kind])
+            folder = self._exports.write(name, step, write)
             self._say(f"the trained {'model' if kind == MODEL else kind} is in {folder}")
             if kind == MODEL and is_final:
                 self._say_what_callers_must_pass()
+
+    def export_best(self, step: int, note: str, keeps_old: bool) -> None:
+        """Replace any `adapter_best/`, and then `hf_best/`, with the current weights.
+
+        Args:
+            step: The number of completed steps.
+            note: The text of `best_step.json`, which each folder gets.
+            keeps_old: Whether the earlier folders are renamed, and not deleted.
+        """
+
+        def fill(kind: str, folder: Path) -> None:
+            self._writers[kind](folder)
+            (folder / BEST_STEP).write_text(note)
+
+        for kind in self._writers:
+            name = name_for_best(kind)
+            self._exports.replace(name, step, functools.partial(fill, kind), keeps_old)
 
     def write_model(self, folder: Path) -> None:
         """Write the model for Transformers, with any adapter merged in, to an empty folder."""

@@ -23,6 +23,7 @@ from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.inference.sampler import Sampler
 from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord
+from megatron_rl.orchestrator.best_export import BestExport
 from megatron_rl.orchestrator.exporter import Exporter
 from megatron_rl.orchestrator.feeds import Place, trainer_state
 from megatron_rl.orchestrator.loader import Loader
@@ -31,7 +32,7 @@ from megatron_rl.orchestrator.signal_check import SignalCheck
 from megatron_rl.orchestrator.step_record import StepRecord
 from megatron_rl.orchestrator.stopping import StopRequests
 from megatron_rl.orchestrator.stream import StepBatch
-from megatron_rl.rollout.evaluation import as_metrics
+from megatron_rl.rollout.evaluation import Scores, as_metrics
 from megatron_rl.runtime.ending import is_lost_peer
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,9 @@ class Run:
         self._sync_seconds = 0.0
         self._checkpoint_seconds = 0.0
         self._gpu = torch.cuda.current_device() if torch.cuda.is_available() else -1
+        self._last_metrics: dict[str, float] = {}
         self._write_skipped_export()
+        self._best = BestExport(self.config, self.exporter, self.progress.say, self.resumed_from)
 
     @property
     def total_steps(self) -> int:
@@ -155,33 +158,38 @@ class Run:
 
     def evaluate_before_training(self) -> None:
         """Evaluate the starting model, if the run is new or a branch, and has held-out data."""
-        if self.config.has_held_out_prompts and self.resumed_from is None:
-            self._initial_metrics = self._evaluate("initial_")
+        if self.config.has_held_out_data and self.resumed_from is None:
+            scores = self._evaluate()
+            self._initial_metrics = as_metrics(scores, "initial_")
+            self._best.consider(self.step, as_metrics(scores))
         self.progress.restart_clock()
 
     def evaluate_if_due(self) -> None:
         """Evaluate after the last step and every `eval.every` steps, and add to the metrics."""
         is_due = self.is_finished or _is_multiple(self.step, self.config.eval.every)
-        if self.config.has_held_out_prompts and is_due:
+        if self.config.has_held_out_data and is_due:
             started = time.perf_counter()
-            self._unreported |= self._evaluate()
+            self._unreported |= as_metrics(self._evaluate())
             self._unreported["time_eval"] = time.perf_counter() - started
 
     def report(self) -> None:
         """Write the last step's metrics to `metrics.jsonl`, the trackers and the display."""
         metrics = self._unreported
         self._unreported = {}
+        self._last_metrics = metrics
         self.record.append(metrics)
         self.progress.show(metrics, self.total_steps)
 
     def save_if_due(self) -> None:
-        """Write the export that is due after this step, and start the checkpoint that is due.
+        """Write the exports that are due after this step, and start the checkpoint that is due.
 
         Raises:
             RunError: Too many steps in a row have had nothing to train on, or a write has failed.
         """
         self._signal_check.refuse_empty_run()
-        # The export comes first, so that a resumed run can never have skipped one.
+        # The exports come first, so that a resumed run can never have skipped one. No update has
+        # followed the step's evaluation, since the loop waits for that even with stale rollouts.
+        self._best.consider(self.step, self._last_metrics)
         if _is_multiple(self.step, self.config.checkpoint.hf_every):
             self.export(is_final=False)
         if self._saver.is_due(self.step):
@@ -240,14 +248,14 @@ class Run:
         self.sampler.update_weights(self.engine, version=self.step)
         self._sync_seconds += time.perf_counter() - started
 
-    def _evaluate(self, prefix: str = "") -> dict[str, float]:
+    def _evaluate(self) -> Scores:
         self._update_sampler()
         state = trainer_state(self.step, self.total_steps, self.place.epoch)
         path = self.config.output_dir / "evals" / f"step_{self.step}.jsonl"
         scores = self._saver.wait_for(self.loader.evaluate(state, path), self.sampler.wait_for)
         means = [f"{name} {scores[name]['reward_mean']:.3f}".strip() for name in scores]
         self.progress.say(f"held-out reward after {self.step} steps: {', '.join(means)}")
-        return as_metrics(scores, prefix)
+        return scores
 
 
 def _is_multiple(step: int, every: int) -> bool:

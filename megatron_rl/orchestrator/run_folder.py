@@ -41,7 +41,7 @@ def check_output_dir(config: Config) -> None:
         return
     names = ["metrics.jsonl", "traces/step_*.json", "server_weights"]
     names += ["rollouts/step_*.jsonl"] * config.rollout.save
-    names += ["evals/step_*.jsonl"] * config.has_held_out_prompts
+    names += ["evals/step_*.jsonl"] * config.has_held_out_data
     for name in names:
         for path in folder.glob(name):
             raise UserError(

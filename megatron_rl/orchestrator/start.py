@@ -9,6 +9,7 @@ from megatron_rl.model.layout import describe
 from megatron_rl.monitor.progress import Progress
 from megatron_rl.monitor.record import RunRecord, read_metrics
 from megatron_rl.orchestrator import probe
+from megatron_rl.orchestrator.best_metric import check_keep_best
 from megatron_rl.orchestrator.exporter import Exporter
 from megatron_rl.orchestrator.loader import Loader
 from megatron_rl.orchestrator.loop import training_loop
@@ -35,6 +36,7 @@ def train(config: Config) -> list[dict[str, float | None]]:
     Returns:
         The metrics of every step of the run, on every rank.
     """
+    check_keep_best(config)
     with running_ranks(config) as ranks:
         return ranks.job.commands.drive(lambda: _orchestrate(ranks))
 

@@ -30,7 +30,7 @@ class Evaluation:
         """Return the metrics of each held-out set, of each task's sets pooled, and of all sets."""
         sets: dict[str, list[list[Trajectory]]] = {}
         for name, groups in self.sets.items():
-            for pooled in dict.fromkeys([UNNAMED_SET, name.partition("/")[0], name]):
+            for pooled in pooled_names(name):
                 sets.setdefault(pooled, []).extend(groups)
         return {name: self._metrics(groups) for name, groups in sets.items()}
 
@@ -48,10 +48,9 @@ class Evaluation:
         pass_counts = [
             sum(episode.reward >= self.config.pass_reward for episode in group) for group in groups
         ]
-        powers_of_two = [2**power for power in range(samples.bit_length())]
         pass_rates = {
             f"pass@{k}": finite_mean([pass_at(k, samples, passed) for passed in pass_counts])
-            for k in [*powers_of_two, samples]
+            for k in attempt_counts(samples)
         }
         return {
             "prompts": len(groups),
@@ -59,6 +58,17 @@ class Evaluation:
             **pass_rates,
             **reward_metrics([episode.turns for episode in episodes]),
         }
+
+
+def pooled_names(set_name: str) -> list[str]:
+    """Return the names under which a held-out set counts: that of all sets, its task's, its own."""
+    return list(dict.fromkeys([UNNAMED_SET, set_name.partition("/")[0], set_name]))
+
+
+def attempt_counts(samples: int) -> list[int]:
+    """Return each k for which pass@k is logged, if each prompt has so many episodes."""
+    powers_of_two = [2**power for power in range(samples.bit_length())]
+    return list(dict.fromkeys([*powers_of_two, samples]))
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:

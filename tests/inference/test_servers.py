@@ -1,5 +1,6 @@
 """Runs and weight syncs on stand-in servers: sharing the work, and refusing a wrong server."""
 
+import json
 import os
 import shutil
 from datetime import timedelta
@@ -10,13 +11,14 @@ import torch
 import torch.distributed as dist
 
 import megatron_rl
+from megatron_rl.commands.evaluate import evaluate
 from megatron_rl.engine.learner import Learner
 from megatron_rl.inference.servers.http import ServerError
 from megatron_rl.parallel.world import joined_job
 from tests.servers.training import train
 from tests.support import models, stand_in
 from tests.support.pool_session import run_session
-from tests.support.ranks import rank_errors, run_ranks
+from tests.support.ranks import rank_errors, reuses_ranks, run_ranks
 from tests.support.runs import read_metrics, sampling_config, saved_rows
 
 
@@ -58,6 +60,44 @@ def test_a_server_whose_logprobs_ignore_the_temperature_is_named_before_training
         assert f"{config.rollout.urls[wrong_server]} reports logprobs" in str(error)
         assert remedy in str(error)
     assert not (config.output_dir / "rollouts").exists()
+
+
+@reuses_ranks
+def _evaluate(config, save_to):
+    evaluate(config, save_to)
+
+
+@pytest.mark.slow
+def test_with_stale_rollouts_the_best_export_has_the_weights_that_were_evaluated(
+    served, prompts, tmp_path
+):
+    def responses(path):
+        return [json.loads(line)["response"] for line in path.read_text().splitlines()]
+
+    by_step = {"tests.support.hooks:by_step": {"scores": [0, 0, 1, 0]}}
+    held_out = {
+        "data": {"eval_path": str(prompts)},
+        "rewards": ["tests.support.hooks:noisy", by_step],
+    }
+    config = served(
+        "sglang",
+        {"delay": 0.05},
+        rollout={"max_staleness": 1, "max_new_tokens": 12},
+        optimizer={"lr": 3e-3, "eps": 1e-8},  # Each update must change the greedy responses.
+        train={"steps": 3},
+        eval={"every": 1},
+        checkpoint={"keep_best": "eval/reward/by_step"},
+        **held_out,
+    )
+    run_ranks(1, train, config)
+    run = config.output_dir
+    of_best = sampling_config(
+        run / "hf_best", prompts, run, rollout={"max_new_tokens": 12}, **held_out
+    )
+    run_ranks(1, _evaluate, of_best, tmp_path / "best.jsonl")
+    evaluations = [responses(run / "evals" / f"step_{step}.jsonl") for step in range(4)]
+    best = responses(tmp_path / "best.jsonl")
+    assert [best == evaluation for evaluation in evaluations] == [False, False, True, False]
 
 
 def test_a_server_whose_model_has_other_settings_is_refused(served, tmp_path):

@@ -27,6 +27,11 @@ def constant(completions, **_):
     return [0.35] * len(completions)
 
 
+def by_step(completions, trainer_state, scores, **_):
+    """Give all responses the entry of `scores` for the number of completed steps."""
+    return [scores[trainer_state.global_step]] * len(completions)
+
+
 def drops_the_second_prompt(group):
     """Filter out the group whose prompt is on line 2 of the data file."""
     return [] if group[0].group_id.endswith(":2") else group

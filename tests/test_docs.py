@@ -65,9 +65,10 @@ def test_every_public_name_is_described():
 
 def test_yaml_is_valid_and_excerpts_are_verbatim():
     for _, _, text in blocks("yaml"):
-        megatron_rl.Config.model_validate(
-            merge(yaml.safe_load(QUICKSTART.read_text()), yaml.safe_load(text))
-        )
+        settings = yaml.safe_load(text)
+        is_complete = {"output_dir", "model", "data"} <= settings.keys()
+        base = {} if is_complete else yaml.safe_load(QUICKSTART.read_text())
+        megatron_rl.Config.model_validate(merge(base, settings))
     for _, attributes, text in blocks("python"):
         if "excerpt" in attributes:
             source = {

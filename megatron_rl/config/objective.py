@@ -180,7 +180,7 @@ class LossConfig(Section):
     """
     kl_coef: NonNegativeFloat = 0.0
     """`loss.kl_coef` is the weight of the KL divergence from the reference model, which has the
-    run's starting weights. At 0 there is no KL term, and no reference model is loaded.
+    run's starting weights. At 0 there is no KL term, and no reference model is loaded for it.
     """
     kl_estimator: KlEstimator = "k3"
     """`loss.kl_estimator` chooses the per-token estimate of the KL divergence that `loss.kl_coef`

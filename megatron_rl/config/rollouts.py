@@ -52,7 +52,7 @@ class RolloutConfig(Section):
     source: Literal["embedded", "vllm", "sglang", "file"] = "embedded"
     """`rollout.source` chooses where rollouts come from. `embedded` samples inside the trainer's
     own processes. `vllm` and `sglang` sample on [inference servers](servers.md). `file` reads
-    finished rollouts or SFT examples from `rollout.path`.
+    finished rollouts, SFT examples or preference pairs from `rollout.path`.
     """
     urls: list[Annotated[str, AfterValidator(server_root)]] = Field(default_factory=list)
     """`rollout.urls` lists the inference servers that are already running, such as

@@ -1,1 +1,1 @@
-"""The data that a run trains on: prompts, rollout files and SFT examples."""
+"""The data that a run trains on: prompts, rollout files, SFT examples and preference pairs."""

@@ -152,7 +152,10 @@ def _read_texts(row: Row) -> tuple[Text, list[Any]]:
     responses: list[Any] = [_read_text(row, side) for side in SIDES]
     if type(responses[0]) is not type(responses[1]):
         raise UserError(f"{row.origin}: `chosen` and `rejected` must both be text or both messages")
-    prompt = None if is_empty(row.fields.get("prompt")) else _read_text(row, "prompt")
+    # Two answers often start with the same word, which must not pass for a prompt that was lost.
+    needs_prompt = "prompt" in row.fields and isinstance(responses[0], str)
+    has_prompt = needs_prompt or not is_empty(row.fields.get("prompt"))
+    prompt = _read_text(row, "prompt") if has_prompt else None
     if prompt is None or all(_repeats_prompt(response, prompt) for response in responses):
         prompt, responses = _split_off_prompt(responses, row)
     prompt = add_system_and_history(prompt, row)

@@ -124,6 +124,7 @@ def test_every_kind_of_table_gives_the_same_pairs(row, tiny_tokenizer, tmp_path)
         (TEXT_ROW | {"rejected": "x" * 99}, "the row is longer than the context of 100 tokens"),
         (CHAT_ROW | {"rejected": "No"}, "`chosen` and `rejected` must both be text or both"),
         (TEXT_ROW | {"chosen": [1, 2]}, "`chosen` must be a string or a list of messages"),
+        ({"prompt": None, "chosen": "A b", "rejected": "A c"}, "`prompt` is empty"),
         ({"chosen": "Yes", "rejected": "No"}, "the row has no `prompt`, and `chosen` and"),
         ({"question": "?", "chosen": "A b", "rejected": "A c"}, "the row has `question` and no"),
     ],

@@ -66,16 +66,17 @@ def read_csv(
         raise UserError(f"{name}:{reader.line_num}: not valid CSV: {error}") from error
 
 
-def parse_chat_cells(row: Row, prompt_key: str) -> Row:
+def parse_chat_cells(row: Row, prompt_key: str, is_pair: bool = False) -> Row:
     """Return a CSV row with its prompt and responses parsed, if they hold chat messages as text.
 
     A CSV cell cannot hold a list in any other way. The completion is parsed only if the prompt is
-    a chat, because a string prompt may well ask for an answer in JSON. A preference row's `chosen`
-    and `rejected` are parsed if both are chats.
+    a chat, because a string prompt may well ask for an answer in JSON.
 
     Args:
         row: A row from `read_csv`.
         prompt_key: The name of the prompt's column.
+        is_pair: Whether the row is read for DPO. `chosen` and `rejected` are then parsed too, if
+            both are chats.
     """
     names = (prompt_key, "completion", "chosen", "rejected")
     headings = {name: heading for heading, name in match_headings(row.fields, names).items()}
@@ -85,7 +86,7 @@ def parse_chat_cells(row: Row, prompt_key: str) -> Row:
         return is_serialized_chat(fields.get(headings.get(name, name)))
 
     chats = list(itertools.takewhile(holds_chat, names[:2]))
-    if all(map(holds_chat, names[2:])):
+    if is_pair and all(map(holds_chat, names[2:])):
         chats += names[2:]
     for name in chats:
         heading = headings.get(name, name)

@@ -45,7 +45,7 @@ def read_rows(
 
     def on_csv_row(row: Row) -> None:
         with reported(on_problem):
-            on_row(parse_chat_cells(row, prompt_key))
+            on_row(parse_chat_cells(row, prompt_key, is_pair="chosen" in columns))
 
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if starts_with(path, PARQUET_MAGIC):

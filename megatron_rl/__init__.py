@@ -39,9 +39,11 @@ if TYPE_CHECKING:
     from megatron_rl.library.megatron_loss import ShardedLoss
     from megatron_rl.library.tokens import TokenBatch
     from megatron_rl.library.train import train
+    from megatron_rl.library.trainer import Trainer
     from megatron_rl.parallel.cpu import adapt_megatron_to_cpu
     from megatron_rl.rollout.environments import Environment
     from megatron_rl.runtime.errors import RunError, UserError
+    from megatron_rl.sources.quickstart_prompts import quickstart_rows
     from megatron_rl.sources.rollout_files import RolloutFiles
 
 # By default, OpenMP's idle threads spin. When two runs share a CPU, the spinning threads of one
@@ -64,6 +66,7 @@ __all__ = [
     "Sample",
     "ShardedLoss",
     "TokenBatch",
+    "Trainer",
     "UserError",
     "adapt_megatron_to_cpu",
     "compute_advantages",
@@ -72,6 +75,7 @@ __all__ = [
     "load_config",
     "mask_token_truncated",
     "mask_truncated",
+    "quickstart_rows",
     "train",
     "validate_rollout_for_grpo_training_step",
 ]
@@ -87,10 +91,12 @@ _PUBLIC_NAMES_BY_MODULE = {
     "parallel.cpu": "adapt_megatron_to_cpu",
     "rollout.environments": "Environment",
     "batching.filters": "drop_truncated drop_zero_advantage mask_token_truncated mask_truncated",
+    "sources.quickstart_prompts": "quickstart_rows",
     "sources.rollout_files": "RolloutFiles",
     "data.sample": "Sample",
     "data.validation": "validate_rollout_for_grpo_training_step",
     "library.train": "train",
+    "library.trainer": "Trainer",
 }
 
 

@@ -13,12 +13,14 @@ from typing import Any
 
 from megatron_rl.checkpoint import atomic
 from megatron_rl.checkpoint.manifest import MANIFEST
-from megatron_rl.runtime.errors import read_settings, writing
+from megatron_rl.runtime.errors import UserError, read_settings, writing
 
 log = logging.getLogger(__name__)
 
 MODEL = "hf"
 ADAPTER = "adapter"
+# An export outside the run's own folders lists its files in this one, which lies among them.
+_OWN_RECORD = ".export.json"
 
 
 def name_for_step(kind: str, step: int) -> str:
@@ -98,12 +100,10 @@ class Exports:
         folder = self._output_dir / name
         with atomic.new_folder(folder) as partial:
             fill(partial)
-            is_changed = _file_stats(folder) != written.get(name, {}).get("files")
-            if folder.exists() and (is_changed or keeps_old):
-                milliseconds = time.time_ns() // 10**6
-                kept = folder.rename(folder.with_name(f"{folder.name}.kept-{milliseconds}"))
-                reason = "may hold work of yours" if is_changed else "is from an earlier start"
-                log.warning(f"{folder} {reason}, and is now {kept.name}")
+            if folder.exists() and _file_stats(folder) != written.get(name, {}).get("files"):
+                _set_aside(folder)
+            elif folder.exists() and keeps_old:
+                _set_aside(folder, "is from an earlier start")
         with writing(self._record_file):
             entry = {"step": step, "files": _file_stats(folder)}
         atomic.replace_file(self._record_file, json.dumps(written | {name: entry}))
@@ -115,6 +115,46 @@ class Exports:
 
     def _read_record(self) -> dict[str, Any]:
         return read_settings(self._record_file) if self._record_file.exists() else {}
+
+
+def write_to_chosen_folder(
+    folder: Path, fill: Callable[[Path], None], starts: Iterable[Path]
+) -> None:
+    """Write an export atomically to a folder that the user has named, anywhere on the disk.
+
+    An earlier export of this function is replaced. If the user has changed it, it is first renamed
+    to `NAME.kept-TIME`.
+
+    Args:
+        folder: The target folder, as a resolved path.
+        fill: A function that writes the export's files into the folder that it is given.
+        starts: The folders of the model and adapter that the run starts from.
+
+    Raises:
+        UserError: The folder holds other files, or the model that the run starts from.
+    """
+    record = folder / _OWN_RECORD
+    if any(start.resolve().is_relative_to(folder) for start in starts):
+        raise UserError(f"{folder} holds the model that training started from: export elsewhere")
+    with writing(folder):
+        is_used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    if is_used and not record.exists():
+        raise UserError(f"{folder} exists and is not an earlier export: name a new folder")
+    with atomic.new_folder(folder) as partial:
+        fill(partial)
+        files = _file_stats(partial)
+        (partial / _OWN_RECORD).write_text(json.dumps(files, sort_keys=True))
+        if is_used:
+            found = _file_stats(folder)
+            del found[_OWN_RECORD]
+            if json.dumps(found, sort_keys=True) != record.read_text():
+                _set_aside(folder)
+
+
+def _set_aside(folder: Path, reason: str = "may hold work of yours") -> None:
+    milliseconds = time.time_ns() // 10**6
+    kept = folder.rename(folder.with_name(f"{folder.name}.kept-{milliseconds}"))
+    log.warning(f"{folder} {reason}, and is now {kept.name}")
 
 
 def _file_stats(folder: Path) -> dict[str, list[int]]:

@@ -5,12 +5,10 @@ import errno
 import json
 import logging
 import math
-import os
 import pickle
 import re
 import sys
 import traceback
-import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -28,7 +26,7 @@ from megatron_rl.runtime.ending import (
 )
 from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.imports import without_collection
-from megatron_rl.runtime.messages import WarningHandler, escape_control_codes
+from megatron_rl.runtime.messages import WarningHandler, escape_control_codes, quieten_libraries
 from megatron_rl.runtime.server_keys import hiding_server_keys
 from megatron_rl.runtime.version import __version__
 
@@ -307,22 +305,6 @@ def _relaunch(processes: int, arguments: list[str]) -> None:
     raise SystemExit(launcher.run_local_ranks(processes, arguments))
 
 
-def _quieten(rank: int) -> None:
-    """Print our warnings on rank 0 only, and hide Megatron's notes on missing optional packages."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
-    warnings.filterwarnings("ignore", category=DeprecationWarning)
-    logging.getLogger("megatron").setLevel(logging.ERROR)
-    logger = logging.getLogger("megatron_rl")
-    logger.propagate = False
-    logger.handlers = [WarningHandler() if rank == 0 else logging.NullHandler()]
-    if rank != 0:
-        warnings.simplefilter("ignore")
-        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    elif not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
 def _cause(error: Exception) -> str:
     """Return the traceback of an unexpected error, or a plain message if a disk is full."""
     text = str(error)
@@ -341,7 +323,10 @@ def _refuse_keys_as_options(arguments: list[str]) -> None:
 def main() -> None:
     """Run the command line. Our errors end it with a message, and any others with a traceback."""
     rank, world_size, _ = launcher.rank_info()
-    _quieten(rank)
+    quieten_libraries(rank)
+    logger = logging.getLogger("megatron_rl")
+    logger.propagate = False
+    logger.handlers = [WarningHandler() if rank == 0 else logging.NullHandler()]
     exit_when_a_thread_crashes()
     exit_with_the_launcher()
     # The deepspeed launcher adds --local_rank, and also sets the variable that we read.

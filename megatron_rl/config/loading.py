@@ -1,6 +1,7 @@
 """Load a `Config` from a YAML file and `key=value` overrides, with readable errors."""
 
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,13 +76,22 @@ def read_config(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, An
     return values
 
 
+def given_settings(config: Any) -> tuple[dict[str, Any], str]:
+    """Return the settings of a `Config`, a dict or a YAML file's path, and their origin's name."""
+    if isinstance(config, str | os.PathLike):
+        return read_config(Path(config)), str(config)
+    if isinstance(config, Config | Mapping):
+        return dict(config), "the config"
+    raise UserError(f"the config must be a dict, a `Config` or a path, not {config!r:.80}")
+
+
 def validate_config(values: Mapping[str, Any], origin: str, context: str | None = None) -> Config:
     """Build a `Config` from nested dicts of settings.
 
     Args:
         values: The settings, as `read_config` returns them.
         origin: Where they came from, such as the file's name. An error message starts with it.
-        context: `ONLY_EVALUATING` to skip the checks that only training needs, or None.
+        context: `ONLY_EVALUATING` or `KEYS_ALONE` to skip some checks, or None for all of them.
 
     Raises:
         UserError: The settings are invalid. One message lists all the problems that were found.
@@ -89,7 +99,7 @@ def validate_config(values: Mapping[str, Any], origin: str, context: str | None 
     try:
         return Config.model_validate(values, context=context)
     except ValidationError as error:
-        raise _invalid_config(error, origin) from error
+        raise invalid_config(error, origin) from error
 
 
 def validate_saved_config(values: Mapping[str, Any], origin: str) -> TopLevel:
@@ -100,11 +110,12 @@ def validate_saved_config(values: Mapping[str, Any], origin: str) -> TopLevel:
     try:
         return TopLevel.model_validate(values)
     except ValidationError as error:
-        raise _invalid_config(error, origin) from error
+        raise invalid_config(error, origin) from error
 
 
-def _invalid_config(error: ValidationError, origin: str) -> UserError:
-    problems = [_describe_problem(problem) for problem in error.errors()]
+def invalid_config(error: ValidationError, origin: str, *section: str) -> UserError:
+    """Word pydantic's error for a user. `section` names the part that was validated, if not all."""
+    problems = [_describe_problem(problem, section) for problem in error.errors()]
     separator = "\n  " if len(problems) > 1 else " "
     return UserError(separator.join([f"{origin}:", *problems]))
 
@@ -127,9 +138,9 @@ def _assign(values: dict[str, Any], key: str, value: Any, override: str) -> None
     values[name] = value
 
 
-def _describe_problem(problem: ErrorDetails) -> str:
+def _describe_problem(problem: ErrorDetails, section: Sequence[str]) -> str:
     """Word one of pydantic's validation errors for a user who wrote YAML."""
-    key = ".".join(map(str, problem["loc"]))
+    key = ".".join(map(str, (*section, *problem["loc"])))
     if problem["type"] == "extra_forbidden":
         return f"unknown key `{key}`{_suggestion(key)}"
     if problem["type"] == "missing":

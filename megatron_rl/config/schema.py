@@ -10,6 +10,8 @@ from megatron_rl.config.top_level import TopLevel
 
 ONLY_EVALUATING = "only evaluating"
 """Pass this as the validation context to accept a config that lacks what only training needs."""
+KEYS_ALONE = "keys alone"
+"""With this validation context, each section is checked, but not whether they fit together."""
 
 
 class Config(TopLevel):
@@ -42,6 +44,8 @@ class Config(TopLevel):
 
     @model_validator(mode="after")
     def _refuse_conflicts(self, info: ValidationInfo) -> Self:
+        if info.context == KEYS_ALONE:
+            return self
         if conflicts := list(conflicts_in(self, is_training=info.context != ONLY_EVALUATING)):
             raise ValueError("; ".join(conflicts))
         return self

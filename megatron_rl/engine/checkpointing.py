@@ -55,7 +55,8 @@ class Checkpointer:
         self._control = control
         config = setup.config.checkpoint
         # The threads that write need their own process group, because the order in which two
-        # threads make their collective calls would differ between the ranks.
+        # threads make their collective calls would differ between the ranks. Without
+        # `checkpoint.every`, no write overlaps with training.
         writers = Control() if config.every else control
         self._store = CheckpointStore(folder, config.keep, setup.source, writers)
         self._writer: WriterThread | None = None

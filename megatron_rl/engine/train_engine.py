@@ -16,7 +16,7 @@ from megatron_rl.batching.step_plan import Columns, RankValues, ReplicaBatch
 from megatron_rl.batching.trace import TracedTokens
 from megatron_rl.checkpoint.side_files import SideFiles
 from megatron_rl.checkpoint.source import Weights
-from megatron_rl.config import LossConfig, OptimizerConfig
+from megatron_rl.config import Config, OptimizerConfig
 from megatron_rl.engine.checkpointing import Checkpointer
 from megatron_rl.engine.learner import Learner, Minibatch, to_device
 from megatron_rl.engine.optimizer import learning_rate
@@ -176,13 +176,16 @@ class TrainEngine(Commandable):
         self._learner.add_frozen_logprobs(self._minibatches)
 
     @command
-    def use_loss(self, loss: LossConfig) -> None:
-        """Make later calls compute this loss, and load the reference model if it needs one.
+    def use_loss(self, config: Config) -> None:
+        """Make later calls compute a config's loss, and load the reference model if it needs one.
+
+        Args:
+            config: The run's config, with another `loss` or `off_policy_correction`.
 
         Raises:
             UserError: A user's loss function fails its test. The earlier loss then stays in use.
         """
-        setup = replace(self._setup, config=self._config.model_copy(update={"loss": loss}))
+        setup = replace(self._setup, config=config)
         objective = self.control.on_all_ranks(lambda: setup.objective(local_device()))
         self._learner.use_objective(setup.config, objective, self._open_starting_weights)
 

@@ -14,14 +14,16 @@ from typing import Any
 import cloudpickle
 
 from megatron_rl.config import Config
-from megatron_rl.config.loading import read_config, validate_config
+from megatron_rl.config.loading import given_settings, validate_config
 from megatron_rl.config.prompts import GivenRows
 from megatron_rl.config.section import Section
 from megatron_rl.data.files.arrow_rows import is_dataset
+from megatron_rl.library.launched_ranks import refuse_on_rank_zero_alone
 from megatron_rl.monitor.record import read_metrics
 from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
 from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.imports import keeping_random_state
+from megatron_rl.runtime.launcher import check_nproc
 
 Reward = str | Callable[..., Any] | Mapping[Any, Any]
 
@@ -71,8 +73,8 @@ def train(
         config = {"output_dir": "runs/short", "model": {"path": "Qwen/Qwen3-0.6B"}}
         metrics = megatron_rl.train(config, data=[{"prompt": "Hello"}], rewards=is_short)
     """
-    if type(nproc) is not int or nproc < 1:
-        raise UserError(f"nproc must be a whole number from 1 up, not {nproc!r}")
+    check_nproc(nproc)
+    refuse_on_rank_zero_alone()
     episodes = {"tools": tools, "environment_factory": environment_factory}
     rollout = {key: value for key, value in episodes.items() if value is not None}
     settings = _settings(config, data, eval_data, rewards, rollout)
@@ -92,14 +94,7 @@ def _settings(
     is_complete = data is None and eval_data is None and rewards is None and not rollout
     if isinstance(config, Config) and is_complete:
         return config
-    if isinstance(config, str | os.PathLike):
-        values = read_config(Path(config))
-        origin = str(config)
-    elif isinstance(config, Config | Mapping):
-        values = dict(config)
-        origin = "the config"
-    else:
-        raise UserError(f"the config must be a dict, a `Config` or a path, not {config!r:.80}")
+    values, origin = given_settings(config)
     if rollout and not isinstance(values.get("rollout"), str):  # Validation refuses a string.
         values["rollout"] = dict(values.get("rollout") or {}) | rollout
     sources = {}

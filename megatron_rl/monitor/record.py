@@ -74,6 +74,7 @@ class RunRecord:
 
     def __init__(self, config: Config, completed_steps: int, finished: bool) -> None:
         self._metrics_path = config.output_dir / "metrics.jsonl"
+        self._last_line_start = 0
         if not finished:
             with writing(config.output_dir):
                 path = config.output_dir / _CONFIG
@@ -89,14 +90,31 @@ class RunRecord:
 
         A value that is not finite is written as null, and is not sent to the trackers.
         """
-        row = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with writing(self._metrics_path), self._metrics_path.open("a") as file:
-            file.write(json.dumps(row) + "\n")
-        self._trackers.log({name: value for name, value in metrics.items() if math.isfinite(value)})
+            self._last_line_start = file.tell()
+            file.write(json.dumps(_as_row(metrics)) + "\n")
+        self._send_to_trackers(metrics)
+
+    def amend(self, metrics: dict[str, float]) -> None:
+        """Add metrics to their `step`'s line, which is the last one. If it has none, append one."""
+        with writing(self._metrics_path), self._metrics_path.open("r+b") as file:
+            file.seek(self._last_line_start)
+            line = file.read()
+            row = {}
+            if _step_of(line.decode()) == metrics["step"]:
+                row = json.loads(line)
+                file.seek(self._last_line_start)
+            self._last_line_start = file.tell()
+            file.write(json.dumps(row | _as_row(metrics)).encode() + b"\n")
+            file.truncate()
+        self._send_to_trackers(metrics)
 
     def close(self) -> None:
         """Flush and close the run's trackers."""
         self._trackers.close()
+
+    def _send_to_trackers(self, metrics: dict[str, float]) -> None:
+        self._trackers.log({name: value for name, value in metrics.items() if math.isfinite(value)})
 
     def _abandon_steps_after(self, completed_steps: int) -> None:
         """Move the lines of later steps from `metrics.jsonl` to `metrics.abandoned.jsonl`."""
@@ -107,6 +125,11 @@ class RunRecord:
             with path.with_name("metrics.abandoned.jsonl").open("a") as file:
                 file.writelines(line + "\n" for line in abandoned)
         replace_file(path, "".join(line + "\n" for line in kept))
+        self._last_line_start = sum(len(line.encode()) + 1 for line in kept[:-1])
+
+
+def _as_row(metrics: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
 def _step_of(line: str) -> float:

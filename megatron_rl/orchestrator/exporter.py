@@ -7,7 +7,14 @@ from pathlib import Path
 
 import torch
 
-from megatron_rl.checkpoint.exports import ADAPTER, MODEL, Exports, name_for_best, name_for_step
+from megatron_rl.checkpoint.exports import (
+    ADAPTER,
+    MODEL,
+    Exports,
+    name_for_best,
+    name_for_step,
+    write_to_chosen_folder,
+)
 from megatron_rl.checkpoint.hf import complete_model
 from megatron_rl.checkpoint.merging import LARGEST_LOST_SHARE, describe_rounding_loss
 from megatron_rl.checkpoint.peft import write_adapter
@@ -16,6 +23,7 @@ from megatron_rl.engine.publishing.publisher import Format
 from megatron_rl.engine.setup import Setup
 from megatron_rl.engine.train_engine import TrainEngine
 from megatron_rl.model.lora.adapter import Lora
+from megatron_rl.runtime.errors import UserError
 
 
 class Exporter:
@@ -36,10 +44,10 @@ class Exporter:
         self._side_files = side_files
         self._say = say
         # An export never replaces a folder that the run starts from.
-        starting_folders = filter(None, [setup.source.folder, setup.adapter_folder])
-        self._exports = Exports(setup.config.output_dir, starting_folders)
-        self._writers = {ADAPTER: self.write_adapter} if setup.lora else {}
-        self._writers[MODEL] = self.write_model
+        self._starting_folders = list(filter(None, [setup.source.folder, setup.adapter_folder]))
+        self._exports = Exports(setup.config.output_dir, self._starting_folders)
+        self._writers = {ADAPTER: self._write_adapter} if setup.lora else {}
+        self._writers[MODEL] = self._write_model
 
     def export(self, step: int, is_final: bool, resumed_from: Path | None) -> None:
         """Write the model, and before it any adapter, which is small and holds all that was learnt.
@@ -77,7 +85,14 @@ class Exporter:
             name = name_for_best(kind)
             self._exports.replace(name, step, functools.partial(fill, kind), keeps_old)
 
-    def write_model(self, folder: Path) -> None:
+    def export_to(self, folder: Path, adapter: bool) -> None:
+        """Write the model, or only the `adapter`, to a folder that the user has named."""
+        if adapter and not self._setup.lora:
+            raise UserError("there is no adapter to export, since model.lora is not set")
+        fill = self._writers[ADAPTER if adapter else MODEL]
+        write_to_chosen_folder(folder, fill, self._starting_folders)
+
+    def _write_model(self, folder: Path) -> None:
         """Write the model for Transformers, with any adapter merged in, to an empty folder."""
         format = Format(is_float32=self._needs_float32())
         files = self._engine.publisher.write_export(folder, format)
@@ -92,7 +107,7 @@ class Exporter:
             self._say(f"the merged model is in float32, since {describe_rounding_loss(lost_share)}")
         return lost_share > LARGEST_LOST_SHARE
 
-    def write_adapter(self, folder: Path) -> None:
+    def _write_adapter(self, folder: Path) -> None:
         """Write the adapter for PEFT to an empty folder."""
         assert self._setup.lora is not None
         lora = self._with_base_model(self._setup.lora)

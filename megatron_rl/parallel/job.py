@@ -37,7 +37,7 @@ def running_job(stall_timeout: float) -> Iterator[Job]:
     forget_warnings()
     with (
         joined_job() as control,
-        _restoring_generators(),
+        restoring_generators(),
         Watchdog(control, stall_timeout) as watchdog,
         reporting_run_errors(),
     ):
@@ -45,7 +45,8 @@ def running_job(stall_timeout: float) -> Iterator[Job]:
 
 
 @contextlib.contextmanager
-def _restoring_generators() -> Iterator[None]:
+def restoring_generators() -> Iterator[None]:
+    """Put the global generators of `random`, NumPy and torch back after a block."""
     numpy_state = np.random.get_state()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
     try:

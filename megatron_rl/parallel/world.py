@@ -59,15 +59,7 @@ def joined_job() -> Iterator[Control]:
     """
     adapt_megatron_to_cpu()
     replace_slow_fallbacks()
-    owns_world = not dist.is_initialized()
-    allow_connections_from(launcher.rank_info().world_size if owns_world else dist.get_world_size())
-    if owns_world:
-        _init_process_group(launcher.rank_info())
-    elif dist.get_backend() == "nccl" and "MASTER_ADDR" in os.environ:
-        # The caller has connected the GPUs, but our control groups also need gloo.
-        store = _with_unused_prefix(_get_default_store())
-        master = os.environ["MASTER_ADDR"]
-        choose_gloo_interface(store, dist.get_rank(), dist.get_world_size(), master)
+    owns_world = connect_ranks()
     callers_groups = set(_world.pg_map)
     control = Control()
     all_ranks_leave = True
@@ -84,6 +76,20 @@ def joined_job() -> Iterator[Control]:
             new_groups = [group for group in _world.pg_map if group not in callers_groups]
             for group in [None] if owns_world else new_groups:  # None destroys every group.
                 dist.destroy_process_group(group)
+
+
+def connect_ranks() -> bool:
+    """Create torch's default process group unless it exists, and return whether it was created."""
+    is_new = not dist.is_initialized()
+    allow_connections_from(launcher.rank_info().world_size if is_new else dist.get_world_size())
+    if is_new:
+        _init_process_group(launcher.rank_info())
+    elif dist.get_backend() == "nccl" and "MASTER_ADDR" in os.environ:
+        # The caller has connected the GPUs, but our control groups also need gloo.
+        store = _with_unused_prefix(_get_default_store())
+        master = os.environ["MASTER_ADDR"]
+        choose_gloo_interface(store, dist.get_rank(), dist.get_world_size(), master)
+    return is_new
 
 
 def _init_process_group(placement: launcher.RankInfo) -> None:

@@ -66,6 +66,14 @@ def _first_host(node_list: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
+def check_nproc(nproc: object) -> None:
+    """Raise a `UserError` unless a caller's `nproc` is a number of ranks that it may start."""
+    if type(nproc) is not int or nproc < 1:
+        raise UserError(f"nproc must be a whole number from 1 up, not {nproc!r}")
+    if nproc > 1 and rank_info().world_size > 1:
+        raise UserError("nproc starts ranks, and a launcher has already started these")
+
+
 def run_local_ranks(processes: int, arguments: list[str]) -> int:
     """Run a `megatron-rl` command on several ranks of this machine, under torchrun.
 

@@ -7,8 +7,10 @@ codes that a terminal would obey. So every warning, error and line of output goe
 
 import contextlib
 import logging
+import os
 import re
 import sys
+import warnings
 
 # This matches the control characters of ASCII and Latin-1 except tab and line feed, the characters
 # that reverse the direction of text, and lone surrogates, which cannot be encoded.
@@ -18,6 +20,22 @@ _CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2
 def escape_control_codes(text: str) -> str:
     r"""Return `text` with each control character replaced by its escape, such as `\x1b`."""
     return _CONTROL_CODE.sub(lambda code: ascii(code[0])[1:-1], text)
+
+
+def quieten_libraries(rank: int) -> None:
+    """Hide Megatron's notes on missing packages, and all libraries' warnings beyond rank 0.
+
+    Call it only in a process of our own, and before torch is imported.
+    """
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    warnings.filterwarnings("ignore", module=r"(megatron|torch)\.")
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    if rank != 0:
+        warnings.simplefilter("ignore")
+        os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    elif not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 class WarningHandler(logging.Handler):

@@ -260,7 +260,7 @@ class Prompts:
         context = {name: cell for name, cell in fields.items() if name not in self._taken_columns}
         content = add_system_and_history(content, Row(context, origin))
         if self._config.system_prompt is not None:
-            content = _add_system_prompt(content, self._config.system_prompt)
+            content = add_system_prompt(content, self._config.system_prompt)
         options = chat_options(apply_enable_thinking(row), origin)
         options = options._replace(variables={**self._variables, **options.variables})
         if self._tools:
@@ -306,7 +306,7 @@ def _is_blank(content: Any) -> bool:
     return isinstance(content, str) and not content.strip()
 
 
-def _add_system_prompt(content: Any, system_prompt: str) -> Any:
+def add_system_prompt(content: Any, system_prompt: str) -> Any:
     """Return the prompt as a chat that starts with `system_prompt`, unless it has one already."""
     if isinstance(content, str):
         content = as_messages(content)

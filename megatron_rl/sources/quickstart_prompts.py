@@ -6,6 +6,7 @@ in half of the sentences, and the held-out prompts use names and cities that tra
 
 import random
 from collections.abc import Iterator
+from typing import Any
 
 from megatron_rl.data.files.text import Row
 
@@ -30,6 +31,23 @@ def rows(held_out: bool) -> Iterator[Row]:
     training = _draw_rows(NAMES, CITIES, 256, rng)
     drawn = _draw_rows(HELD_OUT_NAMES, HELD_OUT_CITIES, 64, rng) if held_out else training
     return (Row(fields, f"{NAME}, row {number}") for number, fields in enumerate(drawn, 1))
+
+
+def quickstart_rows(held_out: bool = False) -> list[dict[str, Any]]:
+    """Return the rows of the quick start's task, to try a loop of your own on.
+
+    Args:
+        held_out: Whether to return the 64 evaluation rows, and not the 256 training rows.
+
+    Returns:
+        A dict for each row, with a chat as its `prompt` and a city as its `answer`.
+
+    Example:
+        >>> row = quickstart_rows()[0]
+        >>> row["answer"] in row["prompt"][-1]["content"]
+        True
+    """
+    return [row.fields for row in rows(held_out)]
 
 
 def _draw_rows(names: str, cities: str, count: int, rng: random.Random) -> list[dict[str, object]]:

@@ -44,7 +44,7 @@ def test_links_and_named_files_exist():
             assert (page.parent / target).exists(), f"{page.name}: {target}"
             if anchor:
                 heading = f"# {anchor.replace('-', ' ')}"
-                target_text = (page.parent / target).read_text().lower()
+                target_text = (page.parent / target).read_text().lower().replace("-", " ")
                 assert heading in target_text, f"{page.name}: {target}#{anchor}"
         for path in re.findall(r"\b(?:configs|examples|launch|tests|tools)/[\w/]+\.\w+", text):
             assert (ROOT / path).exists(), f"{page.name}: {path}"

@@ -4,6 +4,9 @@ As for logprobs, each tensor-parallel rank computes its slice's logits one tile 
 only a running log-sum-exp and the k highest logits of each position.
 """
 
+import functools
+from typing import NamedTuple
+
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
@@ -31,22 +34,35 @@ def vocab_parallel_top_k(
     log_sum = inputs.new_full((len(inputs),), EMPTY, dtype=torch.float64)
     entropy = torch.zeros_like(log_sum)
     # A slice with fewer than k ids keeps some of these placeholders, until the ranks merge.
-    best = inputs.new_full((len(inputs), k), EMPTY, dtype=torch.float32)
-    best_ids = torch.zeros_like(best, dtype=torch.int64)
+    placeholders = inputs.new_full((len(inputs), k), EMPTY, dtype=torch.float32)
+    best = _Candidates(placeholders, torch.zeros_like(placeholders, dtype=torch.int32))
     for tile_ids, logits in logit_tiles(inputs, weight, slice_ids(len(weight), vocab_size)):
-        tile_best, columns = logits.topk(min(k, len(tile_ids)), sorted=False)
-        best, order = torch.cat([best, tile_best.float()], dim=1).topk(k, sorted=False)
-        best_ids = torch.cat([best_ids, columns + tile_ids.start], dim=1).gather(1, order)
+        highest, columns = logits.topk(min(k, len(tile_ids)), sorted=False)
+        best = _merge(best, _Candidates(highest.float(), columns.int() + tile_ids.start))
         log_sum, entropy = merge_tile(logits, log_sum, entropy, temperature)
 
-    # Any slice may hold some of the top k, so every rank needs the candidates of all slices. They
-    # travel in one tensor, because float64 holds the ids exactly.
-    local = torch.cat([log_sum[:, None], best.double(), best_ids.double()], dim=1)
+    # Any slice may hold some of the top k, so every rank needs the candidates of all slices. One
+    # gather carries everything, with the bits of the floats viewed as integers.
+    floats = torch.cat([log_sum.float()[:, None], best.logits], dim=1)
+    local = torch.cat([floats.view(torch.int32), best.ids], dim=1)
     slices = tensor_parallel.gather_from_sequence_parallel_region(local[None])
-    log_sums, candidates, candidate_ids = (
-        part.flatten(1) for part in slices.transpose(0, 1).split([1, k, k], dim=2)
-    )
+    log_sums, logits, _ = slices.view(torch.float32).split([1, k, k], dim=2)
+    best = functools.reduce(_merge, map(_Candidates, logits, slices[..., 1 + k :]))
+    # The copy lets go of the gathered tensor, of which the ids of a single slice are a view.
+    return TopTokens(best.ids.clone(), best.logits / temperature - log_sums.logsumexp(dim=0))
+
+
+class _Candidates(NamedTuple):
+    """Each row's highest logits in some part of the vocabulary, and their int32 token ids."""
+
+    logits: Tensor
+    ids: Tensor
+
+
+def _merge(best: _Candidates, others: _Candidates) -> _Candidates:
+    """Return the highest logits of both arguments, as many for each row as `best` has."""
+    logits = torch.cat([best.logits, others.logits], dim=1)
+    ids = torch.cat([best.ids, others.ids], dim=1)
     # The sort is stable, so that all ranks break ties in the same way.
-    order = candidates.argsort(dim=1, descending=True, stable=True)[:, :k]
-    logprobs = candidates.gather(1, order) / temperature - log_sums.logsumexp(1, keepdim=True)
-    return TopTokens(candidate_ids.gather(1, order).int(), logprobs.float())
+    order = logits.argsort(dim=1, descending=True, stable=True)[:, : best.ids.shape[1]]
+    return _Candidates(logits.gather(1, order), ids.gather(1, order))

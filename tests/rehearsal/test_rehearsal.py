@@ -217,6 +217,22 @@ def test_the_quick_start_and_its_preflight_check_run_without_device_errors(desig
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")
+def test_top_k_distillation_never_makes_the_host_wait(tiny_model, prompts, tmp_path):
+    config = sampling_config(
+        tiny_model(),
+        prompts,
+        tmp_path,
+        rewards=[],
+        distillation={"teacher": str(tiny_model()), "top_k": 20},
+        train={"steps": 2},
+    )
+    (runs,) = run_ranks(1, rehearsed_runs.rehearse_all_ranks, config, gpu=True, deadline=1400)
+    ((_, second),) = runs
+    assert second.trained_sizes
+    assert not second.loop_waits
+
+
+@pytest.mark.xdist_group("qwen3_30b_a3b")
 def test_two_ranks_sample_sync_weights_save_and_resume(tiny_model, prompts, tmp_path, monkeypatch):
     """Train with the embedded engine, and then resume with a server that is sent the weights."""
     settings = functools.partial(

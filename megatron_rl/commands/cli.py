@@ -163,20 +163,39 @@ def evaluate(
     nproc: Processes = 1,
     as_json: AsJson = False,
     save: Annotated[Path | None, typer.Option(help="A new file, with one episode a line.")] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="DPO's reference model, if not the run's starting model.")
+    ] = None,
 ) -> None:
     """Evaluate model.path on data.eval_path, with no training."""
     values = {"output_dir": "."} | read_config(config, overrides or ())
     settings = validate_config(values, str(config), ONLY_EVALUATING)
     if save is not None and save.exists():
         raise UserError(f"{save} already exists: give --save a new name")
+    if save is not None and settings.evaluates_by_loss:
+        raise UserError("a held-out loss samples no episodes, so --save would have none to write")
+    loss = settings.loss
+    needs_reference = settings.evaluates_by_loss and (loss.compares_pairs or loss.kl_coef > 0)
+    if reference is not None and not needs_reference:
+        raise UserError("--reference is only for the held-out loss of dpo, or of sft with kl_coef")
     if nproc > 1:
         options = ["--json"] * as_json + [f"--save={save}"] * (save is not None)
+        options += [f"--reference={reference}"] * (reference is not None)
         _relaunch(nproc, ["eval", str(config), *(overrides or ()), *options])
     with without_collection():
         from megatron_rl.commands.evaluate import evaluate as run
         from megatron_rl.commands.evaluate import show
 
-    scores = run(settings, save)
+    if settings.evaluates_by_loss:
+        with without_collection():  # Only this kind of evaluation needs Megatron's layers.
+            from megatron_rl.commands import evaluate_loss as by_loss
+
+        start = by_loss.StartingModel(reference) if reference else None
+        if needs_reference and start is None:
+            start = by_loss.find_reference(settings, Path(config))
+        scores = by_loss.evaluate_loss(settings, start)
+    else:
+        scores = run(settings, save)
     if launcher.rank_info().rank == 0:
         show(scores, as_json)
 

@@ -15,6 +15,7 @@ from megatron_rl.commands.inspect import describe_rows_left_out, inspect_rollout
 from megatron_rl.commands.planning.lengths import assumption_about_lengths, longest_sample
 from megatron_rl.commands.planning.samplers import embedded_problem
 from megatron_rl.config import Config
+from megatron_rl.config.prompts import UNNAMED_SET
 from megatron_rl.data.validation import raise_if_invalid
 from megatron_rl.engine.memory import USABLE_SHARE, gpu_itemsize
 from megatron_rl.engine.setup import PlannedRanks, Setup, set_up
@@ -23,6 +24,7 @@ from megatron_rl.inference.servers.starting_model import check_servers_can_start
 from megatron_rl.model.layout import describe
 from megatron_rl.monitor.trackers import check_trackers
 from megatron_rl.orchestrator.best_metric import check_keep_best
+from megatron_rl.orchestrator.held_out_loss import HeldOutLoss
 from megatron_rl.orchestrator.resuming import checkpoint_to_branch_from
 from megatron_rl.orchestrator.run_folder import check_output_dir
 from megatron_rl.orchestrator.stream import Stream
@@ -123,6 +125,10 @@ def _check_data(setup: Setup) -> Generator[str, None, int | None]:
             raise UserError(NO_LOGPROBS)
         yield from describe_rows_left_out(found)
         longest = found["longest_sample"]
+    if config.has_held_out_loss:
+        held_out = HeldOutLoss(setup, rules)
+        yield f"{held_out.rows[UNNAMED_SET]:,} held-out rows"
+        longest = max(longest, held_out.longest_sample)
     start = stream.feed.place
     yield f"{start.groups_left:,} groups, {start.total_steps(0, config):,} steps"
     return longest

@@ -31,7 +31,7 @@ from megatron_rl.runtime.server_keys import hiding_server_keys
 from megatron_rl.runtime.time_limit import StallPolicy
 from megatron_rl.sources.saved_rows import to_json_line
 
-_ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/")
+_ALWAYS_SHOWN = ("prompts", "reward_mean", "pass@", "reward/", "loss", "dpo/")
 
 
 def evaluate(config: Config, save_to: Path | None) -> Scores:
@@ -54,10 +54,7 @@ def evaluate(config: Config, save_to: Path | None) -> Scores:
         control = job.control
         control.find_replicas(data_parallel_rank=control.rank)
         setup = set_up(config, control, Purpose.SAMPLING)
-        weights = control.on_all_ranks(
-            lambda: setup.source.weights(setup.model, control.rank, control.size)
-        )
-        stored = StoredWeights(setup, weights, job.commands)
+        stored = StoredWeights(setup, setup.open_weights(control), job.commands)
         stall = job.watchdog.stall_policy
         with contextlib.closing(RankDecoders(setup, job.commands)) as decoders:
             return job.commands.drive(lambda: _evaluate(setup, stored, decoders, stall, save_to))

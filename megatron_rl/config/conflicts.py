@@ -30,6 +30,8 @@ def _task_conflicts(config: TopLevel, is_training: bool) -> Iterator[str]:
     if config.rollout.source == "file":
         yield from _file_conflicts(config)
         return
+    if config.evaluates_by_loss and not is_training:
+        return
     if is_training and config.loss.compares_pairs:
         yield (
             "dpo learns from given pairs and samples nothing: name a file of them in data.path, "
@@ -91,8 +93,13 @@ def _file_conflicts(config: TopLevel) -> Iterator[str]:
         if any(hook.name == "drop_zero_advantage" for hook in config.rollout.filters):
             yield "preference rows have no rewards, so drop_zero_advantage would drop every pair"
     about_prompts = ("prompt_key", "system_prompt", "max_prompt_tokens", "skip_flat_passes")
-    if given := config.data.changed("path", "eval_path", *about_prompts):
+    if given := config.data.changed("path", *about_prompts):
         yield f"`rollout.source: file` samples nothing, so data.{given[0]} would not be read"
+    if config.data.eval_sets and not config.loss.is_supervised:
+        yield (
+            "`rollout.source: file` samples nothing, so data.eval_path would not be read: only sft "
+            "and dpo have a held-out loss"
+        )
 
 
 def _sampling_conflicts(config: TopLevel) -> Iterator[str]:
@@ -174,6 +181,9 @@ def _unused_settings(config: TopLevel) -> Iterator[str]:
     given = config.eval.changed(*EvalConfig.model_fields)
     if given and not config.has_held_out_data:
         yield f"eval.{given[0]} needs data.eval_path"
+    elif config.evaluates_by_loss:
+        for name in config.eval.changed("samples", "pass_reward", "temperature"):
+            yield f"the held-out loss of {config.loss.policy} samples nothing: remove eval.{name}"
     tasks = config.task_configs.values()
     # A top-level setting is in use if any task can use it.
     if config.rollout.changed("max_turns") and all(any(_unused_max_turns(task)) for task in tasks):

@@ -93,8 +93,9 @@ class DataConfig(Section):
         PlainSerializer(_to_yaml),
     ] = None
     """`data.eval_path` names the held-out prompts for evaluation, in any form that `data.path`
-    takes. Several sets can be given as `{name: path}`, and each then gets metrics of its own.
-    `null` turns evaluation off.
+    takes. For SFT and DPO, it names examples or pairs for the [held-out
+    loss](evaluation.md#held-out-loss). Several sets can be given as `{name: path}`, and each then
+    gets metrics of its own. `null` turns evaluation off.
     """
     prompt_key: str = "prompt"
     """`data.prompt_key` is the name of the column that holds each row's prompt, as a string or as a

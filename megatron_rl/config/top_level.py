@@ -58,7 +58,7 @@ class TopLevel(Section):
     data: DataConfig = DataConfig()
     """`data` names the prompts for training and evaluation, and says how they are rendered. With
     `rollout.source: file` there are no prompts to sample from, and only `data.chat_template_kwargs`
-    applies.
+    applies, with `data.eval_path` for SFT and DPO.
     """
     rollout: RolloutConfig = RolloutConfig()
     """`rollout` says where each training step's episodes come from, and which of them are trained
@@ -172,6 +172,11 @@ class TopLevel(Section):
         """
         has_rewards = bool(self.rewards or self.rollout.may_reward or self.tasks)
         return self.loss.is_supervised and not has_rewards
+
+    @property
+    def has_held_out_loss(self) -> bool:
+        """Return whether `data.eval_path` names examples or pairs on which to measure the loss."""
+        return self.has_held_out_data and self.evaluates_by_loss
 
     @property
     def has_critic(self) -> bool:

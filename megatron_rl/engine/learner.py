@@ -66,6 +66,9 @@ class Learner:
     """Holds the policy, and also the reference, the teacher and the critic if the run needs them.
 
     Creating it loads their weights. That is a collective, and so is every method that runs a model.
+
+    For an evaluation alone, pass `is_trained=False`, so that there is no optimizer and no critic.
+    The policy's weights are then not the starting ones, so any `reference` must be passed too.
     """
 
     def __init__(
@@ -78,24 +81,25 @@ class Learner:
         control: Control,
         teacher: LocalTeacher | None = None,
         adapter: Adapter | None = None,
+        reference: Network | None = None,
+        is_trained: bool = True,
     ) -> None:
         self._config = config
         self._control = control
         self._adapter = adapter
         self._kernels = kernels
-        self.policy = Trainable(
-            self._load(model, weights), config.optimizer, config.parallel, control
-        )
+        optimizer = config.optimizer if is_trained else None
+        self.policy = Trainable(self._load(model, weights), optimizer, config.parallel, control)
         if config.rollout.replay_routing:
             replay_routes(self.policy.network.stages, model.route_shape.dense_layers)
         # The models that are never trained, by the column that their logprobs go to.
-        self._frozen: dict[str, Network] = {}
+        self._frozen: dict[str, Network] = {_REFERENCE_COLUMN: reference} if reference else {}
         self._balancing: LoadBalancing | None = None
         self.use_objective(config, objective, lambda: weights)
         if teacher is not None:
             self._frozen[_TEACHER_COLUMN] = _load_teacher(teacher, control)
         self.critic = None
-        if config.has_critic:
+        if config.has_critic and is_trained:
             critic = self._load(model.as_critic(), weights)
             self.critic = Trainable(critic, config.critic.optimizer, config.parallel, control)
 
@@ -198,8 +202,10 @@ class Learner:
             self._control.share(error)
         return sums
 
-    def measure_policy_loss(self, minibatch: Minibatch) -> MetricSums:
-        """Return the sums behind the policy's loss and metrics, without any backward pass."""
+    def measure_held_out(self, batch: ReplicaBatch) -> MetricSums:
+        """Return the sums behind the policy's loss on a batch of one update, with no gradient."""
+        (minibatch,) = to_device(batch)
+        self.add_frozen_logprobs([minibatch])
         self._prepare_policy_loss(minibatch)
         return self.policy.measure(minibatch.batches, self._policy_loss)
 
@@ -220,11 +226,10 @@ class Learner:
         return np.concatenate(slots), np.concatenate(rows)
 
     def _load(self, architecture: Architecture, weights: Weights) -> Network:
-        network = Network(self._config, architecture, self._kernels)
-        _read_weights(network, weights, self._control)
-        if self._adapter:
-            network.adapt(self._adapter)
-        return network
+        config = self._config
+        return load_network(
+            config, architecture, self._kernels, weights, self._control, self._adapter
+        )
 
     def _add_top_tokens(self, teacher: Network, minibatches: Sequence[Minibatch], k: int) -> None:
         """Keep the teacher's k likeliest tokens at each position, for top-k distillation."""
@@ -300,18 +305,28 @@ def _micro_batches(minibatches: Sequence[Minibatch]) -> list[MicroBatch]:
 
 
 def _load_teacher(teacher: LocalTeacher, control: Control) -> Network:
-    network = Network(teacher.config, teacher.model, Kernels.choose(teacher.config, teacher.model))
     weights = control.on_all_ranks(
         lambda: teacher.source.weights(teacher.model, control.rank, control.size)
     )
-    _read_weights(network, weights, control)
-    return network
+    kernels = Kernels.choose(teacher.config, teacher.model)
+    return load_network(teacher.config, teacher.model, kernels, weights, control)
 
 
-def _read_weights(network: Network, weights: Weights, control: Control) -> None:
-    """Fill this rank's part of a network from disk. A critic's value head stays at 0."""
+def load_network(
+    config: Config,
+    model: Architecture,
+    kernels: Kernels,
+    weights: Weights,
+    control: Control,
+    adapter: Adapter | None = None,
+) -> Network:
+    """Build this rank's part of a network, and fill it from disk. A value head stays at 0."""
+    network = Network(config, model, kernels)
     blocks = [place.block() for place in network.parameter_slices if not place.weight.is_value_head]
     control.on_all_ranks(lambda: weights.read(blocks))
+    if adapter:
+        network.adapt(adapter)
+    return network
 
 
 def _predict(

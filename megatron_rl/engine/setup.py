@@ -17,7 +17,7 @@ import torch
 from megatron_rl.algorithms.objective import Objective, build_objective
 from megatron_rl.batching.rules import PackingRules, packing_rules
 from megatron_rl.checkpoint.peft import initial_adapter, with_adapter_template
-from megatron_rl.checkpoint.source import ModelSource, hub_commit
+from megatron_rl.checkpoint.source import ModelSource, Weights, hub_commit
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.engine.memory import MemoryEstimator
 from megatron_rl.engine.teacher import LocalTeacher
@@ -35,6 +35,7 @@ Result = TypeVar("Result")
 class Ranks(Protocol):
     """The part of `Control` that the set-up needs, so that the dry run can do without a job."""
 
+    rank: int
     size: int
 
     def on_rank_zero(self, work: Callable[[], Result]) -> Result:
@@ -49,6 +50,7 @@ class PlannedRanks:
     """Stands in for the ranks of a job that has not started. All work runs in this process."""
 
     size: int
+    rank: int = 0
 
     def on_rank_zero(self, work: Callable[[], Result]) -> Result:
         """Run the work here, and return its result."""
@@ -65,6 +67,8 @@ class Purpose(enum.Enum):
     """Verifying makes up the teacher's logprobs, so it needs no teacher."""
     SAMPLING = enum.auto()
     """Sampling alone needs no teacher, no training layout and no freshly made adapter."""
+    MEASURING = enum.auto()
+    """Measuring a loss needs a layout, but no teacher and no freshly made adapter."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,10 @@ class Setup:
     def kernels(self) -> Kernels:
         """The dtype and the kernels that this machine will use."""
         return Kernels.choose(self.config, self.model)
+
+    def open_weights(self, ranks: Ranks) -> Weights:
+        """Open the weights of `model.path` on every rank. The ranks share any checksums' work."""
+        return ranks.on_all_ranks(lambda: self.source.weights(self.model, ranks.rank, ranks.size))
 
     def packing_rules(self, gpu: bool) -> PackingRules:
         """Return the rules by which samples are packed into micro-batches for this layout."""
@@ -139,7 +147,7 @@ def set_up(
     adapter = None
     adapter_path = config.model.lora.path if config.model.lora else None
     adapter_folder = _find_model(adapter_path, ranks).folder if adapter_path else None
-    if adapter_folder or purpose is not Purpose.SAMPLING:
+    if adapter_folder or purpose in (Purpose.TRAINING, Purpose.VERIFYING):
         adapter = ranks.on_all_ranks(lambda: initial_adapter(config, model, adapter_folder))
     config = with_adapter_template(config, source.hf_assets, adapter_folder)
 

@@ -208,10 +208,14 @@ class TrainEngine(Commandable):
         add = learner.add_policy_gradient if role is Role.POLICY else learner.add_value_gradient
         return add(self._minibatches[minibatch], is_last)
 
-    @command
-    def forward(self, minibatch: int) -> MetricSums:
-        """Return what `forward_backward` does for the policy, and leave the gradient as it is."""
-        return self._learner.measure_policy_loss(self._minibatches[minibatch])
+    @scattering_command
+    def measure_loss(self, batch: ReplicaBatch) -> MetricSums:
+        """Return the sums behind the policy's loss on held-out samples, over all ranks.
+
+        The caller passes a list with one `ReplicaBatch` for each replica. Only forward passes are
+        run, and the scattered batch and the gradient stay as they are.
+        """
+        return self._learner.measure_held_out(batch)
 
     @command
     def optim_step(self, lr: float, role: Role = Role.POLICY) -> Gradient:
@@ -311,11 +315,7 @@ class TrainEngine(Commandable):
         self._checkpointer.load(checkpoint, self._learner.trainables(), earlier_minibatches)
 
     def _open_starting_weights(self) -> Weights:
-        setup = self._setup
-        control = self.control
-        return control.on_all_ranks(
-            lambda: setup.source.weights(setup.model, control.rank, control.size)
-        )
+        return self._setup.open_weights(self.control)
 
     def _trainable(self, role: Role) -> Trainable:
         trainable = self._learner.policy if role is Role.POLICY else self._learner.critic

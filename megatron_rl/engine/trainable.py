@@ -64,11 +64,16 @@ class _Accumulation:
 class Trainable:
     """This rank's part of the policy or of the critic, with its optimizer.
 
-    All ranks must call its methods together, since they make collective calls.
+    All ranks must call its methods together, since they make collective calls. Without an
+    optimizer's `config`, no gradients or optimizer state are allocated, and only `measure` works.
     """
 
     def __init__(
-        self, network: Network, config: OptimizerConfig, layout: ParallelConfig, control: Control
+        self,
+        network: Network,
+        config: OptimizerConfig | None,
+        layout: ParallelConfig,
+        control: Control,
     ) -> None:
         self.network = network
         self._control = control
@@ -81,6 +86,8 @@ class Trainable:
         """
         self._non_finite_in_a_row = 0
         self._accumulation = _Accumulation()
+        if config is None:
+            return
         # With one replica there is nothing to split, and gloo would still copy every weight twice.
         replicas = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
         distributed = layout.distributed_optimizer and replicas > 1

@@ -52,7 +52,7 @@ def train(
             `eval_path` in a task's `data` may be anything that `data` and `eval_data` take.
         data: The prompts, as a list of dicts, a `datasets.Dataset` or a path. For SFT these are
             the examples, and for DPO the pairs. They replace the data that the config names.
-        eval_data: Held-out prompts in any of the same forms, or a dict of several sets by name.
+        eval_data: Held-out rows of the same kind and forms, or a dict of several sets by name.
         rewards: One or more reward functions or built-in names, which replace the config's.
         tools: Functions that the model may call, as in TRL. They replace `rollout.tools`.
         environment_factory: A callable that returns an environment, or a dict of them by name, as

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from megatron_rl.checkpoint.exports import ADAPTER, MODEL, name_for_best
 from megatron_rl.config import Config
+from megatron_rl.orchestrator.held_out_loss import PAIR_METRICS
 from megatron_rl.rollout.evaluation import attempt_counts, pooled_names
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.hooks import metric_names
 
 # A name that ends in this stands for all that begin with the rest, which users' code chooses.
 _ANY = "*"
-_PAIR_METRICS = ("dpo/accuracy", "dpo/margin")
 
 
 def check_keep_best(config: Config) -> None:
@@ -45,7 +45,7 @@ def _held_out_metrics(config: Config) -> Iterator[str]:
                 tasks_by_set.setdefault(name, []).append(task)
     for set_name, tasks in tasks_by_set.items():
         if config.evaluates_by_loss:
-            names = ["loss", *(_PAIR_METRICS if config.loss.compares_pairs else ())]
+            names = ["loss", *(PAIR_METRICS if config.loss.compares_pairs else ())]
         else:
             pass_rates = [f"pass@{k}" for k in attempt_counts(config.eval.samples)]
             names = [*_episode_metrics(tasks), *pass_rates]
@@ -60,7 +60,7 @@ def _training_metrics(config: Config) -> Iterator[str]:
         yield from (f"task/{name}/{metric}" for metric in _episode_metrics([task]))
     yield "loss"
     if config.loss.compares_pairs:
-        yield from _PAIR_METRICS
+        yield from PAIR_METRICS
     if config.loss.kl_coef:
         yield "kl"
     if config.loss.user_function:

@@ -26,6 +26,7 @@ from megatron_rl.monitor.record import RunRecord
 from megatron_rl.orchestrator.best_export import BestExport
 from megatron_rl.orchestrator.exporter import Exporter
 from megatron_rl.orchestrator.feeds import Place, trainer_state
+from megatron_rl.orchestrator.held_out_loss import HeldOutLoss
 from megatron_rl.orchestrator.loader import Loader
 from megatron_rl.orchestrator.saver import Saver
 from megatron_rl.orchestrator.signal_check import SignalCheck
@@ -46,6 +47,8 @@ class Run:
     engine: TrainEngine
     sampler: Sampler
     loader: Loader
+    held_out_loss: HeldOutLoss | None
+    """The held-out rows of an SFT or DPO run. Any other run evaluates by sampling."""
     exporter: Exporter
     record: RunRecord
     progress: Progress
@@ -249,12 +252,18 @@ class Run:
         self._sync_seconds += time.perf_counter() - started
 
     def _evaluate(self) -> Scores:
-        self._update_sampler()
-        state = trainer_state(self.step, self.total_steps, self.place.epoch)
-        path = self.config.output_dir / "evals" / f"step_{self.step}.jsonl"
-        scores = self._saver.wait_for(self.loader.evaluate(state, path), self.sampler.wait_for)
-        means = [f"{name} {scores[name]['reward_mean']:.3f}".strip() for name in scores]
-        self.progress.say(f"held-out reward after {self.step} steps: {', '.join(means)}")
+        if self.held_out_loss:
+            scores = self.held_out_loss.measure(self.engine)
+            metric = "loss"
+        else:
+            self._update_sampler()
+            state = trainer_state(self.step, self.total_steps, self.place.epoch)
+            path = self.config.output_dir / "evals" / f"step_{self.step}.jsonl"
+            scores = self._saver.wait_for(self.loader.evaluate(state, path), self.sampler.wait_for)
+            metric = "reward_mean"
+        means = [f"{name} {scores[name][metric]:.3f}".strip() for name in scores]
+        quantity = metric.removesuffix("_mean")
+        self.progress.say(f"held-out {quantity} after {self.step} steps: {', '.join(means)}")
         return scores
 
 

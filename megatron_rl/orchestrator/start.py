@@ -11,6 +11,7 @@ from megatron_rl.monitor.record import RunRecord, read_metrics
 from megatron_rl.orchestrator import probe
 from megatron_rl.orchestrator.best_metric import check_keep_best
 from megatron_rl.orchestrator.exporter import Exporter
+from megatron_rl.orchestrator.held_out_loss import HeldOutLoss
 from megatron_rl.orchestrator.loader import Loader
 from megatron_rl.orchestrator.loop import training_loop
 from megatron_rl.orchestrator.ranks import Ranks, running_ranks
@@ -75,6 +76,7 @@ def start_run(ranks: Ranks) -> tuple[Run, BatchCheck]:
     background = Background(bool(config.rollout.max_staleness), ranks.job.watchdog.stall_policy)
     stack.callback(background.close)
     loader = Loader(setup, rules, background)
+    held_out_loss = HeldOutLoss(setup, rules) if config.has_held_out_loss else None
     end_ids, template = loader.tokenizer_facts
     side_files = SideFiles.of(setup.source.hf_assets, config, end_ids, template)
     check_output_dir(config)
@@ -123,6 +125,7 @@ def start_run(ranks: Ranks) -> tuple[Run, BatchCheck]:
         engine=engine,
         sampler=sampler,
         loader=loader,
+        held_out_loss=held_out_loss,
         exporter=Exporter(setup, engine, side_files, progress.say),
         record=record,
         progress=progress,

@@ -76,6 +76,7 @@ class RolloutFiles:
         pairs: Whether the rows are preference pairs for DPO, as `docs/preferences.md` describes.
             Each then gives a group of two samples, the chosen one first. This implies
             `needs_rewards=False`.
+        held_out: Whether to read a dataset's `validation` or `test` split, instead of `train`.
 
     Raises:
         UserError: There is no file or no row, a row is malformed, or most rows would be left out.
@@ -103,11 +104,12 @@ class RolloutFiles:
         needs_rewards: bool = True,
         max_tokens: int | None = None,
         pairs: bool = False,
+        held_out: bool = False,
     ) -> None:
         needs_rewards = needs_rewards and not pairs
         self._pairs = pairs
         self._name = str(pattern)
-        self._tables = find_tables(pattern, needs_rewards)
+        self._tables = find_tables(pattern, needs_rewards, "eval" if held_out else "train")
         self.paths = [table for table in self._tables if isinstance(table, Path)]
         """The paths are the files that are read, in order. A dataset or a list of rows has none."""
         self.has_rewards = False

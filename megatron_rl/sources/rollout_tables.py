@@ -41,34 +41,37 @@ Table = Path | LoadedTable
 """A table is one file, dataset or list of rows. A group of samples never spans two tables."""
 
 
-def find_tables(source: str | Path | GivenRows, needs_rewards: bool) -> Sequence[Table]:
+def find_tables(
+    source: str | Path | GivenRows, needs_rewards: bool, split: str = "train"
+) -> Sequence[Table]:
     """Return the files, or the one dataset, from which rollouts or SFT examples are to be read.
 
     Args:
         source: A file, a folder, a glob, a Hugging Face dataset, or rows in memory.
         needs_rewards: Whether the rows must be rollouts with rewards. If not, a folder may hold SFT
-            examples in splits such as `train.jsonl` and `test.jsonl`, and only `train` is read.
+            examples in splits such as `train.jsonl` and `test.jsonl`, and only one is read.
+        split: "train" for a dataset's training split, or any other word for its held-out split.
 
     Raises:
         UserError: No file matches, or the dataset cannot be loaded.
     """
     name = str(source)
     if isinstance(source, GivenRows):
-        return [_wrap_given_rows(source)]
+        return [_wrap_given_rows(source, split)]
     path = Path(source).expanduser()
     if not (is_dataset_name(name) or (not needs_rewards and _is_folder_with_splits(path))):
         return _find_files(path)
-    if files := text_files_of_split(path, "train"):
+    if files := text_files_of_split(path, split):
         return files
-    batches = load_dataset_batches(name, "train")
+    batches = load_dataset_batches(name, split)
     return [LoadedTable(name, functools.partial(read_batches, batches, name))]
 
 
-def _wrap_given_rows(source: GivenRows) -> LoadedTable:
+def _wrap_given_rows(source: GivenRows, split: str) -> LoadedTable:
     name = str(source)
     rows = source.rows
     if is_dataset(rows):
-        rows = select_split(rows, name, "train")
+        rows = select_split(rows, name, split)
         if not has_transform(rows):
             batches = dataset_to_batches(rows)
             return LoadedTable(name, functools.partial(read_batches, batches, name))

@@ -112,6 +112,7 @@ def test_a_resume_writes_the_best_export_that_a_failing_run_missed(by_loss):
     assert_holds_step(run, 3)
 
 
+@pytest.mark.slow
 def test_a_lost_step_stays_the_best_until_an_earlier_one_beats_it(by_loss):
     config = by_loss(checkpoint={"every": 1, "keep": 4}, train={"steps": 4})
     run = config.output_dir
@@ -127,6 +128,7 @@ def test_a_lost_step_stays_the_best_until_an_earlier_one_beats_it(by_loss):
     assert go_back_to_step_1(optimizer={"lr": 0.02}) == 3
 
 
+@pytest.mark.slow
 def test_an_export_that_cannot_be_compared_is_set_aside(by_loss, tmp_path):
     run = tmp_path / "run"
     train(by_loss(train={"steps": 2}))

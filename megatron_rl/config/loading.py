@@ -11,7 +11,6 @@ from pydantic_core import ErrorDetails
 
 from megatron_rl.config.schema import Config
 from megatron_rl.config.settings import SETTINGS, listed_key
-from megatron_rl.config.top_level import TopLevel
 from megatron_rl.config.yaml_text import parse_yaml
 from megatron_rl.runtime.errors import UserError
 
@@ -98,17 +97,6 @@ def validate_config(values: Mapping[str, Any], origin: str, context: str | None 
     """
     try:
         return Config.model_validate(values, context=context)
-    except ValidationError as error:
-        raise invalid_config(error, origin) from error
-
-
-def validate_saved_config(values: Mapping[str, Any], origin: str) -> TopLevel:
-    """Validate a run's saved settings as `validate_config` does, but only for looking at them.
-
-    Conflicts are not checked, since a user's own loop or an earlier release has other rules.
-    """
-    try:
-        return TopLevel.model_validate(values)
     except ValidationError as error:
         raise invalid_config(error, origin) from error
 

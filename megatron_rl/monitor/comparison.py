@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.config.redaction import redacted_text
 from megatron_rl.config.saved import dotted_settings
-from megatron_rl.config.top_level import TopLevel
+from megatron_rl.config.schema import Config
 from megatron_rl.monitor.best import lower_is_better
 from megatron_rl.monitor.curves import HELD_OUT_PREFIX, users_metrics
 from megatron_rl.monitor.series import Rows, Series, series_by_metric
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 
 
 def differing_settings(
-    configs: Sequence[TopLevel], files: Sequence[Mapping[str, Any]]
+    configs: Sequence[Config], files: Sequence[Mapping[str, Any]]
 ) -> dict[str, list[str | None]]:
     """Return the settings that are not the same in all runs, with credentials hidden.
 
@@ -46,7 +46,7 @@ def differing_settings(
         for config in configs
     ]
     saved_keys = [dotted_settings(file).keys() for file in files]
-    section_order = list(TopLevel.model_fields)
+    section_order = list(Config.model_fields)
     keys = dict.fromkeys(key for settings in runs for key in settings)
     differing = {}
     for key in sorted(keys, key=lambda key: section_order.index(key.partition(".")[0])):
@@ -66,7 +66,7 @@ def _comparable(settings: Mapping[str, Any], key: str) -> str:
     return json.dumps(settings.get(key), sort_keys=True)
 
 
-def results(configs: Sequence[TopLevel], runs: Sequence[Rows]) -> dict[str, list[Result | None]]:
+def results(configs: Sequence[Config], runs: Sequence[Rows]) -> dict[str, list[Result | None]]:
     """Return the best and last values of the metrics by which one chooses among runs.
 
     Args:
@@ -79,9 +79,9 @@ def results(configs: Sequence[TopLevel], runs: Sequence[Rows]) -> dict[str, list
     series = [series_by_metric(rows) for rows in runs]
     names = list(dict.fromkeys(name for metrics in series for name in metrics))
     chosen = [
-        *filter(None, (getattr(config.checkpoint, "keep_best", None) for config in configs)),
+        *filter(None, (config.checkpoint.keep_best for config in configs)),
         *filter(_HELD_OUT_RESULT.fullmatch, names),
-        *users_metrics(names),
+        *users_metrics(series),
         *_TRAINING_RESULTS,
     ]
     table = {name: [_result(name, metrics.get(name)) for metrics in series] for name in chosen}

@@ -1,7 +1,7 @@
 """The choice of which metrics the report plots, for one run or for several on the same axes."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from megatron_rl.monitor import charts
@@ -12,20 +12,14 @@ from megatron_rl.monitor.series import Rows, Series, finite_values, series_by_me
 # pattern is what follows `eval/`. It does not match the metric of a reward function.
 HELD_OUT_PREFIX = r"eval/((?:(?!reward/|exit_status/)[^/]+/){0,2})"
 _TASK_GROUPS = re.compile(r"task/([^/]+)/groups")
-# These metrics of ours need no chart. Any other metric without a chart is taken for a user's.
+# A `Trainer` logs these metrics, which need no chart. Its other names without one are the user's.
 _NOT_PLOTTED = re.compile(
     r"""
-    (eval/([^/]+/){0,2}|task/[^/]+/)?(
-        reward_(std|failures|retries|not_finite) | reward/.+ | exit_status/.+ | pass@\d+
-        | episode_(failures|retries) | unreadable_verdicts | unscored_trajectories | prompts
-        | response_length_mean | truncated_ratio | turns_mean | tools/(call|failure)_frequency
-        | (rows|prompts)_left_out | prompts_sitting_out | (trainable|kept)_tokens | groups
-    )
-    | tokens/(sampled|loss_mask|unscored|filter/.+|(outlier|token|sequence)_mask)
+    (trainable|kept)_tokens | tokens/(outlier|token|sequence)_mask | tools/(call|failure)_frequency
     | is_ratio_(mean|std|min|max) | missing_rollout_logprobs | tis_(token|seq)_clip_high_ratio
     | (outlier_seq|(geo|product)_sequence_mask)_(masked|under_low|over_high)_ratio
-    | critic/(lr|clip_ratio) | servers/(logprob_gap|passed|dropped_episodes)
-    | tokens_saved_ratio | tokens_per_second | tflops_per_rank | mfu | time_eval
+    | servers/(logprob_gap|passed|dropped_episodes)
+    | tokens_saved_ratio | tokens_per_second | tflops_per_rank | mfu
     """,
     re.VERBOSE,
 )
@@ -98,7 +92,7 @@ def sections(runs: Mapping[str, Rows]) -> dict[str, list[charts.Curve]]:
     first_step = min(points[0][0] for points in all_series)
     last_step = max(points[-1][0] for points in all_series)
     x_axis = step_axis(first_step, last_step)
-    own_charts = [_Chart(name, {"": name}, _always) for name in users_metrics(names)]
+    own_charts = [_Chart(name, {"": name}, _always) for name in users_metrics(series.values())]
     curves_by_heading = {
         heading: [curve for chart in section for curve in _curves(chart, series, x_axis)]
         for heading, section in ({"Your metrics": own_charts} | _built_in_charts(names)).items()
@@ -106,8 +100,15 @@ def sections(runs: Mapping[str, Rows]) -> dict[str, list[charts.Curve]]:
     return {heading: curves for heading, curves in curves_by_heading.items() if curves}
 
 
-def users_metrics(names: Sequence[str]) -> list[str]:
-    """Return those of the metrics' names that are not built in, such as a user's `win_rate`."""
+def users_metrics(runs: Iterable[Collection[str]]) -> list[str]:
+    """Return the names under which users' own loops have logged metrics, such as `win_rate`.
+
+    Args:
+        runs: The names of each run's metrics. A name that has a built-in chart is not returned.
+    """
+    # Only the built-in loop counts the sampled tokens, and it has no names but ours.
+    own_loops = [names for names in runs if "tokens/sampled" not in names]
+    names = list(dict.fromkeys(name for names in own_loops for name in names))
     built_in = [chart for section in _built_in_charts(names).values() for chart in section]
     plotted = {name for chart in built_in for name in chart.metrics.values()}
     return [name for name in names if name not in plotted and not _NOT_PLOTTED.fullmatch(name)]

@@ -10,9 +10,9 @@ import numpy as np
 from megatron_rl.algorithms.corrections import MASKS
 from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config.hooks import Hook
-from megatron_rl.config.loading import read_config, validate_saved_config
+from megatron_rl.config.loading import read_config, validate_config
 from megatron_rl.config.redaction import redacted_text
-from megatron_rl.config.top_level import TopLevel
+from megatron_rl.config.schema import KEYS_ALONE, Config
 from megatron_rl.monitor import charts, comparison, curves
 from megatron_rl.monitor.axes import format_number
 from megatron_rl.monitor.best import lower_is_better
@@ -43,7 +43,7 @@ class _RunSummary(NamedTuple):
     """Everything that the report shows of one run."""
 
     name: str
-    config: TopLevel
+    config: Config
     config_file: dict[str, Any]
     description: str
     rows: list[dict[str, Any]]
@@ -117,30 +117,34 @@ def _read_run(folder: Path, name: str, max_tokens: int) -> _RunSummary:
     rows = read_metrics(folder)
     config_path = saved_config(folder) or folder / "config.yaml"
     config_file = read_config(config_path)
-    config = validate_saved_config(config_file, str(config_path))
+    # Conflicts are not checked, since a user's own loop or an earlier release has other rules.
+    config = validate_config(config_file, str(config_path), KEYS_ALONE)
     last_step = rows[-1]["step"] if rows else 0
     traces = list(read_traces(folder / "traces", last_step, max_tokens))
+    trained_steps = [row for row in rows if row["step"]]  # A `Trainer` may also log step 0.
     return _RunSummary(
         name=name,
         config=config,
         config_file=config_file,
-        description=_describe(config, rows),
+        description=_describe(config, trained_steps),
         rows=rows,
-        times=_step_times(rows),
+        times=_step_times(trained_steps),
         funnel=_funnel(rows),
         traces=traces,
         histogram=_ratio_histogram(traces, config),
     )
 
 
-def _describe(config: TopLevel, rows: list[dict[str, Any]]) -> str:
+def _describe(config: Config, rows: list[dict[str, Any]]) -> str:
     """Return the line under a run's name, with its model, its algorithm and its length."""
     parts = [redacted_text("model.path", config.model.path)]
-    # A user's own loop has no data in its config, and computes the advantages itself.
-    has_data = config.tasks or config.data.path or config.rollout.path or config.rollout.has_tools
-    if has_data and not config.loss.is_supervised:
-        parts.append(f"{_name_of(config.advantage.estimator)} advantages")
-    parts.append(f"{_name_of(config.loss.policy)} loss")
+    if config.tasks or config.data.path or config.rollout.path or config.rollout.has_tools:
+        if not config.loss.is_supervised:
+            parts.append(f"{_name_of(config.advantage.estimator)} advantages")
+        parts.append(f"{_name_of(config.loss.policy)} loss")
+    else:
+        # Only a `Trainer` needs no data. Its caller chooses the advantages and the loss.
+        parts.append("your own training loop")
     parts.append("1 step" if len(rows) == 1 else f"{len(rows):,} steps")
     return " · ".join(parts)
 
@@ -199,7 +203,7 @@ def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
     return [*stages, ("kept", 0, total("kept_tokens"))]
 
 
-def _ratio_histogram(traces: list[dict[str, Any]], config: TopLevel) -> charts.Histogram | None:
+def _ratio_histogram(traces: list[dict[str, Any]], config: Config) -> charts.Histogram | None:
     """Add up the traces' histograms of importance ratios. Return None if no trace has one."""
     counts = [trace["histogram"] for trace in traces if trace["histogram"]]
     correction = config.off_policy_correction

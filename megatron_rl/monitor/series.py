@@ -38,7 +38,7 @@ def series_by_metric(rows: Rows) -> dict[str, Series]:
     for name in series:
         if name.startswith("exit_status/"):
             # A status is logged only in the steps where it occurred, so it is 0 in the others.
-            series[name] = [(row["step"], row.get(name, 0)) for row in rows]
+            series[name] = [(row["step"], row.get(name, 0)) for row in rows if row["step"]]
     return {name: points for name, points in series.items() if finite_values(points)}
 
 

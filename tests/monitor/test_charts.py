@@ -9,10 +9,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import megatron_rl
 from megatron_rl.monitor import curves
 from megatron_rl.monitor.axes import format_number, step_axis, value_axis
 from megatron_rl.monitor.report import write_report
 from tests.support.reports import HOSTILE, browser_page, record_run
+from tests.support.runs import TOKEN_MASK
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
 
@@ -88,7 +90,7 @@ def test_each_reward_function_eval_set_and_exit_status_is_plotted_and_runs_share
     held_out = {"eval/aime/reward_mean": 0.5, "eval/aime/pass@1": 0.5, "eval/aime/pass@2": 0.75}
     initial = {name.replace("aime/", "aime/initial_"): 0.25 for name in held_out}
     first = {"step": 1, "reward/judge": 2, "eval/reward/reward_mean": 1, "exit_status/Timeout": 3}
-    rows = [first | initial, {"step": 2, "reward/judge": 4} | held_out]
+    rows = [first | initial, {"step": 2, "reward/judge": 4, "tokens/sampled": 9} | held_out]
 
     alone = charts_of(a=rows)
     assert {title: (chart.steps, chart.values) for title, chart in alone.items()} == {
@@ -98,7 +100,7 @@ def test_each_reward_function_eval_set_and_exit_status_is_plotted_and_runs_share
         "Exit statuses": ((1, 2), (0, 3)),
     }
     totals = {"step": 1, "eval/reward_mean": 0, "eval/pass@1": 0, "eval/passkey/prompts": 500}
-    assert list(charts_of(a=[totals])) == ["Held-out reward"]
+    assert list(charts_of(a=[totals | {"tokens/sampled": 9}])) == ["Held-out reward"]
     both = charts_of(other=[{"step": 9, "reward/judge": -1}], a=rows)
     assert (both["Reward: judge"].steps, both["Reward: judge"].values) == ((1, 9), (-1, 4))
     assert [(line.label, line.colour) for line in both["Held-out reward: aime"].lines] == [("a", 1)]
@@ -143,13 +145,22 @@ def test_a_value_that_is_not_finite_breaks_the_line():
     assert line.last is None
 
 
-def test_the_report_of_a_users_loop_plots_its_metrics_and_has_no_empty_section(tmp_path):
-    metrics = {"win_rate": [0.4, 0.5], "eval/elo": [None, 0], "loss": [1, 2], "kept_tokens": [5, 6]}
-    page = write_report(record_run(tmp_path / "own", metrics)).read_text()
-    assert re.findall("<h2>(.*?)</h2>", page) == ["Your metrics", "Training"]
-    assert re.findall('aria-label="(.*?)"', page) == ["win_rate", "eval/elo", "Loss"]
-    assert "advantages" not in page
-    assert "conversations" not in page.lower()
+def test_the_report_of_a_users_loop_plots_its_metrics_and_has_no_empty_section(
+    tiny_model, tmp_path
+):
+    config = {"output_dir": tmp_path, "model": {"path": tiny_model()}}
+    with megatron_rl.Trainer(config | {"off_policy_correction": TOKEN_MASK}) as trainer:
+        trainer.log({"eval/pass@1": 0})
+        (group,) = trainer.sample(["abc"], n=2, max_new_tokens=3)
+        trainer.forward_backward(group, loss="sft")
+        trainer.optim_step()
+        trainer.log({"win_rate": 0.4})
+    page = write_report(tmp_path).read_text()
+    headings = re.findall("<h2>(.*?)</h2>", page)
+    assert headings == ["Your metrics", "Episodes", "Training", "Time per step"]
+    own_section = page.partition("<h2>Episodes")[0]
+    assert re.findall('aria-label="(.*?)"', own_section) == ["eval/pass@1", "win_rate"]
+    assert "your own training loop · 1 step<" in page
 
 
 @pytest.mark.slow

@@ -74,6 +74,16 @@ def test_the_table_has_the_settings_that_differ_and_the_best_and_last_results(tm
     }
 
 
+def test_the_metric_that_chooses_a_runs_best_export_is_the_first_result(tmp_path):
+    metrics = {"eval/reward_mean": [1, 1], "response_length_mean": [9, 7]}
+    shortest = record_run(tmp_path / "a", metrics, checkpoint={"keep_best": "response_length_mean"})
+    table = table_of(shortest, record_run(tmp_path / "b", metrics))
+    assert list(table.items())[-2] == (
+        "response_length_mean lower is better",
+        ["best 7 at step 2 last 7 at step 2"] * 2,
+    )
+
+
 def test_a_sweep_has_a_row_for_each_run_even_if_one_has_no_step_yet(tmp_path):
     folders = [
         record_run(tmp_path / f"seed_{seed}", {"reward_mean": [seed] * seed}, seed=seed)

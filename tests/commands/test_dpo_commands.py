@@ -10,6 +10,7 @@ import pytest
 import megatron_rl
 from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.commands.inspect import inspect_rollouts
+from megatron_rl.commands.planning.loading import load_for_planning
 from megatron_rl.commands.verify import verify
 from megatron_rl.config.loading import validate_config
 from megatron_rl.parallel.world import joined_job
@@ -43,6 +44,11 @@ def test_data_path_is_read_as_a_rollout_file_and_survives_saving():
     assert config.rollout.shuffle
     assert not dpo_config(data={"shuffle": False}).rollout.shuffle
     assert validate_config(config.model_dump(mode="json"), "") == config
+
+
+def test_a_plan_for_dpo_needs_no_data(tmp_path):
+    (tmp_path / "dpo.yaml").write_text("{model: {path: unused}, loss: {policy: dpo}}")
+    assert load_for_planning(tmp_path / "dpo.yaml", []).rollout.source == "file"
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,10 @@ def test_overrides_can_set_numbers_and_functions_with_options(tmp_path):
         (["train.profile_steps=[0]"], "greater than 0"),
         (["model=gpt2"], "`model` must be a section"),
         (["model=null"], "`model.path` is required"),
-        (["loss.policy=grpo"], "must be one of ppo, gspo, cispo, dppo, sapo, sft, dpo, or your own"),
+        (
+            ["loss.policy=grpo"],
+            "must be one of ppo, gspo, cispo, dppo, sapo, sft, dpo, or your own",
+        ),
         (["rollout.temperature=0"], "greedy"),
         (["rollout.group_size=1"], "grpo compares a prompt's responses"),
         (

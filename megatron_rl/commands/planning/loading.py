@@ -20,7 +20,8 @@ def load_for_planning(path: Path, overrides: Sequence[str]) -> Config:
     if rollout.get("source") != "file":
         if isinstance(data := values.get("data") or {}, dict):
             values["data"] = {"path": "unread.jsonl"} | data
-        has_other_signal = "teacher" in _section(values, "distillation")
+        has_pairs = _section(values, "loss").get("policy") == "dpo"
+        has_other_signal = has_pairs or "teacher" in _section(values, "distillation")
         if not (values.get("rewards") or has_other_signal):
             values["rewards"] = ["exact_match"]
     return validate_config(values, str(path))

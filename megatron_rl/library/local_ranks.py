@@ -16,7 +16,7 @@ from typing import Any
 
 from megatron_rl.config import Config
 from megatron_rl.runtime.ending import is_lost_peer
-from megatron_rl.runtime.errors import PeerError, RunError
+from megatron_rl.runtime.errors import PeerError
 from megatron_rl.runtime.imports import without_collection
 from megatron_rl.runtime.launcher import usable_cores
 from megatron_rl.runtime.messages import quieten_libraries
@@ -82,7 +82,7 @@ class LocalRanks:
         everyone = [outcome, *self._following]
         concurrent.futures.wait(everyone, SECONDS_FOR_OTHER_RANKS)
         errors = [error for one in everyone if one.done() and (error := one.exception())]
-        causes = [error for error in errors if not isinstance(error, _OtherRankFailed)]
+        causes = [error for error in errors if not isinstance(error, PeerError)]
         return (causes or errors)[0]
 
     @contextlib.contextmanager
@@ -98,17 +98,14 @@ class LocalRanks:
             self._workers.pop(0).close()
 
 
-class _OtherRankFailed(RunError):
-    """The error of a rank that has failed only because another rank has."""
-
-
 @contextlib.contextmanager
-def _marking_other_ranks_failures() -> Iterator[None]:
+def _blaming_lost_peers() -> Iterator[None]:
+    """Turn torch's error for a lost connection into a `PeerError`, which is never the cause."""
     try:
         yield
     except RuntimeError as error:
-        if is_lost_peer(error) or isinstance(error, PeerError):
-            raise _OtherRankFailed(str(error)) from None
+        if is_lost_peer(error):
+            raise PeerError(f"rank {os.environ['RANK']} lost contact with another rank") from None
         raise
 
 
@@ -148,16 +145,16 @@ class _Rank:
         os.environ["MASTER_PORT"] = str(port)
         return port
 
-    @_marking_other_ranks_failures()
+    @_blaming_lost_peers()
     def lead(self, config: Config) -> None:
         self._session = self._stack.enter_context(self._sessions.leading(config))
 
-    @_marking_other_ranks_failures()
+    @_blaming_lost_peers()
     def follow(self, config: Config, port: int) -> None:
         os.environ["MASTER_PORT"] = str(port)
         self._sessions.follow(config)
 
-    @_marking_other_ranks_failures()
+    @_blaming_lost_peers()
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         return getattr(self._session, method)(*arguments)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import commands, stand_in
+from tests.support.own_loops import tiny_grpo
 from tests.support.ports import free_port
 from tests.support.runs import read_metrics, sampling_config
 
@@ -197,6 +198,15 @@ def test_a_server_that_cannot_start_fails_the_job(slurm, scripted):
 def test_plain_srun_trains_on_two_nodes(slurm, job):
     assert "on DP 2" in slurm("srun", "--nodes=2", *commands.MEGATRON_RL, "train", job.path)
     job.assert_matches_reference()
+
+
+def test_a_users_own_loop_runs_once_on_two_nodes(slurm, tiny_model, tmp_path):
+    script = tmp_path / "grpo.py"
+    script.write_text(tiny_grpo(tiny_model(), tmp_path / "run"))
+    printed = slurm("srun", "--nodes=2", sys.executable, script)
+    assert "on DP 2" in printed
+    assert printed.count("step 2: reward") == 1
+    assert (tmp_path / "run" / "model" / "config.json").exists()
 
 
 # This program replaces vLLM or SGLang. It records its keys, its arguments and any key that `ps`

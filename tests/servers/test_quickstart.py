@@ -1,6 +1,7 @@
 """SmolLM2 learns the quick start's task, and trains as an agent, on a real server's samples."""
 
 import json
+import sys
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.servers.processes import ADAPTER_FLAGS, serving
 from tests.servers.training import REAL
 from tests.support import commands
 from tests.support.models import SMOLLM
+from tests.support.own_loops import EXAMPLES, final_reward
 from tests.support.ports import free_port
 from tests.support.runs import read_metrics
 from tests.support.stand_in import KEYS
@@ -39,6 +41,24 @@ def test_held_out_reward_rises(recipe, kind, tmp_path):
     assert initial_reward == pytest.approx(0.47, abs=0.01)
     assert final_reward > 0.7
     assert (tmp_path / "run/server_weights/adapter_config.json").exists() == (recipe == "lora")
+    for step in steps:
+        assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("kind", REAL)
+def test_grpo_by_hand_learns(kind, tmp_path):
+    model = ModelSource.find(SMOLLM).folder
+    with serving(kind, model, free_port(), tmp_path / "server.log", cache_tokens=8192) as url:
+        script = (EXAMPLES / "grpo.py").read_text().replace("runs/own_grpo", str(tmp_path))
+        server = f'"source": "{kind}", "urls": ["{url}"], '
+        script = script.replace('"rollout": {', '"rollout": {' + server)
+        script = script.replace("trainer.step < 16", f"trainer.step < {STEPS}")
+        printed = commands.run(sys.executable, "-c", script, deadline=1000, **KEYS).stdout
+    print(printed)
+    assert final_reward(printed) > 0.7
+    steps = read_metrics(tmp_path)
+    assert [step["servers/passed"] for step in steps] == [1] * STEPS
     for step in steps:
         assert (step["is_ratio_min"], step["is_ratio_max"]) == pytest.approx((1, 1), abs=1e-3)
 

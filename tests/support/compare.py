@@ -48,15 +48,19 @@ def assert_tensors_match(actual, expected, what, tolerance=TOLERANCE):
     assert not wrong, f"{what}: {wrong}"
 
 
-def assert_matches_oracle(history, config):
-    """Assert that a run's `History` has the gradients, metrics and weights of the oracle."""
+def assert_matches_oracle(history, config, absent_metrics=()):
+    """Assert that a run's `History` has the gradients, metrics and weights of the oracle.
+
+    `absent_metrics` names those of the oracle's metrics that this kind of run does not have.
+    """
     expected = expected_history(config)
     for kind in ("gradients", "critic_gradients"):
         pairs = zip(getattr(history, kind), getattr(expected, kind), strict=True)
         for update, (gradients, expected_gradients) in enumerate(pairs, 1):
             assert_tensors_match(gradients, expected_gradients, f"{kind} of update {update}")
     for step, expected_step in zip(history.metrics, expected.metrics, strict=True):
-        for name, value in expected_step.items():
+        for name in expected_step.keys() - set(absent_metrics):
+            value = expected_step[name]
             if name not in EXACT_METRICS and value is not None:
                 value = pytest.approx(value, rel=TOLERANCE, abs=ABSOLUTE_ERRORS.get(name, 1e-6))
             assert step[name] == value, f"{name} at step {expected_step['step']}"

@@ -1,5 +1,6 @@
 """Make configs for tiny runs, train them while recording every gradient, and read their output."""
 
+import contextlib
 import gc
 import json
 from dataclasses import dataclass, field
@@ -182,7 +183,9 @@ def train_watched(*configs):
         return [_train_watched(config) for config in configs]
 
 
-def _train_watched(config):
+@contextlib.contextmanager
+def recording_gradients():
+    """Yield a `History` that gets the gradient of each update in the block. Use it on each rank."""
     history = History()
     apply = Trainable.apply
 
@@ -199,6 +202,11 @@ def _train_watched(config):
         apply(self, gradient, lr)
 
     with mock.patch.object(Trainable, "apply", record_and_apply):
+        yield history
+
+
+def _train_watched(config):
+    with recording_gradients() as history:
         megatron_rl.train(config)
     gc.collect()  # A closed process group keeps its threads for as long as a model refers to it.
     if dist.get_rank() == 0:

@@ -97,6 +97,7 @@ def test_commands_and_snippets_run(tiny_model, tmp_path):
         "runs/mine/comparison.html",
         "runs/python/hf",
         "runs/twice/hf",
+        "brief_model/config.json",
         "episodes.jsonl",
         "exported/tokenizer.json",
         "back/config.json",

@@ -82,7 +82,7 @@ def test_overrides_can_set_numbers_and_functions_with_options(tmp_path):
         (["model=null"], "`model.path` is required"),
         (
             ["loss.policy=grpo"],
-            "must be one of ppo, gspo, cispo, dppo, sapo, sft, dpo, or your own",
+            "must be one of ppo, gspo, cispo, dppo, sapo, sft, dpo, or your",
         ),
         (["rollout.temperature=0"], "greedy"),
         (["rollout.group_size=1"], "grpo compares a prompt's responses"),

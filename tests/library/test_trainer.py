@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import megatron_rl
 from megatron_rl import RunError, Sample, Trainer, UserError
 from megatron_rl.monitor.report import write_report
-from tests.support import algorithms, commands, models
+from tests.support import commands, models
 from tests.support.liveness import is_running
 from tests.support.runs import read_metrics
 
@@ -107,7 +107,7 @@ BAD_CALLS = {
     "group_id must be hashable": lambda t: t.forward_backward([Sample([5], [6], group_id=[])]),
     "loss.policy": lambda t: t.forward_backward([good()], loss="grpo"),
     "did you mean `loss.kl_coef`": lambda t: t.forward_backward([good()], loss={"kl_coeff": 1}),
-    "skips_a_sum": lambda t: t.forward_backward([good()], algorithms.skips_a_sum),
+    "its unreduced loss": lambda t: t.forward_backward([good()], lambda logprobs: logprobs.sum()),
     "one update is one mean": lambda t: t.forward_backward([[good(), good()]], loss="dpo"),
     "lr must be a number": lambda t: t.optim_step(lr="1e-3"),
     "the metric a must be a number": lambda t: t.log({"a": None}),

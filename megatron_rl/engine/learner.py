@@ -29,8 +29,6 @@ from megatron_rl.parallel.control import Control
 from megatron_rl.parallel.sharding import count_by_prompt
 from megatron_rl.runtime.time_limit import time_limit
 
-_REFERENCE_COLUMN = "ref_logprobs"
-_TEACHER_COLUMN = "teacher_logprobs"
 # The loss reads every column whose name ends in `_logprobs`, so this name must not.
 _TRAINING_PASS_COLUMN = "logprobs_of_training_pass"
 
@@ -92,12 +90,10 @@ class Learner:
         self.policy = Trainable(self._load(model, weights), optimizer, config.parallel, control)
         if config.rollout.replay_routing:
             replay_routes(self.policy.network.stages, model.route_shape.dense_layers)
-        # The models that are never trained, by the column that their logprobs go to.
-        self._frozen: dict[str, Network] = {_REFERENCE_COLUMN: reference} if reference else {}
+        self._reference = reference
         self._balancing: LoadBalancing | None = None
         self.use_objective(config, objective, lambda: weights)
-        if teacher is not None:
-            self._frozen[_TEACHER_COLUMN] = _load_teacher(teacher, control)
+        self._teacher = None if teacher is None else _load_teacher(teacher, control)
         self.critic = None
         if config.has_critic and is_trained:
             critic = self._load(model.as_critic(), weights)
@@ -116,9 +112,9 @@ class Learner:
         self._config = config
         self._objective = objective
         network = self.policy.network
-        if objective.needs_reference and _REFERENCE_COLUMN not in self._frozen:
+        if objective.needs_reference and self._reference is None:
             # With LoRA the reference is the policy with its starting adapter, and needs no copy.
-            self._frozen[_REFERENCE_COLUMN] = (
+            self._reference = (
                 network if self._adapter else self._load(network.architecture, starting_weights())
             )
         if config.loss.moe_aux_coef and self._balancing is None:
@@ -164,8 +160,12 @@ class Learner:
 
     def add_old_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
         """Keep the policy's current logprobs, as the denominator of later importance ratios."""
-        if self._config.loss.compares_pairs:
-            return  # DPO has no importance ratio.
+        # SFT and DPO have no policy ratio, so they compare these only with a sampler's logprobs.
+        # Either all micro-batches of a step have those or none does, so the ranks agree.
+        if self._config.loss.is_supervised and not any(
+            "rollout_logprobs" in batch.columns for batch in _micro_batches(minibatches)
+        ):
+            return
         for batch, scores in _predict(self.policy.network, minibatches, self._scores):
             batch.columns["old_logprobs"] = scores.logprobs_as_sampled
             batch.columns["old_full_vocab_logprobs"] = scores.with_ends_merged
@@ -174,17 +174,10 @@ class Learner:
 
     def add_frozen_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
         """Keep the logprobs of the reference model and of the teacher, if the run has them."""
-        for column, network in self._frozen.items():
-            if column == _REFERENCE_COLUMN and not self._objective.needs_reference:
-                continue
-            with network.using_initial_adapter(), without_route_replay(_micro_batches(minibatches)):
-                if column == _TEACHER_COLUMN and (k := self._config.distillation.top_k):
-                    self._add_top_tokens(network, minibatches, k)
-                    continue
-                for batch, scores in _predict(network, minibatches, self._scores):
-                    is_teacher = column == _TEACHER_COLUMN
-                    logprobs = scores.with_ends_merged if is_teacher else scores.logprobs
-                    batch.columns[column] = logprobs
+        self._add_reference_logprobs(minibatches)
+        if self._teacher is not None:
+            with without_route_replay(_micro_batches(minibatches)):
+                self._add_teacher_scores(self._teacher, minibatches)
 
     def add_policy_gradient(self, minibatch: Minibatch, is_last: bool = True) -> MetricSums:
         """Run the policy's forward and backward passes, as `Trainable.add_gradient` describes."""
@@ -203,9 +196,13 @@ class Learner:
         return sums
 
     def measure_held_out(self, batch: ReplicaBatch) -> MetricSums:
-        """Return the sums behind the policy's loss on a batch of one update, with no gradient."""
+        """Return the sums behind the policy's loss on a batch of one update, with no gradient.
+
+        No teacher scores the batch, so the loss is the same with a local teacher, a served one or
+        none, as in `megatron-rl eval`.
+        """
         (minibatch,) = to_device(batch)
-        self.add_frozen_logprobs([minibatch])
+        self._add_reference_logprobs([minibatch])
         self._prepare_policy_loss(minibatch)
         return self.policy.measure(minibatch.batches, self._policy_loss)
 
@@ -231,11 +228,26 @@ class Learner:
             config, architecture, self._kernels, weights, self._control, self._adapter
         )
 
-    def _add_top_tokens(self, teacher: Network, minibatches: Sequence[Minibatch], k: int) -> None:
-        """Keep the teacher's k likeliest tokens at each position, for top-k distillation."""
-        head = partial(TreeGPTModel.top_tokens, k=k, temperature=self._config.rollout.temperature)
-        for batch, top_tokens in _predict(teacher, minibatches, head):
-            batch.teacher_top = top_tokens
+    def _add_reference_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
+        """Keep the reference model's logprobs, if the current loss reads them."""
+        if not self._objective.needs_reference:
+            return
+        reference = self._reference
+        assert reference is not None
+        with reference.using_initial_adapter(), without_route_replay(_micro_batches(minibatches)):
+            for batch, scores in _predict(reference, minibatches, self._scores):
+                batch.columns["ref_logprobs"] = scores.logprobs
+
+    def _add_teacher_scores(self, teacher: Network, minibatches: Sequence[Minibatch]) -> None:
+        """Keep the teacher's logprob of each token, or its likeliest tokens at each position."""
+        if k := self._config.distillation.top_k:
+            temperature = self._config.rollout.temperature
+            head = partial(TreeGPTModel.top_tokens, k=k, temperature=temperature)
+            for batch, top_tokens in _predict(teacher, minibatches, head):
+                batch.teacher_top = top_tokens
+        else:
+            for batch, scores in _predict(teacher, minibatches, self._scores):
+                batch.columns["teacher_logprobs"] = scores.with_ends_merged
 
     def _prepare_policy_loss(self, minibatch: Minibatch) -> None:
         """Give each micro-batch what its loss needs to know of the update's other micro-batches."""

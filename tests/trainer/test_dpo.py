@@ -1,23 +1,21 @@
 """DPO matches the float64 oracle in every layout, and matches TRL's `DPOTrainer`."""
 
 import math
-from unittest import mock
 
 import datasets
 import numpy as np
 import pytest
-import torch
 import trl
 
 import megatron_rl
-from megatron_rl.model.distributed.gpt import TreeGPTModel
 from tests.support import models, rollouts
 from tests.support.compare import (
     UPDATE_TOLERANCE,
     assert_tensors_match,
     check_runs,
 )
-from tests.support.ranks import reuses_ranks, run_ranks
+from tests.support.passes import sizes_of_forward_passes
+from tests.support.ranks import run_ranks
 from tests.support.runs import (
     file_config,
     merge,
@@ -51,6 +49,7 @@ def pair_file(tmp_path_factory):
     ]
     rows[1]["rejected_ids"] = rows[1]["chosen_ids"] + [7, 8]
     rows[2]["rejected_ids"] = [rows[2]["chosen_ids"][0], 9]
+    rows[4]["rejected_ids"] = rows[4]["chosen_ids"]
     return rollouts.write(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)
 
 
@@ -95,21 +94,6 @@ def test_dpo_matches_the_oracle(case, tiny_model, pair_file, tmp_path):
     assert all(abs(step["dpo/margin"]) > 1e-3 for step in history.metrics)
 
 
-@reuses_ranks
-def _sizes_of_forward_passes(config):
-    """Train, and return the positions of each forward pass and whether it had a gradient."""
-    passes = []
-    forward = TreeGPTModel.forward
-
-    def counting(model, batch):
-        passes.append((batch.size, torch.is_grad_enabled()))
-        return forward(model, batch)
-
-    with mock.patch.object(TreeGPTModel, "forward", counting):
-        megatron_rl.train(config)
-    return passes
-
-
 def test_a_prompt_is_computed_once_and_only_a_split_pair_costs_another_pass(tiny_model, tmp_path):
     rows = [
         {"prompt_ids": [5] * 20, "chosen_ids": [6] * 5, "rejected_ids": [7] * 4},
@@ -117,7 +101,7 @@ def test_a_prompt_is_computed_once_and_only_a_split_pair_costs_another_pass(tiny
     ]
     pairs = rollouts.write(tmp_path / "pairs.jsonl", rows)
     config = dpo_config(tiny_model(), pairs, tmp_path, train={"micro_batch_tokens": 32})
-    (passes,) = run_ranks(1, _sizes_of_forward_passes, config)
+    (passes,) = run_ranks(1, sizes_of_forward_passes, config)
     # A response's last token is only a target, so it takes no position.
     whole_pair = 20 + 4 + 3
     longer = 20 + 10

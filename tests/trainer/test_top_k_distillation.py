@@ -27,7 +27,8 @@ from megatron_rl.orchestrator.distillation import Distillation
 from tests.support import faults, models, stand_in
 from tests.support.compare import assert_matches_oracle, check_runs
 from tests.support.ranks import run_ranks
-from tests.support.runs import file_config, sampling_config, train_watched
+from tests.support.rollouts import write
+from tests.support.runs import file_config, read_metrics, sampling_config, train_all, train_watched
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,29 @@ def test_a_local_teacher_and_both_servers_match_the_oracle_with_no_rewards(padde
     for history in run_ranks(2, train_watched, *configs)[0]:
         assert_matches_oracle(history, configs[0])
         assert history.metrics[0]["grad_norm"] > 0
+
+
+def test_the_held_out_loss_of_sft_leaves_out_any_teacher(padded, urls, tiny_model, tmp_path):
+    examples = write(tmp_path / "examples.jsonl", [{"prompt": "A fruit:", "completion": " fig"}])
+    settings = {
+        "loss": {"policy": "sft"},
+        "data": {"eval_path": examples},
+        "rollout": {"temperature": 1.0},
+        "off_policy_correction": {},
+    }
+    teachers = [{}, {"teacher": str(padded), "top_k": 8}, {"teacher": urls["vllm"], "top_k": 8}]
+    configs = [
+        file_config(
+            tiny_model(), examples, tmp_path / str(number), distillation=teacher, **settings
+        )
+        for number, teacher in enumerate(teachers)
+    ]
+    run_ranks(1, train_all, configs)
+    (plain,), *taught = (read_metrics(config.output_dir) for config in configs)
+    for (step,) in taught:
+        assert step["eval/initial_loss"] == pytest.approx(plain["loss"])
+        assert step["loss"] == pytest.approx(plain["loss"] + step["distillation/kl"])
+        assert step["distillation/kl"] > 0.01
 
 
 @pytest.mark.slow

@@ -77,16 +77,20 @@ def _partly_rewarded_distillation(config: TopLevel) -> Iterator[str]:
 
 def _file_conflicts(config: TopLevel) -> Iterator[str]:
     """Yield an error for each setting that does not fit `rollout.source: file`."""
+    # A DPO config that names its pairs in `data.path` does not mention `rollout.source`.
+    source = "dpo" if config.loss.compares_pairs else "`rollout.source: file`"
     if config.rollout.path is None:
         yield "`rollout.source: file` needs rollout.path"
     if config.tasks:
-        yield "`rollout.source: file` samples nothing, so `tasks` would not be read"
-    if config.rewards:
+        yield f"{source} samples nothing, so `tasks` would not be read"
+    if config.rewards and config.loss.compares_pairs:
+        yield "dpo learns from which response was chosen, so `rewards` would never run"
+    elif config.rewards:
         yield "a rollout file carries its own rewards, so `rewards` would never run"
     for name in config.rollout.changed("environment", "agent", "tools", "environment_factory"):
-        yield f"`rollout.source: file` samples nothing, so rollout.{name} would never run"
+        yield f"{source} samples nothing, so rollout.{name} would never run"
     if config.rollout.stop:
-        yield "`rollout.source: file` samples nothing, so rollout.stop would never end anything"
+        yield f"{source} samples nothing, so rollout.stop would never end anything"
     if config.loss.compares_pairs:
         for name in config.rollout.changed("top_p", "top_k", "replay_routing", "reward_key"):
             yield f"preference rows were not sampled or scored, so rollout.{name} does not apply"
@@ -94,7 +98,7 @@ def _file_conflicts(config: TopLevel) -> Iterator[str]:
             yield "preference rows have no rewards, so drop_zero_advantage would drop every pair"
     about_prompts = ("prompt_key", "system_prompt", "max_prompt_tokens", "skip_flat_passes")
     if given := config.data.changed("path", *about_prompts):
-        yield f"`rollout.source: file` samples nothing, so data.{given[0]} would not be read"
+        yield f"{source} samples nothing, so data.{given[0]} would not be read"
     if config.data.eval_sets and not config.loss.is_supervised:
         yield (
             "`rollout.source: file` samples nothing, so data.eval_path would not be read: only sft "

@@ -44,7 +44,10 @@ SIDES = ("chosen", "rejected")
 _ID_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 PAIR_COLUMNS = ("prompt", *SIDES, *_ID_COLUMNS)
 # Other data sets keep the prompt in these columns. To pass over one would train without a prompt.
-_OTHER_PROMPT_COLUMNS = ("question", "instruction", "input", "query", "conversations", "messages")
+_OTHER_PROMPT_COLUMNS = (
+    *("question", "instruction", "input", "query", "problem", "context"),
+    *("conversations", "conversation", "messages"),
+)
 
 
 def as_preference_row(row: Row, number: int) -> Row:
@@ -55,13 +58,18 @@ def as_preference_row(row: Row, number: int) -> Row:
         number: A number that no other row of the same file has.
 
     Raises:
-        UserError: The row has an image, or its `metadata` or `remove_sample` is malformed.
+        UserError: The row has an image, or its `remove_sample` is malformed.
     """
     known = (*PAIR_COLUMNS, *CONTEXT_COLUMNS, *_OTHER_PROMPT_COLUMNS)
     row = with_standard_headings(row, known)
     check_no_media(row)
+    metadata = row.fields.get("metadata")
+    # Published data sets often have text in this column. It is then kept as any other column is.
+    if not isinstance(metadata, dict):
+        metadata = {} if is_empty(metadata) else {"metadata": metadata}
+    row = Row(row.fields | {"group_id": f"pair {number}", "metadata": metadata}, row.origin)
     check_annotations(row)
-    return Row(row.fields | {"group_id": f"pair {number}"}, row.origin)
+    return row
 
 
 def pair_from_row(row: Row, tokenizer: Tokenizer | None, max_tokens: int | None) -> Group:
@@ -99,7 +107,7 @@ def pair_from_row(row: Row, tokenizer: Tokenizer | None, max_tokens: int | None)
         for name, cell in row.fields.items()
         if name not in (*PAIR_COLUMNS, *kept, "metadata")
     }
-    kept["metadata"] = others | (row.fields.get("metadata") or {})
+    kept["metadata"] = others | row.fields["metadata"]
     prompt_ids, *response_ids = ids
     pair = [
         sample_from_row(
@@ -116,7 +124,8 @@ def pair_from_row(row: Row, tokenizer: Tokenizer | None, max_tokens: int | None)
 def _cell(row: Row, name: str) -> Any:
     """Return a cell that a preference row must have, or raise `UnusableRow`."""
     if name not in row.fields:
-        columns = ", ".join(column for column in row.fields if column != "group_id") or "nothing"
+        given = (column for column in row.fields if column not in ("group_id", "metadata"))
+        columns = ", ".join(given) or "nothing"
         raise UnusableRow.because(
             f"the row has no `{name}`",
             row.origin,
@@ -158,6 +167,8 @@ def _read_texts(row: Row) -> tuple[Text, list[Any]]:
     prompt = _read_text(row, "prompt") if has_prompt else None
     if prompt is None or all(_repeats_prompt(response, prompt) for response in responses):
         prompt, responses = _split_off_prompt(responses, row)
+    else:
+        _check_responses_follow(prompt, responses, row)
     prompt = add_system_and_history(prompt, row)
     if isinstance(prompt, str) and isinstance(responses[0], str):
         return prompt, responses
@@ -181,19 +192,46 @@ def _repeats_prompt(response: Text, prompt: Text) -> bool:
     if isinstance(response, str):
         return False
     if isinstance(prompt, str):
-        return response[0]["role"].strip().lower() in ("system", "developer", "user")
+        return _is_whole_chat(response)
     return response[: len(prompt)] == prompt
+
+
+def _is_whole_chat(text: Text) -> bool:
+    """Return whether these are messages that start as a conversation does, and not as a reply."""
+    return not isinstance(text, str) and _role(text[0]) in ("system", "developer", "user")
+
+
+def _role(message: dict[str, Any]) -> str:
+    return message["role"].strip().lower()
+
+
+def _check_responses_follow(prompt: Text, responses: Sequence[Any], row: Row) -> None:
+    """Leave out or warn about a row whose responses would put a second prompt after its own."""
+    if _role(as_messages(prompt)[-1]) == "user" and any(map(_is_whole_chat, responses)):
+        raise UnusableRow.because(
+            "a response is a whole conversation, and the two do not both start with `prompt`",
+            row.origin,
+            "remove `prompt` if they hold it, or else keep only the replies in them",
+        )
+    if isinstance(prompt, str) and all(
+        isinstance(response, str) and response.startswith(prompt) for response in responses
+    ):
+        warn_once(
+            "`chosen` and `rejected` both start with `prompt`, so the model sees it twice, as it "
+            "does in TRL. If they are whole texts, remove the `prompt` column",
+            row.origin,
+        )
 
 
 def _split_off_prompt(texts: Sequence[Any], row: Row) -> tuple[Any, list[Any]]:
     """Cut two strings or two chats where they first differ, as TRL's `extract_prompt` does."""
     chosen, rejected = texts
     others = [name for name in _OTHER_PROMPT_COLUMNS if not is_empty(row.fields.get(name))]
-    if others and isinstance(chosen, str):
+    if others and not _is_whole_chat(chosen):
         raise UnusableRow.because(
             f"the row has `{others[0]}` and no `prompt`",
             row.origin,
-            "rename that column to `prompt`, or remove it if both texts start with the prompt",
+            "rename that column to `prompt`, or remove it if both responses start with the prompt",
         )
     # If one is the start of the other, its last item is left to be its response.
     last = min(len(chosen), len(rejected)) - 1
@@ -201,9 +239,10 @@ def _split_off_prompt(texts: Sequence[Any], row: Row) -> tuple[Any, list[Any]]:
     if chosen[length] != rejected[length] and chosen[:length][-1:] == " ":
         length -= 1  # A word's token includes the space before it.
     if not length:
-        raise UnusableRow.because(
-            "the row has no `prompt`, and `chosen` and `rejected` do not start with one", row.origin
-        )
+        reason = "`chosen` and `rejected` are whole conversations with different prompts"
+        if is_empty(row.fields.get("prompt")):
+            reason = "the row has no `prompt`, and `chosen` and `rejected` do not start with one"
+        raise UnusableRow.because(reason, row.origin)
     return chosen[:length], [text[length:] for text in texts]
 
 

@@ -61,6 +61,8 @@ def test_a_plan_for_dpo_needs_no_data(tmp_path):
         ({"advantage": {"estimator": "gae"}}, "dpo reads no advantages"),
         ({"distillation": {"teacher": "big"}}, "`distillation` would have no effect"),
         ({"off_policy_correction": {"tis_ratio_type": "token"}}, "dpo has no importance ratio"),
+        ({"rewards": ["exact_match"]}, "dpo learns from which response was chosen"),
+        ({"data": {"system_prompt": "Hi"}}, "dpo samples nothing, so data.system_prompt"),
         ({"rollout": {"top_p": 0.9}}, "rollout.top_p does not apply"),
         ({"rollout": {"filters": ["drop_zero_advantage"]}}, "would drop every pair"),
         ({"rollout": {"source": "vllm"}}, "dpo learns from given pairs"),

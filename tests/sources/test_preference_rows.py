@@ -29,6 +29,8 @@ TRL_ROWS = [
     {"chosen": "The sky is blue.", "rejected": "The sky is black."},
     {"chosen": "The sky is blue", "rejected": "The sky is blue and green."},
     {"chosen": "The sky is a", "rejected": "The sky is a mess."},
+    {side: f"\n\nHuman: Hi\n\nAssistant: I am {side}." for side in ("chosen", "rejected")},
+    TEXT_ROW | {"rejected": TEXT_ROW["chosen"]},
     CHAT_ROW,
     WHOLE_CHATS,
     {"chosen": [*HISTORY, assistant("Hello")], "rejected": [*HISTORY, assistant("Bye")]},
@@ -98,6 +100,19 @@ def test_other_spellings_of_a_chat_pair_give_the_same_ids(tiny_tokenizer):
     assert from_column == from_message
 
 
+def test_a_metadata_column_of_text_is_kept_as_any_other_column_is(tiny_tokenizer):
+    rows = [TEXT_ROW | {"metadata": cell} for cell in ("gpt-4", {"judge": "Ann"}, None)]
+    kept = [chosen.metadata for chosen, _ in read(rows, tiny_tokenizer)]
+    assert kept == [{"metadata": "gpt-4"}, {"judge": "Ann"}, {}]
+
+
+def test_texts_that_both_repeat_the_prompt_get_a_warning(tiny_tokenizer, caplog):
+    read([TEXT_ROW], tiny_tokenizer)
+    assert "sees it twice" not in caplog.text
+    read([{"prompt": "It is", "chosen": "It is up.", "rejected": "It is down."}], tiny_tokenizer)
+    assert "sees it twice" in caplog.text
+
+
 @pytest.mark.parametrize("row", [TEXT_ROW, CHAT_ROW, WHOLE_CHATS, ID_ROW])
 def test_every_kind_of_table_gives_the_same_pairs(row, tiny_tokenizer, tmp_path):
     rows = [row, row]
@@ -127,6 +142,17 @@ def test_every_kind_of_table_gives_the_same_pairs(row, tiny_tokenizer, tmp_path)
         ({"prompt": None, "chosen": "A b", "rejected": "A c"}, "`prompt` is empty"),
         ({"chosen": "Yes", "rejected": "No"}, "the row has no `prompt`, and `chosen` and"),
         ({"question": "?", "chosen": "A b", "rejected": "A c"}, "the row has `question` and no"),
+        ({"context": QUESTION, "chosen": "A b", "rejected": "A c"}, "the row has `context` and no"),
+        (
+            {"messages": QUESTION, "chosen": CALL[1:], "rejected": [*CALL[1:], assistant("3")]},
+            "the row has `messages` and no `prompt`",
+        ),
+        (WHOLE_CHATS | {"prompt": [SYSTEM, *QUESTION]}, "a response is a whole conversation"),
+        (CHAT_ROW | {"chosen": WHOLE_CHATS["chosen"]}, "a response is a whole conversation"),
+        (
+            WHOLE_CHATS | {"prompt": "A colour?", "rejected": [user("Hi"), assistant("No")]},
+            "`chosen` and `rejected` are whole conversations with different prompts",
+        ),
     ],
 )
 def test_a_bad_row_is_left_out_whole_and_named(row, cause, tiny_tokenizer, tmp_path, caplog):

@@ -25,6 +25,14 @@ def train(recipe, folder, *overrides):
     return read_metrics(folder)
 
 
+def held_out_reward(model):
+    """Return the reward of the model in a folder on the quick start's held-out prompts."""
+    evaluation = commands.run(
+        *commands.MEGATRON_RL, "eval", "quickstart", f"model.path={model}", "--json"
+    )
+    return json.loads(evaluation.stdout)["eval/reward_mean"]
+
+
 def assert_learns(recipe, folder, *overrides):
     """Train a recipe, check that its held-out reward rises, and return the final reward."""
     metrics = train(recipe, folder, *overrides)
@@ -75,10 +83,7 @@ def test_the_quick_start_learns_and_then_teaches_with_no_reward(tmp_path):
 
     steps = train("distillation", student.parent, f"distillation.teacher={teacher}")
     assert all(step["reward_mean"] is None for step in steps)
-    evaluation = commands.run(
-        *commands.MEGATRON_RL, "eval", "quickstart", f"model.path={student}", "--json"
-    )
-    reward = json.loads(evaluation.stdout)["eval/reward_mean"]
+    reward = held_out_reward(student)
     print(f"distillation: held-out reward {reward:.3f}")
     assert reward > 0.8
 
@@ -89,6 +94,14 @@ def test_sft_teaches_the_task_and_rl_continues_from_it(tmp_path):
     (step,) = train("quickstart", tmp_path / "rl", f"model.path={tmp_path}/sft/hf", "train.steps=1")
     print(f"sft: held-out reward {step['eval/initial_reward_mean']:.3f}")
     assert min(step["eval/initial_reward_mean"], step["eval/reward_mean"]) > 0.8
+
+
+def test_dpo_teaches_the_task(tmp_path):
+    steps = train("dpo", tmp_path)
+    reward = held_out_reward(tmp_path / "hf")
+    print(f"dpo: held-out loss {steps[-1]['eval/loss']:.3f}, held-out reward {reward:.3f}")
+    assert steps[-1]["eval/loss"] < steps[0]["eval/initial_loss"] / 4
+    assert reward > 0.8
 
 
 @pytest.mark.extra

@@ -80,7 +80,7 @@ def test_expert_iteration_learns_the_quick_starts_task(tmp_path):
 
 @pytest.mark.slow
 def test_self_play_finds_the_winning_moves_of_nim(tmp_path):
-    """Player 1 wins from 4 and 5 stones only if it has also learnt to answer player 2's moves."""
+    """Taking 2 of 5 stones beats taking 1 only once the other player has learnt to play too."""
     assert "from 1, 2, 4 and 5 stones it takes 1 2 1 2" in run_example("nim", tmp_path)
 
 

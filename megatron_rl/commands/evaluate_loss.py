@@ -1,5 +1,6 @@
 """`megatron-rl eval` for SFT and DPO: measure a model's loss on held-out examples or pairs."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from megatron_rl.parallel.world import model_parallel
 from megatron_rl.rollout.evaluation import Scores
 from megatron_rl.runtime.errors import UserError
 from megatron_rl.runtime.messages import escape_control_codes
+
+log = logging.getLogger(__name__)
 
 
 class StartingModel(NamedTuple):
@@ -63,7 +66,13 @@ def find_reference(config: Config, config_file: Path) -> StartingModel:
             start = StartingModel.named_in(settings)
             if start and settings.get("loss", {}).get("policy") == config.loss.policy:
                 return start
-    return StartingModel.named_in(read_config(config_file)) or evaluated
+    start = StartingModel.named_in(read_config(config_file)) or evaluated
+    if start == evaluated:
+        log.warning(
+            f"{evaluated} is in no run's folder, so it is compared with itself, and every margin "
+            "or KL is 0. If it is a trained model, pass its starting model as --reference"
+        )
+    return start
 
 
 def evaluate_loss(config: Config, reference: StartingModel | None) -> Scores:

@@ -8,6 +8,9 @@ from megatron_rl.config.rollouts import ServerConfig
 from megatron_rl.config.top_level import TopLevel
 from megatron_rl.config.training import CriticConfig
 
+# These keys of `data` say how prompts are read for sampling.
+_ABOUT_PROMPTS = ("prompt_key", "system_prompt", "max_prompt_tokens")
+
 
 def conflicts_in(config: TopLevel, is_training: bool) -> Iterator[str]:
     """Yield an error message for each conflict.
@@ -31,6 +34,8 @@ def _task_conflicts(config: TopLevel, is_training: bool) -> Iterator[str]:
         yield from _file_conflicts(config)
         return
     if config.evaluates_by_loss and not is_training:
+        for name in config.data.changed(*_ABOUT_PROMPTS):
+            yield f"a held-out loss reads its rows as they are, so data.{name} would not be read"
         return
     if is_training and config.loss.compares_pairs:
         yield (
@@ -96,8 +101,7 @@ def _file_conflicts(config: TopLevel) -> Iterator[str]:
             yield f"preference rows were not sampled or scored, so rollout.{name} does not apply"
         if any(hook.name == "drop_zero_advantage" for hook in config.rollout.filters):
             yield "preference rows have no rewards, so drop_zero_advantage would drop every pair"
-    about_prompts = ("prompt_key", "system_prompt", "max_prompt_tokens", "skip_flat_passes")
-    if given := config.data.changed("path", *about_prompts):
+    if given := config.data.changed("path", *_ABOUT_PROMPTS, "skip_flat_passes"):
         yield f"{source} samples nothing, so data.{given[0]} would not be read"
     if config.data.eval_sets and not config.loss.is_supervised:
         yield (

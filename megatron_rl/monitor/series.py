@@ -18,8 +18,8 @@ _INITIAL_EVAL = re.compile(r"(eval/(?:[^/]+/){0,2}?)initial_(.+)")
 def series_by_metric(rows: Rows) -> dict[str, Series]:
     """Return the series of each metric that had a finite value in at least one step.
 
-    The evaluation before training is logged with step 1, under names such as `eval/initial_loss`.
-    It becomes step 0 of the series `eval/loss`.
+    The evaluation before training is logged with the run's first step, under names such as
+    `eval/initial_loss`. It becomes the step before that one in the series `eval/loss`.
     """
     series: dict[str, Series] = {}
     for row in rows:

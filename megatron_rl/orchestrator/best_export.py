@@ -23,6 +23,8 @@ _SETTINGS_THAT_DEFINE_METRICS = (
     *("data.eval_path", "rewards", "eval.samples", "eval.pass_reward", "eval.temperature"),
     *("loss.policy", "loss.reduction", "loss.dpo_beta"),
 )
+# These also change the losses of SFT and DPO, but not what a reward means.
+_SETTINGS_THAT_DEFINE_LOSSES = ("rollout.temperature", "loss.kl_coef", "loss.entropy_coef")
 
 
 class BestExport:
@@ -49,8 +51,13 @@ class BestExport:
         self._exporter = exporter
         self._say = say
         self._folder = config.output_dir / name_for_best(MODEL)
-        self._settings = _defining_settings(settings_of(config))
+        self._defining_keys: tuple[str, ...] = _SETTINGS_THAT_DEFINE_METRICS
+        if config.evaluates_by_loss:
+            self._defining_keys += _SETTINGS_THAT_DEFINE_LOSSES
+        self._settings = self._defining_settings(settings_of(config))
         self._best_value: float | None = None
+        self._held_out_rows: float | None = None
+        """The size of the held-out data on which the best value was measured, if it is known."""
         if self._metric and resumed_from:
             self._resume(config.output_dir, resumed_from)
 
@@ -70,21 +77,27 @@ class BestExport:
             return
         if metric in ("loss", "kl") and metrics.get("kept_tokens") == 0:
             return  # A step that had nothing to train on reports these as 0.
-        best = self._best_value
-        if best is not None and (value >= best if lower_is_better(metric) else value <= best):
+        # The held-out data may have been edited between two starts, without getting a new name.
+        rows = _held_out_rows(metric, metrics)
+        best = self._best_value if rows == self._held_out_rows else None
+        is_lower_better = lower_is_better(metric)
+        if best is not None and (value >= best if is_lower_better else value <= best):
             return
         note = {
             "format_version": FORMAT_VERSION,
             "metric": metric,
             "value": value,
             "step": step,
+            "held_out_rows": rows,
             "settings": self._settings,
         }
         # An export that this step was not compared with may be better, unless it is untrained.
         keeps_old = best is None and self._read_note().get("step") != 0
         self._exporter.export_best(step, json.dumps(note, indent=2) + "\n", keeps_old)
         self._best_value = value
-        self._say(f"{self._folder} now holds step {step}, with {metric} {value:.4g}")
+        self._held_out_rows = rows
+        extreme = "lowest" if is_lower_better else "highest"
+        self._say(f"{self._folder} now holds step {step}, with the {extreme} {metric}: {value:.4g}")
 
     def _read_note(self) -> dict[str, Any]:
         path = self._folder / BEST_STEP
@@ -97,13 +110,20 @@ class BestExport:
         note = self._read_note()
         if (note.get("metric"), note.get("settings")) == (self._metric, self._settings):
             self._best_value = note["value"]
+            self._held_out_rows = note.get("held_out_rows")
         # A run that was failing may have saved this step without its export.
         progress = Manifest.read(checkpoint).progress
-        if _defining_settings(progress["settings"]) == self._settings:
+        if self._defining_settings(progress["settings"]) == self._settings:
             for metrics in read_metrics(output_dir):
                 if metrics.get("step") == progress["step"]:
                     self.consider(progress["step"], metrics)
 
+    def _defining_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: settings[key] for key in settings if key.endswith(self._defining_keys)}
 
-def _defining_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: settings[key] for key in settings if key.endswith(_SETTINGS_THAT_DEFINE_METRICS)}
+
+def _held_out_rows(metric: str, metrics: Mapping[str, float | None]) -> float | None:
+    """Return the number of held-out rows or prompts, or None for a metric of the training data."""
+    if not metric.startswith("eval/"):
+        return None
+    return metrics.get("eval/rows", metrics.get("eval/prompts"))

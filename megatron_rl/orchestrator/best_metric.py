@@ -1,9 +1,7 @@
 """Checks, before a run starts, that `checkpoint.keep_best` names a metric that the run will log."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from megatron_rl.checkpoint.exports import ADAPTER, MODEL, name_for_best
 from megatron_rl.config import Config
 from megatron_rl.orchestrator.held_out_loss import PAIR_METRICS
 from megatron_rl.rollout.evaluation import attempt_counts, pooled_names
@@ -15,7 +13,7 @@ _ANY = "*"
 
 
 def check_keep_best(config: Config) -> None:
-    """Raise a `UserError` if the training loop could not keep the best export as asked."""
+    """Raise a `UserError` if `checkpoint.keep_best` is not one of the training loop's results."""
     metric = config.checkpoint.keep_best
     if metric is None:
         return
@@ -27,14 +25,6 @@ def check_keep_best(config: Config) -> None:
             f"checkpoint.keep_best: this run logs no `{metric}` by which to choose a model. "
             f"Name one of {', '.join(names)}{hint}"
         )
-    lora = config.model.lora
-    for kind, start in {MODEL: config.model.path, ADAPTER: lora and lora.path}.items():
-        folder = config.output_dir / name_for_best(kind)
-        if start and Path(start).expanduser().resolve() == folder.resolve():
-            raise UserError(
-                f"checkpoint.keep_best would replace {folder}, which the run starts from: "
-                "choose another output_dir"
-            )
 
 
 def _held_out_metrics(config: Config) -> Iterator[str]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from megatron_rl.checkpoint.exports import ADAPTER, MODEL
+from megatron_rl.checkpoint.exports import ADAPTER, MODEL, name_for_best
 from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.config import Config
 from megatron_rl.monitor.record import saved_config
@@ -28,6 +28,8 @@ POLL_SECONDS = 0.5
 def check_output_dir(config: Config) -> None:
     """Raise a `UserError` if a new run would overwrite a model or a user's file in `output_dir`."""
     folder = config.output_dir
+    if config.checkpoint.keep_best:
+        _refuse_start_from_best_export(config)
     if saved_steps(folder / "checkpoints"):
         return
     lora = config.model.lora
@@ -46,6 +48,18 @@ def check_output_dir(config: Config) -> None:
         for path in folder.glob(name):
             raise UserError(
                 f"{path} is not from a run in this folder, and this one would write over it: "
+                "choose another output_dir"
+            )
+
+
+def _refuse_start_from_best_export(config: Config) -> None:
+    """Refuse a starting model that `checkpoint.keep_best` would replace, as a resume needs it."""
+    lora = config.model.lora
+    for kind, start in {MODEL: config.model.path, ADAPTER: lora and lora.path}.items():
+        folder = config.output_dir / name_for_best(kind)
+        if start and Path(start).expanduser().resolve().is_relative_to(folder.resolve()):
+            raise UserError(
+                f"checkpoint.keep_best would replace {folder}, which the run starts from: "
                 "choose another output_dir"
             )
 

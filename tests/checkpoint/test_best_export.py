@@ -8,12 +8,13 @@ import pytest
 
 import megatron_rl
 from megatron_rl import RunError, UserError
+from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.monitor.best import lower_is_better
-from megatron_rl.orchestrator.best_metric import check_keep_best
 from megatron_rl.orchestrator.exporter import Exporter
 from tests.support.compare import assert_tensors_match
 from tests.support.outcomes import train
 from tests.support.ranks import reuses_ranks, run_ranks
+from tests.support.rollouts import write
 from tests.support.runs import file_config, merge, read_metrics, read_model_weights, sampling_config
 from tests.support.steps import touch_stop_file
 
@@ -141,8 +142,42 @@ def test_an_export_that_cannot_be_compared_is_set_aside(by_loss, tmp_path):
     # The note is not true of a model that is trained from the best one.
     train(by_loss(output_dir=tmp_path / "next", model={"path": str(kept)}, train={"steps": 1}))
     assert not (tmp_path / "next" / "hf" / "best_step.json").exists()
+
+
+@pytest.mark.slow
+def test_neither_a_run_nor_a_trainer_starts_from_the_folder_that_it_would_replace(
+    by_loss, tiny_model, tmp_path
+):
+    best = shutil.copytree(tiny_model(), tmp_path / "run" / "hf_best")
+    config = by_loss(model={"path": str(best)})
     with pytest.raises(UserError, match="which the run starts from"):
-        check_keep_best(by_loss(model={"path": str(run / "hf_best")}))
+        list(dry_run(config, 1))
+    with pytest.raises(UserError, match="which the run starts from"), megatron_rl.Trainer(config):
+        pass
+
+
+def test_a_loss_is_not_compared_with_one_of_other_rows_or_of_another_temperature(by_loss, tmp_path):
+    run = tmp_path / "run"
+
+    def best_step_after(steps, held_out_rows, temperature):
+        rows = [{"prompt_ids": [5, 6], "response_ids": [7, 8]}] * held_out_rows
+        config = by_loss(
+            data={"eval_path": str(write(tmp_path / "held_out.jsonl", rows))},
+            rollout={"temperature": temperature},
+            train={"steps": steps},
+            checkpoint={"keep_best": "eval/loss", "hf_every": 0},
+        )
+        train(config)
+        # No later loss can beat this value, so only a comparison that starts over replaces it.
+        path = run / "hf_best" / "best_step.json"
+        note = json.loads(path.read_text())
+        path.write_text(json.dumps(note | {"value": -1}))
+        return note["step"]
+
+    first = best_step_after(1, held_out_rows=1, temperature=1)
+    assert best_step_after(2, held_out_rows=1, temperature=1) == first
+    assert best_step_after(3, held_out_rows=2, temperature=1) == 3
+    assert best_step_after(4, held_out_rows=2, temperature=2) == 4
 
 
 def test_the_names_that_are_offered_are_those_that_the_run_logs(tiny_model, prompts, tmp_path):
@@ -173,6 +208,8 @@ def test_the_names_that_are_offered_are_those_that_the_run_logs(tiny_model, prom
     [
         *((name, True) for name in ("eval/loss", "eval/chat/loss", "distillation/kl")),
         *((name, True) for name in ("truncated_ratio", "reward/checker/error")),
+        *((name, True) for name in ("Val-Loss", "eval.loss", "Loss/validation", "eval/ppl")),
+        ("loss/token_accuracy", False),
         *((name, False) for name in ("eval/dpo/margin", "eval/loss/pass@4", "reward/length")),
     ],
 )

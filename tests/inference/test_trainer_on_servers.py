@@ -3,6 +3,7 @@
 import pytest
 
 from megatron_rl import Trainer
+from megatron_rl.monitor.curves import users_metrics
 from tests.inference.conftest import running_servers
 from tests.servers.training import server_test_settings
 from tests.servers.wrong_weights import wrong_tensor_after
@@ -28,6 +29,7 @@ def _take_steps(trainer):
         trainer.forward_backward(samples)
         metrics = trainer.optim_step()
         assert metrics["grad_norm"] > 0
+        assert users_metrics([metrics.keys() - {"step"}]) == []  # The report knows them as ours.
         urls = {weights.url for sample in samples for weights in sample.served_by}
         steps.append((len(samples), len(urls), metrics["servers/passed"]))
     return steps

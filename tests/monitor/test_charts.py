@@ -145,6 +145,28 @@ def test_a_value_that_is_not_finite_breaks_the_line():
     assert line.last is None
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "mask"), [("token", "geometric"), ("sequence", "product")])
+def test_no_metric_that_a_trainer_logs_by_itself_is_taken_for_the_users(
+    weights, mask, tiny_model, tmp_path
+):
+    correction = {"tis_ratio_type": weights, "sequence_mask_metric": mask}
+    config = {
+        "output_dir": tmp_path,
+        "model": {"path": tiny_model()},
+        "loss": {"kl_coef": 0.1},
+        "off_policy_correction": TOKEN_MASK | correction | {"outlier_token_is_threshold_high": 9},
+    }
+    with megatron_rl.Trainer(config) as trainer:
+        for loss in (None, "dpo"):
+            (group,) = trainer.sample(["abc"], n=2, max_new_tokens=3)
+            for reward, sample in enumerate(group):
+                sample.reward = sample.advantages = float(reward)
+            trainer.forward_backward([group], loss=loss)
+            names = trainer.optim_step().keys() - {"step"}
+            assert curves.users_metrics([[*names, "win_rate"]]) == ["win_rate"]
+
+
 def test_the_report_of_a_users_loop_plots_its_metrics_and_has_no_empty_section(
     tiny_model, tmp_path
 ):

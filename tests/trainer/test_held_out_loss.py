@@ -14,6 +14,10 @@ import yaml
 import megatron_rl
 from megatron_rl import UserError
 from megatron_rl.commands.dry_run import dry_run
+from megatron_rl.commands.evaluate_loss import find_reference
+from megatron_rl.config.loading import validate_config
+from megatron_rl.config.schema import ONLY_EVALUATING
+from megatron_rl.monitor.curves import users_metrics
 from tests.support import commands, models
 from tests.support.commands import MEGATRON_RL
 from tests.support.compare import assert_tensors_match
@@ -140,6 +144,7 @@ def test_the_held_out_loss_is_one_mean_over_each_set_and_leaves_training_as_it_i
     assert_has_metrics(last, expected_metrics(policy, run / "hf", model))
     assert abs(last["eval/loss"] - first["eval/loss"]) > 1e-3
     assert_tensors_match(read_weights(run), read_weights(plain.output_dir), "weights", 0)
+    assert users_metrics([last]) == []  # The report must not take this for a user's own loop.
 
 
 @reuses_ranks
@@ -198,6 +203,22 @@ def test_settings_that_a_held_out_loss_cannot_use_are_refused(
 ):
     with pytest.raises(ValueError, match=message):
         config_for("sft", tiny_model(), tmp_path, **changes)
+
+
+def test_eval_refuses_a_system_prompt_that_the_held_out_rows_would_not_get():
+    data = {"eval_path": "rows.jsonl", "system_prompt": "Be brief."}
+    values = {"output_dir": ".", "model": {"path": "m"}, "loss": {"policy": "sft"}, "data": data}
+    with pytest.raises(UserError, match=r"data\.system_prompt would not be read"):
+        validate_config(values, "eval.yaml", ONLY_EVALUATING)
+
+
+def test_eval_warns_if_a_model_is_its_own_reference(tiny_model, tmp_path, caplog):
+    config = config_for("dpo", tiny_model(), tmp_path)
+    file = tmp_path / "eval.yaml"
+    for named, warns in [("base", False), (config.model.path, True)]:
+        file.write_text(yaml.safe_dump({"model": {"path": named}}))
+        assert find_reference(config, file).path == named
+        assert ("compared with itself" in caplog.text) == warns
 
 
 def evaluate(config_file, *arguments):

@@ -68,7 +68,8 @@ def own_loop_config(values: Mapping[str, Any], origin: str) -> Config:
         defaults["rollout"] = _with_defaults(defaults["rollout"], ["source"])
     if given.advantage.estimator == "given":  # That is just what a Trainer does.
         unread.remove("advantage")
-    config = given.model_copy(update=defaults)
+    # The loop may change its working directory, which the other ranks would not follow.
+    config = given.model_copy(update=defaults | {"output_dir": given.output_dir.absolute()})
     if conflicts := [*server_conflicts(config), *objective_conflicts(config)]:
         raise UserError(f"{origin}: {'; '.join(conflicts)}")
     if unread:

@@ -114,7 +114,10 @@ class Sample:
         if self.rollout_logprobs is not None:
             self.rollout_logprobs = _to_vector(self.rollout_logprobs)
         if self.advantages is not None:
-            if isinstance(self.advantages, str) or not hasattr(self.advantages, "__len__"):
+            has_entries = hasattr(self.advantages, "__len__") and getattr(
+                self.advantages, "ndim", 1
+            )
+            if isinstance(self.advantages, str) or not has_entries:
                 self.advantages = _to_float(self.advantages)
             else:
                 self.advantages = _to_vector(self.advantages)
@@ -266,19 +269,30 @@ def expert_id_dtype(experts: int) -> type:
     return np.int16 if experts <= 2**15 else np.int32
 
 
+def _from_tensor(value: Any) -> Any:
+    """Convert a torch tensor, of any device and type, to an array. Return other values as given."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    is_half = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16.
+    return (tensor.float() if is_half else tensor).numpy()
+
+
 def _to_float(value: Any) -> Any:
     """Convert a number, a boolean or their text to a float. Return a bad value unchanged."""
     if isinstance(value, str):
         words = {"true": 1.0, "false": 0.0, "null": None, "none": None, "": None}
         value = words.get(value.strip().lower(), value)
     try:
-        return None if value is None else float(value)
+        number = value.detach() if hasattr(value, "detach") else value
+        return None if value is None else float(number)
     except (TypeError, ValueError, OverflowError):
         return value
 
 
 def _to_vector(values: Any) -> Any:
     """Convert a list of numbers to a one-dimensional array. Return a bad value unchanged."""
+    values = _from_tensor(values)
     try:
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":

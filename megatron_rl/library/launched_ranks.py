@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import threading
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron_rl.config import Config
@@ -26,6 +27,8 @@ class _Followers:
     control: "Control | None" = None
     trainer: "LaunchedRanks | None" = None
     are_lost = False
+    owns_world = False
+    """Whether we created torch's default process group. If the script did, it destroys it too."""
 
 
 def refuse_on_rank_zero_alone() -> None:
@@ -35,6 +38,16 @@ def refuse_on_rank_zero_alone() -> None:
             "since the first Trainer, only rank 0 runs this script, and `train` needs every rank. "
             "Call it before any Trainer, or in another job"
         )
+
+
+@contextlib.contextmanager
+def _in_torchs_default_modes() -> Iterator[None]:
+    """Suspend the script's `no_grad`, `inference_mode` or `autocast` for a block."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device, enabled=False):
+        yield
 
 
 class LaunchedRanks:
@@ -62,7 +75,7 @@ class LaunchedRanks:
         if control.rank != 0:
             _serve_trainers(control)
         control.broadcast(config)
-        with restoring_generators():
+        with restoring_generators(), _in_torchs_default_modes():
             self._session = self._job.enter_context(leading(config))
         _Followers.trainer = self
         # The loop's own work is not the watchdog's business, however long it stands still.
@@ -82,7 +95,8 @@ class LaunchedRanks:
             raise UserError("under a launcher, call a Trainer from the thread that created it")
         self._idle.close()
         try:
-            return getattr(self._session, method)(*arguments)
+            with _in_torchs_default_modes():
+                return getattr(self._session, method)(*arguments)
         except BaseException as error:
             if not (isinstance(error, Exception) and self._session.is_usable()):
                 _Followers.are_lost = True
@@ -111,7 +125,7 @@ def _connect(config: Config) -> "Control":
     from megatron_rl.parallel.world import connect_ranks
 
     match_nccl_to_servers(config)
-    connect_ranks()
+    _Followers.owns_world = connect_ranks()
     _Followers.control = Control()
     if _Followers.control.rank == 0:
         atexit.register(dismiss_other_ranks)
@@ -126,24 +140,29 @@ def dismiss_other_ranks() -> None:
         _Followers.trainer.close()
     if _Followers.control is not None and not _Followers.are_lost and dist.is_initialized():
         _Followers.control.broadcast(None)
-        dist.destroy_process_group()
+        _disconnect()
     _Followers.control = None
 
 
-def _serve_trainers(control: "Control") -> NoReturn:
+def _disconnect() -> None:
     import torch.distributed as dist
 
+    if _Followers.owns_world:
+        dist.destroy_process_group()
+
+
+def _serve_trainers(control: "Control") -> NoReturn:
     from megatron_rl.orchestrator.own_loop.session import follow
 
     try:
         while config := control.broadcast(None):
             # Rank 0 raises these errors too, and its script may catch them and try again.
-            with contextlib.suppress(UserError, PeerError):
+            with contextlib.suppress(UserError, PeerError), _in_torchs_default_modes():
                 follow(config)
     except RuntimeError as error:
         if not is_lost_peer(error):
             raise
         # Rank 0 has gone without a word. Its own exit status says whether the job has failed.
     else:
-        dist.destroy_process_group()
+        _disconnect()
     raise SystemExit(0)

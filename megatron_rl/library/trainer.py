@@ -4,6 +4,7 @@ import math
 import numbers
 import os
 import reprlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +24,8 @@ from megatron_rl.runtime.messages import escape_control_codes
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 Loss = str | Callable[..., Any] | Mapping[str, Any] | LossConfig
+
+_trainers_by_folder: "weakref.WeakValueDictionary[Path, Trainer]" = weakref.WeakValueDictionary()
 
 
 class Trainer:
@@ -63,11 +66,19 @@ class Trainer:
     ) -> None:
         check_nproc(nproc)
         self._config = own_loop_config(*given_settings(config))
+        folder = self._config.output_dir.resolve()
+        if (earlier := _trainers_by_folder.get(folder)) and earlier._ranks.is_open:
+            # This happens when a notebook's cell runs again.
+            raise UserError(
+                f"an earlier Trainer of this program is still using {folder}: call its `close()`, "
+                "or choose another output_dir"
+            )
         self._ranks: LocalRanks | LaunchedRanks
         if rank_info().world_size > 1:
             self._ranks = LaunchedRanks(self._config)
         else:
             self._ranks = LocalRanks(self._config, nproc)
+        _trainers_by_folder[folder] = self
         self._step: int = self._call("step")
         print(escape_control_codes("\n".join(self._call("summary"))), flush=True)
 
@@ -107,7 +118,7 @@ class Trainer:
         temperature = rollout.temperature if temperature is None else temperature
         return self._call(
             "sample",
-            _as_list(prompts, "prompts"),
+            [_as_prompt(prompt) for prompt in _as_list(prompts, "prompts")],
             _count(n, "n"),
             _count(limit, "max_new_tokens"),
             _non_negative(temperature, "temperature"),
@@ -122,7 +133,7 @@ class Trainer:
         """
         if not isinstance(response, str):
             raise UserError(f"the response must be a string, not {reprlib.repr(response)}")
-        return self._call("encode", prompt, response)
+        return self._call("encode", _as_prompt(prompt), response)
 
     def logprobs(self, samples: Iterable[Sample]) -> list[np.ndarray]:
         """Compute the current weights' logprobs of responses, at `rollout.temperature`.
@@ -153,7 +164,10 @@ class Trainer:
             The loss and the other metrics of these samples alone.
         """
         section = None if loss is None else read_loss(loss)
-        return self._call("forward_backward", _as_list(samples, "samples"), section)
+        given = [
+            list(item) if _is_list_like(item) else item for item in _as_list(samples, "samples")
+        ]
+        return self._call("forward_backward", given, section)
 
     def optim_step(self, lr: float | None = None) -> dict[str, float]:
         """Divide the gradient by its total count, clip it, and update the weights.
@@ -217,8 +231,18 @@ class Trainer:
         return self._ranks.call(method, *arguments)
 
 
+def _is_list_like(items: Any) -> bool:
+    return isinstance(items, Iterable) and not isinstance(items, str | Mapping)
+
+
+def _as_prompt(prompt: Any) -> Any:
+    """Turn a tuple of messages, or an array of them as pandas reads from Parquet, into a list."""
+    holds_objects = isinstance(prompt, np.ndarray) and prompt.dtype == object and prompt.ndim == 1
+    return list(prompt) if holds_objects or isinstance(prompt, tuple) else prompt
+
+
 def _as_list(items: Any, name: str) -> list[Any]:
-    if isinstance(items, str | Mapping) or not isinstance(items, Iterable):
+    if not _is_list_like(items):
         raise UserError(f"{name} must be a list, not {reprlib.repr(items)}")
     return list(items)
 

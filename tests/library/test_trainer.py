@@ -129,6 +129,37 @@ def test_a_bad_call_is_named_and_leaves_the_pending_gradient_as_it_was(trainer):
     assert (found["step"], found["kept_tokens"]) == (expected["step"] + 1, 2)
 
 
+def test_tensors_arrays_and_generators_are_read_like_lists(trainer):
+    weight = torch.ones(2, requires_grad=True)
+    expected = trainer.forward_backward([good()])["loss"]
+    norm = trainer.optim_step(lr=0)["grad_norm"]
+    for advantages in (weight * 1, (weight * 1)[0], weight.bfloat16(), np.array(1.0)):
+        sample = good()
+        sample.advantages = advantages
+        assert trainer.forward_backward([iter([sample])])["loss"] == expected
+    assert trainer.optim_step(lr=0)["grad_norm"] == pytest.approx(norm)
+
+    groups = trainer.sample([CHAT, tuple(CHAT), np.array(CHAT)], max_new_tokens=1)
+    assert len({sample.prompt_ids.tobytes() for (sample,) in groups}) == 1
+
+
+def test_the_groups_of_greedy_calls_have_ids_of_their_own(trainer):
+    calls = [trainer.sample(["a", "b"], temperature=temperature) for temperature in (0, 0, 1)]
+    assert len({sample.group_id for groups in calls for (sample,) in groups}) == 6
+
+
+def test_sft_learns_from_tokens_that_top_p_left_no_rival(trainer):
+    masked = Sample([5, 6], [7, 8], sampling_mask=[[7], [8]], rollout_logprobs=[0, 0])
+    (logprobs,) = trainer.logprobs([good()])
+    assert trainer.forward_backward([masked], "sft")["loss"] == pytest.approx(-logprobs.mean())
+    assert trainer.optim_step(lr=0)["grad_norm"] > 0
+
+
+def test_a_second_trainer_in_the_folder_is_told_to_close_the_first(trainer, folder, tiny_model):
+    with pytest.raises(UserError, match="an earlier Trainer of this program is still using"):
+        Trainer({"output_dir": folder / "run", "model": {"path": tiny_model()}})
+
+
 def test_with_prompt_mean_a_group_cannot_span_calls(trainer):
     sample = Sample([5], [6], advantages=1, group_id="q")
     trainer.forward_backward([sample], loss={"reduction": "prompt_mean"})

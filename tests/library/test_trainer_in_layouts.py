@@ -1,20 +1,25 @@
 """A `Trainer` on launched ranks adds several calls up to the float64 oracle's gradient."""
 
+import contextlib
 import random
 import time
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 import megatron_rl
 from megatron_rl import Sample, Trainer, UserError
+from megatron_rl.checkpoint.manifest import Manifest
 from megatron_rl.engine.verification.reference_model import load_reference
+from megatron_rl.parallel.world import connect_ranks
 from tests.support import models, rollouts
 from tests.support.algorithms import reads_everything
 from tests.support.compare import assert_matches_oracle, assert_tensors_match
 from tests.support.oracle_advantages import read_groups, set_episode_advantages
 from tests.support.own_loops import run_script
+from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import file_config, merge, read_metrics, read_model_weights
 
 # The loop masks its own samples, so a trainer knows nothing of filters.
@@ -222,6 +227,61 @@ def test_one_script_resumes_and_branches_to_the_same_weights(tiny_model, tmp_pat
     steps = read_metrics(tmp_path / "parts")
     assert [step["lr"] for step in steps] == pytest.approx([0.01, 0.0075, 0.005])
     assert all(step["grad_norm"] > 0 for step in steps)
+
+
+def _within_the_scripts_own_torch_state(_, model, folder):
+    settings = {
+        "output_dir": "run",
+        "model": {"path": model},
+        "rollout": {"max_new_tokens": 3, "replay_routing": True},
+    }
+    connect_ranks()
+    try:
+        with contextlib.chdir(folder), torch.no_grad(), Trainer(settings) as trainer:
+            example = trainer.encode("a", "bc")
+            norms = []
+            for mode in (torch.inference_mode(), torch.autocast("cpu"), torch.enable_grad()):
+                with mode:
+                    trainer.sample(["a"])
+                    (logprobs,) = trainer.logprobs([example])
+                    loss = trainer.forward_backward([example], "sft")["loss"]
+                    norms.append(trainer.optim_step(lr=0)["grad_norm"])
+            with contextlib.chdir(folder / "run"):
+                assert trainer.save() == folder / "run/checkpoints/step_3"
+        assert loss == pytest.approx(-logprobs.mean())
+        return norms
+    except SystemExit:
+        dist.destroy_process_group()  # This fails if the trainer has destroyed it already.
+        raise
+
+
+def test_the_scripts_torch_modes_folder_and_process_group_do_not_disturb(tiny_model, tmp_path):
+    norms = run_script(2, _within_the_scripts_own_torch_state, tiny_model("qwen3_moe"), tmp_path)
+    assert norms[0] == norms[1] == norms[2] > 0
+
+
+@reuses_ranks
+def _train(config):
+    megatron_rl.train(config)
+
+
+def _sample_and_save(_, config):
+    with Trainer(config) as trainer:
+        _take_steps(trainer, trainer.step + 1)
+        trainer.save()
+
+
+def test_a_trainers_steps_leave_the_place_in_the_data_to_train(tiny_model, rollout_file, tmp_path):
+    def config(steps):
+        saving = {"train": {"steps": steps}, "checkpoint": {"every": 1, "keep": 4}}
+        return file_config(tiny_model(), rollout_file("single_turn"), tmp_path, **saving)
+
+    for steps in (2, 4):
+        run_script(2, _sample_and_save, config(steps))
+        run_ranks(1, _train, config(steps))
+    saved = [Manifest.read(tmp_path / f"checkpoints/step_{step}").progress for step in (2, 3, 4)]
+    assert [progress["data_position"] for progress in saved] == [4, 4, 8]
+    assert saved[1]["sampled_prompts"] == 7
 
 
 def _stand_still(_, settings):

@@ -32,7 +32,7 @@ def read_groups(samples: Sequence[Any]) -> list[Group]:
         samples: A list of groups, or a flat list. In a flat list, the samples with one `group_id`
             form a group, and so do those that have no id and the same prompt.
     """
-    if all(isinstance(group, list | tuple) for group in samples):
+    if all(isinstance(group, list) for group in samples):
         return [
             [_copy(sample, f"group {number}, sample {index}") for index, sample in enumerate(group)]
             for number, group in enumerate(samples)
@@ -44,6 +44,18 @@ def read_groups(samples: Sequence[Any]) -> list[Group]:
             prompt = sample.prompt_ids.tobytes()
         groups.setdefault((sample.group_id, prompt), []).append(sample)
     return list(groups.values())
+
+
+def forget_sampling_masks(groups: Sequence[Group]) -> None:
+    """Make samples plain examples, whose logprobs are over the whole vocabulary.
+
+    Under its mask, a token that top-p left as the only candidate has a logprob of 0, and SFT would
+    learn nothing from it.
+    """
+    for sample in (sample for group in groups for sample in group):
+        if sample.sampling_mask is not None:
+            sample.sampling_mask = None
+            sample.rollout_logprobs = None  # These were normalized over the mask.
 
 
 def complete_advantages(samples: Sequence[Sample], config: Config) -> None:

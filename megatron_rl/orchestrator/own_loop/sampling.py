@@ -56,6 +56,8 @@ class Sampling:
         self._sampler: Sampler | None = None
         self._judge: ServerJudge | None = None
         self._is_awake = False
+        # Greedy calls do not advance the position, so their groups are numbered apart.
+        self._greedy_ids = itertools.count(-1, -1)
         self.position = 0
         """This many prompts have been sampled from, other than greedily. Seeds follow from it."""
         self.summary = self._started().summary if self._config.uses_servers else None
@@ -104,9 +106,10 @@ class Sampling:
             responses |= self._without_wrong_weights(sampled)
 
         groups = [[responses[index * n + k] for k in range(n)] for index in range(len(prompts))]
-        for position, group in enumerate(groups, self.position):
+        group_ids = itertools.count(self.position) if temperature else self._greedy_ids
+        for group, group_id in zip(groups, group_ids, strict=False):
             for sample in group:
-                sample.group_id = position
+                sample.group_id = group_id
         self.position += len(prompts) if temperature else 0
         return groups
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from megatron_rl.batching.batch import Batch
+from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.step_plan import StepPlan
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.checkpoint.side_files import SideFiles
@@ -94,7 +95,8 @@ class Session:
         engine_summary = engine.load_models(end_ids)
         load_starting_point(self._start, config, engine)
         if progress := self._start.progress:
-            self._sampling.position = progress["data_position"]
+            # In a checkpoint of `train`, the seeds follow from the position in the data.
+            self._sampling.position = progress.get("sampled_prompts", progress.get("data_position"))
             warn_of_changes(progress | {"data": {}}, config, {})
 
         self._exporter = Exporter(setup, engine, self._side_files, _say)
@@ -151,7 +153,7 @@ class Session:
             sample.loss_mask = None
             sample.remove_sample = False
             sample.metadata = {}
-        rules = self._scoring_rules
+        rules = _replaying_if_routed(self._scoring_rules, samples)
         batch = Batch([[sample] for sample in samples], needs_rewards=False, routes=rules.routes)
         plan = StepPlan(batch, 1, rules, "token_mean")
         with self._scattered(plan):
@@ -163,6 +165,8 @@ class Session:
         """Add samples to the gradient's sum and to its count, and return their own metrics."""
         config = self._config if loss is None else with_loss(self._config, loss)
         groups = inputs.read_groups(given)
+        if loss is not None and loss.is_supervised:
+            inputs.forget_sampling_masks(groups)
         self._pending.check_can_add(groups, config.loss)
         with self._pending.timing("time_train"):
             plan = self._plan(groups, config)
@@ -204,9 +208,10 @@ class Session:
         if self._saved_step != self._step:
             self._opened_record()
             self._sampling.make_room_for_training()
-            progress = {
+            # If `train` has had this run, its place in the data is kept for when it continues.
+            progress = (self._start.progress or {}) | {
                 "step": self._step,
-                "data_position": self._sampling.position,
+                "sampled_prompts": self._sampling.position,
                 "settings": settings_of(self._config),
             }
             write = self._engine.save(self._step, progress, self._side_files, in_background=False)
@@ -256,6 +261,8 @@ class Session:
         self._validate(samples)
         self._distillation.call(Distillation.mask_unreadable, groups)
         rules = replace(self._ranks.setup, config=config).packing_rules(torch.cuda.is_available())
+        if config.loss.is_supervised:
+            rules = _replaying_if_routed(rules, samples)
         batch = Batch(groups, needs_rewards=False, routes=rules.routes)
         if not config.loss.is_supervised:
             batch.check_loss_inputs(config)
@@ -307,6 +314,12 @@ class Session:
             self._record = RunRecord(self._config, self._start.saved_step, finished=False)
             self._ranks.stack.callback(self._record.close)
         return self._record
+
+
+def _replaying_if_routed(rules: PackingRules, samples: Sequence[Sample]) -> PackingRules:
+    """Let the routers choose if no sample has recorded experts, as those from `encode` do not."""
+    has_routes = any(sample.routed_experts is not None for sample in samples)
+    return rules if has_routes else replace(rules, routes=None)
 
 
 def _say(text: str) -> None:

@@ -90,28 +90,48 @@ class RunRecord:
 
         A value that is not finite is written as null, and is not sent to the trackers.
         """
-        with writing(self._metrics_path), self._metrics_path.open("a") as file:
-            self._last_line_start = file.tell()
-            file.write(json.dumps(_as_row(metrics)) + "\n")
+        with writing(self._metrics_path):
+            self._write_line(_as_row(metrics), replaced=b"")
         self._send_to_trackers(metrics)
 
     def amend(self, metrics: dict[str, float]) -> None:
         """Add metrics to their `step`'s line, which is the last one. If it has none, append one."""
-        with writing(self._metrics_path), self._metrics_path.open("r+b") as file:
-            file.seek(self._last_line_start)
-            line = file.read()
-            row = {}
-            if _step_of(line.decode()) == metrics["step"]:
-                row = json.loads(line)
+        with writing(self._metrics_path):
+            with self._metrics_path.open("rb") as file:
                 file.seek(self._last_line_start)
-            self._last_line_start = file.tell()
-            file.write(json.dumps(row | _as_row(metrics)).encode() + b"\n")
-            file.truncate()
+                line = file.read()
+            if _step_of(line.decode()) == metrics["step"]:
+                self._write_line(json.loads(line) | _as_row(metrics), replaced=line)
+            else:
+                self._write_line(_as_row(metrics), replaced=b"")
         self._send_to_trackers(metrics)
 
     def close(self) -> None:
         """Flush and close the run's trackers."""
         self._trackers.close()
+
+    def _write_line(self, row: dict[str, float | None], replaced: bytes) -> None:
+        """Write the file's last line, in the place of the bytes `replaced` that now end it.
+
+        A write that fails is undone. A `Trainer` may go on after it, and half of a line would spoil
+        the next one too.
+        """
+        self._metrics_path.touch()
+        start = self._metrics_path.stat().st_size - len(replaced)
+
+        def end_with(line: bytes) -> None:
+            with self._metrics_path.open("r+b") as file:
+                file.seek(start)
+                file.write(line)
+                file.truncate()
+
+        try:
+            end_with(json.dumps(row).encode() + b"\n")
+        except OSError:
+            with contextlib.suppress(OSError):
+                end_with(replaced)
+            raise
+        self._last_line_start = start
 
     def _send_to_trackers(self, metrics: dict[str, float]) -> None:
         self._trackers.log({name: value for name, value in metrics.items() if math.isfinite(value)})

@@ -1,6 +1,7 @@
 """A `Trainer` in a plain script: its calls, its refusals, its files and its processes."""
 
 import os
+import resource
 import signal
 import threading
 
@@ -13,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import megatron_rl
 from megatron_rl import RunError, Sample, Trainer, UserError
+from megatron_rl.config.own_loop import own_loop_config
+from megatron_rl.monitor.record import RunRecord
 from megatron_rl.monitor.report import write_report
 from tests.support import commands, models
 from tests.support.liveness import is_running
@@ -222,6 +225,22 @@ def test_own_metrics_join_their_step_choose_the_best_export_and_are_charted(trai
     best = AutoModelForCausalLM.from_pretrained(folder / "run" / "hf_best")
     assert logprobs_of(best, good()) == pytest.approx(logprobs[0.75], abs=1e-5)
     assert "win_rate" in write_report(folder / "run").read_text()
+
+
+@pytest.mark.parametrize(("write", "step"), [(RunRecord.append, 2), (RunRecord.amend, 1)])
+def test_metrics_that_meet_a_full_disk_spoil_no_other_line(write, step, tmp_path):
+    config = own_loop_config({"output_dir": tmp_path, "model": {"path": "absent"}}, "test")
+    record = RunRecord(config, 0, finished=False)
+    record.append({"step": 1, "loss": 0.5})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (32, limits[1]))
+    try:
+        with pytest.raises(RunError, match="cannot write"):
+            write(record, {"step": step, "eval/score": 0.25})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    record.append({"step": 3})
+    assert read_metrics(tmp_path) == [{"step": 1, "loss": 0.5}, {"step": 3}]
 
 
 @pytest.mark.parametrize(

@@ -114,10 +114,8 @@ class Sample:
         if self.rollout_logprobs is not None:
             self.rollout_logprobs = _to_vector(self.rollout_logprobs)
         if self.advantages is not None:
-            has_entries = hasattr(self.advantages, "__len__") and getattr(
-                self.advantages, "ndim", 1
-            )
-            if isinstance(self.advantages, str) or not has_entries:
+            is_scalar = isinstance(self.advantages, str) or getattr(self.advantages, "ndim", 1) == 0
+            if is_scalar or not hasattr(self.advantages, "__len__"):
                 self.advantages = _to_float(self.advantages)
             else:
                 self.advantages = _to_vector(self.advantages)

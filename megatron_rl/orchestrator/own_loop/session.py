@@ -96,7 +96,8 @@ class Session:
         load_starting_point(self._start, config, engine)
         if progress := self._start.progress:
             # In a checkpoint of `train`, the seeds follow from the position in the data.
-            self._sampling.position = progress.get("sampled_prompts", progress.get("data_position"))
+            key = "sampled_prompts" if "sampled_prompts" in progress else "data_position"
+            self._sampling.position = progress[key]
             warn_of_changes(progress | {"data": {}}, config, {})
 
         self._exporter = Exporter(setup, engine, self._side_files, _say)

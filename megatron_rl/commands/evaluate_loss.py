@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 import yaml
 
+from megatron_rl.checkpoint.store import saved_steps
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.config.loading import read_config
 from megatron_rl.config.training import LoraConfig
 from megatron_rl.engine.measuring import LossEngine
 from megatron_rl.engine.setup import Purpose, Setup, set_up
+from megatron_rl.engine.starting_weights import OtherStartingWeights, check_starting_weights
 from megatron_rl.monitor.record import saved_config
 from megatron_rl.orchestrator.held_out_loss import HeldOutLoss
 from megatron_rl.parallel.control import Control
@@ -30,6 +32,8 @@ class StartingModel(NamedTuple):
 
     path: str
     adapter: str | None = None
+    checkpoint: Path | None = None
+    """That run's newest checkpoint, which has fingerprints of the two."""
 
     @classmethod
     def named_in(cls, settings: object) -> "StartingModel | None":
@@ -65,7 +69,8 @@ def find_reference(config: Config, config_file: Path) -> StartingModel:
             settings = yaml.safe_load(path.read_bytes())
             start = StartingModel.named_in(settings)
             if start and settings.get("loss", {}).get("policy") == config.loss.policy:
-                return start
+                checkpoints = saved_steps(folder / "checkpoints")
+                return start._replace(checkpoint=checkpoints[-1] if checkpoints else None)
     start = StartingModel.named_in(read_config(config_file)) or evaluated
     if start == evaluated:
         log.warning(
@@ -115,6 +120,17 @@ def _set_up_reference(setup: Setup, reference: StartingModel, control: Control) 
             f"the reference model, {reference}, has {found.model.vocab:,} tokens in its "
             f"vocabulary, and model.path has {setup.model.vocab:,}. {advice}"
         )
+    if reference.checkpoint:
+        weights = found.open_weights(control)
+        try:
+            check_starting_weights(
+                found.config, found.model, weights, found.adapter, reference.checkpoint, control
+            )
+        except OtherStartingWeights as error:
+            raise UserError(
+                f"the reference model, {reference}, no longer has the weights that the run of "
+                f"{reference.checkpoint} started from. {advice}"
+            ) from error
     if control.rank == 0:
         print(escape_control_codes(f"the reference model is {reference}"), file=sys.stderr)
     return found

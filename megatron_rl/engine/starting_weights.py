@@ -30,6 +30,10 @@ ADAPTER_KEY = "model.lora.path"
 ROWS_PER_WEIGHT = 32
 
 
+class OtherStartingWeights(UserError):
+    """The error for a config that names other weights than a checkpoint's run started from."""
+
+
 def check_starting_weights(
     config: Config,
     model: Architecture,
@@ -77,7 +81,8 @@ def check_starting_weights(
                 continue
         if saved[key] != current[key]:
             has_adapter = "lora" in progress
-            raise UserError(_refusal(config, checkpoint, key, earlier_name, name, has_adapter))
+            message = _refusal(config, checkpoint, key, earlier_name, name, has_adapter)
+            raise OtherStartingWeights(message)
     return current | saved
 
 

@@ -175,7 +175,8 @@ def _funnel(rows: list[dict[str, Any]]) -> list[tuple[str, int, int]]:
 
     The list is empty if the run did not count its sampled tokens, as a user's own loop does not.
     """
-    if not any("tokens/sampled" in row for row in rows):
+    rows = [row for row in rows if "tokens/sampled" in row]
+    if not rows:
         return []
 
     def total(name: str) -> int:

@@ -94,8 +94,15 @@ class HeldOutLoss:
         unread = iter(files)
         while groups := list(itertools.islice(unread, self._config.rollout.groups_per_step)):
             self._batches.append((set_name, self._pack(groups)))
-            rows = len(groups) if self._rules.pairs else sum(map(len, map(trajectories, groups)))
+            rows = sum(map(self._measured_rows, groups))
             self.rows.update(dict.fromkeys(pooled_names(set_name), rows))
+
+    def _measured_rows(self, group: Group) -> int:
+        """Count a group's rows that add to the loss. A pair does only if both responses do."""
+        if self._rules.pairs:
+            return all(sample.trainable.any() for sample in group)
+        episodes = trajectories(group)
+        return sum(any(turn.trainable.any() for turn in episode.turns) for episode in episodes)
 
     def _pack(self, groups: list[Group]) -> list[ReplicaBatch]:
         samples = [sample for group in groups for sample in group]

@@ -134,7 +134,8 @@ class RolloutFiles:
         self.all_tried = True
         """This is false if only a sample of the SFT rows was checked, so a group may be empty."""
         if not len(self):
-            report(UserError(f"{pattern} holds no rollouts"), on_problem)
+            what = "rollouts" if needs_rewards else "rows"
+            report(UserError(f"{pattern} holds no {what}"), on_problem)
         elif not needs_rewards:
             self._try_groups()
 

@@ -1,6 +1,7 @@
 """The held-out loss of SFT and DPO equals a float64 value in every layout, and changes nothing."""
 
 import json
+import shutil
 from statistics import fmean
 
 import datasets
@@ -181,6 +182,17 @@ def test_the_held_out_loss_of_sft_is_trls_eval_loss(tiny_model, tmp_path):
     assert step["eval/initial_loss"] == pytest.approx(trainer.evaluate()["eval_loss"], rel=1e-5)
 
 
+def test_masked_pairs_are_not_counted_and_an_empty_file_is_refused(tiny_model, tmp_path):
+    config = config_for("dpo", tiny_model(), tmp_path)
+    rows = random_rows("dpo", 7, seed=1)
+    rows[0]["remove_sample"] = True
+    write(tmp_path / "large.jsonl", rows)
+    assert "8 held-out rows" in dry_run(config, 1)
+    write(tmp_path / "large.jsonl", [])
+    with pytest.raises(UserError, match=r"large\.jsonl holds no rows"):
+        list(dry_run(config, 1))
+
+
 def test_a_bad_held_out_row_is_found_by_the_dry_run(tiny_model, tmp_path):
     config = config_for("sft", tiny_model(), tmp_path)
     assert "9 held-out rows" in dry_run(config, 1)
@@ -228,7 +240,7 @@ def evaluate(config_file, *arguments):
 
 @pytest.mark.slow
 def test_eval_compares_a_dpo_model_with_its_runs_starting_model(tiny_model, tmp_path):
-    model = tiny_model()
+    model = shutil.copytree(tiny_model(), tmp_path / "start")
     keep_best = {"keep_best": "eval/dpo/margin", "every": 50}
     config = config_for("dpo", model, tmp_path, model=LORA, checkpoint=keep_best)
     run_ranks(1, megatron_rl.train, config)
@@ -251,6 +263,11 @@ def test_eval_compares_a_dpo_model_with_its_runs_starting_model(tiny_model, tmp_
     moved = (run / "hf").rename(tmp_path / "moved")
     file.write_text(yaml.safe_dump(settings | {"model": {"path": str(model)}}))
     assert_has_metrics(evaluate(file, f"model.path={moved}"), expected)
+
+    # A run often starts from another's `hf_best/`, which a later step of that one may replace.
+    shutil.copytree(moved, model, dirs_exist_ok=True)
+    refused = commands.run(*MEGATRON_RL, "eval", file, f"model.path={run / 'hf_best'}", status=2)
+    assert "no longer has the weights that the run of" in refused.stderr
 
 
 @pytest.mark.slow

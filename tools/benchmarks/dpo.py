@@ -58,11 +58,7 @@ def compare(options: Namespace) -> None:
 
     result = run_dpo("megatron_rl", tuned=True)
     untuned = None if harness.has_gpu() else run_dpo("without CPU tuning", tuned=False)
-    peers = [
-        harness.run(f"TRL's DPOTrainer, micro-batch {size}", time_dpo_trainer, options, rows, size)
-        for size in options.micro_batches
-    ]
-    fastest = min(peers, key=lambda peer: peer.median)
+    fastest, peers = trainers.run_at_each_micro_batch("DPOTrainer", time_dpo_trainer, options, rows)
     trainers.check_gradient_norms([result, untuned or result, *peers], options)
     work = f"DPO, {options.pairs} pairs of {options.prompt} + 2 x {options.length}"
     if untuned:

@@ -75,11 +75,7 @@ def compare(options: Namespace) -> None:
 
     result = run_sft("megatron_rl")
     unshared = run_sft("no prefix sharing", share_prefixes=False)
-    peers = [
-        harness.run(f"TRL's SFTTrainer, micro-batch {size}", time_sft_trainer, options, rows, size)
-        for size in options.micro_batches
-    ]
-    fastest = min(peers, key=lambda peer: peer.median)
+    fastest, peers = trainers.run_at_each_micro_batch("SFTTrainer", time_sft_trainer, options, rows)
     trainers.check_gradient_norms([result, unshared, *peers], options)
     if not harness.has_gpu():
         harness.print_speedup_factors(result, run_sft("without CPU tuning", tuned=False), fastest)

@@ -107,17 +107,9 @@ def run_peers(result: harness.Result, options: Namespace, rows: Rows) -> harness
         trainers.check_gradient_norms([result, unshared], options)
         return unshared
 
-    peers = [
-        harness.run(
-            f"TRL's GRPOTrainer, micro-batch {size}",
-            trainers.time_grpo_trainer,
-            options,
-            rows,
-            size,
-        )
-        for size in options.micro_batches
-    ]
-    fastest = min(peers, key=lambda peer: peer.median)
+    fastest, peers = trainers.run_at_each_micro_batch(
+        "GRPOTrainer", trainers.time_grpo_trainer, options, rows
+    )
     contenders = [result, *peers]
     if not harness.has_gpu():
         untuned = harness.run("without CPU tuning", time_megatron_rl, options, rows, True, False)

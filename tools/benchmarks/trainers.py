@@ -188,6 +188,17 @@ def save_fresh_adapter(options: Namespace) -> None:
     get_peft_model(model, settings).save_pretrained(options.adapter)
 
 
+def run_at_each_micro_batch(
+    name: str, contender: harness.Contender, options: Namespace, rows: Rows
+) -> tuple[harness.Result, list[harness.Result]]:
+    """Time one of TRL's trainers at each of `--micro-batches`. Return its fastest run, and all."""
+    results = [
+        harness.run(f"TRL's {name}, micro-batch {size}", contender, options, rows, size)
+        for size in options.micro_batches
+    ]
+    return min(results, key=lambda result: result.median), results
+
+
 def check_gradient_norms(results: list[harness.Result], options: Namespace) -> None:
     """Exit with an error unless all contenders had the same gradient norm in every step.
 

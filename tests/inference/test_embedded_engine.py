@@ -39,14 +39,14 @@ def requests(prompts, responses, **changes):
     return [replace(first, ids=ids, seed=seed, **changes) for seed, ids in enumerate(repeated)]
 
 
-def start(folder, cache_tokens=10_000):
+def start(folder, cache_tokens=10_000, dtype=torch.float32):
     """Return a decoder of the model in a folder, with a KV cache for this many tokens."""
     model = Architecture.read(folder)
     token_bytes = sum(
         4 * layer.kv_heads * (layer.head_dim + layer.value_dim)
         for layer in model.attentions.values()
     )
-    decoder = decoding.Decoder(model, torch.float32, CPU, cache_tokens * token_bytes)
+    decoder = decoding.Decoder(model, dtype, CPU, cache_tokens * token_bytes)
     decoder.load(read_model_weights(folder).items())
     return decoder
 
@@ -86,6 +86,15 @@ def test_the_logprobs_of_sampled_tokens_match_transformers(design, tiny_model):
             assert min(completion.ids[:-1], default=10) >= 10
             assert completion.ids[-1] < 10 or len(completion.ids) == 12
     assert len({len(completion.ids) for completion in completions}) > 2
+
+
+def test_experts_of_any_width_sample_in_bfloat16(tiny_model):
+    folder = tiny_model("qwen3_moe")
+    assert Architecture.read(folder).experts.expert.width % 8
+    request = Request(PROMPTS[0], 1, TEMPERATURE, (), 0)
+    (completion,) = generate(start(folder, dtype=torch.bfloat16), [request])
+    expected, _ = score(load_reference(folder), Sample(PROMPTS[0], completion.ids), TEMPERATURE)
+    assert completion.logprobs == pytest.approx(expected.tolist(), abs=0.1)
 
 
 @pytest.mark.parametrize("design", ["qwen2", "qwen3_5"])

@@ -7,6 +7,7 @@ import itertools
 import os
 import pickle
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -78,6 +79,8 @@ class Spool:
             self._writer.close()
             # Every page of a memory map that was read would count as the process's memory.
             source = pyarrow.OSFile(f"/dev/fd/{self._sink.fileno()}")
+        # Arrow reads the footer on another thread, which could otherwise be last to hold the file.
+        weakref.finalize(self, source.close)
         options = pyarrow.ipc.IpcReadOptions(use_threads=False)
         reader = pyarrow.ipc.open_file(source, options=options)
         self._read_batch = functools.lru_cache(CACHED_BATCHES)(

@@ -82,9 +82,14 @@ class Decoder:
         self._architecture = model
         self._cache_bytes = cache_bytes
         self._tokenizer = tokenizer
+        options = {"attn_implementation": IMPLEMENTATION}
+        sizes = (model.hidden, model.experts.expert.width) if model.experts else ()
+        if any(size * dtype.itemsize % 16 for size in sizes):
+            # Transformers' default, `grouped_mm`, needs rows that are multiples of 16 bytes.
+            options["experts_implementation"] = "eager"
         with no_init_weights(), device:
             self.model = AutoModelForCausalLM.from_config(
-                model.config_for_logits(), dtype=dtype, attn_implementation=IMPLEMENTATION
+                model.config_for_logits(), dtype=dtype, **options
             )
         self.model.tie_weights()
         self.model.eval()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.compare import check_runs
+from tests.support.compare import assert_matches_oracle, check_runs
+from tests.support.own_loops import ABSENT_METRICS, accumulate, groups_with_advantages, run_script
 from tests.support.runs import OPTIMIZER, file_config, merge
 
 pytestmark = pytest.mark.gpu
@@ -46,3 +47,13 @@ def test_three_updates_match_the_reference(
         for number, (design, changes) in enumerate(runs)
     ]
     check_runs(ranks, *configs, gpu=True, deadline=400)
+
+
+def test_a_trainers_calls_match_the_reference(tiny_model, rollout_file, tmp_path, monkeypatch):
+    """Unlike in `train`, the replicas reduce their gradients only after the last backward pass."""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    model = {"dtype": "float32"}
+    config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path, model=model)
+    groups = groups_with_advantages(config)
+    history = run_script(2, accumulate, config, groups, gpu=True, deadline=400)
+    assert_matches_oracle(history, config, ABSENT_METRICS)

@@ -17,46 +17,9 @@ from megatron_rl.parallel.world import connect_ranks
 from tests.support import models, rollouts
 from tests.support.algorithms import reads_everything
 from tests.support.compare import assert_matches_oracle, assert_tensors_match
-from tests.support.oracle_advantages import read_groups, set_episode_advantages
-from tests.support.own_loops import run_script
+from tests.support.own_loops import ABSENT_METRICS, accumulate, groups_with_advantages, run_script
 from tests.support.ranks import reuses_ranks, run_ranks
 from tests.support.runs import file_config, merge, read_metrics, read_model_weights
-
-# The loop masks its own samples, so a trainer knows nothing of filters.
-ABSENT_METRICS = ("filter/mask_truncated", "unscored_trajectories")
-
-
-def groups_with_advantages(config):
-    """Return the groups of a config's rollout file, with the advantages that the oracle gives."""
-    groups = read_groups(config.rollout.path)
-    set_episode_advantages(groups, config.advantage)
-    for turn in (turn for group in groups for episode in group for turn in episode):
-        turn.sample.advantages = np.zeros(len(turn.sample.response_ids))
-        turn.sample.advantages[turn.sample.trainable] = turn.advantages
-    return [[turn.sample for episode in group for turn in episode] for group in groups]
-
-
-def _accumulate(history, config, groups, loss=None):
-    """Train each step in calls of unequal sizes, with other work of the ranks between them."""
-    size = config.rollout.groups_per_step
-    settings = config if loss is None else dict(config) | {"loss": {}}
-    with Trainer(settings) as trainer:
-        for start in range(0, len(groups), size):
-            first, second, *rest = groups[start : start + size]
-            trainer.forward_backward(first, loss)
-            trainer.logprobs(second)
-            trainer.forward_backward([], loss)
-            with pytest.raises(UserError, match="response_ids"):
-                trainer.forward_backward([Sample([5], [-1], advantages=1)], loss)
-            trainer.forward_backward([second], loss)
-            trainer.save()
-            trainer.forward_backward(rest, loss)
-            trainer.optim_step()
-        trainer.export(config.output_dir / "model")
-    history.metrics = read_metrics(config.output_dir)
-    history.weights = read_model_weights(config.output_dir / "model")
-    return history
-
 
 KL = {"loss": {"kl_coef": 0.1, "entropy_coef": 0.01}}
 # Each case is a model, a kind of rollouts, the number of ranks, and the settings.
@@ -100,7 +63,7 @@ def test_several_calls_give_the_oracles_update(case, tiny_model, rollout_file, t
     model, kind, ranks, settings = CASES[case]
     settings = merge({"train": {"micro_batch_tokens": 48}}, settings)
     config = file_config(tiny_model(model), rollout_file(kind, model), tmp_path, **settings)
-    history = run_script(ranks, _accumulate, config, groups_with_advantages(config))
+    history = run_script(ranks, accumulate, config, groups_with_advantages(config))
     assert len(history.gradients) > 1
     assert_matches_oracle(history, config, ABSENT_METRICS)
 
@@ -110,7 +73,7 @@ def test_a_calls_own_loss_loads_the_reference_that_it_reads(tiny_model, rollout_
     config = file_config(
         tiny_model(), rollout_file("single_turn"), tmp_path, loss=loss, parallel={"tensor": 2}
     )
-    history = run_script(2, _accumulate, config, groups_with_advantages(config), reads_everything)
+    history = run_script(2, accumulate, config, groups_with_advantages(config), reads_everything)
     assert_matches_oracle(history, config, ABSENT_METRICS)
 
 
@@ -126,7 +89,7 @@ def test_several_calls_with_a_teachers_top_tokens(tiny_model, rollout_file, tmp_
     groups = groups_with_advantages(config)
     for sample in (sample for group in groups for sample in group):
         sample.advantages = None
-    assert_matches_oracle(run_script(2, _accumulate, config, groups), config, ABSENT_METRICS)
+    assert_matches_oracle(run_script(2, accumulate, config, groups), config, ABSENT_METRICS)
 
 
 def test_several_calls_with_preference_pairs(tiny_model, tmp_path):
@@ -145,7 +108,7 @@ def test_several_calls_with_preference_pairs(tiny_model, tmp_path):
         train={"micro_batch_tokens": 24},
     )
     pairs = [[Sample(row["prompt_ids"], row[name]) for name in names[1:]] for row in rows]
-    history = run_script(2, _accumulate, config, pairs, config.loss)
+    history = run_script(2, accumulate, config, pairs, config.loss)
     assert_matches_oracle(history, config, ABSENT_METRICS)
 
 

@@ -19,6 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import megatron_rl
 from megatron_rl.engine.optimizer import Optimizer
+from megatron_rl.library.launched_ranks import dismiss_other_ranks
 from megatron_rl.model.distributed.network import Network
 from tests.rehearsal import trainer_hooks
 from tests.rehearsal.kernel_trace import Trace
@@ -73,10 +74,30 @@ def rehearse_all_ranks(*configs):
 
     The ranks exchange real messages on the host. Their collectives on the device move no data.
     """
-    store, rank, world_size = next(dist.rendezvous("env://"))
-    dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
+    _join_small_job()
     with trainer_hooks.without_numerical_checks():
         return [_record_run(config) for config in configs]
+
+
+def rehearse_own_loop(settings, loop):
+    """Call `loop(trainer)` in a job like that of `rehearse_all_ranks`, and return the result."""
+    _join_small_job()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # The stand-in GPU has no cuDNN.
+    with (
+        trainer_hooks.without_numerical_checks(),
+        plausible_numbers(),
+        _without_autotuning(),
+        contextlib.suppress(SystemExit),  # That is how the other ranks leave the script.
+    ):
+        with megatron_rl.Trainer(settings) as trainer:
+            result = loop(trainer)
+        dismiss_other_ranks()
+        return result
+
+
+def _join_small_job():
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    dist.init_process_group("fake", store=store, rank=rank, world_size=world_size)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import pytest
 from megatron_rl import load_config
 from tests.rehearsal import rehearsed_runs, stock_megatron
 from tests.rehearsal.estimate import MICRO_BATCHES, Estimate
-from tests.support import models, recipes, stand_in
+from tests.support import models, recipes, rollouts, stand_in
 from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
 from tests.support.runs import sampling_config
@@ -230,6 +230,45 @@ def test_top_k_distillation_never_makes_the_host_wait(tiny_model, prompts, tmp_p
     ((_, second),) = runs
     assert second.trained_sizes
     assert not second.loop_waits
+
+
+@pytest.mark.xdist_group("qwen3_30b_a3b")
+def test_dpo_with_split_pairs_never_makes_the_host_wait(tiny_model, tmp_path):
+    overrides = [f"output_dir={tmp_path}", f"model.path={tiny_model()}", "train.preflight=false"]
+    pairs = [
+        {"prompt_ids": [5] * 9, "chosen_ids": [6] * length, "rejected_ids": [7] * length}
+        for length in (2, 30) * 8
+    ]
+    path = rollouts.write(tmp_path / "pairs.jsonl", pairs)
+    overrides += [f"data.path={path}", f"data.eval_path={path}", "train.micro_batch_tokens=48"]
+    config = load_config(ROOT / "configs" / "dpo.yaml", overrides)
+    (runs,) = run_ranks(1, rehearsed_runs.rehearse_all_ranks, config, gpu=True, deadline=1400)
+    ((_, second),) = runs
+    assert second.trained_sizes
+    assert not second.loop_waits
+
+
+def _use_every_call(trainer):
+    groups = trainer.sample([[5, 6], [7]], n=2, max_new_tokens=3)
+    for group in groups:
+        group[0].advantages = 1
+        group[1].advantages = -1
+        trainer.forward_backward(group, loss={"kl_coef": 0.1})
+    lengths = [len(logprobs) for logprobs in trainer.logprobs(groups[0])]
+    assert lengths == [len(sample.response_ids) for sample in groups[0]]
+    metrics = trainer.optim_step()
+    trainer.export(trainer.save().parent.parent / "model")
+    return metrics
+
+
+@pytest.mark.xdist_group("qwen3_30b_a3b")
+def test_a_users_own_loop_runs_without_device_errors(tiny_model, tmp_path):
+    settings = {"output_dir": tmp_path, "model": {"path": tiny_model()}}
+    arguments = settings | {"train": {"preflight": False}}, _use_every_call
+    metrics, _ = run_ranks(2, rehearsed_runs.rehearse_own_loop, *arguments, gpu=True, deadline=1400)
+    assert metrics["backward_tokens"] > 0
+    assert metrics["skipped_updates"] == 0
+    assert (tmp_path / "model" / "config.json").exists()
 
 
 @pytest.mark.xdist_group("qwen3_30b_a3b")

@@ -4,10 +4,13 @@ import contextlib
 import gc
 import pickle
 import random
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -15,7 +18,9 @@ from megatron.core import parallel_state
 import megatron_rl as rl
 from megatron_rl.parallel.world import joined_job
 from megatron_rl.runtime.errors import PeerError
+from tests.support import commands
 from tests.support.ranks import megatron_groups, run_ranks
+from tests.support.runs import read_metrics, sampling_config
 
 VOCAB = 10
 
@@ -129,3 +134,30 @@ def test_library_calls_leave_the_random_generators_untouched(rollout_file):
     states = run_ranks(2, _generator_states_around_library_calls, rollout_file("single_turn"))
     for initial_states, final_states in states:
         assert final_states == initial_states
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_and_keeps_its_random_state(tiny_model, prompts, tmp_path):
+    config = sampling_config(
+        tiny_model(),
+        prompts,
+        tmp_path / "run",
+        train={"stall_timeout": 600},
+        checkpoint={"every": 50},
+        rewards=["tests.support.hooks:noisy"],
+    )
+    path = commands.write_config(config, tmp_path / "config.yaml")
+    (tmp_path / "script.py").write_text(
+        "import random, numpy, torch, megatron_rl\n"
+        "def seed():\n"
+        "    random.seed(1); numpy.random.seed(2); torch.manual_seed(3)\n"
+        "def draw():\n"
+        "    print('drew', random.random(), numpy.random.rand(), torch.rand(()).item())\n"
+        "seed(); draw(); seed()\n"
+        f"megatron_rl.train(megatron_rl.load_config('{path}'))\n"
+        "draw()\n"
+    )
+    output = commands.run(sys.executable, tmp_path / "script.py").stdout
+    without_training, after_training = re.findall("drew.*", output)
+    assert after_training == without_training
+    assert len(read_metrics(config.output_dir)) == 3

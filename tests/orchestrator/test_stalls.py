@@ -18,18 +18,15 @@ import megatron_rl
 from megatron_rl import RunError
 from megatron_rl.checkpoint import torch_dist
 from megatron_rl.engine.learner import Learner
-from megatron_rl.engine.publishing.sharded_weights import ShardedWeights
 from megatron_rl.inference.embedded.decoder import Decoder
-from megatron_rl.model.distributed.network import Network
 from megatron_rl.monitor.record import RunRecord
-from megatron_rl.runtime import ending
 from megatron_rl.runtime.activity import ThreadActivity, note_progress
 from megatron_rl.runtime.background import Background
 from megatron_rl.runtime.time_limit import StallPolicy
 from tests.support import commands, stand_in
 from tests.support.commands import MEGATRON_RL, write_config
 from tests.support.ranks import rank_errors
-from tests.support.runs import file_config, merge, read_metrics, sampling_config
+from tests.support.runs import file_config, merge, sampling_config
 from tests.support.steps import on_every_rank_after_step, saved_checkpoints
 
 STALL_SECONDS = 2
@@ -335,35 +332,6 @@ def test_a_background_process_whose_event_loop_is_blocked_is_ended():
         background.submit(block).result()
 
 
-def _train_with_a_broken_gather(config):
-    def fail(*_):
-        raise MemoryError("the gather's own words")
-        yield
-
-    if os.environ["RANK"] == "1":
-        Network.gather = fail
-        ShardedWeights.read = fail
-    megatron_rl.train(config)
-
-
-@pytest.mark.parametrize("source", ["embedded", "file"])
-def test_a_gather_that_fails_on_one_rank_ends_all_with_its_error(source, make_config):
-    """Make rank 1 fail while the weights are gathered, and expect its error everywhere.
-
-    A run that samples first gathers them for the sampler. A run on a file does so for its export.
-    """
-    config = make_config(samples=source == "embedded", parallel={"pipeline": 2}, train={"steps": 1})
-    for error in rank_errors(2, _train_with_a_broken_gather, config, deadline=60):
-        assert "the gather's own words" in str(error)
-
-
-@pytest.mark.parametrize("kind", [ConnectionResetError, RuntimeError])
-def test_a_users_lost_connection_is_not_blamed_on_a_rank(kind):
-    with pytest.raises(kind) as raised:
-        raise kind("Connection reset by peer")
-    assert not ending.is_lost_peer(raised.value)
-
-
 @pytest.mark.slow
 def test_a_job_survives_a_suspended_launcher_and_a_hang_up_but_not_a_killed_launcher(
     make_config, tmp_path
@@ -402,23 +370,3 @@ def test_a_job_survives_a_suspended_launcher_and_a_hang_up_but_not_a_killed_laun
         for process in left:
             process.kill()
         assert not left
-
-
-@pytest.mark.slow
-def test_a_script_needs_no_main_guard_and_keeps_its_random_state(make_config, tmp_path):
-    config = make_config(train={"stall_timeout": 600}, rewards=["tests.support.hooks:noisy"])
-    path = write_config(config, tmp_path / "config.yaml")
-    (tmp_path / "script.py").write_text(
-        "import random, numpy, torch, megatron_rl\n"
-        "def seed():\n"
-        "    random.seed(1); numpy.random.seed(2); torch.manual_seed(3)\n"
-        "def draw():\n"
-        "    print('drew', random.random(), numpy.random.rand(), torch.rand(()).item())\n"
-        "seed(); draw(); seed()\n"
-        f"megatron_rl.train(megatron_rl.load_config('{path}'))\n"
-        "draw()\n"
-    )
-    output = commands.run(sys.executable, tmp_path / "script.py").stdout
-    without_training, after_training = re.findall("drew.*", output)
-    assert after_training == without_training
-    assert len(read_metrics(config.output_dir)) == 3

@@ -90,7 +90,7 @@ def validate_config(values: Mapping[str, Any], origin: str, context: str | None 
     Args:
         values: The settings, as `read_config` returns them.
         origin: Where they came from, such as the file's name. An error message starts with it.
-        context: `ONLY_EVALUATING` or `KEYS_ALONE` to skip some checks, or None for all of them.
+        context: `ONLY_EVALUATING` or `ALLOW_CONFLICTS` to skip some checks, or None to run all.
 
     Raises:
         UserError: The settings are invalid. One message lists all the problems that were found.

@@ -11,7 +11,7 @@ from megatron_rl.config.corrections import OffPolicyCorrection
 from megatron_rl.config.loading import invalid_config, validate_config
 from megatron_rl.config.objective import LossConfig
 from megatron_rl.config.objective_conflicts import objective_conflicts
-from megatron_rl.config.schema import KEYS_ALONE, Config
+from megatron_rl.config.schema import ALLOW_CONFLICTS, Config
 from megatron_rl.config.section import Section
 from megatron_rl.runtime.errors import UserError
 
@@ -47,7 +47,7 @@ def own_loop_config(values: Mapping[str, Any], origin: str) -> Config:
     Raises:
         UserError: The settings are invalid.
     """
-    given = validate_config(values, origin, KEYS_ALONE)
+    given = validate_config(values, origin, ALLOW_CONFLICTS)
     if given.has_critic:
         raise UserError(
             f"{origin}: a Trainer has no critic, so it cannot use `advantage.estimator: gae`. "

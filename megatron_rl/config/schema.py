@@ -10,8 +10,12 @@ from megatron_rl.config.top_level import TopLevel
 
 ONLY_EVALUATING = "only evaluating"
 """Pass this as the validation context to accept a config that lacks what only training needs."""
-KEYS_ALONE = "keys alone"
-"""With this validation context, each section is checked, but not whether they fit together."""
+ALLOW_CONFLICTS = "allow conflicts"
+"""Pass this as the validation context to skip the checks in `conflicts.py`.
+
+Unknown keys and invalid values are still refused. The skipped checks find settings that `train`
+cannot use together. A `Trainer` has its own such checks, and a report needs none.
+"""
 
 
 class Config(TopLevel):
@@ -44,7 +48,7 @@ class Config(TopLevel):
 
     @model_validator(mode="after")
     def _refuse_conflicts(self, info: ValidationInfo) -> Self:
-        if info.context == KEYS_ALONE:
+        if info.context == ALLOW_CONFLICTS:
             return self
         if conflicts := list(conflicts_in(self, is_training=info.context != ONLY_EVALUATING)):
             raise ValueError("; ".join(conflicts))

@@ -184,13 +184,14 @@ class TopLevel(Section):
         return self.advantage.estimator == "gae"
 
     @property
-    def needs_rewards(self) -> bool:
-        """Return whether samples must have rewards.
+    def ignores_rewards(self) -> bool:
+        """Return whether the loss makes no use of rewards: SFT, DPO or given advantages."""
+        return self.loss.is_supervised or self.advantage.estimator == "given"
 
-        They need none for SFT or DPO, with given advantages, or with a teacher.
-        """
-        ignores_rewards = self.loss.is_supervised or self.advantage.estimator == "given"
-        return not (ignores_rewards or self.distillation.teacher)
+    @property
+    def needs_rewards(self) -> bool:
+        """Return whether samples must have rewards. With a teacher, they are optional."""
+        return not (self.ignores_rewards or self.distillation.teacher)
 
     @property
     def learns_from_advantages_alone(self) -> bool:

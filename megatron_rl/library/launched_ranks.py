@@ -8,7 +8,6 @@ computes rewards, draws random numbers and writes files once.
 import atexit
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,6 +15,7 @@ from megatron_rl.config import Config
 from megatron_rl.runtime.activity import waiting
 from megatron_rl.runtime.ending import is_lost_peer
 from megatron_rl.runtime.errors import PeerError, UserError
+from megatron_rl.runtime.messages import hide_megatron_warnings
 
 if TYPE_CHECKING:
     from megatron_rl.parallel.control import Control
@@ -62,8 +62,7 @@ class LaunchedRanks:
             raise UserError("under a launcher only one Trainer can be open: close the first")
         if _Followers.are_lost:
             raise UserError("an earlier Trainer has lost its ranks, so the job must be restarted")
-        # Megatron warns of each optional package that is missing. Our summary names what is used.
-        warnings.filterwarnings("ignore", module=r"megatron\.", append=True)
+        hide_megatron_warnings()
         from megatron_rl.orchestrator.own_loop.session import leading
         from megatron_rl.parallel.job import restoring_generators
 

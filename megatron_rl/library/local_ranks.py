@@ -18,7 +18,7 @@ from megatron_rl.config import Config
 from megatron_rl.runtime.ending import is_lost_peer
 from megatron_rl.runtime.errors import PeerError
 from megatron_rl.runtime.imports import without_collection
-from megatron_rl.runtime.launcher import usable_cores
+from megatron_rl.runtime.launcher import share_cores
 from megatron_rl.runtime.messages import quieten_libraries
 from megatron_rl.runtime.worker import Worker
 
@@ -119,7 +119,7 @@ class _Rank:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR=LOOPBACK)
         os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
         if count > 1:
-            os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // count, 1)))
+            share_cores(count)
         quieten_libraries(rank)
         if rank != 0:  # Rank 0 gives the same warnings.
             logging.getLogger("megatron_rl").handlers = [logging.NullHandler()]

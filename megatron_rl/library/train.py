@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +23,7 @@ from megatron_rl.runtime.ending import LAUNCHER_VARIABLE
 from megatron_rl.runtime.errors import RunError, UserError
 from megatron_rl.runtime.imports import keeping_random_state
 from megatron_rl.runtime.launcher import check_nproc
+from megatron_rl.runtime.messages import hide_megatron_warnings
 
 Reward = str | Callable[..., Any] | Mapping[Any, Any]
 
@@ -81,8 +81,7 @@ def train(
     if nproc > 1:
         _train_on_local_ranks(settings, nproc)
         return read_metrics(settings.output_dir)
-    # Megatron warns of each optional package that is missing. Our summary names what is used.
-    warnings.filterwarnings("ignore", module=r"megatron\.", append=True)
+    hide_megatron_warnings()
     from megatron_rl.orchestrator import start  # Only a rank needs torch and Megatron.
 
     return start.train(settings)

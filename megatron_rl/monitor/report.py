@@ -12,7 +12,7 @@ from megatron_rl.checkpoint.atomic import replace_file
 from megatron_rl.config.hooks import Hook
 from megatron_rl.config.loading import read_config, validate_config
 from megatron_rl.config.redaction import redacted_text
-from megatron_rl.config.schema import KEYS_ALONE, Config
+from megatron_rl.config.schema import ALLOW_CONFLICTS, Config
 from megatron_rl.monitor import charts, comparison, curves
 from megatron_rl.monitor.axes import format_number
 from megatron_rl.monitor.best import lower_is_better
@@ -118,7 +118,7 @@ def _read_run(folder: Path, name: str, max_tokens: int) -> _RunSummary:
     config_path = saved_config(folder) or folder / "config.yaml"
     config_file = read_config(config_path)
     # Conflicts are not checked, since a user's own loop or an earlier release has other rules.
-    config = validate_config(config_file, str(config_path), KEYS_ALONE)
+    config = validate_config(config_file, str(config_path), ALLOW_CONFLICTS)
     last_step = rows[-1]["step"] if rows else 0
     traces = list(read_traces(folder / "traces", last_step, max_tokens))
     trained_steps = [row for row in rows if row["step"]]  # A `Trainer` may also log step 0.

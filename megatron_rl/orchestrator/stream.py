@@ -242,7 +242,6 @@ class Stream:
     def _needs_rewards(self) -> bool:
         """Return whether a sample needs a reward. With a teacher, only if others have one."""
         config = self._config
-        ignores_rewards = config.loss.is_supervised or config.advantage.estimator == "given"
-        if config.distillation.teacher and not ignores_rewards:
+        if config.distillation.teacher and not config.ignores_rewards:
             return self.feed.has_rewards
         return config.needs_rewards

@@ -92,7 +92,7 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
 
     # The ranks print their own errors. torchrun's long report of them would hide the cause.
     logging.disable(logging.ERROR)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // processes, 1)))
+    share_cores(processes)
     # After Ctrl-C, the ranks finish their step and save. torchrun would give them only 30 s.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")
     os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
@@ -126,6 +126,11 @@ def run_local_ranks(processes: int, arguments: list[str]) -> int:
 def _message(failure: Any) -> str:
     """Return the error message that torchrun recorded for a failed rank."""
     return failure.message["message"] if isinstance(failure.message, dict) else failure.message
+
+
+def share_cores(ranks: int) -> None:
+    """Limit each of this machine's ranks to an equal share of its cores, unless the user chose."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // ranks, 1)))
 
 
 def usable_cores() -> int:

@@ -38,6 +38,14 @@ def quieten_libraries(rank: int) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+def hide_megatron_warnings() -> None:
+    """Hide Megatron's warnings in a user's process, where the user's own filters take precedence.
+
+    Megatron warns of each optional package that is missing. Our summary names what is used.
+    """
+    warnings.filterwarnings("ignore", module=r"megatron\.", append=True)
+
+
 class WarningHandler(logging.Handler):
     """A logging handler that prints the package's warnings, escaped and prefixed by `warning:`.
 

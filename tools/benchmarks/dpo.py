@@ -69,12 +69,11 @@ def compare(options: Namespace) -> None:
 
 def main() -> None:
     """Parse the command line, and run the benchmark."""
-    parser = harness.model_parser(__doc__)
+    parser = trainers.step_parser(__doc__)
     add = parser.add_argument
     add("--pairs", type=int, default=4, help="the pairs in a step")
     add("--prompt", type=int, default=512, help="the tokens in a prompt")
     add("--length", type=int, default=64, help="the tokens in a response")
-    add("--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens")
     add("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's micro-batch sizes")
     with harness.parse_with_weights(parser) as options:
         compare(options)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import harness
 import numpy as np
-from trainers import time_megatron_rl
+from trainers import step_parser, time_megatron_rl
 
 PROMPT = [{"role": "user", "content": "Write a long story about a lighthouse."}]
 
@@ -59,12 +59,11 @@ def compare(options: Namespace) -> None:
 
 def main() -> None:
     """Parse the command line, and run the benchmark."""
-    parser = harness.model_parser(__doc__)
+    parser = step_parser(__doc__)
     add = parser.add_argument
     add("--top-p", type=float, default=0.9, help="the value of rollout.top_p")
     add("--length", type=int, default=128, help="the most tokens in each of the 8 responses")
     add("--rounds", type=int, default=3, help="the runs with masks, and also without them")
-    add("--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens")
     with harness.parse_with_weights(parser) as options:
         compare(options)
 

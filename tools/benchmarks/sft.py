@@ -87,12 +87,11 @@ def compare(options: Namespace) -> None:
 
 def main() -> None:
     """Parse the command line, and run the benchmark."""
-    parser = harness.model_parser(__doc__)
+    parser = trainers.step_parser(__doc__)
     add = parser.add_argument
     add("--conversations", type=int, default=2, help="the conversations in a step")
     add("--turns", type=int, default=8, help="the assistant's turns in a conversation")
     add("--length", type=int, default=32, help="the words in a message")
-    add("--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens")
     add("--micro-batches", type=int, nargs="+", default=[1, 2], help="TRL's micro-batch sizes")
     with harness.parse_with_weights(parser) as options:
         compare(options)

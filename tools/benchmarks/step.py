@@ -171,7 +171,7 @@ def compare(options: Namespace) -> None:
 
 def build_parser() -> argparse.ArgumentParser:
     """Return the parser of this benchmark's command line."""
-    parser = harness.model_parser(__doc__)
+    parser = trainers.step_parser(__doc__)
     add = parser.add_argument
     add("--prompt", type=int, default=512, help="the tokens in each prompt")
     add("--length", type=int, default=64, help="the tokens in each response and observation")
@@ -180,7 +180,6 @@ def build_parser() -> argparse.ArgumentParser:
     add("--rollouts", type=Path, help="a rollout file with token ids, in place of random tokens")
     add("--groups", type=int, help="the groups in a step: by default 1, or 8 with --rollouts")
     add("--flat", type=float, default=0, help="the share of groups whose rewards are all equal")
-    add("--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens")
     add(
         "--micro-batches",
         type=int,

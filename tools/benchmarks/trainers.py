@@ -6,7 +6,7 @@
 import json
 import math
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,6 +18,15 @@ LEARNING_RATE = 1e-6
 
 Rows = list[dict[str, Any]]
 """`Rows` are the lines of a rollout file, or of a file of SFT conversations or preference pairs."""
+
+
+def step_parser(description: str) -> ArgumentParser:
+    """Return a parser with the options that every benchmark of a training step has."""
+    parser = harness.model_parser(description)
+    parser.add_argument(
+        "--token-budget", type=int, default=1024, help="the value of train.micro_batch_tokens"
+    )
+    return parser
 
 
 def time_megatron_rl(

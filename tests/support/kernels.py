@@ -257,11 +257,14 @@ def check_on_two_sizes(names, device, dtype):
         dtype: The dtype of the inputs.
     """
     counts = torch._dynamo.utils.counters["stats"]
+    wrong = []
     with megatron_groups():
         for name in names:
             graphs = [counts["unique_graphs"]]
             for tokens in (190, 37):
                 errors = list(_errors_and_limits(name, device, dtype, tokens))
-                assert all(error <= limit for error, limit in errors), (name, dtype, errors)
+                if not all(error <= limit for error, limit in errors):
+                    wrong.append((name, dtype, errors))
                 graphs.append(counts["unique_graphs"])
             assert graphs[0] < graphs[1] == graphs[2], (name, graphs)
+    assert not wrong, wrong

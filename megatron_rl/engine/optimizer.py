@@ -17,7 +17,7 @@ from megatron_rl.model.parameter_slices import ParameterSlice
 from megatron_rl.model.weights import Block
 from megatron_rl.parallel.world import local_device
 
-# Added to the gradient norm previous clipping, as in torch and Megatron.
+# Added to the gradient norm before clipping, as in torch and Megatron.
 CLIP_EPSILON = 1e-6
 
 

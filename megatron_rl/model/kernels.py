@@ -64,7 +64,7 @@ class Kernels:
             "Transformer Engine THD attention" if self.thd_attention else attention,
         ]
         if self.recurrence:
-            library = "FLA" if uses_fla(self.dtype) else "torch"
+            library = "FLA" if uses_fla(self.recurrence, self.dtype) else "torch"
             parts.append(f"{library}'s {self.recurrence}")
         return ", ".join(parts)
 

@@ -160,6 +160,7 @@ class RewardModel:
                 config=config,
                 dtype=self._options.dtype,
                 trust_remote_code=False,
+                use_kernels=False,  # Transformers would download them from the Hub and run them.
                 weights_only=True,
                 output_loading_info=True,
             )

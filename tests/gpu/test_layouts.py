@@ -12,6 +12,9 @@ from tests.support.trunks import check_with_trunks
 pytestmark = pytest.mark.gpu
 
 PPO = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
+# With the usual four groups a step, Nemotron's third gradient is so ill-conditioned that even
+# Transformers misses it by 2e-5 in float32.
+SMALLER_STEPS = {"rollout": {"groups_per_step": 3}}
 # Each entry gives a number of ranks, and the runs that they make: a model design and its settings.
 CASES = {
     "one rank": (1, [("llama", {}), ("llama", PPO | {"loss": {"kl_coef": 0.1}})]),
@@ -31,7 +34,7 @@ CASES = {
     "latent attention, TP": (2, [("deepseek_v3", {"parallel": {"tensor": 2}})]),
     "indexers, n-grams and streams": (2, [("qwen4_moe", {"parallel": {"tensor": 2}})]),
     "a shared indexer, PP": (2, [("glm_moe_dsa", {"parallel": {"pipeline": 2}})]),
-    "Mamba-2, CP": (2, [("nemotron_h_moe", {"parallel": {"context": 2}})]),
+    "Mamba-2, CP": (2, [("nemotron_h_moe", {"parallel": {"context": 2}} | SMALLER_STEPS)]),
     "reused keys, PP": (2, [("gemma4", {"parallel": {"pipeline": 2}})]),
     "sinks": (1, [("gpt_oss", {})]),
     "LoRA, TP": (2, [("gemma3", {"parallel": {"tensor": 2}, "model": {"lora": {"rank": 3}}})]),
@@ -39,7 +42,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("ranks", "runs"), CASES.values(), ids=CASES)
-def test_three_updates_match_the_reference(
+def test_every_update_matches_the_reference(
     ranks, runs, tiny_model, rollout_file, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")

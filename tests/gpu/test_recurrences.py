@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_rl.model.ops.recurrence import uses_fla
+from megatron_rl.model.ops.recurrence import DELTA_RULE, STATE_SPACE_SCAN, uses_fla
 from tests.support.compare import TOLERANCE, relative_error
 from tests.support.recurrence import inputs, plain_rule, plain_scan, rule_on_tree, scan_on_tree
 from tests.support.trees import output_and_gradients
@@ -16,16 +16,13 @@ LIMITS = {torch.float32: TOLERANCE, torch.bfloat16: 2e-2}
 
 @pytest.mark.parametrize("dtype", LIMITS)
 @pytest.mark.parametrize(
-    ("on_tree", "plain", "arguments"),
-    [(rule_on_tree, plain_rule, 5), (scan_on_tree, plain_scan, 4)],
+    ("name", "on_tree", "plain", "arguments"),
+    [(DELTA_RULE, rule_on_tree, plain_rule, 5), (STATE_SPACE_SCAN, scan_on_tree, plain_scan, 4)],
+    ids=[DELTA_RULE, STATE_SPACE_SCAN],
 )
-def test_the_torch_form_in_float32_and_fla_in_bfloat16_match_float64(
-    on_tree, plain, arguments, dtype
-):
-    if dtype == torch.bfloat16 and not uses_fla(dtype):
-        pytest.skip("FLA is not installed")
+def test_the_kernel_that_a_run_would_use_matches_float64(name, on_tree, plain, arguments, dtype):
     tensors = inputs(dtype, "cuda", 128, 128)[:arguments]
     exact = output_and_gradients(plain, [tensor.double() for tensor in tensors])
     errors = list(map(relative_error, output_and_gradients(on_tree, tensors), exact))
-    print(dtype, *(f"{error:.1e}" for error in errors))
+    print("FLA" if uses_fla(name, dtype) else "torch", dtype, *(f"{error:.1e}" for error in errors))
     assert max(errors) <= LIMITS[dtype]

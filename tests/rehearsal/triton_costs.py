@@ -72,7 +72,8 @@ def _memory_accesses(source):
 
 
 def _flex_attention(operands, launches, blocks):
-    _, heads, _, key_width = operands["arg_Q"].shape
+    heads_per_kv_head, kv_heads, _, key_width = operands["arg_Q"].shape
+    heads = heads_per_kv_head * kv_heads
     value_width = operands["arg_V"].shape[-1]
     is_backward = "arg_DO" in operands
     # Forward multiplies Q by K, and the probabilities by V. Backward has one loop for dQ and one

@@ -208,6 +208,8 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Return `function(*arguments)`, computed in a new interpreter without progress bars."""
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would send some.
+    # On a GPU, Transformers would download kernels from the Hub, and fail on a machine without it.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

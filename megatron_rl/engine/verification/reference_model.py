@@ -53,7 +53,12 @@ def _load_transformers_model(folder: Path, dtype: torch.dtype, image_options: Op
     """Load a Transformers model with eager experts, which work in any dtype."""
     config = transformers_config(folder)
     model = auto_class(config).from_pretrained(
-        folder, config=config, dtype=dtype, experts_implementation="eager", trust_remote_code=False
+        folder,
+        config=config,
+        dtype=dtype,
+        experts_implementation="eager",
+        trust_remote_code=False,
+        use_kernels=False,  # Transformers would download them from the Hub and run them.
     )
     model.image_processor = ImageProcessor.of(Path(folder), image_options)
     for name, module in model.named_modules():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_rl.chat.tokenizer import Tokenizer
 from megatron_rl.data.sampling_mask import SamplingMask
@@ -34,6 +35,8 @@ MAX_SEQUENCES = 512
 MAX_TOKENS_PER_PASS = 1024
 # `advance` returns after this many forward passes at the latest, so that new requests can join.
 MAX_PASSES_PER_CALL = 8
+# cuDNN is left out. It takes about 50 ms to plan for a new shape, and nearly every pass has one.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Sequence:
@@ -148,6 +151,7 @@ class Decoder:
             self._images.clear()
 
     @torch.inference_mode()
+    @sdpa_kernel(ATTENTION_KERNELS)
     def advance(self, new: Iterable[tuple[int, Request]]) -> list[tuple[int, Completion]]:
         """Queue new requests, and decode until a request finishes or a few passes have run.
 

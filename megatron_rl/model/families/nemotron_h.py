@@ -17,7 +17,7 @@ from torch import Tensor
 from megatron_rl.config import ParallelConfig
 from megatron_rl.model.families.common import Family
 from megatron_rl.model.ops.convolution import convolve_tree
-from megatron_rl.model.ops.recurrence import along_tree
+from megatron_rl.model.ops.recurrence import STATE_SPACE_SCAN, along_tree
 from megatron_rl.model.ops.state_space import state_space_scan
 from megatron_rl.model.protocols import CarriedTensors, MixerKit, RecurrentStep, TreeBatch
 from megatron_rl.model.shapes import (
@@ -47,7 +47,7 @@ class Mamba:
     """
 
     norm_key: ClassVar[str] = "input_layernorm.weight"
-    recurrence: ClassVar[str] = "state-space scan"
+    recurrence: ClassVar[str] = STATE_SPACE_SCAN
 
     heads: int
     head_dim: int

@@ -16,7 +16,7 @@ from megatron_rl.config import ParallelConfig
 from megatron_rl.model.families.common import PROJECTIONS, Family
 from megatron_rl.model.ops.delta_inputs import Widths, activate, split_and_convolve
 from megatron_rl.model.ops.delta_rule import delta_rule
-from megatron_rl.model.ops.recurrence import CHUNK, along_tree
+from megatron_rl.model.ops.recurrence import CHUNK, DELTA_RULE, along_tree
 from megatron_rl.model.ops.rms_norm import rms_norm
 from megatron_rl.model.protocols import CarriedTensors, MixerKit, RecurrentStep, TreeBatch
 from megatron_rl.model.shapes import Attention, Experts, Layer, Mixer, Mlp
@@ -35,7 +35,7 @@ class DeltaNet:
     """
 
     norm_key: ClassVar[str] = "input_layernorm.weight"
-    recurrence: ClassVar[str] = "delta rule"
+    recurrence: ClassVar[str] = DELTA_RULE
 
     key_heads: int
     value_heads: int

@@ -224,7 +224,8 @@ def flex_masked_attention(
     """Attend by compiled FlexAttention under any mask. The tensors are [tokens, heads, width]."""
     # The output takes the query's layout, so the next product needs no copy of it.
     inputs = (
-        _heads_first(_pad_heads(x, MIN_FLEX_HEAD_WIDTH).contiguous()) for x in (query, key, value)
+        _pad_heads(heads, MIN_FLEX_HEAD_WIDTH).contiguous().unflatten(1, (key.shape[1], -1))
+        for heads in (query, key, value)
     )
     # Past its recompile limit, torch stops compiling. The limit is set on every call because it is
     # thread-local, and activation recomputation runs on autograd's thread.
@@ -236,10 +237,15 @@ def flex_masked_attention(
 def _flex_attention(
     query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scale: float, sinks: Tensor | None
 ) -> Tensor:
-    """Map [1, heads, tokens, d] to [tokens, heads, d].
+    """Map tensors of [tokens, KV heads, heads per KV head or 1, d] to [tokens, heads, d].
 
-    The output is transposed within the graph, or torch would copy its gradient into another layout.
+    They are transposed within the graph, or torch would copy their gradients into another layout.
     """
+    # The query heads that share a KV head become a batch, in which each has its own view of that
+    # head. With `enable_gqa`, one thread block would sum a key's gradient over all those heads. For
+    # a shared prompt, whose keys every query sees, the rest of the GPU would then wait for it.
+    key, value = (heads.expand(-1, -1, query.shape[2], -1) for heads in (key, value))
+    query, key, value = (heads.transpose(0, 2) for heads in (query, key, value))
     # Every length is a multiple of the block size, which a dynamic-shape kernel cannot infer.
     options: Any = {"IS_DIVISIBLE": True}
     output, extras = flex_attention(
@@ -248,15 +254,15 @@ def _flex_attention(
         value,
         block_mask=blocks,
         scale=scale,
-        enable_gqa=True,
         return_aux=AuxRequest(lse=sinks is not None),
         kernel_options=options,
     )
+    output = output.transpose(0, 2).flatten(1, 2)
     if sinks is None or extras.lse is None:
-        return _tokens_first(output)
+        return output
     # A sink's logit enlarges the softmax's denominator, which scales the output by this share.
-    share = (extras.lse - sinks[:, None]).sigmoid()
-    return _tokens_first(output * share[..., None].to(output.dtype))
+    share = (extras.lse.transpose(0, 2).flatten(1, 2) - sinks).sigmoid()
+    return output * share[..., None].to(output.dtype)
 
 
 def cpu_masked_attention(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron_rl.model.ops.recurrence import (
     CHUNK,
+    DELTA_RULE,
     chunks_of,
     decay_factors,
     fla_module,
@@ -29,7 +30,7 @@ def delta_rule(
     The inputs are queries and keys of [tokens, key heads, key width], values of [tokens, value
     heads, value width], and log decays and write strengths of [tokens, value heads].
     """
-    if sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype):
+    if sequences.lengths[0] > 1 and uses_fla(DELTA_RULE, inputs[0].dtype):
         return _fla_delta_rule(
             *inputs, sequences=sequences, states=states, return_final_states=return_final_states
         )

@@ -16,6 +16,8 @@ from torch import Tensor
 from megatron_rl.model.ops.kept_trunk import TrunkSlot
 from megatron_rl.model.ops.segments import Chunks, Segments, Sequences
 
+DELTA_RULE = "delta rule"
+STATE_SPACE_SCAN = "state-space scan"
 CHUNK = 64
 # A log decay below this counts as a factor of 0. Products of smaller ones are denormal and slow.
 MIN_LOG_DECAY = -40.0
@@ -91,13 +93,28 @@ def along_tree(
     return slot.write(torch.cat(at_forks), output) if slot and forks else output
 
 
-def uses_fla(dtype: torch.dtype) -> bool:
-    """Return whether recurrences run on FLA's kernels, which need a GPU and bfloat16.
+def uses_fla(recurrence: str, dtype: torch.dtype) -> bool:
+    """Return whether a recurrence runs on FLA's kernels, which need a GPU and bfloat16.
 
     FLA is the flash-linear-attention package. It is not used for float32, because its matrix
     products would round to TF32.
+
+    Args:
+        recurrence: `DELTA_RULE` or `STATE_SPACE_SCAN`.
+        dtype: The dtype of the recurrence's inputs.
     """
-    return torch.cuda.is_available() and dtype == torch.bfloat16 and _has_fla()
+    if not (torch.cuda.is_available() and dtype == torch.bfloat16 and _has_fla()):
+        return False
+    return recurrence != STATE_SPACE_SCAN or not _triton_miscompiles_the_scan()
+
+
+def _triton_miscompiles_the_scan() -> bool:
+    """Return whether FLA would refuse the scan's backward pass, as it does on an H100 or H200.
+
+    It does so under Triton 3.4 to 3.7.0, which compile one of its kernels wrongly.
+    """
+    fla = importlib.import_module("fla.utils")
+    return fla.IS_NVIDIA_HOPPER and fla.TRITON_ABOVE_3_4_0 and not fla.TRITON_ABOVE_3_7_1
 
 
 def fla_module(name: str) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from megatron_rl.model.ops.recurrence import (
     CHUNK,
+    STATE_SPACE_SCAN,
     chunks_of,
     decay_factors,
     fla_module,
@@ -34,7 +35,7 @@ def state_space_scan(
     The inputs are queries and keys of [tokens, groups, key width], values of [tokens, heads, value
     width], and log decays of [tokens, heads]. The heads of a group share their queries and keys.
     """
-    if sequences.lengths[0] > 1 and uses_fla(inputs[0].dtype):
+    if sequences.lengths[0] > 1 and uses_fla(STATE_SPACE_SCAN, inputs[0].dtype):
         return _fla_scan(
             *inputs, sequences=sequences, states=states, return_final_states=return_final_states
         )

@@ -8,10 +8,16 @@ from itertools import pairwise
 import numpy as np
 
 from megatron_rl.batching.costs import prefix_work, work
-from megatron_rl.batching.cuts import micro_batch_bounds
+from megatron_rl.batching.cuts import micro_batch_bounds, shared_within_cuts
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.batching.tree import PlannedPack, build_pack, in_tree_order, shared_lengths
+from megatron_rl.batching.tree import (
+    PlannedPack,
+    build_pack,
+    empty_pack,
+    in_tree_order,
+    shared_lengths,
+)
 from megatron_rl.batching.trunks import choose_trunks, plan_trunk
 from megatron_rl.data.trunk import TrunkRole
 
@@ -46,8 +52,7 @@ def plan_update(
     if rules.ranks > 1:
         cuts = micro_batch_bounds(lengths, shared, rules.token_budget)
         # Count the prefixes that the token budget will make some rank repeat, and trunks' passes.
-        computed_before = shared.copy()
-        computed_before[cuts[:-1]] = 0
+        computed_before = shared_within_cuts(shared, cuts)
         extra_work = np.zeros(len(ordered))
         for start, stop, forks in choose_trunks(ordered, lengths, shared, cuts, rules):
             computed_before[start:stop] = np.append(0, shared[start + 1 : stop])
@@ -139,9 +144,7 @@ def _keeps(planned: PlannedPack) -> bool:
 
 
 def _filler(columns: Sequence[str], role: TrunkRole | None = None) -> PlannedPack:
-    pack = build_pack([], np.zeros(0, np.int64), columns)
-    pack.role = role
-    return PlannedPack(pack, [])
+    return PlannedPack(empty_pack(columns, role), [])
 
 
 def rank_bounds(

@@ -70,3 +70,10 @@ def micro_batch_cost(
 
 def _fits(size: int, lengths: np.ndarray, budget: int) -> bool:
     return size <= budget or size <= lengths.max()
+
+
+def shared_within_cuts(shared: np.ndarray, cuts: list[int]) -> np.ndarray:
+    """Return a copy of `shared` in which each micro-batch's first sequence shares nothing."""
+    within = shared.copy()
+    within[cuts[:-1]] = 0
+    return within

@@ -13,7 +13,7 @@ from itertools import chain, groupby, pairwise
 import numpy as np
 
 from megatron_rl.batching.balance import pad_shares, rank_bounds
-from megatron_rl.batching.cuts import micro_batch_bounds, plain_cost
+from megatron_rl.batching.cuts import micro_batch_bounds, plain_cost, shared_within_cuts
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.sequence import TrainingSequence
 from megatron_rl.batching.tree import PlannedPack, build_pack, in_tree_order, shared_lengths
@@ -76,8 +76,8 @@ def plan_pairs(
     sizes, shared = _sizes(ordered, rules)
     targets = np.array([sum(len(half.trainable_positions) for half in pair) for pair in ordered])
 
-    computed_before = shared.copy()
-    computed_before[micro_batch_bounds(sizes, shared, rules.token_budget)[:-1]] = 0
+    cuts = micro_batch_bounds(sizes, shared, rules.token_budget)
+    computed_before = shared_within_cuts(shared, cuts)
     columns = list(pairs[0][0].per_target) if pairs else []
     shares = [
         _plan_share(ordered[start:stop], columns, rules)

@@ -17,6 +17,7 @@ from megatron_rl.data.placed_images import PlacedImage
 from megatron_rl.data.sample import common_prefix_length
 from megatron_rl.data.sampling_mask import SamplingMask
 from megatron_rl.data.top_tokens import TopTokens
+from megatron_rl.data.trunk import TrunkRole
 
 # Sorting compares this many tokens of each sequence at a time.
 _TOKENS_PER_SORT_KEY = 8192
@@ -118,6 +119,13 @@ def build_pack(
         teacher_top=TopTokens.concatenate(tops) if tops else None,
         images=list(_images_in_tree(sequences, shared)),
     )
+
+
+def empty_pack(columns: Sequence[str], role: TrunkRole | None = None) -> Pack:
+    """Return a pack with these per-target columns and no sequences."""
+    pack = build_pack([], np.zeros(0, np.int64), columns)
+    pack.role = role
+    return pack
 
 
 def join_column(sequences: Sequence[TrainingSequence], name: str) -> np.ndarray:

@@ -13,7 +13,7 @@ import numpy as np
 from megatron_rl.batching.cuts import micro_batch_bounds, micro_batch_cost, plain_cost
 from megatron_rl.batching.rules import PackingRules
 from megatron_rl.batching.sequence import TrainingSequence
-from megatron_rl.batching.tree import PlannedPack, build_pack, shared_lengths
+from megatron_rl.batching.tree import PlannedPack, build_pack, empty_pack, shared_lengths
 from megatron_rl.data.placed_images import PlacedImage
 from megatron_rl.data.trunk import Trunk, TrunkRole
 
@@ -156,13 +156,12 @@ def trunk_packs(
     )
 
     def pass_over_trunk(role: TrunkRole) -> PlannedPack:
-        pack = build_pack([], np.zeros(0, np.int64), columns)
+        pack = empty_pack(columns, role)
         pack.size = trunk.size
         pack.branches = [trunk.tokens]
         pack.routes = None if leader.routes is None else leader.routes[:length]
         pack.images = trunk.images
         pack.trunk = trunk
-        pack.role = role
         return PlannedPack(pack, [])
 
     packs = [pass_over_trunk(TrunkRole.KEEP)]

@@ -21,6 +21,8 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 MKL_FROM_ROWS = math.inf if _IS_AMD and HAS_AVX512 else 64
 # With at most this many rows, as in decoding, a product spends its time on reading the weight.
 FEW_ROWS = 32
+# torch transposes on one thread, which takes noticeable time from this many elements on.
+SLOW_TO_TRANSPOSE = 2**18
 # Columns that lie a multiple of this many floats apart would evict each other from the cache.
 CACHE_STRIDE = 1024
 # Without oneDNN's help, torch multiplies bfloat16 matrices about ten times slower than float32.
@@ -65,6 +67,10 @@ def _matrix_product(left: Tensor, right: Tensor) -> Tensor:
     if not suits_onednn(left, right):
         # The `out=` overload is not overridden, so this reaches torch's own kernel.
         return torch.mm(left, right, out=left.new_empty(0))
+    if left.t().is_contiguous() and left.numel() >= SLOW_TO_TRANSPOSE:
+        # This is a weight's gradient, for which oneDNN has a kernel that reads `left` as it lies.
+        factors = left.t().to_mkldnn(), right.to_mkldnn()
+        return torch.mkldnn_linear_backward_weights(*factors, right, False)[0]
     weight = right.t()
     if len(left) <= FEW_ROWS and weight.is_contiguous():
         return _linear_of_few_rows(left, weight)

@@ -1,15 +1,22 @@
-"""The tuned CPU matrix products are correct, and the patches for Megatron affect nothing else."""
+"""The tuning for CPUs is correct, and the patches for Megatron affect nothing else."""
+
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 
+import megatron_rl
+from megatron_rl.model.layers.mlp import _LeanSwiglu
 from megatron_rl.parallel import accumulation, cpu, cpu_tuning
 from tests.support.ranks import run_ranks
+from tests.support.runs import file_config
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
-@pytest.mark.parametrize("rows", [8, 40, 200])
-def test_a_tuned_product_is_correct_for_any_memory_order(rows, transposed):
+@pytest.mark.parametrize("rows", [8, 40, 200, 900])
+def test_a_tuned_product_is_correct_for_any_memory_order(rows, transposed, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "MKL_FROM_ROWS", float("inf"))
     torch.manual_seed(0)
     left = torch.randn(rows, 300)
     right = torch.randn(300, 410)[:, 5:405]
@@ -68,6 +75,33 @@ def test_a_bfloat16_product_is_rounded_once(monkeypatch):
     with cpu_tuning.tuned_for_cpu():
         product = left @ right
     assert torch.equal(product, (left.double() @ right.double()).bfloat16())
+
+
+def _live_swiglu_nodes(config):
+    """Train, and return how many of SwiGLU's autograd nodes were alive as each one was made."""
+    nodes = weakref.WeakSet()
+    counts = []
+    forward = _LeanSwiglu.forward
+
+    def counted_forward(ctx, gate_and_up):
+        nodes.add(ctx)
+        counts.append(len(nodes))
+        return forward(ctx, gate_and_up)
+
+    with mock.patch.object(_LeanSwiglu, "forward", counted_forward):
+        megatron_rl.train(config)
+    return counts
+
+
+def test_a_micro_batchs_graph_is_freed_before_the_next_one_starts(
+    tiny_model, rollout_file, tmp_path
+):
+    train = {"steps": 1, "micro_batch_tokens": 40}
+    config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path, train=train)
+    (counts,) = run_ranks(1, _live_swiglu_nodes, config)
+    layers = 2
+    assert len(counts) > layers
+    assert max(counts) == layers
 
 
 def _tensor_type_and_cuda_module():

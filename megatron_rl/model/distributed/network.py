@@ -1,6 +1,7 @@
 """A model spread over the ranks: its pipeline stages, its weights and its passes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -242,13 +243,26 @@ class Network:
                 )
             images.features = self._encoder.features(images)
 
+        has_pipeline = self.config.pipeline_model_parallel_size > 1
+        losses: list[Tensor] = []
+
         def forward_step(iterator: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Any]:
+            # Older versions of Megatron still hold the last loss, and so its spent autograd graph.
+            # On a CPU, the graph's many small nodes would keep freed activations from being reused.
+            if losses:
+                losses.pop().detach_()
             batch = next(iterator)
             stage = getattr(chunk, "module", chunk)
-            return chunk(batch), lambda hidden: head(stage, hidden, batch)
+            return chunk(batch), functools.partial(loss_of, stage, batch)
+
+        def loss_of(stage: TreeGPTModel, batch: MicroBatch, hidden: Tensor) -> Any:
+            outputs = head(stage, hidden, batch)
+            if not has_pipeline:  # In a pipeline, the backward pass may come after further passes.
+                losses.append(outputs[0])
+            return outputs
 
         pipeline = {}
-        if self.config.pipeline_model_parallel_size > 1:
+        if has_pipeline:
             pipeline = {
                 "p2p_communicator": KnownShapeCommunicator(
                     self.config, [batch.size for batch in batches], self._stage_widths

@@ -265,20 +265,6 @@ def _flex_attention(
     return output * share[..., None].to(output.dtype)
 
 
-def cpu_masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, scale: float
-) -> Tensor:
-    """Attend on a CPU under a mask of [queries, keys]. The tensors are [tokens, heads, width]."""
-    needed = allowed.any(dim=0).nonzero()[:, 0]
-    width = max(key.shape[-1], value.shape[-1])
-    inputs = query, *_select_rows(needed, key, value)
-    queries, keys, values = (_heads_first(_pad_heads(heads, width)) for heads in inputs)
-    output = F.scaled_dot_product_attention(
-        queries, keys, values, allowed[:, needed], scale=scale, enable_gqa=True
-    )
-    return _tokens_first(output)[..., : value.shape[-1]]
-
-
 def _pad_heads(heads: Tensor, width: int) -> Tensor:
     return heads if heads.shape[-1] >= width else F.pad(heads, (0, width - heads.shape[-1]))
 
@@ -286,10 +272,6 @@ def _pad_heads(heads: Tensor, width: int) -> Tensor:
 @functools.cache
 def _compiled_flex_attention() -> Any:
     return torch.compile(_flex_attention, fullgraph=True)
-
-
-def _select_rows(positions: Tensor, *tensors: Tensor) -> list[Tensor]:
-    return [tensor.index_select(0, positions) for tensor in tensors]
 
 
 def _heads_first(tensor: Tensor) -> Tensor:

@@ -16,10 +16,10 @@ from megatron_rl.data.pack import GPU_BLOCK
 from megatron_rl.model.ops.attention import (
     TreeMask,
     block_mask_of,
-    cpu_masked_attention,
     flex_masked_attention,
     tree_attention,
 )
+from megatron_rl.model.ops.cpu_attention import QueryBlock, blockwise_attention
 from megatron_rl.model.ops.key_choice import ChosenKeys
 
 QUERIES_PER_CHUNK = {"cpu": 256, "cuda": 4096}
@@ -122,7 +122,10 @@ def _chunks(mask: TreeMask, chosen: ChosenKeys) -> Iterator[tuple[slice, slice, 
 def _attend(*inputs: Tensor, allowed: Tensor, scale: float) -> Tensor:
     query, key, value = inputs
     if query.is_cpu:
-        return cpu_masked_attention(query, key, value, allowed, scale)
+        needed = allowed.any(dim=0).nonzero()[:, 0]
+        bias = torch.where(allowed[:, needed], 0.0, -torch.inf)[:, None]
+        block = QueryBlock(slice(None), needed, bias)
+        return blockwise_attention(query, key, value, lambda: [block], scale, None)
     for axis in range(allowed.ndim):  # One compiled kernel then serves chunks of all sizes.
         torch._dynamo.maybe_mark_dynamic(allowed, axis)
     return flex_chunk_attention(query, key, value, allowed, scale)

@@ -55,11 +55,11 @@ test-te: $(TE)/installed
 
 # Test on a real GPU, with the machine's own torch and Transformer Engine.
 # First run: pip install -e '.[test]'
-# The tests already keep all cores busy, so none of them starts further processes to compile in.
+# The slowest tests come first. They keep all cores busy, so each compiles in its own process alone.
 test-gpu:
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
 		$(PYTHON) -m pytest -q -rsfP -m gpu --numprocesses auto --maxprocesses 14 \
-		$(patsubst %,tests/gpu/test_%.py,attention kernels logprobs recurrences verify layouts sampling commands)
+		$(patsubst %,tests/gpu/test_%.py,verify recurrences kernels layouts sampling commands attention logprobs)
 	@if $(PYTHON) -c 'import torch; exit(not torch.cuda.is_available())'; then \
 		for model in qwen3-1.7b moe-small; do \
 			$(PYTHON) tools/benchmarks/step.py --model tools/models/$$model --dtype bfloat16 \

@@ -72,8 +72,9 @@ def _memory_accesses(source):
 
 
 def _flex_attention(operands, launches, blocks):
-    heads_per_kv_head, kv_heads, _, key_width = operands["arg_Q"].shape
+    heads_per_kv_head, kv_heads, _ = operands["arg_LSE"].shape
     heads = heads_per_kv_head * kv_heads
+    key_width = operands["arg_Q"].shape[-1]
     value_width = operands["arg_V"].shape[-1]
     is_backward = "arg_DO" in operands
     # Forward multiplies Q by K, and the probabilities by V. Backward has one loop for dQ and one

@@ -162,14 +162,23 @@ def _normalised_heads(
 ) -> tuple[Tensor, ...]:
     """Separate the heads, and normalise and rotate the queries and the keys."""
     query, *others = _separate(projected, heads)
-    query = rotate(rms_norm(query, query_weight, eps, is_centred), cos, sin)
+    query = rotate(_head_norm(query, query_weight, eps, is_centred), cos, sin)
     if key_weight is None:
         return (query,)
     key, value, *gate = others
-    key = rotate(rms_norm(key, key_weight, eps, is_centred), cos, sin)
+    key = rotate(_head_norm(key, key_weight, eps, is_centred), cos, sin)
     if heads.normalises_value:
         value = rms_norm(value, value.new_ones(value.shape[-1]), eps, False)
     return query, key, *(part.contiguous() for part in (value, *gate))
+
+
+def _head_norm(heads: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Tensor:
+    """Apply an RMS norm with one weight to each of [tokens, heads, d]."""
+    if torch.compiler.is_compiling() and heads.shape[1] > 1:
+        # The weight's gradient is then summed over each token's heads first. A GPU takes several
+        # times as long for one sum over all tokens and heads.
+        weight = weight.float().expand(len(heads), 1, -1)
+    return rms_norm(heads, weight, eps, is_centred)
 
 
 @fused(token_arguments=3, is_linear=True)

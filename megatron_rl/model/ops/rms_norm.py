@@ -22,10 +22,6 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float, is_centred: bool) -> Te
     states = hidden.float()
     normalised = states * (states.square().mean(dim=-1, keepdim=True) + eps).rsqrt()
     scale = weight.float() + 1 if is_centred else weight.float()
-    if weight.ndim == 1 and hidden.ndim == 3 and hidden.shape[1] > 1:
-        # The weight's gradient is then summed over each token's heads first. A GPU takes three
-        # times as long for one sum over all tokens and heads.
-        scale = scale.expand(len(hidden), 1, -1)
     return (normalised * scale).to(hidden.dtype)
 
 

@@ -59,7 +59,7 @@ test-te: $(TE)/installed
 test-gpu:
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
 		$(PYTHON) -m pytest -q -rsfP -m gpu --numprocesses auto --maxprocesses 14 \
-		$(patsubst %,tests/gpu/test_%.py,verify recurrences kernels layouts sampling commands attention logprobs)
+		$(patsubst %,tests/gpu/test_%.py,verify recurrences kernels layouts objectives sampling commands attention logprobs)
 	@if $(PYTHON) -c 'import torch; exit(not torch.cuda.is_available())'; then \
 		for model in qwen3-1.7b moe-small; do \
 			$(PYTHON) tools/benchmarks/step.py --model tools/models/$$model --dtype bfloat16 \

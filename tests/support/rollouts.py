@@ -46,6 +46,28 @@ def make(kind, model_folder):
     return rows
 
 
+def pairs():
+    """Return 12 preference pairs of token ids, in which every third pair has the same prompt."""
+    rng = np.random.default_rng(0)
+
+    def ids(most):
+        return rng.integers(5, VOCAB, rng.integers(1, most + 1)).tolist()
+
+    common_prompt = ids(12)
+    rows = [
+        {
+            "prompt_ids": ids(24) if number % 3 else common_prompt,
+            "chosen_ids": ids(14),
+            "rejected_ids": ids(14),
+        }
+        for number in range(12)
+    ]
+    rows[1]["rejected_ids"] = rows[1]["chosen_ids"] + [7, 8]
+    rows[2]["rejected_ids"] = [rows[2]["chosen_ids"][0], 9]
+    rows[4]["rejected_ids"] = rows[4]["chosen_ids"]
+    return rows
+
+
 def _routes(rng, row, shape, leaves_last_out):
     """Return random expert choices, so that samples disagree even on a prefix that they share."""
     positions = len(row["prompt_ids"]) + len(row["response_ids"]) - leaves_last_out

@@ -8,7 +8,7 @@ import pytest
 import trl
 
 import megatron_rl
-from tests.support import designs, rollouts
+from tests.support import rollouts
 from tests.support.compare import (
     UPDATE_TOLERANCE,
     assert_tensors_match,
@@ -32,25 +32,8 @@ LORA = {"lora": {"rank": 4}}
 
 @pytest.fixture(scope="module")
 def pair_file(tmp_path_factory):
-    """Return a file of 12 pairs of token ids, in which every third pair has the same prompt."""
-    rng = np.random.default_rng(0)
-
-    def ids(most):
-        return rng.integers(5, designs.VOCAB, rng.integers(1, most + 1)).tolist()
-
-    common_prompt = ids(12)
-    rows = [
-        {
-            "prompt_ids": ids(24) if number % 3 else common_prompt,
-            "chosen_ids": ids(14),
-            "rejected_ids": ids(14),
-        }
-        for number in range(12)
-    ]
-    rows[1]["rejected_ids"] = rows[1]["chosen_ids"] + [7, 8]
-    rows[2]["rejected_ids"] = [rows[2]["chosen_ids"][0], 9]
-    rows[4]["rejected_ids"] = rows[4]["chosen_ids"]
-    return rollouts.write(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)
+    """Return a file of the pairs of `rollouts.pairs`."""
+    return rollouts.write(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rollouts.pairs())
 
 
 def dpo_config(model, pairs, folder, /, **changes):

@@ -1,7 +1,7 @@
 """The estimated time of one kernel, and the hardware's rates behind every speed estimate.
 
 The rehearsal applies them to the kernels that it has traced, and `speed.py` to those that a layout
-implies. The kernels' rates are calibrated against one real timing, a step of Qwen3-1.7B on an H200
+implies. The kernels' rates were fitted to one real timing, a step of Qwen3-1.7B on an H200
 (see docs/gpus.md). Change them only to match a new measurement on a GPU, never to reach a target.
 """
 

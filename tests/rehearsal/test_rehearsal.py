@@ -194,7 +194,9 @@ def test_a_recipes_memory_traffic_and_estimated_mfu(recipe, rank, overrides, tmp
     longest_sample = config.data.max_prompt_tokens + config.rollout.max_new_tokens
     assert max(longest.trained_sizes) == longest_sample
     peak = max(step.peak_bytes for step in steps) / 1e9
-    estimate = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)["in all"]
+    parts = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)
+    # These steps keep no trunk. The test of trunks above checks the estimate for one.
+    estimate = round(parts["in all"] - parts.get("kept prefixes", 0), 1)
     traffic = longest.tensor_parallel_bytes / len(longest.trained_sizes)
     print(f"peak {peak:.2f} GB, dry run {estimate} GB, TP {traffic / 1e9:.1f} GB a micro-batch")
     speed = speed_estimate(longest, recipes.longest_step_repeats(config, gpus))

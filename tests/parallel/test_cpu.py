@@ -15,8 +15,11 @@ from tests.support.runs import file_config
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
 @pytest.mark.parametrize("rows", [8, 40, 200, 900])
-def test_a_tuned_product_is_correct_for_any_memory_order(rows, transposed, monkeypatch):
-    monkeypatch.setattr(cpu_tuning, "MKL_FROM_ROWS", float("inf"))
+@pytest.mark.parametrize("mkl_from_rows", [64, float("inf")], ids=["AVX2", "AVX-512"])
+def test_a_tuned_product_is_correct_for_any_memory_order(
+    mkl_from_rows, rows, transposed, monkeypatch
+):
+    monkeypatch.setattr(cpu_tuning, "MKL_FROM_ROWS", mkl_from_rows)
     torch.manual_seed(0)
     left = torch.randn(rows, 300)
     right = torch.randn(300, 410)[:, 5:405]

@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc
 import os
+import shutil
 import signal
 
 import huggingface_hub.constants
@@ -35,6 +36,20 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=200, database=None
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    """Yield pytest's folder for a test, and empty it unless the test fails.
+
+    The checkpoints and exports of all tests would take many gigabytes. pytest's own setting for
+    this gives the next test the same path, under which a reused rank may have cached something.
+    """
+    earlier_failures = request.session.testsfailed
+    yield tmp_path
+    if request.session.testsfailed == earlier_failures:
+        shutil.rmtree(tmp_path, ignore_errors=True)
+        tmp_path.mkdir(exist_ok=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Training under torchrun and DeepSpeed's launcher, and how a rank learns its place in a job."""
 
+from pathlib import Path
+
 import pytest
 
 from megatron_rl import UserError
@@ -60,9 +62,14 @@ def test_the_megatron_loop_example_runs_under_torchrun(rollout_file):
 @pytest.mark.slow
 @pytest.mark.xdist_group("deepspeed")  # DeepSpeed compiles an extension on its first use.
 def test_the_deepspeed_loop_example_runs_under_deepspeed(tiny_model, rollout_file, tmp_path):
-    launch = "deepspeed", "--master_addr=127.0.0.1", f"--master_port={free_port()}", "--num_gpus=2"
+    port = free_port()
+    launch = "deepspeed", "--master_addr=127.0.0.1", f"--master_port={port}", "--num_gpus=2"
     example = "examples/deepspeed_loop.py", tiny_model(), rollout_file("single_turn")
-    assert commands.run(*launch, *example, "--save", tmp_path).stdout.count("'kept_tokens'") == 3
+    output = commands.run(*launch, *example, "--save", tmp_path).stdout
+    # On a CPU, DeepSpeed leaves 66 MiB of shared memory behind for each rank.
+    for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_127.0.0.1_{port}_*"):
+        buffer.unlink()
+    assert output.count("'kept_tokens'") == 3
     assert (tmp_path / "latest").exists()
 
 

@@ -9,7 +9,7 @@ from tests.support.own_loops import ABSENT_METRICS, accumulate, groups_with_adva
 from tests.support.runs import OPTIMIZER, file_config, merge
 from tests.support.trunks import check_with_trunks
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_tf32")]
 
 PPO = {"advantage": {"estimator": "gae"}, "critic": {"optimizer": OPTIMIZER}}
 # With the usual four groups a step, Nemotron's third gradient is so ill-conditioned that even
@@ -42,10 +42,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("ranks", "runs"), CASES.values(), ids=CASES)
-def test_every_update_matches_the_reference(
-    ranks, runs, tiny_model, rollout_file, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+def test_every_update_matches_the_reference(ranks, runs, tiny_model, rollout_file, tmp_path):
     configs = [
         file_config(
             tiny_model(design),
@@ -63,8 +60,7 @@ def test_every_update_matches_the_reference(
     ("name", "layout"),
     [("idefics3", {}), ("gemma3", {"context": 2}), ("qwen3_vl", {"pipeline": 2})],
 )
-def test_a_trained_tower_matches_the_reference(name, layout, image_config, monkeypatch):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+def test_a_trained_tower_matches_the_reference(name, layout, image_config):
     config = image_config(name, "trained", parallel=layout, model={"dtype": "float32"})
     check_runs(2, config, gpu=True, deadline=400)
 
@@ -73,9 +69,8 @@ def test_a_trained_tower_matches_the_reference(name, layout, image_config, monke
     ("design", "layout"),
     [("llama", {"pipeline": 2}), ("qwen4_moe", {"tensor": 2, "recompute": "full"})],
 )
-def test_a_trunk_matches_the_reference(design, layout, tiny_model, tmp_path, monkeypatch):
+def test_a_trunk_matches_the_reference(design, layout, tiny_model, tmp_path):
     """The prompt is long, because a GPU pads each micro-batch to at least 256 positions."""
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     rng = np.random.default_rng(0)
     prompt, *responses = (rng.integers(90, size=size).tolist() for size in [400] + [60] * 8)
     rows = [
@@ -95,9 +90,8 @@ def test_a_trunk_matches_the_reference(design, layout, tiny_model, tmp_path, mon
     check_with_trunks(2, config, gpu=True, deadline=400)
 
 
-def test_a_trainers_calls_match_the_reference(tiny_model, rollout_file, tmp_path, monkeypatch):
+def test_a_trainers_calls_match_the_reference(tiny_model, rollout_file, tmp_path):
     """Unlike in `train`, the replicas reduce their gradients only after the last backward pass."""
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     model = {"dtype": "float32"}
     config = file_config(tiny_model(), rollout_file("single_turn"), tmp_path, model=model)
     groups = groups_with_advantages(config)

@@ -6,7 +6,7 @@ from tests.support import rollouts
 from tests.support.compare import check_runs
 from tests.support.runs import file_config, merge
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_tf32")]
 
 COMMON = {"model": {"dtype": "float32"}, "parallel": {"tensor": 2}}
 TWO_UPDATES = {"train": {"steps": 1, "minibatches": 2}}
@@ -14,9 +14,8 @@ USER_LOSS = {"tests.support.algorithms:spans_samples": {"beta": 0.1}}
 
 
 @pytest.fixture
-def train(tiny_model, tmp_path, monkeypatch):
+def train(tiny_model, tmp_path):
     """Return a function that checks a run against the reference, and gives its metrics."""
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
 
     def run(path, **changes):
         config = file_config(tiny_model(), path, tmp_path / "run", **merge(COMMON, changes))

@@ -5,7 +5,7 @@ import pytest
 from tests.support.ranks import run_ranks
 from tests.support.runs import sampling_config, train_watched
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("without_tf32")]
 
 
 @pytest.mark.parametrize(
@@ -17,9 +17,8 @@ pytestmark = pytest.mark.gpu
     ],
 )
 def test_every_importance_ratio_is_1_after_each_update(
-    design, ranks, rollout, tiny_model, prompts, tmp_path, monkeypatch
+    design, ranks, rollout, tiny_model, prompts, tmp_path
 ):
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     config = sampling_config(
         tiny_model(design),
         prompts,

@@ -65,7 +65,7 @@ def micro_batch_cost(
     attention = float(work(lengths, shared, np.zeros_like(lengths), rules).sum()) - positions
     if len(lengths) == 1 and not fork:
         attention *= rules.causal_attention_share
-    return rules.padded(positions) + attention + MICRO_BATCH_OVERHEAD
+    return max(rules.padded(positions) + attention + MICRO_BATCH_OVERHEAD, rules.launch_cost)
 
 
 def _fits(size: int, lengths: np.ndarray, budget: int) -> bool:

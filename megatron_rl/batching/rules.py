@@ -1,7 +1,7 @@
 """The constraints and costs that a model and a parallel layout put on packing micro-batches."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -12,6 +12,9 @@ from megatron_rl.data.routes import RouteShape
 
 # A recurrent layer keeps a whole state at each fork of a trunk, so their number is limited.
 MAX_RECURRENT_FORKS = 16
+# A host takes about 1.5 ms to launch the 55 kernels of a dense layer's forward and backward pass.
+# An H100 does this many FLOPs in that time.
+FLOPS_WHILE_A_LAYER_LAUNCHES = 1e12
 
 
 class ModelSizes(Protocol):
@@ -24,6 +27,10 @@ class ModelSizes(Protocol):
     @property
     def vocab(self) -> int:
         """Return the size of the model's vocabulary."""
+
+    @property
+    def layers(self) -> Sized:
+        """Return the model's layers."""
 
     @property
     def route_shape(self) -> RouteShape:
@@ -76,6 +83,8 @@ class PackingRules:
     """A forward pass is this share of a micro-batch's cost. It is 1 with no backward pass."""
     causal_attention_share: float = 1.0
     """Attention over one unbranched sequence costs this share of what it costs over a tree."""
+    launch_cost: float = 0.0
+    """Even a small micro-batch costs this much, because a GPU waits for its kernels' launches."""
     max_forks: int | None = None
     """Branches may leave a trunk at this many depths. None means at any number."""
     ranks_run_in_lockstep: bool = False
@@ -115,6 +124,9 @@ def packing_rules(
     # A multiply-add is 2 FLOPs in the forward pass and 4 in the backward pass. LoRA saves 2 of
     # those, because a frozen matrix needs no weight gradient.
     flops_per_multiply_add = 4 if config.model.lora else 6
+    flops_per_token = flops_per_multiply_add * layer_multiply_adds
+    # Tensor- and context-parallel ranks share a layer's FLOPs, but each launches all its kernels.
+    launch_flops = FLOPS_WHILE_A_LAYER_LAUNCHES * len(model.layers) * layout.tensor * layout.context
     rules = PackingRules(
         token_budget=config.train.micro_batch_tokens,
         share_prefixes=config.train.share_prefixes,
@@ -126,7 +138,7 @@ def packing_rules(
         attention_costs={
             window: cost * 6 / flops_per_multiply_add for window, cost in forward_costs.items()
         },
-        flops_per_token=flops_per_multiply_add * layer_multiply_adds,
+        flops_per_token=flops_per_token,
         target_cost=model.hidden * model.vocab / layer_multiply_adds,
         routes=model.route_shape if config.rollout.replay_routing else None,
         pairs=config.loss.compares_pairs,
@@ -135,6 +147,7 @@ def packing_rules(
         forward_share=2 / flops_per_multiply_add,
         # A GPU's causal kernel makes 7 matrix products in both passes, and FlexAttention makes 9.
         causal_attention_share=7 / 9 if gpu and layout.context == 1 else 1,
+        launch_cost=launch_flops / flops_per_token if gpu else 0,
         max_forks=MAX_RECURRENT_FORKS if model.is_recurrent else None,
         ranks_run_in_lockstep=layout.expert > 1,
     )

@@ -52,8 +52,7 @@ def choose_trunks(
     """
     repeated = np.zeros_like(shared)
     repeated[cuts[1:-1]] = shared[cuts[1:-1]]
-    # Repeating a shorter prefix than this in every full micro-batch would still cost too little.
-    shortest = MIN_SAVING * rules.token_budget
+    shortest = shortest_trunk(rules.token_budget)
     candidates = sorted(
         np.flatnonzero(repeated >= shortest).tolist(), key=lambda cut: -repeated[cut]
     )
@@ -77,6 +76,11 @@ def choose_trunks(
             is_taken[run] = True
             choices.append(TrunkChoice(run.start, run.stop, forks))
     return sorted(choices, key=lambda choice: choice.start)
+
+
+def shortest_trunk(budget: int) -> float:
+    """Return the length below which a prefix is cheap to repeat in every full micro-batch."""
+    return MIN_SAVING * budget
 
 
 def branch_budget(length: int, budget: int) -> int:

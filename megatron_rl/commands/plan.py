@@ -89,19 +89,21 @@ def describe(report: dict[str, Any]) -> Iterator[str]:
         f"fill {report['usable_memory_gb']:.1f} GB"
     )
     yield f"\nlayouts that fit: {len(layouts):,}. These are the fastest, as estimated for H100s:"
+    decimals = 1 if layouts[0]["step_seconds"] >= 10 else 3
     for number, layout in enumerate(layouts[:LAYOUTS_SHOWN], 1):
         yield (
-            f"{number}. {layout['step_seconds']:,.1f} s a step, {layout['memory_gb']:.1f} GB a "
-            f"GPU, {layout['host_memory_gb']:,.0f} GB a host, DP {layout['data_parallel']}"
+            f"{number}. {layout['step_seconds']:,.{decimals}f} s a step, "
+            f"{layout['memory_gb']:.1f} GB a GPU, {layout['host_memory_gb']:,.0f} GB a host, "
+            f"DP {layout['data_parallel']}"
         )
         yield f"   {' '.join(layout['overrides'])}"
     yield "\nthe first layout in detail:"
-    for title, field in [
-        ("seconds a step", "step_seconds_by_part"),
-        ("GB on the fullest GPU", "memory_gb_by_part"),
-        ("GB on the fullest host", "host_memory_gb_by_part"),
+    for title, field, places in [
+        ("seconds a step", "step_seconds_by_part", decimals),
+        ("GB on the fullest GPU", "memory_gb_by_part", 1),
+        ("GB on the fullest host", "host_memory_gb_by_part", 1),
     ]:
-        parts = (f"{name} {value:,.1f}" for name, value in layouts[0][field].items())
+        parts = (f"{name} {value:,.{places}f}" for name, value in layouts[0][field].items())
         yield f"  {title}: {', '.join(parts)}"
     yield from _describe_samplers(report["samplers"])
     yield from (f"\nnote: {note}" for note in report["notes"])

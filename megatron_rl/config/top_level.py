@@ -155,6 +155,11 @@ class TopLevel(Section):
         return any(task.rollout.has_turns for task in self.task_configs.values())
 
     @property
+    def may_train_on_turns(self) -> bool:
+        """Return whether a sample may be a later turn of an episode, as any in a file may be."""
+        return self.has_turns or self.rollout.source == "file"
+
+    @property
     def longest_response(self) -> int:
         """Return the highest `rollout.max_new_tokens` of any task."""
         return max(task.rollout.max_new_tokens for task in self.task_configs.values())

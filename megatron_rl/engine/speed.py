@@ -2,17 +2,19 @@
 
 Kernels are priced by `roofline.py`, as in the rehearsal, which checks this estimate against the
 kernels that a step really launches. Communication is assumed to overlap with nothing, experts to be
-evenly loaded, and all samples to have the same length. No GPU has checked any of it.
+evenly loaded, and all samples to have the same length. No cluster has checked any of it.
 """
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.engine import roofline
-from megatron_rl.engine.memory import MemoryEstimator, padded_tokens
+from megatron_rl.engine.memory import MemoryEstimator
 from megatron_rl.engine.roofline import H100, Kernel
 from megatron_rl.engine.stages import LayerKind, Stage
+from megatron_rl.engine.uniform_packing import MicroBatches, SampleLengths, replica_micro_batches
 from megatron_rl.model.families.deepseek_v3 import LatentAttention
 from megatron_rl.model.ops.attention import FLASH_WIDTHS
 from megatron_rl.model.protocols import Recurrent
@@ -40,28 +42,6 @@ TRAFFIC_PER_LOGIT = 9
 # An update clears and scales the float32 gradients, and then Adam reads and writes its state.
 GRADIENT_BYTES = 12
 ADAM_BYTES = 44
-
-
-class SampleLengths(NamedTuple):
-    """The numbers of tokens in a sample's prompt and in its response."""
-
-    prompt: int
-    response: int
-
-    @property
-    def total(self) -> int:
-        """Return the number of tokens in the whole sample."""
-        return self.prompt + self.response
-
-
-class _MicroBatch(NamedTuple):
-    """A micro-batch of samples of equal length."""
-
-    samples: int
-    prompts: int
-    """`prompts` is less than `samples` if samples share their prompts."""
-    positions: int
-    """`positions` is the padded size."""
 
 
 class _Seconds(NamedTuple):
@@ -110,39 +90,25 @@ class SpeedEstimator:
         """
         layout = config.parallel
         updates = config.train.minibatches
-        samples = config.rollout.groups_per_step * _group_size(config)
-        replica_samples = math.ceil(samples / updates / (world_size // layout.ranks_per_replica))
-        batch = self._micro_batch(config, replica_samples)
-        count = math.ceil(replica_samples / batch.samples)
-        if layout.virtual_pipeline > 1:  # The interleaved schedule adds micro-batches to fill up.
-            count = math.ceil(count / layout.pipeline) * layout.pipeline
+        batches = replica_micro_batches(config, self._model, self._lengths, world_size)
+        stages = list(dict.fromkeys(self._memory.policy.stages(layout)))
+        by_stage: list[dict[str, float]] = [defaultdict(float) for _ in stages]
+        longest_micro_batch = 0.0
+        for batch in batches:
+            by_kind = {kind: self._layer(kind, layout, batch) for kind in self._memory.policy.kinds}
+            for stage, totals in zip(stages, by_stage, strict=True):
+                passes = self._passes(config, world_size, stage, by_kind, batch)
+                for name, seconds in passes.items():
+                    totals[name] += seconds * batch.number
+                longest_micro_batch = max(longest_micro_batch, sum(passes.values()))
 
-        by_kind = {kind: self._layer(kind, layout, batch) for kind in self._memory.policy.kinds}
-        stages = dict.fromkeys(self._memory.policy.stages(layout))
-        passes = [self._passes(config, world_size, stage, by_kind, batch) for stage in stages]
-        slowest = max(passes, key=lambda parts: sum(parts.values()))
-        parts = {name: seconds * count for name, seconds in slowest.items()}
+        parts = dict(max(by_stage, key=lambda totals: sum(totals.values())))
         # While the pipeline fills and drains, a rank waits for one virtual stage of each other.
         waits = (layout.pipeline - 1) / layout.virtual_pipeline
-        parts["pipeline bubble"] = waits * sum(slowest.values())
+        parts["pipeline bubble"] = waits * longest_micro_batch
         parts["communication"] += max(self._sync(config, world_size, stage) for stage in stages)
         parts["optimizer"] = max(self._update(config, world_size, stage) for stage in stages)
         return {name: seconds * updates for name, seconds in parts.items()}
-
-    def _micro_batch(self, config: Config, replica_samples: int) -> _MicroBatch:
-        """Fill a micro-batch with as many of a replica's samples as its budget allows."""
-        prompt, response = self._lengths
-        budget = config.train.micro_batch_tokens
-        sharing = _group_size(config) if config.train.share_prefixes else 1
-        if groups := budget // (prompt + sharing * response):
-            samples = groups * sharing
-        else:
-            samples = max((budget - prompt) // response, 1)
-        # Spread the samples evenly over the micro-batches that they need.
-        samples = math.ceil(replica_samples / math.ceil(replica_samples / samples))
-        prompts = math.ceil(samples / sharing)
-        positions = padded_tokens(prompts * prompt + samples * response, config.parallel)
-        return _MicroBatch(samples, prompts, positions)
 
     def _passes(
         self,
@@ -150,7 +116,7 @@ class SpeedEstimator:
         world_size: int,
         stage: Stage,
         by_kind: dict[LayerKind, _Seconds],
-        batch: _MicroBatch,
+        batch: MicroBatches,
     ) -> dict[str, float]:
         """Return a stage's seconds for all passes of all models over one micro-batch."""
         layout = config.parallel
@@ -158,7 +124,7 @@ class SpeedEstimator:
         for kind, count in stage.layers:
             layers = layers.plus(by_kind[kind], count)
         whole = layers.plus(self._between_stages(layout, world_size, batch))
-        if stage.is_last:
+        if stage.is_last and not batch.are_trunks:
             whole = whole.plus(self._output_layer(layout, batch))
 
         trained = 1 + config.has_critic
@@ -167,6 +133,8 @@ class SpeedEstimator:
         forward = trained + config.has_critic + self._memory.needs_reference + self._teacher_passes
         if not config.loss.compares_pairs:
             forward += 1 - 1 / config.train.minibatches
+        if batch.are_trunks:  # A first pass keeps the keys and values for the responses.
+            forward += trained
         recomputed = trained * (layout.recompute == "full")
         return {
             "compute": forward * whole.forward + trained * whole.backward,
@@ -174,7 +142,7 @@ class SpeedEstimator:
             "communication": forward * whole.forward_sending + trained * whole.backward_sending,
         }
 
-    def _layer(self, kind: LayerKind, layout: ParallelConfig, batch: _MicroBatch) -> _Seconds:
+    def _layer(self, kind: LayerKind, layout: ParallelConfig, batch: MicroBatches) -> _Seconds:
         """Return a rank's time for one micro-batch in one layer."""
         layer = kind.shape
         tokens = batch.positions / layout.context
@@ -197,7 +165,7 @@ class SpeedEstimator:
         others = elements * self._itemsize / H100.bytes_per_second
         others += launches * roofline.LAUNCH_SECONDS
         if layout.context > 1:
-            copied = 2 * CONTEXT_COPIES * self._context_bytes(layer, layout, tokens)
+            copied = 2 * CONTEXT_COPIES * self._context_bytes(layer, layout, batch)
             others += copied / roofline.STRIDED_BYTES_PER_SECOND
             others += CONTEXT_LAUNCHES * roofline.LAUNCH_SECONDS
 
@@ -208,7 +176,7 @@ class SpeedEstimator:
         seconds = _Seconds(products + others / 3, backward + others * 2 / 3)
         if isinstance(layer.mixer, Attention):
             seconds = seconds.plus(self._attention(layer.mixer, layout, batch))
-        return seconds.plus(self._layer_sending(layer, layout, tokens))
+        return seconds.plus(self._layer_sending(layer, layout, batch))
 
     def _products(self, multiply_adds: float, weights: float, launches: int) -> float:
         """Return the seconds for matrix products that read this many weights."""
@@ -216,13 +184,14 @@ class SpeedEstimator:
         kernel = Kernel("products", "", traffic, 2 * multiply_adds, self._product_rate, launches)
         return kernel.seconds(H100)
 
-    def _attention(self, shape: Attention, layout: ParallelConfig, batch: _MicroBatch) -> _Seconds:
+    def _attention(self, shape: Attention, layout: ParallelConfig, batch: MicroBatches) -> _Seconds:
         def pairs(length: int) -> float:
             seen = min(length, shape.window or length)
             return seen * (length - seen / 2)
 
-        shared = batch.samples - batch.prompts
-        keys = batch.samples * pairs(self._lengths.total) - shared * pairs(self._lengths.prompt)
+        in_prompt = pairs(self._lengths.prompt)
+        in_response = pairs(self._lengths.total) - in_prompt
+        keys = batch.prompts * in_prompt + batch.responses * in_response
         flops = 2 * keys * shape.multiply_adds()[1] / (layout.tensor * layout.context)
         forward = flops / self._attention_rate
         if (indexer := shape.indexer) and not indexer.chooses_all(self._lengths.total):
@@ -234,11 +203,12 @@ class SpeedEstimator:
         # FlexAttention's makes seven.
         is_plain = not (shape.window or shape.sinks) and shape.head_dim == shape.value_dim
         fits_kernel = shape.head_dim in FLASH_WIDTHS and self._itemsize == 2
-        is_causal = is_plain and fits_kernel and batch.samples == layout.context == 1
+        is_one_sequence = batch.prompts == 1 and batch.responses <= 1
+        is_causal = is_plain and fits_kernel and is_one_sequence and layout.context == 1
         return _Seconds(forward, forward * (5 if is_causal else 7) / 2)
 
-    def _output_layer(self, layout: ParallelConfig, batch: _MicroBatch) -> _Seconds:
-        targets = batch.samples * self._lengths.response / layout.context
+    def _output_layer(self, layout: ParallelConfig, batch: MicroBatches) -> _Seconds:
+        targets = batch.responses * self._lengths.response / layout.context
         vocab = self._model.vocab / layout.tensor
         weights = vocab * self._model.hidden
         product = self._products(targets * weights, weights, launches=math.ceil(vocab / 8192))
@@ -247,8 +217,9 @@ class SpeedEstimator:
         backward_products = 2 if self._memory.policy.has_lora else 3
         return _Seconds(product + others / 3, backward_products * product + others * 2 / 3)
 
-    def _layer_sending(self, layer: Layer, layout: ParallelConfig, tokens: float) -> _Seconds:
-        """Return the time of a layer's collectives, for `tokens` on each context-parallel rank."""
+    def _layer_sending(self, layer: Layer, layout: ParallelConfig, batch: MicroBatches) -> _Seconds:
+        """Return the time of a layer's collectives for one micro-batch."""
+        tokens = batch.positions / layout.context
         tensor = layout.tensor
         states = tokens * self._model.hidden * self._itemsize
         experts = layer.mlp if isinstance(layer.mlp, Experts) else None
@@ -257,7 +228,7 @@ class SpeedEstimator:
         blocks = len(layer.parts) - bool(experts and not experts.shared)
         gather = blocks * self._ring(states, tensor, stride=1)
         exchange = self._all_to_all if isinstance(layer.mixer, Recurrent) else self._ring
-        both_ways = exchange(self._context_bytes(layer, layout, tokens), layout.context, tensor)
+        both_ways = exchange(self._context_bytes(layer, layout, batch), layout.context, tensor)
         if experts:
             row_bytes = (experts.latent or self._model.hidden) * self._itemsize
             rows = experts.per_token * tokens * row_bytes / tensor
@@ -268,21 +239,23 @@ class SpeedEstimator:
                 both_ways += 2 * self._all_to_all(rows, layout.expert * tensor, stride=1)
         return _Seconds(0, 0, 2 * gather + both_ways, 3 * gather + both_ways)
 
-    def _context_bytes(self, layer: Layer, layout: ParallelConfig, tokens: float) -> float:
+    def _context_bytes(self, layer: Layer, layout: ParallelConfig, batch: MicroBatches) -> float:
         """Return the size of what a mixer exchanges with context-parallel ranks in one pass."""
         mixer = layer.mixer
         if isinstance(mixer, Recurrent):  # It trades positions for heads, and back.
             (_, channels), (heads, _, value_width) = mixer.state_shapes()
+            tokens = batch.positions / layout.context
             return tokens * (channels + heads * value_width) / layout.tensor * self._itemsize
         if not isinstance(mixer, Attention):
             return 0
-        # Attention gathers the keys and values of all positions.
+        # Attention gathers the keys and values of all positions, including those of a trunk.
+        positions = batch.positions + (0 if batch.prompts else self._lengths.prompt)
         kv_heads = mixer.heads if isinstance(mixer, LatentAttention) else mixer.kv_heads
         width = math.ceil(kv_heads / layout.tensor) * (mixer.head_dim + mixer.value_dim)
-        return tokens * layout.context * width * self._itemsize
+        return positions * width * self._itemsize
 
     def _between_stages(
-        self, layout: ParallelConfig, world_size: int, batch: _MicroBatch
+        self, layout: ParallelConfig, world_size: int, batch: MicroBatches
     ) -> _Seconds:
         """Return the time in which a rank passes a micro-batch on from all its virtual stages."""
         if layout.pipeline == 1:
@@ -346,11 +319,3 @@ class SpeedEstimator:
 
     def _members_in_node(self, ranks: int, stride: int) -> int:
         return min(max(self._gpus_per_node // stride, 1), ranks)
-
-
-def _group_size(config: Config) -> int:
-    """Return the number of samples in a group. Each example of an SFT file is a group by itself."""
-    if config.loss.compares_pairs:
-        return 2
-    is_sft_file = config.loss.is_supervised and config.rollout.source == "file"
-    return 1 if is_sft_file else config.rollout.group_size

@@ -4,7 +4,7 @@ import math
 
 from megatron_rl.batching.balance import TRUNKS_IN_LOCKSTEP
 from megatron_rl.batching.rules import MAX_RECURRENT_FORKS
-from megatron_rl.batching.trunks import MIN_SAVING
+from megatron_rl.batching.trunks import shortest_trunk
 from megatron_rl.config import Config
 from megatron_rl.engine.stages import Stage
 from megatron_rl.model.protocols import Recurrent
@@ -28,12 +28,12 @@ def trunk_bytes(
     """
     layout = config.parallel
     train = config.train
-    if not train.share_prefixes or length < MIN_SAVING * train.micro_batch_tokens:
+    if not train.share_prefixes or length < shortest_trunk(train.micro_batch_tokens):
         return 0
     trunks = TRUNKS_IN_LOCKSTEP if layout.expert > 1 else 1
     trunks += math.ceil((in_flight - 1) / FEWEST_MICRO_BATCHES)
     # Only prompts of several turns can leave a trunk at several depths.
-    forks = MAX_RECURRENT_FORKS if config.has_turns or config.rollout.source == "file" else 1
+    forks = MAX_RECURRENT_FORKS if config.may_train_on_turns else 1
     kept = 0.0
     saved = 0.0
     scratch = 0.0

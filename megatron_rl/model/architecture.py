@@ -158,7 +158,7 @@ class Architecture:
         mixers = enumerate(layer.mixer for layer in self.layers)
         return {number: mixer for number, mixer in mixers if isinstance(mixer, Attention)}
 
-    @property
+    @functools.cached_property
     def is_recurrent(self) -> bool:
         """Return whether any layer's mixer keeps a recurrent state."""
         return any(isinstance(layer.mixer, Recurrent) for layer in self.layers)
@@ -280,16 +280,20 @@ class Architecture:
             The second is summed over the layers that share a sliding window, and is keyed by the
             size of that window. Layers that attend to all earlier keys are under `None`.
         """
-        routed = self.experts.per_token / self.experts.count if self.experts else 1
-        matrices = sum(
-            weight.size * (routed if weight.is_expert else 1)
-            for layer in self.layer_weights
-            for weight in layer
-            if weight.columns and not (weight.is_fixed or weight.is_lookup_table)
-        )
         mixing = sum(layer.mixer.multiply_adds()[0] for layer in self.layers if layer.mixer)
         per_key: dict[int | None, float] = {}
         for attention in self.attentions.values():
             _, count = attention.multiply_adds()
             per_key[attention.window] = per_key.get(attention.window, 0) + count
-        return matrices + mixing, per_key
+        return self._active_matrix_elements + mixing, per_key
+
+    @functools.cached_property
+    def _active_matrix_elements(self) -> float:
+        """Return how many elements of the layers' matrices one position is multiplied by."""
+        routed = self.experts.per_token / self.experts.count if self.experts else 1
+        return sum(
+            weight.size * (routed if weight.is_expert else 1)
+            for layer in self.layer_weights
+            for weight in layer
+            if weight.columns and not (weight.is_fixed or weight.is_lookup_table)
+        )

@@ -308,3 +308,11 @@ def test_an_sft_step_has_one_sample_for_each_group():
         return plan(config, 1, 80)["layouts"][0]["step_seconds_by_part"]["compute"]
 
     assert compute_seconds("loss.policy=ppo") == pytest.approx(8 * compute_seconds(), rel=0.01)
+
+
+def test_a_step_of_a_few_milliseconds_is_not_printed_as_zero():
+    config = load_for_planning(ROOT / "configs/sft.yaml", [f"model.path={MODELS / 'hybrid-small'}"])
+    report = plan(config, 8, 80)
+    seconds = report["layouts"][0]["step_seconds"]
+    assert 0 < seconds < 0.05
+    assert any(line.startswith(f"1. {seconds:.3f} s a step") for line in describe(report))

@@ -11,6 +11,7 @@ import os
 import pytest
 
 from megatron_rl import load_config
+from megatron_rl.commands.plan import plan
 from tests.rehearsal import rehearsed_runs, stock_megatron
 from tests.rehearsal.estimate import MICRO_BATCHES, Estimate
 from tests.support import models, recipes, rollouts, stand_in
@@ -149,6 +150,22 @@ def test_trunks_of_any_length_compile_once_and_fit_the_dry_runs_estimate(recompu
     assert estimate["in all"] == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.xdist_group("small")
+def test_the_plan_has_the_time_of_a_step_with_trunks(tmp_path):
+    shared = model_shape("qwen3-1.7b"), "train.micro_batch_tokens=8192"
+    shape = {"responses": 16, "prompt_tokens": 8192, "response_tokens": 512}
+    config = recipes.two_equal_steps(tmp_path, *shared, groups=2, **shape)
+    (steps,) = rehearse_one_rank([config], rank=0, world_size=1)
+    traced_seconds = speed_estimate(steps[1], repeats=1).total.seconds
+
+    step = "rollout.groups_per_step=2", "rollout.group_size=16"
+    lengths = "data.max_prompt_tokens=8192", "rollout.max_new_tokens=512"
+    sampled = recipes.load("qwen3_8b", *shared, *step, *lengths)
+    planned_seconds = plan(sampled, gpus=1, gpu_memory=80)["layouts"][0]["step_seconds"]
+    print(f"plan: {planned_seconds:.2f} s")
+    assert traced_seconds == pytest.approx(planned_seconds, rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("recipe", "rank", "overrides"),
     [
@@ -186,20 +203,23 @@ def test_trunks_of_any_length_compile_once_and_fit_the_dry_runs_estimate(recompu
 def test_a_recipes_memory_traffic_and_estimated_mfu(recipe, rank, overrides, tmp_path):
     config = recipes.load(recipe, *overrides)
     gpus = recipes.trainer_gpus(recipe, *overrides)
-    rehearsed_config = recipes.on_synthetic_rollouts(config, gpus, tmp_path)
+    with_trunks = not overrides and recipes.prompts_become_trunks(config, gpus)
+    rehearsed_config = recipes.on_synthetic_rollouts(config, gpus, tmp_path, with_trunks)
     (steps,) = rehearse_one_rank([rehearsed_config], rank % gpus, gpus)
     assert_no_stalls_after_warm_up(steps)
 
     longest = steps[1]
-    longest_sample = config.data.max_prompt_tokens + config.rollout.max_new_tokens
-    assert max(longest.trained_sizes) == longest_sample
+    prompt = config.data.max_prompt_tokens
+    response = config.rollout.max_new_tokens
+    assert max(steps[-2].trained_sizes) == prompt + response
+    assert (prompt in longest.trained_sizes) == with_trunks
     peak = max(step.peak_bytes for step in steps) / 1e9
     parts = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)
-    # These steps keep no trunk. The test of trunks above checks the estimate for one.
-    estimate = round(parts["in all"] - parts.get("kept prefixes", 0), 1)
+    unused = 0 if with_trunks else parts.get("kept prefixes", 0)
+    estimate = round(parts["in all"] - unused, 1)
     traffic = longest.tensor_parallel_bytes / len(longest.trained_sizes)
     print(f"peak {peak:.2f} GB, dry run {estimate} GB, TP {traffic / 1e9:.1f} GB a micro-batch")
-    speed = speed_estimate(longest, recipes.longest_step_repeats(config, gpus))
+    speed = speed_estimate(longest, recipes.longest_step_repeats(config, gpus, with_trunks))
     if rank == 0 or config.parallel.pipeline == 1:
         assert estimate == pytest.approx(peak, rel=0.1)
     else:  # The dry run reports only the pipeline stage that needs the most memory.

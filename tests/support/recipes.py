@@ -6,6 +6,7 @@ Each recipe's model is replaced by a folder of `tools/models`, which holds only 
 import itertools
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import yaml
@@ -13,6 +14,8 @@ import yaml
 from megatron_rl import load_config
 from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.commands.plan import plan
+from megatron_rl.engine.uniform_packing import SampleLengths, replica_micro_batches
+from megatron_rl.model.architecture import Architecture
 from tests.support.commands import ROOT
 from tests.support.rollouts import write
 
@@ -61,8 +64,15 @@ def first_planned_layout(name):
     return plan(load(name), trainer_gpus(name), gpu_memory=80)["layouts"][0]
 
 
-def on_synthetic_rollouts(config, world_size, folder):
-    """Return a copy of `config` that trains for three steps on a file of random tokens.
+def prompts_become_trunks(config, world_size):
+    """Return whether the prompts of a recipe's longest samples are kept as trunks."""
+    model = Architecture.read(Path(config.model.path))
+    lengths = SampleLengths(config.data.max_prompt_tokens, config.rollout.max_new_tokens)
+    return replica_micro_batches(config, model, lengths, world_size)[-1].are_trunks
+
+
+def on_synthetic_rollouts(config, world_size, folder, with_trunks):
+    """Return a copy of `config` that trains on a file of random tokens.
 
     The steps are a warm-up with two sizes of micro-batch, the longest samples that the config
     allows, and very short samples.
@@ -71,25 +81,31 @@ def on_synthetic_rollouts(config, world_size, folder):
         config: A recipe's config.
         world_size: The number of ranks, which decides how many groups a step needs.
         folder: The run's output folder, where the rollout file is also written.
+        with_trunks: Whether to add a step after the warm-up with one whole group of the longest
+            samples, whose prompt becomes a trunk. The other steps' groups have only two samples.
     """
     prompt = config.data.max_prompt_tokens
     response = config.rollout.max_new_tokens
     budget = config.train.micro_batch_tokens
-    # Each data-parallel replica gets groups of two samples, with these numbers of tokens.
+    # Each replica gets these groups, given as prompt tokens, response tokens and samples.
     count = _groups_per_replica(config)
-    short = (5, 3)
+    short = (5, 3, 2)
     warm_up_prompt = min(prompt, budget // 8)
-    steps = [
-        [(warm_up_prompt, budget // 3), *[short] * (count - 2), (warm_up_prompt, budget // 4)],
-        [(prompt, response)] * count,
-        [short] * count,
+    warm_up = [
+        (warm_up_prompt, budget // 3, 2),
+        *[short] * (count - 2),
+        (warm_up_prompt, budget // 4, 2),
     ]
+    steps = [warm_up, [(prompt, response, 2)] * count, [short] * count]
+    if with_trunks:
+        warm_up += [(budget // 2, budget // 3, 3), (budget * 5 // 8, budget // 4, 3)]
+        steps.insert(1, [(prompt, response, config.rollout.group_size)])
     rng = np.random.default_rng(0)
     replicas = world_size // config.parallel.ranks_per_replica
     rows = []
     group_ids = itertools.count()
     for groups in steps:
-        for prompt_tokens, response_tokens in groups * replicas:
+        for prompt_tokens, response_tokens, samples in groups * replicas:
             # Packing sorts by tokens, so this keeps a replica's groups together.
             group = next(group_ids)
             shared = {"group_id": group, "prompt_ids": [group] * prompt_tokens}
@@ -98,26 +114,31 @@ def on_synthetic_rollouts(config, world_size, folder):
                 | {
                     "response_ids": rng.integers(1000, size=response_tokens).tolist(),
                     "rollout_logprobs": [-1.0] * response_tokens,
-                    "reward": reward,
+                    "reward": number % 2,
                 }
-                for reward in (0, 1)
+                for number in range(samples)
             ]
+        # Every step must have equally many groups. Masked ones fill it up, and are not computed.
+        masked = {"prompt_ids": [0], "response_ids": [0], "rollout_logprobs": [-1.0], "reward": 0}
+        for _ in range((len(warm_up) - len(groups)) * replicas):
+            rows.append(masked | {"group_id": next(group_ids), "loss_mask": [0]})
     settings = config.model_dump(mode="json", exclude={"data", "rewards", "server"})
     settings["rollout"] = {
         "source": "file",
         "path": str(write(folder / "rollouts.jsonl", rows)),
-        "groups_per_step": count * replicas,
+        "groups_per_step": len(warm_up) * replicas,
     }
     settings["train"]["preflight"] = False  # The rehearsal's stand-in GPU computes no values.
     quiet = {"output_dir": folder, "checkpoint": {"every": 0}, "report": {"every": 0}}
     return type(config).model_validate(settings | quiet)
 
 
-def longest_step_repeats(config, world_size):
-    """Return how many times larger a recipe's step is than a step of `on_synthetic_rollouts`."""
+def longest_step_repeats(config, world_size, with_trunks):
+    """Return how many times a recipe's step holds the second step of `on_synthetic_rollouts`."""
     replicas = world_size // config.parallel.ranks_per_replica
     samples_per_replica = config.rollout.groups_per_step * config.rollout.group_size / replicas
-    return samples_per_replica / (2 * _groups_per_replica(config))
+    rehearsed = config.rollout.group_size if with_trunks else 2 * _groups_per_replica(config)
+    return samples_per_replica / rehearsed
 
 
 def _groups_per_replica(config):

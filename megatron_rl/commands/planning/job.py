@@ -7,7 +7,7 @@ from megatron_rl.commands.planning.lengths import longest_sample
 from megatron_rl.config import Config, ParallelConfig
 from megatron_rl.engine.memory import USABLE_SHARE, MemoryEstimator, gpu_itemsize
 from megatron_rl.engine.setup import PlannedRanks, set_up
-from megatron_rl.engine.speed import SampleLengths
+from megatron_rl.engine.uniform_packing import SampleLengths
 from megatron_rl.model.architecture import Architecture
 
 

@@ -1,7 +1,7 @@
 """The length of a run's longest sample, as far as the config tells it without any data."""
 
 from megatron_rl.config import Config
-from megatron_rl.engine.speed import SampleLengths
+from megatron_rl.engine.uniform_packing import SampleLengths
 
 ASSUMED_PROMPT_TOKENS = 1024
 
@@ -32,7 +32,7 @@ def longest_sample(config: Config, context: int, longest_prompt: int | None) -> 
 
 def longest_prefix(config: Config, lengths: SampleLengths) -> int:
     """Return the most tokens that samples can share. A later turn's prompt may be nearly all."""
-    return lengths.total if config.has_turns or config.rollout.source == "file" else lengths.prompt
+    return lengths.total if config.may_train_on_turns else lengths.prompt
 
 
 def assumption_about_lengths(config: Config) -> str | None:

@@ -74,7 +74,7 @@ def train(
         urls: The addresses of the mock servers.
         rollout: Settings for the config's `rollout` section.
         steps: The number of training steps.
-        update_delay: The seconds of sleep to add to each optimizer update.
+        update_delay: The seconds of sleep to add to each update's forward and backward pass.
         reward: The run's reward. The default is the environment's, or else a response's length.
     """
     folder = Path(tempfile.mkdtemp(dir=scratch))

@@ -2,8 +2,8 @@
 
     python stream_run.py CONFIG SECONDS
 
-This trains with the config file, sleeps for SECONDS before each optimizer update, and prints the
-time at which each update ends.
+This trains with the config file, sleeps for SECONDS in each update's forward and backward pass, and
+prints the time at which each update ends.
 """
 
 import asyncio
@@ -54,19 +54,25 @@ def length(completions: list[str]) -> list[float]:
 
 
 def main() -> None:
-    """Train with the config that the command line names, with every optimizer update delayed."""
+    """Train with the config that the command line names, with every update delayed."""
     import megatron_rl
     from megatron_rl.engine.trainable import Trainable
 
     config_path, update_delay = sys.argv[1:]
+    add_gradient = Trainable.add_gradient
     apply = Trainable.apply
 
-    def slow_apply(*arguments: Any) -> None:
+    # The delay goes where a real model spends its time, because the servers' probe runs meanwhile.
+    def slow_add_gradient(*arguments: Any, **options: Any) -> Any:
         time.sleep(float(update_delay))
+        return add_gradient(*arguments, **options)
+
+    def apply_and_print(*arguments: Any) -> None:
         apply(*arguments)
         print("updated at", time.monotonic())
 
-    Trainable.apply = slow_apply
+    Trainable.add_gradient = slow_add_gradient
+    Trainable.apply = apply_and_print
     megatron_rl.train(megatron_rl.load_config(config_path))
 
 

@@ -5,13 +5,12 @@ experts. The CUDA context, NCCL's buffers and allocator fragmentation come on to
 checks the estimate against a traced step.
 """
 
-import math
 from typing import NamedTuple
 
 from megatron_rl.algorithms.policy_term import policy_term
+from megatron_rl.batching.rules import packing_rules
 from megatron_rl.batching.trunks import branch_budget
 from megatron_rl.config import Config, OptimizerConfig, ParallelConfig
-from megatron_rl.data.pack import GPU_BLOCK
 from megatron_rl.engine.image_memory import ImageLoad, ImageMemory
 from megatron_rl.engine.stages import CountedModel, RankParameters, Stage
 from megatron_rl.engine.trunk_memory import trunk_bytes
@@ -99,7 +98,8 @@ class MemoryEstimator:
         Returns:
             The bytes for each use of memory, under labels such as "optimizer" and "activations".
         """
-        return self._fullest(config, world_size, padded_tokens(tokens, config.parallel), prefix)
+        rules = packing_rules(config, self.policy.architecture, world_size, gpu=True)
+        return self._fullest(config, world_size, rules.padded(tokens), prefix)
 
     def between_steps(self, config: Config, world_size: int) -> float:
         """Return the most bytes that a rank keeps while it holds no activations."""
@@ -279,12 +279,6 @@ def _sequence_shards(layout: ParallelConfig) -> int:
 def gpu_itemsize(config: Config) -> int:
     """Return the bytes in one weight or activation when the config runs on GPUs."""
     return 4 if config.model.dtype == "float32" else 2
-
-
-def padded_tokens(tokens: int, layout: ParallelConfig) -> int:
-    """Return the size to which `packing_rules` has a GPU run pad a micro-batch of `tokens`."""
-    multiple = layout.context * math.lcm(layout.tensor, GPU_BLOCK)
-    return math.ceil(max(tokens, 2 * GPU_BLOCK * layout.context) / multiple) * multiple
 
 
 def _micro_batches_in_flight(layout: ParallelConfig, stage: int) -> float:

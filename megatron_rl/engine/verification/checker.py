@@ -107,8 +107,7 @@ class GradientChecker:
         for example in self._examples:
             batch.sequences[example.sample].per_target |= _logprob_columns(example)
             batch.sequences[example.sample].teacher_top = example.teacher_top
-        # The time of launches would deny a small model the trunks that the real one gets.
-        busy_rules = replace(self._rules, ranks=criteria.busy_replicas, launch_cost=0)
+        busy_rules = replace(self._rules, ranks=criteria.busy_replicas)
         self._plan = StepPlan(batch, 1, busy_rules, config.loss.reduction)
         self._limits: dict[str, float] = {}
         self._errors: dict[str, float] = {}

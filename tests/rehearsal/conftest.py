@@ -6,6 +6,8 @@ import pytest
 
 from tests.rehearsal import idle_cuda
 
+pytest.register_assert_rewrite("tests.rehearsal.stalls")
+
 
 @pytest.fixture(autouse=True)
 def ranks_get_the_idle_gpu(idle_environment, monkeypatch):

@@ -13,7 +13,7 @@ from megatron_rl.commands.dry_run import dry_run
 from megatron_rl.data.images import read_image
 from megatron_rl.engine.verification.synthetic_images import with_image_tokens
 from tests.rehearsal import rehearsed_runs
-from tests.rehearsal.test_rehearsal import (
+from tests.rehearsal.stalls import (
     assert_no_stalls_after_warm_up,
     assert_second_step_never_waits,
 )

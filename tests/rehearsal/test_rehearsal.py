@@ -4,25 +4,21 @@ The tests check memory, compilations, host-device synchronizations and an estima
 They cannot check any value. docs/gpus.md describes the method.
 """
 
-import functools
 import json
 import os
 
 import pytest
 
-from megatron_rl import load_config
 from megatron_rl.commands.plan import plan
 from tests.rehearsal import rehearsed_runs, stock_megatron
 from tests.rehearsal.estimate import MICRO_BATCHES, Estimate
-from tests.support import models, recipes, rollouts, stand_in
+from tests.rehearsal.stalls import assert_no_stalls_after_warm_up
+from tests.support import recipes
 from tests.support.commands import ROOT
 from tests.support.ranks import run_ranks
-from tests.support.runs import sampling_config
 
 pytestmark = [pytest.mark.rehearsal, pytest.mark.timeout(1500)]
 
-# The host may wait in this module, because an all-to-all needs its split sizes on the host.
-DISPATCH = "megatron_rl.model.layers.dispatch:"
 PPO = ("advantage.estimator=gae", "loss.kl_coef=0.01", "parallel.recompute=full")
 # The MoE families without a recipe are rehearsed with tensor, pipeline and expert parallelism.
 MOE_LAYOUT = ("parallel={tensor: 2, pipeline: 2, expert: 8}", "optimizer.offload=false")
@@ -55,26 +51,6 @@ def case(name, recipe, rank, *overrides):
     """Return a test case, grouped with its recipe's others so that they reuse cached kernels."""
     marks = pytest.mark.xdist_group(recipe)
     return pytest.param(recipe, rank, overrides, id=name, marks=marks)
-
-
-def assert_second_step_never_waits(config):
-    """Rehearse two steps on one rank, check that the second never waits, and return the first."""
-    (runs,) = run_ranks(1, rehearsed_runs.rehearse_all_ranks, config, gpu=True, deadline=1400)
-    ((warm_up, second),) = runs
-    assert second.trained_sizes
-    assert not second.loop_waits
-    return warm_up
-
-
-def assert_no_stalls_after_warm_up(steps):
-    """Check that steps after the first compile nothing, and seldom make the host wait."""
-    assert steps[0].compiled, "the warm-up compiled nothing, so compilations are not seen"
-    for step in steps[1:]:
-        assert step.trained_sizes
-        assert not step.compiled
-        assert not [line for line in step.loop_waits if not line.startswith(DISPATCH)]
-        # Each model may wait for the norms of its dense and expert gradients, and for an offload.
-        assert 0 < step.optimizer_waits.total() <= 4
 
 
 def rehearse_one_rank(configs, rank, world_size):
@@ -211,7 +187,8 @@ def test_a_recipes_memory_traffic_and_estimated_mfu(recipe, rank, overrides, tmp
     longest = steps[1]
     prompt = config.data.max_prompt_tokens
     response = config.rollout.max_new_tokens
-    assert max(steps[-2].trained_sizes) == prompt + response
+    longest_without_trunks = steps[-2]
+    assert max(longest_without_trunks.trained_sizes) == prompt + response
     assert (prompt in longest.trained_sizes) == with_trunks
     peak = max(step.peak_bytes for step in steps) / 1e9
     parts = recipes.dry_run_gigabytes(recipe, tmp_path, *overrides)
@@ -300,103 +277,3 @@ def test_launches_do_not_depend_on_the_number_of_experts(tmp_path):
         launches[experts][variant] = step.trace.launches_in(MICRO_BATCHES)
     print(f"launches by the number of experts: {launches}")
     assert launches[8] == launches[16]
-
-
-@pytest.mark.parametrize("design", ["SmolLM2", "qwen3_moe"])
-def test_the_quick_start_and_its_preflight_check_run_without_device_errors(design, tmp_path):
-    """Use made-up rewards, because a device that computes nothing gives identical responses."""
-    model = models.SMOLLM
-    if design != "SmolLM2":
-        model = models.save(design, tmp_path / "model", moe_intermediate_size=16)
-    overrides = [
-        f"output_dir={tmp_path / 'run'}",
-        f"model.path={model}",
-        "rewards=[tests.support.hooks:place_in_the_step]",
-        "rollout.filters=[]",
-        "train.steps=2",
-    ]
-    config = load_config(ROOT / "configs" / "quickstart.yaml", overrides)
-    warm_up = assert_second_step_never_waits(config)
-    assert warm_up.compiled
-    assert (tmp_path / "run" / "preflight.json").exists()
-
-
-@pytest.mark.xdist_group("qwen3_30b_a3b")
-def test_top_k_distillation_never_makes_the_host_wait(tiny_model, prompts, tmp_path):
-    config = sampling_config(
-        tiny_model(),
-        prompts,
-        tmp_path,
-        rewards=[],
-        distillation={"teacher": str(tiny_model()), "top_k": 20},
-        train={"steps": 2},
-    )
-    assert_second_step_never_waits(config)
-
-
-@pytest.mark.xdist_group("qwen3_30b_a3b")
-def test_dpo_with_split_pairs_never_makes_the_host_wait(tiny_model, tmp_path):
-    overrides = [f"output_dir={tmp_path}", f"model.path={tiny_model()}", "train.preflight=false"]
-    pairs = [
-        {"prompt_ids": [5] * 9, "chosen_ids": [6] * length, "rejected_ids": [7] * length}
-        for length in (2, 30) * 8
-    ]
-    path = rollouts.write(tmp_path / "pairs.jsonl", pairs)
-    overrides += [f"data.path={path}", f"data.eval_path={path}", "train.micro_batch_tokens=48"]
-    config = load_config(ROOT / "configs" / "dpo.yaml", overrides)
-    assert_second_step_never_waits(config)
-
-
-def _use_every_call(trainer):
-    groups = trainer.sample([[5, 6], [7]], n=2, max_new_tokens=3)
-    for group in groups:
-        group[0].advantages = 1
-        group[1].advantages = -1
-        trainer.forward_backward(group, loss={"kl_coef": 0.1})
-    lengths = [len(logprobs) for logprobs in trainer.logprobs(groups[0])]
-    assert lengths == [len(sample.response_ids) for sample in groups[0]]
-    metrics = trainer.optim_step()
-    trainer.export(trainer.save().parent.parent / "model")
-    return metrics
-
-
-@pytest.mark.xdist_group("qwen3_30b_a3b")
-def test_a_users_own_loop_runs_without_device_errors(tiny_model, tmp_path):
-    settings = {"output_dir": tmp_path, "model": {"path": tiny_model()}}
-    arguments = settings | {"train": {"preflight": False}}, _use_every_call
-    metrics, _ = run_ranks(2, rehearsed_runs.rehearse_own_loop, *arguments, gpu=True, deadline=1400)
-    assert metrics["backward_tokens"] > 0
-    assert metrics["skipped_updates"] == 0
-    assert (tmp_path / "model" / "config.json").exists()
-
-
-@pytest.mark.xdist_group("qwen3_30b_a3b")
-def test_two_ranks_sample_sync_weights_save_and_resume(tiny_model, prompts, tmp_path, monkeypatch):
-    """Train with the embedded engine, and then resume with a server that is sent the weights."""
-    settings = functools.partial(
-        sampling_config,
-        tiny_model(),
-        prompts,
-        tmp_path,
-        rewards=["tests.support.hooks:place_in_the_step"],
-        checkpoint={"every": 1, "keep": 9, "hf_every": 2},
-        parallel={"pipeline": 2},
-    )
-    for name, key in stand_in.KEYS.items():
-        monkeypatch.setenv(name, key)
-    with stand_in.serving("sglang", tiny_model(), keys=stand_in.KEYS) as url:
-        configs = (
-            # Micro-batches of two sizes, so that the warm-up compiles for any size.
-            settings(train={"steps": 2, "micro_batch_tokens": 32}, rollout={"groups_per_step": 3}),
-            settings(
-                train={"steps": 4},
-                rollout={"source": "sglang", "urls": [url]},
-                optimizer={"offload": True},
-            ),
-        )
-        ranks = run_ranks(2, rehearsed_runs.rehearse_all_ranks, *configs, gpu=True, deadline=1400)
-    for first, resumed in ranks:
-        assert (len(first), len(resumed)) == (2, 2)
-        assert_no_stalls_after_warm_up([*first, *resumed])
-    written = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/*")}
-    assert {"checkpoints/step_4", "hf_steps/step_2", "server_weights/model.safetensors"} <= written
